@@ -1,0 +1,45 @@
+"""One small adapter for each kind of array. A library is imported only when one of its arrays arrives."""
+
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays.base import Array, Library, NumpyLibrary
+
+__all__ = ["Array", "Library", "gpu_library_for", "library_of"]
+
+_BY_TYPE: dict[type, Library] = {}
+
+
+def library_of(name: str, array: Any) -> Library:
+    """The adapter for the argument `name`."""
+    kind = type(array)
+    if kind not in _BY_TYPE:
+        _BY_TYPE[kind] = _find(name, array)
+    return _BY_TYPE[kind]
+
+
+def _find(name: str, array: Any) -> Library:
+    packages = {base.__module__.partition(".")[0] for base in type(array).__mro__}
+    if isinstance(array, np.ndarray):
+        return NumpyLibrary()
+    if "torch" in packages and hasattr(array, "data_ptr"):
+        from numbadcn._arrays.torch import TorchLibrary
+
+        return TorchLibrary()
+    if packages & {"cupy", "numba"} and hasattr(type(array), "__cuda_array_interface__"):
+        from numbadcn._arrays.cupy import CupyLibrary, NumbaLibrary
+
+        return CupyLibrary() if "cupy" in packages else NumbaLibrary()
+    raise TypeError(
+        f"{name} is a {type(array).__name__}; expected a NumPy, CuPy or Numba device array, or a PyTorch tensor"
+    )
+
+
+def gpu_library_for(library: Library) -> Library:
+    """The library that carries host arrays of `library` to the GPU."""
+    if isinstance(library, NumpyLibrary):
+        from numbadcn._arrays.cupy import CupyLibrary
+
+        return CupyLibrary()
+    return library

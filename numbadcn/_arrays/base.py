@@ -1,0 +1,80 @@
+"""What numbadcn asks of an array library, and NumPy's answers."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from numbadcn._problem import Spec
+
+Array = Any  # of any kind that has an adapter
+
+INTEGER = "integer"  # `Spec.dtype` of every integer and boolean array
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+class Library(ABC):
+    """Describes, converts and moves the arrays of one library."""
+
+    @abstractmethod
+    def describe(self, name: str, array: Array) -> Spec: ...
+
+    @abstractmethod
+    def cast(self, array: Array, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def to_numpy(self, array: Array) -> np.ndarray:
+        """The array on the host, aligned and in native byte order; a view where that is possible."""
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, device: int | None) -> Array: ...
+
+
+class GpuLibrary(Library):
+    """A library that also lends its allocator and its current stream."""
+
+    @abstractmethod
+    def current_device(self) -> int: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def stream(self, array: Array, device: int) -> int:
+        """The stream on which work on `array` belongs."""
+
+    @abstractmethod
+    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+        """A new output beside `like`, the address of scratch, and the object that keeps scratch alive."""
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    return INTEGER if dtype.kind in "biu" else dtype.name
+
+
+def in_memory_order(array: Array, move: Callable[[Array], Array]) -> Array:
+    """Apply a copy that yields C order so that it keeps the array's own order of axes instead."""
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return move(array.transpose(order)).transpose(np.argsort(order).tolist())
+
+
+class NumpyLibrary(Library):
+    def describe(self, name: str, array: Array) -> Spec:
+        if np.ma.isMaskedArray(array):
+            raise TypeError(f"{name} is a masked array; expected a plain one, such as {name}.filled(0)")
+        strides = tuple([stride // (array.itemsize or 1) for stride in array.strides])
+        return Spec(array.shape, strides, dtype_name(array.dtype))
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        native = array.dtype.isnative and array.flags.aligned
+        return np.asarray(array) if native else np.array(array, array.dtype.name)
+
+    def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
+        return array

@@ -1,0 +1,96 @@
+"""CuPy arrays, and Numba device arrays, which borrow CuPy's memory pool."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from numbadcn._arrays.base import Array, GpuLibrary, dtype_name, in_memory_order
+from numbadcn._problem import Spec
+
+try:
+    import cupy
+except ImportError as error:
+    raise RuntimeError(
+        "GPU work on anything but PyTorch tensors needs CuPy: install numbadcn's cuda13 or cuda12 extra"
+    ) from error
+
+
+class CupyLibrary(GpuLibrary):
+    def describe(self, name: str, array: Array) -> Spec:
+        size, address = array.itemsize, array.data.ptr
+        if any([place % size for place in (address, *array.strides)]):  # noqa: C419 (a list is faster)
+            raise ValueError(f"{name} has strides {array.strides}; expected elements aligned to {size} bytes")
+        strides = tuple([stride // size for stride in array.strides])
+        return Spec(array.shape, strides, dtype_name(array.dtype), array.device.id, address % 16 == 0)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return array.astype(dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return in_memory_order(array, cupy.asnumpy)
+
+    def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
+        with cupy.cuda.Device(device):
+            return in_memory_order(array, lambda host: cupy.asarray(np.ascontiguousarray(host)))
+
+    def current_device(self) -> int:
+        return cupy.cuda.runtime.getDevice()
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def stream(self, array: Array, device: int) -> int:
+        return cupy.cuda.get_current_stream(device).ptr
+
+    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+        with like.device:
+            # The pool would hand a graph's scratch to others while the graph still replays into it.
+            capturing = cupy.cuda.get_current_stream().is_capturing()
+            scratch = (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(scratch_bytes)
+            result = cupy.ndarray(output.shape, like.dtype, cupy.cuda.alloc(output.nbytes), output.byte_strides)
+        return result, scratch.ptr, scratch
+
+
+class NumbaLibrary(CupyLibrary):
+    """Work goes to the array's own stream or, if it has none, to CuPy's current one."""
+
+    def _view(self, array: Array) -> Array:
+        # With a stream in the interface, CuPy would block the host on it.
+        interface = {**array.__cuda_array_interface__, "stream": None}
+        return cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=array))
+
+    def _wrap(self, array: Array, stream: object = 0) -> Array:
+        from numba import cuda
+
+        wrapped = cuda.as_cuda_array(array, sync=False)
+        wrapped.stream = stream
+        return wrapped
+
+    def _on_stream(self, array: Array) -> cupy.cuda.Stream:
+        return cupy.cuda.Stream.from_external(array.stream) if array.stream else cupy.cuda.get_current_stream()
+
+    def describe(self, name: str, array: Array) -> Spec:
+        return super().describe(name, self._view(array))
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with self._on_stream(array):
+            return self._wrap(super().cast(self._view(array), dtype), array.stream)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        with self._on_stream(array):
+            return super().to_numpy(self._view(array))
+
+    def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
+        return self._wrap(super().from_numpy(array, device))
+
+    def address(self, array: Array) -> int:
+        return array.__cuda_array_interface__["data"][0]
+
+    def stream(self, array: Array, device: int) -> int:
+        return array.__cuda_array_interface__["stream"] or super().stream(array, device)
+
+    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+        with self._on_stream(like):
+            result, address, scratch = super().allocate(self._view(like), output, scratch_bytes)
+        return self._wrap(result, like.stream), address, scratch

@@ -1,0 +1,58 @@
+"""PyTorch tensors, on the host or on a GPU."""
+
+import functools
+
+import numpy as np
+import torch
+
+from numbadcn._arrays.base import BFLOAT16, INTEGER, Array, GpuLibrary
+from numbadcn._problem import Spec
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return INTEGER if name.startswith(("int", "uint", "bool")) else name
+
+
+class TorchLibrary(GpuLibrary):
+    def describe(self, name: str, array: Array) -> Spec:
+        if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
+            raise TypeError(
+                f"{name} is a {array.layout} tensor on {array.device}; expected a dense one on cpu or cuda"
+            )
+        if array.is_neg():
+            raise ValueError(f"{name} is lazily negated; expected {name}.resolve_neg()")
+        device = array.get_device() if array.is_cuda else None
+        aligned = array.data_ptr() % 16 == 0
+        return Spec(tuple(array.shape), array.stride(), _dtype_name(array.dtype), device, aligned)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(getattr(torch, dtype))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        if array.dtype == torch.bfloat16:
+            return array.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+        return array.numpy(force=True)
+
+    def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
+        if not array.flags.writeable or min(array.strides) < 0:  # a tensor can be neither
+            array = array.copy(order="K")
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+        return tensor if device is None else tensor.cuda(device)
+
+    def current_device(self) -> int:
+        if not torch.cuda.is_available():
+            raise RuntimeError("backend 'cuda' on tensors needs a CUDA build of PyTorch; this one has no GPU")
+        return torch.cuda.current_device()
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()
+
+    def stream(self, array: Array, device: int) -> int:
+        # What PyTorch's own compiler calls: `torch.cuda.current_stream` costs as much as a launch.
+        return torch._C._cuda_getCurrentRawStream(device)
+
+    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+        scratch = like.new_empty(scratch_bytes, dtype=torch.uint8)
+        return like.new_empty_strided(output.shape, output.strides), scratch.data_ptr(), scratch

@@ -1,0 +1,76 @@
+"""Checked descriptions of work: what `ops` hands to a backend. They hold no data and key the caches."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numbadcn._geometry import Window
+
+ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+
+# Each activation is a clamp that lets NaN through.
+CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
+
+
+def sum_type(dtype: str) -> str:
+    """The type in which values of `dtype` are summed."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+class Spec(NamedTuple):
+    """An array without its data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: str
+    device: int | None = None  # the GPU's number; None on the host
+    aligned: bool = True  # whether it starts on a 16-byte boundary
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> "Spec":
+        """A new array with no gaps."""
+        order = (0, *range(2, len(shape)), 1) if channels_last else range(len(shape))
+        strides, step = [0] * len(shape), 1
+        for axis in reversed(order):
+            strides[axis] = step
+            step *= max(shape[axis], 1)
+        return cls(shape, tuple(strides), dtype)
+
+    def empty(self) -> np.ndarray:
+        """A host array for a `dense` spec."""
+        return np.ndarray(self.shape, self.dtype, strides=self.byte_strides)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * ITEM_BYTES[self.dtype] for stride in self.strides)
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether a pixel's channels lie closer together in memory than its neighbours do."""
+        steps = [abs(step) for size, step in zip(self.shape[2:], self.strides[2:], strict=True) if size > 1]
+        return self.shape[1] > 1 and 0 < abs(self.strides[1]) < min(filter(None, steps), default=0)
+
+
+class Product(NamedTuple):
+    """What a convolution does with its columns."""
+
+    filters: int
+    groups: int
+    activation: str | None
+    precision: str | None
+
+
+class Deformation(NamedTuple):
+    """A deformable convolution or, with no `product`, its columns alone."""
+
+    batch: int
+    channels: int
+    offset_groups: int
+    window: Window
+    product: Product | None
+    output: Spec

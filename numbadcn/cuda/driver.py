@@ -1,0 +1,147 @@
+"""Runs programs on a GPU. The only module that knows the CUDA driver."""
+
+import array
+import functools
+import importlib.util
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numbadcn.cuda.compiler import cached_cubin
+from numbadcn.cuda.program import Card, Kernel, Launch, Pointer, Program, parameters, type_tree
+
+_INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
+
+try:
+    from cuda.bindings import driver
+except ImportError as error:
+    raise RuntimeError(f"backend 'cuda' needs an NVIDIA GPU and numba-cuda: {_INSTALL}") from error
+
+Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
+
+_DEFAULT_STREAMS = (0, 1)  # two names of the same stream
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    """The value in a reply of the driver."""
+    if reply[0]:
+        raise RuntimeError(f"the CUDA driver reported {reply[0].name}")
+    return reply[-1]
+
+
+@functools.cache
+def gpu(number: int) -> "Gpu":
+    try:
+        _checked(driver.cuInit(0))
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"backend 'cuda' found no usable GPU ({error}). It needs an NVIDIA GPU and its driver; "
+            f"then {_INSTALL}. backend='cpu' works everywhere."
+        ) from None
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise RuntimeError(f"backend 'cuda' needs numba-cuda: {_INSTALL}")
+    return Gpu(number)
+
+
+class Gpu:
+    """One device, in the primary context that PyTorch, CuPy and Numba share."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._device = _checked(driver.cuDeviceGet(number))
+        names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
+        major, minor, multiprocessors, shared_bytes = (
+            _checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._device))
+            for name in names.split()
+        )
+        self.card = Card(10 * major + minor, multiprocessors, shared_bytes)
+        if self.card.capability < 75:
+            raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
+        self._functions: dict[tuple[Kernel, Any], Any] = {}
+        self._loading = threading.Lock()
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return _checked(driver.cuDevicePrimaryCtxRetain(self._device))
+
+    @functools.cached_property
+    def _cublas(self) -> Any:
+        from numbadcn.cuda.cublas import Cublas
+
+        return Cublas()
+
+    def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
+        """Queue a program on the first of its operands' `streams`, in order with the others."""
+        stream = streams[0]
+        others = {other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}}
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            steps = program.loaded.get(self.number) or self._load(program)
+            for other in others:
+                _order(other, stream)
+            for step in steps:
+                step(addresses, stream)
+            for other in others:
+                _order(stream, other)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def _load(self, program: Program) -> list[Step]:
+        with self._loading:
+            steps = [self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step) for step in program.steps]
+        program.loaded[self.number] = steps
+        return steps
+
+    def _function(self, kernel: Kernel, signature: Any) -> Any:
+        if (kernel, signature) not in self._functions:
+            entry, cubin = cached_cubin(kernel, signature, self.card.architecture)
+            module = _checked(driver.cuModuleLoadData(cubin))
+            function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+            if kernel.shared_bytes:
+                # Ask for no more shared memory than the resident blocks need: the rest is L1.
+                needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
+                percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
+                settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": percent}
+                for name, value in settings.items():
+                    _checked(driver.cuFuncSetAttribute(function, driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"], value))
+            self._functions[kernel, signature] = function
+        return self._functions[kernel, signature]
+
+    def _launcher(self, launch: Launch) -> Step:
+        """Pack a launch's parameters once, so that a call only fills in addresses.
+
+        The words are the driver's `extra` list (1, the parameters' address, 2, their size's address,
+        0), then that size, then the parameters.
+        """
+        layout, values, pointers = "6q", [1, 0, 2, 0, 0, 0], []
+        for code, value in parameters(launch.arguments):
+            layout += code
+            if isinstance(value, Pointer):
+                pointers.append((struct.calcsize(layout) // 8 - 1, value.buffer, value.offset_bytes))
+            values.append(0 if isinstance(value, Pointer) else value)
+        values[5] = struct.calcsize(layout) - 48
+        template = array.array("q", struct.pack(layout + "0q", *values))
+        function = self._function(launch.kernel, type_tree(launch.arguments))
+        shape = (function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
+
+        def start(addresses: Sequence[int], stream: int) -> None:
+            words = template[:]
+            extra = words.buffer_info()[0]
+            words[1], words[3] = extra + 48, extra + 40
+            for index, buffer, offset_bytes in pointers:
+                words[index] = addresses[buffer] + offset_bytes
+            _checked(driver.cuLaunchKernel(*shape, stream, 0, extra))
+
+        return start
+
+
+def _order(earlier: int, later: int) -> None:
+    """Make one stream wait for what is queued on another, without blocking the host."""
+    event = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    try:
+        _checked(driver.cuEventRecord(event, earlier))
+        _checked(driver.cuStreamWaitEvent(later, event, 0))
+    finally:
+        driver.cuEventDestroy(event)

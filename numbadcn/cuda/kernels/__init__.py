@@ -1,0 +1,1 @@
+"""Device code. Start with `deform_im2col`, then `fused`."""

@@ -1,0 +1,104 @@
+"""The deformed sampler of the fused kernel: a bilinear sample at a tap moved by an offset, times a mask.
+
+A sampler is three functions, run well apart so that their loads overlap with other work:
+
+    request(source, depth, pixel, group, slot)                  start loading what places the sample
+    resolve(source, depth, pixel, group, slot, requested)       a few words that describe the sample
+    fetch(source, sample, skip_bytes)                           one chunk of its channels
+"""
+
+import math
+
+from numba import float32, int32
+
+from numbadcn._geometry import SIDE_LIMIT
+from numbadcn.cuda.kernels import elements, ptx
+from numbadcn.cuda.kernels.indexing import divide, locate_slot, pixel_address
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+
+
+@device
+def straddle(tap: Value, move: Value, size: Value) -> Value:
+    """Along one axis, the pixels around `tap + move`.
+
+    Returns whether the sample touches the image, the first pixel inside it, whether a second one
+    follows, and the two weights. A pixel outside the image has no weight.
+    """
+    move = min(float32(SIDE_LIMIT), max(float32(-SIDE_LIMIT), move))  # NaN goes far outside
+    whole = float32(math.floor(move))
+    fraction = move - whole  # from the move alone, so it keeps its bits at any coordinate
+    low = int32(tap + int32(whole))
+    has_low, has_high = (low >= 0) & (low < size), (low >= -1) & (low < int32(size - 1))
+    touches = has_low | (has_high & (fraction > float32(0)))
+    low_weight = float32(1) - fraction if has_low else float32(0)
+    high_weight = fraction if has_high else float32(0)
+    return touches, int32(max(low, int32(0))), int32(has_low & has_high), low_weight, high_weight
+
+
+def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> tuple[int, Function, Function, Function]:
+    """The words in a sample, and the three functions.
+
+    A sample is its first corner's address, then four weights. The address is a multiple of 16, so
+    two of its bits say whether there are corners to the right and below. A missing corner repeats
+    one that exists: no pixel is read that is not a corner, as it could be infinite.
+    """
+    masked = mask_dtype is not None
+    load_offset, widen_offset = elements.load_bits(offset_dtype), elements.widen(offset_dtype)
+    load_mask, widen_mask = elements.load_bits(mask_dtype or dtype), elements.widen(mask_dtype or dtype)
+    blend, pair = elements.blend(dtype), elements.pack_pair(dtype)
+
+    @device
+    def pack_floats(a: Value, b: Value, c: Value, d: Value) -> Value:
+        return ptx.float_bits(a), ptx.float_bits(b), ptx.float_bits(c), ptx.float_bits(d)
+
+    @device
+    def pack_halves(a: Value, b: Value, c: Value, d: Value) -> Value:
+        return pair(a, b), pair(c, d)
+
+    words, pack_weights = (6, pack_floats) if dtype == "float32" else (4, pack_halves)
+
+    @device
+    def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
+        tap, _, _, piece = locate_slot(depth, slot)
+        offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
+        channel = int32(offset_group * depth.taps.value + tap)
+        dy_at = pixel_address(source.offset, pixel) + 2 * channel * source.offset.channel
+        dy, dx = load_offset(dy_at), load_offset(dy_at + source.offset.channel)
+        return dy, dx, load_mask(pixel_address(source.mask, pixel) + channel * source.mask.channel) if masked else dy
+
+    @device
+    def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
+        item, y, x = pixel
+        _, tap_y, tap_x, piece = locate_slot(depth, slot)
+        dy, dx = widen_offset(requested[0]), widen_offset(requested[1])
+        plain_y = int32(y * source.stride_y - source.padding_y + tap_y * source.dilation_y)
+        plain_x = int32(x * source.stride_x - source.padding_x + tap_x * source.dilation_x)
+        touches_y, top, below, top_weight, bottom_weight = straddle(plain_y, dy, source.height)
+        touches_x, left, beside, left_weight, right_weight = straddle(plain_x, dx, source.width)
+
+        scale = widen_mask(requested[2]) if masked else float32(1)
+        if (math.isnan(dy) & (touches_x | math.isnan(dx))) | (math.isnan(dx) & touches_y):
+            scale = float32(math.nan)
+        upper, lower = top_weight * scale, bottom_weight * scale
+        weights = pack_weights(upper * left_weight, upper * right_weight, lower * left_weight, lower * right_weight)
+
+        channels = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes)
+        corner = ptx.mad_wide(left, source.pixel_bytes, ptx.mad_wide(top, source.row_bytes, channels))
+        inside = touches_y & touches_x & (int32(slot) < depth.slots)
+        return ptx.split_address(corner | beside | below << 1 if inside else source.zeros) + weights
+
+    @device
+    def fetch(source: Value, sample: Value, skip_bytes: Value) -> Value:
+        beside, below, weights = sample[0] & 1, sample[0] >> 1 & 1, sample[2:]
+        top = ptx.join_address(sample[0] & ~3, sample[1]) + skip_bytes
+        bottom = ptx.mad_wide(below, source.row_bytes, top)
+        a, b = ptx.load_chunk(top), ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, top))
+        c, d = ptx.load_chunk(bottom), ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, bottom))
+        return (
+            blend((a[0], b[0], c[0], d[0]), weights),
+            blend((a[1], b[1], c[1], d[1]), weights),
+            blend((a[2], b[2], c[2], d[2]), weights),
+            blend((a[3], b[3], c[3], d[3]), weights),
+        )
+
+    return words, request, resolve, fetch

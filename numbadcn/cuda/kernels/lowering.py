@@ -1,0 +1,101 @@
+"""Turns PTX text into functions that kernels can call. The only GPU module that knows llvmlite."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import cuda, types
+from numba.cuda.extending import intrinsic
+
+Value = Any  # anything inside a kernel; Numba infers its type
+Function = Callable[..., Any]
+
+device = cuda.jit(device=True, forceinline=True)
+
+_TYPES = {"r": types.uint32, "l": types.int64, "f": types.float32, "d": types.float64}
+
+
+def _scalars(context: Any, builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
+    """An argument as (value, type) pairs: a tuple gives its members and an array its address."""
+    if isinstance(kind, types.BaseTuple):
+        members = [builder.extract_value(value, index) for index in range(len(kind))]
+        return [pair for member in zip(kind, members, strict=True) for pair in _scalars(context, builder, *member)]
+    if isinstance(kind, types.Array):
+        data = context.make_array(kind)(context, builder, value).data
+        return [(builder.ptrtoint(data, ir.IntType(64)), types.int64)]
+    return [(value, kind)]
+
+
+def instruction(
+    text: str, returns: str = "", takes: str = "", *, updates: int = 0, pure: bool = False
+) -> Callable[[Function], Function]:
+    """Decorate an instruction's twin, its meaning in Python, to get the instruction.
+
+    `returns` and `takes` have a letter for each operand: r is 32 bits, l int64, f float32, d float64.
+    `text` numbers them from $0, results first. An instruction that `updates` registers in place takes
+    a float32 local array and a first index before its other arguments, and has no other result.
+    A `pure` one may be moved or dropped. The twin takes the emulated thread, then the same arguments.
+    """
+    results = "f" * updates or returns
+    constraints = [f"={letter}" for letter in results] + [*map(str, range(updates)), *takes]
+    constraints += [] if pure else ["~{memory}"]
+    result_type = types.void
+    if returns:
+        result_type = _TYPES[returns[0]] if len(returns) == 1 else types.UniTuple(_TYPES[returns[0]], len(returns))
+
+    def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        kinds = list(signature.args[0])
+        values = [builder.extract_value(packed[0], index) for index in range(len(kinds))]
+        places = []
+        if updates:
+            data = context.make_array(kinds[0])(context, builder, values[0]).data
+            first = builder.gep(data, [values[1]])
+            places = [builder.gep(first, [ir.IntType(32)(index)]) for index in range(updates)]
+            kinds, values = kinds[2:], values[2:]
+        given = [pair for each in zip(kinds, values, strict=True) for pair in _scalars(context, builder, *each)]
+        operands = [builder.load(place) for place in places]
+        operands += [context.cast(builder, *pair, _TYPES[letter]) for pair, letter in zip(given, takes, strict=True)]
+
+        outputs = [context.get_value_type(_TYPES[letter]) for letter in results]
+        output = ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
+        kind = ir.FunctionType(output, [operand.type for operand in operands])
+        call = builder.asm(kind, text, ",".join(constraints), operands, side_effect=not pure)
+        if len(outputs) <= 1:
+            return call if outputs else context.get_dummy_value()
+        members = [builder.extract_value(call, index) for index in range(len(outputs))]
+        for member, place in zip(members, places, strict=False):
+            builder.store(member, place)
+        return context.make_tuple(builder, result_type, members) if returns else context.get_dummy_value()
+
+    def decorate(twin: Function) -> Function:
+        def typer(typing_context: Any, *arguments: Any) -> Any:
+            return result_type(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
+
+        typer.__name__, typer.__doc__ = twin.__name__, twin.__doc__
+        function = intrinsic(typer)
+        function.twin = twin
+        return function
+
+    return decorate
+
+
+def registers(first: int, count: int) -> str:
+    """A vector of operands, such as {$4,$5}."""
+    return "{" + ",".join(f"${index}" for index in range(first, first + count)) + "}"
+
+
+def table_row(count: int) -> Function:
+    """`take(table, index)`: a row of a local array that is `count` wide, as a tuple."""
+
+    @intrinsic
+    def take(typing_context: Any, table: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            data = context.make_array(table)(context, builder, values[0]).data
+            first = builder.gep(data, [builder.mul(values[1], values[1].type(count))])
+            members = [builder.load(builder.gep(first, [ir.IntType(32)(at)])) for at in range(count)]
+            return context.make_tuple(builder, signature.return_type, members)
+
+        return types.UniTuple(table.dtype, count)(table, types.intp), emit
+
+    take.twin = lambda thread, table, index: tuple(table[index].tolist())
+    return take

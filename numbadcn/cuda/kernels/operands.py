@@ -1,0 +1,54 @@
+"""How sampled columns and weights become tensor-core operands.
+
+For float32's accuracy, a value is a TF32 high part plus a low part. high * high is one TF32 product.
+The two cross terms are small enough for bfloat16, so they are one more product, of the pairs
+(low, whole) and (whole, low). That is a third less work than three TF32 products.
+"""
+
+from numbadcn.cuda.kernels import elements, ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+
+_bfloat_pair = elements.pack_pair("bfloat16")
+
+
+@device
+def high_part(word: Value) -> Value:
+    return elements.round_tf32(ptx.bits_float(word))
+
+
+@device
+def _parts(word: Value) -> Value:
+    whole = ptx.bits_float(word)
+    return whole, whole - ptx.bits_float(high_part(word))
+
+
+@device
+def column_cross_terms(word: Value) -> Value:
+    whole, low = _parts(word)
+    return _bfloat_pair(low, whole)
+
+
+@device
+def weight_cross_terms(word: Value) -> Value:
+    whole, low = _parts(word)
+    return _bfloat_pair(whole, low)
+
+
+@device
+def _unchanged(word: Value) -> Value:
+    return word
+
+
+def main_term(dtype: str) -> Function:
+    return high_part if dtype == "float32" else _unchanged
+
+
+def fragment(convert: Function) -> Function:
+    """The left operand of a step's `part`-th instruction: that word of each of a thread's chunks."""
+
+    @device
+    def words(columns: Value, part: Value) -> Value:
+        near = convert(columns[part, 0, 0]), convert(columns[part, 0, 1])
+        return near + (convert(columns[part, 1, 0]), convert(columns[part, 1, 1]))  # noqa: RUF005
+
+    return words

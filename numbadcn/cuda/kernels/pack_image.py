@@ -1,0 +1,33 @@
+"""Re-lays an image of any strides as channels-last, with each unit of channels padded to whole chunks."""
+
+from numba import cuda, int32, uint32
+
+from numbadcn._problem import ITEM_BYTES
+from numbadcn.cuda.kernels import ptx
+from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
+from numbadcn.cuda.kernels.lowering import Function, Value
+from numbadcn.cuda.kernels.pack_weights import chunk_reader
+from numbadcn.cuda.records import CHUNK_BYTES
+
+
+def build(dtype: str) -> Function:
+    read, chunk_channels = chunk_reader(dtype, dtype), CHUNK_BYTES // ITEM_BYTES[dtype]
+
+    def pack_image(image: Value, packed: Value, pixels: Value, units: Value, chunks: Value, columns: Value) -> None:
+        """A block moves `blockDim.y` pixels by a run of chunks; `columns` of them span a pixel.
+
+        With two lanes on a pixel, a warp both reads and writes whole 32-byte sectors.
+        """
+        row, column = divide(cuda.blockIdx.x, columns)
+        number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)
+        if number >= pixels.total:
+            return
+        source = pixel_address(image, locate_pixel(pixels, number))
+        words = cuda.local.array(4, uint32)
+        for chunk in range(column * cuda.blockDim.x + cuda.threadIdx.x, chunks, columns.value * cuda.blockDim.x):
+            unit, unit_chunk = divide(int32(chunk), units.chunks)
+            skipped = int32(unit_chunk * chunk_channels)
+            read(words, source + (unit * units.channels + skipped) * image.channel, image.channel, units.channels - skipped)
+            ptx.store_chunk(packed + (number * chunks + chunk) * CHUNK_BYTES, (words[0], words[1], words[2], words[3]))
+
+    return pack_image

@@ -1,0 +1,73 @@
+"""Re-lays weights of any type and strides as the stages that the fused kernel copies whole."""
+
+from numba import cuda, float32, int32, uint32
+
+from numbadcn._problem import ITEM_BYTES
+from numbadcn.cuda.kernels import elements, operands, ptx
+from numbadcn.cuda.kernels.indexing import divide, filter_row, locate_slot, swizzled
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, ZERO_BYTES
+
+
+def chunk_reader(source_dtype: str, dtype: str) -> Function:
+    """`read(words, address, stride, count)`: a chunk of `dtype` from `count` strided values, then zeros."""
+    load, pair = elements.load(source_dtype), elements.pack_pair("float16" if dtype == "float32" else dtype)
+    halves, channels = dtype != "float32", CHUNK_BYTES // ITEM_BYTES[dtype]
+
+    @device
+    def read(words: Value, address: Value, stride: Value, count: Value) -> None:
+        values = cuda.local.array(channels, float32)
+        for index in range(channels):
+            values[index] = load(address + index * stride) if index < count else float32(0)
+        for word in range(4):
+            words[word] = pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
+
+    return read
+
+
+def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
+    """`dense` weights are of `dtype`, with whole and aligned chunks of channels."""
+    read, main_term = chunk_reader(weight_dtype, dtype), operands.main_term(dtype)
+    chunk_channels, planes = CHUNK_BYTES // ITEM_BYTES[dtype], 2 if split else 1
+
+    def pack_weights(
+        weight: Value, panels: Value, zeros: Value, depth: Value, units: Value, shape: Value
+    ) -> None:
+        """A thread moves one chunk of one filter. The first also clear the sampler's zeros.
+
+        A gathering lane holds word w of chunk c where the tensor cores expect word 8 * w + c of the
+        step, so a row of a stage is the transpose of its eight chunks.
+        """
+        number = int32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
+        if number < ZERO_BYTES // 4:
+            ptx.store_word(zeros + 4 * number, 0)
+        row, chunk = divide(number, shape.row_chunks)
+        panel, own_filter = divide(row, shape.tile_filters)
+        if panel >= panels.total.value:
+            return
+        group, own_panel = divide(panel, panels.per_group)
+        group_filter = int32(own_panel * shape.tile_filters.value + own_filter)
+        slot, slot_chunk = divide(chunk, shape.slot_chunks)
+        _, tap_y, tap_x, piece = locate_slot(depth, slot)
+        unit, unit_chunk = divide(int32(piece * shape.slot_chunks.value + slot_chunk), units.chunks)
+
+        words = cuda.local.array(4, uint32)
+        exists = (slot < depth.slots) & (group_filter < shape.group_filters)
+        count = int32(units.channels - unit_chunk * chunk_channels if exists else 0)
+        address = weight.start + (group * shape.group_filters + group_filter) * weight.item
+        address += (unit * units.channels + unit_chunk * chunk_channels) * weight.channel
+        address += tap_y * weight.y + tap_x * weight.x
+        if dense and count > 0:
+            words[0], words[1], words[2], words[3] = ptx.load_chunk(address)
+        else:
+            read(words, address, weight.channel, 0 if dense else count)
+
+        plane_bytes = shape.tile_filters.value * STEP_BYTES
+        stage = panels.start + (panel * panels.steps + (chunk >> 3)) * planes * plane_bytes
+        for word in range(4):
+            target = stage + swizzled(filter_row(own_filter), 2 * word + (chunk >> 2 & 1)) + 4 * (chunk & 3)
+            ptx.store_word(target, main_term(words[word]))
+            if split:
+                ptx.store_word(target + plane_bytes, operands.weight_cross_terms(words[word]))
+
+    return pack_weights

@@ -1,0 +1,137 @@
+"""Memory, shuffle and integer instructions that numba.cuda lacks, each above its twin.
+
+A twin says in Python what the instruction does; the emulator runs it in the instruction's place.
+"""
+
+import functools
+
+import numpy as np
+
+from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
+
+
+@instruction("mul.hi.u32 $0, $1, $2;", "r", "rr", pure=True)
+def mul_hi(thread: Value, a: int, b: int) -> int:
+    return (a % 2**32) * (b % 2**32) >> 32
+
+
+@instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
+def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
+    return address + count * stride
+
+
+@instruction("mov.b64 {$0,$1}, $2;", "rr", "l", pure=True)
+def split_address(thread: Value, address: int) -> tuple[int, int]:
+    return address % 2**32, address >> 32
+
+
+@instruction("mov.b64 $0, {$1,$2};", "l", "rr", pure=True)
+def join_address(thread: Value, low: int, high: int) -> int:
+    return high << 32 | low % 2**32
+
+
+@instruction("mov.b32 $0, $1;", "r", "f", pure=True)
+def float_bits(thread: Value, value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
+@instruction("mov.b32 $0, $1;", "f", "r", pure=True)
+def bits_float(thread: Value, bits: int) -> np.float32:
+    return np.uint32(bits).view(np.float32)
+
+
+@functools.cache
+def shuffle(count: int) -> Function:
+    text = "".join(f"shfl.sync.idx.b32 ${i}, ${count + i}, ${2 * count}, 31, -1;" for i in range(count))
+
+    @instruction(text, "r" * count, "r" * (count + 1))
+    def shfl(thread: Value, words: tuple[int, ...], lane: int) -> tuple[int, ...]:
+        """The `words` of another lane of the warp."""
+        return thread.meet_warp(words, list)[lane]
+
+    return shfl
+
+
+@instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
+def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
+    return thread.memory.read(address, "4I")
+
+
+@instruction(f"st.global.v4.u32 [$0], {registers(1, 4)};", "", "lrrrr")
+def store_chunk(thread: Value, address: int, words: tuple[int, ...]) -> None:
+    thread.memory.write(address, "4I", *words)
+
+
+@instruction("st.global.u32 [$0], $1;", "", "lr")
+def store_word(thread: Value, address: int, word: int) -> None:
+    thread.memory.write(address, "I", word)
+
+
+@instruction("{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True)
+def shared_address(thread: Value, array: Value) -> int:
+    return thread.shared.start
+
+
+@instruction("st.shared.u32 [$0], $1;", "", "rr")
+def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
+    thread.shared.write(word_smem, "I", word)
+
+
+@instruction("atom.shared.inc.u32 $0, [$1], $2;", "r", "rr")
+def atom_inc(thread: Value, counter_smem: int, last: int) -> int:
+    """Count up, back to 0 after `last`, and return the count from before."""
+    (count,) = thread.shared.read(counter_smem, "I")
+    thread.shared.write(counter_smem, "I", 0 if count >= last else count + 1)
+    return count
+
+
+# An asynchronous copy's twin poisons its target and delivers at the wait, so a missing wait gives NaN.
+
+
+@instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl")
+def cp_async(thread: Value, target_smem: int, source: int) -> None:
+    thread.issued.append(thread.start_copy(target_smem, source, 16))
+
+
+@instruction("cp.async.commit_group;")
+def cp_async_commit(thread: Value) -> None:
+    thread.commit()
+
+
+@functools.cache
+def cp_async_wait(pending: int) -> Function:
+    @instruction(f"cp.async.wait_group {pending};")
+    def wait_group(thread: Value) -> None:
+        for deliver in thread.retire(pending):
+            deliver()
+
+    return wait_group
+
+
+@instruction("mbarrier.init.shared.b64 [$0], 1; fence.proxy.async.shared::cta;", "", "r")
+def mbarrier_init(thread: Value, barrier_smem: int) -> None:
+    """A barrier that completes a phase for each bulk copy."""
+    thread.shared.write(barrier_smem, "Q", 0)
+
+
+@instruction(
+    "mbarrier.arrive.expect_tx.shared.b64 _, [$3], $2;"
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
+    takes="rlrr",
+)
+def cp_async_bulk(thread: Value, target_smem: int, source: int, nbytes: int, barrier_smem: int) -> None:
+    assert barrier_smem not in thread.bulk_copies, "nobody waited for this barrier's last copy"
+    thread.bulk_copies[barrier_smem] = thread.start_copy(target_smem, source, nbytes)
+
+
+@instruction(
+    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}", "", "rr"
+)
+def mbarrier_wait(thread: Value, barrier_smem: int, parity: int) -> None:
+    """Wait until the barrier's phase of this `parity` is over."""
+    while (phase := thread.shared.read(barrier_smem, "Q")[0]) % 2 == parity:
+        if barrier_smem in thread.bulk_copies:
+            thread.bulk_copies.pop(barrier_smem)()
+            thread.shared.write(barrier_smem, "Q", phase + 1)
+        else:
+            thread.pause()

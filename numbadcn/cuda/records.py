@@ -1,0 +1,181 @@
+"""The values that plans and kernels share: compile-time configuration, then run-time arguments."""
+
+from typing import NamedTuple
+
+from numbadcn.cuda.program import Address, Int32, View
+
+CHUNK_BYTES = 16  # what a thread loads at once
+STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
+STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
+OCTET = 8  # the filters that a thread finishes together
+ZERO_BYTES = STEP_BYTES  # samples outside the image read a run of zeros this long
+
+
+class Tile(NamedTuple):
+    """The shape of the fused kernel's work. A block multiplies `pixels` by `filters`."""
+
+    instruction: str  # "wgmma" or "mma"
+    dtype: str
+    split: bool  # float32 as a high and a low part, for float32's accuracy
+    warps: int
+    filters: int
+    stages: int  # steps of weights held in shared memory
+    blocks: int  # that share a multiprocessor
+
+    @property
+    def pixels(self) -> int:
+        return 16 * self.warps
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.filters * STEP_BYTES
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.plane_bytes * (2 if self.split else 1)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, a barrier and a counter for each, and room to align them to 1024 bytes."""
+        return self.stages * (self.stage_bytes + 16) + 1024
+
+
+class Sampler(NamedTuple):
+    """Names a sampler: `build(dtype, *config)` in the module `kernels.<name>`."""
+
+    name: str
+    config: tuple[str | None, ...]
+    slot_bytes: int  # the channels that are sampled at one place: 16, 32, 64 or 128
+
+
+class Finish(NamedTuple):
+    dtype: str
+    bias_dtype: str | None
+    dense: bool  # every octet of filters is whole, contiguous and aligned
+
+
+class Divisor(NamedTuple):
+    """Divides any number under 2**31 with a multiplication and a shift."""
+
+    value: Int32
+    multiplier: Int32
+    shift: Int32
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
+
+
+class Strided(NamedTuple):
+    """A four-axis array: its address and the bytes from one index to the next."""
+
+    start: Address
+    item: int
+    channel: int
+    y: int
+    x: int
+
+    @classmethod
+    def of(cls, view: View) -> "Strided":
+        return cls(view.start, *view.byte_strides)
+
+
+class Pixels(NamedTuple):
+    """The pixels of a batch, numbered item by item in strips. The last strip may be narrower."""
+
+    total: Int32
+    item: Divisor
+    strip: Divisor
+    strip_width: Divisor
+    last_width: Divisor
+    whole_strips: Int32
+
+    @classmethod
+    def of(cls, batch: int, height: int, width: int, strip_width: int) -> "Pixels":
+        sizes = height * width, height * strip_width, strip_width, width % strip_width or 1
+        item, strip, whole, last = (Divisor.of(max(size, 1)) for size in sizes)
+        return cls(batch * height * width, item, strip, whole, last, width // strip_width)
+
+
+class Depth(NamedTuple):
+    """The order of a column's entries.
+
+    A weight group's channels are cut into pieces, and a slot is one piece at one tap. Slots run
+    through the pieces of a cache line, then the taps, then the next line: taps share lines in L1.
+    """
+
+    slots: Int32
+    line_pieces: Divisor
+    taps: Divisor
+    kernel_width: Divisor
+    group_pieces: Int32
+
+
+class Units(NamedTuple):
+    """Channels come in units that no group boundary cuts. Each is padded to whole chunks."""
+
+    channels: Int32
+    chunks: Divisor
+
+
+class Panels(NamedTuple):
+    """The packed weights: for each panel (a tile of one group's filters), one stage for each step."""
+
+    start: Address
+    total: Divisor
+    per_group: Divisor
+    steps: Int32
+    block_steps: Int32  # fewer than `steps` when blocks share a sum
+
+
+class PackShape(NamedTuple):
+    row_chunks: Divisor  # of one filter, over all steps
+    slot_chunks: Divisor
+    tile_filters: Divisor
+    group_filters: Int32
+
+
+class Output(NamedTuple):
+    array: Strided
+    group_filters: Int32
+    bias: Address
+    bias_stride: int
+    clamps: Int32  # whether `low` and `high` apply
+    low: float
+    high: float
+
+
+class Sums(NamedTuple):
+    """Unfinished sums, in `parts` that add up. Strides are in bytes."""
+
+    start: Address
+    parts: Int32
+    part: int
+    pixel: int
+    filter: int
+
+
+class Deformed(NamedTuple):
+    """What the deformed sampler reads. The image is channels-last."""
+
+    image: Address
+    item_bytes: int
+    row_bytes: Int32
+    pixel_bytes: Int32
+    zeros: Address
+    offset: Strided
+    mask: Strided
+    offset_group_pieces: Divisor
+    height: Int32
+    width: Int32
+    stride_y: Int32
+    stride_x: Int32
+    padding_y: Int32
+    padding_x: Int32
+    dilation_y: Int32
+    dilation_x: Int32

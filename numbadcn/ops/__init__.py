@@ -1,0 +1,1 @@
+"""The public operations. Each checks its arguments, picks a backend and calls it."""

@@ -1,0 +1,15 @@
+"""Multiply and finish: what every convolution does with its columns."""
+
+import numpy as np
+
+from numbadcn._problem import CLAMPS, Product
+
+
+def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:
+    """One item's columns (C * taps, pixels) to its output (O, pixels)."""
+    depth, pixels = len(columns) // product.groups, columns.shape[1]
+    filters = weight.astype(np.float64).reshape(product.groups, product.filters // product.groups, depth)
+    sums = (filters @ columns.reshape(product.groups, depth, pixels)).reshape(product.filters, pixels)
+    if bias is not None:
+        sums += bias.astype(np.float64)[:, None]
+    return np.clip(sums, *CLAMPS[product.activation])
