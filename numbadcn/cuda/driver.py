@@ -53,7 +53,7 @@ class Gpu:
         self._device = _checked(driver.cuDeviceGet(number))
         names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
         major, minor, multiprocessors, shared_bytes = (
-            _checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], self._device))
+            _checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._device))
             for name in names.split()
         )
         self.card = Card(10 * major + minor, multiprocessors, shared_bytes)
@@ -105,7 +105,7 @@ class Gpu:
                 percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
                 settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": percent}
                 for name, value in settings.items():
-                    _checked(driver.cuFuncSetAttribute(function, driver.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"], value))
+                    _checked(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value))
             self._functions[kernel, signature] = function
         return self._functions[kernel, signature]
 

@@ -20,7 +20,7 @@ def _pixel_axes(view: View) -> list[tuple[int, int]]:
 
 
 def finish_sums(
-    sums: Sums, pixels: Pixels, ending: Finish, output: Output, groups: int, group_octets: int, padded: bool
+    sums: Sums, pixels: Pixels, ending: Finish, output: Output, groups: int, group_octets: int, fused: bool
 ) -> Launch:
     octets = groups * group_octets
     channels_last = output.array.channel == ITEM_BYTES[ending.dtype]
@@ -28,4 +28,4 @@ def finish_sums(
     columns, rows = ceil_div(octets, lanes), 128 // lanes
     arguments = sums, pixels, output, Divisor.of(columns), Divisor.of(group_octets), octets
     grid = ceil_div(pixels.total, rows) * columns, 1
-    return Launch(Kernel("finish_sums", (ending, padded)), grid, (lanes, rows), arguments)
+    return Launch(Kernel("finish_sums", (ending, fused)), grid, (lanes, rows), arguments)

@@ -21,6 +21,7 @@ class Tile(NamedTuple):
     filters: int
     stages: int  # steps of weights held in shared memory
     blocks: int  # that share a multiprocessor
+    lead: bool  # samples are fetched a step early, which takes 64 registers
 
     @property
     def pixels(self) -> int:
@@ -39,9 +40,14 @@ class Tile(NamedTuple):
         return self.plane_bytes * (2 if self.split else 1)
 
     @property
+    def ring_bytes(self) -> int:
+        """The stages, with a barrier and a counter for each."""
+        return self.stages * (self.stage_bytes + 16)
+
+    @property
     def shared_bytes(self) -> int:
-        """The stages, a barrier and a counter for each, and room to align them to 1024 bytes."""
-        return self.stages * (self.stage_bytes + 16) + 1024
+        """The ring, the bias, and room to align them to 1024 bytes."""
+        return self.ring_bytes + 4 * self.filters + 1024
 
 
 class Sampler(NamedTuple):

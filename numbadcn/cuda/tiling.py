@@ -13,7 +13,7 @@ GATHER_CYCLES = {128: 80, 64: 95, 32: 140, 16: 230}
 def candidates(card: Card, instruction: str, dtype: str, split: bool) -> Iterator[Tile]:
     for filters in (32, 64, 128) if split else (32, 64, 128, 256):
         blocks = 2 if filters <= 64 and dtype != "float32" else 1
-        tile = Tile(instruction, dtype, split, 8, filters, 3, blocks)
+        tile = Tile(instruction, dtype, split, 8, filters, 3, blocks, False)
         yield tile if 3 * blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2)
 
 

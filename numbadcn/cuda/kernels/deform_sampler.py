@@ -1,15 +1,16 @@
 """The deformed sampler of the fused kernel: a bilinear sample at a tap moved by an offset, times a mask.
 
-A sampler is three functions, run well apart so that their loads overlap with other work:
+A sampler is four functions, run well apart so that their loads overlap with other work:
 
     request(source, depth, pixel, group, slot)                  start loading what places the sample
     resolve(source, depth, pixel, group, slot, requested)       a few words that describe the sample
-    fetch(source, sample, skip_bytes)                           one chunk of its channels
+    fetch(source, sample, skip_bytes)                           start loading one chunk of its channels
+    blend(fetched)                                              that chunk
 """
 
 import math
 
-from numba import float32, int32
+from numba import float32, int32, uint32
 
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cuda.kernels import elements, ptx
@@ -35,8 +36,8 @@ def straddle(tap: Value, move: Value, size: Value) -> Value:
     return touches, int32(max(low, int32(0))), int32(has_low & has_high), low_weight, high_weight
 
 
-def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> tuple[int, Function, Function, Function]:
-    """The words in a sample, and the three functions.
+def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+    """The words that `request`, `resolve` and `fetch` return, and the four functions.
 
     A sample is its first corner's address, then four weights. The address is a multiple of 16, so
     two of its bits say whether there are corners to the right and below. A missing corner repeats
@@ -45,7 +46,7 @@ def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
     masked = mask_dtype is not None
     load_offset, widen_offset = elements.load_bits(offset_dtype), elements.widen(offset_dtype)
     load_mask, widen_mask = elements.load_bits(mask_dtype or dtype), elements.widen(mask_dtype or dtype)
-    blend, pair = elements.blend(dtype), elements.pack_pair(dtype)
+    weigh, pair = elements.blend(dtype), elements.pack_pair(dtype)
 
     @device
     def pack_floats(a: Value, b: Value, c: Value, d: Value) -> Value:
@@ -55,7 +56,7 @@ def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
     def pack_halves(a: Value, b: Value, c: Value, d: Value) -> Value:
         return pair(a, b), pair(c, d)
 
-    words, pack_weights = (6, pack_floats) if dtype == "float32" else (4, pack_halves)
+    weight_words, pack_weights = (4, pack_floats) if dtype == "float32" else (2, pack_halves)
 
     @device
     def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
@@ -85,20 +86,22 @@ def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
         channels = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes)
         corner = ptx.mad_wide(left, source.pixel_bytes, ptx.mad_wide(top, source.row_bytes, channels))
         inside = touches_y & touches_x & (int32(slot) < depth.slots)
-        return ptx.split_address(corner | beside | below << 1 if inside else source.zeros) + weights
+        low, high = ptx.split_address(corner if inside else source.zeros)
+        return (uint32(low | beside | below << 1 if inside else low), high) + weights  # noqa: RUF005
 
     @device
     def fetch(source: Value, sample: Value, skip_bytes: Value) -> Value:
-        beside, below, weights = sample[0] & 1, sample[0] >> 1 & 1, sample[2:]
-        top = ptx.join_address(sample[0] & ~3, sample[1]) + skip_bytes
+        beside, below = sample[0] & 1, sample[0] >> 1 & 1
+        top = ptx.join_address(sample[0] & ~3, sample[1]) + uint32(skip_bytes)
         bottom = ptx.mad_wide(below, source.row_bytes, top)
-        a, b = ptx.load_chunk(top), ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, top))
-        c, d = ptx.load_chunk(bottom), ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, bottom))
-        return (
-            blend((a[0], b[0], c[0], d[0]), weights),
-            blend((a[1], b[1], c[1], d[1]), weights),
-            blend((a[2], b[2], c[2], d[2]), weights),
-            blend((a[3], b[3], c[3], d[3]), weights),
-        )
+        upper = ptx.load_chunk(top) + ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, top))
+        lower = ptx.load_chunk(bottom) + ptx.load_chunk(ptx.mad_wide(beside, source.pixel_bytes, bottom))
+        return upper + lower + sample[2:]
 
-    return words, request, resolve, fetch
+    @device
+    def blend(fetched: Value) -> Value:
+        weights = fetched[16:]
+        early = weigh(fetched[0:16:4], weights), weigh(fetched[1:16:4], weights)
+        return early + (weigh(fetched[2:16:4], weights), weigh(fetched[3:16:4], weights))  # noqa: RUF005
+
+    return (3, 2 + weight_words, 16 + weight_words), request, resolve, fetch, blend

@@ -1,34 +1,41 @@
 """The end of every GPU convolution: bias, activation and the store, for an octet of filters."""
 
+from numba import float32
+
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
 
-def build(config: Finish) -> Function:
+def build(config: Finish) -> tuple[Function, Function]:
     biased, dense, halves = config.bias_dtype is not None, config.dense, config.dtype != "float32"
-    load_bias = elements.load(config.bias_dtype or config.dtype, sum_type(config.dtype))
+    load = elements.load(config.bias_dtype or config.dtype, sum_type(config.dtype))
     store, pair = elements.store(config.dtype), elements.pack_pair(config.dtype if halves else "float16")
+
+    @device
+    def bias_of(output: Value, group: Value, number: Value) -> Value:
+        """The bias of one of a group's filters. It is apart from `finish` so that it can be loaded early."""
+        if biased and number < output.group_filters:
+            return load(output.bias + (group * output.group_filters + number) * output.bias_stride)
+        return float32(0)
 
     @device
     def store_dense(address: Value, v: Value) -> None:
         if halves:
             ptx.store_chunk(address, (pair(v[0], v[1]), pair(v[2], v[3]), pair(v[4], v[5]), pair(v[6], v[7])))
         else:
-            store_floats(address, v)
+            store_floats(address, CHUNK_BYTES, v)
 
     @device
-    def finish(output: Value, pixel_at: Value, group: Value, first: Value, values: Value) -> None:
+    def finish(output: Value, pixel_at: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
         """Finish `values`, the sums of a group's filters from `first` on, at one pixel of the output."""
         left = output.group_filters - first
         if left <= 0:
             return
         channel = group * output.group_filters + first
-        if biased:
-            for index in range(OCTET):
-                if dense or index < left:
-                    values[index] += load_bias(output.bias + (channel + index) * output.bias_stride)
+        for index in range(OCTET):
+            values[index] += bias[index]
         if output.clamps:
             for index in range(OCTET):
                 value = output.low if values[index] < output.low else values[index]
@@ -41,13 +48,13 @@ def build(config: Finish) -> Function:
                 if index < left:
                     store(address + index * output.array.channel, values[index])
 
-    return finish
+    return bias_of, finish
 
 
 @device
-def store_floats(address: Value, values: Value) -> None:
-    """Store an octet as float32."""
+def store_floats(address: Value, apart_bytes: Value, values: Value) -> None:
+    """Store an octet as float32, in two chunks."""
     for half in range(2):
         a, b, c, d = values[4 * half], values[4 * half + 1], values[4 * half + 2], values[4 * half + 3]
         words = ptx.float_bits(a), ptx.float_bits(b), ptx.float_bits(c), ptx.float_bits(d)
-        ptx.store_chunk(address + half * CHUNK_BYTES, words)
+        ptx.store_chunk(address + half * apart_bytes, words)

@@ -1,30 +1,34 @@
 """Finishes sums that lie in memory: cuBLAS's, or the parts of a sum that fused blocks shared."""
 
 import numba
-from numba import cuda, int32
+from numba import cuda, int32, uint32
 
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels import elements, finish, ptx
 from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
+_TOGETHER = 4  # parts whose loads are under way at once
 
-def build(config: Finish, padded: bool) -> Function:
-    """`padded` sums are float32 in whole, contiguous octets."""
+
+def build(config: Finish, fused: bool) -> Function:
     kind = sum_type(config.dtype)
-    real, load, finish_octet = getattr(numba, kind), elements.load(kind, kind), finish.build(config)
+    real, load = getattr(numba, kind), elements.load(kind, kind)
+    bias_of, finish_octet = finish.build(config)
 
     @device
-    def add_part(values: Value, address: Value, stride: Value, left: Value) -> None:
-        if padded:
-            words = ptx.load_chunk(address) + ptx.load_chunk(address + CHUNK_BYTES)
-            for index in range(OCTET):
-                values[index] += ptx.bits_float(words[index])
-        else:
-            for index in range(OCTET):
-                if index < left:
-                    values[index] += load(address + index * stride)
+    def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:
+        """Of each four octets, the fused kernel stores the first chunks and then the second."""
+        address -= (octet & 3) * CHUNK_BYTES
+        words = cuda.local.array((_TOGETHER, OCTET), uint32)
+        for first in range(0, sums.parts, _TOGETHER):
+            for part in range(_TOGETHER):
+                at = address + min(first + part, sums.parts - 1) * sums.part
+                put(words, part * OCTET, ptx.load_chunk(at) + ptx.load_chunk(at + 4 * CHUNK_BYTES))
+            for part in range(_TOGETHER):
+                for index in range(OCTET):
+                    values[index] += ptx.bits_float(words[part, index] if first + part < sums.parts else 0)
 
     def finish_sums(sums: Value, pixels: Value, output: Value, columns: Value, group_octets: Value, octets: Value) -> None:
         """A thread takes one octet of one pixel, and adds its parts in a fixed order.
@@ -37,12 +41,16 @@ def build(config: Finish, padded: bool) -> Function:
         if number >= pixels.total or octet >= octets:
             return
         group, own = divide(octet, group_octets)
-        values = cuda.local.array(OCTET, real)
-        for index in range(OCTET):
-            values[index] = 0
+        first = int32(own * OCTET)
+        values, bias = cuda.local.array(OCTET, real), cuda.local.array(OCTET, real)
         address = sums.start + number * sums.pixel + octet * OCTET * sums.filter
-        for part in range(sums.parts):
-            add_part(values, address + part * sums.part, sums.filter, output.group_filters - own * OCTET)
-        finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, own * OCTET, values)
+        for index in range(OCTET):
+            bias[index] = bias_of(output, group, first + index)
+            values[index] = 0
+            if not fused and first + index < output.group_filters:
+                values[index] = load(address + index * sums.filter)
+        if fused:
+            add_parts(values, sums, address, octet)
+        finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias)
 
     return finish_sums

@@ -1,7 +1,7 @@
 """Runs a sampler to fill the tensor cores' left operand, in registers.
 
 In a step, a quad (four lanes) holds eight chunks of each of two pixels: lane q has chunks q and q + 4.
-Slots are resolved a round at a time, each lane taking every fourth for both pixels, and passed
+Slots are resolved a round at a time, each lane taking every fourth for both pixels, and are passed
 around the quad by shuffles.
 """
 
@@ -10,61 +10,88 @@ import importlib
 from numba import cuda, int32
 
 from numbadcn.cuda.kernels import ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, table_row
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
-@device
-def put(table: Value, index: Value, words: Value) -> None:
-    for word in range(len(words)):
-        table[index, word] = words[word]
+def build(dtype: str, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+    """The words in a thread's three tables, and four functions.
 
-
-def build(dtype: str, sampler: Sampler) -> tuple[int, int, int, Function, Function, Function]:
-    """The steps in a round, a lane's samples in a round, the words in a sample, and three functions."""
+    They take `work`, which is (source, depth, group, the two pixels, the block's first step), and
+    `tables`, which are (requests, samples, fetched).
+    """
     module = importlib.import_module(f"numbadcn.cuda.kernels.{sampler.name}")
-    words, request, resolve, fetch = module.build(dtype, sampler.slot_bytes, *sampler.config)
+    widths, request, resolve, fetch, blend = module.build(dtype, sampler.slot_bytes, *sampler.config)
+    request_words, sample_words, fetched_words = widths
+    take_request, take_sample, take_fetched = map(table_row, widths)
+    shuffle = ptx.shuffle(sample_words)
+
     slot_chunks, step_slots = sampler.slot_bytes // CHUNK_BYTES, STEP_BYTES // sampler.slot_bytes
-    lane_slots = max(step_slots // 4, 1)
-    round_steps = 4 * lane_slots // step_slots
+    round_steps, lane_samples = max(4 // step_slots, 1), max(step_slots // 2, 2)
     shared_slots = slot_chunks > 1
-    shuffle, take = ptx.shuffle(words), table_row(words)
 
     @device
-    def request_round(requests: Value, source: Value, depth: Value, pixels: Value, group: Value, step: Value) -> None:
-        for turn in range(lane_slots):
-            slot = int32(step * step_slots + 4 * turn + (cuda.threadIdx.x & 3))
-            for row in range(2):
-                put(requests, 2 * turn + row, request(source, depth, pixels[row], group, slot))
+    def slot_of(index: Value, step: Value) -> Value:
+        """The slot of a lane's sample in the round that starts at `step`; `index % 2` is its pixel."""
+        return int32(step * step_slots + 4 * (index >> 1) + (cuda.threadIdx.x & 3))
 
     @device
-    def resolve_round(
-        samples: Value, requests: Value, source: Value, depth: Value, pixels: Value, group: Value, step: Value
-    ) -> None:
-        for turn in range(lane_slots):
-            slot = int32(step * step_slots + 4 * turn + (cuda.threadIdx.x & 3))
-            for row in range(2):
-                index = 2 * turn + row
-                put(samples, index, resolve(source, depth, pixels[row], group, slot, requests[index]))
+    def request_one(index: Value, tables: Value, work: Value, step: Value) -> None:
+        source, depth, group, pixels, first_step = work
+        slot = slot_of(index, first_step + step)
+        put(tables[0], request_words * index, request(source, depth, pixels[index & 1], group, slot))
 
     @device
-    def gather(columns: Value, samples: Value, source: Value, step_of_round: Value) -> None:
-        """Fill `columns[word, half, row]`: a word of chunk q + 4 * half, of one of the two pixels."""
-        lane = cuda.threadIdx.x & 31
-        # L1 serves two quads at once if they read different banks, so odd quads start with the far half.
-        swapped = lane >> 2 & 1 if shared_slots else 0
-        near, far = (lane & 3) + 4 * swapped, (lane & 3) + 4 - 4 * swapped
-        owner = (lane & 28) + step_of_round * step_slots
-        for row in range(2):
-            if shared_slots:
-                first = shuffle(take(samples, row), owner + near // slot_chunks)
-                second = first if step_slots == 1 else shuffle(take(samples, row), owner + far // slot_chunks)
-            else:
-                first, second = take(samples, row), take(samples, 2 + row)
-            a = fetch(source, first, near % slot_chunks * CHUNK_BYTES)
-            b = fetch(source, second, far % slot_chunks * CHUNK_BYTES)
-            for word in range(4):
-                columns[word, 0, row] = b[word] if swapped else a[word]
-                columns[word, 1, row] = a[word] if swapped else b[word]
+    def resolve_one(index: Value, tables: Value, work: Value, step: Value) -> None:
+        source, depth, group, pixels, first_step = work
+        slot, requested = slot_of(index, first_step + step), take_request(tables[0], index)
+        put(tables[1], sample_words * index, resolve(source, depth, pixels[index & 1], group, slot, requested))
 
-    return round_steps, 2 * lane_slots, words, request_round, resolve_round, gather
+    request_round, resolve_round = unrolled(lane_samples, request_one), unrolled(lane_samples, resolve_one)
+
+    @device
+    def begin(tables: Value, work: Value) -> None:
+        request_round(0, tables, work, 0)
+
+    @device
+    def prepare(tables: Value, work: Value, step: Value, steps: Value) -> None:
+        """If `step` starts a round, resolve that round and request the next."""
+        if (int32(step & round_steps - 1) == 0) & (int32(step) < steps):
+            resolve_round(0, tables, work, step)
+            request_round(0, tables, work, step + round_steps)
+
+    @device
+    def first_chunk() -> Value:
+        """L1 serves two quads at once if they read different banks, so odd quads start with chunk q + 4."""
+        return int32(cuda.threadIdx.x & (7 if shared_slots else 3))
+
+    @device
+    def fetch_row(row: Value, tables: Value, source: Value, step: Value) -> None:
+        chunk, other = first_chunk(), first_chunk() ^ 4
+        if shared_slots:
+            owner = (cuda.threadIdx.x & 28) + (step & round_steps - 1) * step_slots
+            first = shuffle(take_sample(tables[1], row), owner + chunk // slot_chunks)
+            second = first if step_slots == 1 else shuffle(take_sample(tables[1], row), owner + other // slot_chunks)
+        else:
+            first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
+        put(tables[2], fetched_words * 2 * row, fetch(source, first, chunk % slot_chunks * CHUNK_BYTES))
+        put(tables[2], fetched_words * (2 * row + 1), fetch(source, second, other % slot_chunks * CHUNK_BYTES))
+
+    @device
+    def blend_row(row: Value, columns: Value, tables: Value) -> None:
+        both = blend(take_fetched(tables[2], 2 * row)) + blend(take_fetched(tables[2], 2 * row + 1))
+        put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if shared_slots else both)
+
+    @device
+    def fetch_step(tables: Value, work: Value, step: Value) -> None:
+        fetch_row(0, tables, work[0], step)
+        fetch_row(1, tables, work[0], step)
+
+    @device
+    def blend_step(columns: Value, tables: Value) -> None:
+        """Fill `columns[row, half]` with chunk q + 4 * half of each of the two pixels."""
+        blend_row(0, columns, tables)
+        blend_row(1, columns, tables)
+
+    sizes = lane_samples * request_words, lane_samples * sample_words, 4 * fetched_words
+    return sizes, begin, prepare, fetch_step, blend_step

@@ -10,14 +10,14 @@ from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 @device
 def divide(number: Value, divisor: Value) -> Value:
     """Quotient and remainder by a `Divisor`."""
-    quotient = int32(ptx.mul_hi(2 * number, divisor.multiplier) >> (divisor.shift & 31))
+    quotient = int32(ptx.mul_hi_shift(2 * number, divisor.multiplier, divisor.shift))
     return quotient, int32(number - quotient * divisor.value)
 
 
 @device
 def locate_pixel(pixels: Value, number: Value) -> Value:
     """The (item, y, x) of one of the `Pixels`; of the last, for a number past the end."""
-    item, rest = divide(int32(min(number, pixels.total - 1)), pixels.item)
+    item, rest = divide(min(int32(number), int32(pixels.total - 1)), pixels.item)
     strip, rest = divide(rest, pixels.strip)
     y, x = divide(rest, pixels.strip_width if strip < pixels.whole_strips else pixels.last_width)
     return item, y, int32(strip * pixels.strip_width.value + x)
@@ -26,7 +26,7 @@ def locate_pixel(pixels: Value, number: Value) -> Value:
 @device
 def locate_slot(depth: Value, slot: Value) -> Value:
     """A slot's tap, the tap's row and column, and its piece of the weight group's channels."""
-    rest, piece = divide(int32(min(slot, depth.slots - 1)), depth.line_pieces)
+    rest, piece = divide(min(int32(slot), int32(depth.slots - 1)), depth.line_pieces)
     line, tap = divide(rest, depth.taps)
     tap_y, tap_x = divide(tap, depth.kernel_width)
     return tap, tap_y, tap_x, int32(line * depth.line_pieces.value + piece)

@@ -79,13 +79,48 @@ def instruction(
     return decorate
 
 
+def unrolled(count: int, body: Function) -> Function:
+    """`f(first, *rest)` calls `body(index, *rest)` for `count` indices from `first`.
+
+    A local array stays in registers only if all its indices are constants. The compiler unrolls
+    short `range` loops, but gives up on those with long bodies.
+    """
+    if count == 1:
+        return body
+    half = count // 2
+    early = unrolled(half, body)
+    late = early if count == 2 * half else unrolled(count - half, body)
+
+    @device
+    def both(first: Value, *rest: Value) -> None:
+        early(first, *rest)
+        late(first + half, *rest)
+
+    return both
+
+
 def registers(first: int, count: int) -> str:
     """A vector of operands, such as {$4,$5}."""
     return "{" + ",".join(f"${index}" for index in range(first, first + count)) + "}"
 
 
+@intrinsic
+def put(typing_context: Any, table: Any, first: Any, words: Any) -> Any:
+    """Copy a tuple into a local array, from a flat index on. Indexing a tuple in a loop would branch."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        start = builder.gep(context.make_array(table)(context, builder, values[0]).data, [values[1]])
+        for index, member in enumerate(_scalars(context, builder, words, values[2])):
+            builder.store(context.cast(builder, *member, table.dtype), builder.gep(start, [ir.IntType(32)(index)]))
+
+    return types.void(table, types.intp, words), emit
+
+
+put.twin = lambda thread, table, first, words: table.put(range(first, first + len(words)), words)
+
+
 def table_row(count: int) -> Function:
-    """`take(table, index)`: a row of a local array that is `count` wide, as a tuple."""
+    """`take(table, index)`: a row of `count` words from a flat local array, as a tuple."""
 
     @intrinsic
     def take(typing_context: Any, table: Any, index: Any) -> Any:
@@ -97,5 +132,5 @@ def table_row(count: int) -> Function:
 
         return types.UniTuple(table.dtype, count)(table, types.intp), emit
 
-    take.twin = lambda thread, table, index: tuple(table[index].tolist())
+    take.twin = lambda thread, table, index: tuple(table[index * count :][:count].tolist())
     return take

@@ -43,12 +43,16 @@ def main_term(dtype: str) -> Function:
     return high_part if dtype == "float32" else _unchanged
 
 
-def fragment(convert: Function) -> Function:
-    """The left operand of a step's `part`-th instruction: that word of each of a thread's chunks."""
+def fragments(convert: Function) -> Function:
+    """The left operands of each of a step's four instructions: one word of each of a thread's chunks."""
 
     @device
     def words(columns: Value, part: Value) -> Value:
-        near = convert(columns[part, 0, 0]), convert(columns[part, 0, 1])
-        return near + (convert(columns[part, 1, 0]), convert(columns[part, 1, 1]))  # noqa: RUF005
+        near = convert(columns[0, 0, part]), convert(columns[1, 0, part])
+        return near + (convert(columns[0, 1, part]), convert(columns[1, 1, part]))  # noqa: RUF005
 
-    return words
+    @device
+    def step(columns: Value) -> Value:
+        return words(columns, 0), words(columns, 1), words(columns, 2), words(columns, 3)
+
+    return step

@@ -4,15 +4,15 @@ from numba import cuda, float32, uint32
 
 from numbadcn.cuda.kernels import operands, ptx, tensor_cores
 from numbadcn.cuda.kernels.indexing import swizzled
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device, unrolled
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Tile
 
 
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * CHUNK_BYTES
-    main, cross = operands.fragment(operands.main_term(tile.dtype)), operands.fragment(operands.column_cross_terms)
-    wait = ptx.cp_async_wait(stages - 2)
+    main, cross = operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms)
+    wait, wait_next = ptx.cp_async_wait(stages - 1), ptx.cp_async_wait(stages - 2)
 
     def adder(dtype: str) -> Function:
         mma = tensor_cores.mma(dtype)
@@ -21,14 +21,32 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
         def add(sums: Value, first: Value, left: Value, rows_smem: Value) -> None:
             """Add one step of eight filters to four sums."""
             lane = cuda.threadIdx.x & 31
-            for half in range(2):
-                right = tensor_cores.ldmatrix(rows_smem + swizzled(lane & 7, 4 * half + (lane >> 3)))
-                mma(sums, first, left[2 * half], right[:2])
-                mma(sums, first, left[2 * half + 1], right[2:])
+            early = tensor_cores.ldmatrix(rows_smem + swizzled(lane & 7, lane >> 3))
+            late = tensor_cores.ldmatrix(rows_smem + swizzled(lane & 7, 4 + (lane >> 3)))
+            mma(sums, first, left[0], early[:2])
+            mma(sums, first, left[1], early[2:])
+            mma(sums, first, left[2], late[:2])
+            mma(sums, first, left[3], late[2:])
 
         return add
 
     add_main, add_cross = adder(tile.dtype), adder("bfloat16")
+
+    @device
+    def add_block(block: Value, sums: Value, left: Value, small: Value, stage_smem: Value) -> None:
+        rows_smem = stage_smem + block * 8 * STEP_BYTES
+        if split:  # tensor cores truncate as they add, so only one step is summed in them
+            fresh = cuda.local.array(4, float32)
+            for index in range(4):
+                fresh[index] = 0
+            add_cross(fresh, 0, small, rows_smem + plane_bytes)
+            add_main(fresh, 0, left, rows_smem)
+            for index in range(4):
+                sums[4 * block + index] += fresh[index]
+        else:
+            add_main(sums, 4 * block, left, rows_smem)
+
+    add_blocks = unrolled(blocks, add_block)
 
     @device
     def stage_of(ring_smem: Value, step: Value) -> Value:
@@ -45,32 +63,21 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
 
     @device
     def start(ring_smem: Value, weights: Value, steps: Value) -> None:
-        for step in range(stages - 1):
+        for step in range(stages):
             load_stage(ring_smem, weights, step, steps)
+        wait()
 
     @device
     def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
-        wait()
-        cuda.syncthreads()  # this step's weights have arrived, and everyone is done with the last step's
-        load_stage(ring_smem, weights, step + stages - 1, steps)
-        left = main(columns, 0), main(columns, 1), main(columns, 2), main(columns, 3)
-        if split:
-            small = cross(columns, 0), cross(columns, 1), cross(columns, 2), cross(columns, 3)
-        for block in range(blocks):
-            rows_smem = stage_of(ring_smem, step) + block * 8 * STEP_BYTES
-            if split:  # tensor cores truncate as they add, so only one step is summed in them
-                fresh = cuda.local.array(4, float32)
-                for index in range(4):
-                    fresh[index] = 0
-                add_cross(fresh, 0, small, rows_smem + plane_bytes)
-                add_main(fresh, 0, left, rows_smem)
-                for index in range(4):
-                    sums[4 * block + index] += fresh[index]
-            else:
-                add_main(sums, 4 * block, left, rows_smem)
+        left = main(columns)
+        small = cross(columns) if split else left
+        add_blocks(0, sums, left, small, stage_of(ring_smem, step))
+        wait_next()
+        cuda.syncthreads()  # everyone is done with this step's weights, and the next step's have arrived
+        load_stage(ring_smem, weights, step + stages, steps)
 
     @device
-    def drain(sums: Value) -> None:
+    def complete(sums: Value) -> None:
         """Nothing is ever in flight."""
 
-    return start, multiply, drain
+    return start, multiply, complete

@@ -17,12 +17,28 @@ def matrix_descriptor(matrix_smem: Value) -> Value:
     return 1 << 62 | (1024 // 16) << 32 | 1 << 16 | int64(uint32(matrix_smem >> 4) & 0x3FFF)
 
 
+def _step_product(dtype: str, filters: int, adds: bool) -> Function:
+    opening, wgmma = tensor_cores.wgmma(dtype, filters, adds), tensor_cores.wgmma(dtype, filters)
+
+    @device
+    def product(sums: Value, first: Value, left: Value, right: Value) -> None:
+        """A step is four instructions, 32 bytes apart; a descriptor counts in 16."""
+        opening(sums, first, left[0], right)
+        wgmma(sums, first, left[1], right + 2)
+        wgmma(sums, first, left[2], right + 4)
+        wgmma(sums, first, left[3], right + 6)
+
+    return product
+
+
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     split, last_warp, count = tile.split, tile.warps - 1, tile.filters // 2
-    main, cross = operands.fragment(operands.main_term(tile.dtype)), operands.fragment(operands.column_cross_terms)
-    add_main, add_cross = (tensor_cores.wgmma(dtype, tile.filters) for dtype in (tile.dtype, "bfloat16"))
-    set_cross, wait = tensor_cores.wgmma("bfloat16", tile.filters, adds=False), tensor_cores.wgmma_wait(tile.filters)
+    main, cross = operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms)
+    add_main = _step_product(tile.dtype, tile.filters, adds=True)
+    set_cross = _step_product("bfloat16", tile.filters, adds=False)
+    wait = tensor_cores.wgmma_wait(tile.filters)
+    fence = tensor_cores.wgmma_fence(2 * count, 32) if split else tensor_cores.wgmma_fence(count, 16)
 
     @device
     def barrier_of(ring_smem: Value, stage: Value) -> Value:
@@ -35,17 +51,40 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
 
     @device
     def start(ring_smem: Value, weights: Value, steps: Value) -> None:
-        stage = cuda.threadIdx.x
-        if stage < stages:
-            ptx.mbarrier_init(barrier_of(ring_smem, stage))
-            ptx.store_shared_word(barrier_of(ring_smem, stage) + 8, 0)
-            if stage < steps:
-                load_stage(ring_smem, weights, stage, stage)
-        cuda.syncthreads()  # the barriers exist before anyone waits on them
+        if cuda.threadIdx.x == 0:
+            for stage in range(stages):
+                ptx.mbarrier_init(barrier_of(ring_smem, stage))
+                ptx.store_shared_word(barrier_of(ring_smem, stage) + 8, 0)
+            ptx.fence_mbarrier_init()
+            for stage in range(stages):
+                if stage < steps:
+                    load_stage(ring_smem, weights, stage, stage)
 
     @device
-    def drain(sums: Value) -> None:
-        """Wait for the last product.
+    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+        stage = uint32(uint32(step) % uint32(stages))
+        right = matrix_descriptor(ring_smem + stage * stage_bytes)
+        left = main(columns)
+        ptx.mbarrier_wait(barrier_of(ring_smem, stage), uint32(step) // uint32(stages) & 1)
+        if split:
+            small = cross(columns)
+            fence(sums, 0, left + small)
+            set_cross(sums, count, small, right + plane_bytes // 16)
+            add_main(sums, count, left, right)
+        else:
+            fence(sums, 0, left)
+            add_main(sums, 0, left, right)
+        tensor_cores.wgmma_commit()
+
+        # This warp is done with the previous step's stage. The last warp to say so refills it.
+        done, refill = uint32(uint32(step - 1) % uint32(stages)), int32(step - 1 + stages)
+        tells = (cuda.threadIdx.x & 31 == 0) & (step > 0) & (refill < steps)
+        if tells and ptx.atom_inc(barrier_of(ring_smem, done) + 8, last_warp) == last_warp:
+            load_stage(ring_smem, weights, done, refill)
+
+    @device
+    def complete(sums: Value) -> None:
+        """Wait for the step's product.
 
         Tensor cores truncate as they add, which float32's accuracy cannot afford over a long sum.
         So a split product sums one step in the second half of `sums`, and it is added here.
@@ -55,31 +94,4 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
             for index in range(count):
                 sums[index] += sums[count + index]
 
-    @device
-    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
-        lap = uint32(uint32(step) // uint32(stages))
-        stage = int32(step - lap * stages)
-        right = matrix_descriptor(ring_smem + stage * stage_bytes)
-        drain(sums)
-        left = main(columns, 0), main(columns, 1), main(columns, 2), main(columns, 3)
-        ptx.mbarrier_wait(barrier_of(ring_smem, stage), lap & 1)
-        if split:
-            small = cross(columns, 0), cross(columns, 1), cross(columns, 2), cross(columns, 3)
-            tensor_cores.wgmma_fence()
-            set_cross(sums, count, small[0], right + plane_bytes // 16)
-            for part in range(1, 4):
-                add_cross(sums, count, small[part], right + plane_bytes // 16 + 2 * part)
-        else:
-            tensor_cores.wgmma_fence()
-        for part in range(4):
-            add_main(sums, count if split else 0, left[part], right + 2 * part)
-        tensor_cores.wgmma_commit()
-
-        # This warp is done with the previous stage. The last warp to say so refills it.
-        refill = int32(step - 1 + stages)
-        if (cuda.threadIdx.x & 31 == 0) & (step > 0) & (refill < steps):
-            done = stage - 1 if stage else stages - 1
-            if ptx.atom_inc(barrier_of(ring_smem, done) + 8, last_warp) == last_warp:
-                load_stage(ring_smem, weights, done, refill)
-
-    return start, multiply, drain
+    return start, multiply, complete

@@ -10,9 +10,9 @@ import numpy as np
 from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
 
 
-@instruction("mul.hi.u32 $0, $1, $2;", "r", "rr", pure=True)
-def mul_hi(thread: Value, a: int, b: int) -> int:
-    return (a % 2**32) * (b % 2**32) >> 32
+@instruction("{.reg .b32 t; mul.hi.u32 t, $1, $2; shr.u32 $0, t, $3;}", "r", "rrr", pure=True)
+def mul_hi_shift(thread: Value, a: int, b: int, shift: int) -> int:
+    return (a % 2**32) * (b % 2**32) >> 32 + shift
 
 
 @instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
@@ -38,6 +38,19 @@ def float_bits(thread: Value, value: float) -> int:
 @instruction("mov.b32 $0, $1;", "f", "r", pure=True)
 def bits_float(thread: Value, bits: int) -> np.float32:
     return np.uint32(bits).view(np.float32)
+
+
+@instruction(
+    "{.reg .b32 pick; mad.lo.u32 pick, $16, 0x4444, 0x3210;"
+    + "".join(f"prmt.b32 ${i}, ${8 + i}, ${8 + (i ^ 4)}, pick;" for i in range(8))
+    + "}",
+    "r" * 8,
+    "r" * 9,
+    pure=True,
+)
+def swap_chunks(thread: Value, words: tuple[int, ...], swaps: int) -> tuple[int, ...]:
+    """Two chunks, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
+    return words[4:] + words[:4] if swaps else words
 
 
 @functools.cache
@@ -77,6 +90,11 @@ def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
     thread.shared.write(word_smem, "I", word)
 
 
+@instruction(f"ld.shared.v4.f32 {registers(0, 4)}, [$4];", "ffff", "r")
+def load_shared_floats(thread: Value, chunk_smem: int) -> tuple[np.float32, ...]:
+    return tuple(thread.shared.view(chunk_smem, 16).view(np.float32))
+
+
 @instruction("atom.shared.inc.u32 $0, [$1], $2;", "r", "rr")
 def atom_inc(thread: Value, counter_smem: int, last: int) -> int:
     """Count up, back to 0 after `last`, and return the count from before."""
@@ -108,10 +126,15 @@ def cp_async_wait(pending: int) -> Function:
     return wait_group
 
 
-@instruction("mbarrier.init.shared.b64 [$0], 1; fence.proxy.async.shared::cta;", "", "r")
+@instruction("mbarrier.init.shared.b64 [$0], 1;", "", "r")
 def mbarrier_init(thread: Value, barrier_smem: int) -> None:
     """A barrier that completes a phase for each bulk copy."""
     thread.shared.write(barrier_smem, "Q", 0)
+
+
+@instruction("fence.mbarrier_init.release.cluster;")
+def fence_mbarrier_init(thread: Value) -> None:
+    """Show new barriers to the copy engine; the emulator has nothing to order."""
 
 
 @instruction(

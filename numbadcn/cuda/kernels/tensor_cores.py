@@ -77,9 +77,13 @@ def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
     return mma_async
 
 
-@instruction("wgmma.fence.sync.aligned;")
-def wgmma_fence(thread: Value) -> None:
-    """Orders register writes before the products that read them; the emulator has nothing to order."""
+@functools.cache
+def wgmma_fence(count: int, words: int) -> Function:
+    @instruction("wgmma.fence.sync.aligned;", takes="r" * words, updates=count)
+    def fence(thread: Value, sums: Value, first: int, left: Value) -> None:
+        """Order register writes before the products. Naming them keeps the compiler from moving them."""
+
+    return fence
 
 
 @instruction("wgmma.commit_group.sync.aligned;")

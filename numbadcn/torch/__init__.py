@@ -1,0 +1,60 @@
+"""A drop-in for `torchvision.ops.deform_conv2d`, on PyTorch's stream and allocator. Forward only."""
+
+from typing import Any
+
+import torch
+
+import numbadcn
+from numbadcn._geometry import Padding, PerAxis
+
+__all__ = ["deform_conv2d"]
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties a result to its operands, so that training through it fails instead of learning nothing."""
+
+    @staticmethod
+    def forward(context: Any, compute: Any, *operands: torch.Tensor) -> torch.Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(context: Any, grad_output: torch.Tensor) -> None:
+        raise NotImplementedError("numbadcn.torch.deform_conv2d has no gradients; it is for inference")
+
+
+def deform_conv2d(
+    input: torch.Tensor,
+    offset: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: PerAxis = (1, 1),
+    padding: Padding = (0, 0),
+    dilation: PerAxis = (1, 1),
+    mask: torch.Tensor | None = None,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> torch.Tensor:
+    """`numbadcn.deform_conv2d` for tensors. Under autocast the result has autocast's type."""
+    if not isinstance(input, torch.Tensor):
+        raise TypeError(f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn.deform_conv2d")
+    device_type = "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
+        input = input.to(torch.get_autocast_dtype(device_type))  # offsets keep their precision
+
+    def compute() -> torch.Tensor:
+        return numbadcn.deform_conv2d(
+            *(input, offset, weight, bias, stride, padding, dilation, mask),
+            activation=activation,
+            precision=precision,
+            backend=backend,
+            path=path,
+        )
+
+    if torch.is_grad_enabled():
+        learning = [each for each in (input, offset, weight, bias, mask) if getattr(each, "requires_grad", False)]
+        if learning:
+            return _NoGradient.apply(compute, *learning)
+    return compute()
