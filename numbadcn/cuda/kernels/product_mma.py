@@ -1,6 +1,6 @@
 """The fused kernel's product from sm_80 on: `mma.sync`, with weights copied ahead into a ring of stages."""
 
-from numba import cuda, float32, uint32
+from numba import cuda, float32, int32, uint32
 
 from numbadcn.cuda.kernels import operands, ptx, tensor_cores
 from numbadcn.cuda.kernels.indexing import swizzled
@@ -69,12 +69,13 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
 
     @device
     def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+        if step > 0:
+            wait_next()
+            cuda.syncthreads()  # this step's weights have arrived, and everyone is done with the last step's
+            load_stage(ring_smem, weights, int32(step - 1 + stages), steps)
         left = main(columns)
         small = cross(columns) if split else left
         add_blocks(0, sums, left, small, stage_of(ring_smem, step))
-        wait_next()
-        cuda.syncthreads()  # everyone is done with this step's weights, and the next step's have arrived
-        load_stage(ring_smem, weights, step + stages, steps)
 
     @device
     def complete(sums: Value) -> None:

@@ -1,0 +1,136 @@
+"""Multiply and finish: what every convolution on the CPU does with a tile of columns.
+
+A tile holds up to TILE pixels. Its depth comes in blocks, some channels at some taps, and a block's
+entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITCH values.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn._problem import CLAMPS, Product
+from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix, write_matrix
+from numbadcn.cpu.threads import spread
+from numbadcn.cpu.vectors import AHEAD_BYTES, ROWS, TILE, VECTOR_BYTES, VECTORS, Value, bytes_of, convert, helper, kernel, multiplier, pointer
+
+BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
+PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets
+PANEL_BYTES = VECTORS * VECTOR_BYTES
+
+_multiply_panel, _multiply_vector = multiplier(VECTORS, PITCH), multiplier(1, PITCH)
+
+
+class Filters(NamedTuple):
+    """Packed weights: for each group, panels (depth, filters) that are one or VECTORS vectors wide."""
+
+    start: int
+    groups: int
+    group_channels: int
+    group_filters: int
+    row_bytes: int  # of a group's filters, padded to whole vectors
+    depth: int
+    channel_rows: int  # from one channel to the next in a panel, which keeps the weights' own order
+    tap_rows: int
+    bias: int
+    low: float
+    high: float
+
+    @property
+    def sums_pitch(self) -> int:
+        return self.groups * self.row_bytes | 64
+
+
+@kernel
+def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop: Value) -> None:
+    size, panels = bytes_of(like), -(-filters.row_bytes // PANEL_BYTES)
+    for index in range(first, stop):
+        group, panel = divmod(index, panels)
+        skipped = panel * PANEL_BYTES // size
+        width_bytes = min(PANEL_BYTES, filters.row_bytes - skipped * size)
+        count = min(PANEL_BYTES // size, filters.group_filters - skipped)
+        target = filters.start + (group * filters.row_bytes + skipped * size) * filters.depth
+        if count * size < width_bytes:
+            fill(like, target, filters.depth * width_bytes // size, like - like)
+        source = weight.start + (group * filters.group_filters + skipped) * weight.item
+        read_matrix(like, target, width_bytes, source, (weight.channel, weight.item), (filters.depth, count), weight.kind)
+
+
+def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
+    """The packed weights, and what keeps their memory alive."""
+    groups, group_filters = product.groups, product.filters // product.groups
+    channels, taps = weight.shape[1], math.prod(weight.shape[2:])
+    by_tap = taps == 1 or (channels > 1 and weight.strides[1] == weight.itemsize)
+    flat = (np.moveaxis(weight, 1, -1) if by_tap else weight).reshape(product.filters, -1, 1, 1)
+    row_bytes = round_up(group_filters * like.itemsize, VECTOR_BYTES)
+    memory = aligned(groups * row_bytes * channels * taps)
+    shift = np.zeros((groups, row_bytes // like.itemsize), like.dtype)
+    if bias is not None:
+        shift[:, :group_filters] = bias.reshape(groups, group_filters)
+    order = (1, channels) if by_tap else (taps, 1)
+    sizes = groups, channels, group_filters, row_bytes, channels * taps
+    filters = Filters(memory.ctypes.data, *sizes, *order, shift.ctypes.data, *CLAMPS[product.activation])
+    worker = functools.partial(_pack_panels, like, filters, Strided.of(flat))
+    spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
+    return filters, (memory, shift)
+
+
+@helper
+def multiply(like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value) -> None:
+    """Add a block of the depth to the sums of each weight group that has channels in it."""
+    first_channel, channels, first_tap, taps = block
+    size, stop = bytes_of(like), first_channel + channels
+    for group in range(first_channel // filters.group_channels, (stop - 1) // filters.group_channels + 1):
+        start = group * filters.group_channels
+        low, high = max(start, first_channel), min(start + filters.group_channels, stop)
+        fresh = low == start and first_tap == 0
+        first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
+        for skipped in range(0, filters.row_bytes, PANEL_BYTES):
+            width_bytes, place = min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped
+            panel = filters.start + place * filters.depth + first_row * width_bytes
+            # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
+            last = skipped + width_bytes == filters.row_bytes
+            following = filters.start + (first_row + taps * (high - low)) * PANEL_BYTES if last else panel + width_bytes * filters.depth
+            outer = high - low, size, filters.channel_rows * width_bytes
+            inner = taps, channels * size, filters.tap_rows * width_bytes
+            if filters.channel_rows < filters.tap_rows:
+                outer, inner = inner, outer
+            for pixel in range(0, pixels, ROWS):
+                rows = columns + (pixel * PITCH + low - first_channel) * size
+                ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
+                if width_bytes == PANEL_BYTES:
+                    _multiply_panel(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
+                else:
+                    _multiply_vector(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
+
+
+@helper
+def finish(like: Value, sums: Value, pitch: Value, filters: Value, output: Value, plane: Value, first: Value, pixels: Value) -> None:
+    """Add the bias, apply the activation and store, for `pixels` from number `first` of the batch on."""
+    bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
+    for pixel in range(pixels):
+        row = pointer(like, sums + pixel * pitch)
+        for index in range(filters.groups * filters.row_bytes // bytes_of(like)):
+            value = row[index] + bias[index]
+            value = low if value < low else value
+            row[index] = high if value > high else value
+    for group in range(filters.groups):
+        target = output.start + group * filters.group_filters * output.channel
+        source = sums + group * filters.row_bytes
+        store(like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels)
+
+
+@helper
+def store(
+    like: Value, output: Value, target: Value, step: Value, source: Value, pitch: Value, width: Value, plane: Value, first: Value, pixels: Value
+) -> None:
+    """Write a row of `width` values for each pixel to channels of the output that are `step` bytes apart."""
+    done = 0
+    while done < pixels:
+        item, at = divmod(first + done, plane)
+        count = min(pixels - done, plane - at)
+        place = target + item * output.item + at * output.x
+        write_matrix(like, place, (output.x, step), output.kind, source + done * pitch, pitch, (count, width))
+        done += count

@@ -1,0 +1,58 @@
+"""Shares tasks among threads.
+
+Kernels release the GIL and run on a pool. Numba's `prange` would not do: under OpenMP it kills a
+forked child, and under its fallback it aborts when a second thread calls it.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from numbadcn._geometry import ceil_div
+from numbadcn._settings import get_num_threads
+
+# Costs are in multiply-adds. A task is worth waking a thread for, yet soon over, so that Ctrl-C is heard.
+_LEAST_TASK, _MOST_TASK = 4e6, 2e9
+
+
+def _new_pool() -> None:
+    global _pool
+    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="numbadcn")  # made as they are needed
+
+
+_new_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_pool)  # an inherited pool has no threads
+
+
+def spread(count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024) -> None:
+    """Do `count` units of work of `cost` each. Every thread calls its own `make_worker()(first, stop)`."""
+    threads = min(get_num_threads(), most_threads)
+    even = ceil_div(count, 4 * threads) if threads > 1 else count
+    size = int(max(min(even, _MOST_TASK / cost), _LEAST_TASK / cost, 1))
+    starts, lock, failed = iter(range(0, count, size)), threading.Lock(), False
+
+    def work() -> None:
+        nonlocal failed
+        try:
+            worker = make_worker()
+            while not failed:
+                with lock:
+                    first = next(starts, None)
+                if first is None:
+                    return
+                worker(first, min(first + size, count))
+        except BaseException:
+            failed = True
+            raise
+
+    others = []
+    try:
+        for _ in range(min(threads, ceil_div(count, size)) - 1):
+            others.append(_pool.submit(work))
+        work()
+    finally:
+        wait(others)
+    for other in others:
+        other.result()

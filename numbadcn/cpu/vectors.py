@@ -1,0 +1,208 @@
+"""Vector instructions for Numba's CPU target. The only CPU module that knows llvmlite.
+
+They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
+argument of each is any value of the type to compute in.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import config, njit, types
+from numba.core import cgutils, codegen
+from numba.extending import intrinsic
+
+from numbadcn._sources import source_digest
+
+Value = Any  # anything inside a kernel; Numba infers its type
+
+# Numba's cache is keyed on these same features, so a cached kernel always matches the constants.
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
+VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
+_REGISTERS = 32 if VECTOR_BYTES == 64 or platform.machine().lower() in ("arm64", "aarch64") else 16
+
+TILE = 96  # the pixels whose columns are gathered together
+# The sums held in registers: ROWS pixels by up to VECTORS vectors of filters.
+ROWS, VECTORS = (12, 2) if _REGISTERS == 32 else (6, 2)
+AHEAD_BYTES = ROWS * VECTORS * VECTOR_BYTES // TILE  # a tile's blocks prefetch one panel between them
+TRANSPOSED = 8  # the side of `transpose_block`
+
+helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. Its name keys the cache, so the name carries the sources' hash."""
+    function.__qualname__ += "_" + source_digest("cpu")
+    return njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+
+
+class _Emitter:
+    """Emits operations on vectors of `lanes` values at byte addresses."""
+
+    def __init__(self, builder: Any, scalar: Any, lanes: int) -> None:
+        self.builder, self.scalar, self.vector = builder, scalar, ir.VectorType(scalar, lanes)
+        self.item_bytes = 8 if scalar == ir.DoubleType() else 4
+
+    def at(self, address: Any, *steps: Any) -> Any:
+        if not address.type.is_pointer:
+            address = self.builder.inttoptr(address, cgutils.voidptr_t)
+        for step in steps:
+            address = self.builder.gep(address, [cgutils.intp_t(step) if isinstance(step, int) else step])
+        return address
+
+    def load(self, *where: Any, kind: Any = None) -> Any:
+        return self.builder.load(self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1)
+
+    def store(self, value: Any, *where: Any) -> None:
+        self.builder.store(value, self.builder.bitcast(self.at(*where), value.type.as_pointer()), align=1)
+
+    def shuffle(self, a: Any, b: Any, order: list[int]) -> Any:
+        return self.builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order))
+
+    def splat(self, value: Any) -> Any:
+        first = self.builder.insert_element(self.vector(None), value, cgutils.int32_t(0))
+        return self.shuffle(first, first, [0] * self.vector.count)
+
+    def fma(self, *operands: Any) -> Any:
+        name = f"llvm.fmuladd.v{self.vector.count}f{8 * self.item_bytes}"
+        kind = ir.FunctionType(self.vector, [self.vector] * 3)
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), operands)
+
+
+@intrinsic
+def pointer(typing_context: Any, like: Any, address: Any) -> Any:
+    """An address as a pointer to values of the type of `like`."""
+    result = types.CPointer(types.unliteral(like))
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[1], context.get_value_type(result))
+
+    return result(like, types.int64), emit
+
+
+@intrinsic
+def bytes_of(typing_context: Any, like: Any) -> Any:
+    return types.int64(like), lambda context, builder, signature, values: cgutils.intp_t(like.bitwidth // 8)
+
+
+@intrinsic
+def convert(typing_context: Any, like: Any, value: Any) -> Any:
+    """A value in the type of `like`."""
+    return like(like, like), lambda context, builder, signature, values: values[1]
+
+
+@intrinsic
+def float_bits(typing_context: Any, value: Any) -> Any:
+    return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], cgutils.int32_t)
+
+
+@intrinsic
+def bits_float(typing_context: Any, bits: Any) -> Any:
+    return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], ir.FloatType())
+
+
+def _prefetch(builder: Any, place: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
+    reading, into_l2, data = map(cgutils.int32_t, (0, 2, 1))
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [place, reading, into_l2, data])
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    """Ask for a cache line. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _prefetch(builder, builder.inttoptr(values[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def vectorise_freely(typing_context: Any) -> Any:
+    """Promise that the calling function's pointer arguments do not overlap, and ask for whole vectors.
+
+    On Intel processors LLVM would otherwise keep to half of AVX-512.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        for argument in builder.function.args:
+            if argument.type.is_pointer:
+                argument.add_attribute("noalias")
+        set.add(builder.function.attributes, f'"prefer-vector-width"="{8 * VECTOR_BYTES}"')  # unknown to llvmlite
+
+    return types.void(), emit
+
+
+def multiplier(vectors: int, column_pitch: int) -> Any:
+    """`multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)` for one block of sums.
+
+    It adds ROWS columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
+    or to zero if they are `fresh`. The depth is two loops, each (count, column step, filter step).
+    Each turn prefetches AHEAD_BYTES more from `ahead`.
+    """
+
+    @intrinsic
+    def multiply(
+        typing_context: Any, like: Any, sums: Any, pitch: Any, fresh: Any, columns: Any, filters: Any, ahead: Any, outer: Any, inner: Any
+    ) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            like_value, sums, pitch, fresh, columns, filters, ahead = values[:7]
+            outer, inner = (cgutils.unpack_tuple(builder, loop) for loop in values[7:])
+            v = _Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
+            totals = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in range(ROWS * vectors)]
+            with cgutils.for_range(builder, outer[0]) as i, cgutils.for_range(builder, inner[0]) as j:
+                column, weight = (
+                    v.at(start, builder.mul(i.index, outer[axis]), builder.mul(j.index, inner[axis]))
+                    for start, axis in ((columns, 1), (filters, 2))
+                )
+                weights = [v.load(weight, index * VECTOR_BYTES) for index in range(vectors)]
+                turn = builder.add(builder.mul(i.index, inner[0]), j.index)
+                _prefetch(builder, v.at(ahead, builder.mul(turn, cgutils.intp_t(AHEAD_BYTES))))
+                for row in range(ROWS):
+                    sample = v.splat(v.load(column, row * column_pitch * v.item_bytes, kind=v.scalar))
+                    for factor, total in zip(weights, totals[row * vectors :], strict=False):
+                        builder.store(v.fma(sample, factor, builder.load(total)), total)
+            for index, total in enumerate(totals):
+                place = v.at(sums, builder.mul(pitch, cgutils.intp_t(index // vectors)), index % vectors * VECTOR_BYTES)
+                earlier = builder.select(fresh, v.vector(None), v.load(place))
+                v.store(builder.fadd(earlier, builder.load(total)), place)
+
+        address, loop = types.int64, types.UniTuple(types.int64, 3)
+        return types.void(like, address, address, types.boolean, address, address, address, loop, loop), emit
+
+    return multiply
+
+
+def blender(lanes: int) -> Any:
+    """`blend(target, corners, skip_bytes, weights)` writes `lanes` weighted sums of a sample's corners."""
+
+    @intrinsic
+    def blend(typing_context: Any, target: Any, corners: Any, skip_bytes: Any, weights: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            target, skip_bytes = values[0], values[2]
+            corners, weights = (cgutils.unpack_tuple(builder, each) for each in values[1::2])
+            v = _Emitter(builder, weights[0].type, lanes)
+            total = builder.fmul(v.load(corners[0], skip_bytes), v.splat(weights[0]))
+            for corner, weight in zip(corners[1:], weights[1:], strict=True):
+                total = v.fma(v.load(corner, skip_bytes), v.splat(weight), total)
+            v.store(total, target, skip_bytes)
+
+        return types.void(types.int64, corners, types.int64, weights), emit
+
+    return blend
+
+
+@intrinsic
+def transpose_block(typing_context: Any, like: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        like_value, target, target_pitch, source, source_pitch = values
+        v, half = _Emitter(builder, like_value.type, TRANSPOSED), TRANSPOSED // 2
+        rows = [v.load(source, *[source_pitch] * row) for row in range(TRANSPOSED)]
+        zips = [[start + lane // 2 + TRANSPOSED * (lane % 2) for lane in range(TRANSPOSED)] for start in (0, half)]
+        for _ in range(half.bit_length()):  # zipping the halves log2(n) times is a transpose
+            rows = [v.shuffle(rows[row], rows[row + half], order) for row in range(half) for order in zips]
+        for row, value in enumerate(rows):
+            v.store(value, target, *[target_pitch] * row)
+
+    return types.void(like, *[types.int64] * 4), emit
