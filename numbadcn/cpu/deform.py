@@ -23,7 +23,15 @@ _SAMPLE_COST = 20  # of one entry of a column, in multiply-adds
 
 @kernel
 def _convolve(
-    like: Value, source: Value, blocking: Value, output: Value, filters: Value, pitch: Value, scratch: Value, first: Value, stop: Value
+    like: Value,
+    source: Value,
+    blocking: Value,
+    output: Value,
+    filters: Value,
+    pitch: Value,
+    scratch: Value,
+    first: Value,
+    stop: Value,
 ) -> None:
     table, columns, sums, tile = scratch
     taps, plane = source.kernel[0] * source.kernel[1], source.out_size[0] * source.out_size[1]
@@ -32,14 +40,21 @@ def _convolve(
         begin_tile(like, table, source, start, pixels)
         for channel in range(0, source.channels, blocking[0]):
             for tap in range(0, taps, blocking[1]):
-                block = channel, min(blocking[0], source.channels - channel), tap, min(blocking[1], taps - tap)
+                block = (
+                    channel,
+                    min(blocking[0], source.channels - channel),
+                    tap,
+                    min(blocking[1], taps - tap),
+                )
                 gather(like, columns, table, source, pixels, block)
                 multiply(like, sums, pitch, columns, pixels, filters, block)
         finish(like, sums, pitch, filters, output, plane, start, pixels)
 
 
 @kernel
-def _im2col(like: Value, source: Value, blocking: Value, output: Value, scratch: Value, first: Value, stop: Value) -> None:
+def _im2col(
+    like: Value, source: Value, blocking: Value, output: Value, scratch: Value, first: Value, stop: Value
+) -> None:
     table, columns, _, tile = scratch
     taps, plane = source.kernel[0] * source.kernel[1], source.out_size[0] * source.out_size[1]
     for start in range(first, stop, tile):
@@ -50,7 +65,18 @@ def _im2col(like: Value, source: Value, blocking: Value, output: Value, scratch:
             for tap in range(taps):
                 gather(like, columns, table, source, pixels, (channel, channels, tap, 1))
                 target, step = output.start + (channel * taps + tap) * output.channel, taps * output.channel
-                store(like, output, target, step, columns, PITCH * bytes_of(like), channels, plane, start, pixels)
+                store(
+                    like,
+                    output,
+                    target,
+                    step,
+                    columns,
+                    PITCH * bytes_of(like),
+                    channels,
+                    plane,
+                    start,
+                    pixels,
+                )
 
 
 def _sources(
@@ -67,12 +93,18 @@ def _sources(
     memory = aligned(0 if in_place else image[:step].size * like.itemsize)
     for first in range(0, problem.batch, step):
         items = slice(first, first + step)
-        readable = layout.in_place(image, group_channels) if in_place else layout.relay(image[items], memory, like, span)
+        readable = (
+            layout.in_place(image, group_channels)
+            if in_place
+            else layout.relay(image[items], memory, like, span)
+        )
         moves = Strided.of(offset[items]), Strided.of(None if mask is None else mask[items])
         yield items, Source(readable, *moves, *sizes, *window)
 
 
-def _run_tiles(call: Callable[..., None], pixels: int, pixel_cost: int, like: np.floating, sums_pitch: int) -> None:
+def _run_tiles(
+    call: Callable[..., None], pixels: int, pixel_cost: int, like: np.floating, sums_pitch: int
+) -> None:
     """Share `call(scratch, first, stop)` over the pixels, giving each thread its own scratch."""
     tile = TILE if TILE * sums_pitch < _SCRATCH_BYTES // 8 else ROWS
     sizes = TABLE_BYTES, tile * PITCH * like.itemsize, tile * sums_pitch
@@ -116,5 +148,11 @@ def run(
             call = functools.partial(_convolve, like, source, blocking, target, filters, sums_pitch)
         else:
             call = functools.partial(_im2col, like, source, blocking, target)
-        _run_tiles(call, len(part) * math.prod(part.shape[2:]), problem.channels * taps * entry_cost, like, sums_pitch)
+        _run_tiles(
+            call,
+            len(part) * math.prod(part.shape[2:]),
+            problem.channels * taps * entry_cost,
+            like,
+            sums_pitch,
+        )
     return output

@@ -24,13 +24,23 @@ class Image(NamedTuple):
 
 
 @kernel
-def _relay_rows(like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value) -> None:
+def _relay_rows(
+    like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value
+) -> None:
     for line in range(first, stop):
         block, y = divmod(line, size[0])
         item, span = divmod(block, spans)
         row = source.start + item * source.item + span * image.span_channels * source.channel + y * source.y
         pitch = image.span_channels * bytes_of(like)
-        read_matrix(like, image.start + line * image.y, pitch, row, (source.x, source.channel), (size[1], image.span_channels), source.kind)
+        read_matrix(
+            like,
+            image.start + line * image.y,
+            pitch,
+            row,
+            (source.x, source.channel),
+            (size[1], image.span_channels),
+            source.kind,
+        )
 
 
 def readable_in_place(array: np.ndarray, like: np.floating, span_channels: int) -> bool:

@@ -6,7 +6,16 @@ import numpy as np
 from numba import float32, float64, uint16, uint32
 
 from numbadcn._arrays.base import dtype_name
-from numbadcn.cpu.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, helper, pointer, transpose_block
+from numbadcn.cpu.vectors import (
+    TRANSPOSED,
+    Value,
+    bits_float,
+    bytes_of,
+    float_bits,
+    helper,
+    pointer,
+    transpose_block,
+)
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
 _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -94,18 +103,34 @@ def write_run(like: Value, target: Value, step: Value, kind: Value, source: Valu
 
 
 @helper
-def _transpose(like: Value, target: Value, target_pitch: Value, source: Value, source_pitch: Value, rows: Value, columns: Value) -> None:
+def _transpose(
+    like: Value,
+    target: Value,
+    target_pitch: Value,
+    source: Value,
+    source_pitch: Value,
+    rows: Value,
+    columns: Value,
+) -> None:
     """Transpose a source of `rows` by `columns`. Blocks at the edges overlap their neighbours."""
     size = bytes_of(like)
     for column in range(0, columns, TRANSPOSED):
         j = min(column, columns - TRANSPOSED)
         for row in range(0, rows, TRANSPOSED):
             i = min(row, rows - TRANSPOSED)
-            transpose_block(like, target + j * target_pitch + i * size, target_pitch, source + i * source_pitch + j * size, source_pitch)
+            transpose_block(
+                like,
+                target + j * target_pitch + i * size,
+                target_pitch,
+                source + i * source_pitch + j * size,
+                source_pitch,
+            )
 
 
 @helper
-def read_matrix(like: Value, target: Value, pitch: Value, source: Value, steps: Value, shape: Value, kind: Value) -> None:
+def read_matrix(
+    like: Value, target: Value, pitch: Value, source: Value, steps: Value, shape: Value, kind: Value
+) -> None:
     """Read a matrix with any byte `steps` into dense rows that are `pitch` bytes apart."""
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
@@ -116,7 +141,9 @@ def read_matrix(like: Value, target: Value, pitch: Value, source: Value, steps: 
 
 
 @helper
-def write_matrix(like: Value, target: Value, steps: Value, kind: Value, source: Value, pitch: Value, shape: Value) -> None:
+def write_matrix(
+    like: Value, target: Value, steps: Value, kind: Value, source: Value, pitch: Value, shape: Value
+) -> None:
     """The reverse of `read_matrix`."""
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:

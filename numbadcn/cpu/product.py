@@ -14,7 +14,19 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import CLAMPS, Product
 from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix, write_matrix
 from numbadcn.cpu.threads import spread
-from numbadcn.cpu.vectors import AHEAD_BYTES, ROWS, TILE, VECTOR_BYTES, VECTORS, Value, bytes_of, convert, helper, kernel, multiplier, pointer
+from numbadcn.cpu.vectors import (
+    AHEAD_BYTES,
+    ROWS,
+    VECTOR_BYTES,
+    VECTORS,
+    Value,
+    bytes_of,
+    convert,
+    helper,
+    kernel,
+    multiplier,
+    pointer,
+)
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
 PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets
@@ -55,10 +67,20 @@ def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop:
         if count * size < width_bytes:
             fill(like, target, filters.depth * width_bytes // size, like - like)
         source = weight.start + (group * filters.group_filters + skipped) * weight.item
-        read_matrix(like, target, width_bytes, source, (weight.channel, weight.item), (filters.depth, count), weight.kind)
+        read_matrix(
+            like,
+            target,
+            width_bytes,
+            source,
+            (weight.channel, weight.item),
+            (filters.depth, count),
+            weight.kind,
+        )
 
 
-def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
+def pack(
+    weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating
+) -> tuple[Filters, object]:
     """The packed weights, and what keeps their memory alive."""
     groups, group_filters = product.groups, product.filters // product.groups
     channels, taps = weight.shape[1], math.prod(weight.shape[2:])
@@ -78,7 +100,9 @@ def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np
 
 
 @helper
-def multiply(like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value) -> None:
+def multiply(
+    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
+) -> None:
     """Add a block of the depth to the sums of each weight group that has channels in it."""
     first_channel, channels, first_tap, taps = block
     size, stop = bytes_of(like), first_channel + channels
@@ -88,11 +112,18 @@ def multiply(like: Value, sums: Value, pitch: Value, columns: Value, pixels: Val
         fresh = low == start and first_tap == 0
         first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
         for skipped in range(0, filters.row_bytes, PANEL_BYTES):
-            width_bytes, place = min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped
+            width_bytes, place = (
+                min(PANEL_BYTES, filters.row_bytes - skipped),
+                group * filters.row_bytes + skipped,
+            )
             panel = filters.start + place * filters.depth + first_row * width_bytes
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
             last = skipped + width_bytes == filters.row_bytes
-            following = filters.start + (first_row + taps * (high - low)) * PANEL_BYTES if last else panel + width_bytes * filters.depth
+            following = (
+                filters.start + (first_row + taps * (high - low)) * PANEL_BYTES
+                if last
+                else panel + width_bytes * filters.depth
+            )
             outer = high - low, size, filters.channel_rows * width_bytes
             inner = taps, channels * size, filters.tap_rows * width_bytes
             if filters.channel_rows < filters.tap_rows:
@@ -101,13 +132,26 @@ def multiply(like: Value, sums: Value, pitch: Value, columns: Value, pixels: Val
                 rows = columns + (pixel * PITCH + low - first_channel) * size
                 ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
                 if width_bytes == PANEL_BYTES:
-                    _multiply_panel(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
+                    _multiply_panel(
+                        like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner
+                    )
                 else:
-                    _multiply_vector(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
+                    _multiply_vector(
+                        like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner
+                    )
 
 
 @helper
-def finish(like: Value, sums: Value, pitch: Value, filters: Value, output: Value, plane: Value, first: Value, pixels: Value) -> None:
+def finish(
+    like: Value,
+    sums: Value,
+    pitch: Value,
+    filters: Value,
+    output: Value,
+    plane: Value,
+    first: Value,
+    pixels: Value,
+) -> None:
     """Add the bias, apply the activation and store, for `pixels` from number `first` of the batch on."""
     bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
     for pixel in range(pixels):
@@ -119,12 +163,23 @@ def finish(like: Value, sums: Value, pitch: Value, filters: Value, output: Value
     for group in range(filters.groups):
         target = output.start + group * filters.group_filters * output.channel
         source = sums + group * filters.row_bytes
-        store(like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels)
+        store(
+            like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels
+        )
 
 
 @helper
 def store(
-    like: Value, output: Value, target: Value, step: Value, source: Value, pitch: Value, width: Value, plane: Value, first: Value, pixels: Value
+    like: Value,
+    output: Value,
+    target: Value,
+    step: Value,
+    source: Value,
+    pitch: Value,
+    width: Value,
+    plane: Value,
+    first: Value,
+    pixels: Value,
 ) -> None:
     """Write a row of `width` values for each pixel to channels of the output that are `step` bytes apart."""
     done = 0

@@ -26,7 +26,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)  # an inherited pool has no threads
 
 
-def spread(count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024) -> None:
+def spread(
+    count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024
+) -> None:
     """Do `count` units of work of `cost` each. Every thread calls its own `make_worker()(first, stop)`."""
     threads = min(get_num_threads(), most_threads)
     even = ceil_div(count, 4 * threads) if threads > 1 else count

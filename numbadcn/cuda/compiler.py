@@ -70,7 +70,9 @@ def cache_directory() -> Path:
 def _toolchain() -> str:
     """The kernels' sources, and the versions of everything that compiles them."""
     found = [source_digest("cuda"), os.environ.get("CUDA_HOME", "")]
-    packages = "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
+    packages = (
+        "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
+    )
     for package in packages.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{package} {importlib.metadata.version(package)}")

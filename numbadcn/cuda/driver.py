@@ -53,12 +53,18 @@ class Gpu:
         self._device = _checked(driver.cuDeviceGet(number))
         names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
         major, minor, multiprocessors, shared_bytes = (
-            _checked(driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._device))
+            _checked(
+                driver.cuDeviceGetAttribute(
+                    getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._device
+                )
+            )
             for name in names.split()
         )
         self.card = Card(10 * major + minor, multiprocessors, shared_bytes)
         if self.card.capability < 75:
-            raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
+            raise RuntimeError(
+                f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later"
+            )
         self._functions: dict[tuple[Kernel, Any], Any] = {}
         self._loading = threading.Lock()
 
@@ -75,7 +81,9 @@ class Gpu:
     def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
         """Queue a program on the first of its operands' `streams`, in order with the others."""
         stream = streams[0]
-        others = {other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}}
+        others = {
+            other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}
+        }
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             steps = program.loaded.get(self.number) or self._load(program)
@@ -90,7 +98,10 @@ class Gpu:
 
     def _load(self, program: Program) -> list[Step]:
         with self._loading:
-            steps = [self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step) for step in program.steps]
+            steps = [
+                self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
+                for step in program.steps
+            ]
         program.loaded[self.number] = steps
         return steps
 
@@ -103,9 +114,16 @@ class Gpu:
                 # Ask for no more shared memory than the resident blocks need: the rest is L1.
                 needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
                 percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
-                settings = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes, "PREFERRED_SHARED_MEMORY_CARVEOUT": percent}
+                settings = {
+                    "MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes,
+                    "PREFERRED_SHARED_MEMORY_CARVEOUT": percent,
+                }
                 for name, value in settings.items():
-                    _checked(driver.cuFuncSetAttribute(function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value))
+                    _checked(
+                        driver.cuFuncSetAttribute(
+                            function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value
+                        )
+                    )
             self._functions[kernel, signature] = function
         return self._functions[kernel, signature]
 

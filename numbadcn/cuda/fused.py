@@ -57,8 +57,8 @@ def arrange_channels(image: Spec, unit: int) -> Channels:
     """Take the widest slots that divide a unit or, if it is copied anyway, the cheapest padding."""
     nbytes = unit * ITEM_BYTES[image.dtype]
     in_place = _has_whole_chunks(image, unit) and all(abs(step) < 2**31 for step in image.byte_strides[2:])
-    slots = [slot for slot in tiling.GATHER_CYCLES if not in_place or nbytes % slot == 0]
-    slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (tiling.GATHER_CYCLES[slot] + 60))
+    slots = [slot for slot in tiling.GATHER_NS if not in_place or nbytes % slot == 0]
+    slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (tiling.GATHER_NS[slot] + 60))
     return Channels(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes)
 
 
@@ -70,12 +70,21 @@ def _order_depth(window: Window, pieces: int, slot_bytes: int) -> Depth:
 
 
 def _pack_weights(
-    weight: View, spec: Spec, channels: Channels, tile: Tile, panels: Panels, zeros: Pointer, depth: Depth, group_filters: int
+    weight: View,
+    spec: Spec,
+    channels: Channels,
+    tile: Tile,
+    panels: Panels,
+    zeros: Pointer,
+    depth: Depth,
+    group_filters: int,
 ) -> Launch:
     dense = weight.dtype == tile.dtype and _has_whole_chunks(spec, channels.unit)
     row_chunks = panels.steps * STEP_BYTES // CHUNK_BYTES
     slot_chunks = channels.slot_bytes // CHUNK_BYTES
-    shape = PackShape(Divisor.of(row_chunks), Divisor.of(slot_chunks), Divisor.of(tile.filters), group_filters)
+    shape = PackShape(
+        Divisor.of(row_chunks), Divisor.of(slot_chunks), Divisor.of(tile.filters), group_filters
+    )
     kernel = Kernel("pack_weights", (weight.dtype, tile.dtype, tile.split, dense))
     grid = ceil_div(panels.total.value * tile.filters * row_chunks, 256), 1
     return Launch(kernel, grid, (256, 1), (Strided.of(weight), panels, zeros, depth, channels.units, shape))
@@ -114,16 +123,17 @@ def plan(
     steps = ceil_div(depth.slots * channels.slot_bytes, STEP_BYTES)
     item_pixels = math.prod(window.out_size)
     split = dtype == "float32" and product.precision != "tf32"
-    tile, parts = tiling.choose(
-        card, instruction, dtype, split, batch * item_pixels, groups, group_filters, steps, channels.slot_bytes
-    )
+    work = tiling.Work(dtype, split, batch * item_pixels, groups, group_filters, steps, channels.slot_bytes)
+    tile, parts = tiling.choose(card, instruction, work)
     block_steps, per_group = ceil_div(steps, parts), ceil_div(group_filters, tile.filters)
     parts, padded_filters = ceil_div(steps, block_steps), groups * per_group * tile.filters
 
     scratch = Scratch()
     zeros = scratch.take(ZERO_BYTES)
     packed_bytes = groups * per_group * steps * tile.stage_bytes
-    panels = Panels(scratch.take(packed_bytes), Divisor.of(groups * per_group), Divisor.of(per_group), steps, block_steps)
+    panels = Panels(
+        scratch.take(packed_bytes), Divisor.of(groups * per_group), Divisor.of(per_group), steps, block_steps
+    )
     part_bytes = batch * item_pixels * padded_filters * 4 if parts > 1 else 0
     sums = Sums(scratch.take(parts * part_bytes), parts, part_bytes, padded_filters * 4, 4)
 
@@ -134,10 +144,14 @@ def plan(
     largest_index = max(
         item_pixels * ceil_div(padded_filters, tile.pixels), math.prod(window.size) * (not channels.in_place)
     )
-    too_long = max(largest_index, packed_bytes // CHUNK_BYTES, pixel_bytes * window.size[1] * bool(copy_bytes))
+    too_long = max(
+        largest_index, packed_bytes // CHUNK_BYTES, pixel_bytes * window.size[1] * bool(copy_bytes)
+    )
     if too_long > _INDEX_LIMIT or room < max(copy_bytes - math.prod(image.shape[1:]) * item_bytes, 0):
         return None
-    slice_items = max(min(batch, _INDEX_LIMIT // largest_index, room // copy_bytes if copy_bytes else batch), 1)
+    slice_items = max(
+        min(batch, _INDEX_LIMIT // largest_index, room // copy_bytes if copy_bytes else batch), 1
+    )
     copy_at = scratch.take(slice_items * copy_bytes)
 
     launches: list[Launch | Matmul] = []
@@ -150,11 +164,15 @@ def plan(
             original, readable = readable, View(copy_at, readable.shape, strides, dtype)
             launches.append(_pack_image(original, readable, channels, card))
         pixels = Pixels.of(len(items), *window.out_size, min(STRIP_WIDTH, window.out_size[1]))
-        ending, target = describe_output(output[items, *map(range, output.shape[1:])], groups, bias, product, fused=True)
+        ending, target = describe_output(
+            output[items, *map(range, output.shape[1:])], groups, bias, product, fused=True
+        )
         kernel = Kernel("fused", (tile, sampler, ending), (tile.threads, tile.blocks), tile.shared_bytes)
         grid = ceil_div(pixels.total, tile.pixels) * groups * per_group, parts
         arguments = source(items, readable, zeros), depth, pixels, panels, target, sums
         launches.append(Launch(kernel, grid, (tile.threads, 1), arguments))
         if parts > 1:
-            launches.append(finish_sums(sums, pixels, ending, target, groups, per_group * tile.filters // OCTET, True))
+            launches.append(
+                finish_sums(sums, pixels, ending, target, groups, per_group * tile.filters // OCTET, True)
+            )
     return Program("fused", instruction, launches, scratch.nbytes)

@@ -1,6 +1,5 @@
 """A plan for the GPU as plain data, and how its arguments become a kernel's parameters."""
 
-
 import importlib
 import math
 from collections.abc import Iterator

@@ -1,39 +1,75 @@
-"""Picks the fused kernel's tile, and how many blocks share a sum, from a model of their cost."""
+"""Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time.
+
+The constants are nanoseconds on an H100, fitted to a sweep over tiles and layers; the model is
+within about 7% of it. Other cards differ in scale more than in which choice is best.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from numbadcn._geometry import ceil_div
+from numbadcn._geometry import ceil_div, round_up
 from numbadcn.cuda.program import Card
-from numbadcn.cuda.records import Tile
+from numbadcn.cuda.records import STEP_BYTES, Tile
 
-# L1 cycles for a warp to gather one step, by the bytes in a slot. Small slots touch more lines.
-GATHER_CYCLES = {128: 80, 64: 95, 32: 140, 16: 230}
-
-
-def candidates(card: Card, instruction: str, dtype: str, split: bool) -> Iterator[Tile]:
-    for filters in (32, 64, 128) if split else (32, 64, 128, 256):
-        blocks = 2 if filters <= 64 and dtype != "float32" else 1
-        tile = Tile(instruction, dtype, split, 8, filters, 3, blocks, False)
-        yield tile if 3 * blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2)
+GATHER_NS = {128: 44, 64: 59, 32: 120, 16: 138}  # a warp's step, by the bytes in a slot
+_MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
+_BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
+_FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
+_MOST_PARTS = 32
 
 
-def cycles(card: Card, tile: Tile, parts: int, pixels: int, groups: int, group_filters: int, steps: int, slot_bytes: int) -> float:
-    panels = groups * ceil_div(group_filters, tile.filters)
-    blocks = ceil_div(pixels, tile.pixels) * panels * parts
-    step = tile.warps * (GATHER_CYCLES[slot_bytes] + tile.stage_bytes / (350 if tile.instruction == "wgmma" else 110))
-    total = ceil_div(blocks, card.multiprocessors) * (ceil_div(steps, parts) * step + 2000)
-    if parts > 1:
-        total += 4000 + parts * pixels * panels * tile.filters * 8 / (16 * card.multiprocessors)
-    return total
+class Work(NamedTuple):
+    """The matrix product to be tiled."""
+
+    dtype: str
+    split: bool
+    pixels: int
+    groups: int
+    group_filters: int
+    steps: int
+    slot_bytes: int
+
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
 
 
-def choose(
-    card: Card, instruction: str, dtype: str, split: bool, pixels: int, groups: int, group_filters: int, steps: int, slot_bytes: int
-) -> tuple[Tile, int]:
+def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
+    """The few tiles that a layer can get, whatever its input's size. Each fits the registers."""
+    hopper, halves = instruction == "wgmma", work.dtype != "float32"
+    widest = (256 if halves else 128) if hopper else (128 if halves and work.slot_bytes > 16 else 64)
+    limits = [limit for limit in (64, 128, 256) if limit <= widest]
+    widths = {
+        round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits
+    }
+    for filters in sorted(widths):
+        lead = hopper and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)
+        tiles = [Tile(instruction, work.dtype, work.split, 8, filters, 3, 1, lead)]
+        if filters <= 64 and (halves or hopper) and work.slot_bytes >= (16 if halves and hopper else 32):
+            tiles.append(Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, False))
+        for tile in tiles:
+            yield (
+                tile
+                if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes
+                else tile._replace(stages=2)
+            )
+
+
+def _nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
+    blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
+    waiting = ceil_div(blocks, tile.blocks) * (
+        _BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS)
+    )
+    warp_step = GATHER_NS[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
+    sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
+    return (
+        waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+    )
+
+
+def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
     """The tile, and the number of parts into which the depth is cut."""
     options = []
-    for tile in candidates(card, instruction, dtype, split):
-        tiles = ceil_div(pixels, tile.pixels) * groups * ceil_div(group_filters, tile.filters)
-        most = min(max(2 * card.multiprocessors // tiles, 1), ceil_div(steps, 2))
-        options += [(tile, parts) for parts in range(1, most + 1)]
-    return min(options, key=lambda option: cycles(card, *option, pixels, groups, group_filters, steps, slot_bytes))
+    for tile in candidates(card, instruction, work):
+        most = min(3 * tile.blocks * card.multiprocessors // work.tiles(tile), work.steps // 2, _MOST_PARTS)
+        options += [(tile, parts) for parts in range(1, max(most, 1) + 1)]
+    return min(options, key=lambda option: _nanoseconds(card, work, *option))

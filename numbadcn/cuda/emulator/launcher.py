@@ -28,11 +28,10 @@ def launch(
     shared_bytes: int = 0,
 ) -> None:
     """Do what `kernel[grid, block](*arguments)` does."""
-    body, blocks, size = rebind(kernel), _extent(grid), _extent(block)
-    with np.errstate(all="ignore"):
-        for y, x in itertools.product(range(blocks.y), range(blocks.x)):
-            index = SimpleNamespace(x=x, y=y, z=0)
-            Block(memory or Memory([]), shared_bytes, index, size, blocks).run(lambda: body(*arguments))
+    body, blocks, size = np.errstate(all="ignore")(rebind(kernel)), _extent(grid), _extent(block)
+    for y, x in itertools.product(range(blocks.y), range(blocks.x)):
+        index = SimpleNamespace(x=x, y=y, z=0)
+        Block(memory or Memory([]), shared_bytes, index, size, blocks).run(lambda: body(*arguments))
 
 
 def _poisoned(nbytes: int) -> np.ndarray:
@@ -66,7 +65,14 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
     for step in program.steps:
         if isinstance(step, Launch):
             kernel, arguments = step.kernel, argument(step.arguments)
-            launch(kernel.source(), step.grid, step.block, *arguments, memory=memory, shared_bytes=kernel.shared_bytes)
+            launch(
+                kernel.source(),
+                step.grid,
+                step.block,
+                *arguments,
+                memory=memory,
+                shared_bytes=kernel.shared_bytes,
+            )
         else:
             left, right, sums = (array_of(view, view.dtype) for view in (step.left, step.right, step.sums))
             with np.errstate(all="ignore"):

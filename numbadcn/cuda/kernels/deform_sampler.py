@@ -36,7 +36,9 @@ def straddle(tap: Value, move: Value, size: Value) -> Value:
     return touches, int32(max(low, int32(0))), int32(has_low & has_high), low_weight, high_weight
 
 
-def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+def build(
+    dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
+) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
     """The words that `request`, `resolve` and `fetch` return, and the four functions.
 
     A sample is its first corner's address, then four weights. The address is a multiple of 16, so
@@ -65,10 +67,16 @@ def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
         channel = int32(offset_group * depth.taps.value + tap)
         dy_at = pixel_address(source.offset, pixel) + 2 * channel * source.offset.channel
         dy, dx = load_offset(dy_at), load_offset(dy_at + source.offset.channel)
-        return dy, dx, load_mask(pixel_address(source.mask, pixel) + channel * source.mask.channel) if masked else dy
+        return (
+            dy,
+            dx,
+            load_mask(pixel_address(source.mask, pixel) + channel * source.mask.channel) if masked else dy,
+        )
 
     @device
-    def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
+    def resolve(
+        source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value
+    ) -> Value:
         item, y, x = pixel
         _, tap_y, tap_x, piece = locate_slot(depth, slot)
         dy, dx = widen_offset(requested[0]), widen_offset(requested[1])
@@ -81,9 +89,13 @@ def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
         if (math.isnan(dy) & (touches_x | math.isnan(dx))) | (math.isnan(dx) & touches_y):
             scale = float32(math.nan)
         upper, lower = top_weight * scale, bottom_weight * scale
-        weights = pack_weights(upper * left_weight, upper * right_weight, lower * left_weight, lower * right_weight)
+        weights = pack_weights(
+            upper * left_weight, upper * right_weight, lower * left_weight, lower * right_weight
+        )
 
-        channels = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes)
+        channels = ptx.mad_wide(
+            group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes
+        )
         corner = ptx.mad_wide(left, source.pixel_bytes, ptx.mad_wide(top, source.row_bytes, channels))
         inside = touches_y & touches_x & (int32(slot) < depth.slots)
         low, high = ptx.split_address(corner if inside else source.zeros)

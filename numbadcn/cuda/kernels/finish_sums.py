@@ -9,8 +9,6 @@ from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
-_TOGETHER = 4  # parts whose loads are under way at once
-
 
 def build(config: Finish, fused: bool) -> Function:
     kind = sum_type(config.dtype)
@@ -21,16 +19,16 @@ def build(config: Finish, fused: bool) -> Function:
     def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:
         """Of each four octets, the fused kernel stores the first chunks and then the second."""
         address -= (octet & 3) * CHUNK_BYTES
-        words = cuda.local.array((_TOGETHER, OCTET), uint32)
-        for first in range(0, sums.parts, _TOGETHER):
-            for part in range(_TOGETHER):
-                at = address + min(first + part, sums.parts - 1) * sums.part
-                put(words, part * OCTET, ptx.load_chunk(at) + ptx.load_chunk(at + 4 * CHUNK_BYTES))
-            for part in range(_TOGETHER):
-                for index in range(OCTET):
-                    values[index] += ptx.bits_float(words[part, index] if first + part < sums.parts else 0)
+        words = cuda.local.array(OCTET, uint32)
+        for part in range(sums.parts):
+            at = address + part * sums.part
+            put(words, 0, ptx.load_chunk(at) + ptx.load_chunk(at + 4 * CHUNK_BYTES))
+            for index in range(OCTET):
+                values[index] += ptx.bits_float(words[index])
 
-    def finish_sums(sums: Value, pixels: Value, output: Value, columns: Value, group_octets: Value, octets: Value) -> None:
+    def finish_sums(
+        sums: Value, pixels: Value, output: Value, columns: Value, group_octets: Value, octets: Value
+    ) -> None:
         """A thread takes one octet of one pixel, and adds its parts in a fixed order.
 
         A block is `blockDim.x` octets by `blockDim.y` pixels; `columns` of them span a pixel's octets.
@@ -51,6 +49,8 @@ def build(config: Finish, fused: bool) -> Function:
                 values[index] = load(address + index * sums.filter)
         if fused:
             add_parts(values, sums, address, octet)
-        finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias)
+        finish_octet(
+            output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias
+        )
 
     return finish_sums

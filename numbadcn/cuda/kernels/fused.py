@@ -5,74 +5,97 @@ from numba import cuda, float32, int32, uint8, uint32
 from numbadcn.cuda.kernels import finish, gather, product_mma, product_wgmma, ptx
 from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
-from numbadcn.cuda.records import OCTET, Finish, Sampler, Tile
+from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish, Sampler, Tile
 
 
-def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
-    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(tile.dtype, sampler)
-    start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
-    bias_of, finish_octet = finish.build(ending)
-    tile_pixels, tile_filters, stage_bytes = tile.pixels, tile.filters, tile.stage_bytes
-    lead, ring_bytes = tile.lead, tile.ring_bytes
-    count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
+def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
+    """How a thread's sums leave the kernel: finished, or as a part for `finish_sums` to add up."""
+    bias_of, finish_octet = finish.build(config)
+    tile_filters = tile.filters
 
     @device
-    def finish_run(
-        run: Value, sums: Value, row: Value, number: Value, pixel: Value, place: Value, output: Value, parts: Value
+    def target_of(
+        number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value
+    ) -> Value:
+        """Where a pixel's sums go, or 0 past the last pixel."""
+        part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
+        address = pixel_address(output.array, pixel) if parts.parts == 1 else part
+        return ptx.keep(address if number < pixels.total else 0)
+
+    @device
+    def store_run(
+        run: Value, sums: Value, row: Value, target: Value, panel: Value, output: Value, parts: Value
     ) -> None:
-        """Finish this thread's octet of a run of 32 filters, or leave its part for `finish_sums`."""
-        panel, group, first_filter, bias_smem = place
-        first = int32(32 * run + OCTET * (cuda.threadIdx.x & 3))
-        values = cuda.local.array(OCTET, float32)
+        """Store this thread's octet of a run of 32 filters."""
+        group, first_filter, bias_smem = panel
+        values, bias = cuda.local.array(OCTET, float32), cuda.local.array(OCTET, float32)
         for index in range(OCTET):
             values[index] = sums[16 * run + 4 * (index // 2) + 2 * row + index % 2]
         if parts.parts == 1:
-            bias = cuda.local.array(OCTET, float32)
-            put(bias, 0, ptx.load_shared_floats(bias_smem + 4 * first) + ptx.load_shared_floats(bias_smem + 4 * first + 16))
-            finish_octet(output, pixel_address(output.array, pixel), group, int32(first_filter + first), values, bias)
+            first = int32(32 * run + OCTET * (cuda.threadIdx.x & 3))
+            put(bias, 0, ptx.load_shared_floats(bias_smem + 4 * first))
+            put(bias, 4, ptx.load_shared_floats(bias_smem + 4 * first + CHUNK_BYTES))
+            finish_octet(output, target, group, int32(first_filter + first), values, bias)
         else:
-            part_at = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel
-            finish.store_floats(part_at + 4 * (panel * tile_filters + 32 * run) + 16 * (cuda.threadIdx.x & 3), 64, values)
+            finish.store_floats(
+                target + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values
+            )
 
-    finish_pixel = unrolled(tile_filters // 32, finish_run)
+    return bias_of, target_of, unrolled(tile_filters // 32, store_run)
 
-    def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
+
+def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
+    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(
+        tile.dtype, sampler
+    )
+    start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
+    bias_of, target_of, store_row = _ending(tile, ending)
+    tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
+    stage_bytes, ring_bytes = tile.stage_bytes, tile.ring_bytes
+    sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
+
+    def convolve(
+        source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value
+    ) -> None:
         """A matrix product with M = pixels, N = a group's filters and K = its channels times taps.
 
         A block owns a patch of pixels, a panel of filters and, when there are few such tiles, a part
         of K. A warp owns 16 pixels; lane 4 * r + q owns pixels r and r + 8, and octet q of every 32
-        filters. Shared memory holds only weights, which leaves the rest to L1 for the samples.
+        filters. Shared memory holds a ring of weights and then the bias; the rest is L1, for samples.
         """
         patch, panel = divide(cuda.blockIdx.x, panels.total)
         group, own_panel = divide(panel, panels.per_group)
-        first_step = int32(cuda.blockIdx.y * panels.block_steps)
+        first_filter, first_step = (
+            int32(own_panel * tile_filters),
+            int32(cuda.blockIdx.y * panels.block_steps),
+        )
         steps = min(panels.block_steps, int32(panels.steps - first_step))
         number = int32(patch * tile_pixels + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
-        own = locate_pixel(pixels, number), locate_pixel(pixels, int32(number + 8))
+        own = locate_pixel(pixels, number), locate_pixel(pixels, number + 8)
         work = source, depth, group, own, first_step
 
         requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(sample_words, uint32)
         tables = requests, samples, cuda.local.array(fetched_words, uint32)
-        columns = cuda.local.array((2, 2, 4), uint32)
-        sums = cuda.local.array(count, float32)
-        for index in range(count):
+        columns, sums = cuda.local.array((2, 2, 4), uint32), cuda.local.array(sum_count, float32)
+        for index in range(sum_count):
             sums[index] = 0
 
         begin(tables, work)
+        bias = bias_of(output, group, int32(first_filter + cuda.threadIdx.x))
         ring_smem = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 1023 & ~1023)
         weights = panels.start + (panel * panels.steps + first_step) * stage_bytes
-        first_filter, bias_smem = int32(own_panel * tile_filters), int32(ring_smem + ring_bytes)
-        bias = bias_of(output, group, int32(first_filter + cuda.threadIdx.x))
         start(ring_smem, weights, steps)
+        upper = target_of(number, own[0], panel, pixels, output, parts)
+        lower = target_of(int32(number + 8), own[1], panel, pixels, output, parts)
         if cuda.threadIdx.x < tile_filters:
-            ptx.store_shared_word(bias_smem + 4 * cuda.threadIdx.x, ptx.float_bits(bias))
-        cuda.syncthreads()  # the ring's barriers and the bias are there before anyone reads them
+            ptx.store_shared_word(ring_smem + ring_bytes + 4 * cuda.threadIdx.x, ptx.float_bits(bias))
+        cuda.syncthreads()  # the ring is ready and the bias is there before anyone reads them
 
         step = int32(0)
-        prepare(tables, work, 0, 1)
+        prepare(tables, work, step, steps)
         if lead:
-            fetch(tables, work, 0)
-            prepare(tables, work, 1, steps)
+            fetch(tables, work, step)
+            prepare(tables, work, step + 1, steps)
         while step < steps:
             if not lead:
                 fetch(tables, work, step)
@@ -84,10 +107,9 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
             complete(sums)
             step = int32(step + 1)
 
-        place = panel, group, first_filter, bias_smem
-        if number < pixels.total:
-            finish_pixel(0, sums, 0, number, own[0], place, output, parts)
-        if number + 8 < pixels.total:
-            finish_pixel(0, sums, 1, int32(number + 8), own[1], place, output, parts)
+        if upper:
+            store_row(0, sums, 0, upper, (group, first_filter, ring_smem + ring_bytes), output, parts)
+        if lower:
+            store_row(0, sums, 1, lower, (group, first_filter, ring_smem + ring_bytes), output, parts)
 
     return convolve

@@ -20,7 +20,9 @@ def chunk_reader(source_dtype: str, dtype: str) -> Function:
         for index in range(channels):
             values[index] = load(address + index * stride) if index < count else float32(0)
         for word in range(4):
-            words[word] = pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
+            words[word] = (
+                pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
+            )
 
     return read
 

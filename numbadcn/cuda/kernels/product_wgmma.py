@@ -1,7 +1,10 @@
-"""The fused kernel's product on Hopper: `wgmma` runs while the threads gather the next step.
+"""The fused kernel's product on Hopper: `wgmma`, with the columns in registers and the weights in a ring.
 
-Shared memory holds a ring of stages, then 16 bytes for each: a barrier that tells when the stage has
-arrived, and a count of the warps that are done with it. Warps never wait for one another.
+After the ring's stages come 16 bytes for each: a barrier that tells when the stage has arrived, and
+a count of the warps that are done with it. Warps never wait for one another.
+
+`complete` must follow `multiply` in the same turn of the loop, with no write to the columns between
+them. Otherwise the assembler reuses registers that the tensor cores are still reading, and says nothing.
 """
 
 from numba import cuda, int32, int64, uint32
@@ -34,7 +37,10 @@ def _step_product(dtype: str, filters: int, adds: bool) -> Function:
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     split, last_warp, count = tile.split, tile.warps - 1, tile.filters // 2
-    main, cross = operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms)
+    main, cross = (
+        operands.fragments(operands.main_term(tile.dtype)),
+        operands.fragments(operands.column_cross_terms),
+    )
     add_main = _step_product(tile.dtype, tile.filters, adds=True)
     set_cross = _step_product("bfloat16", tile.filters, adds=False)
     wait = tensor_cores.wgmma_wait(tile.filters)
@@ -61,7 +67,9 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
                     load_stage(ring_smem, weights, stage, stage)
 
     @device
-    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+    def multiply(
+        sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value
+    ) -> None:
         stage = uint32(uint32(step) % uint32(stages))
         right = matrix_descriptor(ring_smem + stage * stage_bytes)
         left = main(columns)

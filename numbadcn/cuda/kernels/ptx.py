@@ -30,6 +30,12 @@ def join_address(thread: Value, low: int, high: int) -> int:
     return high << 32 | low % 2**32
 
 
+@instruction("mov.b64 $0, $1;", "l", "l")
+def keep(thread: Value, value: int) -> int:
+    """Work a value out here. The compiler would rather keep all its ingredients until it is used."""
+    return value
+
+
 @instruction("mov.b32 $0, $1;", "r", "f", pure=True)
 def float_bits(thread: Value, value: float) -> int:
     return int(np.float32(value).view(np.uint32))
@@ -148,7 +154,9 @@ def cp_async_bulk(thread: Value, target_smem: int, source: int, nbytes: int, bar
 
 
 @instruction(
-    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}", "", "rr"
+    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}",
+    "",
+    "rr",
 )
 def mbarrier_wait(thread: Value, barrier_smem: int, parity: int) -> None:
     """Wait until the barrier's phase of this `parity` is over."""

@@ -1,0 +1,3 @@
+from numbadcn._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,40 @@
+"""Reads the demo's photograph."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from matplotlib import cbook
+from PIL import Image, ImageOps
+
+LONGEST_SIDE = 2048  # the offsets take 72 bytes a pixel, and the figure shows far less than this
+
+
+def read(path: Path | None) -> tuple[np.ndarray, str]:
+    """The picture as (H, W, 1 or 3) float32 in [0, 1], upright and on white, and a line about it."""
+    path = path or Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
+    try:
+        with (
+            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
+            Image.open(path) as file,
+        ):
+            image = ImageOps.exif_transpose(file)
+    except Image.UnidentifiedImageError:
+        raise ValueError(
+            f"{path} is not an image in a format that can be read, such as JPEG or PNG"
+        ) from None
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+    remark = f"{path.name}, {image.width}x{image.height}"
+    deep, grey = image.mode.startswith(("I", "F")), Image.getmodebase(image.mode) == "L"
+    if deep:
+        image = Image.fromarray(np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0))
+    else:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("L" if grey else "RGB")
+    if max(image.size) > LONGEST_SIDE:
+        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+        remark += f", scaled to {image.width}x{image.height}"
+    picture = np.atleast_3d(np.asarray(image, np.float32))
+    return picture / ((np.abs(picture).max() or 1) if deep else 255), remark

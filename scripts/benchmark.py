@@ -1,0 +1,33 @@
+"""Measures numbadcn beside its peers and rewrites the tables of docs/benchmarks.md.
+
+python scripts/benchmark.py gpu cpu start
+"""
+
+import argparse
+import importlib
+import re
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=["gpu", "cpu", "start"])
+    parser.add_argument(
+        "--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite"
+    )
+    options = parser.parse_args()
+    sys.path.insert(0, str(ROOT))
+    for suite in options.suites:
+        for name, text in importlib.import_module(f"benchmarks.{suite}").sections():
+            print(f"\n{name}\n{text}", flush=True)
+            before, _, after = re.split(
+                f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", options.page.read_text("utf-8")
+            )
+            options.page.write_text(f"{before}{text}\n{after}", "utf-8")
+
+
+if __name__ == "__main__":
+    main()

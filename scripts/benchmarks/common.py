@@ -1,0 +1,91 @@
+"""Layers, their operands, checks and tables."""
+
+import platform
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torchvision.ops import deform_conv2d
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+class Layer(NamedTuple):
+    batch: int
+    channels: int
+    filters: int
+    height: int
+    width: int
+    offset_groups: int = 1
+    kernel: int = 3
+
+    def __str__(self) -> str:
+        kernel = f", {self.kernel}x{self.kernel}" if self.kernel != 3 else ""
+        return f"{self.batch}, {self.channels}→{self.filters}, {self.height}x{self.width}, {self.offset_groups}{kernel}"
+
+    def operands(self, dtype: torch.dtype, device: str) -> dict[str, Any]:
+        torch.manual_seed(0)
+        size, samples = (self.height, self.width), self.offset_groups * self.kernel**2
+        weight = torch.randn(self.filters, self.channels, self.kernel, self.kernel, device=device)
+        tensors = {
+            "input": torch.randn(self.batch, self.channels, *size, device=device),
+            "offset": 2 * torch.randn(self.batch, 2 * samples, *size, device=device),
+            "weight": weight / weight[0].numel() ** 0.5,
+            "mask": torch.rand(self.batch, samples, *size, device=device),
+        }
+        return {name: tensor.to(dtype) for name, tensor in tensors.items()} | {"padding": self.kernel // 2}
+
+
+def channels_last(operands: dict[str, Any]) -> dict[str, Any]:
+    return operands | {
+        name: operands[name].contiguous(memory_format=torch.channels_last) for name in ("input", "weight")
+    }
+
+
+def exact(operands: dict[str, Any]) -> torch.Tensor:
+    return deform_conv2d(
+        **{name: value.double() if torch.is_tensor(value) else value for name, value in operands.items()}
+    )
+
+
+def checked_error(result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
+    error = float((result.double() - expected).norm() / expected.norm())
+    if not error <= tolerance:
+        raise SystemExit(f"a result is off by {error:.1e}, over {tolerance:.0e}; nothing wrong is timed")
+    return error
+
+
+def figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def times_table(times: dict[str, dict[str, float]], baselines: Sequence[str]) -> str:
+    """A row for each layer, then each contestant's geometric-mean speed against each baseline."""
+    names = list(next(iter(times.values())))
+    rows = [[layer, *(figure(row[name]) for name in names)] for layer, row in times.items()]
+    for baseline in baselines:
+        speeds = (
+            statistics.geometric_mean(row[baseline] / row[name] for row in times.values()) for name in names
+        )
+        rows.append([f"**Mean speed against {baseline}**", *(f"**{speed:.2f}x**" for speed in speeds)])
+    return table(["Layer", *names], rows)
+
+
+def processor() -> str:
+    details = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
+    found = re.search(r"model name\s*: (.*)", details)
+    return (found[1] if found else platform.processor()) + (", AVX-512" if "avx512f" in details else "")
+
+
+def versions(*packages: str) -> str:
+    return ", ".join(
+        [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages)]
+    )

@@ -1,0 +1,102 @@
+"""One table of layers for every backend, and how their results are judged."""
+
+import numpy as np
+
+import numbadcn as nd
+from numbadcn._geometry import frozen, make_window
+
+TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def channels_last(array):
+    return np.ascontiguousarray(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+
+
+def layer(
+    dtype="float32", batch=1, channels=4, filters=3, size=(5, 6), kernel=(3, 3), groups=1, offset_groups=1,
+    masked=True, biased=True, last=False, spread=2.0, seed=0, types=None, **options,
+):  # fmt: skip
+    """Random arguments for `deform_conv2d`."""
+    random, options = np.random.default_rng(seed), {"padding": 1, **options}
+    geometry = (frozen(name, options.get(name, 1)) for name in ("stride", "padding", "dilation"))
+    window = make_window(size, kernel, *geometry)
+    samples, depth = offset_groups * window.taps, channels // groups * window.taps
+    arrays = {
+        "input": random.normal(size=(batch, channels, *size)),
+        "offset": random.normal(0, spread, (batch, 2 * samples, *window.out_size)),
+        "weight": random.normal(0, depth**-0.5, (filters, channels // groups, *kernel)),
+    }
+    if masked:
+        arrays["mask"] = random.random((batch, samples, *window.out_size))
+    if biased:
+        arrays["bias"] = random.normal(0, 0.2, filters)
+    arrays = {name: array.astype((types or {}).get(name, dtype)) for name, array in arrays.items()}
+    if last:
+        arrays.update({name: channels_last(arrays[name]) for name in ("input", "weight")})
+    return arrays | options
+
+
+def for_columns(arguments):
+    """The arguments of `deform_im2col` for a layer."""
+    kept = {
+        name: arguments[name] for name in arguments.keys() - {"weight", "bias", "activation", "precision"}
+    }
+    return kept | {"kernel_size": arguments["weight"].shape[2:]}
+
+
+def exact(operation, arguments):
+    return operation(**arguments | {"input": arguments["input"].astype(np.float64)}, backend="reference")
+
+
+def assert_close(result, expected, tolerance=None):
+    """The promised L2 error, and a bound on every element, which one wrong pixel would break."""
+    tolerance = tolerance or TOLERANCE[result.dtype.name]
+    assert result.shape == expected.shape
+    error, size = result.astype(np.float64) - expected, np.linalg.norm(expected)
+    assert np.linalg.norm(error) <= tolerance * size
+    assert (np.abs(error) <= 8 * tolerance * (np.abs(expected) + size / max(expected.size, 1) ** 0.5)).all()
+
+
+# A slot is the bytes of one group's channels that the fused kernel samples together.
+CASES = {
+    "DCNv1 without bias": {"masked": False, "biased": False},
+    "float64, every option": {
+        "dtype": "float64", "batch": 2, "channels": 12, "filters": 4, "groups": 2, "offset_groups": 3,
+        "kernel": (2, 3), "stride": (2, 1), "dilation": (1, 2), "padding": ((0, 2), (3, 1)), "activation": "relu",
+    },
+    "float64 channels-last, float32 offsets": {"dtype": "float64", "last": True, "types": {"offset": "float32"}},
+    "128-byte slots, two lines": {"dtype": "float16", "channels": 128, "filters": 16, "kernel": (1, 3), "last": True},
+    "128-byte slots, float32": {"channels": 32, "filters": 8, "kernel": (3, 2), "last": True, "activation": "relu"},
+    "64-byte slots": {"dtype": "bfloat16", "channels": 64, "offset_groups": 2, "kernel": (2, 2), "last": True},
+    "16 channels a group": {"dtype": "float16", "channels": 32, "filters": 40, "offset_groups": 2, "last": True},
+    "8 channels a group": {"dtype": "float16", "channels": 24, "filters": 8, "offset_groups": 3, "last": True},
+    "8 channels a group, float32": {"channels": 16, "offset_groups": 2, "kernel": (3, 1)},
+    "RGB, channels-last": {"dtype": "float16", "channels": 3, "filters": 8, "last": True},
+    "odd channels past a CPU block": {"dtype": "bfloat16", "channels": 67, "filters": 5, "kernel": (1, 2)},
+    "groups that cut each other": {"channels": 12, "filters": 6, "groups": 2, "offset_groups": 3, "kernel": (2, 2)},
+    "weight groups, whole octets": {"dtype": "float16", "channels": 16, "filters": 16, "groups": 2, "last": True},
+    "depthwise": {"channels": 3, "filters": 6, "groups": 3, "offset_groups": 3, "kernel": (2, 2)},
+    "one channel, one filter, one pixel": {"channels": 1, "filters": 1, "size": (1, 1), "spread": 0.4},
+    "1x1, filters past a panel": {"dtype": "float16", "channels": 8, "filters": 264, "kernel": (1, 1), "padding": 0},
+    "filters past a panel, float32": {"filters": 136, "kernel": (1, 1), "padding": 0, "last": True},
+    "pixels past a tile and a strip": {"dtype": "float16", "batch": 2, "size": (4, 19), "kernel": (1, 3), "padding": "same"},
+    "taps past a CPU block": {"dtype": "float16", "channels": 32, "kernel": (5, 4), "size": (4, 4), "padding": "same"},
+    "same padding at a stride": {"size": (7, 8), "stride": (2, 3), "dilation": 2, "padding": "same"},
+    "valid padding": {"dtype": "bfloat16", "padding": "valid", "activation": "relu6"},
+    "float16 image, wider operands": {
+        "dtype": "float16", "types": {"offset": "float32", "mask": "float64", "weight": "float32", "bias": "float32"},
+    },
+    "float32 image, other operands": {
+        "types": {"offset": "float64", "mask": "float16", "weight": "bfloat16", "bias": "float64"},
+    },
+}  # fmt: skip
+
+
+def check(runner, arguments, operation=nd.deform_conv2d, tolerance=None):
+    """Run a layer, compare it with the reference, and return the result."""
+    before = {name: value.tobytes() for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    result = runner(operation, **arguments)
+    assert result.dtype == arguments["input"].dtype
+    assert_close(result, exact(operation, arguments), tolerance)
+    assert all(arguments[name].tobytes() == content for name, content in before.items())
+    return result

@@ -1,0 +1,102 @@
+"""The backends, the GPU's paths, and the same paths under the emulator, behind one interface."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from numbadcn._arrays.base import NumpyLibrary
+from numbadcn.cuda import deform, emulator
+from numbadcn.cuda.emulator.memory import POISON, span
+from numbadcn.cuda.program import Card
+from numbadcn.ops import dispatch
+
+H100 = Card(90, 132, 228 * 1024)
+
+
+def spec_of(array):
+    return (
+        None
+        if array is None
+        else NumpyLibrary().describe("", array)._replace(aligned=array.ctypes.data % 16 == 0)
+    )
+
+
+class Host:
+    path = None
+
+    def __init__(self, backend):
+        self.backend = backend
+
+    def __call__(self, operation, **arguments):
+        return operation(**arguments, backend=self.backend)
+
+
+class OnPath:
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, operation, **arguments):
+        if self.path != "explicit" and (
+            operation is nd.deform_im2col or arguments["input"].dtype == np.float64
+        ):
+            pytest.skip("only the explicit path does this")
+        return self.run(operation, **arguments)
+
+
+class Emulated(OnPath):
+    def __init__(self, path, card=H100._replace(multiprocessors=1)):
+        super().__init__(path)
+        self.card = card
+
+    def emulate(self, problem, *arrays):
+        self.program = deform.plan.__wrapped__(problem, tuple(map(spec_of, arrays)), self.card, self.path)
+        return emulator.run(self.program, problem.output, arrays)
+
+    def run(self, operation, **arguments):
+        with mock.patch.object(dispatch, "_module", lambda *_: SimpleNamespace(run=self.emulate)):
+            return operation(**arguments, backend="cpu")
+
+
+class OnGpu(OnPath):
+    """Arrays keep their strides and alignment. Memory is poisoned, and unpooled for compute-sanitizer."""
+
+    def run(self, operation, **arguments):
+        cupy = pytest.importorskip("cupy")
+        if self.path != "explicit":
+            capability = int(cupy.cuda.Device().compute_capability)
+            if capability < 80 or (self.path == "wgmma" and capability != 90):
+                pytest.skip(f"no {self.path} on this card")
+
+        def allocate(nbytes):
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
+            memory.memset(POISON, nbytes)
+            return memory
+
+        def upload(array):
+            if not array.size:
+                return cupy.empty(array.shape, array.dtype)
+            start, data = span(array)
+            memory = allocate(start % 16 + len(data)) + start % 16
+            memory.copy_from_host(start, len(data))
+            return cupy.ndarray(array.shape, array.dtype, memory + (array.ctypes.data - start), array.strides)
+
+        with cupy.cuda.using_allocator(allocate):
+            there = {
+                name: upload(value) if isinstance(value, np.ndarray) else value
+                for name, value in arguments.items()
+            }
+            result = operation(**there, **({"path": self.path} if operation is nd.deform_conv2d else {}))
+        here = np.ndarray(result.shape, result.dtype, strides=result.strides)
+        result.data.copy_to_host(here.ctypes.data, here.nbytes)
+        return here
+
+
+PATHS = ("explicit", "mma", "wgmma")
+RUNNERS = {
+    **{backend: Host(backend) for backend in ("reference", "cpu")},
+    **{f"emulated-{path}": Emulated(path) for path in PATHS},
+    **{f"gpu-{path}": OnGpu(path) for path in PATHS},
+}

@@ -1,0 +1,94 @@
+"""Kernels compile and link for real cards, with no GPU at hand; and the disk cache."""
+
+import importlib.util
+import re
+
+import pytest
+from runners import H100
+from test_plans import A100, RTX, T4, plan
+
+from numbadcn.cuda import compiler
+from numbadcn.cuda.program import Kernel, Launch, parameters, type_tree
+
+MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
+
+# Between them: each type, slot, instruction, tile shape, layout and ending.
+VARIANTS = [
+    (T4, "float16", MANY, 64, 64, {}),
+    (T4, "bfloat16", FEW, 64, 64, {"last": False, "groups": 2}),
+    (T4, "float32", MANY, 64, 64, {"last": False}),
+    (A100, "float64", FEW, 64, 64, {}),
+    (A100, "float16", MANY, 128, 128, {}),
+    (A100, "bfloat16", MANY, 64, 64, {"offset_groups": 8, "last": False}),
+    (A100, "float32", FEW, 256, 64, {}),
+    (RTX, "float16", FEW, 256, 64, {"offset_groups": 8}),
+    (RTX, "bfloat16", MANY, 64, 256, {"offset_groups": 4, "last": False}),
+    (RTX, "float32", MANY, 3, 20, {"last": False}),
+    (H100, "float16", MANY, 64, 64, {}),
+    (H100, "float16", MANY, 64, 64, {"offset_groups": 8, "last": False}),
+    (H100, "float16", MANY, 64, 256, {"last": False}),
+    (H100, "bfloat16", MANY, 128, 128, {}),
+    (H100, "bfloat16", MANY, 96, 192, {"offset_groups": 6}),
+    (H100, "float32", MANY, 128, 128, {}),
+    (H100, "float32", MANY, 64, 64, {"offset_groups": 8}),
+    (H100, "float32", FEW, 256, 64, {"last": False}),
+    (H100, "float16", MANY, 64, 64, {"path": "mma"}),
+]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs the cuda12 or cuda13 extra")
+@pytest.mark.parametrize(("card", "dtype", "sizes", "channels", "filters", "options"), VARIANTS, ids=str)
+def test_kernels_link_cleanly(card, dtype, sizes, channels, filters, options):
+    program, _ = plan((sizes[0], channels, *sizes[1:]), filters, dtype, card, **options)
+    launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
+    assert launches
+    for kernel, arguments in launches.items():
+        built = compiler.build(kernel, type_tree(arguments), card.architecture)
+        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", built.log)) == {"0"}, kernel
+        assert not re.search("serialized|injected", built.log), kernel
+        assert dtype == "float64" or ".f64" not in built.ptx, kernel
+        declared = re.findall(r"\.param \.[a-z](\d+) \w+_param_\d+", built.ptx.partition(".entry")[2])
+        assert declared == ["64" if code == "q" else "32" for code, _ in parameters(arguments)], kernel
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """The kernels that were built rather than found in a new cache."""
+    made = []
+
+    def build(kernel, signature, architecture):
+        made.append(kernel)
+        return compiler.Build("entry", f"\0{kernel} {architecture}".encode(), "", "")
+
+    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
+    return made
+
+
+def fetch(config=(1,), signature="int64", architecture="sm_80"):
+    return compiler.cached_cubin(Kernel("fused", config), signature, architecture)
+
+
+def test_the_cache_is_keyed_on_everything(builds, monkeypatch):
+    assert fetch() == fetch()
+    assert len(builds) == 1
+    fetch(config=(2,))
+    fetch(signature="int32")
+    fetch(architecture="sm_90a")
+    monkeypatch.setattr(compiler, "_toolchain", lambda: "edited source, or another compiler")
+    fetch()
+    assert len(builds) == 5
+
+
+@pytest.mark.parametrize("kept", [0, 10, -1])
+def test_a_truncated_file_is_rebuilt(builds, kept):
+    whole = fetch()
+    (file,) = compiler.cache_directory().iterdir()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert fetch() == fetch() == whole
+    assert len(builds) == 2
+
+
+def test_an_unwritable_cache_is_done_without(builds):
+    compiler.cache_directory().write_text("a file in the folder's place")
+    assert fetch()[0] == "entry"

@@ -1,0 +1,165 @@
+"""The GPU's plans, which need no GPU: the choice of path, scratch, and problems cut into pieces."""
+
+import math
+
+import numpy as np
+import pytest
+from cases import check, layer
+from runners import H100, Emulated
+
+from numbadcn._problem import Spec
+from numbadcn.cuda import deform, emulator, explicit, fused, tiling
+from numbadcn.cuda.kernels.deform_im2col import deform_im2col
+from numbadcn.cuda.program import Card, Launch
+from numbadcn.cuda.records import Divisor, Tile
+from numbadcn.ops.deform import _check_convolution
+
+T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
+
+
+def plan(
+    shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups=1, offset_groups=1, last=True
+):
+    """The program for a layer, and the bytes of its image and weights."""
+    (batch, channels, *size), samples = shape, offset_groups * kernel**2
+    image, weight = (
+        Spec.dense(each, dtype, last) for each in (shape, (filters, channels // groups, kernel, kernel))
+    )
+    offset, mask = (Spec.dense((batch, count, *size), dtype) for count in (2 * samples, samples))
+    specs = image, offset, mask, weight, Spec.dense((filters,), dtype)
+    program = deform.plan(_check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
+    return program, image.nbytes + weight.nbytes
+
+
+def kernels(program):
+    return [step.kernel for step in program.steps if isinstance(step, Launch)]
+
+
+@pytest.mark.parametrize(
+    ("options", "instruction"),
+    [
+        ({}, "wgmma"),
+        ({"dtype": "float32", "offset_groups": 8}, "wgmma"),
+        ({"path": "mma"}, "mma"),
+        ({"card": A100}, "mma"),
+        ({"card": RTX, "dtype": "bfloat16", "path": "fused"}, "mma"),
+        ({"card": T4}, None),
+        ({"dtype": "float64"}, None),
+        ({"groups": 64}, None),
+        ({"groups": 64, "path": "fused"}, "wgmma"),
+        ({"path": "explicit"}, None),
+    ],
+    ids=str,
+)
+def test_the_path(options, instruction):
+    program, _ = plan((2, 64, 32, 32), 64, **options)
+    assert (program.path, program.instruction) == ("fused" if instruction else "explicit", instruction)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 67])
+def test_odd_channel_counts_are_fused(channels):
+    assert plan((2, channels, 32, 32), 10)[0].path == "fused"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"card": T4, "path": "fused"}, {"card": A100, "path": "wgmma"}, {"dtype": "float64", "path": "mma"}],
+    ids=str,
+)
+def test_an_impossible_path_is_refused(options):
+    with pytest.raises(ValueError, match=f"path is '{options['path']}', which cannot run"):
+        plan((2, 64, 32, 32), 64, **options)
+
+
+def test_channels_last_is_read_in_place():
+    assert [kernel.name for kernel in kernels(plan((16, 64, 128, 128), 64)[0])] == ["pack_weights", "fused"]
+
+
+@pytest.mark.parametrize("path", [None, "explicit"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("shape", "filters", "options"),
+    [
+        ((160, 64, 128, 128), 64, {"last": False}),
+        ((11, 64, 256, 256), 256, {"kernel": 7}),
+        ((1000, 3, 512, 512), 8, {}),
+        ((1, 1, 20000, 20000), 1, {}),
+        ((1, 4096, 4, 4), 4096, {"kernel": 5}),
+        ((1, 8, 1, 2**28), 8, {}),
+        ((4, 2048, 64, 64), 2048, {"groups": 512, "last": False}),
+    ],
+    ids=str,
+)
+def test_scratch_is_bounded(shape, filters, options, dtype, path):
+    program, operand_bytes = plan(shape, filters, dtype, path=path, **options)
+    assert (
+        program.scratch_bytes
+        < 256e6 + (operand_bytes if program.path == "fused" else 0) + filters * shape[1] * 100
+    )
+
+
+@pytest.mark.parametrize("card", [H100, A100, RTX], ids=str)
+def test_a_layer_needs_few_kernels_however_its_input_changes(card):
+    sizes = np.random.default_rng(0).integers(1, (20, 200, 200), (200, 3)).tolist()
+    used = {kernel for n, h, w in sizes for kernel in kernels(plan((n, 256, h, w), 256, card=card)[0])}
+    assert sum(kernel.name == "fused" for kernel in used) <= 4
+    assert all(kernel.bounds[1] * (kernel.shared_bytes + 1024) <= card.shared_bytes for kernel in used)
+
+
+@pytest.mark.parametrize("value", [1, 2, 3, 7, 9, 49, 641, 2**16, 2**16 + 1, 2**31 - 1])
+def test_divisors(value):
+    _, multiplier, shift = Divisor.of(value)
+    last = (2**31 - 1) // value * value
+    for number in (0, value - 1, value, last - 1, last, 2**31 - 1):
+        assert 2 * number * (multiplier % 2**32) >> 32 + shift == number // value
+
+
+@pytest.mark.parametrize("most", [0, 1, 4, 7, 20, 35, 1000])
+def test_boxes_cover_every_element_once(most):
+    covered = np.zeros((3, 5, 7), int)
+    for box in explicit.boxes(covered.shape, most):
+        assert math.prod(map(len, box)) <= max(most, 1)
+        covered[np.ix_(*box)] += 1
+    assert (covered == 1).all()
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("pixels", [8, 24, 80])
+def test_the_explicit_path_in_boxes(monkeypatch, last, pixels):
+    monkeypatch.setattr(explicit, "SCRATCH_LIMIT", 2**20 + pixels * (4 * 9 + 3) * 4)
+    runner = Emulated("explicit")
+    check(runner, layer(batch=3, size=(6, 21), stride=2, last=last))
+    assert len(runner.program.steps) > 3
+
+
+def test_the_fused_path_in_slices_of_the_batch(monkeypatch):
+    monkeypatch.setattr(fused, "SCRATCH_LIMIT", 256 + 2 * 8192 + 600)
+    runner = Emulated("wgmma")
+    check(runner, layer(batch=3))
+    assert [kernel.name for kernel in kernels(runner.program)].count("pack_image") == 2
+
+
+@pytest.mark.parametrize(
+    ("tile", "parts", "options"),
+    [
+        (("wgmma", "float16", False, 8, 256, 2, 1, False), 1, {"channels": 32, "filters": 250}),
+        (("wgmma", "bfloat16", False, 8, 128, 3, 1, True), 2, {"channels": 64, "filters": 8, "last": True}),
+        (("wgmma", "float32", True, 4, 32, 3, 3, False), 3, {"channels": 16, "filters": 70, "groups": 2}),
+        (("mma", "float16", False, 8, 96, 2, 1, False), 1, {"channels": 32, "filters": 96, "last": True}),
+        (("mma", "float32", True, 4, 32, 3, 3, False), 2, {"channels": 16, "filters": 8, "last": True}),
+    ],
+    ids=str,
+)
+def test_tiles_that_small_layers_would_not_get(monkeypatch, tile, parts, options):
+    monkeypatch.setattr(tiling, "choose", lambda *_: (Tile(*tile), parts))
+    check(Emulated(tile[0]), layer(tile[1], size=(3, 4), activation="relu", **options))
+
+
+@pytest.mark.parametrize(("grid", "block"), [(1, 1), (3, 32), ((2, 2), (2, 5))])
+def test_the_im2col_kernel_takes_any_launch(grid, block):
+    image, offset = np.arange(36.0).reshape(1, 3, 3, 4), np.zeros((1, 2, 3, 4))
+    columns = np.full((1, 3, 1, 1, 3, 4), np.nan)
+    emulator.launch(
+        deform_im2col, grid, block, image, offset, np.empty((0,) * 4), columns, (1, 1), (0, 0), (1, 1)
+    )
+    np.testing.assert_array_equal(columns.reshape(image.shape), image)
