@@ -15,9 +15,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "run edge filters over a photograph, plainly and through a swirl, and save a figure"
     demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.add_argument(
-        "image", nargs="?", type=Path, metavar="IMAGE", help="default: matplotlib's sample photograph"
-    )
+    demo.add_argument("image", nargs="?", type=Path, metavar="IMAGE", help="default: matplotlib's sample photograph")
     demo.add_argument("-o", "--output", type=Path, default="numbadcn-demo.png", help="default: %(default)s")
     demo.add_argument("--backend", choices=BACKENDS[1:], help="default: cuda if there is a GPU, else cpu")
     options = parser.parse_args(arguments)

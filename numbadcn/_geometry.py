@@ -80,9 +80,7 @@ def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
         return 0, 0
     pair = padding if isinstance(padding, tuple) else (padding, padding)
     if isinstance(padding, str) or len(pair) != 2:
-        raise ValueError(
-            f"padding has {padding!r}; expected an int, a (before, after) pair, 'same' or 'valid'"
-        )
+        raise ValueError(f"padding has {padding!r}; expected an int, a (before, after) pair, 'same' or 'valid'")
     return whole_number("padding", pair[0], least=0), whole_number("padding", pair[1], least=0)
 
 

@@ -15,9 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=["gpu", "cpu", "start"])
-    parser.add_argument(
-        "--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite"
-    )
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite")
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT))
     for suite in options.suites:

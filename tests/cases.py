@@ -38,9 +38,7 @@ def layer(
 
 def for_columns(arguments):
     """The arguments of `deform_im2col` for a layer."""
-    kept = {
-        name: arguments[name] for name in arguments.keys() - {"weight", "bias", "activation", "precision"}
-    }
+    kept = {name: arguments[name] for name in arguments.keys() - {"weight", "bias", "activation", "precision"}}
     return kept | {"kernel_size": arguments["weight"].shape[2:]}
 
 
@@ -76,10 +74,10 @@ CASES = {
     "groups that cut each other": {"channels": 12, "filters": 6, "groups": 2, "offset_groups": 3, "kernel": (2, 2)},
     "weight groups, whole octets": {"dtype": "float16", "channels": 16, "filters": 16, "groups": 2, "last": True},
     "depthwise": {"channels": 3, "filters": 6, "groups": 3, "offset_groups": 3, "kernel": (2, 2)},
-    "one channel, one filter, one pixel": {"channels": 1, "filters": 1, "size": (1, 1), "spread": 0.4},
+    "items of one channel and one pixel": {"batch": 8, "channels": 1, "filters": 1, "size": (1, 1), "spread": 0.4},
     "1x1, filters past a panel": {"dtype": "float16", "channels": 8, "filters": 264, "kernel": (1, 1), "padding": 0},
     "filters past a panel, float32": {"filters": 136, "kernel": (1, 1), "padding": 0, "last": True},
-    "pixels past a tile and a strip": {"dtype": "float16", "batch": 2, "size": (4, 19), "kernel": (1, 3), "padding": "same"},
+    "pixels past a tile and a strip": {"dtype": "float16", "batch": 2, "size": (2, 19), "kernel": (1, 3)},
     "taps past a CPU block": {"dtype": "float16", "channels": 32, "kernel": (5, 4), "size": (4, 4), "padding": "same"},
     "same padding at a stride": {"size": (7, 8), "stride": (2, 3), "dilation": 2, "padding": "same"},
     "valid padding": {"dtype": "bfloat16", "padding": "valid", "activation": "relu6"},

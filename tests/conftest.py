@@ -13,9 +13,7 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in RUNNERS]
-)
+@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in RUNNERS])
 def runner(request):
     """Every way of running an operation, each taking and giving NumPy arrays."""
     return RUNNERS[request.param]

@@ -14,14 +14,11 @@ from numbadcn.cuda.program import Card
 from numbadcn.ops import dispatch
 
 H100 = Card(90, 132, 228 * 1024)
+TINY = H100._replace(multiprocessors=1)  # so that small layers are not cut into many blocks
 
 
 def spec_of(array):
-    return (
-        None
-        if array is None
-        else NumpyLibrary().describe("", array)._replace(aligned=array.ctypes.data % 16 == 0)
-    )
+    return None if array is None else NumpyLibrary().describe("", array)._replace(aligned=array.ctypes.data % 16 == 0)
 
 
 class Host:
@@ -39,15 +36,13 @@ class OnPath:
         self.path = path
 
     def __call__(self, operation, **arguments):
-        if self.path != "explicit" and (
-            operation is nd.deform_im2col or arguments["input"].dtype == np.float64
-        ):
+        if self.path != "explicit" and (operation is nd.deform_im2col or arguments["input"].dtype == np.float64):
             pytest.skip("only the explicit path does this")
         return self.run(operation, **arguments)
 
 
 class Emulated(OnPath):
-    def __init__(self, path, card=H100._replace(multiprocessors=1)):
+    def __init__(self, path, card=TINY):
         super().__init__(path)
         self.card = card
 
@@ -85,8 +80,7 @@ class OnGpu(OnPath):
 
         with cupy.cuda.using_allocator(allocate):
             there = {
-                name: upload(value) if isinstance(value, np.ndarray) else value
-                for name, value in arguments.items()
+                name: upload(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
             }
             result = operation(**there, **({"path": self.path} if operation is nd.deform_conv2d else {}))
         here = np.ndarray(result.shape, result.dtype, strides=result.strides)

@@ -49,9 +49,7 @@ def test_several_callers_at_once():
 def test_a_forked_child_works():
     expected = nd.deform_conv2d(**layer(**LARGE))
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        np.testing.assert_array_equal(
-            pool.apply_async(nd.deform_conv2d, kwds=layer(**LARGE)).get(60), expected
-        )
+        np.testing.assert_array_equal(pool.apply_async(nd.deform_conv2d, kwds=layer(**LARGE)).get(60), expected)
 
 
 def test_an_interrupt_stops_every_thread():

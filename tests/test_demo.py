@@ -56,10 +56,7 @@ def test_a_phones_photograph_is_upright_and_scaled(tmp_path):
 @pytest.mark.parametrize(("mode", "size"), [("L", (1, 1)), ("RGBA", (300, 2))])
 def test_blank_and_thin_pictures(tmp_path, capsys, mode, size):
     Image.new(mode, size).save(tmp_path / "blank.png")
-    assert (
-        main(["demo", str(tmp_path / "blank.png"), "-o", str(tmp_path / "figure.png"), "--backend", "cpu"])
-        == 0
-    )
+    assert main(["demo", str(tmp_path / "blank.png"), "-o", str(tmp_path / "figure.png"), "--backend", "cpu"]) == 0
     assert "nan" not in capsys.readouterr().out
 
 

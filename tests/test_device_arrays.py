@@ -16,9 +16,7 @@ ARGUMENTS = layer(channels=8)
 
 
 def moved(move, arguments=ARGUMENTS):
-    return {
-        name: move(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
-    }
+    return {name: move(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
 
 
 def assert_right(result, arguments=ARGUMENTS):
@@ -46,9 +44,7 @@ def test_cupy(cupy, backend):
 def test_numba(cupy, backend, own_stream):
     stream = cuda.stream() if own_stream else 0
     arguments = ARGUMENTS | {"input": np.arange(240, dtype=np.uint8).reshape(1, 8, 5, 6)}
-    result = nd.deform_conv2d(
-        **moved(lambda array: cuda.to_device(array, stream), arguments), backend=backend
-    )
+    result = nd.deform_conv2d(**moved(lambda array: cuda.to_device(array, stream), arguments), backend=backend)
     assert isinstance(result, cuda.devicearray.DeviceNDArray)
     cuda.synchronize()
     assert_right(result.copy_to_host(), arguments)

@@ -23,11 +23,7 @@ REFUSED = [
     ({"input": zeros(2, 4, 5, 6).astype(complex)}, TypeError, "input has type complex128; expected float64"),
     ({"input": np.ma.zeros((2, 4, 5, 6))}, TypeError, "input is a masked array"),
     ({"offset": None}, TypeError, "offset is a NoneType"),
-    (
-        {"stride": 2},
-        ValueError,
-        r"offset has shape \(2, 18, 5, 6\); expected \(2, 18 \* offset groups, 3, 3\)",
-    ),
+    ({"stride": 2}, ValueError, r"offset has shape \(2, 18, 5, 6\); expected \(2, 18 \* offset groups, 3, 3\)"),
     ({"offset": zeros(1, 18, 5, 6)}, ValueError, r"offset has shape \(1, 18, 5, 6\); expected \(2, "),
     ({"offset": zeros(2, 27, 5, 6)}, ValueError, r"offset has shape \(2, 27, 5, 6\)"),
     ({"offset": zeros(2, 54, 5, 6)}, ValueError, "offset .* 3 offset groups; .* divides the input's 4"),
@@ -64,13 +60,9 @@ def test_bad_arguments_are_named_and_the_next_call_works(change, error, message)
     np.testing.assert_array_equal(nd.deform_conv2d(**arguments), before)
 
 
-@pytest.mark.parametrize(
-    "padding", [[1, 1], (1,), np.int64(1), np.array([1, 1]), [(1, 1), 1], "same"], ids=repr
-)
+@pytest.mark.parametrize("padding", [[1, 1], (1,), np.int64(1), np.array([1, 1]), [(1, 1), 1], "same"], ids=repr)
 def test_spellings_of_one_padding(padding):
-    np.testing.assert_array_equal(
-        nd.deform_conv2d(**layer() | {"padding": padding}), nd.deform_conv2d(**layer())
-    )
+    np.testing.assert_array_equal(nd.deform_conv2d(**layer() | {"padding": padding}), nd.deform_conv2d(**layer()))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -86,9 +78,7 @@ def test_arrays_as_files_hold_them():
     arguments = layer()
     packed = np.zeros(arguments["offset"].shape, [("flag", "u1"), ("offset", "f4")])
     packed["offset"] = arguments["offset"]
-    result = nd.deform_conv2d(
-        **arguments | {"input": arguments["input"].astype(">f4"), "offset": packed["offset"]}
-    )
+    result = nd.deform_conv2d(**arguments | {"input": arguments["input"].astype(">f4"), "offset": packed["offset"]})
     np.testing.assert_array_equal(result, nd.deform_conv2d(**arguments))
 
 

@@ -42,6 +42,4 @@ def test_elements_in_one_image(torch, device, path):
     image = torch.zeros((1, 9000, 8192, 32), dtype=torch.float16, device=device).permute(0, 3, 1, 2)
     image[..., -1, -1] = 1
     offset = torch.tensor([8999.0, 8190.5], device=device).reshape(1, 2, 1, 1)
-    assert (
-        nd.deform_conv2d(image, offset, torch.ones(1, 32, 1, 1, device=device), stride=9000, path=path) == 16
-    )
+    assert nd.deform_conv2d(image, offset, torch.ones(1, 32, 1, 1, device=device), stride=9000, path=path) == 16

@@ -42,9 +42,7 @@ def channel_slice(skipped):
     def cut(array):
         if array.ndim == 1:
             return array
-        room = channels_last(
-            np.pad(array, ((0, 0), (skipped, 8 - skipped), (0, 0), (0, 1)), constant_values=np.nan)
-        )
+        room = channels_last(np.pad(array, ((0, 0), (skipped, 8 - skipped), (0, 0), (0, 1)), constant_values=np.nan))
         return room[:, skipped : skipped - 8, :, :-1]
 
     return cut
@@ -53,9 +51,7 @@ def channel_slice(skipped):
 LAYOUTS = {
     "sliced": sliced,
     "flipped": lambda array: np.flip(np.flip(array).copy()),
-    "mirrored channels-last": lambda array: (
-        channels_last(array)[::-1, :, ::-1, ::-1] if array.ndim > 1 else array
-    ),
+    "mirrored channels-last": lambda array: channels_last(array)[::-1, :, ::-1, ::-1] if array.ndim > 1 else array,
     "Fortran": np.asfortranarray,
     "broadcast and read-only": lambda array: np.broadcast_to(
         array[:1, ..., :1] if array.ndim > 1 else array[0], array.shape
@@ -68,9 +64,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_strides(runner, name):
     arguments = layer(batch=2, channels=8, filters=8, size=(3, 8), kernel=(2, 2))
-    check(
-        runner, {key: LAYOUTS[name](value) if np.ndim(value) else value for key, value in arguments.items()}
-    )
+    check(runner, {key: LAYOUTS[name](value) if np.ndim(value) else value for key, value in arguments.items()})
 
 
 @pytest.mark.parametrize("batch", [0, 33, 37, 64])
@@ -79,9 +73,7 @@ def test_a_batch_equals_a_loop(runner, batch):
     result = check(runner, arguments)
     assert result.shape == (batch, 3, 1, 1)
     last = {name: arguments[name][-1:] for name in ("input", "offset", "mask")}
-    np.testing.assert_allclose(
-        result[-1:], runner(nd.deform_conv2d, **arguments | last), rtol=1e-6, atol=1e-7
-    )
+    np.testing.assert_allclose(result[-1:], runner(nd.deform_conv2d, **arguments | last), rtol=1e-6, atol=1e-7)
 
 
 @pytest.mark.parametrize("empty", [{"size": (0, 4)}, {"filters": 0}, {"size": (0, 2), "padding": 2}], ids=str)

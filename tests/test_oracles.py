@@ -14,9 +14,7 @@ EVEN = [name for name, case in CASES.items() if isinstance(case.get("padding", 1
 
 def torchvision_result(arguments):
     operations, torch = pytest.importorskip("torchvision.ops"), pytest.importorskip("torch")
-    tensors = {
-        name: torch.from_numpy(value.copy()) if np.ndim(value) else value for name, value in arguments.items()
-    }
+    tensors = {name: torch.from_numpy(value.copy()) if np.ndim(value) else value for name, value in arguments.items()}
     return operations.deform_conv2d(**tensors).numpy()
 
 
@@ -55,10 +53,7 @@ def test_onnxruntime(backend, case):
     groups = {"group": CASES[case].get("groups", 1), "offset_group": CASES[case].get("offset_groups", 1)}
     geometry = {"strides": window.stride, "dilations": window.dilation, "pads": [*window.padding, *after]}
     node = helper.make_node("DeformConv", inputs, ["output"], **groups, **geometry)
-    ends = [
-        [helper.make_tensor_value_info(name, 1, None) for name in names if name]
-        for names in (inputs, ["output"])
-    ]
+    ends = [[helper.make_tensor_value_info(name, 1, None) for name in names if name] for names in (inputs, ["output"])]
     model = helper.make_model(
         helper.make_graph([node], "layer", *ends), opset_imports=[helper.make_opsetid("", 19)], ir_version=9
     )
@@ -69,12 +64,8 @@ def test_onnxruntime(backend, case):
 
 
 def test_columns_are_in_the_order_of_unfold(backend, torch):
-    arguments = for_columns(
-        layer("float64", batch=2, kernel=(2, 3), spread=0, masked=False, stride=2, dilation=2)
-    )
-    expected = torch.nn.functional.unfold(
-        torch.from_numpy(arguments["input"]), (2, 3), dilation=2, padding=1, stride=2
-    )
+    arguments = for_columns(layer("float64", batch=2, kernel=(2, 3), spread=0, masked=False, stride=2, dilation=2))
+    expected = torch.nn.functional.unfold(torch.from_numpy(arguments["input"]), (2, 3), dilation=2, padding=1, stride=2)
     np.testing.assert_array_equal(nd.deform_im2col(**arguments, backend=backend), expected)
 
 
@@ -82,6 +73,4 @@ def test_columns_are_in_the_order_of_unfold(backend, torch):
 def test_same_padding_is_pytorchs(backend, torch):
     arguments = layer("float64", kernel=(2, 4), spread=0, masked=False, padding="same")
     tensors = (torch.from_numpy(arguments[name]) for name in ("input", "weight", "bias"))
-    assert_close(
-        nd.deform_conv2d(**arguments, backend=backend), torch.conv2d(*tensors, padding="same").numpy()
-    )
+    assert_close(nd.deform_conv2d(**arguments, backend=backend), torch.conv2d(*tensors, padding="same").numpy())

@@ -17,14 +17,10 @@ from numbadcn.ops.deform import _check_convolution
 T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
 
 
-def plan(
-    shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups=1, offset_groups=1, last=True
-):
+def plan(shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups=1, offset_groups=1, last=True):
     """The program for a layer, and the bytes of its image and weights."""
     (batch, channels, *size), samples = shape, offset_groups * kernel**2
-    image, weight = (
-        Spec.dense(each, dtype, last) for each in (shape, (filters, channels // groups, kernel, kernel))
-    )
+    image, weight = (Spec.dense(each, dtype, last) for each in (shape, (filters, channels // groups, kernel, kernel)))
     offset, mask = (Spec.dense((batch, count, *size), dtype) for count in (2 * samples, samples))
     specs = image, offset, mask, weight, Spec.dense((filters,), dtype)
     program = deform.plan(_check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
@@ -92,10 +88,7 @@ def test_channels_last_is_read_in_place():
 )
 def test_scratch_is_bounded(shape, filters, options, dtype, path):
     program, operand_bytes = plan(shape, filters, dtype, path=path, **options)
-    assert (
-        program.scratch_bytes
-        < 256e6 + (operand_bytes if program.path == "fused" else 0) + filters * shape[1] * 100
-    )
+    assert program.scratch_bytes < 256e6 + (operand_bytes if program.path == "fused" else 0) + filters * shape[1] * 100
 
 
 @pytest.mark.parametrize("card", [H100, A100, RTX], ids=str)
@@ -159,7 +152,5 @@ def test_tiles_that_small_layers_would_not_get(monkeypatch, tile, parts, options
 def test_the_im2col_kernel_takes_any_launch(grid, block):
     image, offset = np.arange(36.0).reshape(1, 3, 3, 4), np.zeros((1, 2, 3, 4))
     columns = np.full((1, 3, 1, 1, 3, 4), np.nan)
-    emulator.launch(
-        deform_im2col, grid, block, image, offset, np.empty((0,) * 4), columns, (1, 1), (0, 0), (1, 1)
-    )
+    emulator.launch(deform_im2col, grid, block, image, offset, np.empty((0,) * 4), columns, (1, 1), (0, 0), (1, 1))
     np.testing.assert_array_equal(columns.reshape(image.shape), image)

@@ -17,9 +17,7 @@ def tensors(arguments, device):
     def tensor(array):
         return torch.from_numpy(array.astype(np.float64)).to(device, getattr(torch, array.dtype.name))
 
-    return {
-        name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
-    }
+    return {name: tensor(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
 
 
 def assert_right(result, arguments, tolerance=None):
@@ -42,9 +40,7 @@ def test_a_tensor_comes_back_with_the_same_type_place_and_layout(device, dtype, 
 def test_positional_arguments_are_torchvisions(device):
     operations = pytest.importorskip("torchvision.ops")
     given = tensors(layer(size=(9, 9), stride=(2, 1), padding=(1, 2), dilation=(1, 2)), device)
-    ordered = [
-        given[name] for name in ("input", "offset", "weight", "bias", "stride", "padding", "dilation", "mask")
-    ]
+    ordered = [given[name] for name in ("input", "offset", "weight", "bias", "stride", "padding", "dilation", "mask")]
     torch.testing.assert_close(deform_conv2d(*ordered), operations.deform_conv2d(*ordered))
 
 
@@ -68,9 +64,7 @@ def test_training_fails_loudly():
 
 def test_kinds_mix_on_the_host():
     arguments = layer()
-    result = nd.deform_conv2d(
-        **arguments | {"weight": torch.nn.Parameter(torch.from_numpy(arguments["weight"]))}
-    )
+    result = nd.deform_conv2d(**arguments | {"weight": torch.nn.Parameter(torch.from_numpy(arguments["weight"]))})
     np.testing.assert_array_equal(result, nd.deform_conv2d(**arguments), strict=True)
 
 
@@ -153,7 +147,5 @@ def test_layers_that_fill_the_card(dtype, path, shape, filters, offset_groups):
     weight = (torch.randn(filters, shape[1], 3, 3) + 0.5).to("cuda", dtype) / shape[1]
     expected = operations.deform_conv2d(image.double(), offset.double(), weight.double(), padding=1)
     first, *again = (deform_conv2d(image, offset, weight, padding=1, path=path) for _ in range(10))
-    assert_close(
-        first.double().cpu().numpy(), expected.cpu().numpy(), TOLERANCE[str(dtype).removeprefix("torch.")]
-    )
+    assert_close(first.double().cpu().numpy(), expected.cpu().numpy(), TOLERANCE[str(dtype).removeprefix("torch.")])
     assert all(torch.equal(first, result) for result in again)

@@ -17,9 +17,7 @@ def test_offsets_are_dy_then_dx_for_each_tap(runner, moved, centre):
     if moved:
         offset[:, moved] = 1
     image = np.arange(25, dtype=np.float32).reshape(1, 1, 5, 5)
-    assert (
-        runner(nd.deform_conv2d, input=image, offset=offset, weight=weight, padding=1)[0, 0, 2, 2] == centre
-    )
+    assert runner(nd.deform_conv2d, input=image, offset=offset, weight=weight, padding=1)[0, 0, 2, 2] == centre
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -33,9 +31,7 @@ def test_samples_fade_at_the_border(runner, axis):
 def test_zero_offsets_give_the_plain_convolution(runner):
     arguments = layer(spread=0, masked=False, biased=False)
     padded = np.pad(arguments["input"][0].astype(np.float64), ((0, 0), (1, 1), (1, 1)))
-    plain = np.concatenate(
-        [signal.correlate(padded, kernel, "valid", "direct") for kernel in arguments["weight"]]
-    )
+    plain = np.concatenate([signal.correlate(padded, kernel, "valid", "direct") for kernel in arguments["weight"]])
     assert_close(runner(nd.deform_conv2d, **arguments), plain[None])
 
 
@@ -49,13 +45,9 @@ def test_far_offsets_sample_zero(runner, dtype):
     assert not runner(nd.deform_conv2d, **arguments).any()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "activation"), [("float32", None), ("bfloat16", "relu6"), ("float64", "relu")]
-)
+@pytest.mark.parametrize(("dtype", "activation"), [("float32", None), ("bfloat16", "relu6"), ("float64", "relu")])
 def test_a_nan_offset_spoils_only_its_outputs(runner, dtype, activation):
-    arguments = layer(
-        dtype, channels=2, filters=2, groups=2, offset_groups=2, size=(7, 7), activation=activation
-    )
+    arguments = layer(dtype, channels=2, filters=2, groups=2, offset_groups=2, size=(7, 7), activation=activation)
     offset, spoiled = arguments["offset"], np.zeros((1, 2, 7, 7), bool)
     offset[0, 8:10, 3, 3] = np.nan, 0
     offset[0, 0:2, 0, 3] = np.nan, 0  # the plain tap is in the padding
@@ -74,9 +66,7 @@ def test_a_nan_offset_spoils_only_its_outputs(runner, dtype, activation):
 @pytest.mark.parametrize("pixel", [(0, 0), (2, 3), (4, 5)])
 def test_an_infinite_pixel_touches_only_samples_with_it_as_a_corner(runner, dtype, pixel):
     arguments = layer(dtype, batch=2, channels=2, filters=2, groups=2, kernel=(1, 1), padding=0, spread=1)
-    places = np.random.default_rng(1).choice([-1.5, -1, -0.5, 0, 0.5, 1], (2, 2, 5, 6)) + np.reshape(
-        pixel, (2, 1, 1)
-    )
+    places = np.random.default_rng(1).choice([-1.5, -1, -0.5, 0, 0.5, 1], (2, 2, 5, 6)) + np.reshape(pixel, (2, 1, 1))
     arguments["offset"] = (places - np.indices((5, 6))).astype(dtype)
     arguments["input"][(1, 0, *pixel)] = np.inf
     distance = np.reshape(pixel, (2, 1, 1)) - np.floor(places[1])
@@ -107,7 +97,4 @@ def test_offsets_are_not_rounded_to_the_images_type(runner):
 def test_half_precision_is_summed_in_float32(runner):
     image = np.full((1, 256, 1, 1), 30000, np.float16)
     weight = np.repeat(np.array([1, -1], np.float16), [129, 127]).reshape(1, 256, 1, 1)
-    assert (
-        runner(nd.deform_conv2d, input=image, offset=np.zeros((1, 2, 1, 1), np.float16), weight=weight)
-        == 60000
-    )
+    assert runner(nd.deform_conv2d, input=image, offset=np.zeros((1, 2, 1, 1), np.float16), weight=weight) == 60000

@@ -48,9 +48,7 @@ class CupyLibrary(GpuLibrary):
             # The pool would hand a graph's scratch to others while the graph still replays into it.
             capturing = cupy.cuda.get_current_stream().is_capturing()
             scratch = (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(scratch_bytes)
-            result = cupy.ndarray(
-                output.shape, like.dtype, cupy.cuda.alloc(output.nbytes), output.byte_strides
-            )
+            result = cupy.ndarray(output.shape, like.dtype, cupy.cuda.alloc(output.nbytes), output.byte_strides)
         return result, scratch.ptr, scratch
 
 
@@ -70,9 +68,7 @@ class NumbaLibrary(CupyLibrary):
         return wrapped
 
     def _on_stream(self, array: Array) -> cupy.cuda.Stream:
-        return (
-            cupy.cuda.Stream.from_external(array.stream) if array.stream else cupy.cuda.get_current_stream()
-        )
+        return cupy.cuda.Stream.from_external(array.stream) if array.stream else cupy.cuda.get_current_stream()
 
     def describe(self, name: str, array: Array) -> Spec:
         return super().describe(name, self._view(array))

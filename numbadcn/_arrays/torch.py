@@ -18,9 +18,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 class TorchLibrary(GpuLibrary):
     def describe(self, name: str, array: Array) -> Spec:
         if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
-            raise TypeError(
-                f"{name} is a {array.layout} tensor on {array.device}; expected a dense one on cpu or cuda"
-            )
+            raise TypeError(f"{name} is a {array.layout} tensor on {array.device}; expected a dense one on cpu or cuda")
         if array.is_neg():
             raise ValueError(f"{name} is lazily negated; expected {name}.resolve_neg()")
         device = array.get_device() if array.is_cuda else None

@@ -33,7 +33,7 @@ def swirl(height: int, width: int, dilation: int) -> np.ndarray:
     return offset.reshape(1, 18, height, width)
 
 
-def _timed(backend: str, operands: list[np.ndarray], options: dict[str, Any]) -> tuple[str, float]:
+def _timed(backend: str, operands: list[Any], options: dict[str, Any]) -> tuple[str, float]:
     """Where a repeated call runs, and its time in seconds with the arrays already there."""
     place, wait = f"cpu, {nd.get_num_threads()} thread(s)" if backend == "cpu" else backend, lambda: None
     if backend == "cuda":
@@ -60,23 +60,15 @@ def run(path: Path | None, output: Path, backend: str | None) -> None:
     backend = backend or ("cuda" if nd.cuda_available() and importlib.util.find_spec("cupy") else "cpu")
 
     dilation = max(max(height, width) // 256, 1)
-    image, weight, offset = (
-        picture.transpose(2, 0, 1)[None],
-        edge_filters(channels),
-        swirl(height, width, dilation),
-    )
+    image, weight, offset = (picture.transpose(2, 0, 1)[None], edge_filters(channels), swirl(height, width, dilation))
     options: dict[str, Any] = {"padding": dilation, "dilation": dilation, "activation": "relu"}
     start = time.perf_counter()
-    plain = nd.deform_conv2d(
-        image, np.broadcast_to(np.float32(0), offset.shape), weight, **options, backend=backend
-    )
+    plain = nd.deform_conv2d(image, np.broadcast_to(np.float32(0), offset.shape), weight, **options, backend=backend)
     first_seconds = time.perf_counter() - start
     swirled = nd.deform_conv2d(image, offset, weight, **options, backend=backend)
     place, seconds = _timed(backend, [image, offset, weight], options)
     print(f"backend: {place}")
-    print(
-        f"time:    {1e3 * seconds:.3g} ms a call ({first_seconds:.1f} s for the first, which loads or compiles)"
-    )
+    print(f"time:    {1e3 * seconds:.3g} ms a call ({first_seconds:.1f} s for the first, which loads or compiles)")
 
     step = int(np.ceil(np.sqrt(height * width / _CHECKED_PIXELS)))
     lattice = np.s_[..., ::step, ::step]

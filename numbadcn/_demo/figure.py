@@ -39,13 +39,9 @@ def _show(axes: Axes, picture: np.ndarray, interpolation: str = "antialiased") -
     axes.set(xticks=[], yticks=[])
 
 
-def draw(
-    picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, offset: np.ndarray, dilation: int
-) -> Figure:
+def draw(picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, offset: np.ndarray, dilation: int) -> Figure:
     height, width = picture.shape[:2]
-    figure = Figure(
-        figsize=(12, 0.5 + 3.5 * float(np.clip(height / width, 0.75, 1.6))), dpi=110, layout="constrained"
-    )
+    figure = Figure(figsize=(12, 0.5 + 3.5 * float(np.clip(height / width, 0.75, 1.6))), dpi=110, layout="constrained")
     grid = figure.add_gridspec(len(_PLACES), 4, width_ratios=(1, 0.28, 1, 1))
     photo, left, right = (figure.add_subplot(grid[:, column]) for column in (0, 2, 3))
     brightest = float(np.quantile(plain.max(axis=0), 0.97)) or 1
@@ -67,15 +63,11 @@ def draw(
         photo.plot(*grid_taps.T[::-1], ".", color="white", markersize=1.5)
         photo.plot(*moved.T[::-1], ".", color=colour, markersize=2.5)
         for axes in (photo, left, right):
-            axes.plot(
-                x, y, "s", markersize=9, markerfacecolor="none", markeredgecolor=colour, markeredgewidth=1.6
-            )
+            axes.plot(x, y, "s", markersize=9, markerfacecolor="none", markeredgecolor=colour, markeredgewidth=1.6)
 
         close = figure.add_subplot(grid[row, 1])
         _show(close, picture, "nearest")
-        close.plot(
-            *moved.T[::-1], "o", color=colour, markersize=5, markeredgecolor="black", markeredgewidth=0.6
-        )
+        close.plot(*moved.T[::-1], "o", color=colour, markersize=5, markeredgecolor="black", markeredgewidth=0.6)
         close.set(xlim=(centre_x - reach, centre_x + reach), ylim=(centre_y + reach, centre_y - reach))
         close.set_title("Their taps" if row == 0 else "")
     return figure

@@ -20,9 +20,7 @@ def read(path: Path | None) -> tuple[np.ndarray, str]:
         ):
             image = ImageOps.exif_transpose(file)
     except Image.UnidentifiedImageError:
-        raise ValueError(
-            f"{path} is not an image in a format that can be read, such as JPEG or PNG"
-        ) from None
+        raise ValueError(f"{path} is not an image in a format that can be read, such as JPEG or PNG") from None
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 

@@ -40,12 +40,7 @@ def _convolve(
         begin_tile(like, table, source, start, pixels)
         for channel in range(0, source.channels, blocking[0]):
             for tap in range(0, taps, blocking[1]):
-                block = (
-                    channel,
-                    min(blocking[0], source.channels - channel),
-                    tap,
-                    min(blocking[1], taps - tap),
-                )
+                block = (channel, min(blocking[0], source.channels - channel), tap, min(blocking[1], taps - tap))
                 gather(like, columns, table, source, pixels, block)
                 multiply(like, sums, pitch, columns, pixels, filters, block)
         finish(like, sums, pitch, filters, output, plane, start, pixels)
@@ -65,18 +60,7 @@ def _im2col(
             for tap in range(taps):
                 gather(like, columns, table, source, pixels, (channel, channels, tap, 1))
                 target, step = output.start + (channel * taps + tap) * output.channel, taps * output.channel
-                store(
-                    like,
-                    output,
-                    target,
-                    step,
-                    columns,
-                    PITCH * bytes_of(like),
-                    channels,
-                    plane,
-                    start,
-                    pixels,
-                )
+                store(like, output, target, step, columns, PITCH * bytes_of(like), channels, plane, start, pixels)
 
 
 def _sources(
@@ -94,17 +78,13 @@ def _sources(
     for first in range(0, problem.batch, step):
         items = slice(first, first + step)
         readable = (
-            layout.in_place(image, group_channels)
-            if in_place
-            else layout.relay(image[items], memory, like, span)
+            layout.in_place(image, group_channels) if in_place else layout.relay(image[items], memory, like, span)
         )
         moves = Strided.of(offset[items]), Strided.of(None if mask is None else mask[items])
         yield items, Source(readable, *moves, *sizes, *window)
 
 
-def _run_tiles(
-    call: Callable[..., None], pixels: int, pixel_cost: int, like: np.floating, sums_pitch: int
-) -> None:
+def _run_tiles(call: Callable[..., None], pixels: int, pixel_cost: int, like: np.floating, sums_pitch: int) -> None:
     """Share `call(scratch, first, stop)` over the pixels, giving each thread its own scratch."""
     tile = TILE if TILE * sums_pitch < _SCRATCH_BYTES // 8 else ROWS
     sizes = TABLE_BYTES, tile * PITCH * like.itemsize, tile * sums_pitch
@@ -148,11 +128,5 @@ def run(
             call = functools.partial(_convolve, like, source, blocking, target, filters, sums_pitch)
         else:
             call = functools.partial(_im2col, like, source, blocking, target)
-        _run_tiles(
-            call,
-            len(part) * math.prod(part.shape[2:]),
-            problem.channels * taps * entry_cost,
-            like,
-            sums_pitch,
-        )
+        _run_tiles(call, len(part) * math.prod(part.shape[2:]), problem.channels * taps * entry_cost, like, sums_pitch)
     return output

@@ -13,17 +13,7 @@ from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cpu.layout import Image
 from numbadcn.cpu.memory import Strided, fill, read_run
 from numbadcn.cpu.product import BLOCK_DEPTH, PITCH
-from numbadcn.cpu.vectors import (
-    TILE,
-    Value,
-    blender,
-    bytes_of,
-    convert,
-    helper,
-    pointer,
-    prefetch,
-    vectorise_freely,
-)
+from numbadcn.cpu.vectors import TILE, Value, blender, bytes_of, convert, helper, pointer, prefetch, vectorise_freely
 
 # A thread's table: rows of TILE entries of up to 8 bytes. Corners outside the image read the zeros.
 _ROW_BYTES = 8 * TILE
@@ -59,9 +49,7 @@ def begin_tile(like: Value, table: Value, source: Value, first: Value, pixels: V
     while done < pixels:
         stop = min(done + source.run_pixels - (y * width + x) % source.run_pixels, pixels)
         pointer(first, table + _RUN_ENDS)[run] = stop
-        pointer(first, table + _RUN_OFFSETS)[run] = (
-            offset.start + item * offset.item + y * offset.y + x * offset.x
-        )
+        pointer(first, table + _RUN_OFFSETS)[run] = offset.start + item * offset.item + y * offset.y + x * offset.x
         pointer(first, table + _RUN_MASKS)[run] = mask.start + item * mask.item + y * mask.y + x * mask.x
         for pixel in range(done, stop):
             pointer(first, table + _ITEM)[pixel] = source.image.start + item * source.image.item
@@ -140,26 +128,14 @@ def _resolve(
 
 
 @helper
-def _blend_pixels(
-    like: Value, columns: Value, corners: Value, weights: Value, channels: Value, pixels: Value
-) -> None:
+def _blend_pixels(like: Value, columns: Value, corners: Value, weights: Value, channels: Value, pixels: Value) -> None:
     size, done = bytes_of(like), 0
     while done < channels:
         left = channels - done
         lanes = 64 if left >= 64 else 16 if left >= 16 else 8 if left >= 8 else 4 if left >= 4 else 1
         for pixel in range(pixels):
-            places = (
-                corners[pixel],
-                corners[TILE + pixel],
-                corners[2 * TILE + pixel],
-                corners[3 * TILE + pixel],
-            )
-            factors = (
-                weights[pixel],
-                weights[TILE + pixel],
-                weights[2 * TILE + pixel],
-                weights[3 * TILE + pixel],
-            )
+            places = (corners[pixel], corners[TILE + pixel], corners[2 * TILE + pixel], corners[3 * TILE + pixel])
+            factors = (weights[pixel], weights[TILE + pixel], weights[2 * TILE + pixel], weights[3 * TILE + pixel])
             target = columns + pixel * PITCH * size
             if lanes == 64:
                 _blend64(target, places, done * size, factors)
@@ -187,7 +163,5 @@ def gather(like: Value, columns: Value, table: Value, source: Value, pixels: Val
         for tap in range(first_tap, first_tap + taps):
             _read_moves(like, table, source, group_taps + tap, pixels)
             _resolve(like, table, corners, weights, source, tap, span * image.span + skipped * size, pixels)
-            _blend_pixels(
-                like, columns + ((tap - first_tap) * channels + done) * size, corners, weights, count, pixels
-            )
+            _blend_pixels(like, columns + ((tap - first_tap) * channels + done) * size, corners, weights, count, pixels)
         done += count

@@ -24,9 +24,7 @@ class Image(NamedTuple):
 
 
 @kernel
-def _relay_rows(
-    like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value
-) -> None:
+def _relay_rows(like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value) -> None:
     for line in range(first, stop):
         block, y = divmod(line, size[0])
         item, span = divmod(block, spans)

@@ -6,16 +6,7 @@ import numpy as np
 from numba import float32, float64, uint16, uint32
 
 from numbadcn._arrays.base import dtype_name
-from numbadcn.cpu.vectors import (
-    TRANSPOSED,
-    Value,
-    bits_float,
-    bytes_of,
-    float_bits,
-    helper,
-    pointer,
-    transpose_block,
-)
+from numbadcn.cpu.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, helper, pointer, transpose_block
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
 _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
@@ -104,13 +95,7 @@ def write_run(like: Value, target: Value, step: Value, kind: Value, source: Valu
 
 @helper
 def _transpose(
-    like: Value,
-    target: Value,
-    target_pitch: Value,
-    source: Value,
-    source_pitch: Value,
-    rows: Value,
-    columns: Value,
+    like: Value, target: Value, target_pitch: Value, source: Value, source_pitch: Value, rows: Value, columns: Value
 ) -> None:
     """Transpose a source of `rows` by `columns`. Blocks at the edges overlap their neighbours."""
     size = bytes_of(like)

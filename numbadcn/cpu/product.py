@@ -68,19 +68,11 @@ def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop:
             fill(like, target, filters.depth * width_bytes // size, like - like)
         source = weight.start + (group * filters.group_filters + skipped) * weight.item
         read_matrix(
-            like,
-            target,
-            width_bytes,
-            source,
-            (weight.channel, weight.item),
-            (filters.depth, count),
-            weight.kind,
+            like, target, width_bytes, source, (weight.channel, weight.item), (filters.depth, count), weight.kind
         )
 
 
-def pack(
-    weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating
-) -> tuple[Filters, object]:
+def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
     """The packed weights, and what keeps their memory alive."""
     groups, group_filters = product.groups, product.filters // product.groups
     channels, taps = weight.shape[1], math.prod(weight.shape[2:])
@@ -91,9 +83,9 @@ def pack(
     shift = np.zeros((groups, row_bytes // like.itemsize), like.dtype)
     if bias is not None:
         shift[:, :group_filters] = bias.reshape(groups, group_filters)
-    order = (1, channels) if by_tap else (taps, 1)
-    sizes = groups, channels, group_filters, row_bytes, channels * taps
-    filters = Filters(memory.ctypes.data, *sizes, *order, shift.ctypes.data, *CLAMPS[product.activation])
+    channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
+    sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
+    filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation])
     worker = functools.partial(_pack_panels, like, filters, Strided.of(flat))
     spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
     return filters, (memory, shift)
@@ -112,10 +104,7 @@ def multiply(
         fresh = low == start and first_tap == 0
         first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
         for skipped in range(0, filters.row_bytes, PANEL_BYTES):
-            width_bytes, place = (
-                min(PANEL_BYTES, filters.row_bytes - skipped),
-                group * filters.row_bytes + skipped,
-            )
+            width_bytes, place = (min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped)
             panel = filters.start + place * filters.depth + first_row * width_bytes
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
             last = skipped + width_bytes == filters.row_bytes
@@ -132,25 +121,14 @@ def multiply(
                 rows = columns + (pixel * PITCH + low - first_channel) * size
                 ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
                 if width_bytes == PANEL_BYTES:
-                    _multiply_panel(
-                        like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner
-                    )
+                    _multiply_panel(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
                 else:
-                    _multiply_vector(
-                        like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner
-                    )
+                    _multiply_vector(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
 
 
 @helper
 def finish(
-    like: Value,
-    sums: Value,
-    pitch: Value,
-    filters: Value,
-    output: Value,
-    plane: Value,
-    first: Value,
-    pixels: Value,
+    like: Value, sums: Value, pitch: Value, filters: Value, output: Value, plane: Value, first: Value, pixels: Value
 ) -> None:
     """Add the bias, apply the activation and store, for `pixels` from number `first` of the batch on."""
     bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
@@ -163,9 +141,7 @@ def finish(
     for group in range(filters.groups):
         target = output.start + group * filters.group_filters * output.channel
         source = sums + group * filters.row_bytes
-        store(
-            like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels
-        )
+        store(like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels)
 
 
 @helper

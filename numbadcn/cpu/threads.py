@@ -15,6 +15,8 @@ from numbadcn._settings import get_num_threads
 # Costs are in multiply-adds. A task is worth waking a thread for, yet soon over, so that Ctrl-C is heard.
 _LEAST_TASK, _MOST_TASK = 4e6, 2e9
 
+_pool: ThreadPoolExecutor
+
 
 def _new_pool() -> None:
     global _pool

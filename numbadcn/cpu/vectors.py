@@ -18,9 +18,7 @@ from numbadcn._sources import source_digest
 Value = Any  # anything inside a kernel; Numba infers its type
 
 # Numba's cache is keyed on these same features, so a cached kernel always matches the constants.
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(
-    ","
-)
+_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 _REGISTERS = 32 if VECTOR_BYTES == 64 or platform.machine().lower() in ("arm64", "aarch64") else 16
 
@@ -54,17 +52,13 @@ class _Emitter:
         return address
 
     def load(self, *where: Any, kind: Any = None) -> Any:
-        return self.builder.load(
-            self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1
-        )
+        return self.builder.load(self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1)
 
     def store(self, value: Any, *where: Any) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(*where), value.type.as_pointer()), align=1)
 
     def shuffle(self, a: Any, b: Any, order: list[int]) -> Any:
-        return self.builder.shuffle_vector(
-            a, b, ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order)
-        )
+        return self.builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(cgutils.int32_t, len(order)), order))
 
     def splat(self, value: Any) -> Any:
         first = self.builder.insert_element(self.vector(None), value, cgutils.int32_t(0))
@@ -100,24 +94,19 @@ def convert(typing_context: Any, like: Any, value: Any) -> Any:
 
 @intrinsic
 def float_bits(typing_context: Any, value: Any) -> Any:
-    return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(
-        values[0], cgutils.int32_t
-    )
+    return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], cgutils.int32_t)
 
 
 @intrinsic
 def bits_float(typing_context: Any, bits: Any) -> Any:
-    return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(
-        values[0], ir.FloatType()
-    )
+    return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], ir.FloatType())
 
 
 def _prefetch(builder: Any, place: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
     reading, into_l2, data = map(cgutils.int32_t, (0, 2, 1))
     builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"),
-        [place, reading, into_l2, data],
+        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [place, reading, into_l2, data]
     )
 
 
@@ -142,9 +131,7 @@ def vectorise_freely(typing_context: Any) -> Any:
         for argument in builder.function.args:
             if argument.type.is_pointer:
                 argument.add_attribute("noalias")
-        set.add(
-            builder.function.attributes, f'"prefer-vector-width"="{8 * VECTOR_BYTES}"'
-        )  # unknown to llvmlite
+        set.add(builder.function.attributes, f'"prefer-vector-width"="{8 * VECTOR_BYTES}"')  # unknown to llvmlite
 
     return types.void(), emit
 
@@ -188,9 +175,7 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
                     for factor, total in zip(weights, totals[row * vectors :], strict=False):
                         builder.store(v.fma(sample, factor, builder.load(total)), total)
             for index, total in enumerate(totals):
-                place = v.at(
-                    sums, builder.mul(pitch, cgutils.intp_t(index // vectors)), index % vectors * VECTOR_BYTES
-                )
+                place = v.at(sums, builder.mul(pitch, cgutils.intp_t(index // vectors)), index % vectors * VECTOR_BYTES)
                 earlier = builder.select(fresh, v.vector(None), v.load(place))
                 v.store(builder.fadd(earlier, builder.load(total)), place)
 
@@ -227,9 +212,7 @@ def transpose_block(
         like_value, target, target_pitch, source, source_pitch = values
         v, half = _Emitter(builder, like_value.type, TRANSPOSED), TRANSPOSED // 2
         rows = [v.load(source, *[source_pitch] * row) for row in range(TRANSPOSED)]
-        zips = [
-            [start + lane // 2 + TRANSPOSED * (lane % 2) for lane in range(TRANSPOSED)] for start in (0, half)
-        ]
+        zips = [[start + lane // 2 + TRANSPOSED * (lane % 2) for lane in range(TRANSPOSED)] for start in (0, half)]
         for _ in range(half.bit_length()):  # zipping the halves log2(n) times is a transpose
             rows = [v.shuffle(rows[row], rows[row + half], order) for row in range(half) for order in zips]
         for row, value in enumerate(rows):

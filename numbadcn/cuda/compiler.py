@@ -11,8 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from numbadcn._sources import source_digest
 from numbadcn.cuda.program import Kernel, View
 
@@ -41,8 +39,6 @@ def build(kernel: Kernel, signature: Any, architecture: str) -> Build:
     """Compile and link `kernel` for arguments whose `type_tree` is `signature`."""
     from unittest import mock
 
-    if not hasattr(np, "row_stack"):  # numba-cuda 0.30 reads this name, which NumPy 2.5 removed
-        vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
     from cuda.core import Linker, LinkerOptions, ObjectCode
     from numba import cuda
     from numba.cuda import compiler, dispatcher
@@ -70,9 +66,7 @@ def cache_directory() -> Path:
 def _toolchain() -> str:
     """The kernels' sources, and the versions of everything that compiles them."""
     found = [source_digest("cuda"), os.environ.get("CUDA_HOME", "")]
-    packages = (
-        "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
-    )
+    packages = "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
     for package in packages.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found.append(f"{package} {importlib.metadata.version(package)}")

@@ -58,9 +58,7 @@ class Cublas:
 
             with self._lock:
                 self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
-                self._call(
-                    "cublasSetWorkspace_v2", self._handle, at(workspace), c_size_t(4 * workspace.shape[0])
-                )
+                self._call("cublasSetWorkspace_v2", self._handle, at(workspace), c_size_t(4 * workspace.shape[0]))
                 self._call(
                     "cublasGemmStridedBatchedEx_64",
                     *(self._handle, a[0], b[0], c_int64(columns), c_int64(rows), c_int64(depth)),

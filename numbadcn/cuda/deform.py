@@ -26,29 +26,21 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
     if product is None:
         shape = (problem.batch, problem.channels, *window.kernel, *window.out_size)
         columns = View.of(output.start, Spec.dense(shape, image.dtype))
-        return Program(
-            "explicit", None, [im2col(tuple(map(range, (problem.batch, *window.out_size))), columns)], 0
-        )
+        return Program("explicit", None, [im2col(tuple(map(range, (problem.batch, *window.out_size))), columns)], 0)
 
     unit = math.gcd(problem.channels // product.groups, problem.channels // problem.offset_groups)
     if instruction and (path or unit >= min(_LEAST_FUSED_UNIT, problem.channels)):
-        program = _plan_fused(
-            problem, product, specs, fused.arrange_channels(specs[0], unit), card, instruction
-        )
+        program = _plan_fused(problem, product, specs, fused.arrange_channels(specs[0], unit), card, instruction)
         if program:
             return program
         if path:
-            raise ValueError(
-                f"path is {path!r}, but this problem is too large for it; expected None or 'explicit'"
-            )
+            raise ValueError(f"path is {path!r}, but this problem is too large for it; expected None or 'explicit'")
     return explicit.plan(im2col, window, product, filters[0], filters[1], output, specs[0].channels_last)
 
 
 def _instruction(card: Card, dtype: str, path: str | None) -> str | None:
     """The tensor-core instruction that `path` allows, or `None` for the explicit path."""
-    usable = (
-        ["wgmma"] * (card.capability == 90) + ["mma"] * (card.capability >= 80) if dtype != "float64" else []
-    )
+    usable = ["wgmma"] * (card.capability == 90) + ["mma"] * (card.capability >= 80) if dtype != "float64" else []
     if path == "explicit" or (path is None and not usable):
         return None
     if usable and path in (None, "fused", *usable):
@@ -60,20 +52,13 @@ def _instruction(card: Card, dtype: str, path: str | None) -> str | None:
 
 
 def _im2col(
-    problem: Deformation,
-    image: View,
-    offset: View,
-    mask: View | None,
-    card: Card,
-    box: explicit.Box,
-    columns: View,
+    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: explicit.Box, columns: View
 ) -> Launch:
     window, (items, rows, row_part) = problem.window, box
     offset = offset[items, range(offset.shape[1]), rows, row_part]
     mask = mask[items, range(mask.shape[1]), rows, row_part] if mask else replace(offset, shape=(0, 0, 0, 0))
     padding = tuple(
-        pad - part.start * step
-        for pad, part, step in zip(window.padding, box[1:], window.stride, strict=True)
+        pad - part.start * step for pad, part, step in zip(window.padding, box[1:], window.stride, strict=True)
     )
 
     # Threads share a sample where its channels are adjacent, or where samples alone cannot fill the card.
@@ -107,14 +92,10 @@ def _plan_fused(
 
     def source(items: range, readable: View, zeros: Pointer) -> Deformed:
         item_bytes, _, row_bytes, pixel_bytes = readable.byte_strides
-        offsets, masks = (
-            Strided.of(view[items, *map(range, view.shape[1:])]) for view in (offset, mask or offset)
-        )
+        offsets, masks = (Strided.of(view[items, *map(range, view.shape[1:])]) for view in (offset, mask or offset))
         pieces = Divisor.of(channels.pieces(problem.channels // problem.offset_groups))
         geometry = *window.size, *window.stride, *window.padding, *window.dilation
-        return Deformed(
-            readable.start, item_bytes, row_bytes, pixel_bytes, zeros, offsets, masks, pieces, *geometry
-        )
+        return Deformed(readable.start, item_bytes, row_bytes, pixel_bytes, zeros, offsets, masks, pieces, *geometry)
 
     sampler = Sampler("deform_sampler", (offset.dtype, mask and mask.dtype), channels.slot_bytes)
     views = image, weight, bias, View.of(Pointer(OUTPUT), problem.output)

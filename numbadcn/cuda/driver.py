@@ -51,22 +51,17 @@ class Gpu:
     def __init__(self, number: int) -> None:
         self.number = number
         self._device = _checked(driver.cuDeviceGet(number))
-        names = "COMPUTE_CAPABILITY_MAJOR COMPUTE_CAPABILITY_MINOR MULTIPROCESSOR_COUNT MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"
-        major, minor, multiprocessors, shared_bytes = (
-            _checked(
-                driver.cuDeviceGetAttribute(
-                    getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), self._device
-                )
-            )
-            for name in names.split()
-        )
-        self.card = Card(10 * major + minor, multiprocessors, shared_bytes)
+        names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
+        major, minor, multiprocessors = map(self._attribute, names)
+        self.card = Card(10 * major + minor, multiprocessors, self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"))
         if self.card.capability < 75:
-            raise RuntimeError(
-                f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later"
-            )
+            raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
         self._functions: dict[tuple[Kernel, Any], Any] = {}
         self._loading = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(driver.cuDeviceGetAttribute(attribute, self._device))
 
     @functools.cached_property
     def _context(self) -> Any:
@@ -81,9 +76,7 @@ class Gpu:
     def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
         """Queue a program on the first of its operands' `streams`, in order with the others."""
         stream = streams[0]
-        others = {
-            other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}
-        }
+        others = {other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}}
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             steps = program.loaded.get(self.number) or self._load(program)

@@ -50,25 +50,17 @@ def plan(
     axes = zip(weight.shape, weight.byte_strides, wanted, strict=True)
     if weight.dtype != dtype or any(size > 1 and has != needs for size, has, needs in axes):
         copy = View(scratch.take(filters * depth * item), weight.shape, wanted, dtype)
-        steps.append(
-            Launch(Kernel("copy_array"), (ceil_div(filters * depth, 256), 1), (256, 1), (weight, copy))
-        )
+        steps.append(Launch(Kernel("copy_array"), (ceil_div(filters * depth, 256), 1), (256, 1), (weight, copy)))
         weight = copy
     weights = View(
-        weight.start,
-        (groups, group_filters, depth),
-        (group_filters * depth * item, depth * item, item),
-        dtype,
+        weight.start, (groups, group_filters, depth), (group_filters * depth * item, depth * item, item), dtype
     )
 
     pixel_bytes = groups * depth * item + filters * sum_item
     cover = list(boxes((output.shape[0], *window.out_size), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
     pitch = math.prod(map(len, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned rows let cuBLAS use its best kernels
-    columns_at, sums_at = (
-        scratch.take(pitch * groups * depth * item),
-        scratch.take(pitch * filters * sum_item),
-    )
+    columns_at, sums_at = (scratch.take(pitch * groups * depth * item), scratch.take(pitch * filters * sum_item))
     workspace_bytes = min(_WORKSPACE_BYTES, 16 * round_up(pitch * filters * sum_item, 2**16))
     workspace = View(scratch.take(workspace_bytes), (workspace_bytes // 4,), (4,), "float32")
 
@@ -85,25 +77,15 @@ def plan(
             pixel, channel, tap = item, window.taps * pitch * item, pitch * item
             left, right = weights, View(columns_at, (groups, depth, count), (depth * tap, tap, item), dtype)
             row = pitch * sum_item
-            sums = View(
-                sums_at, (groups, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype)
-            )
+            sums = View(sums_at, (groups, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype))
             unfinished = Sums(sums_at, 1, 0, sum_item, row)
         strides = height * width * pixel, channel, window.kernel[1] * tap, tap, width * pixel, pixel
-        ending, target = describe_output(
-            output[box[0], range(filters), *box[1:]], 1, bias, product, fused=False
-        )
+        ending, target = describe_output(output[box[0], range(filters), *box[1:]], 1, bias, product, fused=False)
         steps += [
             im2col(box, View(columns_at, (items, channels, *window.kernel, height, width), strides, dtype)),
             Matmul(left, right, sums, product.precision == "tf32", workspace),
             finish_sums(
-                unfinished,
-                Pixels.of(items, height, width, width),
-                ending,
-                target,
-                1,
-                ceil_div(filters, OCTET),
-                False,
+                unfinished, Pixels.of(items, height, width, width), ending, target, 1, ceil_div(filters, OCTET), False
             ),
         ]
     return Program("explicit", None, steps, scratch.nbytes)

@@ -6,16 +6,13 @@ from numbadcn.cuda.program import Kernel, Launch, View
 from numbadcn.cuda.records import OCTET, Divisor, Finish, Output, Pixels, Strided, Sums
 
 
-def describe_output(
-    view: View, groups: int, bias: View | None, product: Product, fused: bool
-) -> tuple[Finish, Output]:
+def describe_output(view: View, groups: int, bias: View | None, product: Product, fused: bool) -> tuple[Finish, Output]:
     group_filters = product.filters // groups
     dense = fused and group_filters % OCTET == 0 and view.byte_strides[1] == ITEM_BYTES[view.dtype]
     dense = dense and all(size == 1 or step % 16 == 0 for size, step in _pixel_axes(view))
-    bias_at = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
-    output = Output(
-        Strided.of(view), group_filters, *bias_at, bool(product.activation), *CLAMPS[product.activation]
-    )
+    bias_at, bias_stride = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
+    low, high = CLAMPS[product.activation]
+    output = Output(Strided.of(view), group_filters, bias_at, bias_stride, bool(product.activation), low, high)
     return Finish(view.dtype, bias.dtype if bias else None, dense), output
 
 

@@ -82,9 +82,7 @@ def _pack_weights(
     dense = weight.dtype == tile.dtype and _has_whole_chunks(spec, channels.unit)
     row_chunks = panels.steps * STEP_BYTES // CHUNK_BYTES
     slot_chunks = channels.slot_bytes // CHUNK_BYTES
-    shape = PackShape(
-        Divisor.of(row_chunks), Divisor.of(slot_chunks), Divisor.of(tile.filters), group_filters
-    )
+    shape = PackShape(Divisor.of(row_chunks), Divisor.of(slot_chunks), Divisor.of(tile.filters), group_filters)
     kernel = Kernel("pack_weights", (weight.dtype, tile.dtype, tile.split, dense))
     grid = ceil_div(panels.total.value * tile.filters * row_chunks, 256), 1
     return Launch(kernel, grid, (256, 1), (Strided.of(weight), panels, zeros, depth, channels.units, shape))
@@ -121,7 +119,8 @@ def plan(
     item_bytes, group_filters = ITEM_BYTES[dtype], product.filters // groups
     depth = _order_depth(window, channels.pieces(weight.shape[1]), channels.slot_bytes)
     steps = ceil_div(depth.slots * channels.slot_bytes, STEP_BYTES)
-    item_pixels = math.prod(window.out_size)
+    height, width = window.out_size
+    item_pixels = height * width
     split = dtype == "float32" and product.precision != "tf32"
     work = tiling.Work(dtype, split, batch * item_pixels, groups, group_filters, steps, channels.slot_bytes)
     tile, parts = tiling.choose(card, instruction, work)
@@ -144,14 +143,10 @@ def plan(
     largest_index = max(
         item_pixels * ceil_div(padded_filters, tile.pixels), math.prod(window.size) * (not channels.in_place)
     )
-    too_long = max(
-        largest_index, packed_bytes // CHUNK_BYTES, pixel_bytes * window.size[1] * bool(copy_bytes)
-    )
+    too_long = max(largest_index, packed_bytes // CHUNK_BYTES, pixel_bytes * window.size[1] * bool(copy_bytes))
     if too_long > _INDEX_LIMIT or room < max(copy_bytes - math.prod(image.shape[1:]) * item_bytes, 0):
         return None
-    slice_items = max(
-        min(batch, _INDEX_LIMIT // largest_index, room // copy_bytes if copy_bytes else batch), 1
-    )
+    slice_items = max(min(batch, _INDEX_LIMIT // largest_index, room // copy_bytes if copy_bytes else batch), 1)
     copy_at = scratch.take(slice_items * copy_bytes)
 
     launches: list[Launch | Matmul] = []
@@ -163,7 +158,7 @@ def plan(
             strides = copy_bytes, item_bytes, window.size[1] * pixel_bytes, pixel_bytes
             original, readable = readable, View(copy_at, readable.shape, strides, dtype)
             launches.append(_pack_image(original, readable, channels, card))
-        pixels = Pixels.of(len(items), *window.out_size, min(STRIP_WIDTH, window.out_size[1]))
+        pixels = Pixels.of(len(items), height, width, min(STRIP_WIDTH, width))
         ending, target = describe_output(
             output[items, *map(range, output.shape[1:])], groups, bias, product, fused=True
         )
@@ -172,7 +167,5 @@ def plan(
         arguments = source(items, readable, zeros), depth, pixels, panels, target, sums
         launches.append(Launch(kernel, grid, (tile.threads, 1), arguments))
         if parts > 1:
-            launches.append(
-                finish_sums(sums, pixels, ending, target, groups, per_group * tile.filters // OCTET, True)
-            )
+            launches.append(finish_sums(sums, pixels, ending, target, groups, per_group * tile.filters // OCTET, True))
     return Program("fused", instruction, launches, scratch.nbytes)

@@ -38,32 +38,22 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     hopper, halves = instruction == "wgmma", work.dtype != "float32"
     widest = (256 if halves else 128) if hopper else (128 if halves and work.slot_bytes > 16 else 64)
     limits = [limit for limit in (64, 128, 256) if limit <= widest]
-    widths = {
-        round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits
-    }
+    widths = {round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits}
     for filters in sorted(widths):
         lead = hopper and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)
         tiles = [Tile(instruction, work.dtype, work.split, 8, filters, 3, 1, lead)]
         if filters <= 64 and (halves or hopper) and work.slot_bytes >= (16 if halves and hopper else 32):
             tiles.append(Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, False))
         for tile in tiles:
-            yield (
-                tile
-                if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes
-                else tile._replace(stages=2)
-            )
+            yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
 
 
 def _nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
     blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
-    waiting = ceil_div(blocks, tile.blocks) * (
-        _BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS)
-    )
+    waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
     warp_step = GATHER_NS[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
     sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
-    return (
-        waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
-    )
+    return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
 
 
 def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:

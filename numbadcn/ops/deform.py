@@ -83,9 +83,7 @@ def deform_im2col(
         frozen("padding", padding),
         frozen("dilation", dilation),
     )
-    return dispatch(
-        "deform", _check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend
-    )
+    return dispatch("deform", _check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
 
 
 def _check_sampling(image: Spec, offset: Spec, mask: Spec | None, *geometry: Any) -> tuple[int, Window]:
@@ -122,18 +120,11 @@ def _check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
 
 @functools.lru_cache(maxsize=1024)
 def _check_convolution(
-    specs: tuple[Any, ...],
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    activation: str | None,
-    precision: str | None,
+    specs: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, activation: str | None, precision: str | None
 ) -> Deformation:
     image, offset, mask, weight, bias = specs
     if len(weight.shape) != 4 or 0 in weight.shape[1:]:
-        raise ValueError(
-            f"weight has shape {weight.shape}; expected (O, C / groups, kh, kw), the last three not 0"
-        )
+        raise ValueError(f"weight has shape {weight.shape}; expected (O, C / groups, kh, kw), the last three not 0")
     offset_groups, window = _check_sampling(image, offset, mask, weight.shape[2:], stride, padding, dilation)
     batch, channels = image.shape[:2]
     filters, group_channels = weight.shape[:2]

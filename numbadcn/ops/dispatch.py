@@ -80,9 +80,7 @@ def _take_in(operands: dict[str, Array]) -> tuple[list[Array], list[Any], tuple[
             if spec.dtype not in ITEM_BYTES:
                 raise TypeError(f"{name} has type {spec.dtype}; expected {', '.join(ITEM_BYTES)} or integers")
             if specs and spec.device != specs[0].device:
-                raise ValueError(
-                    f"{name} is on {_place(spec)}; expected it on {_place(specs[0])}, as input is"
-                )
+                raise ValueError(f"{name} is on {_place(spec)}; expected it on {_place(specs[0])}, as input is")
         arrays.append(array)
         libraries.append(library)
         specs.append(spec)
@@ -118,20 +116,13 @@ def dispatch(
 
     _module("cuda", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))
-    there = [
-        None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted
-    ]
+    there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
     result = _run_on_gpu(family, problem, *_take_in(dict(zip(operands, there, strict=True))), path)
     return result if _explaining.get() else library.from_numpy(carrier.to_numpy(result), None)
 
 
 def _run_on_gpu(
-    family: str,
-    problem: Any,
-    arrays: list[Array],
-    libraries: list[Any],
-    specs: tuple[Any, ...],
-    path: str | None,
+    family: str, problem: Any, arrays: list[Array], libraries: list[Any], specs: tuple[Any, ...], path: str | None
 ) -> Array:
     library, device = libraries[0], specs[0].device
     gpu = _module("cuda", "driver").gpu(device)

@@ -41,9 +41,7 @@ def sampling_matrix(window: Window, moves: np.ndarray) -> tuple[sparse.csr_array
     return matrix, inside & np.isnan(moves).any(axis=0)
 
 
-def item_columns(
-    problem: Deformation, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None
-) -> np.ndarray:
+def item_columns(problem: Deformation, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
     """One item's column matrix, (C * taps, pixels)."""
     window, groups = problem.window, problem.offset_groups
     pixels = int(np.prod(window.out_size))

@@ -5,9 +5,7 @@ import numpy as np
 from numbadcn._problem import CLAMPS, Product
 
 
-def multiply(
-    columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, product: Product
-) -> np.ndarray:
+def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:
     """One item's columns (C * taps, pixels) to its output (O, pixels)."""
     depth, pixels = len(columns) // product.groups, columns.shape[1]
     filters = weight.astype(np.float64).reshape(product.groups, product.filters // product.groups, depth)

@@ -39,9 +39,7 @@ def deform_conv2d(
 ) -> torch.Tensor:
     """`numbadcn.deform_conv2d` for tensors. Under autocast the result has autocast's type."""
     if not isinstance(input, torch.Tensor):
-        raise TypeError(
-            f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn.deform_conv2d"
-        )
+        raise TypeError(f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn.deform_conv2d")
     device_type = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
         input = input.to(torch.get_autocast_dtype(device_type))  # offsets keep their precision
@@ -56,9 +54,7 @@ def deform_conv2d(
         )
 
     if torch.is_grad_enabled():
-        learning = [
-            each for each in (input, offset, weight, bias, mask) if getattr(each, "requires_grad", False)
-        ]
+        learning = [each for each in (input, offset, weight, bias, mask) if getattr(each, "requires_grad", False)]
         if learning:
             return _NoGradient.apply(compute, *learning)
     return compute()

@@ -72,9 +72,7 @@ def times_table(times: dict[str, dict[str, float]], baselines: Sequence[str]) ->
     names = list(next(iter(times.values())))
     rows = [[layer, *(figure(row[name]) for name in names)] for layer, row in times.items()]
     for baseline in baselines:
-        speeds = (
-            statistics.geometric_mean(row[baseline] / row[name] for row in times.values()) for name in names
-        )
+        speeds = (statistics.geometric_mean(row[baseline] / row[name] for row in times.values()) for name in names)
         rows.append([f"**Mean speed against {baseline}**", *(f"**{speed:.2f}x**" for speed in speeds)])
     return table(["Layer", *names], rows)
 
@@ -86,6 +84,4 @@ def processor() -> str:
 
 
 def versions(*packages: str) -> str:
-    return ", ".join(
-        [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages)]
-    )
+    return ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in packages)])

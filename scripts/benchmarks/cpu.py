@@ -11,17 +11,7 @@ import torchvision
 from onnx import helper
 
 import numbadcn as nd
-from benchmarks.common import (
-    TOLERANCE,
-    Layer,
-    checked_error,
-    exact,
-    figure,
-    processor,
-    table,
-    times_table,
-    versions,
-)
+from benchmarks.common import TOLERANCE, Layer, checked_error, exact, figure, processor, table, times_table, versions
 
 LAYERS = [
     Layer(1, 64, 64, 128, 128),
@@ -87,9 +77,7 @@ def sections() -> Iterator[tuple[str, str]]:
     for name, threads in (("one thread", 1), ("all cores", nd.get_num_threads())):
         nd.set_num_threads(threads)
         torch.set_num_threads(threads)
-        times = times_table(
-            {str(layer): _measure(layer, threads) for layer in LAYERS}, ["torchvision", "onnxruntime"]
-        )
+        times = times_table({str(layer): _measure(layer, threads) for layer in LAYERS}, ["torchvision", "onnxruntime"])
         yield f"cpu {name}", f"{times}\n\n{threads} thread(s) of {machine}"
     rows = [[str(layer), _scratch_mb(layer), _scratch_mb(layer._replace(batch=10))] for layer in LAYERS]
     yield "cpu scratch", table(["Layer", "Batch 1", "Batch 10"], rows)

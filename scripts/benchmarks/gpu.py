@@ -55,7 +55,7 @@ def gather_and_multiply(input: Any, offset: Any, weight: Any, mask: Any, padding
             line = count(batch).view(-1, 1, 1, 1, 1) * height + row.clamp(0, height - 1).long()
             index = (line * width + column.clamp(0, width - 1).long()) * groups + count(groups)
             columns = columns + share[..., None] * pixels[index]
-    sums = columns.to(input.dtype).view(batch * height * width, -1) @ weight.permute(0, 2, 3, 1).flatten(1).T
+    sums = columns.to(input.dtype).reshape(batch * height * width, -1) @ weight.permute(0, 2, 3, 1).flatten(1).T
     return sums.view(batch, height, width, -1).permute(0, 3, 1, 2)
 
 
@@ -64,9 +64,7 @@ def device_us(call: Callable[[], Any], calls: int = 10) -> float:
     for _ in range(3):
         call()
     torch.cuda.synchronize()
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
-    ) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         for _ in range(calls):
             call()
         torch.cuda.synchronize()
@@ -95,13 +93,8 @@ def _measure(layer: Layer, dtype: torch.dtype, errors: list[float]) -> dict[str,
             errors.append(error)
         return device_us(lambda: function(**operands))
 
-    times = {
-        "numbadcn": timed(ours, last, TOLERANCE[dtype]),
-        "from NCHW": timed(ours, plain, TOLERANCE[dtype]),
-    }
-    times |= {
-        f"{path} path": timed(ours, last | {"path": path}, TOLERANCE[dtype]) for path in ("mma", "explicit")
-    }
+    times = {"numbadcn": timed(ours, last, TOLERANCE[dtype]), "from NCHW": timed(ours, plain, TOLERANCE[dtype])}
+    times |= {f"{path} path": timed(ours, last | {"path": path}, TOLERANCE[dtype]) for path in ("mma", "explicit")}
     if dtype == torch.float16:
         other = channels_last(layer.operands(torch.bfloat16, "cuda"))
         times["bfloat16"] = timed(ours, other, TOLERANCE[torch.bfloat16], exact(other))
@@ -109,12 +102,9 @@ def _measure(layer: Layer, dtype: torch.dtype, errors: list[float]) -> dict[str,
         times["torch.compile"] = timed(torch.compile(gather_and_multiply, dynamic=False), last, 1e-2)
     else:
         times["tf32"] = timed(ours, last | {"precision": "tf32"}, 1e-3)
-    times["torchvision"] = timed(
-        torchvision.ops.deform_conv2d, plain, 0.2
-    )  # it rounds coordinates to `dtype`
+    times["torchvision"] = timed(torchvision.ops.deform_conv2d, plain, 0.2)  # it rounds coordinates to `dtype`
     convolutions = (
-        functools.partial(torch.conv2d, each["input"], each["weight"], padding="same")
-        for each in (last, plain)
+        functools.partial(torch.conv2d, each["input"], each["weight"], padding="same") for each in (last, plain)
     )
     return times | {"plain cuDNN": min(map(device_us, convolutions))}
 
@@ -154,7 +144,4 @@ def sections() -> Iterator[tuple[str, str]]:
             variants = channels_last(plain), plain, plain | {"path": "explicit"}
             peer = _scratch_mb(torchvision.ops.deform_conv2d, plain)
             rows.append([name, str(layer.batch), *(_scratch_mb(ours, each) for each in variants), peer])
-    yield (
-        "gpu scratch",
-        table(["Layer", "Batch", "numbadcn", "from NCHW", "explicit path", "torchvision"], rows),
-    )
+    yield ("gpu scratch", table(["Layer", "Batch", "numbadcn", "from NCHW", "explicit path", "torchvision"], rows))

@@ -31,9 +31,7 @@ def sections() -> Iterator[tuple[str, str]]:
         with tempfile.TemporaryDirectory() as cache:
             environment = os.environ | {"NUMBADCN_CACHE_DIR": cache, "NUMBA_CACHE_DIR": cache}
             command, root = [sys.executable, "-c", _PROGRAM, backend], Path(nd.__file__).parent.parent
-            cold, warm = (
-                subprocess.check_output(command, env=environment, cwd=root).split() for _ in range(2)
-            )
+            cold, warm = (subprocess.check_output(command, env=environment, cwd=root).split() for _ in range(2))
         rows.append([backend, *(f"{float(seconds):.2f}" for seconds in (warm[0], cold[1], warm[1]))])
     header = ["Backend", "Import", "First call, empty cache", "First call, later process"]
     yield "start", f"{table(header, rows)}\n\n{processor()}."

@@ -65,14 +65,7 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
     for step in program.steps:
         if isinstance(step, Launch):
             kernel, arguments = step.kernel, argument(step.arguments)
-            launch(
-                kernel.source(),
-                step.grid,
-                step.block,
-                *arguments,
-                memory=memory,
-                shared_bytes=kernel.shared_bytes,
-            )
+            launch(kernel.source(), step.grid, step.block, *arguments, memory=memory, shared_bytes=kernel.shared_bytes)
         else:
             left, right, sums = (array_of(view, view.dtype) for view in (step.left, step.right, step.sums))
             with np.errstate(all="ignore"):

@@ -37,9 +37,7 @@ class _Cuda:
         _thread().meet_block()
 
     def grid(self, axes: int) -> Any:
-        x, y = (
-            getattr(self.blockIdx, a) * getattr(self.blockDim, a) + getattr(self.threadIdx, a) for a in "xy"
-        )
+        x, y = (getattr(self.blockIdx, a) * getattr(self.blockDim, a) + getattr(self.threadIdx, a) for a in "xy")
         return x if axes == 1 else (x, y)
 
 

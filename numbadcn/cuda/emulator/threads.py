@@ -65,9 +65,7 @@ class Block:
         self.polls = 0
         self._meetings: dict[Any, SimpleNamespace] = {}
 
-    def meet(
-        self, thread: Thread, key: Any, count: int, value: Any, combine: Callable[[list[Any]], Any]
-    ) -> Any:
+    def meet(self, thread: Thread, key: Any, count: int, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
         if key not in self._meetings:
             self._meetings[key] = SimpleNamespace(threads=[], values=[None] * 32)
         meeting = self._meetings[key]

@@ -1,1 +1,6 @@
 """Device code. Start with `deform_im2col`, then `fused`."""
+
+import numpy as np
+
+# numba-cuda 0.30 reads this name when it first compiles, and NumPy 2.5 removed it.
+vars(np).setdefault("row_stack", lambda arrays: np.vstack(arrays))

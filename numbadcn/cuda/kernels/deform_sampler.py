@@ -67,16 +67,10 @@ def build(
         channel = int32(offset_group * depth.taps.value + tap)
         dy_at = pixel_address(source.offset, pixel) + 2 * channel * source.offset.channel
         dy, dx = load_offset(dy_at), load_offset(dy_at + source.offset.channel)
-        return (
-            dy,
-            dx,
-            load_mask(pixel_address(source.mask, pixel) + channel * source.mask.channel) if masked else dy,
-        )
+        return (dy, dx, load_mask(pixel_address(source.mask, pixel) + channel * source.mask.channel) if masked else dy)
 
     @device
-    def resolve(
-        source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value
-    ) -> Value:
+    def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
         item, y, x = pixel
         _, tap_y, tap_x, piece = locate_slot(depth, slot)
         dy, dx = widen_offset(requested[0]), widen_offset(requested[1])
@@ -89,13 +83,9 @@ def build(
         if (math.isnan(dy) & (touches_x | math.isnan(dx))) | (math.isnan(dx) & touches_y):
             scale = float32(math.nan)
         upper, lower = top_weight * scale, bottom_weight * scale
-        weights = pack_weights(
-            upper * left_weight, upper * right_weight, lower * left_weight, lower * right_weight
-        )
+        weights = pack_weights(upper * left_weight, upper * right_weight, lower * left_weight, lower * right_weight)
 
-        channels = ptx.mad_wide(
-            group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes
-        )
+        channels = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes)
         corner = ptx.mad_wide(left, source.pixel_bytes, ptx.mad_wide(top, source.row_bytes, channels))
         inside = touches_y & touches_x & (int32(slot) < depth.slots)
         low, high = ptx.split_address(corner if inside else source.zeros)

@@ -28,9 +28,7 @@ def build(config: Finish) -> tuple[Function, Function]:
             store_floats(address, CHUNK_BYTES, v)
 
     @device
-    def finish(
-        output: Value, pixel_at: Value, group: Value, first: Value, values: Value, bias: Value
-    ) -> None:
+    def finish(output: Value, pixel_at: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
         """Finish `values`, the sums of a group's filters from `first` on, at one pixel of the output."""
         left = output.group_filters - first
         if left <= 0:

@@ -49,8 +49,6 @@ def build(config: Finish, fused: bool) -> Function:
                 values[index] = load(address + index * sums.filter)
         if fused:
             add_parts(values, sums, address, octet)
-        finish_octet(
-            output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias
-        )
+        finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias)
 
     return finish_sums

@@ -14,9 +14,7 @@ def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     tile_filters = tile.filters
 
     @device
-    def target_of(
-        number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value
-    ) -> Value:
+    def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
         """Where a pixel's sums go, or 0 past the last pixel."""
         part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
         address = pixel_address(output.array, pixel) if parts.parts == 1 else part
@@ -37,26 +35,20 @@ def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
             put(bias, 4, ptx.load_shared_floats(bias_smem + 4 * first + CHUNK_BYTES))
             finish_octet(output, target, group, int32(first_filter + first), values, bias)
         else:
-            finish.store_floats(
-                target + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values
-            )
+            finish.store_floats(target + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values)
 
     return bias_of, target_of, unrolled(tile_filters // 32, store_run)
 
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
-    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(
-        tile.dtype, sampler
-    )
+    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(tile.dtype, sampler)
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store_row = _ending(tile, ending)
     tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
     stage_bytes, ring_bytes = tile.stage_bytes, tile.ring_bytes
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
-    def convolve(
-        source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value
-    ) -> None:
+    def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
         """A matrix product with M = pixels, N = a group's filters and K = its channels times taps.
 
         A block owns a patch of pixels, a panel of filters and, when there are few such tiles, a part
@@ -65,10 +57,7 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         """
         patch, panel = divide(cuda.blockIdx.x, panels.total)
         group, own_panel = divide(panel, panels.per_group)
-        first_filter, first_step = (
-            int32(own_panel * tile_filters),
-            int32(cuda.blockIdx.y * panels.block_steps),
-        )
+        first_filter, first_step = (int32(own_panel * tile_filters), int32(cuda.blockIdx.y * panels.block_steps))
         steps = min(panels.block_steps, int32(panels.steps - first_step))
         number = int32(patch * tile_pixels + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
         own = locate_pixel(pixels, number), locate_pixel(pixels, number + 8)

@@ -14,9 +14,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_r
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
-def build(
-    dtype: str, sampler: Sampler
-) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+def build(dtype: str, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
     """The words in a thread's three tables, and four functions.
 
     They take `work`, which is (source, depth, group, the two pixels, the block's first step), and
@@ -47,9 +45,7 @@ def build(
     def resolve_one(index: Value, tables: Value, work: Value, step: Value) -> None:
         source, depth, group, pixels, first_step = work
         slot, requested = slot_of(index, first_step + step), take_request(tables[0], index)
-        put(
-            tables[1], sample_words * index, resolve(source, depth, pixels[index & 1], group, slot, requested)
-        )
+        put(tables[1], sample_words * index, resolve(source, depth, pixels[index & 1], group, slot, requested))
 
     request_round, resolve_round = unrolled(lane_samples, request_one), unrolled(lane_samples, resolve_one)
 
@@ -75,17 +71,11 @@ def build(
         if shared_slots:
             owner = (cuda.threadIdx.x & 28) + (step & round_steps - 1) * step_slots
             first = shuffle(take_sample(tables[1], row), owner + chunk // slot_chunks)
-            second = (
-                first
-                if step_slots == 1
-                else shuffle(take_sample(tables[1], row), owner + other // slot_chunks)
-            )
+            second = first if step_slots == 1 else shuffle(take_sample(tables[1], row), owner + other // slot_chunks)
         else:
             first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
         put(tables[2], fetched_words * 2 * row, fetch(source, first, chunk % slot_chunks * CHUNK_BYTES))
-        put(
-            tables[2], fetched_words * (2 * row + 1), fetch(source, second, other % slot_chunks * CHUNK_BYTES)
-        )
+        put(tables[2], fetched_words * (2 * row + 1), fetch(source, second, other % slot_chunks * CHUNK_BYTES))
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:

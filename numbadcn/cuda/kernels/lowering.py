@@ -19,9 +19,7 @@ def _scalars(context: Any, builder: Any, kind: Any, value: Any) -> list[tuple[An
     """An argument as (value, type) pairs: a tuple gives its members and an array its address."""
     if isinstance(kind, types.BaseTuple):
         members = [builder.extract_value(value, index) for index in range(len(kind))]
-        return [
-            pair for member in zip(kind, members, strict=True) for pair in _scalars(context, builder, *member)
-        ]
+        return [pair for member in zip(kind, members, strict=True) for pair in _scalars(context, builder, *member)]
     if isinstance(kind, types.Array):
         data = context.make_array(kind)(context, builder, value).data
         return [(builder.ptrtoint(data, ir.IntType(64)), types.int64)]
@@ -43,9 +41,7 @@ def instruction(
     constraints += [] if pure else ["~{memory}"]
     result_type = types.void
     if returns:
-        result_type = (
-            _TYPES[returns[0]] if len(returns) == 1 else types.UniTuple(_TYPES[returns[0]], len(returns))
-        )
+        result_type = _TYPES[returns[0]] if len(returns) == 1 else types.UniTuple(_TYPES[returns[0]], len(returns))
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         kinds = list(signature.args[0])
@@ -56,18 +52,12 @@ def instruction(
             first = builder.gep(data, [values[1]])
             places = [builder.gep(first, [ir.IntType(32)(index)]) for index in range(updates)]
             kinds, values = kinds[2:], values[2:]
-        given = [
-            pair for each in zip(kinds, values, strict=True) for pair in _scalars(context, builder, *each)
-        ]
+        given = [pair for each in zip(kinds, values, strict=True) for pair in _scalars(context, builder, *each)]
         operands = [builder.load(place) for place in places]
-        operands += [
-            context.cast(builder, *pair, _TYPES[letter]) for pair, letter in zip(given, takes, strict=True)
-        ]
+        operands += [context.cast(builder, *pair, _TYPES[letter]) for pair, letter in zip(given, takes, strict=True)]
 
         outputs = [context.get_value_type(_TYPES[letter]) for letter in results]
-        output = (
-            ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
-        )
+        output = ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
         kind = ir.FunctionType(output, [operand.type for operand in operands])
         call = builder.asm(kind, text, ",".join(constraints), operands, side_effect=not pure)
         if len(outputs) <= 1:
@@ -79,9 +69,7 @@ def instruction(
 
     def decorate(twin: Function) -> Function:
         def typer(typing_context: Any, *arguments: Any) -> Any:
-            return result_type(
-                types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])
-            ), emit
+            return result_type(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
 
         typer.__name__, typer.__doc__ = twin.__name__, twin.__doc__
         function = intrinsic(typer)
@@ -123,9 +111,7 @@ def put(typing_context: Any, table: Any, first: Any, words: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         start = builder.gep(context.make_array(table)(context, builder, values[0]).data, [values[1]])
         for index, member in enumerate(_scalars(context, builder, words, values[2])):
-            builder.store(
-                context.cast(builder, *member, table.dtype), builder.gep(start, [ir.IntType(32)(index)])
-            )
+            builder.store(context.cast(builder, *member, table.dtype), builder.gep(start, [ir.IntType(32)(index)]))
 
     return types.void(table, types.intp, words), emit
 

@@ -13,9 +13,7 @@ from numbadcn.cuda.records import CHUNK_BYTES
 def build(dtype: str) -> Function:
     read, chunk_channels = chunk_reader(dtype, dtype), CHUNK_BYTES // ITEM_BYTES[dtype]
 
-    def pack_image(
-        image: Value, packed: Value, pixels: Value, units: Value, chunks: Value, columns: Value
-    ) -> None:
+    def pack_image(image: Value, packed: Value, pixels: Value, units: Value, chunks: Value, columns: Value) -> None:
         """A block moves `blockDim.y` pixels by a run of chunks; `columns` of them span a pixel.
 
         With two lanes on a pixel, a warp both reads and writes whole 32-byte sectors.
@@ -26,9 +24,7 @@ def build(dtype: str) -> Function:
             return
         source = pixel_address(image, locate_pixel(pixels, number))
         words = cuda.local.array(4, uint32)
-        for chunk in range(
-            column * cuda.blockDim.x + cuda.threadIdx.x, chunks, columns.value * cuda.blockDim.x
-        ):
+        for chunk in range(column * cuda.blockDim.x + cuda.threadIdx.x, chunks, columns.value * cuda.blockDim.x):
             unit, unit_chunk = divide(int32(chunk), units.chunks)
             skipped = int32(unit_chunk * chunk_channels)
             read(
@@ -37,8 +33,6 @@ def build(dtype: str) -> Function:
                 image.channel,
                 units.channels - skipped,
             )
-            ptx.store_chunk(
-                packed + (number * chunks + chunk) * CHUNK_BYTES, (words[0], words[1], words[2], words[3])
-            )
+            ptx.store_chunk(packed + (number * chunks + chunk) * CHUNK_BYTES, (words[0], words[1], words[2], words[3]))
 
     return pack_image

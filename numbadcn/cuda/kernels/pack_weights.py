@@ -20,9 +20,7 @@ def chunk_reader(source_dtype: str, dtype: str) -> Function:
         for index in range(channels):
             values[index] = load(address + index * stride) if index < count else float32(0)
         for word in range(4):
-            words[word] = (
-                pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
-            )
+            words[word] = pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
 
     return read
 
@@ -32,9 +30,7 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
     read, main_term = chunk_reader(weight_dtype, dtype), operands.main_term(dtype)
     chunk_channels, planes = CHUNK_BYTES // ITEM_BYTES[dtype], 2 if split else 1
 
-    def pack_weights(
-        weight: Value, panels: Value, zeros: Value, depth: Value, units: Value, shape: Value
-    ) -> None:
+    def pack_weights(weight: Value, panels: Value, zeros: Value, depth: Value, units: Value, shape: Value) -> None:
         """A thread moves one chunk of one filter. The first also clear the sampler's zeros.
 
         A gathering lane holds word w of chunk c where the tensor cores expect word 8 * w + c of the

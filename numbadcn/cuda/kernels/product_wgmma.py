@@ -37,10 +37,7 @@ def _step_product(dtype: str, filters: int, adds: bool) -> Function:
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     split, last_warp, count = tile.split, tile.warps - 1, tile.filters // 2
-    main, cross = (
-        operands.fragments(operands.main_term(tile.dtype)),
-        operands.fragments(operands.column_cross_terms),
-    )
+    main, cross = (operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms))
     add_main = _step_product(tile.dtype, tile.filters, adds=True)
     set_cross = _step_product("bfloat16", tile.filters, adds=False)
     wait = tensor_cores.wgmma_wait(tile.filters)
@@ -67,9 +64,7 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
                     load_stage(ring_smem, weights, stage, stage)
 
     @device
-    def multiply(
-        sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value
-    ) -> None:
+    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
         stage = uint32(uint32(step) % uint32(stages))
         right = matrix_descriptor(ring_smem + stage * stage_bytes)
         left = main(columns)

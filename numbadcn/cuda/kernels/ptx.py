@@ -154,9 +154,7 @@ def cp_async_bulk(thread: Value, target_smem: int, source: int, nbytes: int, bar
 
 
 @instruction(
-    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}",
-    "",
-    "rr",
+    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}", "", "rr"
 )
 def mbarrier_wait(thread: Value, barrier_smem: int, parity: int) -> None:
     """Wait until the barrier's phase of this `parity` is over."""
