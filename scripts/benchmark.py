@@ -5,7 +5,6 @@ python scripts/benchmark.py gpu cpu start
 
 import argparse
 import importlib
-import re
 import sys
 from pathlib import Path
 
@@ -21,10 +20,8 @@ def main() -> None:
     for suite in options.suites:
         for name, text in importlib.import_module(f"benchmarks.{suite}").sections():
             print(f"\n{name}\n{text}", flush=True)
-            before, _, after = re.split(
-                f"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", options.page.read_text("utf-8")
-            )
-            options.page.write_text(f"{before}{text}\n{after}", "utf-8")
+            before, opening, rest = options.page.read_text("utf-8").partition(f"<!-- {name} -->\n")
+            options.page.write_text(f"{before}{opening}{text}\n{rest[rest.index('<!-- end -->') :]}", "utf-8")
 
 
 if __name__ == "__main__":

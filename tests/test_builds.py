@@ -33,6 +33,8 @@ VARIANTS = [
     (H100, "float32", MANY, 64, 64, {"offset_groups": 8}),
     (H100, "float32", FEW, 256, 64, {"last": False}),
     (H100, "float16", MANY, 64, 64, {"path": "mma"}),
+    (H100, "float16", FEW, 512, 256, {"path": "staged"}),
+    (A100, "bfloat16", FEW, 512, 256, {"path": "staged"}),
 ]
 
 

@@ -5,7 +5,7 @@ import pytest
 from cases import CASES, channels_last, check, for_columns, layer
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runners import RUNNERS
+from runners import H100, RUNNERS, Emulated, OnGpu
 
 import numbadcn as nd
 
@@ -110,3 +110,20 @@ def layers(draw):
 @given(arguments=layers())
 def test_random_layers(name, arguments):
     check(RUNNERS[name], arguments)
+
+
+@pytest.mark.parametrize("runner", [Emulated("staged", H100), pytest.param(OnGpu("staged"), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "float16", "channels": 128, "kernel": (1, 2), "biased": False},  # cuBLAS writes the result
+        {"dtype": "float16", "channels": 256, "offset_groups": 2, "size": (2, 19), "activation": "relu"},
+        {"dtype": "bfloat16", "batch": 2, "channels": 256, "stride": 2, "masked": False},
+    ],
+    ids=str,
+)
+def test_the_staged_path(runner, options):
+    arguments = layer(filters=24, last=True, **options)
+    check(runner, arguments)
+    arguments["offset"][0, :2, 1, 1] = np.nan
+    assert np.isnan(runner(nd.deform_conv2d, **arguments)).sum() == 24

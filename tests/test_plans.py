@@ -67,6 +67,12 @@ def test_an_impossible_path_is_refused(options):
         plan((2, 64, 32, 32), 64, **options)
 
 
+def test_few_pixels_and_many_filters_are_staged():
+    assert plan((1, 512, 20, 20), 512)[0].path == "staged"
+    with pytest.raises(ValueError, match="path is 'staged', which needs half precision"):
+        plan((1, 512, 20, 20), 512, "float32", path="staged")
+
+
 def test_channels_last_is_read_in_place():
     assert [kernel.name for kernel in kernels(plan((16, 64, 128, 128), 64)[0])] == ["pack_weights", "fused"]
 
@@ -94,7 +100,7 @@ def test_scratch_is_bounded(shape, filters, options, dtype, path):
 @pytest.mark.parametrize("card", [H100, A100, RTX], ids=str)
 def test_a_layer_needs_few_kernels_however_its_input_changes(card):
     sizes = np.random.default_rng(0).integers(1, (20, 200, 200), (200, 3)).tolist()
-    used = {kernel for n, h, w in sizes for kernel in kernels(plan((n, 256, h, w), 256, card=card)[0])}
+    used = {kernel for n, h, w in sizes for kernel in kernels(plan((n, 256, h, w), 256, card=card, path="fused")[0])}
     assert sum(kernel.name == "fused" for kernel in used) <= 4
     assert all(kernel.bounds[1] * (kernel.shared_bytes + 1024) <= card.shared_bytes for kernel in used)
 
@@ -126,7 +132,7 @@ def test_the_explicit_path_in_boxes(monkeypatch, last, pixels):
 
 
 def test_the_fused_path_in_slices_of_the_batch(monkeypatch):
-    monkeypatch.setattr(fused, "SCRATCH_LIMIT", 256 + 2 * 8192 + 600)
+    monkeypatch.setattr(fused, "SCRATCH_LIMIT", 2 * 8192 + 600)
     runner = Emulated("wgmma")
     check(runner, layer(batch=3))
     assert [kernel.name for kernel in kernels(runner.program)].count("pack_image") == 2

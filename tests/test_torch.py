@@ -124,7 +124,7 @@ def test_pytorchs_switches_do_not_cost_accuracy(monkeypatch):
 
 @on_gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("path", [None, "mma", "explicit"])
+@pytest.mark.parametrize("path", [None, "fused", "mma", "explicit"])
 @pytest.mark.parametrize(
     ("shape", "filters", "offset_groups"),
     [
@@ -132,6 +132,7 @@ def test_pytorchs_switches_do_not_cost_accuracy(monkeypatch):
         ((4, 128, 61, 67), 128, 1),
         ((5, 64, 70, 99), 256, 1),
         ((1, 1024, 9, 11), 200, 1),
+        ((2, 256, 30, 41), 512, 2),
         ((6, 64, 64, 64), 72, 8),
     ],
     ids=str,
@@ -139,8 +140,8 @@ def test_pytorchs_switches_do_not_cost_accuracy(monkeypatch):
 def test_layers_that_fill_the_card(dtype, path, shape, filters, offset_groups):
     """Races show only under load, and a long sum shows the tensor cores' truncation."""
     operations = pytest.importorskip("torchvision.ops")
-    if path == "mma" and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("no mma on this card")
+    if path in ("fused", "mma") and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("no fused path on this card")
     torch.manual_seed(0)
     image = torch.rand(shape).to("cuda", dtype, memory_format=torch.channels_last)
     offset = 2 * torch.randn(shape[0], 18 * offset_groups, *shape[2:]).to("cuda", dtype)

@@ -7,7 +7,7 @@ forked child, and under its fallback it aborts when a second thread calls it.
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from numbadcn._geometry import ceil_div
 from numbadcn._settings import get_num_threads
@@ -28,6 +28,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)  # an inherited pool has no threads
 
 
+def _outlast(tasks: list[Future[None]]) -> None:
+    """Wait even through Ctrl-C: kernels hold bare addresses of arrays that only the caller keeps alive."""
+    try:
+        wait(tasks)
+    except KeyboardInterrupt:
+        _outlast(tasks)
+        raise
+
+
 def spread(
     count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024
 ) -> None:
@@ -35,21 +44,19 @@ def spread(
     threads = min(get_num_threads(), most_threads)
     even = ceil_div(count, 4 * threads) if threads > 1 else count
     size = int(max(min(even, _MOST_TASK / cost), _LEAST_TASK / cost, 1))
-    starts, lock, failed = iter(range(0, count, size)), threading.Lock(), False
+    starts, lock, stop = iter(range(0, count, size)), threading.Lock(), threading.Event()
 
     def work() -> None:
-        nonlocal failed
         try:
             worker = make_worker()
-            while not failed:
+            while not stop.is_set():
                 with lock:
                     first = next(starts, None)
                 if first is None:
-                    return
+                    break
                 worker(first, min(first + size, count))
-        except BaseException:
-            failed = True
-            raise
+        finally:
+            stop.set()  # every task is taken, or something failed
 
     others = []
     try:
@@ -57,6 +64,7 @@ def spread(
             others.append(_pool.submit(work))
         work()
     finally:
-        wait(others)
+        stop.set()
+        _outlast(others)
     for other in others:
         other.result()

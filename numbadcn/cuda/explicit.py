@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from numbadcn._geometry import Window, ceil_div, round_up
-from numbadcn._problem import ITEM_BYTES, Product, Spec, sum_type
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn._problem import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.finishing import describe_output, finish_sums
-from numbadcn.cuda.program import SCRATCH_LIMIT, Kernel, Launch, Matmul, Program, Scratch, View
+from numbadcn.cuda.program import SCRATCH_LIMIT, Convolution, Kernel, Launch, Matmul, Program, Scratch, View
 from numbadcn.cuda.records import OCTET, Pixels, Sums
 
 Box = tuple[range, ...]  # items, rows and columns of the output
-
-_WORKSPACE_BYTES = 32 * 2**20  # what cuBLAS asks for on Hopper
 
 
 def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
@@ -29,40 +27,31 @@ def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
     return itertools.product(*cuts)
 
 
-def plan(
-    im2col: Callable[[Box, View], Launch],
-    window: Window,
-    product: Product,
-    weight: View,
-    bias: View | None,
-    output: View,
-    channels_last: bool,
-) -> Program:
-    """`im2col(box, columns)` fills the columns (N, C, kh, kw, Ho, Wo) of a box of the output."""
+def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channels_together: bool) -> Program:
+    """`im2col(box, columns)` fills the columns (N, C, kh, kw, Ho, Wo) of a box of the output.
+
+    It would rather write a sample's `channels_together`, or else a channel's pixels.
+    """
+    _, window, product, image, weight, _, output = convolution
     dtype, groups, filters = output.dtype, product.groups, product.filters
     item, sum_item = ITEM_BYTES[dtype], ITEM_BYTES[sum_type(dtype)]
-    channels, group_filters, depth = groups * weight.shape[1], filters // groups, math.prod(weight.shape[1:])
-    by_pixel = channels_last and groups == 1  # a pixel's column is contiguous, channels innermost
+    channels, group_filters, depth = image.shape[1], filters // groups, math.prod(weight.shape[1:])
+    by_pixel = channels_together and groups == 1
     scratch = Scratch()
     steps: list[Launch | Matmul] = []
 
-    wanted = Spec.dense(weight.shape, dtype, by_pixel).byte_strides
-    axes = zip(weight.shape, weight.byte_strides, wanted, strict=True)
-    if weight.dtype != dtype or any(size > 1 and has != needs for size, has, needs in axes):
-        copy = View(scratch.take(filters * depth * item), weight.shape, wanted, dtype)
+    if not weight.is_laid_out_as(wanted := Spec.dense(weight.shape, dtype, by_pixel)):
+        copy = View.of(scratch.take(wanted.nbytes), wanted)
         steps.append(Launch(Kernel("copy_array"), (ceil_div(filters * depth, 256), 1), (256, 1), (weight, copy)))
         weight = copy
-    weights = View(
-        weight.start, (groups, group_filters, depth), (group_filters * depth * item, depth * item, item), dtype
-    )
+    weights = View.of(weight.start, Spec.dense((groups, group_filters, depth), dtype))
 
     pixel_bytes = groups * depth * item + filters * sum_item
     cover = list(boxes((output.shape[0], *window.out_size), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
     pitch = math.prod(map(len, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned rows let cuBLAS use its best kernels
     columns_at, sums_at = (scratch.take(pitch * groups * depth * item), scratch.take(pitch * filters * sum_item))
-    workspace_bytes = min(_WORKSPACE_BYTES, 16 * round_up(pitch * filters * sum_item, 2**16))
-    workspace = View(scratch.take(workspace_bytes), (workspace_bytes // 4,), (4,), "float32")
+    workspace = scratch.workspace(pitch * filters)
 
     for box in cover:
         items, height, width = map(len, box)
@@ -80,12 +69,11 @@ def plan(
             sums = View(sums_at, (groups, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype))
             unfinished = Sums(sums_at, 1, 0, sum_item, row)
         strides = height * width * pixel, channel, window.kernel[1] * tap, tap, width * pixel, pixel
-        ending, target = describe_output(output[box[0], range(filters), *box[1:]], 1, bias, product, fused=False)
+        ending, target = describe_output(convolution, output[box[0], range(filters), *box[1:]], 1)
+        layout, pixels = "rows" if by_pixel and ending.dense else "strided", Pixels.of(items, height, width, width)
         steps += [
             im2col(box, View(columns_at, (items, channels, *window.kernel, height, width), strides, dtype)),
             Matmul(left, right, sums, product.precision == "tf32", workspace),
-            finish_sums(
-                unfinished, Pixels.of(items, height, width, width), ending, target, 1, ceil_div(filters, OCTET), False
-            ),
+            finish_sums(unfinished, layout, pixels, ending, target, 1, ceil_div(filters, OCTET)),
         ]
     return Program("explicit", None, steps, scratch.nbytes)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, NamedTuple
 
-from numbadcn._geometry import round_up
-from numbadcn._problem import ITEM_BYTES, Spec
+from numbadcn._geometry import Window, round_up
+from numbadcn._problem import ITEM_BYTES, Product, Spec
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
 
@@ -49,14 +49,47 @@ class View:
     shape: tuple[int, ...]
     byte_strides: tuple[int, ...]
     dtype: str
+    aligned: bool = True  # whether its buffer starts on a 16-byte boundary
 
     @classmethod
     def of(cls, start: Pointer, spec: Spec) -> "View":
-        return cls(start, spec.shape, spec.byte_strides, spec.dtype)
+        return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
 
     def __getitem__(self, box: tuple[range, ...]) -> "View":
-        skipped = sum(part.start * stride for part, stride in zip(box, self.byte_strides, strict=True))
-        return replace(self, start=self.start + skipped, shape=tuple(map(len, box)))
+        """A part, cut along the first axes."""
+        skipped = sum(part.start * stride for part, stride in zip(box, self.byte_strides, strict=False))
+        return replace(self, start=self.start + skipped, shape=(*map(len, box), *self.shape[len(box) :]))
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+    def is_laid_out_as(self, spec: Spec) -> bool:
+        axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
+        return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
+
+    def has_whole_chunks(self, unit: int) -> bool:
+        """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
+        steps = [self.byte_strides[axis] for axis in (0, 2, 3) if self.shape[axis] > 1]
+        whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, *steps))
+        near = all(abs(step) < 2**31 for step in self.byte_strides[2:])
+        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and near
+
+
+class Convolution(NamedTuple):
+    """What a path is given, besides a way to sample."""
+
+    card: Card
+    window: Window
+    product: Product
+    image: View
+    weight: View
+    bias: View | None
+    output: View
 
 
 def operand_views(specs: tuple[Spec | None, ...]) -> list[Any]:
@@ -73,6 +106,11 @@ class Scratch:
         start = Pointer(SCRATCH, self.nbytes)
         self.nbytes += round_up(nbytes, 256)
         return start
+
+    def workspace(self, sums: int) -> View:
+        """Room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
+        nbytes = min(32 * 2**20, round_up(64 * sums, 2**20))
+        return View(self.take(nbytes), (nbytes // 4,), (4,), "float32")
 
 
 class Kernel(NamedTuple):
@@ -111,6 +149,7 @@ class Program:
     instruction: str | None
     steps: list[Launch | Matmul]
     scratch_bytes: int
+    nanoseconds: float = math.inf  # an estimate, to choose between paths
 
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
@@ -128,8 +167,7 @@ def parameters(value: Any, narrow: bool = False) -> Iterator[tuple[str, Any]]:
         for member in members(value):
             yield from parameters(*member)
     elif isinstance(value, View):
-        count = math.prod(value.shape)
-        fields = (0, 0, count, ITEM_BYTES[value.dtype], value.start, *value.shape, *value.byte_strides)
+        fields = 0, 0, math.prod(value.shape), value.item_bytes, value.start, *value.shape, *value.byte_strides
         yield from parameters(fields)  # the zeros are Numba's owner and parent
     else:
         yield "f" if isinstance(value, float) else "i" if narrow else "q", value

@@ -1,14 +1,16 @@
 """The values that plans and kernels share: compile-time configuration, then run-time arguments."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from numbadcn._geometry import Window
 from numbadcn.cuda.program import Address, Int32, View
 
 CHUNK_BYTES = 16  # what a thread loads at once
 STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
 STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
 OCTET = 8  # the filters that a thread finishes together
-ZERO_BYTES = STEP_BYTES  # samples outside the image read a run of zeros this long
+STAGED_SLOT_BYTES = 256  # the widest slot, and so the length of the zeros that outside samples read
 
 
 class Tile(NamedTuple):
@@ -51,11 +53,24 @@ class Tile(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """Names a sampler: `build(dtype, *config)` in the module `kernels.<name>`."""
+    """Names a sampler: `build(dtype, slot_bytes, *config)` in the module `kernels.<name>`."""
 
     name: str
     config: tuple[str | None, ...]
-    slot_bytes: int  # the channels that are sampled at one place: 16, 32, 64 or 128
+    slot_bytes: int  # the channels that one sample stands for: 16 to 128 in the fused kernel
+
+
+class Sampling(NamedTuple):
+    """An operation's sampler, as planning sees it."""
+
+    name: str
+    config: tuple[str | None, ...]
+    channels: int  # that are sampled at one place
+    # Its argument, for some items of the batch, their channels-last image and the pieces in a pixel.
+    source: Callable[[range, View, int], Any]
+
+    def sampler(self, slot_bytes: int) -> Sampler:
+        return Sampler(self.name, self.config, slot_bytes)
 
 
 class Finish(NamedTuple):
@@ -121,6 +136,11 @@ class Depth(NamedTuple):
     kernel_width: Divisor
     group_pieces: Int32
 
+    @classmethod
+    def of(cls, window: Window, group_pieces: int, line_pieces: int) -> "Depth":
+        line, taps, kernel_width = map(Divisor.of, (line_pieces, window.taps, window.kernel[1]))
+        return cls(group_pieces * window.taps, line, taps, kernel_width, group_pieces)
+
 
 class Units(NamedTuple):
     """Channels come in units that no group boundary cuts. Each is padded to whole chunks."""
@@ -173,7 +193,6 @@ class Deformed(NamedTuple):
     item_bytes: int
     row_bytes: Int32
     pixel_bytes: Int32
-    zeros: Address
     offset: Strided
     mask: Strided
     offset_group_pieces: Divisor

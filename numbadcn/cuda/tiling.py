@@ -15,6 +15,7 @@ GATHER_NS = {128: 44, 64: 59, 32: 120, 16: 138}  # a warp's step, by the bytes i
 _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
+_PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
 _MOST_PARTS = 32
 
 
@@ -48,12 +49,17 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
             yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
 
 
-def _nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
+def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
     blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
     waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
     warp_step = GATHER_NS[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
     sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
-    return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+    packing = (
+        _PACK_NS + _PACK_BYTE_NS * work.groups * work.group_filters * work.steps * STEP_BYTES / card.multiprocessors
+    )
+    return (
+        packing + waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+    )
 
 
 def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
@@ -62,4 +68,4 @@ def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
     for tile in candidates(card, instruction, work):
         most = min(3 * tile.blocks * card.multiprocessors // work.tiles(tile), work.steps // 2, _MOST_PARTS)
         options += [(tile, parts) for parts in range(1, max(most, 1) + 1)]
-    return min(options, key=lambda option: _nanoseconds(card, work, *option))
+    return min(options, key=lambda option: nanoseconds(card, work, *option))

@@ -45,7 +45,7 @@ def deform_conv2d(
         activation: None, "relu" or "relu6", applied after the bias.
         precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
         backend: "cpu", "cuda" or "reference". By default work runs where the arrays are.
-        path: Forces a GPU path: "explicit", "fused", or the fused one on "mma" or "wgmma".
+        path: Forces a GPU path: "explicit", "staged", "fused", or the fused one on "mma" or "wgmma".
 
     Returns:
         (N, O, Ho, Wo).

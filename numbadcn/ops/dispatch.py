@@ -14,7 +14,7 @@ from numbadcn._arrays.base import INTEGER, GpuLibrary
 from numbadcn._problem import ITEM_BYTES, Spec
 from numbadcn._settings import BACKENDS, get_backend, one_of
 
-PATHS = (None, "fused", "explicit", "mma", "wgmma")
+PATHS = (None, "fused", "staged", "explicit", "mma", "wgmma")
 _OPTIONAL = ("bias", "mask")
 
 
@@ -23,7 +23,7 @@ class Route:
     """How a call would run. The fields after `backend` are `None` off the GPU."""
 
     backend: str
-    path: str | None = None  # "fused" or "explicit"
+    path: str | None = None  # "fused", "staged" or "explicit"
     instruction: str | None = None  # "wgmma" or "mma", on the fused path
     scratch_bytes: int | None = None  # device memory beyond the result, re-laid operands included
 

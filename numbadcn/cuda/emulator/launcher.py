@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._problem import Spec
+from numbadcn._problem import Spec, sum_type
 from numbadcn.cuda.emulator.memory import POISON, Memory, span
 from numbadcn.cuda.emulator.rebinding import rebind
 from numbadcn.cuda.emulator.threads import Block
 from numbadcn.cuda.program import Launch, Pointer, Program, View, members
+from numbadcn.cuda.records import STAGED_SLOT_BYTES
+
+_ZEROS_ADDRESS = 4096  # where no array can be
 
 
 def _extent(size: int | tuple[int, int]) -> SimpleNamespace:
@@ -61,7 +64,7 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
             return addresses[value.buffer] + value.offset_bytes
         return np.float32(value) if isinstance(value, float) else int(np.int32(value)) if narrow else value
 
-    memory = Memory(regions.values())
+    memory = Memory([(_ZEROS_ADDRESS, np.zeros(STAGED_SLOT_BYTES, np.uint8)), *regions.values()])
     for step in program.steps:
         if isinstance(step, Launch):
             kernel, arguments = step.kernel, argument(step.arguments)
@@ -69,5 +72,5 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
         else:
             left, right, sums = (array_of(view, view.dtype) for view in (step.left, step.right, step.sums))
             with np.errstate(all="ignore"):
-                sums[...] = left.astype(sums.dtype) @ right.astype(sums.dtype)
+                sums[...] = left.astype(sum_type(sums.dtype.name)) @ right.astype(sum_type(sums.dtype.name))
     return result

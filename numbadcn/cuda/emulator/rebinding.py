@@ -57,6 +57,7 @@ _STAND_INS = {
     id(numba.float64): np.float64,
     id(numba.int32): _wrapping(32, True),
     id(numba.uint32): _wrapping(32, False),
+    id(numba.uint64): _wrapping(64, False),
     id(numba.int64): _wrapping(64, True),
 }
 

@@ -2,7 +2,7 @@
 
 import math
 
-from numba import cuda, float32
+from numba import cuda, float32, uint64
 
 from numbadcn.cuda.kernels.floats import narrow, unity, widen
 from numbadcn.cuda.kernels.lowering import Value
@@ -27,6 +27,7 @@ def deform_im2col(
     group_channels = channels // groups
     one = unity(image)
     zero = one - one
+    nothing = narrow(zero, image)
 
     samples = batch * groups * taps * out_height * out_width
     first_sample = cuda.blockIdx.x * cuda.blockDim.y + cuda.threadIdx.y
@@ -50,20 +51,23 @@ def deform_im2col(
 
         inside_y = 0 <= top < height or (top == -1 and fy > zero)
         inside_x = 0 <= left < width or (left == -1 and fx > zero)
-        undefined = (inside_y or math.isnan(dy)) and (inside_x or math.isnan(dx))
+        has_top, has_bottom = inside_y and top >= 0, inside_y and top + 1 < height
+        has_left, has_right = inside_x and left >= 0, inside_x and left + 1 < width
+        if not (inside_y and inside_x):
+            fy = fx = zero
+            if (inside_y or math.isnan(dy)) and (inside_x or math.isnan(dx)):
+                scale = float32(math.nan)
 
+        # Unsigned indices spare Numba's test for negative ones, and loads without branches overlap.
+        row, column = uint64(top), uint64(left)
+        next_row, next_column = uint64(top + 1), uint64(left + 1)
         first = group * group_channels + cuda.blockIdx.y * cuda.blockDim.x + cuda.threadIdx.x
-        for c in range(first, (group + 1) * group_channels, cuda.gridDim.y * cuda.blockDim.x):
-            value = zero
-            if inside_y and inside_x:
-                if top >= 0 and left >= 0:
-                    value += (one - fy) * (one - fx) * widen(image[item, c, top, left])
-                if top >= 0 and left + 1 < width:
-                    value += (one - fy) * fx * widen(image[item, c, top, left + 1])
-                if top + 1 < height and left >= 0:
-                    value += fy * (one - fx) * widen(image[item, c, top + 1, left])
-                if top + 1 < height and left + 1 < width:
-                    value += fy * fx * widen(image[item, c, top + 1, left + 1])
-            elif undefined:
-                value = float32(math.nan)
-            columns[item, c, i, j, y, x] = narrow(value * scale, columns)
+        for channel in range(first, (group + 1) * group_channels, cuda.gridDim.y * cuda.blockDim.x):
+            c = uint64(channel)
+            top_left = image[item, c, row, column] if has_top & has_left else nothing
+            top_right = image[item, c, row, next_column] if has_top & has_right else nothing
+            bottom_left = image[item, c, next_row, column] if has_bottom & has_left else nothing
+            bottom_right = image[item, c, next_row, next_column] if has_bottom & has_right else nothing
+            upper = (one - fx) * widen(top_left) + fx * widen(top_right)
+            lower = (one - fx) * widen(bottom_left) + fx * widen(bottom_right)
+            columns[item, c, i, j, y, x] = narrow(((one - fy) * upper + fy * lower) * scale, columns)

@@ -88,7 +88,7 @@ def build(
         channels = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, source.image + item * source.item_bytes)
         corner = ptx.mad_wide(left, source.pixel_bytes, ptx.mad_wide(top, source.row_bytes, channels))
         inside = touches_y & touches_x & (int32(slot) < depth.slots)
-        low, high = ptx.split_address(corner if inside else source.zeros)
+        low, high = ptx.split_address(corner if inside else ptx.zeros())
         return (uint32(low | beside | below << 1 if inside else low), high) + weights  # noqa: RUF005
 
     @device

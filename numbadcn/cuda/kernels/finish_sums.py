@@ -10,19 +10,24 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
 
-def build(config: Finish, fused: bool) -> Function:
+def build(config: Finish, layout: str) -> Function:
+    """The sums' `layout` is "strided", in one part; or float32 in whole octets, as "rows" or as "fused".
+
+    Of each four octets, the fused kernel stores the first chunks and then the second.
+    """
+    strided = layout == "strided"
+    skew_bytes, apart_bytes = (CHUNK_BYTES, 4 * CHUNK_BYTES) if layout == "fused" else (0, CHUNK_BYTES)
     kind = sum_type(config.dtype)
     real, load = getattr(numba, kind), elements.load(kind, kind)
     bias_of, finish_octet = finish.build(config)
 
     @device
     def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:
-        """Of each four octets, the fused kernel stores the first chunks and then the second."""
-        address -= (octet & 3) * CHUNK_BYTES
+        address -= (octet & 3) * skew_bytes
         words = cuda.local.array(OCTET, uint32)
         for part in range(sums.parts):
             at = address + part * sums.part
-            put(words, 0, ptx.load_chunk(at) + ptx.load_chunk(at + 4 * CHUNK_BYTES))
+            put(words, 0, ptx.load_chunk(at) + ptx.load_chunk(at + apart_bytes))
             for index in range(OCTET):
                 values[index] += ptx.bits_float(words[index])
 
@@ -45,9 +50,9 @@ def build(config: Finish, fused: bool) -> Function:
         for index in range(OCTET):
             bias[index] = bias_of(output, group, first + index)
             values[index] = 0
-            if not fused and first + index < output.group_filters:
+            if strided and first + index < output.group_filters:
                 values[index] = load(address + index * sums.filter)
-        if fused:
+        if not strided:
             add_parts(values, sums, address, octet)
         finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias)
 

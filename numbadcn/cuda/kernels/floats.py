@@ -16,7 +16,7 @@ def widen(element: Any) -> Any:
 
 def narrow(value: Any, array: Any) -> Any:
     """A value as an element of `array`."""
-    return np.array(value, "bfloat16").view(np.uint16) if array.dtype == np.uint16 else value
+    return np.array(value, "bfloat16").view(np.uint16)[()] if array.dtype == np.uint16 else array.dtype.type(value)
 
 
 def unity(array: Any) -> Any:
@@ -37,7 +37,8 @@ def _narrow(value: Any, array: Any) -> Any:
         bits = float32(value).view(uint32)
         return uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if value == value else 0x7FFF)
 
-    return to_nearest_even if array.dtype == types.uint16 else lambda value, array: value
+    element = array.dtype
+    return to_nearest_even if element == types.uint16 else lambda value, array: element(value)
 
 
 @overload(unity, strict=False)

@@ -14,14 +14,20 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_r
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
+def sampler_functions(
+    dtype: str, sampler: Sampler
+) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+    module = importlib.import_module(f"numbadcn.cuda.kernels.{sampler.name}")
+    return module.build(dtype, sampler.slot_bytes, *sampler.config)
+
+
 def build(dtype: str, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
     """The words in a thread's three tables, and four functions.
 
     They take `work`, which is (source, depth, group, the two pixels, the block's first step), and
     `tables`, which are (requests, samples, fetched).
     """
-    module = importlib.import_module(f"numbadcn.cuda.kernels.{sampler.name}")
-    widths, request, resolve, fetch, blend = module.build(dtype, sampler.slot_bytes, *sampler.config)
+    widths, request, resolve, fetch, blend = sampler_functions(dtype, sampler)
     request_words, sample_words, fetched_words = widths
     take_request, take_sample, take_fetched = map(table_row, widths)
     shuffle = ptx.shuffle(sample_words)

@@ -6,7 +6,7 @@ from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels import elements, operands, ptx
 from numbadcn.cuda.kernels.indexing import divide, filter_row, locate_slot, swizzled
 from numbadcn.cuda.kernels.lowering import Function, Value, device
-from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, ZERO_BYTES
+from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
 
 def chunk_reader(source_dtype: str, dtype: str) -> Function:
@@ -30,15 +30,13 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
     read, main_term = chunk_reader(weight_dtype, dtype), operands.main_term(dtype)
     chunk_channels, planes = CHUNK_BYTES // ITEM_BYTES[dtype], 2 if split else 1
 
-    def pack_weights(weight: Value, panels: Value, zeros: Value, depth: Value, units: Value, shape: Value) -> None:
-        """A thread moves one chunk of one filter. The first also clear the sampler's zeros.
+    def pack_weights(weight: Value, panels: Value, depth: Value, units: Value, shape: Value) -> None:
+        """A thread moves one chunk of one filter.
 
         A gathering lane holds word w of chunk c where the tensor cores expect word 8 * w + c of the
         step, so a row of a stage is the transpose of its eight chunks.
         """
         number = int32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
-        if number < ZERO_BYTES // 4:
-            ptx.store_word(zeros + 4 * number, 0)
         row, chunk = divide(number, shape.row_chunks)
         panel, own_filter = divide(row, shape.tile_filters)
         if panel >= panels.total.value:

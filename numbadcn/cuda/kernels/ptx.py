@@ -8,6 +8,7 @@ import functools
 import numpy as np
 
 from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
+from numbadcn.cuda.records import STAGED_SLOT_BYTES
 
 
 @instruction("{.reg .b32 t; mul.hi.u32 t, $1, $2; shr.u32 $0, t, $3;}", "r", "rrr", pure=True)
@@ -74,6 +75,12 @@ def shuffle(count: int) -> Function:
 @instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
 def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")
+
+
+@instruction(f"{{.global .align 128 .b8 zeros[{STAGED_SLOT_BYTES}]; mov.u64 $0, zeros;}}", "l", pure=True)
+def zeros(thread: Value) -> int:
+    """The address of a slot's worth of zeros, which come with the kernel."""
+    return thread.memory.start
 
 
 @instruction(f"st.global.v4.u32 [$0], {registers(1, 4)};", "", "lrrrr")

@@ -1,0 +1,41 @@
+"""How the fused kernel sees an image's channels, and the launch that re-lays an image to match."""
+
+from typing import NamedTuple
+
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn.cuda.program import Card, Kernel, Launch, View
+from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Pixels, Strided, Units
+from numbadcn.cuda.tiling import GATHER_NS
+
+_REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
+
+
+class Channels(NamedTuple):
+    in_place: bool  # the image is read as it is, with no copy
+    unit: int  # channels that share both a weight group and a place to sample
+    unit_bytes: int  # with padding
+    slot_bytes: int
+
+    @classmethod
+    def of(cls, image: View, unit: int) -> "Channels":
+        """Take the widest slots that divide a unit or, if it is copied anyway, the cheapest padding."""
+        nbytes, in_place = unit * image.item_bytes, image.has_whole_chunks(unit)
+        slots = [slot for slot in GATHER_NS if not in_place or nbytes % slot == 0]
+        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (GATHER_NS[slot] + _REST_OF_STEP_NS))
+        return cls(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes)
+
+    @property
+    def units(self) -> Units:
+        return Units(self.unit, Divisor.of(self.unit_bytes // CHUNK_BYTES))
+
+    def pieces(self, channels: int) -> int:
+        return channels // self.unit * self.unit_bytes // self.slot_bytes
+
+    def pack_image(self, image: View, packed: View, card: Card) -> Launch:
+        items, _, height, width = image.shape
+        pixels, chunks = Pixels.of(items, height, width, width), packed.byte_strides[3] // CHUNK_BYTES
+        lanes = min(chunks, 2)
+        rows = ceil_div(pixels.total, 256 // lanes)
+        columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(chunks, lanes))
+        arguments = Strided.of(image), packed.start, pixels, self.units, chunks, Divisor.of(columns)
+        return Launch(Kernel("pack_image", (image.dtype,)), (rows * columns, 1), (lanes, 256 // lanes), arguments)
