@@ -41,6 +41,8 @@ def frozen(name: str, value: Any) -> Any:
     """An argument as plain ints, strings and tuples, so that it can key a cache."""
     if type(value) is int or type(value) is str:
         return value
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value  # the usual case, and every call pays for this function
     if isinstance(value, (tuple, list)):
         return tuple([frozen(name, item) for item in value])
     if isinstance(value, np.ndarray):

@@ -62,6 +62,11 @@ def test_training_fails_loudly():
         result.sum().backward()
 
 
+def test_it_runs_inside_a_compiled_model():
+    compiled = torch.compile(lambda given: deform_conv2d(**given).neg(), backend="eager")
+    assert_right(-compiled(tensors(layer(), "cpu")), layer())
+
+
 def test_kinds_mix_on_the_host():
     arguments = layer()
     result = nd.deform_conv2d(**arguments | {"weight": torch.nn.Parameter(torch.from_numpy(arguments["weight"]))})

@@ -1,5 +1,7 @@
 """One small adapter for each kind of array. A library is imported only when one of its arrays arrives."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,24 +15,29 @@ _BY_TYPE: dict[type, Library] = {}
 
 def library_of(name: str, array: Any) -> Library:
     """The adapter for the argument `name`."""
-    kind = type(array)
-    if kind not in _BY_TYPE:
-        _BY_TYPE[kind] = _find(name, array)
-    return _BY_TYPE[kind]
+    library = _BY_TYPE.get(type(array))
+    if library is None:
+        library = _BY_TYPE[type(array)] = _instance(_find(name, array))
+    return library
 
 
-def _find(name: str, array: Any) -> Library:
+@functools.cache
+def _instance(adapter: Callable[[], Library]) -> Library:
+    return adapter()
+
+
+def _find(name: str, array: Any) -> Any:
     packages = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if isinstance(array, np.ndarray):
-        return NumpyLibrary()
+        return NumpyLibrary
     if "torch" in packages and hasattr(array, "data_ptr"):
         from numbadcn._arrays.torch import TorchLibrary
 
-        return TorchLibrary()
+        return TorchLibrary
     if packages & {"cupy", "numba"} and hasattr(type(array), "__cuda_array_interface__"):
         from numbadcn._arrays.cupy import CupyLibrary, NumbaLibrary
 
-        return CupyLibrary() if "cupy" in packages else NumbaLibrary()
+        return CupyLibrary if "cupy" in packages else NumbaLibrary
     raise TypeError(
         f"{name} is a {type(array).__name__}; expected a NumPy, CuPy or Numba device array, or a PyTorch tensor"
     )

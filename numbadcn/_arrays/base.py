@@ -36,6 +36,8 @@ class Library(ABC):
 class GpuLibrary(Library):
     """A library that also lends its allocator and its current stream."""
 
+    arrays_own_streams = False
+
     @abstractmethod
     def current_device(self) -> int: ...
 

@@ -55,6 +55,8 @@ class CupyLibrary(GpuLibrary):
 class NumbaLibrary(CupyLibrary):
     """Work goes to the array's own stream or, if it has none, to CuPy's current one."""
 
+    arrays_own_streams = True
+
     def _view(self, array: Array) -> Array:
         # With a stream in the interface, CuPy would block the host on it.
         interface = {**array.__cuda_array_interface__, "stream": None}

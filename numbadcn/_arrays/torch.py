@@ -9,21 +9,21 @@ from numbadcn._arrays.base import BFLOAT16, INTEGER, Array, GpuLibrary
 from numbadcn._problem import Spec
 
 
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
+@functools.lru_cache(maxsize=4096)
+def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: int | None, aligned: bool) -> Spec:
     name = str(dtype).removeprefix("torch.")
-    return INTEGER if name.startswith(("int", "uint", "bool")) else name
+    return Spec(tuple(shape), strides, INTEGER if name.startswith(("int", "uint", "bool")) else name, device, aligned)
 
 
 class TorchLibrary(GpuLibrary):
     def describe(self, name: str, array: Array) -> Spec:
-        if array.layout is not torch.strided or not (array.is_cuda or array.is_cpu):
+        on_gpu = array.is_cuda
+        if array.layout is not torch.strided or not (on_gpu or array.is_cpu):
             raise TypeError(f"{name} is a {array.layout} tensor on {array.device}; expected a dense one on cpu or cuda")
         if array.is_neg():
             raise ValueError(f"{name} is lazily negated; expected {name}.resolve_neg()")
-        device = array.get_device() if array.is_cuda else None
-        aligned = array.data_ptr() % 16 == 0
-        return Spec(tuple(array.shape), array.stride(), _dtype_name(array.dtype), device, aligned)
+        device = array.get_device() if on_gpu else None
+        return _spec(array.shape, array.stride(), array.dtype, device, not array.data_ptr() % 16)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(getattr(torch, dtype))
@@ -52,5 +52,5 @@ class TorchLibrary(GpuLibrary):
         return torch._C._cuda_getCurrentRawStream(device)
 
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
-        scratch = like.new_empty(scratch_bytes, dtype=torch.uint8)
+        scratch = like.new_empty_strided((scratch_bytes // like.itemsize,), (1,))  # the cheapest way to ask
         return like.new_empty_strided(output.shape, output.strides), scratch.data_ptr(), scratch

@@ -1,6 +1,5 @@
 """Deformable convolution and its columns: the deformed sampler joined to the product."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator
 
@@ -11,7 +10,7 @@ from numbadcn._problem import Deformation, sum_type
 from numbadcn.cpu import layout
 from numbadcn.cpu.deform_sampler import TABLE_BYTES, Source, begin_tile, gather
 from numbadcn.cpu.memory import Strided, aligned
-from numbadcn.cpu.product import BLOCK_DEPTH, PITCH, finish, multiply, pack, store
+from numbadcn.cpu.product import BLOCK_DEPTH, PITCH, clear_spare_rows, finish, multiply, pack, store
 from numbadcn.cpu.threads import spread
 from numbadcn.cpu.vectors import ROWS, TILE, Value, bytes_of, kernel
 
@@ -33,14 +32,18 @@ def _convolve(
     first: Value,
     stop: Value,
 ) -> None:
-    table, columns, sums, tile = scratch
+    """`blocking` is a tile's pixels, and a block's channels and taps."""
+    tile, block_channels, block_taps = blocking
+    table, columns = scratch, scratch + TABLE_BYTES
+    sums = columns + tile * PITCH * bytes_of(like)
     taps, plane = source.kernel[0] * source.kernel[1], source.out_size[0] * source.out_size[1]
     for start in range(first, stop, tile):
         pixels = min(tile, stop - start)
         begin_tile(like, table, source, start, pixels)
-        for channel in range(0, source.channels, blocking[0]):
-            for tap in range(0, taps, blocking[1]):
-                block = (channel, min(blocking[0], source.channels - channel), tap, min(blocking[1], taps - tap))
+        clear_spare_rows(like, columns, pixels)
+        for channel in range(0, source.channels, block_channels):
+            for tap in range(0, taps, block_taps):
+                block = (channel, min(block_channels, source.channels - channel), tap, min(block_taps, taps - tap))
                 gather(like, columns, table, source, pixels, block)
                 multiply(like, sums, pitch, columns, pixels, filters, block)
         finish(like, sums, pitch, filters, output, plane, start, pixels)
@@ -50,13 +53,14 @@ def _convolve(
 def _im2col(
     like: Value, source: Value, blocking: Value, output: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
-    table, columns, _, tile = scratch
+    tile, block_channels, _ = blocking
+    table, columns = scratch, scratch + TABLE_BYTES
     taps, plane = source.kernel[0] * source.kernel[1], source.out_size[0] * source.out_size[1]
     for start in range(first, stop, tile):
         pixels = min(tile, stop - start)
         begin_tile(like, table, source, start, pixels)
-        for channel in range(0, source.channels, blocking[0]):
-            channels = min(blocking[0], source.channels - channel)
+        for channel in range(0, source.channels, block_channels):
+            channels = min(block_channels, source.channels - channel)
             for tap in range(taps):
                 gather(like, columns, table, source, pixels, (channel, channels, tap, 1))
                 target, step = output.start + (channel * taps + tap) * output.channel, taps * output.channel
@@ -84,22 +88,16 @@ def _sources(
         yield items, Source(readable, *moves, *sizes, *window)
 
 
-def _run_tiles(call: Callable[..., None], pixels: int, pixel_cost: int, like: np.floating, sums_pitch: int) -> None:
+def _run_tiles(call: Callable[..., None], pixels: int, pixel_cost: int, scratch_bytes: int) -> None:
     """Share `call(scratch, first, stop)` over the pixels, giving each thread its own scratch."""
-    tile = TILE if TILE * sums_pitch < _SCRATCH_BYTES // 8 else ROWS
-    sizes = TABLE_BYTES, tile * PITCH * like.itemsize, tile * sums_pitch
+    owned = []
 
     def make_worker() -> Callable[[int, int], None]:
-        memory = [aligned(size) for size in sizes]
-        for part in memory[:2]:
-            part.fill(0)  # the sampler's zeros, and the unused rows of a last block
+        owned.append(memory := aligned(scratch_bytes))
+        scratch = memory.ctypes.data
+        return lambda first, stop: call(scratch, first * ROWS, min(stop * ROWS, pixels))
 
-        def work(first: int, stop: int) -> None:
-            call((*(part.ctypes.data for part in memory), tile), first * ROWS, min(stop * ROWS, pixels))
-
-        return work
-
-    spread(ceil_div(pixels, ROWS), ROWS * pixel_cost, make_worker, max(_SCRATCH_BYTES // sum(sizes), 1))
+    spread(ceil_div(pixels, ROWS), ROWS * pixel_cost, make_worker, max(_SCRATCH_BYTES // scratch_bytes, 1))
 
 
 def run(
@@ -114,19 +112,20 @@ def run(
     if not output.size:
         return output
     like, taps = np.dtype(sum_type(problem.output.dtype)).type(0), problem.window.taps
-    block_channels = min(problem.channels, max(BLOCK_DEPTH // taps // _SPAN, 1) * _SPAN)
-    blocking = block_channels, ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))
     entry_cost, sums_pitch, filters = _SAMPLE_COST, 0, None
     if problem.product and weight is not None:
         filters, _owner = pack(weight, bias, problem.product, like)
         entry_cost, sums_pitch = _SAMPLE_COST + filters.row_bytes // like.itemsize, filters.sums_pitch
+    tile = TILE if TILE * sums_pitch < _SCRATCH_BYTES // 8 else ROWS
+    block_channels = min(problem.channels, max(BLOCK_DEPTH // taps // _SPAN, 1) * _SPAN)
+    blocking = tile, block_channels, ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))
+    scratch_bytes = TABLE_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
 
     for items, source in _sources(problem, like, image, offset, mask):
-        part = output[items] if filters else output[items, :, None]
-        target = Strided.of(part)
         if filters:
-            call = functools.partial(_convolve, like, source, blocking, target, filters, sums_pitch)
+            call = _convolve(like, source, blocking, Strided.of(output[items]), filters, sums_pitch)
         else:
-            call = functools.partial(_im2col, like, source, blocking, target)
-        _run_tiles(call, len(part) * math.prod(part.shape[2:]), problem.channels * taps * entry_cost, like, sums_pitch)
+            call = _im2col(like, source, blocking, Strided.of(output[items, :, None]))
+        pixels = len(output[items]) * math.prod(problem.window.out_size)
+        _run_tiles(call, pixels, problem.channels * taps * entry_cost, scratch_bytes)
     return output

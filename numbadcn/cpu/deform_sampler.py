@@ -60,6 +60,7 @@ def begin_tile(like: Value, table: Value, source: Value, first: Value, pixels: V
                 x, y, item = (0, y + 1, item) if y + 1 < height else (0, 0, item + 1)
         done, run = stop, run + 1
     fill(like, table + _MASK, pixels, convert(like, 1))
+    fill(like, table + _ZEROS, BLOCK_DEPTH, convert(like, 0))
 
 
 @helper

@@ -1,6 +1,5 @@
 """Re-lays an image so that the channels of a sample are adjacent."""
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +56,6 @@ def relay(array: np.ndarray, memory: np.ndarray, like: np.floating, span_channel
     plane = height * width * pixel
     image = Image(memory.ctypes.data, spans * plane, plane, width * pixel, pixel, span_channels)
     if array.size:
-        worker = functools.partial(_relay_rows, like, image, Strided.of(array), spans, (height, width))
+        worker = _relay_rows(like, image, Strided.of(array), spans, (height, width))
         spread(batch * spans * height, _COPY_COST * width * span_channels, lambda: worker)
     return image

@@ -4,7 +4,6 @@ A tile holds up to TILE pixels. Its depth comes in blocks, some channels at some
 entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITCH values.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -86,9 +85,15 @@ def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np
     channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
     filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation])
-    worker = functools.partial(_pack_panels, like, filters, Strided.of(flat))
+    worker = _pack_panels(like, filters, Strided.of(flat))
     spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
     return filters, (memory, shift)
+
+
+@helper
+def clear_spare_rows(like: Value, columns: Value, pixels: Value) -> None:
+    """`multiply` takes ROWS pixels at a time. Stray subnormal values past the last would slow it."""
+    fill(like, columns + pixels * PITCH * bytes_of(like), -pixels % ROWS * PITCH, like - like)
 
 
 @helper

@@ -12,8 +12,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from numbadcn._geometry import ceil_div
 from numbadcn._settings import get_num_threads
 
-# Costs are in multiply-adds. A task is worth waking a thread for, yet soon over, so that Ctrl-C is heard.
-_LEAST_TASK, _MOST_TASK = 4e6, 2e9
+# Costs are in multiply-adds.
+_THREAD_COST = 2e7  # the least work that is worth waking a thread for
+_MOST_TASK = 2e9  # a task is soon over, so that Ctrl-C is heard
 
 _pool: ThreadPoolExecutor
 
@@ -41,9 +42,9 @@ def spread(
     count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024
 ) -> None:
     """Do `count` units of work of `cost` each. Every thread calls its own `make_worker()(first, stop)`."""
-    threads = min(get_num_threads(), most_threads)
-    even = ceil_div(count, 4 * threads) if threads > 1 else count
-    size = int(max(min(even, _MOST_TASK / cost), _LEAST_TASK / cost, 1))
+    threads = max(min(get_num_threads(), most_threads, int(count * cost / _THREAD_COST)), 1)
+    even = ceil_div(count, 2 * threads) if threads > 1 else count
+    size = max(min(even, int(_MOST_TASK / cost)), 1)
     starts, lock, stop = iter(range(0, count, size)), threading.Lock(), threading.Event()
 
     def work() -> None:

@@ -4,12 +4,13 @@ They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE o
 argument of each is any value of the type to compute in.
 """
 
+import functools
 import platform
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, njit, types
+from numba import config, njit, typeof, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
 
@@ -31,10 +32,23 @@ TRANSPOSED = 8  # the side of `transpose_block`
 helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. Its name keys the cache, so the name carries the sources' hash."""
-    function.__qualname__ += "_" + source_digest("cpu")
-    return njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+def kernel(function: Callable[..., None]) -> Callable[..., Callable[..., None]]:
+    """Compile a function that Python calls. `bind = kernel(f)`, then `bind(like, *leading)(*integers)`.
+
+    The types of the `leading` arguments must follow from that of `like`. Numba's dispatcher would
+    work them out on every call, holding the GIL for longer than many a task takes.
+    """
+    function.__qualname__ += "_" + source_digest("cpu")  # the name keys Numba's cache
+    dispatcher = njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+    entries: dict[type, Callable[..., None]] = {}
+
+    def bind(*leading: Any) -> Callable[..., None]:
+        if type(leading[0]) not in entries:
+            integers = [types.int64] * (function.__code__.co_argcount - len(leading))
+            entries[type(leading[0])] = dispatcher.compile((*map(typeof, leading), *integers))
+        return functools.partial(entries[type(leading[0])], *leading)
+
+    return bind
 
 
 class _Emitter:

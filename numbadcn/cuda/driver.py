@@ -21,7 +21,7 @@ except ImportError as error:
 
 Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
 
-_DEFAULT_STREAMS = (0, 1)  # two names of the same stream
+_DEFAULT_STREAMS = {0, 1}  # two names of the same stream
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -75,8 +75,9 @@ class Gpu:
 
     def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
         """Queue a program on the first of its operands' `streams`, in order with the others."""
-        stream = streams[0]
-        others = {other for other in streams if other != stream and not {other, stream} <= {*_DEFAULT_STREAMS}}
+        stream, *others = streams
+        if others:
+            others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             steps = program.loaded.get(self.number) or self._load(program)

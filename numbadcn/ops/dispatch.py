@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -102,8 +101,9 @@ def dispatch(
     arrays, libraries, specs = _take_in(operands)
     problem = check(specs, *options)
     library, device = libraries[0], specs[0].device
-    backend = one_of("backend", backend, BACKENDS) or get_backend() or ("cpu" if device is None else "cuda")
-    if one_of("path", path, PATHS) and backend != "cuda":
+    backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
+    backend = backend or ("cpu" if device is None else "cuda")
+    if path is not None and one_of("path", path, PATHS) and backend != "cuda":
         raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda'")
     if backend == "cuda" and device is not None:
         return _run_on_gpu(family, problem, arrays, libraries, specs, path)
@@ -130,11 +130,11 @@ def _run_on_gpu(
     if _explaining.get():
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
     result, scratch, _owner = library.allocate(arrays[0], problem.output, program.scratch_bytes)
-    if math.prod(problem.output.shape):
-        addresses, streams = [library.address(result), scratch], []
+    if program.steps:
+        addresses, streams = [library.address(result), scratch], [library.stream(arrays[0], device)]
         for owner, array in zip(libraries, arrays, strict=True):
             addresses.append(owner.address(array) if owner else 0)
-            if owner:
+            if owner and (owner is not library or owner.arrays_own_streams):
                 streams.append(owner.stream(array, device))
         gpu.run(program, addresses, streams)
     return result

@@ -14,8 +14,8 @@ class _NoGradient(torch.autograd.Function):
     """Ties a result to its operands, so that training through it fails instead of learning nothing."""
 
     @staticmethod
-    def forward(context: Any, compute: Any, *operands: torch.Tensor) -> torch.Tensor:
-        return compute()
+    def forward(context: Any, keywords: dict[str, Any], *arguments: Any) -> torch.Tensor:
+        return numbadcn.deform_conv2d(*arguments, **keywords)
 
     @staticmethod
     def backward(context: Any, grad_output: torch.Tensor) -> None:
@@ -44,17 +44,16 @@ def deform_conv2d(
     if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
         input = input.to(torch.get_autocast_dtype(device_type))  # offsets keep their precision
 
-    def compute() -> torch.Tensor:
-        return numbadcn.deform_conv2d(
-            *(input, offset, weight, bias, stride, padding, dilation, mask),
-            activation=activation,
-            precision=precision,
-            backend=backend,
-            path=path,
-        )
+    arguments = input, offset, weight, bias, stride, padding, dilation, mask
+    keywords = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    if torch.compiler.is_compiling():  # the compiler cannot follow a launch, so the call breaks its graph
+        return torch.compiler.disable(_apply)(arguments, keywords)
+    return _apply(arguments, keywords)
 
+
+def _apply(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Tensor:
     if torch.is_grad_enabled():
-        learning = [each for each in (input, offset, weight, bias, mask) if getattr(each, "requires_grad", False)]
-        if learning:
-            return _NoGradient.apply(compute, *learning)
-    return compute()
+        for argument in (*arguments[:4], arguments[-1]):
+            if getattr(argument, "requires_grad", False):
+                return _NoGradient.apply(keywords, *arguments)
+    return numbadcn.deform_conv2d(*arguments, **keywords)

@@ -115,15 +115,7 @@ def _scratch_mb(function: Callable[..., torch.Tensor], operands: dict[str, Any])
     return figure((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6)
 
 
-def sections() -> Iterator[tuple[str, str]]:
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision')}."
-    for dtype in (torch.float16, torch.float32):
-        errors: list[float] = []
-        times = {f"{name} ({layer})": _measure(layer, dtype, errors) for name, layer in LAYERS.items()}
-        remark = f"{machine} Our largest error in this type: {max(errors):.1e}."
-        yield f"gpu {str(dtype).removeprefix('torch.')}", f"{times_table(times, ['torchvision'])}\n\n{remark}"
-
+def _host_table() -> str:
     operands = [layer.operands(torch.float16, "cuda") for layer in LAYERS.values()]
     contestants = {
         "numbadcn": (ours, list(map(channels_last, operands))),
@@ -134,7 +126,18 @@ def sections() -> Iterator[tuple[str, str]]:
     for name, (function, layers) in contestants.items():
         spent = [host_us(functools.partial(function, **each)) for each in layers]
         rows.append([name, *(figure(pick(spent)) for pick in (min, statistics.geometric_mean, max))])
-    yield "gpu host", table(["Microseconds", "Least", "Mean", "Most"], rows)
+    return table(["Microseconds", "Least", "Mean", "Most"], rows)
+
+
+def sections() -> Iterator[tuple[str, str]]:
+    yield "gpu host", _host_table()  # first: once the profiler has run, every launch costs more
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision')}."
+    for dtype in (torch.float16, torch.float32):
+        errors: list[float] = []
+        times = {f"{name} ({layer})": _measure(layer, dtype, errors) for name, layer in LAYERS.items()}
+        remark = f"{machine} Our largest error in this type: {max(errors):.1e}."
+        yield f"gpu {str(dtype).removeprefix('torch.')}", f"{times_table(times, ['torchvision'])}\n\n{remark}"
 
     rows = []
     for name in ("centernet-16", "rcnn-c5", "birefnet"):

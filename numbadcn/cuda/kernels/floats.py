@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from numba import float32, float64, types, uint16, uint32
-from numba.cuda.extending import overload
+from numba.extending import overload
 
 
 def widen(element: Any) -> Any:
@@ -24,14 +24,14 @@ def unity(array: Any) -> Any:
     return np.float64(1) if array.dtype == np.float64 else np.float32(1)
 
 
-@overload(widen, strict=False)
+@overload(widen, strict=False, target="cuda")
 def _widen(element: Any) -> Any:
     if element == types.uint16:
         return lambda element: uint32(uint32(element) << 16).view(float32)
     return (lambda element: element) if element == types.float64 else (lambda element: float32(element))
 
 
-@overload(narrow, strict=False)
+@overload(narrow, strict=False, target="cuda")
 def _narrow(value: Any, array: Any) -> Any:
     def to_nearest_even(value: Any, array: Any) -> Any:
         bits = float32(value).view(uint32)
@@ -41,6 +41,6 @@ def _narrow(value: Any, array: Any) -> Any:
     return to_nearest_even if element == types.uint16 else lambda value, array: element(value)
 
 
-@overload(unity, strict=False)
+@overload(unity, strict=False, target="cuda")
 def _unity(array: Any) -> Any:
     return (lambda array: float64(1)) if array.dtype == types.float64 else (lambda array: float32(1))
