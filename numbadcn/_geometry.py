@@ -69,8 +69,9 @@ def _spread(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     return values * (axes // len(values))
 
 
-def _positive_per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
-    return tuple(whole_number(name, item, least=1) for item in _spread(name, value, axes))
+def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
+    """A positive number for each axis."""
+    return tuple(whole_number(name, item, least=1) for item in _spread(name, frozen(name, value), axes))
 
 
 def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
@@ -89,9 +90,9 @@ def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
 def make_window(size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
     """Check `frozen` arguments against an image of `size`, and work out the output's size."""
     axes = len(size)
-    kernel = _positive_per_axis("kernel_size", kernel, axes)
-    stride = _positive_per_axis("stride", stride, axes)
-    dilation = _positive_per_axis("dilation", dilation, axes)
+    kernel = per_axis("kernel_size", kernel, axes)
+    stride = per_axis("stride", stride, axes)
+    dilation = per_axis("dilation", dilation, axes)
     before, out_size = [], []
     for axis, pad in enumerate(_spread("padding", padding, axes)):
         extent = dilation[axis] * (kernel[axis] - 1) + 1
@@ -107,3 +108,19 @@ def make_window(size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, d
         before.append(pads[0])
         out_size.append(max((padded - extent) // stride[axis] + 1, 0))
     return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
+
+
+def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[int, ...]:
+    """An input size that gives `out_size`. A stride allows several: this is the nearest to `out_size * stride`."""
+    axes, size = len(out_size), []
+    names = "kernel_size", "stride", "dilation"
+    kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
+    for axis, pad in enumerate(_spread("padding", padding, axes)):
+        extent, usual = dilation[axis] * (kernel[axis] - 1) + 1, out_size[axis] * stride[axis]
+        if pad == "same" and stride[axis] > 1:
+            raise ValueError(
+                f"padding is 'same' at stride {stride}, which depends on the input; expected input_size too"
+            )
+        least = usual - stride[axis] + extent - sum(_pads(pad, usual, extent, stride[axis]))
+        size.append(max(min(max(usual, least), least + stride[axis] - 1), 1))
+    return tuple(size)

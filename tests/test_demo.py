@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import numbadcn as nd
-from numbadcn import _demo
 from numbadcn._cli import main
-from numbadcn._demo import figure, photograph
+from numbadcn._demo import photograph
 
 RAMP = Image.linear_gradient("L").resize((48, 32))
 
@@ -79,9 +77,3 @@ def test_a_bad_file_gets_one_line(tmp_path, monkeypatch, capsys, arguments, mess
     (tmp_path / "notes.jpg").write_text("no picture here")
     assert main(["demo", *arguments.split()]) == 1
     assert re.fullmatch(f"numbadcn: .*{message}.*\n", capsys.readouterr().err)
-
-
-def test_the_drawn_taps_are_where_the_operation_reads():
-    offset, coordinates = _demo.swirl(40, 50, 2), np.indices((40, 50), np.float64)[None]
-    read = nd.deform_im2col(coordinates, offset, 3, padding=2, dilation=2).reshape(2, 9, 40, 50)
-    np.testing.assert_allclose(figure.taps_of(offset[0], 15, 20, 2)[1], read[..., 15, 20].T)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays.base import Array, Library, NumpyLibrary
+from numbadcn._arrays.base import Array, Library, NumpyLibrary, check_real
+from numbadcn._problem import sum_type
 
-__all__ = ["Array", "Library", "gpu_library_for", "library_of"]
+__all__ = ["Array", "Library", "gpu_library_for", "library_of", "to_host"]
 
 _BY_TYPE: dict[type, Library] = {}
 
@@ -41,6 +42,14 @@ def _find(name: str, array: Any) -> Any:
     raise TypeError(
         f"{name} is a {type(array).__name__}; expected a NumPy, CuPy or Numba device array, or a PyTorch tensor"
     )
+
+
+def to_host(name: str, array: Array) -> np.ndarray:
+    """A NumPy copy of any real array: float64 if it is that, and else float32."""
+    library = library_of(name, array)
+    dtype = library.describe(name, array).dtype
+    check_real(name, dtype)
+    return library.to_numpy(array).astype(sum_type(dtype))
 
 
 def gpu_library_for(library: Library) -> Library:

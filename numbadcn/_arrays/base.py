@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from numbadcn._problem import Spec
+from numbadcn._problem import ITEM_BYTES, Spec
 
 Array = Any  # of any kind that has an adapter
 
@@ -56,6 +56,11 @@ class GpuLibrary(Library):
 @functools.cache
 def dtype_name(dtype: np.dtype) -> str:
     return INTEGER if dtype.kind in "biu" else dtype.name
+
+
+def check_real(name: str, dtype: str) -> None:
+    if dtype not in ITEM_BYTES and dtype != INTEGER:
+        raise TypeError(f"{name} has type {dtype}; expected {', '.join(ITEM_BYTES)} or integers")
 
 
 def in_memory_order(array: Array, move: Callable[[Array], Array]) -> Array:

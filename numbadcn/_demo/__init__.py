@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import numbadcn as nd
+from numbadcn import viz
 from numbadcn._demo import figure, photograph
 
 _DIRECTIONS = 8
@@ -20,17 +21,6 @@ def edge_filters(channels: int) -> np.ndarray:
     angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False)[:, None, None, None]
     bank = np.cos(angles) * across + np.sin(angles) * across.T
     return np.repeat(bank / channels, channels, axis=1).astype(np.float32)
-
-
-def swirl(height: int, width: int, dilation: int) -> np.ndarray:
-    """Offsets (1, 18, H, W) that turn each tap about the image's centre, most near the centre."""
-    offset = np.empty((3, 3, 2, height, width), np.float32)
-    rows, columns = (np.arange(size, dtype=np.float32) - (size - 1) / 2 for size in (height, width))
-    for i, j in np.ndindex(3, 3):
-        y, x = rows[:, None] + (i - 1) * dilation, columns + (j - 1) * dilation
-        angle = np.exp(-(y**2 + x**2) / (0.36 * min(height, width)) ** 2)
-        offset[i, j] = y * np.cos(angle) + x * np.sin(angle) - y, x * np.cos(angle) - y * np.sin(angle) - x
-    return offset.reshape(1, 18, height, width)
 
 
 def _timed(backend: str, operands: list[Any], options: dict[str, Any]) -> tuple[str, float]:
@@ -60,7 +50,11 @@ def run(path: Path | None, output: Path, backend: str | None) -> None:
     backend = backend or ("cuda" if nd.cuda_available() and importlib.util.find_spec("cupy") else "cpu")
 
     dilation = max(max(height, width) // 256, 1)
-    image, weight, offset = (picture.transpose(2, 0, 1)[None], edge_filters(channels), swirl(height, width, dilation))
+    image, weight, offset = (
+        picture.transpose(2, 0, 1)[None],
+        edge_filters(channels),
+        viz.fields.swirl((height, width), 3, 1, dilation, dilation),
+    )
     options: dict[str, Any] = {"padding": dilation, "dilation": dilation, "activation": "relu"}
     start = time.perf_counter()
     plain = nd.deform_conv2d(image, np.broadcast_to(np.float32(0), offset.shape), weight, **options, backend=backend)
@@ -78,5 +72,5 @@ def run(path: Path | None, output: Path, backend: str | None) -> None:
     error = np.linalg.norm(swirled[lattice] - exact) / (np.linalg.norm(exact) or 1)
     print(f"error:   {error:.1e} relative to the float64 reference, over {exact.size:,} outputs")
 
-    figure.draw(picture, plain[0], swirled[0], offset[0], dilation).savefig(output)
+    figure.draw(picture, plain[0], swirled[0], viz.Layer(offset, 3, 1, dilation, dilation)).savefig(output)
     print(f"figure:  {output}")

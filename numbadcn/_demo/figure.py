@@ -8,6 +8,8 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 
+from numbadcn.viz import Layer
+
 _PLACES = ((0.30, 0.40), (0.42, 0.68), (0.66, 0.55), (0.58, 0.27))  # of the shown pixels, as shares of (H, W)
 _COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a")
 
@@ -22,12 +24,6 @@ def check_target(output: Path, photograph: Path | None) -> None:
         raise ValueError(f"the figure would replace the image {photograph}; name another file with --output")
 
 
-def taps_of(offset: np.ndarray, y: int, x: int, dilation: int) -> tuple[np.ndarray, np.ndarray]:
-    """The (y, x) of an output pixel's nine taps, plain and moved."""
-    plain = (y, x) + dilation * (np.indices((3, 3)).reshape(2, 9).T - 1)
-    return plain, plain + offset[:, y, x].reshape(9, 2)
-
-
 def _coloured(responses: np.ndarray, brightest: float) -> np.ndarray:
     """Hue for the direction of an edge, brightness for its strength."""
     hue, strength = responses.argmax(axis=0) / len(responses), responses.max(axis=0) / brightest
@@ -39,7 +35,7 @@ def _show(axes: Axes, picture: np.ndarray, interpolation: str = "antialiased") -
     axes.set(xticks=[], yticks=[])
 
 
-def draw(picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, offset: np.ndarray, dilation: int) -> Figure:
+def draw(picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, layer: Layer) -> Figure:
     height, width = picture.shape[:2]
     figure = Figure(figsize=(12, 0.5 + 3.5 * float(np.clip(height / width, 0.75, 1.6))), dpi=110, layout="constrained")
     grid = figure.add_gridspec(len(_PLACES), 4, width_ratios=(1, 0.28, 1, 1))
@@ -56,7 +52,7 @@ def draw(picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, offset: np
 
     for row, (place, colour) in enumerate(zip(_PLACES, _COLOURS, strict=True)):
         y, x = int(place[0] * height), int(place[1] * width)
-        grid_taps, moved = taps_of(offset, y, x, dilation)
+        grid_taps, moved = (points.reshape(-1, 2) for points in layer._taps_at(np.array([(y, x)]), 0, 0)[:2])
         (centre_y, centre_x), reach = moved[4], 1.3 * np.abs(moved - moved[4]).max() + 1
         arrow = {"arrowstyle": "->", "color": colour, "linewidth": 1.6, "shrinkA": 5, "shrinkB": 5}
         photo.annotate("", (centre_x, centre_y), (x, y), arrowprops=arrow)

@@ -87,26 +87,35 @@ def deform_im2col(
 
 
 def _check_sampling(image: Spec, offset: Spec, mask: Spec | None, *geometry: Any) -> tuple[int, Window]:
-    """The number of offset groups, and the window."""
     if len(image.shape) != 4 or not image.shape[1]:
         raise ValueError(f"input has shape {image.shape}; expected (N, C, H, W) with at least one channel")
-    batch, channels = image.shape[:2]
     window = make_window(image.shape[2:], *geometry)
-    (height, width), pairs = window.out_size, 2 * window.taps
-    groups = offset.shape[1] // pairs if len(offset.shape) == 4 else 0
-    if not groups or offset.shape != (batch, groups * pairs, height, width):
-        raise ValueError(
-            f"offset has shape {offset.shape}; expected ({batch}, {pairs} * offset groups, {height}, {width}): "
-            f"the input's batch, (dy, dx) for each tap of a {window.kernel} kernel, and the output's size"
-        )
-    if channels % groups:
+    groups = check_offset(offset.shape, image.shape[0], window)
+    if image.shape[1] % groups:
         raise ValueError(
             f"offset has {offset.shape[1]} channels, which make {groups} offset groups; "
-            f"expected a number of groups that divides the input's {channels} channels"
+            f"expected a number of groups that divides the input's {image.shape[1]} channels"
         )
-    if mask and mask.shape != (expected := (batch, groups * window.taps, height, width)):
-        raise ValueError(f"mask has shape {mask.shape}; expected {expected}, one value for each offset pair")
+    if mask:
+        check_mask(mask.shape, offset.shape)
     return groups, window
+
+
+def check_offset(shape: tuple[int, ...], batch: int, window: Window) -> int:
+    """The number of offset groups."""
+    (height, width), pairs = window.out_size, 2 * window.taps
+    groups = shape[1] // pairs if len(shape) == 4 else 0
+    if not groups or shape != (batch, groups * pairs, height, width):
+        raise ValueError(
+            f"offset has shape {shape}; expected ({batch}, {pairs} * offset groups, {height}, {width}): "
+            f"the input's batch, (dy, dx) for each tap of a {window.kernel} kernel, and the output's size"
+        )
+    return groups
+
+
+def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...]) -> None:
+    if shape != (expected := (offset_shape[0], offset_shape[1] // 2, *offset_shape[2:])):
+        raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each offset pair")
 
 
 @functools.lru_cache(maxsize=1024)

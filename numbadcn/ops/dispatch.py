@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
-from numbadcn._arrays.base import INTEGER, GpuLibrary
+from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._problem import ITEM_BYTES, Spec
 from numbadcn._settings import BACKENDS, get_backend, one_of
 
@@ -73,11 +73,10 @@ def _take_in(operands: dict[str, Array]) -> tuple[list[Array], list[Any], tuple[
         if array is not None or name not in _OPTIONAL:
             library = library_of(name, array)
             spec = library.describe(name, array)
-            if spec.dtype == INTEGER:
+            if spec.dtype not in ITEM_BYTES:
+                check_real(name, spec.dtype)
                 array = library.cast(array, "float64" if specs and specs[0].dtype == "float64" else "float32")
                 spec = library.describe(name, array)
-            if spec.dtype not in ITEM_BYTES:
-                raise TypeError(f"{name} has type {spec.dtype}; expected {', '.join(ITEM_BYTES)} or integers")
             if specs and spec.device != specs[0].device:
                 raise ValueError(f"{name} is on {_place(spec)}; expected it on {_place(specs[0])}, as input is")
         arrays.append(array)

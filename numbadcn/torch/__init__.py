@@ -40,15 +40,16 @@ def deform_conv2d(
     """`numbadcn.deform_conv2d` for tensors. Under autocast the result has autocast's type."""
     if not isinstance(input, torch.Tensor):
         raise TypeError(f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn.deform_conv2d")
+    arguments = offset, weight, bias, stride, padding, dilation, mask
+    keywords = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    if torch.overrides.has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
+        return torch.overrides.handle_torch_function(deform_conv2d, (input,), input, *arguments, **keywords)
     device_type = "cuda" if input.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
         input = input.to(torch.get_autocast_dtype(device_type))  # offsets keep their precision
-
-    arguments = input, offset, weight, bias, stride, padding, dilation, mask
-    keywords = {"activation": activation, "precision": precision, "backend": backend, "path": path}
     if torch.compiler.is_compiling():  # the compiler cannot follow a launch, so the call breaks its graph
-        return torch.compiler.disable(_apply)(arguments, keywords)
-    return _apply(arguments, keywords)
+        return torch.compiler.disable(_apply)((input, *arguments), keywords)
+    return _apply((input, *arguments), keywords)
 
 
 def _apply(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Tensor:

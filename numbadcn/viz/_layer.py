@@ -1,0 +1,186 @@
+"""What the views know of a layer: its offsets and its geometry, checked as the operations check them."""
+
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays import Array, to_host
+from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
+from numbadcn.ops.deform import check_mask, check_offset
+from numbadcn.viz._grid import checked_index, plain_grid, plain_points
+
+
+def mean_of(values: np.ndarray, axis: Any = None) -> Any:
+    """The mean of the values that are not NaN."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return np.nanmean(values, axis=axis)
+
+
+class Layer:
+    """A copy of one deformable layer's offsets, with the arguments that `deform_conv2d` was given.
+
+    Args:
+        input_size: (H, W) of the layer's input. Without it, a view takes the size of the image or
+            layer before if that fits, and else works it out from the offsets.
+        weight: The layer's weight (O, C, kh, kw), so that traces weigh each tap by the size of its weights.
+        name: What views call the layer.
+    """
+
+    def __init__(
+        self,
+        offset: Array,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        mask: Array | None = None,
+        *,
+        input_size: PerAxis | None = None,
+        weight: Array | None = None,
+        name: str = "",
+    ) -> None:
+        self.name = str(name)
+        self.offset = to_host("offset", offset)
+        self.mask = None if mask is None else to_host("mask", mask)
+        names, values = ("kernel_size", "stride", "padding", "dilation"), (kernel_size, stride, padding, dilation)
+        self._geometry = tuple(map(frozen, names, values))
+        shape = self.offset.shape
+        if len(shape) != 4:
+            raise ValueError(f"offset has shape {shape}; expected (N, 2 * offset groups * taps, Ho, Wo)")
+        self._sized = input_size is not None
+        size = per_axis("input_size", input_size, 2) if self._sized else size_behind(shape[2:], *self._geometry)
+        self._window = make_window(size, *self._geometry)
+        self.groups = check_offset(shape, shape[0], self._window)
+        if self.mask is not None:
+            check_mask(self.mask.shape, shape)
+        self._strengths = np.ones((self.groups, self._window.taps))
+        if weight is not None:
+            self._strengths = _tap_strengths(to_host("weight", weight), self._window, self.groups)
+
+    def __repr__(self) -> str:
+        sizes = "{}x{} from {}x{}".format(*self.output_size, *self.input_size)
+        kernel = "x".join(map(str, self._window.kernel))
+        return f"<Layer {self.name!r}: {kernel} taps, {self.groups} group(s), {len(self.offset)} item(s), {sizes}>"
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        return self._window.size
+
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        return self._window.out_size
+
+    def points(self) -> np.ndarray:
+        """Where every tap reads, in input pixels: (N, G, taps, Ho, Wo, 2)."""
+        return plain_grid(self._window) + self._moves().astype(np.float64)
+
+    def size_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
+        """The length of the offsets at each output, (Ho, Wo). A `group` or `tap` of None means their mean."""
+        return mean_of(np.hypot(*np.moveaxis(self._pick(self._moves(), item, group, tap), -1, 0)), (0, 1))
+
+    def direction_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
+        """The mean (dy, dx) at each output, (Ho, Wo, 2)."""
+        return mean_of(self._pick(self._moves(), item, group, tap), (0, 1))
+
+    def mask_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
+        """The mean mask at each output, (Ho, Wo); ones without a mask."""
+        return mean_of(self._pick(self._masks(), item, group, tap), (0, 1))
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def dilation_map(self, *, item: int = 0, group: int | None = None) -> np.ndarray:
+        """Effective dilation, (Ho, Wo): the mean distance between adjacent taps. NaN for a single tap."""
+        points = plain_grid(self._window) + self._pick(self._moves(), item, group, None)
+        taps = points.reshape(len(points), *self._window.kernel, *self.output_size, 2)
+        gaps = [np.linalg.norm(np.diff(taps, axis=axis), axis=-1) for axis in (1, 2)]
+        return mean_of(np.concatenate([gap.reshape(-1, *self.output_size) for gap in gaps]), 0)
+
+    def _moves(self) -> np.ndarray:
+        shape = len(self.offset), self.groups, self._window.taps, 2, *self.output_size
+        return np.moveaxis(self.offset.reshape(shape), 3, -1)
+
+    def _masks(self) -> np.ndarray:
+        shape = self._moves().shape[:-1]
+        return np.broadcast_to(np.float32(1), shape) if self.mask is None else self.mask.reshape(shape)
+
+    def _pick(self, values: np.ndarray, item: int, group: int | None, tap: int | None) -> np.ndarray:
+        """Of (N, G, taps, ...), the (G, taps, ...) that were asked for."""
+        values = values[checked_index("item", item, len(values))]
+        if group is not None:
+            values = values[checked_index("group", group, self.groups), None]
+        return values if tap is None else values[:, checked_index("tap", tap, self._window.taps), None]
+
+    def _taps_at(self, pixels: np.ndarray, item: int, group: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For outputs (P, 2): plain points (taps, P, 2), moved ones (G, taps, P, 2) and masks (G, taps, P)."""
+        y, x = pixels.T
+        moves, masks = (self._pick(values, item, group, None)[:, :, y, x] for values in (self._moves(), self._masks()))
+        plain = plain_points(self._window, y, x)
+        return plain, plain + moves.astype(np.float64), masks
+
+    def _after(self, size: tuple[int, ...]) -> "Layer":
+        """This layer, reading a map of `size` if its input's size was left open and that one fits."""
+        try:
+            window = make_window(size, *self._geometry)
+        except ValueError:
+            return self
+        if self._sized or window.out_size != self.output_size:
+            return self
+        fitted = copy.copy(self)
+        fitted._window = window
+        return fitted
+
+
+def _tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    """The mean size of each tap's weights, relative to that of all: (G, taps)."""
+    if weight.ndim != 4 or weight.shape[2:] != window.kernel or weight.shape[1] % groups or not weight.size:
+        raise ValueError(
+            f"weight has shape {weight.shape}; expected (O, {groups} * n channels, {str(window.kernel)[1:]}"
+        )
+    sizes = np.abs(weight).reshape(len(weight), groups, -1, window.taps).mean(axis=(0, 2), dtype=np.float64)
+    return sizes / (sizes.mean() or 1)
+
+
+def checked_layer(layer: Any, name: str = "layer") -> Layer:
+    if not isinstance(layer, Layer):
+        raise TypeError(f"{name} is a {type(layer).__name__}; expected viz.Layer(offset, kernel_size, ...)")
+    if not layer.offset.size:
+        raise ValueError(f"{name} has offsets of shape {layer.offset.shape}; expected some to show")
+    return layer
+
+
+def as_list(layers: Any) -> list[Layer]:
+    """One layer or several, as a list in which each has a name."""
+    several = isinstance(layers, Iterable) and not hasattr(layers, "shape")
+    found = [copy.copy(checked_layer(layer)) for layer in (layers if several else [layers])]
+    if not found:
+        raise ValueError("layers is empty; expected at least one")
+    for number, layer in enumerate(found):
+        layer.name = layer.name or f"layer {number}"
+    return found
+
+
+def chain(layers: Any, image_size: tuple[int, ...] | None = None) -> list[Layer]:
+    """Layers in the order that they run, each fitted to what comes before it."""
+    fitted, size = [], image_size
+    for layer in as_list(layers):
+        fitted.append(layer._after(size) if size else layer)
+        size = layer.output_size
+    return fitted
+
+
+def sampling_points(
+    offset: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    *,
+    input_size: PerAxis | None = None,
+) -> np.ndarray:
+    """Where `deform_conv2d` reads: (N, G, taps, Ho, Wo, 2) of (y, x) in input pixels, as float64.
+
+    `input_size` is needed only for "same" padding at a stride above 1.
+    """
+    return Layer(offset, kernel_size, stride, padding, dilation, input_size=input_size).points()

@@ -1,0 +1,140 @@
+"""Draws maps with a value for each output. Each output lies over the centre of its plain window."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numbadcn._geometry import ceil_div, whole_number
+from numbadcn.viz._grid import plain_points, rescale
+from numbadcn.viz._layer import Layer, checked_layer
+from numbadcn.viz._pictures import GROUP_COLOURS, backdrop, fitted_to
+from numbadcn.viz._tracing import Groups, Layers, readers
+
+_OVER_IMAGE = 0.75  # the opacity of a map that lies over an image
+
+
+def _centres(layer: Layer, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
+    return rescale(plain_points(layer._window, y, x).mean(axis=0), layer.input_size, size)
+
+
+def _lay(ax: Any, layer: Layer, values: np.ndarray, size: tuple[int, ...], **style: Any) -> Any:
+    height, width = layer.output_size
+    (top, left), (bottom, right) = _centres(layer, [-0.5, height - 0.5], [-0.5, width - 0.5], size)
+    return ax.imshow(values, extent=(left, right, bottom, top), origin="upper", interpolation="nearest", **style)
+
+
+def _draw(values: np.ndarray, layer: Layer, title: str, image: Any, item: int, ax: Any, **style: Any) -> Any:
+    picture, (fitted,), size = fitted_to(image, layer, item)
+    ax = backdrop(ax, picture, size, f"{layer.name}: {title}" if layer.name else title)
+    drawn = _lay(ax, fitted, values, size, alpha=1 if picture is None else _OVER_IMAGE, **style)
+    if values.ndim == 2:
+        ax.figure.colorbar(drawn, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+    return drawn
+
+
+def typical_peak(*maps: np.ndarray) -> float:
+    """A top for the colour scale of some maps, which a few wild values do not set."""
+    finite = (values[np.isfinite(values)] for values in maps)
+    return (
+        float(max((np.quantile(values, 0.995) or values.max() for values in finite if values.size), default=0)) or 1.0
+    )
+
+
+def size_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
+    """Every group's, as groups share a colour scale so that they can be compared."""
+    return [layer.size_map(item=item, group=group, tap=tap) for group in range(layer.groups)]
+
+
+def plot_size(
+    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+) -> Any:
+    """Draw `layer.size_map()`, over `image` if there is one, and return the map's `AxesImage`."""
+    values = checked_layer(layer).size_map(item=item, group=group, tap=tap)
+    return _draw(
+        values,
+        layer,
+        "offset size, px",
+        image,
+        item,
+        ax,
+        cmap="magma",
+        vmin=0,
+        vmax=typical_peak(*size_maps(layer, item, tap)),
+    )
+
+
+def plot_mask(
+    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+) -> Any:
+    """Draw `layer.mask_map()`, as `plot_size` does."""
+    values = checked_layer(layer).mask_map(item=item, group=group, tap=tap)
+    low, high = (-typical_peak(-values) if (values < 0).any() else 0), max(typical_peak(values), 1)
+    return _draw(values, layer, "mask", image, item, ax, cmap="cividis", vmin=low, vmax=high)
+
+
+def plot_dilation(layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, ax: Any = None) -> Any:
+    """Draw `layer.dilation_map()`, as `plot_size` does."""
+    if checked_layer(layer)._window.taps == 1:
+        raise ValueError("layer has a 1x1 kernel; expected two taps or more, to have a distance between them")
+    values = layer.dilation_map(item=item, group=group)
+    return _draw(
+        values, layer, "effective dilation, px", image, item, ax, cmap="viridis", vmin=0, vmax=typical_peak(values)
+    )
+
+
+def _wheel(moves: np.ndarray, longest: float) -> np.ndarray:
+    """Hue for direction, and saturation for length: white is at rest."""
+    from matplotlib.colors import hsv_to_rgb
+
+    dy, dx = np.moveaxis(np.clip(np.nan_to_num(moves), -1e30, 1e30), -1, 0)
+    hue, saturation = np.arctan2(dy, dx) / (2 * np.pi) % 1, np.minimum(np.hypot(dy, dx) / longest, 1)
+    return hsv_to_rgb(np.stack([hue, saturation, ~np.isnan(moves).any(axis=-1)], axis=-1))
+
+
+def plot_direction(
+    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+) -> Any:
+    """Draw `layer.direction_map()` in the colours of a wheel, as `plot_size` does. NaN is black."""
+    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
+    longest = typical_peak(*size_maps(layer, item, tap))
+    drawn = _draw(_wheel(moves, longest), layer, "offset direction", image, item, ax)
+    disc = np.moveaxis(np.indices((81, 81)) / 40 - 1, 0, -1)
+    key = drawn.axes.inset_axes((1.02, 0.02, 0.18, 0.18))
+    key.imshow(np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), origin="upper")
+    key.set_title(f"{longest:.3g} px", fontsize="small")
+    key.set_axis_off()
+    return drawn
+
+
+def plot_quiver(
+    layer: Layer,
+    *,
+    image: Any = None,
+    item: int = 0,
+    group: int | None = None,
+    tap: int | None = None,
+    arrows: int = 20,
+    ax: Any = None,
+) -> Any:
+    """Draw `layer.direction_map()` as about `arrows` by `arrows` arrows of true length, and return the `Quiver`."""
+    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
+    picture, (fitted,), size = fitted_to(image, layer, item)
+    step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
+    y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
+    starts, shown = _centres(fitted, y, x, size), np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size))
+    ax = backdrop(ax, picture, size, f"{layer.name}: mean offset" if layer.name else "mean offset", brightness=0.7)
+    style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.004, "color": GROUP_COLOURS[0]}
+    return ax.quiver(starts[..., 1], starts[..., 0], shown[..., 1], shown[..., 0], **style)
+
+
+def plot_readers(
+    image: Any, layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, ax: Any = None
+) -> Any:
+    """Draw `readers(layers, pixel)` over the image, with the pixel in green, and return the map's `AxesImage`."""
+    picture, stack, size = fitted_to(image, layers, item)
+    values = readers(stack, pixel, item=item, group=group)
+    ax = backdrop(ax, picture, size, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
+    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, cmap="autumn", vmin=0, vmax=values.max() or 1)
+    ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], "+", color="#39ff6a", markersize=11, markeredgewidth=2)
+    return drawn

@@ -1,0 +1,64 @@
+"""Takes in the image under a view, and prepares axes to draw on."""
+
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from numbadcn._arrays import to_host
+from numbadcn.viz._grid import checked_index
+from numbadcn.viz._layer import Layer, as_list, chain
+
+_COLOUR_CHANNELS = (1, 3, 4)
+
+GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
+OUTSIDE_COLOUR = "#ff3b30"
+
+
+def pictures(image: Any, items: int) -> np.ndarray:
+    """An image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all."""
+    values = to_host("image", np.asarray(image.convert("RGBA")) if isinstance(image, Image.Image) else image)
+    shape = values.shape
+    if len(shape) not in (2, 3, 4) or not values.size:
+        raise ValueError(f"image has shape {shape}; expected (H, W), (H, W, 3), (C, H, W) or (N, C, H, W)")
+    values = values.reshape((1,) * (4 - len(shape)) + shape)
+    last = len(shape) > 2 and shape[-1] in _COLOUR_CHANNELS and shape[-3] not in _COLOUR_CHANNELS
+    values = values if last else np.moveaxis(values, 1, -1)
+    if len(values) not in (1, items):
+        raise ValueError(f"image has shape {shape}; expected one image, or {items} as the offsets have")
+    if values.shape[-1] != 3 and not (last and values.shape[-1] == 4):  # a feature map is shown as its mean
+        values = values.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
+
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    if low >= 0 and high <= 1:
+        low, high = 0, 1
+    elif low >= 0 and high <= 255 and (finite == np.round(finite)).all():
+        low, high = 0, 255
+    return np.clip(np.nan_to_num((values - low) / ((high - low) or 1)), 0, 1)
+
+
+def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, list[Layer], tuple[int, ...]]:
+    """An item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
+    listed = as_list(layers)
+    items = len(listed[0].offset)
+    item = checked_index("item", item, items)
+    if image is None:
+        return None, chain(listed), listed[0].input_size
+    found = pictures(image, items)
+    return found[item % len(found)], chain(listed, found.shape[1:3]), found.shape[1:3]
+
+
+def backdrop(ax: Any, picture: np.ndarray | None, size: tuple[int, ...], title: str, brightness: float = 1) -> Any:
+    """Axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=(5.5, 5), layout="constrained").add_subplot()
+    if picture is None:
+        picture = np.full((*size, 3), 0.13)
+    ax.imshow(picture * [brightness, brightness, brightness, 1][: picture.shape[-1]], origin="upper")
+    ax.set_facecolor("#4a4f58")
+    ax.set_title(title, parse_math=False)
+    ax.autoscale(False)
+    return ax

@@ -1,0 +1,72 @@
+"""Catches the deformable convolutions of a PyTorch model as it runs."""
+
+import collections
+import contextlib
+import inspect
+from typing import Any
+
+from numbadcn.viz._layer import Layer
+
+_TORCHVISION = "torchvision.deform_conv2d"
+
+
+def _from_torchvision(input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *numbers: Any) -> dict[str, Any]:
+    """The arguments of torchvision's operator, under the names of its function."""
+    geometry = {"stride": numbers[0:2], "padding": numbers[2:4], "dilation": numbers[4:6]}
+    return {"input": input, "weight": weight, "offset": offset, "mask": mask if numbers[-1] else None, **geometry}
+
+
+def _layer_of(call: dict[str, Any], name: str) -> Layer:
+    _, channels, *size = call["input"].shape
+    filters, group_channels, *kernel = call["weight"].shape
+    groups = channels // group_channels
+    # Side by side, the weight groups give each input channel its own place on the second axis.
+    weight = call["weight"].reshape(groups, filters // groups, -1).transpose(0, 1).reshape(-1, channels, *kernel)
+    geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
+    return Layer(call["offset"], kernel, *geometry, input_size=size, weight=weight, name=name)
+
+
+def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
+    """Run `model(*args, **kwargs)` and return a `Layer` for each deformable convolution, in order.
+
+    It finds torchvision's and numbadcn's, as modules or as functions, and names each after the module
+    that calls it. The model runs in eval mode without gradients, and is left as it was.
+    """
+    import torch
+
+    from numbadcn.torch import deform_conv2d
+
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module that is not scripted")
+    layers: list[Layer] = []
+    running, calls = [type(model).__name__], collections.Counter[str]()
+
+    class Watcher(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = function(*args, **kwargs or {})
+            if function is deform_conv2d:
+                call = inspect.signature(function).bind(*args, **kwargs or {}).arguments
+            elif str(function).startswith(_TORCHVISION):
+                call = _from_torchvision(*args)
+            else:
+                return result
+            name = running[-1]
+            calls[name] += 1
+            layers.append(_layer_of(call, name if calls[name] == 1 else f"{name} (call {calls[name]})"))
+            return result
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
+    with contextlib.ExitStack() as undo:
+        for name, module in model.named_modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            if name and not isinstance(module, torch.jit.ScriptModule):
+                undo.enter_context(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)))
+                undo.enter_context(module.register_forward_hook(leave))
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), Watcher():
+            model(*args, **kwargs)
+    if not layers:
+        raise ValueError(f"model ({type(model).__name__}) ran no deformable convolution of torchvision or numbadcn")
+    return layers

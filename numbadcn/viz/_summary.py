@@ -1,0 +1,94 @@
+"""A table of what each layer's offsets do, and warnings about those that have gone wrong."""
+
+import html
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from numbadcn.viz._grid import is_outside, plain_grid
+from numbadcn.viz._layer import Layer, chain, mean_of
+from numbadcn.viz._tracing import Layers
+
+_MOST_LOST = 0.5  # of the taps that began inside the map
+_LONGEST_SIDES = 10
+
+
+class OffsetWarning(UserWarning):
+    """A layer's offsets are NaN or have run away."""
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    """Lengths are in the layer's input pixels. Means leave out NaN."""
+
+    name: str
+    mean_size: float
+    largest_size: float
+    group_sizes: tuple[float, ...]  # the mean of each offset group
+    dilation: float
+    mask: float
+    outside: float  # the share of taps that read nothing
+    problem: str | None
+
+
+class Summary(tuple[LayerSummary, ...]):
+    """A `LayerSummary` for each layer. It shows itself as a table."""
+
+    def _cells(self) -> list[list[str]]:
+        rows = [["layer", "mean px", "largest px", "dilation", "mask", "outside", "by group", ""]]
+        for row in self:
+            figures = (f"{value:.3g}" for value in (row.mean_size, row.largest_size, row.dilation, row.mask))
+            groups = " ".join(f"{size:.2g}" for size in row.group_sizes) if len(row.group_sizes) > 1 else ""
+            rows.append([row.name, *figures, f"{row.outside:.1%}", groups, row.problem or ""])
+        return rows
+
+    def __repr__(self) -> str:
+        widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._cells())
+
+    def _repr_html_(self) -> str:
+        rows = (
+            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+            for row, tag in zip(self._cells(), ["th"] + ["td"] * len(self), strict=True)
+        )
+        return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(rows)}</tr></table>'
+
+
+@np.errstate(over="ignore")
+def problem_of(layer: Layer) -> str | None:
+    """What is wrong with a layer's offsets, if anything."""
+    if undefined := np.count_nonzero(np.isnan(layer.offset)):
+        return f"{undefined:,} of {layer.offset.size:,} offsets are NaN"
+    longest = float(np.abs(layer.offset).max())
+    if longest > _LONGEST_SIDES * max(layer.input_size):
+        return "offsets have run away: one is {:.3g} px on a {}x{} map".format(longest, *layer.input_size)
+    began_inside = ~is_outside(plain_grid(layer._window), layer.input_size)
+    lost = mean_of(is_outside(layer.points(), layer.input_size)[:, :, began_inside])
+    return f"offsets have run away: {lost:.0%} of the taps have left the map" if lost > _MOST_LOST else None
+
+
+def warn_of(name: str, problem: str | None) -> None:
+    if problem:
+        warnings.warn(f"{name}: {problem}", OffsetWarning, stacklevel=3)
+
+
+def summary(layers: Layers) -> Summary:
+    """Figures for each layer, over all its items, with an `OffsetWarning` for each that has a problem."""
+    rows = []
+    for layer in chain(layers):
+        sizes = np.hypot(*np.moveaxis(layer._moves(), -1, 0), dtype=np.float64)
+        dilations = np.stack([layer.dilation_map(item=item) for item in range(len(sizes))])
+        row = LayerSummary(
+            layer.name,
+            float(mean_of(sizes)),
+            float(np.fmax.reduce(sizes, axis=None)),
+            tuple(mean_of(sizes, (0, 2, 3, 4)).tolist()),
+            float(mean_of(dilations)),
+            float(mean_of(layer._masks())),
+            float(is_outside(layer.points(), layer.input_size).mean()),
+            problem_of(layer),
+        )
+        warn_of(row.name, row.problem)
+        rows.append(row)
+    return Summary(rows)

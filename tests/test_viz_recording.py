@@ -1,0 +1,71 @@
+"""Finding the deformable layers of a PyTorch model."""
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from numbadcn import viz
+
+torch = pytest.importorskip("torch")
+operations = pytest.importorskip("torchvision.ops")
+
+
+class Block(torch.nn.Module):
+    def __init__(self, call, stride=1):
+        super().__init__()
+        self.call, self.stride = call, stride
+        self.offsets, self.norm = torch.nn.Conv2d(4, 54, 3, stride, 1), torch.nn.BatchNorm2d(4)
+        self.dcn = operations.DeformConv2d(4, 4, 3, stride, 1, groups=2)
+
+    def forward(self, image):
+        offset, mask = self.offsets(image).split([36, 18], dim=1)
+        self.seen = offset
+        if self.call is None:
+            return self.norm(self.dcn(image, offset, mask.sigmoid()))
+        return self.norm(self.call(image, offset, self.dcn.weight, stride=self.stride, padding=1))
+
+
+def network():
+    shared = Block(operations.deform_conv2d)
+    return torch.nn.Sequential(Block(None, stride=2), shared, Block(nd.torch.deform_conv2d), shared)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_modules_and_functions_are_found_in_order(device):
+    model = network().to(device)
+    layers = viz.record(model, torch.randn(2, 4, 9, 11, device=device))
+    assert [layer.name for layer in layers] == ["0.dcn", "1", "2", "1 (call 2)"]
+    assert [layer.mask is None for layer in layers] == [False, True, True, True]
+    assert (layers[0].input_size, layers[0].output_size, layers[0].groups) == ((9, 11), (5, 6), 2)
+    np.testing.assert_array_equal(layers[0].points(), viz.sampling_points(model[0].seen, 3, 2, 1))
+    np.testing.assert_array_equal(layers[2].offset, model[2].seen.cpu())
+
+
+def test_weight_groups_are_matched_to_offset_groups():
+    model = Block(None)
+    model.dcn.weight.data[:2] = 0  # the filters that read the first two channels
+    (layer,) = viz.record(model, torch.randn(1, 4, 5, 5))
+    assert (viz.trace(layer, (2, 2)).weights > 0).tolist() == [False] * 9 + [True] * 9
+
+
+@pytest.mark.parametrize("channels", [4, 3])
+def test_the_model_is_left_as_it_was_even_if_it_fails(channels):
+    model = network()
+    model[2].eval()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    try:
+        viz.record(model, torch.randn(2, channels, 9, 9))
+    except RuntimeError:
+        assert channels == 3
+    assert [block.norm.training for block in model] == [True, True, False, True]
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_model_without_deformable_layers():
+    with pytest.raises(ValueError, match="ran no deformable convolution"):
+        viz.explore(torch.nn.ReLU(), torch.zeros(1, 3, 4, 4))
+
+
+def test_exploring_a_model():
+    assert "1 (call 2)" in viz.explore(network(), torch.randn(1, 4, 16, 16))._repr_html_()
