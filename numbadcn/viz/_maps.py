@@ -11,7 +11,7 @@ from numbadcn.viz._layer import Layer, checked_layer
 from numbadcn.viz._pictures import GROUP_COLOURS, backdrop, fitted_to
 from numbadcn.viz._tracing import Groups, Layers, readers
 
-_OVER_IMAGE = 0.75  # the opacity of a map that lies over an image
+_OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
 
 
 def _centres(layer: Layer, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
@@ -44,6 +44,12 @@ def typical_peak(*maps: np.ndarray) -> float:
 def size_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
     """Every group's, as groups share a colour scale so that they can be compared."""
     return [layer.size_map(item=item, group=group, tap=tap) for group in range(layer.groups)]
+
+
+def speed_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
+    """Likewise, the length of every group's mean offset."""
+    moves = (layer.direction_map(item=item, group=group, tap=tap) for group in range(layer.groups))
+    return [np.hypot(each[..., 0], each[..., 1]) for each in moves]
 
 
 def plot_size(
@@ -97,7 +103,7 @@ def plot_direction(
 ) -> Any:
     """Draw `layer.direction_map()` in the colours of a wheel, as `plot_size` does. NaN is black."""
     moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
-    longest = typical_peak(*size_maps(layer, item, tap))
+    longest = typical_peak(*speed_maps(layer, item, tap))
     drawn = _draw(_wheel(moves, longest), layer, "offset direction", image, item, ax)
     disc = np.moveaxis(np.indices((81, 81)) / 40 - 1, 0, -1)
     key = drawn.axes.inset_axes((1.02, 0.02, 0.18, 0.18))
@@ -135,6 +141,8 @@ def plot_readers(
     picture, stack, size = fitted_to(image, layers, item)
     values = readers(stack, pixel, item=item, group=group)
     ax = backdrop(ax, picture, size, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
-    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, cmap="autumn", vmin=0, vmax=values.max() or 1)
+    top = values.max() or 1
+    style = {"cmap": "autumn", "vmin": 0, "vmax": top, "alpha": 0.3 + 0.65 * np.sqrt(values / top)}
+    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, **style)
     ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], "+", color="#39ff6a", markersize=11, markeredgewidth=2)
     return drawn

@@ -12,7 +12,7 @@ from PIL import Image
 from numbadcn._geometry import ceil_div
 from numbadcn.viz._grid import plain_points
 from numbadcn.viz._layer import Layer
-from numbadcn.viz._maps import size_maps, typical_peak
+from numbadcn.viz._maps import size_maps, speed_maps, typical_peak
 from numbadcn.viz._pictures import GROUP_COLOURS, OUTSIDE_COLOUR
 
 _LONGEST_SIDE = 1024  # of an embedded image; the page shows less
@@ -46,8 +46,11 @@ def _describe(layer: Layer, last: Layer, every: int) -> dict[str, Any]:
         "inputSize": window.size,
         "outputSize": window.out_size,
         "every": every,
-        "longest": typical_peak(*(values for each, item in ends for values in size_maps(each, item, None))),
-        "widest": typical_peak(*(each.dilation_map(item=item) for each, item in ends)),
+        "mapTops": {
+            "size": typical_peak(*(values for each, item in ends for values in size_maps(each, item, None))),
+            "direction": typical_peak(*(values for each, item in ends for values in speed_maps(each, item, None))),
+            "dilation": typical_peak(*(each.dilation_map(item=item) for each, item in ends)),
+        },
     }
 
 

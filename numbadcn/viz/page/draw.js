@@ -6,13 +6,13 @@ function rampColour(share) {
   return RAMP[low].map((value, channel) => value + (RAMP[low + 1][channel] - value) * (at - low));
 }
 
-/** Hue for direction and saturation for length, as in plot_direction. */
-function wheelColour([dy, dx], longest) {
-  const hue = (Math.atan2(dy, dx) / Math.PI) * 3 + 6, saturation = Math.min(Math.hypot(dy, dx) / longest, 1);
-  return [5, 3, 1].map((turn) => 255 * (1 - saturation * clamp(Math.min((turn + hue) % 6, 4 - ((turn + hue) % 6)), 0, 1)));
+/** Hue for direction, as in plot_direction, and brightness for length: black is at rest. */
+function wheelColour([dy, dx], fastest) {
+  const hue = (Math.atan2(dy, dx) / Math.PI) * 3 + 6, value = 255 * Math.min(Math.hypot(dy, dx) / fastest, 1);
+  return [5, 3, 1].map((turn) => (turn + hue) % 6).map((at) => value * (1 - 0.85 * clamp(Math.min(at, 4 - at), 0, 1)));
 }
 
-const mapTop = (layer, map) => ({ dilation: layer.widest, mask: 1 })[map] ?? layer.longest;
+const mapTop = (layer, map) => layer.mapTops[map] ?? 1;
 
 function paintPixels(canvas, [height, width], colourAt) {
   Object.assign(canvas, { width, height });
@@ -66,7 +66,7 @@ function paintBackdrop(camera, view, picture, map) {
   lay(camera, picture, [-0.5, -0.5], data.imageSize.map((side) => side - 0.5), view.trace ? 0.6 : 0.9);
   if (!map) return;
   const layer = data.layers[view.layer], edge = (at) => (at - 0.5) * layer.every;
-  lay(camera, map, centreOf(layer, [0, 0].map(edge)), centreOf(layer, keptSize(layer).map(edge)), 0.68);
+  lay(camera, map, centreOf(layer, [0, 0].map(edge)), centreOf(layer, keptSize(layer).map(edge)), 0.62);
 }
 
 function stroke(pen, colour, width, ...corners) {
@@ -102,7 +102,8 @@ function paintMarks(camera, marks, close) {
     return { ...tap, start, end: withinCanvas(camera, start, camera.toCanvas(tap.moved)) };
   });
   for (const { start, end, colour } of taps) {
-    stroke(pen, `${colour}b0`, 1.2 * scale, start, end);
+    stroke(pen, "#00000070", 1.2 * scale + 2, start, end);
+    stroke(pen, colour, 1.2 * scale, start, end);
     Object.assign(pen, { strokeStyle: "#ffffffc0", lineWidth: 1 });
     pen.strokeRect(start[1] - 2.5 * scale, start[0] - 2.5 * scale, 5 * scale, 5 * scale);
   }
@@ -117,7 +118,8 @@ function paintMarks(camera, marks, close) {
   if (!taps.length) dot(pen, [y, x], 4, "#39ff6a", true);
   if (marks.label && !close) {
     Object.assign(pen, { font: "600 12px system-ui, sans-serif", strokeStyle: "#000", lineWidth: 3, fillStyle: marks.colour });
-    for (const paint of ["strokeText", "fillText"]) pen[paint](marks.label, x + 12, y - 12);
+    const top = drawn.reduce((least, mark) => Math.min(least, mark.canvas[0]), y);
+    for (const paint of ["strokeText", "fillText"]) pen[paint](marks.label, x - 4, Math.max(top - 10, 12));
   }
   return drawn;
 }
