@@ -23,6 +23,7 @@ VARIANTS = [
     (A100, "float32", FEW, 256, 64, {}),
     (RTX, "float16", FEW, 256, 64, {"offset_groups": 8}),
     (RTX, "bfloat16", MANY, 64, 256, {"offset_groups": 4, "last": False}),
+    (RTX, "float16", MANY, 64, 192, {"offset_groups": 2}),
     (RTX, "float32", MANY, 3, 20, {"last": False}),
     (H100, "float16", MANY, 64, 64, {}),
     (H100, "float16", MANY, 64, 64, {"offset_groups": 8, "last": False}),

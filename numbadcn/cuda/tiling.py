@@ -35,15 +35,20 @@ class Work(NamedTuple):
 
 
 def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
-    """The few tiles that a layer can get, whatever its input's size. Each fits the registers."""
+    """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
     hopper, halves = instruction == "wgmma", work.dtype != "float32"
-    widest = (256 if halves else 128) if hopper else (128 if halves and work.slot_bytes > 16 else 64)
-    limits = [limit for limit in (64, 128, 256) if limit <= widest]
+    blackwell = card.capability >= 100  # whose code for the same kernel takes more registers
+    if hopper:
+        widest = 256 if halves else 128
+    else:
+        widest = (96 if blackwell else 128) if halves and work.slot_bytes > 16 else 64
+    limits = [min(limit, widest) for limit in (64, 128, 256)]
     widths = {round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits}
+    three_fit = not blackwell and (halves and hopper if work.slot_bytes == 16 else halves or hopper)
     for filters in sorted(widths):
         lead = hopper and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)
         tiles = [Tile(instruction, work.dtype, work.split, 8, filters, 3, 1, lead)]
-        if filters <= 64 and (halves or hopper) and work.slot_bytes >= (16 if halves and hopper else 32):
+        if filters <= 64 and three_fit:
             tiles.append(Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, False))
         for tile in tiles:
             yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
