@@ -7,6 +7,11 @@ import numpy as np
 from numbadcn._geometry import Window, frozen
 
 
+def frozen_geometry(*geometry: Any) -> tuple[Any, ...]:
+    """Kernel size, stride, padding and dilation, as `make_window` takes them."""
+    return tuple(map(frozen, ("kernel_size", "stride", "padding", "dilation"), geometry))
+
+
 def plain_points(window: Window, y: Any, x: Any) -> np.ndarray:
     """Where the taps of outputs (y, x) read before they are moved: (taps, *shape of y and x, 2)."""
     corners = np.stack(np.broadcast_arrays(y, x), axis=-1) * window.stride - window.padding

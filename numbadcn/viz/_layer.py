@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
+from numbadcn._geometry import Padding, PerAxis, Window, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
-from numbadcn.viz._grid import checked_index, plain_grid, plain_points
+from numbadcn.viz._grid import checked_index, frozen_geometry, plain_grid, plain_points, rescale
 
 
 def mean_of(values: np.ndarray, axis: Any = None) -> Any:
@@ -45,8 +45,7 @@ class Layer:
         self.name = str(name)
         self.offset = to_host("offset", offset)
         self.mask = None if mask is None else to_host("mask", mask)
-        names, values = ("kernel_size", "stride", "padding", "dilation"), (kernel_size, stride, padding, dilation)
-        self._geometry = tuple(map(frozen, names, values))
+        self._geometry = frozen_geometry(kernel_size, stride, padding, dilation)
         shape = self.offset.shape
         if len(shape) != 4:
             raise ValueError(f"offset has shape {shape}; expected (N, 2 * offset groups * taps, Ho, Wo)")
@@ -118,6 +117,10 @@ class Layer:
         moves, masks = (self._pick(values, item, group, None)[:, :, y, x] for values in (self._moves(), self._masks()))
         plain = plain_points(self._window, y, x)
         return plain, plain + moves.astype(np.float64), masks
+
+    def _centres(self, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
+        """Where outputs lie in an image of `size`: at the centres of their plain windows."""
+        return rescale(plain_points(self._window, y, x).mean(axis=0), self.input_size, size)
 
     def _after(self, size: tuple[int, ...]) -> "Layer":
         """This layer, reading a map of `size` if its input's size was left open and that one fits."""

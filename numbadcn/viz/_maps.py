@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import ceil_div, whole_number
-from numbadcn.viz._grid import plain_points, rescale
+from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import Layer, checked_layer
 from numbadcn.viz._pictures import GROUP_COLOURS, backdrop, fitted_to
 from numbadcn.viz._tracing import Groups, Layers, readers
@@ -14,13 +14,9 @@ from numbadcn.viz._tracing import Groups, Layers, readers
 _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
 
 
-def _centres(layer: Layer, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
-    return rescale(plain_points(layer._window, y, x).mean(axis=0), layer.input_size, size)
-
-
 def _lay(ax: Any, layer: Layer, values: np.ndarray, size: tuple[int, ...], **style: Any) -> Any:
     height, width = layer.output_size
-    (top, left), (bottom, right) = _centres(layer, [-0.5, height - 0.5], [-0.5, width - 0.5], size)
+    (top, left), (bottom, right) = layer._centres([-0.5, height - 0.5], [-0.5, width - 0.5], size)
     return ax.imshow(values, extent=(left, right, bottom, top), origin="upper", interpolation="nearest", **style)
 
 
@@ -128,7 +124,7 @@ def plot_quiver(
     picture, (fitted,), size = fitted_to(image, layer, item)
     step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
     y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
-    starts, shown = _centres(fitted, y, x, size), np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size))
+    starts, shown = fitted._centres(y, x, size), np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size))
     ax = backdrop(ax, picture, size, f"{layer.name}: mean offset" if layer.name else "mean offset", brightness=0.7)
     style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.004, "color": GROUP_COLOURS[0]}
     return ax.quiver(starts[..., 1], starts[..., 0], shown[..., 1], shown[..., 0], **style)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbadcn._geometry import frozen
-from numbadcn.viz._grid import checked_pixel, coverage, is_outside, plain_points, rescale
+from numbadcn.viz._grid import checked_index, checked_pixel, coverage, is_outside, rescale
 from numbadcn.viz._layer import Layer, checked_layer
 from numbadcn.viz._pictures import GROUP_COLOURS, OUTSIDE_COLOUR, backdrop, fitted_to
 from numbadcn.viz._tracing import Groups, Layers, trace
@@ -99,7 +99,8 @@ def plot_taps(
     """
     picture, (fitted,), size = fitted_to(image, checked_layer(layer), item)
     outputs = _checked_pixels(fitted, pixels)
-    fitted._taps_at(outputs, item, group)  # a bad group should not leave an empty figure behind
+    if group is not None:  # now, or a bad one would leave an empty figure behind
+        checked_index("group", group, fitted.groups)
     ax = backdrop(ax, picture, size, layer.name)
     taps, covered = _draw_taps(ax, fitted, outputs, size, item, group)
     _frame(ax, covered, size, max(np.divide(size, fitted.input_size)), zoom)
@@ -127,7 +128,7 @@ def plot_trace(
     points, weights = rescale(points[share > 0], stack[0].input_size, size), np.nan_to_num(weights * share)[share > 0]
     order = np.argsort(weights)
     strength = weights[order] / (weights.max(initial=0) or 1)
-    unit = rescale(plain_points(stack[-1]._window, *pixel).mean(axis=0), stack[-1].input_size, size)
+    unit = stack[-1]._centres(pixel[0], pixel[1], size)
 
     ax = backdrop(ax, picture, size, f"{stack[-1].name}: {len(points):,} points", brightness=0.7)
     style = {"cmap": "autumn", "vmin": 0, "vmax": 1, "alpha": 0.85, "linewidths": 0}

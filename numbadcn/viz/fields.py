@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window, per_axis
-from numbadcn.viz._grid import nearest_pixel, plain_grid
+from numbadcn._geometry import Padding, PerAxis, Window, make_window, per_axis
+from numbadcn.viz._grid import frozen_geometry, nearest_pixel, plain_grid
 
 __all__ = ["equirectangular", "from_flow", "rotate_and_scale", "swirl"]
 
 
 def _window(input_size: Any, *geometry: Any) -> Window:
-    names = "kernel_size", "stride", "padding", "dilation"
-    return make_window(per_axis("input_size", input_size, 2), *map(frozen, names, geometry))
+    return make_window(per_axis("input_size", input_size, 2), *frozen_geometry(*geometry))
 
 
 def _as_offset(moves: np.ndarray) -> np.ndarray:
