@@ -1,7 +1,7 @@
 """Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time.
 
 The constants are nanoseconds on an H100, fitted to a sweep over tiles and layers; the model is
-within about 7% of it. Other cards differ in scale more than in which choice is best.
+within about 7% of it. Other cards use the same constants, and have not been measured.
 """
 
 from collections.abc import Iterator
