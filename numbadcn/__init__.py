@@ -1,4 +1,4 @@
-"""Deformable convolution, as GPU and CPU kernels written in Python with Numba.
+"""Deformable, variable-size and 3D convolution, as GPU and CPU kernels written in Python with Numba.
 
 The names in `__all__`, here and in `numbadcn.viz` and `numbadcn.torch`, are the public interface.
 """
@@ -6,23 +6,40 @@ The names in `__all__`, here and in `numbadcn.viz` and `numbadcn.torch`, are the
 import importlib
 from types import ModuleType
 
+from numbadcn._ragged import Ragged
+from numbadcn._regions import Region, Regions
 from numbadcn._settings import get_backend, get_num_threads, set_backend, set_num_threads, use_backend
 from numbadcn.ops.deform import deform_conv2d, deform_im2col
 from numbadcn.ops.dispatch import Route, cuda_available, explain
+from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
+from numbadcn.ops.ragged import var_conv2d, var_im2col
+from numbadcn.ops.raster import im2col3d_regions, raster
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Ragged",
+    "Region",
+    "Regions",
     "Route",
+    "col2im3d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose3d",
     "cuda_available",
     "deform_conv2d",
     "deform_im2col",
     "explain",
     "get_backend",
     "get_num_threads",
+    "im2col3d",
+    "im2col3d_regions",
+    "raster",
     "set_backend",
     "set_num_threads",
     "use_backend",
+    "var_conv2d",
+    "var_im2col",
 ]
 
 

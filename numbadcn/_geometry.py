@@ -1,5 +1,6 @@
 """Where a convolution's window sits: kernel, stride, padding and dilation, over any number of axes."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -27,6 +28,11 @@ class Window(NamedTuple):
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
+
+    def in_3d(self) -> "Window":
+        """An image as a volume of one slice."""
+        added = zip((1, 1, 1, 0, 1, 1), self, strict=True)
+        return Window(*((neutral,) * (3 - len(self.kernel)) + values for neutral, values in added))
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -69,9 +75,9 @@ def _spread(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     return values * (axes // len(values))
 
 
-def per_axis(name: str, value: Any, axes: int) -> tuple[int, ...]:
-    """A positive number for each axis."""
-    return tuple(whole_number(name, item, least=1) for item in _spread(name, frozen(name, value), axes))
+def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+    """A number for each axis."""
+    return tuple(whole_number(name, item, least) for item in _spread(name, frozen(name, value), axes))
 
 
 def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
@@ -87,7 +93,9 @@ def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
     return whole_number("padding", pair[0], least=0), whole_number("padding", pair[1], least=0)
 
 
-def make_window(size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> Window:
+def make_window(
+    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, name: str = "input"
+) -> Window:
     """Check `frozen` arguments against an image of `size`, and work out the output's size."""
     axes = len(size)
     kernel = per_axis("kernel_size", kernel, axes)
@@ -99,15 +107,64 @@ def make_window(size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, d
         pads = _pads(pad, size[axis], extent, stride[axis])
         padded = size[axis] + sum(pads)
         if padded >= SIDE_LIMIT:
-            raise ValueError(f"input has a side of {padded} with its padding; expected less than 2**30")
+            raise ValueError(f"{name} has a side of {padded} with its padding; expected less than 2**30")
         if padded < extent and size[axis]:
             raise ValueError(
-                f"input of size {size} has a side of {padded} with its padding; "
+                f"{name} of size {size} has a side of {padded} with its padding; "
                 f"expected at least {extent}, the reach of kernel {kernel} at dilation {dilation}"
             )
         before.append(pads[0])
         out_size.append(max((padded - extent) // stride[axis] + 1, 0))
     return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
+
+
+def transposed_window(
+    in_size: tuple[int, ...], kernel: tuple[int, ...], stride: Any, padding: Any, dilation: Any, output_padding: Any
+) -> Window:
+    """The window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
+    axes = len(in_size)
+    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    added, before, size = per_axis("output_padding", output_padding, axes, least=0), [], []
+    for axis, pad in enumerate(_spread("padding", padding, axes)):
+        extent = dilation[axis] * (kernel[axis] - 1) + 1
+        if added[axis] >= (1 if pad == "same" else max(stride[axis], dilation[axis])):
+            raise ValueError(
+                f"output_padding is {added}; expected less than stride {stride} or dilation {dilation} "
+                "on each axis, and 0 with padding 'same'"
+            )
+        uncropped, same = (in_size[axis] - 1) * stride[axis] + extent + added[axis], in_size[axis] * stride[axis]
+        pads = _pads(pad, same, extent, stride[axis])
+        side = same if pad == "same" or not same else uncropped - sum(pads)
+        if max(uncropped, side) >= SIDE_LIMIT:
+            raise ValueError(
+                f"input of size {in_size} gives a side of {max(uncropped, side)}; expected less than 2**30"
+            )
+        if side < 1 and same:
+            raise ValueError(f"padding has {pads}, which crops all of a side of {uncropped}; expected less")
+        before.append(pads[0])
+        size.append(side)
+    return Window(tuple(size), kernel, stride, tuple(before), dilation, in_size)
+
+
+@functools.lru_cache(maxsize=1024)
+def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
+    """The window over every item of a ragged batch: tap `kernel // 2` sits on `output * stride`."""
+    kernel, stride = per_axis("kernel_size", kernel, 2), per_axis("stride", stride, 2)
+    dilation = per_axis("dilation", dilation, 2)
+    if (kernel[0] - 1) * dilation[0] >= SIDE_LIMIT or (kernel[1] - 1) * dilation[1] >= SIDE_LIMIT:
+        raise ValueError(f"dilation is {dilation}; expected kernel {kernel} to reach less than 2**30")
+    return Window((), kernel, stride, (kernel[0] // 2 * dilation[0], kernel[1] // 2 * dilation[1]), dilation, ())
+
+
+def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
+    """For each axis and each of its taps: the outputs at which the tap is inside the image, and what it reads."""
+    axes: list[list[tuple[range, range]]] = []
+    for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
+        axes.append([])
+        for shift in range(-padding, kernel * dilation - padding, dilation):
+            outputs = range(max(ceil_div(-shift, stride), 0), min(ceil_div(size - shift, stride), out_size))
+            axes[-1].append((outputs, range(outputs.start * stride + shift, outputs.stop * stride + shift, stride)))
+    return axes
 
 
 def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[int, ...]:

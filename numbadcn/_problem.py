@@ -12,6 +12,12 @@ ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 # Each activation is a clamp that lets NaN through.
 CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
+# A ragged batch's table names the item of one pixel in 2**INDEX_SHIFT, so that a search for a pixel is short.
+INDEX_SHIFT = 7
+
+# A row of a table of regions. Each end is an offset and three strides.
+SIZE, SOURCE, DESTINATION, REGION_FIELDS = slice(0, 3), slice(3, 7), slice(7, 11), 11
+
 
 def sum_type(dtype: str) -> str:
     """The type in which values of `dtype` are summed."""
@@ -73,4 +79,34 @@ class Deformation(NamedTuple):
     offset_groups: int
     window: Window
     product: Product | None
+    output: Spec
+
+
+class Grid(NamedTuple):
+    """A plain convolution or, with no `product`, its columns alone. If `transposed`, the adjoint of either."""
+
+    window: Window  # over the output, if transposed
+    transposed: bool
+    product: Product | None
+    output: Spec
+
+
+class RaggedGrid(NamedTuple):
+    """A variable-size convolution or its columns. The items' sizes come in two tables, the input's and the output's."""
+
+    items: int
+    channels: int
+    pixels: int
+    out_pixels: int
+    window: Window  # with no sizes
+    product: Product | None
+    output: Spec
+
+
+class Raster(NamedTuple):
+    """Strided copies, which come in a table."""
+
+    regions: int
+    largest: int  # of the regions, in elements
+    accumulate: bool
     output: Spec

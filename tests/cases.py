@@ -9,7 +9,7 @@ TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-
 
 
 def channels_last(array):
-    return np.ascontiguousarray(array.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
 
 
 def layer(
@@ -88,6 +88,36 @@ CASES = {
         "types": {"offset": "float64", "mask": "float16", "weight": "bfloat16", "bias": "float64"},
     },
 }  # fmt: skip
+
+
+def sliced(array):
+    room = np.full([2 * size + 1 for size in array.shape], np.nan, array.dtype)
+    view = room[(slice(1, None, 2),) * array.ndim]
+    view[...] = array
+    return view
+
+
+def channel_slice(skipped):
+    def cut(array):
+        if array.ndim == 1:
+            return array
+        borders = (0, 0), (skipped, 8 - skipped), *[(0, 0)] * (array.ndim - 3), (0, 1)
+        return channels_last(np.pad(array, borders, constant_values=np.nan))[:, skipped : skipped - 8, ..., :-1]
+
+    return cut
+
+
+LAYOUTS = {
+    "sliced": sliced,
+    "flipped": lambda array: np.flip(np.flip(array).copy()),
+    "mirrored channels-last": lambda array: channels_last(array)[::-1, :, ::-1, ::-1] if array.ndim > 1 else array,
+    "Fortran": np.asfortranarray,
+    "broadcast and read-only": lambda array: np.broadcast_to(
+        array[:1, ..., :1] if array.ndim > 1 else array[0], array.shape
+    ),
+    "aligned slice of channels-last": channel_slice(4),
+    "misaligned slice of channels-last": channel_slice(1),
+}
 
 
 def check(runner, arguments, operation=nd.deform_conv2d, tolerance=None):

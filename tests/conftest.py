@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from runners import RUNNERS
+from runners import RUNNERS, runner_params
 
 import numbadcn as nd
 
@@ -13,10 +13,22 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
-@pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in RUNNERS])
+@pytest.fixture(params=runner_params(*(name for name in RUNNERS if "direct" not in name)))
 def runner(request):
-    """Every way of running an operation, each taking and giving NumPy arrays."""
-    return RUNNERS[request.param]
+    """Every way of running a deformable operation, each taking and giving NumPy arrays."""
+    return request.param
+
+
+@pytest.fixture(params=runner_params(*RUNNERS))
+def plain_runner(request):
+    """Every way of running a convolution without offsets."""
+    return request.param
+
+
+@pytest.fixture(params=runner_params("reference", "cpu", "emulated-explicit", "gpu-explicit"))
+def mover(request):
+    """Every way of running an operation that multiplies nothing."""
+    return request.param
 
 
 @pytest.fixture

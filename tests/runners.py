@@ -1,5 +1,8 @@
 """The backends, the GPU's paths, and the same paths under the emulator, behind one interface."""
 
+import functools
+import importlib
+import inspect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,7 +11,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn._arrays.base import NumpyLibrary
-from numbadcn.cuda import deform, emulator
+from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.memory import POISON, span
 from numbadcn.cuda.program import Card
 from numbadcn.ops import dispatch
@@ -19,6 +22,10 @@ TINY = H100._replace(multiprocessors=1)  # so that small layers are not cut into
 
 def spec_of(array):
     return None if array is None else NumpyLibrary().describe("", array)._replace(aligned=array.ctypes.data % 16 == 0)
+
+
+def has_paths(operation):
+    return "path" in inspect.signature(operation).parameters
 
 
 class Host:
@@ -36,8 +43,11 @@ class OnPath:
         self.path = path
 
     def __call__(self, operation, **arguments):
-        if self.path != "explicit" and (operation is nd.deform_im2col or arguments["input"].dtype == np.float64):
+        image = arguments["batch"].data if "batch" in arguments else arguments.get("input")
+        if self.path not in (None, "explicit") and not has_paths(operation):
             pytest.skip("only the explicit path does this")
+        if self.path not in (None, "explicit", "direct") and image.dtype == np.float64:
+            pytest.skip("tensor cores do not take float64")
         return self.run(operation, **arguments)
 
 
@@ -46,12 +56,17 @@ class Emulated(OnPath):
         super().__init__(path)
         self.card = card
 
-    def emulate(self, problem, *arrays):
-        self.program = deform.plan.__wrapped__(problem, tuple(map(spec_of, arrays)), self.card, self.path)
+    def emulate(self, family, problem, *arrays):
+        operands = [array for array in arrays if array is None or array.dtype != np.int64]  # the rest are tables
+        plan = importlib.import_module(f"numbadcn.cuda.{family}").plan.__wrapped__
+        self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
         return emulator.run(self.program, problem.output, arrays)
 
     def run(self, operation, **arguments):
-        with mock.patch.object(dispatch, "_module", lambda *_: SimpleNamespace(run=self.emulate)):
+        def backend(_, family):
+            return SimpleNamespace(run=functools.partial(self.emulate, family))
+
+        with mock.patch.object(dispatch, "_module", backend):
             return operation(**arguments, backend="cpu")
 
 
@@ -60,7 +75,7 @@ class OnGpu(OnPath):
 
     def run(self, operation, **arguments):
         cupy = pytest.importorskip("cupy")
-        if self.path != "explicit":
+        if self.path not in (None, "explicit", "direct"):
             capability = int(cupy.cuda.Device().compute_capability)
             if capability < 80 or (self.path == "wgmma" and capability != 90):
                 pytest.skip(f"no {self.path} on this card")
@@ -71,6 +86,10 @@ class OnGpu(OnPath):
             return memory
 
         def upload(array):
+            if isinstance(array, nd.Ragged):
+                return array.with_data(upload(array.data))
+            if not isinstance(array, np.ndarray):
+                return array
             if not array.size:
                 return cupy.empty(array.shape, array.dtype)
             start, data = span(array)
@@ -79,18 +98,24 @@ class OnGpu(OnPath):
             return cupy.ndarray(array.shape, array.dtype, memory + (array.ctypes.data - start), array.strides)
 
         with cupy.cuda.using_allocator(allocate):
-            there = {
-                name: upload(value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
-            }
-            result = operation(**there, **({"path": self.path} if operation is nd.deform_conv2d else {}))
-        here = np.ndarray(result.shape, result.dtype, strides=result.strides)
-        result.data.copy_to_host(here.ctypes.data, here.nbytes)
-        return here
+            there = {name: upload(value) for name, value in arguments.items()}
+            result = operation(**there, **({"path": self.path} if has_paths(operation) else {}))
+        return result.with_data(download(result.data)) if isinstance(result, nd.Ragged) else download(result)
 
 
-PATHS = ("explicit", "mma", "wgmma")
+def download(array):
+    here = np.ndarray(array.shape, array.dtype, strides=array.strides)
+    array.data.copy_to_host(here.ctypes.data, here.nbytes)
+    return here
+
+
+PATHS = ("explicit", "mma", "wgmma", "direct")
 RUNNERS = {
     **{backend: Host(backend) for backend in ("reference", "cpu")},
     **{f"emulated-{path}": Emulated(path) for path in PATHS},
     **{f"gpu-{path}": OnGpu(path) for path in PATHS},
 }
+
+
+def runner_params(*names):
+    return [pytest.param(RUNNERS[name], id=name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]

@@ -11,7 +11,7 @@ from cases import check, for_columns, layer
 from runners import RUNNERS
 
 import numbadcn as nd
-from numbadcn.cpu import deform, threads
+from numbadcn.cpu import threads, tiles
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
 
@@ -67,8 +67,8 @@ def test_an_interrupt_stops_every_thread():
 
 
 def test_a_batch_in_slices_and_short_tiles(monkeypatch):
-    monkeypatch.setattr(deform, "_COPY_BYTES", 2 * 130 * 20 * 23 * 4)
-    monkeypatch.setattr(deform, "_SCRATCH_BYTES", 1000)
+    monkeypatch.setattr(tiles, "COPY_BYTES", 2 * 130 * 20 * 23 * 4)
+    monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 1000)
     check(RUNNERS["cpu"], layer(**LARGE))
     check(RUNNERS["cpu"], for_columns(layer(**LARGE)), nd.deform_im2col)
 

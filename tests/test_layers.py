@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import CASES, channels_last, check, for_columns, layer
+from cases import CASES, LAYOUTS, check, for_columns, layer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runners import H100, RUNNERS, Emulated, OnGpu
@@ -29,36 +29,6 @@ def test_relu6_clamps_both_ends(runner):
     arguments = layer(activation="relu6")
     result = check(runner, arguments | {"input": 20 * arguments["input"]})
     assert (result.min(), result.max()) == (0, 6)
-
-
-def sliced(array):
-    room = np.full([2 * size + 1 for size in array.shape], np.nan, array.dtype)
-    view = room[(slice(1, None, 2),) * array.ndim]
-    view[...] = array
-    return view
-
-
-def channel_slice(skipped):
-    def cut(array):
-        if array.ndim == 1:
-            return array
-        room = channels_last(np.pad(array, ((0, 0), (skipped, 8 - skipped), (0, 0), (0, 1)), constant_values=np.nan))
-        return room[:, skipped : skipped - 8, :, :-1]
-
-    return cut
-
-
-LAYOUTS = {
-    "sliced": sliced,
-    "flipped": lambda array: np.flip(np.flip(array).copy()),
-    "mirrored channels-last": lambda array: channels_last(array)[::-1, :, ::-1, ::-1] if array.ndim > 1 else array,
-    "Fortran": np.asfortranarray,
-    "broadcast and read-only": lambda array: np.broadcast_to(
-        array[:1, ..., :1] if array.ndim > 1 else array[0], array.shape
-    ),
-    "aligned slice of channels-last": channel_slice(4),
-    "misaligned slice of channels-last": channel_slice(1),
-}
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -7,6 +7,7 @@ import pytest
 from cases import check, layer
 from runners import H100, Emulated
 
+from numbadcn._parts import boxes
 from numbadcn._problem import Spec
 from numbadcn.cuda import deform, emulator, explicit, fused, tiling
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
@@ -116,7 +117,7 @@ def test_divisors(value):
 @pytest.mark.parametrize("most", [0, 1, 4, 7, 20, 35, 1000])
 def test_boxes_cover_every_element_once(most):
     covered = np.zeros((3, 5, 7), int)
-    for box in explicit.boxes(covered.shape, most):
+    for box in boxes(covered.shape, most):
         assert math.prod(map(len, box)) <= max(most, 1)
         covered[np.ix_(*box)] += 1
     assert (covered == 1).all()

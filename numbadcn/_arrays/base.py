@@ -32,6 +32,21 @@ class Library(ABC):
     @abstractmethod
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array: ...
 
+    @abstractmethod
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        """`function(module, *arrays)`, where the module and the arrays work as NumPy's do."""
+
+    @abstractmethod
+    def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
+        """A new array, inside `compute`."""
+
+    def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
+        return self.compute(lambda _, array: array.reshape(shape), array)
+
+    def to_host(self, array: Array) -> Array:
+        """The array on the host, of this library's kind if it has one there."""
+        return self.to_numpy(array)
+
 
 class GpuLibrary(Library):
     """A library that also lends its allocator and its current stream."""
@@ -85,3 +100,9 @@ class NumpyLibrary(Library):
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
         return array
+
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        return function(np, *map(np.asarray, arrays))
+
+    def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
+        return np.full(shape, value, like.dtype)

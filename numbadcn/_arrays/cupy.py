@@ -1,5 +1,6 @@
 """CuPy arrays, and Numba device arrays, which borrow CuPy's memory pool."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,7 +33,14 @@ class CupyLibrary(GpuLibrary):
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
         with cupy.cuda.Device(device):
-            return in_memory_order(array, lambda host: cupy.asarray(np.ascontiguousarray(host)))
+            return in_memory_order(array, lambda host: cupy.asarray(np.ascontiguousarray(host), blocking=True))
+
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        with arrays[0].device:
+            return function(cupy, *arrays)
+
+    def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
+        return cupy.full(shape, value, like.dtype)
 
     def current_device(self) -> int:
         return cupy.cuda.runtime.getDevice()
@@ -85,6 +93,10 @@ class NumbaLibrary(CupyLibrary):
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
         return self._wrap(super().from_numpy(array, device))
+
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        with self._on_stream(arrays[0]):
+            return self._wrap(super().compute(function, *map(self._view, arrays)), arrays[0].stream)
 
     def address(self, array: Array) -> int:
         return array.__cuda_array_interface__["data"][0]

@@ -1,6 +1,7 @@
 """PyTorch tensors, on the host or on a GPU."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -38,6 +39,15 @@ class TorchLibrary(GpuLibrary):
             array = array.copy(order="K")
         tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
         return tensor if device is None else tensor.cuda(device)
+
+    def compute(self, function: Callable[..., Array], *arrays: Array) -> Array:
+        return function(torch, *arrays)
+
+    def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
+        return like.new_full(shape, value)
+
+    def to_host(self, array: Array) -> Array:
+        return array.cpu()
 
     def current_device(self) -> int:
         if not torch.cuda.is_available():

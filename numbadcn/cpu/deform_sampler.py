@@ -13,13 +13,13 @@ from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cpu.layout import Image
 from numbadcn.cpu.memory import Strided, fill, read_run
 from numbadcn.cpu.product import BLOCK_DEPTH, PITCH
+from numbadcn.cpu.runs import COUNT, ITEM, X, Y, count_runs, run_at
 from numbadcn.cpu.vectors import TILE, Value, blender, bytes_of, convert, helper, pointer, prefetch, vectorise_freely
 
 # A thread's table: rows of TILE entries of up to 8 bytes. Corners outside the image read the zeros.
 _ROW_BYTES = 8 * TILE
-_ITEM, _Y, _X, _DY, _DX, _MASK, _RUN_ENDS, _RUN_OFFSETS, _RUN_MASKS = (row * _ROW_BYTES for row in range(9))
+_ITEM, _Y, _X, _DY, _DX, _MASK, _ENDS, _OFFSETS, _MASKS = (row * _ROW_BYTES for row in range(9))
 _CORNERS, _WEIGHTS, _ZEROS = 9 * _ROW_BYTES, 13 * _ROW_BYTES, 17 * _ROW_BYTES
-TABLE_BYTES = _ZEROS + 8 * BLOCK_DEPTH
 
 _blend64, _blend16, _blend8, _blend4, _blend1 = map(blender, (64, 16, 8, 4, 1))
 
@@ -30,35 +30,38 @@ class Source(NamedTuple):
     mask: Strided
     channels: int
     group_channels: int
-    run_pixels: int  # that are evenly spaced in both offset and mask: a row, or a whole item
     size: tuple[int, ...]
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
-    out_size: tuple[int, ...]
+
+    @property
+    def cost(self) -> int:
+        return 20
 
 
 @helper
-def begin_tile(like: Value, table: Value, source: Value, first: Value, pixels: Value) -> None:
-    """Note where each pixel's window lies, and where the offsets of each run of pixels start."""
-    (height, width), offset, mask = source.out_size, source.offset, source.mask
-    item, at = divmod(first, height * width)
-    y, x = divmod(at, width)
-    done = run = 0
-    while done < pixels:
-        stop = min(done + source.run_pixels - (y * width + x) % source.run_pixels, pixels)
-        pointer(first, table + _RUN_ENDS)[run] = stop
-        pointer(first, table + _RUN_OFFSETS)[run] = offset.start + item * offset.item + y * offset.y + x * offset.x
-        pointer(first, table + _RUN_MASKS)[run] = mask.start + item * mask.item + y * mask.y + x * mask.x
-        for pixel in range(done, stop):
-            pointer(first, table + _ITEM)[pixel] = source.image.start + item * source.image.item
-            pointer(int32(0), table + _Y)[pixel] = y * source.stride[0] - source.padding[0]
-            pointer(int32(0), table + _X)[pixel] = x * source.stride[1] - source.padding[1]
-            x += 1
-            if x == width:
-                x, y, item = (0, y + 1, item) if y + 1 < height else (0, 0, item + 1)
-        done, run = stop, run + 1
+def begin_tile(like: Value, table: Value, runs: Value, source: Value, pixels: Value) -> None:
+    """Note where each pixel's window lies, and list the stretches of pixels whose offsets are evenly spaced."""
+    offset, mask = source.offset, source.mask
+    ends, offsets, masks = pointer(runs, table + _ENDS), pointer(runs, table + _OFFSETS), pointer(runs, table + _MASKS)
+    done = began = 0
+    last = -1
+    for number in range(count_runs(runs)):
+        run = run_at(runs, number)
+        item, y, x = run[ITEM], run[Y], run[X]
+        offset_at = offset.start + item * offset.item + y * offset.y + x * offset.x
+        mask_at = mask.start + item * mask.item + y * mask.y + x * mask.x
+        passed = done - began
+        if last < 0 or offset_at != offsets[last] + passed * offset.x or mask_at != masks[last] + passed * mask.x:
+            last, began = last + 1, done
+            offsets[last], masks[last] = offset_at, mask_at
+        for step in range(run[COUNT]):
+            pointer(runs, table + _ITEM)[done + step] = source.image.start + item * source.image.item
+            pointer(int32(0), table + _Y)[done + step] = y * source.stride[0] - source.padding[0]
+            pointer(int32(0), table + _X)[done + step] = (x + step) * source.stride[1] - source.padding[1]
+        ends[last] = done = done + run[COUNT]
     fill(like, table + _MASK, pixels, convert(like, 1))
     fill(like, table + _ZEROS, BLOCK_DEPTH, convert(like, 0))
 
@@ -68,11 +71,11 @@ def _read_moves(like: Value, table: Value, source: Value, channel: Value, pixels
     offset, mask = source.offset, source.mask
     done = run = 0
     while done < pixels:
-        count, target = pointer(pixels, table + _RUN_ENDS)[run] - done, table + done * bytes_of(like)
-        dy_at = pointer(pixels, table + _RUN_OFFSETS)[run] + 2 * channel * offset.channel
+        count, target = pointer(pixels, table + _ENDS)[run] - done, table + done * bytes_of(like)
+        dy_at = pointer(pixels, table + _OFFSETS)[run] + 2 * channel * offset.channel
         read_run(like, target + _DY, dy_at, offset.x, count, offset.kind)
         read_run(like, target + _DX, dy_at + offset.channel, offset.x, count, offset.kind)
-        mask_at = pointer(pixels, table + _RUN_MASKS)[run] + channel * mask.channel
+        mask_at = pointer(pixels, table + _MASKS)[run] + channel * mask.channel
         for pixel in range(0, count, 16):  # the next tap's: there are too many streams for the hardware
             prefetch(dy_at + 2 * offset.channel + pixel * offset.x)
             prefetch(dy_at + 3 * offset.channel + pixel * offset.x)
@@ -152,7 +155,7 @@ def _blend_pixels(like: Value, columns: Value, corners: Value, weights: Value, c
 
 
 @helper
-def gather(like: Value, columns: Value, table: Value, source: Value, pixels: Value, block: Value) -> None:
+def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
     """Fill a block of the tile that `begin_tile` began."""
     first_channel, channels, first_tap, taps = block
     image, size, done = source.image, bytes_of(like), 0

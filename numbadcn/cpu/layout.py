@@ -1,22 +1,26 @@
-"""Re-lays an image so that the channels of a sample are adjacent."""
+"""Re-lays an input so that the channels of a sample are adjacent."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn.cpu.memory import Strided, read_matrix
+from numbadcn.cpu.memory import Strided, aligned, read_matrix
+from numbadcn.cpu.runs import Target, item_of, item_row
 from numbadcn.cpu.threads import spread
-from numbadcn.cpu.vectors import Value, bytes_of, kernel
+from numbadcn.cpu.vectors import Value, kernel
 
 _COPY_COST = 30  # of one element, in multiply-adds
+_RUN = 256  # pixels of a ragged batch that are re-laid together, in L1
 
 
 class Image(NamedTuple):
-    """An image whose channels are in spans, each contiguous at a pixel. Strides are in bytes."""
+    """An image or volume whose channels are in spans, each contiguous at a pixel. Strides are in bytes."""
 
     start: int
     item: int
     span: int
+    z: int
     y: int
     x: int
     span_channels: int
@@ -25,37 +29,61 @@ class Image(NamedTuple):
 @kernel
 def _relay_rows(like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value) -> None:
     for line in range(first, stop):
-        block, y = divmod(line, size[0])
+        plane, y = divmod(line, size[1])
+        block, z = divmod(plane, size[0])
         item, span = divmod(block, spans)
-        row = source.start + item * source.item + span * image.span_channels * source.channel + y * source.y
-        pitch = image.span_channels * bytes_of(like)
-        read_matrix(
-            like,
-            image.start + line * image.y,
-            pitch,
-            row,
-            (source.x, source.channel),
-            (size[1], image.span_channels),
-            source.kind,
+        row = (
+            source.start
+            + item * source.item
+            + span * image.span_channels * source.channel
+            + z * source.z
+            + y * source.y
         )
+        steps, shape = (source.x, source.channel), (size[2], image.span_channels)
+        read_matrix(like, image.start + line * image.y, image.x, row, steps, shape, source.kind)
 
 
-def readable_in_place(array: np.ndarray, like: np.floating, span_channels: int) -> bool:
-    return array.dtype == like.dtype and (array.strides[1] == array.itemsize or span_channels == 1)
+class Reader:
+    """Gives slices of an input with `together` channels adjacent: in place, or else copied in spans."""
+
+    def __init__(self, array: np.ndarray, like: np.floating, together: int, span_channels: int | None = None) -> None:
+        self.in_place = array.dtype == like.dtype and (array.strides[1] == array.itemsize or together == 1)
+        self._like, self._span_channels = like, together if self.in_place else span_channels or together
+        self._memory = aligned(0)
+
+    def read(self, array: np.ndarray) -> Image:
+        """A copy is (N, spans, D, H, W, span channels), in the type of `like`, and lasts until the next."""
+        like, span_channels, source = self._like, self._span_channels, Strided.of(array)
+        if self.in_place:
+            return Image(source.start, source.item, span_channels * source.channel, *source[3:6], span_channels)
+        if len(self._memory) < array.size * like.itemsize:
+            self._memory = aligned(array.size * like.itemsize)
+        shape = (len(array), array.shape[1] // span_channels, *(1, *array.shape[2:])[-3:], span_channels)
+        strides = (like.itemsize * math.prod(shape[axis:]) for axis in range(1, 6))
+        image = Image(self._memory.ctypes.data, *strides, span_channels)  # type: ignore[call-arg]
+        if array.size:
+            worker = _relay_rows(like, image, source, shape[1], shape[2:5])
+            spread(math.prod(shape[:4]), _COPY_COST * math.prod(shape[4:]), lambda: worker)
+        return image
 
 
-def in_place(array: np.ndarray, span_channels: int) -> Image:
-    item, channel, y, x = array.strides
-    return Image(array.ctypes.data, item, span_channels * channel, y, x, span_channels)
+@kernel
+def _relay_pixels(like: Value, image: Value, batch: Value, skipped: Value, first: Value, stop: Value) -> None:
+    pixel, item, data = skipped + first, item_of(batch, skipped + first), batch.array
+    while pixel < skipped + stop:
+        start, height, width = item_row(batch.table, item)
+        count = min(start + height * width - pixel, skipped + stop - pixel, _RUN)
+        source, steps = data.start + start * data.item + (pixel - start) * data.x, (data.x, height * width * data.x)
+        read_matrix(
+            like, image.start + pixel * image.x, image.x, source, steps, (count, image.span_channels), data.kind
+        )
+        pixel, item = pixel + count, item + (pixel + count == start + height * width)
 
 
-def relay(array: np.ndarray, memory: np.ndarray, like: np.floating, span_channels: int) -> Image:
-    """Copy an image into `memory` as (N, spans, H, W, span_channels), in the type of `like`."""
-    batch, channels, height, width = array.shape
-    spans, pixel = channels // span_channels, span_channels * like.itemsize
-    plane = height * width * pixel
-    image = Image(memory.ctypes.data, spans * plane, plane, width * pixel, pixel, span_channels)
-    if array.size:
-        worker = _relay_rows(like, image, Strided.of(array), spans, (height, width))
-        spread(batch * spans * height, _COPY_COST * width * span_channels, lambda: worker)
+def relay_ragged(batch: Target, pixels: range, memory: np.ndarray, like: np.floating, channels: int) -> Image:
+    """Copy some `pixels` of a ragged batch into `memory` as (pixels, channels)."""
+    pixel_bytes = channels * like.itemsize
+    image = Image(memory.ctypes.data - pixels.start * pixel_bytes, 0, 0, 0, 0, pixel_bytes, channels)
+    worker = _relay_pixels(like, image, batch, pixels.start)
+    spread(len(pixels), _COPY_COST * channels, lambda: worker)
     return image

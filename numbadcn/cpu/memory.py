@@ -13,11 +13,12 @@ _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16"
 
 
 class Strided(NamedTuple):
-    """A four-axis array: its address, the bytes from one index to the next, and its type."""
+    """An array of images or volumes: its address, the bytes from one index to the next, and its type."""
 
     start: int
     item: int
     channel: int
+    z: int
     y: int
     x: int
     kind: int
@@ -25,9 +26,9 @@ class Strided(NamedTuple):
     @classmethod
     def of(cls, array: np.ndarray | None) -> "Strided":
         if array is None:
-            return cls(0, 0, 0, 0, 0, 0)
-        item, channel, y, x = array.strides
-        return cls(array.ctypes.data, item, channel, y, x, _KINDS[dtype_name(array.dtype)])
+            return cls(0, 0, 0, 0, 0, 0, 0)
+        item, channel, *plane, y, x = array.strides
+        return cls(array.ctypes.data, item, channel, sum(plane), y, x, _KINDS[dtype_name(array.dtype)])
 
 
 def aligned(nbytes: int) -> np.ndarray:

@@ -11,7 +11,8 @@ import numpy as np
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import CLAMPS, Product
-from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix, write_matrix
+from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix
+from numbadcn.cpu.runs import store
 from numbadcn.cpu.threads import spread
 from numbadcn.cpu.vectors import (
     AHEAD_BYTES,
@@ -25,6 +26,7 @@ from numbadcn.cpu.vectors import (
     kernel,
     multiplier,
     pointer,
+    weigh_taps,
 )
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
@@ -35,7 +37,10 @@ _multiply_panel, _multiply_vector = multiplier(VECTORS, PITCH), multiplier(1, PI
 
 
 class Filters(NamedTuple):
-    """Packed weights: for each group, panels (depth, filters) that are one or VECTORS vectors wide."""
+    """Packed weights: for each group, panels (depth, filters) that are one or VECTORS vectors wide.
+
+    A depthwise layer is packed as one group of one channel, and each filter meets its own channel.
+    """
 
     start: int
     groups: int
@@ -48,6 +53,7 @@ class Filters(NamedTuple):
     bias: int
     low: float
     high: float
+    depthwise: bool
 
     @property
     def sums_pitch(self) -> int:
@@ -73,7 +79,9 @@ def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop:
 
 def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
     """The packed weights, and what keeps their memory alive."""
-    groups, group_filters = product.groups, product.filters // product.groups
+    depthwise = product.groups == product.filters > 1 and weight.shape[1] == 1
+    groups = 1 if depthwise else product.groups
+    group_filters = product.filters // groups
     channels, taps = weight.shape[1], math.prod(weight.shape[2:])
     by_tap = taps == 1 or (channels > 1 and weight.strides[1] == weight.itemsize)
     flat = (np.moveaxis(weight, 1, -1) if by_tap else weight).reshape(product.filters, -1, 1, 1)
@@ -84,7 +92,7 @@ def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np
         shift[:, :group_filters] = bias.reshape(groups, group_filters)
     channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
-    filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation])
+    filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation], depthwise)
     worker = _pack_panels(like, filters, Strided.of(flat))
     spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
     return filters, (memory, shift)
@@ -97,10 +105,30 @@ def clear_spare_rows(like: Value, columns: Value, pixels: Value) -> None:
 
 
 @helper
+def _multiply_depthwise(
+    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
+) -> None:
+    """Blocks start on a vector. The last vector's spare lanes land in the padding of the sums."""
+    first_channel, channels, first_tap, taps = block
+    size = bytes_of(like)
+    for skipped in range(0, channels * size, VECTOR_BYTES):
+        place = first_channel * size + skipped
+        panel = place // PANEL_BYTES * PANEL_BYTES
+        width_bytes = min(PANEL_BYTES, filters.row_bytes - panel)
+        weights = filters.start + panel * filters.depth + first_tap * width_bytes + place - panel
+        for pixel in range(pixels):
+            row, loop = columns + pixel * PITCH * size + skipped, (taps, channels * size, width_bytes)
+            weigh_taps(like, sums + pixel * pitch + place, first_tap == 0, row, weights, loop)
+
+
+@helper
 def multiply(
     like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
 ) -> None:
     """Add a block of the depth to the sums of each weight group that has channels in it."""
+    if filters.depthwise:
+        _multiply_depthwise(like, sums, pitch, columns, pixels, filters, block)
+        return
     first_channel, channels, first_tap, taps = block
     size, stop = bytes_of(like), first_channel + channels
     for group in range(first_channel // filters.group_channels, (stop - 1) // filters.group_channels + 1):
@@ -122,6 +150,8 @@ def multiply(
             inner = taps, channels * size, filters.tap_rows * width_bytes
             if filters.channel_rows < filters.tap_rows:
                 outer, inner = inner, outer
+            if outer[1] == inner[0] * inner[1] and outer[2] == inner[0] * inner[2]:  # the two loops are one
+                outer, inner = (1, 0, 0), (outer[0] * inner[0], inner[1], inner[2])
             for pixel in range(0, pixels, ROWS):
                 rows = columns + (pixel * PITCH + low - first_channel) * size
                 ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
@@ -132,10 +162,8 @@ def multiply(
 
 
 @helper
-def finish(
-    like: Value, sums: Value, pitch: Value, filters: Value, output: Value, plane: Value, first: Value, pixels: Value
-) -> None:
-    """Add the bias, apply the activation and store, for `pixels` from number `first` of the batch on."""
+def finish(like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, runs: Value, output: Value) -> None:
+    """Add the bias, apply the activation and store."""
     bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
     for pixel in range(pixels):
         row = pointer(like, sums + pixel * pitch)
@@ -144,29 +172,5 @@ def finish(
             value = low if value < low else value
             row[index] = high if value > high else value
     for group in range(filters.groups):
-        target = output.start + group * filters.group_filters * output.channel
-        source = sums + group * filters.row_bytes
-        store(like, output, target, output.channel, source, pitch, filters.group_filters, plane, first, pixels)
-
-
-@helper
-def store(
-    like: Value,
-    output: Value,
-    target: Value,
-    step: Value,
-    source: Value,
-    pitch: Value,
-    width: Value,
-    plane: Value,
-    first: Value,
-    pixels: Value,
-) -> None:
-    """Write a row of `width` values for each pixel to channels of the output that are `step` bytes apart."""
-    done = 0
-    while done < pixels:
-        item, at = divmod(first + done, plane)
-        count = min(pixels - done, plane - at)
-        place = target + item * output.item + at * output.x
-        write_matrix(like, place, (output.x, step), output.kind, source + done * pitch, pitch, (count, width))
-        done += count
+        channels = group * filters.group_filters, 1, filters.group_filters
+        store(like, runs, output, channels, sums + group * filters.row_bytes, pitch)

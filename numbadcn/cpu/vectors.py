@@ -29,24 +29,26 @@ ROWS, VECTORS = (12, 2) if _REGISTERS == 32 else (6, 2)
 AHEAD_BYTES = ROWS * VECTORS * VECTOR_BYTES // TILE  # a tile's blocks prefetch one panel between them
 TRANSPOSED = 8  # the side of `transpose_block`
 
-helper = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+helper = njit(**HELPER_OPTIONS)
 
 
 def kernel(function: Callable[..., None]) -> Callable[..., Callable[..., None]]:
     """Compile a function that Python calls. `bind = kernel(f)`, then `bind(like, *leading)(*integers)`.
 
-    The types of the `leading` arguments must follow from that of `like`. Numba's dispatcher would
+    The types of the `leading` arguments must follow from those of the first two. Numba's dispatcher would
     work them out on every call, holding the GIL for longer than many a task takes.
     """
     function.__qualname__ += "_" + source_digest("cpu")  # the name keys Numba's cache
     dispatcher = njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-    entries: dict[type, Callable[..., None]] = {}
+    entries: dict[tuple[type, type], Callable[..., None]] = {}
 
     def bind(*leading: Any) -> Callable[..., None]:
-        if type(leading[0]) not in entries:
+        key = type(leading[0]), type(leading[1])
+        if key not in entries:
             integers = [types.int64] * (function.__code__.co_argcount - len(leading))
-            entries[type(leading[0])] = dispatcher.compile((*map(typeof, leading), *integers))
-        return functools.partial(entries[type(leading[0])], *leading)
+            entries[key] = dispatcher.compile((*map(typeof, leading), *integers))
+        return functools.partial(entries[key], *leading)
 
     return bind
 
@@ -197,6 +199,40 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
         return types.void(like, address, address, types.boolean, address, address, address, loop, loop), emit
 
     return multiply
+
+
+@intrinsic
+def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: Any, weights: Any, loop: Any) -> Any:
+    """Add one vector of channels, each times its own weight, over a `loop` of (taps, column step, weight step)."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        like_value, sums, fresh, columns, weights = values[:5]
+        taps, column_step, weight_step = cgutils.unpack_tuple(builder, values[5])
+        v = _Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
+        total = cgutils.alloca_once_value(builder, builder.select(fresh, v.vector(None), v.load(sums)))
+        with cgutils.for_range(builder, taps) as tap:
+            sample = v.load(columns, builder.mul(tap.index, column_step))
+            builder.store(
+                v.fma(sample, v.load(weights, builder.mul(tap.index, weight_step)), builder.load(total)), total
+            )
+        v.store(builder.load(total), sums)
+
+    address = types.int64
+    return types.void(like, address, types.boolean, address, address, types.UniTuple(address, 3)), emit
+
+
+def mover(nbytes: int) -> Any:
+    """`move(target, source, skip_bytes)` copies `nbytes`."""
+
+    @intrinsic
+    def move(typing_context: Any, target: Any, source: Any, skip_bytes: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            v = _Emitter(builder, cgutils.int32_t, nbytes // 4)
+            v.store(v.load(*values[1:]), values[0], values[2])
+
+        return types.void(*[types.int64] * 3), emit
+
+    return move
 
 
 def blender(lanes: int) -> Any:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn.cuda.program import Card, Kernel, Launch, View
-from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Pixels, Strided, Units
+from numbadcn.cuda.program import Card, Kernel, Launch, RaggedView, View
+from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Strided, Units, number_pixels
 from numbadcn.cuda.tiling import GATHER_NS
 
 _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
@@ -17,11 +17,12 @@ class Channels(NamedTuple):
     slot_bytes: int
 
     @classmethod
-    def of(cls, image: View, unit: int) -> "Channels":
+    def of(cls, image: View, unit: int, corners: int) -> "Channels":
         """Take the widest slots that divide a unit or, if it is copied anyway, the cheapest padding."""
         nbytes, in_place = unit * image.item_bytes, image.has_whole_chunks(unit)
-        slots = [slot for slot in GATHER_NS if not in_place or nbytes % slot == 0]
-        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (GATHER_NS[slot] + _REST_OF_STEP_NS))
+        gather_ns = GATHER_NS[corners]
+        slots = [slot for slot in gather_ns if not in_place or nbytes % slot == 0]
+        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (gather_ns[slot] + _REST_OF_STEP_NS))
         return cls(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes)
 
     @property
@@ -32,10 +33,10 @@ class Channels(NamedTuple):
         return channels // self.unit * self.unit_bytes // self.slot_bytes
 
     def pack_image(self, image: View, packed: View, card: Card) -> Launch:
-        items, _, height, width = image.shape
-        pixels, chunks = Pixels.of(items, height, width, width), packed.byte_strides[3] // CHUNK_BYTES
+        pixels, chunks = number_pixels(image), packed.byte_strides[-1] // CHUNK_BYTES
         lanes = min(chunks, 2)
         rows = ceil_div(pixels.total, 256 // lanes)
         columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(chunks, lanes))
         arguments = Strided.of(image), packed.start, pixels, self.units, chunks, Divisor.of(columns)
-        return Launch(Kernel("pack_image", (image.dtype,)), (rows * columns, 1), (lanes, 256 // lanes), arguments)
+        kernel = Kernel("pack_image", (image.dtype, isinstance(image, RaggedView)))
+        return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)

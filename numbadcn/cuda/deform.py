@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import ceil_div
+from numbadcn._parts import Box
 from numbadcn._problem import Deformation, Spec
 from numbadcn.cuda import explicit, paths
 from numbadcn.cuda.program import OUTPUT, Card, Convolution, Kernel, Launch, Pointer, Program, View, operand_views
@@ -27,27 +28,27 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
         return Program("explicit", None, [im2col(whole, columns)] if problem.output.nbytes else [], 0)
 
     def source(items: range, readable: View, pieces: int) -> Deformed:
-        item_bytes, _, row_bytes, pixel_bytes = readable.byte_strides
+        item_bytes, _, row_bytes, pixel_bytes = readable.used_strides
         offsets, masks = Strided.of(offset[items,]), Strided.of((mask or offset)[items,])
         group_pieces = Divisor.of(pieces // problem.offset_groups)
         geometry = *window.size, *window.stride, *window.padding, *window.dilation
         return Deformed(readable.start, item_bytes, row_bytes, pixel_bytes, offsets, masks, group_pieces, *geometry)
 
     config = offset.dtype, mask and mask.dtype
-    sampling = Sampling("deform_sampler", config, problem.channels // problem.offset_groups, source)
-    convolution = Convolution(card, window, problem.product, image, filters[0], filters[1], output)
+    sampling = Sampling("deform_sampler", config, problem.channels // problem.offset_groups, 4, source)
+    weight = filters[0].in_groups(problem.product.groups)
+    convolution = Convolution(card, window, problem.product, image, weight, filters[1], output)
     together = specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
     return paths.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col, together), path)
 
 
 def _im2col(
-    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: explicit.Box, columns: View
+    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: Box, columns: View
 ) -> Launch:
     window, (items, *patch) = problem.window, box
     offset = offset[items, range(offset.shape[1]), *patch]
     mask = mask[items, range(mask.shape[1]), *patch] if mask else replace(offset, shape=(0, 0, 0, 0))
-    axes = zip(window.padding, patch, window.stride, strict=True)
-    padding = tuple(pad - part.start * stride for pad, part, stride in axes)
+    padding = explicit.padding_before(window, box)
 
     # Threads share a sample where its channels are adjacent, or where samples alone cannot fill the card.
     samples, group_channels = math.prod(offset.shape) // 2, problem.channels // problem.offset_groups

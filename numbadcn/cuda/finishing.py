@@ -1,9 +1,10 @@
 """Plans the finish, which all paths share."""
 
 from numbadcn._geometry import ceil_div
+from numbadcn._parts import boxes
 from numbadcn._problem import CLAMPS, ITEM_BYTES
-from numbadcn.cuda.program import Convolution, Kernel, Launch, View
-from numbadcn.cuda.records import OCTET, Divisor, Finish, Output, Pixels, Strided, Sums
+from numbadcn.cuda.program import INDEX_LIMIT, Convolution, Kernel, Launch, Matmul, RaggedView, View
+from numbadcn.cuda.records import OCTET, Divisor, Finish, Output, Pixels, RaggedPixels, Strided, Sums, number_pixels
 
 
 def describe_output(convolution: Convolution, view: View, groups: int) -> tuple[Finish, Output]:
@@ -15,11 +16,17 @@ def describe_output(convolution: Convolution, view: View, groups: int) -> tuple[
     bias_at, bias_stride = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
     low, high = CLAMPS[product.activation]
     output = Output(Strided.of(view), group_filters, bias_at, bias_stride, bool(product.activation), low, high)
-    return Finish(view.dtype, bias.dtype if bias else None, dense), output
+    return Finish(view.dtype, bias.dtype if bias else None, dense, isinstance(view, RaggedView)), output
 
 
 def finish_sums(
-    sums: Sums, layout: str, pixels: Pixels, ending: Finish, output: Output, groups: int, group_octets: int
+    sums: Sums,
+    layout: str,
+    pixels: Pixels | RaggedPixels,
+    ending: Finish,
+    output: Output,
+    groups: int,
+    group_octets: int,
 ) -> Launch:
     """See the kernel for each `layout` of the sums."""
     octets = groups * group_octets
@@ -29,3 +36,14 @@ def finish_sums(
     arguments = sums, pixels, output, Divisor.of(columns), Divisor.of(group_octets), octets
     grid = ceil_div(pixels.total, rows) * columns, 1
     return Launch(Kernel("finish_sums", (ending, layout)), grid, (lanes, rows), arguments)
+
+
+def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
+    """Finish every output as a sum of no parts."""
+    output, octets = convolution.output, ceil_div(convolution.product.filters, OCTET)
+    steps: list[Launch | Matmul] = []
+    for items, *sides in boxes((output.shape[0], *output.shape[2:]), INDEX_LIMIT // octets):
+        part = output[items, range(output.shape[1]), *sides]
+        ending, target = describe_output(convolution, part, 1)
+        steps.append(finish_sums(Sums(0, 0, 0, 0, 0), "rows", number_pixels(part), ending, target, 1, octets))
+    return steps

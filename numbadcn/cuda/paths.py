@@ -1,40 +1,64 @@
-"""Chooses among the GPU's three paths."""
+"""Chooses among the GPU's four paths."""
 
 import math
 from collections.abc import Callable
 
-from numbadcn.cuda import fused, staged
+from numbadcn.cuda import direct, fused, staged
 from numbadcn.cuda.program import Convolution, Program
 from numbadcn.cuda.records import Sampling
 
 _LEAST_FUSED_UNIT = 3  # with many groups of fewer channels than this, chunks would be mostly padding
+_MOST_DIRECT_PRODUCTS = 16  # of a group's channels and filters; more are worth a tile of the tensor cores
+
+
+def _instructions(convolution: Convolution) -> list[str]:
+    capability = convolution.card.capability
+    return ["wgmma"] * (capability == 90) + ["mma"] * (capability >= 80) if convolution.image.dtype != "float64" else []
+
+
+def check(convolution: Convolution, path: str | None) -> None:
+    instructions = _instructions(convolution)
+    allowed = [None, "explicit", "direct", *(["fused", "staged", *instructions] if instructions else [])]
+    if path not in allowed:
+        raise ValueError(
+            f"path is {path!r}, which cannot run {convolution.image.dtype} on sm_{convolution.card.capability}: "
+            f"tensor cores need sm_80 and a type narrower than float64, and 'wgmma' needs sm_90; "
+            f"expected one of {allowed}"
+        )
+
+
+def _suits_direct(convolution: Convolution, corners: int) -> bool:
+    groups, filters, channels = convolution.weight.shape[:3]
+    return corners == 1 and (
+        filters * channels <= _MOST_DIRECT_PRODUCTS or (groups > 1 and channels < _LEAST_FUSED_UNIT)
+    )
+
+
+def tries_tensor_cores(convolution: Convolution, unit: int, corners: int, path: str | None) -> bool:
+    if path:
+        return path not in ("explicit", "direct")
+    worthwhile = unit >= min(_LEAST_FUSED_UNIT, convolution.image.shape[1]) and not _suits_direct(convolution, corners)
+    return worthwhile and bool(_instructions(convolution))
 
 
 def choose(convolution: Convolution, sampling: Sampling, explicit: Callable[[], Program], path: str | None) -> Program:
     """The program on `path` or, with none named, the one that should be fastest."""
-    capability, dtype = convolution.card.capability, convolution.image.dtype
-    instructions = ["wgmma"] * (capability == 90) + ["mma"] * (capability >= 80) if dtype != "float64" else []
-    allowed = [None, "explicit", *(["fused", "staged", *instructions] if instructions else [])]
-    if path not in allowed:
-        raise ValueError(
-            f"path is {path!r}, which cannot run {dtype} on sm_{capability}: all but 'explicit' need sm_80 "
-            f"and a type narrower than float64, and 'wgmma' needs sm_90; expected one of {allowed}"
-        )
+    check(convolution, path)
     if 0 in convolution.output.shape:
         return Program("explicit", None, [], 0)
 
-    unit = math.gcd(convolution.weight.shape[1], sampling.channels)
-    worthwhile = instructions and unit >= min(_LEAST_FUSED_UNIT, convolution.image.shape[1])
-    if path == "explicit" or not (path or worthwhile):
-        return explicit()
-    programs = []
-    if path != "staged":
-        programs.append(fused.plan(convolution, sampling, unit, path if path in instructions else instructions[0]))
-    if path in (None, "staged"):
-        programs.append(staged.plan(convolution, sampling))
+    programs, unit = [], math.gcd(convolution.weight.shape[2], sampling.channels)
+    if tries_tensor_cores(convolution, unit, sampling.corners, path):
+        instructions = _instructions(convolution)
+        if path != "staged":
+            programs.append(fused.plan(convolution, sampling, unit, path if path in instructions else instructions[0]))
+        if path in (None, "staged"):
+            programs.append(staged.plan(convolution, sampling))
+    elif path == "direct" or (path is None and _suits_direct(convolution, sampling.corners)):
+        programs.append(direct.plan(convolution, sampling))
     if any(programs):
         return min(filter(None, programs), key=lambda program: program.nanoseconds)
-    if path:
-        needs = staged.NEEDS if path == "staged" else "each image and the weights to fit the limit on scratch"
+    if path not in (None, "explicit"):
+        needs = {"staged": staged, "direct": direct}.get(path, fused).NEEDS
         raise ValueError(f"path is {path!r}, which needs {needs}; expected None or 'explicit'")
     return explicit()

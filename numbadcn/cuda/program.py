@@ -4,14 +4,15 @@ import importlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 from numbadcn._geometry import Window, round_up
 from numbadcn._problem import ITEM_BYTES, Product, Spec
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
+INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
-# The buffers of a call, in order: its result, its scratch, then its operands.
+# The buffers of a call, in order: its result, its scratch, its operands, then its tables.
 OUTPUT, SCRATCH, FIRST_OPERAND = 0, 1, 2
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
@@ -55,18 +56,62 @@ class View:
     def of(cls, start: Pointer, spec: Spec) -> "View":
         return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
 
-    def __getitem__(self, box: tuple[range, ...]) -> "View":
+    def __getitem__(self, box: tuple[range, ...]) -> Self:
         """A part, cut along the first axes."""
-        skipped = sum(part.start * stride for part, stride in zip(box, self.byte_strides, strict=False))
-        return replace(self, start=self.start + skipped, shape=(*map(len, box), *self.shape[len(box) :]))
+        cut = list(zip(box, self.byte_strides, strict=False))
+        start = self.start + sum(side.start * stride for side, stride in cut)
+        strides = (*(side.step * stride for side, stride in cut), *self.byte_strides[len(box) :])
+        return replace(self, start=start, shape=(*map(len, box), *self.shape[len(box) :]), byte_strides=strides)
+
+    def _with(self, axes: list[tuple[int, int]]) -> Self:
+        shape, strides = zip(*axes, strict=True)
+        return replace(self, shape=shape, byte_strides=strides)
+
+    @property
+    def _axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.byte_strides, strict=True))
+
+    def with_axes(self, count: int, at: int) -> Self:
+        """With axes of one index put in `at`, to make `count`."""
+        return self._with(self._axes[:at] + [(1, 0)] * (count - len(self.shape)) + self._axes[at:])
+
+    def split(self, axis: int, shape: tuple[int, ...]) -> Self:
+        strides = (step * self.byte_strides[axis] for step in Spec.dense(shape, "float32").strides)
+        return self._with([*self._axes[:axis], *zip(shape, strides, strict=True), *self._axes[axis + 1 :]])
+
+    def in_groups(self, groups: int) -> Self:
+        return self.split(0, (groups, self.shape[0] // groups))
+
+    def swapped(self, first: int, second: int) -> Self:
+        axes = self._axes
+        axes[first], axes[second] = axes[second], axes[first]
+        return self._with(axes)
+
+    def first(self) -> Self:
+        """Index 0 of the first axis."""
+        return self._with(self._axes[1:])
 
     @property
     def item_bytes(self) -> int:
-        return ITEM_BYTES[self.dtype]
+        return 8 if self.dtype == "int64" else ITEM_BYTES[self.dtype]
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def pixels(self) -> int:
+        return self.shape[0] * math.prod(self.shape[2:])
+
+    @property
+    def used_strides(self) -> tuple[int, ...]:
+        """The byte strides, with 0 for an axis that has no second index."""
+        return tuple(stride if size > 1 else 0 for size, stride in self._axes)
+
+    @property
+    def longest_step(self) -> int:
+        """In bytes, within an item."""
+        return max(map(abs, self.used_strides[1:]))
 
     def is_laid_out_as(self, spec: Spec) -> bool:
         axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
@@ -74,10 +119,33 @@ class View:
 
     def has_whole_chunks(self, unit: int) -> bool:
         """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
-        steps = [self.byte_strides[axis] for axis in (0, 2, 3) if self.shape[axis] > 1]
-        whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, *steps))
-        near = all(abs(step) < 2**31 for step in self.byte_strides[2:])
-        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and near
+        item, _, *steps = self.used_strides
+        whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, item, *steps))
+        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and self.longest_step < 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaggedView(View):
+    """A ragged batch, or a run of its pixels, as one item of shape (1, C, pixels).
+
+    The first stride is the bytes for each pixel of the earlier items. A channel's depends on the item.
+    """
+
+    table: View
+    skipped: int = 0  # pixels
+
+    @classmethod
+    def over(cls, data: View, channels: int, table: View) -> "RaggedView":
+        shape, (step,) = (1, channels, data.shape[0] // channels), data.byte_strides
+        return cls(data.start, shape, (channels * step, 0, step), data.dtype, table=table)
+
+    def __getitem__(self, box: tuple[range, ...]) -> Self:
+        pixels = box[2] if len(box) > 2 else range(self.shape[2])
+        return replace(self, shape=(*self.shape[:2], len(pixels)), skipped=self.skipped + pixels.start)
+
+    @property
+    def longest_step(self) -> int:
+        return self.shape[2] * max(abs(self.byte_strides[2]), 1)
 
 
 class Convolution(NamedTuple):
@@ -87,13 +155,17 @@ class Convolution(NamedTuple):
     window: Window
     product: Product
     image: View
-    weight: View
+    weight: View  # (groups, a group's filters, its channels, *kernel)
     bias: View | None
     output: View
 
 
 def operand_views(specs: tuple[Spec | None, ...]) -> list[Any]:
     return [spec and View.of(Pointer(FIRST_OPERAND + index), spec) for index, spec in enumerate(specs)]
+
+
+def table_view(specs: tuple[Spec | None, ...], number: int, shape: tuple[int, int]) -> View:
+    return View(Pointer(FIRST_OPERAND + len(specs) + number), shape, (8 * shape[1], 8), "int64")
 
 
 class Scratch:
@@ -106,6 +178,10 @@ class Scratch:
         start = Pointer(SCRATCH, self.nbytes)
         self.nbytes += round_up(nbytes, 256)
         return start
+
+    def array(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> View:
+        spec = Spec.dense(shape, dtype, channels_last)
+        return View.of(self.take(spec.nbytes), spec)
 
     def workspace(self, sums: int) -> View:
         """Room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
@@ -153,6 +229,18 @@ class Program:
 
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
+
+    @classmethod
+    def join(cls, programs: list["Program"]) -> "Program":
+        """One after another, in the same scratch. An image that the last one re-laid is not re-laid again."""
+        steps: list[Launch | Matmul] = []
+        held: list[Launch | Matmul] = []
+        for program in programs:
+            copies = [step for step in program.steps if isinstance(step, Launch) and step.kernel.name == "pack_image"]
+            steps += [step for step in program.steps if not (copies == held == [step])]
+            held = [*copies]
+        last, scratch_bytes = programs[-1], max(program.scratch_bytes for program in programs)
+        return cls(last.path, last.instruction, steps, scratch_bytes, sum(each.nanoseconds for each in programs))
 
 
 def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:

@@ -1,10 +1,10 @@
 """The values that plans and kernels share: compile-time configuration, then run-time arguments."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numbadcn._geometry import Window
-from numbadcn.cuda.program import Address, Int32, View
+from numbadcn.cuda.program import Address, Int32, RaggedView, View
 
 CHUNK_BYTES = 16  # what a thread loads at once
 STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
     filters: int
     stages: int  # steps of weights held in shared memory
     blocks: int  # that share a multiprocessor
-    lead: bool  # samples are fetched a step early, which takes 64 registers
+    lead: bool  # samples are fetched a step early, which takes 16 registers for each corner
 
     @property
     def pixels(self) -> int:
@@ -66,6 +66,7 @@ class Sampling(NamedTuple):
     name: str
     config: tuple[str | None, ...]
     channels: int  # that are sampled at one place
+    corners: int  # the pixels that a sample blends
     # Its argument, for some items of the batch, their channels-last image and the pieces in a pixel.
     source: Callable[[range, View, int], Any]
 
@@ -77,6 +78,7 @@ class Finish(NamedTuple):
     dtype: str
     bias_dtype: str | None
     dense: bool  # every octet of filters is whole, contiguous and aligned
+    ragged: bool
 
 
 class Divisor(NamedTuple):
@@ -92,35 +94,59 @@ class Divisor(NamedTuple):
         return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
 
 
+class Triple(NamedTuple):
+    z: Int32
+    y: Int32
+    x: Int32
+
+    @classmethod
+    def of(cls, values: Sequence[int], missing: int = 0) -> "Triple":
+        return cls(*[missing] * (3 - len(values)), *values)
+
+
 class Strided(NamedTuple):
-    """A four-axis array: its address and the bytes from one index to the next."""
+    """An array of images or volumes: its address and the bytes from one index to the next."""
 
     start: Address
     item: int
     channel: int
+    z: int
     y: int
     x: int
 
     @classmethod
     def of(cls, view: View) -> "Strided":
-        return cls(view.start, *view.byte_strides)
+        return cls(view.start, *view.with_axes(5, 2).byte_strides)
 
 
 class Pixels(NamedTuple):
-    """The pixels of a batch, numbered item by item in strips. The last strip may be narrower."""
+    """The pixels of a batch, numbered plane by plane in strips. The last strip may be narrower."""
 
     total: Int32
-    item: Divisor
+    item_planes: Divisor
+    plane: Divisor
     strip: Divisor
     strip_width: Divisor
     last_width: Divisor
     whole_strips: Int32
 
-    @classmethod
-    def of(cls, batch: int, height: int, width: int, strip_width: int) -> "Pixels":
-        sizes = height * width, height * strip_width, strip_width, width % strip_width or 1
-        item, strip, whole, last = (Divisor.of(max(size, 1)) for size in sizes)
-        return cls(batch * height * width, item, strip, whole, last, width // strip_width)
+
+class RaggedPixels(NamedTuple):
+    """Some pixels of a ragged batch, numbered item by item in rows."""
+
+    total: Int32
+    skipped: int
+    table: Address
+    marks: Address  # the items of evenly spaced pixels
+
+
+def number_pixels(view: View, in_strips: bool = False) -> Pixels | RaggedPixels:
+    if isinstance(view, RaggedView):
+        return RaggedPixels(view.pixels, view.skipped, view.table.start, view.table.start + view.table.nbytes)
+    planes, height, width = view.with_axes(5, 2).shape[2:]
+    strip_width = min(STRIP_WIDTH, width) if in_strips else width
+    sizes = planes, height * width, height * strip_width, strip_width, width % strip_width or 1
+    return Pixels(view.pixels, *map(Divisor.of, sizes), width // strip_width)  # type: ignore[call-arg, arg-type]
 
 
 class Depth(NamedTuple):
@@ -133,13 +159,14 @@ class Depth(NamedTuple):
     slots: Int32
     line_pieces: Divisor
     taps: Divisor
+    kernel_height: Divisor
     kernel_width: Divisor
     group_pieces: Int32
 
     @classmethod
     def of(cls, window: Window, group_pieces: int, line_pieces: int) -> "Depth":
-        line, taps, kernel_width = map(Divisor.of, (line_pieces, window.taps, window.kernel[1]))
-        return cls(group_pieces * window.taps, line, taps, kernel_width, group_pieces)
+        line, taps, height, width = map(Divisor.of, (line_pieces, window.taps, *window.kernel[-2:]))
+        return cls(group_pieces * window.taps, line, taps, height, width, group_pieces)
 
 
 class Units(NamedTuple):
@@ -164,6 +191,18 @@ class PackShape(NamedTuple):
     slot_chunks: Divisor
     tile_filters: Divisor
     group_filters: Int32
+    group_bytes: int  # from one group's weights to the next
+
+
+class DirectFilters(NamedTuple):
+    """The direct path's weights: a row of all filters for each of a group's channels, and each tap."""
+
+    start: Address
+    item_bytes: Int32
+    row_bytes: int
+    group_filters: Divisor
+    group_channels: Int32
+    kernel: Triple
 
 
 class Output(NamedTuple):
@@ -184,6 +223,31 @@ class Sums(NamedTuple):
     part: int
     pixel: int
     filter: int
+
+
+class Gridded(NamedTuple):
+    """What the grid sampler reads."""
+
+    image: Address
+    item_bytes: int
+    channel_bytes: Int32
+    step_bytes: Triple
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+
+class Jagged(NamedTuple):
+    """What the ragged sampler reads: Paddle's layout, or a copy with each pixel's channels together."""
+
+    image: Address
+    table: Address
+    earlier_bytes: int  # for each pixel of the earlier items
+    pixel_bytes: Int32
+    stride: Triple
+    padding: Triple
+    dilation: Triple
 
 
 class Deformed(NamedTuple):

@@ -10,7 +10,7 @@ from numbadcn._geometry import ceil_div
 from numbadcn._problem import Spec
 from numbadcn.cuda.finishing import describe_output, finish_sums
 from numbadcn.cuda.program import Convolution, Kernel, Launch, Matmul, Program, Scratch, View
-from numbadcn.cuda.records import OCTET, STAGED_SLOT_BYTES, STRIP_WIDTH, Depth, Pixels, Sampling, Sums
+from numbadcn.cuda.records import OCTET, STAGED_SLOT_BYTES, Depth, Sampling, Strided, Sums, number_pixels
 
 NEEDS = (
     "half precision, dense channels-last input and weight, one weight group, multiples of 8 filters "
@@ -34,10 +34,9 @@ def _parts(multiprocessors: int, pixels: int, filters: int, steps: int) -> int:
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, bias, output = convolution
-    dtype, filters, depth = image.dtype, product.filters, math.prod(weight.shape[1:])
-    batch, _, height, width = output.shape
-    count, row_bytes = batch * height * width, 2 * depth
-    laid_out = weight.is_laid_out_as(Spec.dense(weight.shape, dtype, True)) and weight.aligned
+    dtype, filters, depth = image.dtype, product.filters, math.prod(weight.shape[2:])
+    count, row_bytes, weight = output.pixels, 2 * depth, weight.first()
+    laid_out = weight.is_laid_out_as(Spec.dense(weight.shape, dtype, True)) and weight.has_whole_chunks(OCTET)
     laid_out = laid_out and output.is_laid_out_as(Spec.dense(output.shape, dtype, True))
     sized = product.groups == 1 and filters % OCTET == 0 and 2 * sampling.channels % STAGED_SLOT_BYTES == 0
     small = count * max(row_bytes, 4 * filters) <= _MOST_BYTES
@@ -45,11 +44,12 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         return None
 
     scratch = Scratch()
-    columns_at, pieces = scratch.take(count * row_bytes), 2 * image.shape[1] // STAGED_SLOT_BYTES
-    pixels, order = Pixels.of(batch, height, width, min(STRIP_WIDTH, width)), Depth.of(window, pieces, pieces)
+    columns = scratch.array((output.shape[0], depth, *output.shape[2:]), dtype, channels_last=True)
+    pieces = 2 * image.shape[1] // STAGED_SLOT_BYTES
+    pixels, order = number_pixels(output, in_strips=True), Depth.of(window, pieces, pieces)
     turns = ceil_div(count * window.taps, _BLOCK_SAMPLES)
     block_turns = ceil_div(turns * pieces, 8 * card.multiprocessors)
-    arguments = sampling.source(range(batch), image, pieces), order, pixels, columns_at, height, width, block_turns
+    arguments = sampling.source(range(image.shape[0]), image, pieces), order, pixels, Strided.of(columns), block_turns
     kernel = Kernel("stage_columns", (dtype, sampling.sampler(STAGED_SLOT_BYTES)), (256, 4))
     steps: list[Launch | Matmul] = [
         Launch(kernel, (ceil_div(turns, block_turns), pieces), (8, _BLOCK_SAMPLES), arguments)
@@ -57,7 +57,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
 
     finishes = bias or product.activation
     parts = _parts(card.multiprocessors, count, filters, depth // 64) if finishes else 1
-    left = View(columns_at, (parts, count, depth // parts), (row_bytes // parts, row_bytes, 2), dtype)
+    left = View(columns.start, (parts, count, depth // parts), (row_bytes // parts, row_bytes, 2), dtype)
     right = View(weight.start, (parts, depth // parts, filters), (row_bytes // parts, 2, row_bytes), dtype)
     share = count / card.multiprocessors
     nanoseconds = _LAUNCHES_NS + share * (row_bytes * _COLUMN_BYTE_NS + depth * filters * _MULTIPLY_ADD_NS)
@@ -66,10 +66,9 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         steps.append(Matmul(left, right, whole, False, scratch.workspace(count * filters)))
         return Program("staged", None, steps, scratch.nbytes, nanoseconds)
 
-    spec = Spec.dense((parts, count, filters), "float32")
-    sums = View.of(scratch.take(spec.nbytes), spec)
+    sums = scratch.array((parts, count, filters), "float32")
     steps.append(Matmul(left, right, sums, False, scratch.workspace(count * filters)))
     ending, target = describe_output(convolution, output, 1)
-    rows, flat = Sums(sums.start, parts, *sums.byte_strides), Pixels.of(batch, height, width, width)
+    rows, flat = Sums(sums.start, parts, *sums.byte_strides), number_pixels(output)
     steps.append(finish_sums(rows, "rows", flat, ending, target, 1, filters // OCTET))
     return Program("staged", None, steps, scratch.nbytes, nanoseconds + _FINISH_NS + share * filters * _SUM_NS)

@@ -11,7 +11,8 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn.cuda.program import Card
 from numbadcn.cuda.records import STEP_BYTES, Tile
 
-GATHER_NS = {128: 44, 64: 59, 32: 120, 16: 138}  # a warp's step, by the bytes in a slot
+# A warp's step, by a sample's corners and by the bytes in a slot.
+GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
 _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
@@ -29,6 +30,7 @@ class Work(NamedTuple):
     group_filters: int
     steps: int
     slot_bytes: int
+    corners: int
 
     def tiles(self, tile: Tile) -> int:
         return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
@@ -57,7 +59,7 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
 def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
     blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
     waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
-    warp_step = GATHER_NS[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
+    warp_step = GATHER_NS[work.corners][work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
     sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
     packing = (
         _PACK_NS + _PACK_BYTE_NS * work.groups * work.group_filters * work.steps * STEP_BYTES / card.multiprocessors

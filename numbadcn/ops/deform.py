@@ -6,12 +6,9 @@ from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window
-from numbadcn._problem import CLAMPS, Deformation, Product, Spec
-from numbadcn._settings import one_of
+from numbadcn._problem import Deformation, Product, Spec
+from numbadcn.ops.checks import check_bias, check_input, check_weight, count_groups, finish_options
 from numbadcn.ops.dispatch import dispatch
-
-_ACTIVATIONS = tuple(CLAMPS)
-_PRECISIONS = (None, "tf32")
 
 
 def deform_conv2d(
@@ -54,8 +51,7 @@ def deform_conv2d(
         frozen("stride", stride),
         frozen("padding", padding),
         frozen("dilation", dilation),
-        one_of("activation", activation, _ACTIVATIONS),
-        one_of("precision", precision, _PRECISIONS),
+        *finish_options(activation, precision),
     )
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     return dispatch("deform", _check_convolution, operands, options, backend, path)
@@ -87,8 +83,7 @@ def deform_im2col(
 
 
 def _check_sampling(image: Spec, offset: Spec, mask: Spec | None, *geometry: Any) -> tuple[int, Window]:
-    if len(image.shape) != 4 or not image.shape[1]:
-        raise ValueError(f"input has shape {image.shape}; expected (N, C, H, W) with at least one channel")
+    check_input(image.shape, 2)
     window = make_window(image.shape[2:], *geometry)
     groups = check_offset(offset.shape, image.shape[0], window)
     if image.shape[1] % groups:
@@ -132,23 +127,11 @@ def _check_convolution(
     specs: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, activation: str | None, precision: str | None
 ) -> Deformation:
     image, offset, mask, weight, bias = specs
-    if len(weight.shape) != 4 or 0 in weight.shape[1:]:
-        raise ValueError(f"weight has shape {weight.shape}; expected (O, C / groups, kh, kw), the last three not 0")
+    check_weight(weight.shape, 2)
     offset_groups, window = _check_sampling(image, offset, mask, weight.shape[2:], stride, padding, dilation)
     batch, channels = image.shape[:2]
-    filters, group_channels = weight.shape[:2]
-    groups, rest = divmod(channels, group_channels)
-    if rest:
-        raise ValueError(
-            f"weight has shape {weight.shape}; expected its second axis to divide the input's {channels} channels"
-        )
-    if filters % groups:
-        raise ValueError(
-            f"weight has shape {weight.shape}, which splits the input's {channels} channels into {groups} groups; "
-            f"expected a multiple of {groups} filters"
-        )
-    if bias and bias.shape != (filters,):
-        raise ValueError(f"bias has shape {bias.shape}; expected ({filters},), one value for each filter")
+    filters, groups = weight.shape[0], count_groups(weight.shape, channels)
+    check_bias(bias, filters)
     output = Spec.dense((batch, filters, *window.out_size), image.dtype, image.channels_last)
     product = Product(filters, groups, activation, precision)
     return Deformation(batch, channels, offset_groups, window, product, output)

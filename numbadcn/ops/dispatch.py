@@ -10,10 +10,11 @@ from typing import Any, cast
 
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
+from numbadcn._arrays.table import Table
 from numbadcn._problem import ITEM_BYTES, Spec
 from numbadcn._settings import BACKENDS, get_backend, one_of
 
-PATHS = (None, "fused", "staged", "explicit", "mma", "wgmma")
+PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
 _OPTIONAL = ("bias", "mask")
 
 
@@ -22,7 +23,7 @@ class Route:
     """How a call would run. The fields after `backend` are `None` off the GPU."""
 
     backend: str
-    path: str | None = None  # "fused", "staged" or "explicit"
+    path: str | None = None  # "fused", "staged", "direct" or "explicit"
     instruction: str | None = None  # "wgmma" or "mma", on the fused path
     scratch_bytes: int | None = None  # device memory beyond the result, re-laid operands included
 
@@ -78,7 +79,8 @@ def _take_in(operands: dict[str, Array]) -> tuple[list[Array], list[Any], tuple[
                 array = library.cast(array, "float64" if specs and specs[0].dtype == "float64" else "float32")
                 spec = library.describe(name, array)
             if specs and spec.device != specs[0].device:
-                raise ValueError(f"{name} is on {_place(spec)}; expected it on {_place(specs[0])}, as input is")
+                first = next(iter(operands))
+                raise ValueError(f"{name} is on {_place(spec)}; expected it on {_place(specs[0])}, as {first} is")
         arrays.append(array)
         libraries.append(library)
         specs.append(spec)
@@ -92,10 +94,11 @@ def dispatch(
     options: tuple[Any, ...],
     backend: str | None,
     path: str | None = None,
+    tables: tuple[Table, ...] = (),
 ) -> Array:
     """Run the problem `check(specs, *options)` in the module `family` of a backend.
 
-    `operands` starts with the input, whose kind and place the result takes.
+    `operands` starts with the input, whose kind and place the result takes. The backend gets `tables` after them.
     """
     arrays, libraries, specs = _take_in(operands)
     problem = check(specs, *options)
@@ -105,23 +108,31 @@ def dispatch(
     if path is not None and one_of("path", path, PATHS) and backend != "cuda":
         raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda'")
     if backend == "cuda" and device is not None:
-        return _run_on_gpu(family, problem, arrays, libraries, specs, path)
+        return _run_on_gpu(family, problem, arrays, libraries, specs, path, tables)
     if backend != "cuda" and _explaining.get():
         return Route(backend)
 
     hosted = [owner and owner.to_numpy(array) for owner, array in zip(libraries, arrays, strict=True)]
     if backend != "cuda":
-        return library.from_numpy(_module(backend, family).run(problem, *hosted), device)
+        return library.from_numpy(
+            _module(backend, family).run(problem, *hosted, *(table.host for table in tables)), device
+        )
 
     _module("cuda", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))
     there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
-    result = _run_on_gpu(family, problem, *_take_in(dict(zip(operands, there, strict=True))), path)
+    result = _run_on_gpu(family, problem, *_take_in(dict(zip(operands, there, strict=True))), path, tables)
     return result if _explaining.get() else library.from_numpy(carrier.to_numpy(result), None)
 
 
 def _run_on_gpu(
-    family: str, problem: Any, arrays: list[Array], libraries: list[Any], specs: tuple[Any, ...], path: str | None
+    family: str,
+    problem: Any,
+    arrays: list[Array],
+    libraries: list[Any],
+    specs: tuple[Any, ...],
+    path: str | None,
+    tables: tuple[Table, ...],
 ) -> Array:
     library, device = libraries[0], specs[0].device
     gpu = _module("cuda", "driver").gpu(device)
@@ -135,5 +146,7 @@ def _run_on_gpu(
             addresses.append(owner.address(array) if owner else 0)
             if owner and (owner is not library or owner.arrays_own_streams):
                 streams.append(owner.stream(array, device))
+        for table in tables:
+            addresses.append(table.address(library, device))
         gpu.run(program, addresses, streams)
     return result

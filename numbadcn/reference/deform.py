@@ -7,14 +7,8 @@ from scipy import sparse
 
 from numbadcn._geometry import Window
 from numbadcn._problem import Deformation
+from numbadcn.reference.grid import plain_grid
 from numbadcn.reference.product import multiply
-
-
-def plain_grid(window: Window) -> np.ndarray:
-    """The (y, x) that each tap of each output pixel reads before it is moved: (2, taps * pixels)."""
-    places = np.indices(window.kernel + window.out_size).reshape(2, 2, -1)
-    stride, padding, dilation = np.array([window.stride, window.padding, window.dilation])[..., None]
-    return places[1] * stride - padding + places[0] * dilation
 
 
 def sampling_matrix(window: Window, moves: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:

@@ -10,6 +10,10 @@ def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, p
     depth, pixels = len(columns) // product.groups, columns.shape[1]
     filters = weight.astype(np.float64).reshape(product.groups, product.filters // product.groups, depth)
     sums = (filters @ columns.reshape(product.groups, depth, pixels)).reshape(product.filters, pixels)
+    return finish(sums, bias, product)
+
+
+def finish(sums: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:
     if bias is not None:
-        sums += bias.astype(np.float64)[:, None]
+        sums = sums + bias.astype(np.float64)[:, None]
     return np.clip(sums, *CLAMPS[product.activation])

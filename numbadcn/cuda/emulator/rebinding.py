@@ -31,6 +31,7 @@ class _Cuda:
     blockDim = property(lambda self: _thread().block.size)
     gridDim = property(lambda self: _thread().block.grid)
     local = SimpleNamespace(array=_local_array)
+    atomic = SimpleNamespace(add=np.add.at)
     shared = SimpleNamespace(array=lambda shape, kind: None)  # reached through `ptx.shared_address`
 
     def syncthreads(self) -> None:
@@ -38,6 +39,10 @@ class _Cuda:
 
     def grid(self, axes: int) -> Any:
         x, y = (getattr(self.blockIdx, a) * getattr(self.blockDim, a) + getattr(self.threadIdx, a) for a in "xy")
+        return x if axes == 1 else (x, y)
+
+    def gridsize(self, axes: int) -> Any:
+        x, y = (getattr(self.gridDim, a) * getattr(self.blockDim, a) for a in "xy")
         return x if axes == 1 else (x, y)
 
 

@@ -1,4 +1,4 @@
-"""A copy between four-axis arrays of any strides and float types."""
+"""A copy between six-axis arrays of any strides and float types."""
 
 from numba import cuda
 
@@ -8,8 +8,10 @@ from numbadcn.cuda.kernels.lowering import Value
 
 @cuda.jit
 def copy_array(source: Value, target: Value) -> None:
-    rest, d = divmod(cuda.grid(1), source.shape[3])
-    rest, c = divmod(rest, source.shape[2])
-    a, b = divmod(rest, source.shape[1])
-    if a < source.shape[0]:
-        target[a, b, c, d] = narrow(widen(source[a, b, c, d]), target)
+    for element in range(cuda.grid(1), source.size, cuda.gridsize(1)):
+        rest, f = divmod(element, source.shape[5])
+        rest, e = divmod(rest, source.shape[4])
+        rest, d = divmod(rest, source.shape[3])
+        rest, c = divmod(rest, source.shape[2])
+        a, b = divmod(rest, source.shape[1])
+        target[a, b, c, d, e, f] = narrow(widen(source[a, b, c, d, e, f]), target)

@@ -1,12 +1,4 @@
-"""The deformed sampler of the fused kernel: a bilinear sample at a tap moved by an offset, times a mask.
-
-A sampler is four functions, run well apart so that their loads overlap with other work:
-
-    request(source, depth, pixel, group, slot)                  start loading what places the sample
-    resolve(source, depth, pixel, group, slot, requested)       a few words that describe the sample
-    fetch(source, sample, skip_bytes)                           start loading one chunk of its channels
-    blend(fetched)                                              that chunk
-"""
+"""The deformed sampler of the fused kernel: a bilinear sample at a tap moved by an offset, times a mask."""
 
 import math
 
@@ -15,7 +7,8 @@ from numba import float32, int32, uint32
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.indexing import divide, locate_slot, pixel_address
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Value, device
+from numbadcn.cuda.kernels.sampling import SamplerCode
 
 
 @device
@@ -36,12 +29,14 @@ def straddle(tap: Value, move: Value, size: Value) -> Value:
     return touches, int32(max(low, int32(0))), int32(has_low & has_high), low_weight, high_weight
 
 
-def build(
-    dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None
-) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
-    """The words that `request`, `resolve` and `fetch` return, and the four functions.
+@device
+def anchor(source: Value, pixel: Value) -> Value:
+    item, _, y, x = pixel
+    return item, 0, y, x  # an image has one plane, and saying so spares a register
 
-    A sample is its first corner's address, then four weights. The address is a multiple of 16, so
+
+def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> SamplerCode:
+    """A sample is its first corner's address, then four weights. The address is a multiple of 16, so
     two of its bits say whether there are corners to the right and below. A missing corner repeats
     one that exists: no pixel is read that is not a corner, as it could be infinite.
     """
@@ -62,7 +57,7 @@ def build(
 
     @device
     def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
-        tap, _, _, piece = locate_slot(depth, slot)
+        tap, _, piece = locate_slot(depth, slot)
         offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
         channel = int32(offset_group * depth.taps.value + tap)
         dy_at = pixel_address(source.offset, pixel) + 2 * channel * source.offset.channel
@@ -71,8 +66,9 @@ def build(
 
     @device
     def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
-        item, y, x = pixel
-        _, tap_y, tap_x, piece = locate_slot(depth, slot)
+        item, _, y, x = pixel
+        tap, _, piece = locate_slot(depth, slot)
+        tap_y, tap_x = divide(tap, depth.kernel_width)
         dy, dx = widen_offset(requested[0]), widen_offset(requested[1])
         plain_y = int32(y * source.stride_y - source.padding_y + tap_y * source.dilation_y)
         plain_x = int32(x * source.stride_x - source.padding_x + tap_x * source.dilation_x)
@@ -106,4 +102,4 @@ def build(
         early = weigh(fetched[0:16:4], weights), weigh(fetched[1:16:4], weights)
         return early + (weigh(fetched[2:16:4], weights), weigh(fetched[3:16:4], weights))  # noqa: RUF005
 
-    return (3, 2 + weight_words, 16 + weight_words), request, resolve, fetch, blend
+    return SamplerCode((3, 2 + weight_words, 16 + weight_words), anchor, request, resolve, fetch, blend)

@@ -52,6 +52,18 @@ def widen(dtype: str) -> Function:
     return cvt
 
 
+@functools.cache
+def widen_high(dtype: str) -> Function:
+    """The float32 of a word's second half-precision value."""
+    half = "{.reg .b16 a,b; mov.b32 {a,b}, $1; cvt.f32.f16 $0, b;}"
+
+    @instruction(half if dtype == "float16" else "and.b32 $0, $1, 0xffff0000;", "f", "r", pure=True)
+    def cvt(thread: Value, bits: int) -> np.float32:
+        return as_floats(bits, dtype)[1]
+
+    return cvt
+
+
 @instruction("ld.global.nc.f64 $0, [$1];", "d", "l", pure=True)
 def _load_float64(thread: Value, address: int) -> np.float64:
     return np.float64(thread.memory.read(address, "d")[0])

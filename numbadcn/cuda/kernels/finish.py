@@ -10,6 +10,7 @@ from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
 def build(config: Finish) -> tuple[Function, Function]:
     biased, dense, halves = config.bias_dtype is not None, config.dense, config.dtype != "float32"
+    ragged = config.ragged
     load = elements.load(config.bias_dtype or config.dtype, sum_type(config.dtype))
     store, pair = elements.store(config.dtype), elements.pack_pair(config.dtype if halves else "float16")
 
@@ -28,8 +29,8 @@ def build(config: Finish) -> tuple[Function, Function]:
             store_floats(address, CHUNK_BYTES, v)
 
     @device
-    def finish(output: Value, pixel_at: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
-        """Finish `values`, the sums of a group's filters from `first` on, at one pixel of the output."""
+    def finish(output: Value, place: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
+        """Finish `values`, the sums of a group's filters from `first` on, at the `place` of a pixel in the output."""
         left = output.group_filters - first
         if left <= 0:
             return
@@ -40,13 +41,14 @@ def build(config: Finish) -> tuple[Function, Function]:
             for index in range(OCTET):
                 value = output.low if values[index] < output.low else values[index]
                 values[index] = output.high if value > output.high else value
-        address = pixel_at + channel * output.array.channel
+        step = place[1] if ragged else output.array.channel
+        address = place[0] + channel * step
         if dense:
             store_dense(address, values)
         else:
             for index in range(OCTET):
                 if index < left:
-                    store(address + index * output.array.channel, values[index])
+                    store(address + index * step, values[index])
 
     return bias_of, finish
 

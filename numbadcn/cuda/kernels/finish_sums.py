@@ -4,8 +4,8 @@ import numba
 from numba import cuda, int32, uint32
 
 from numbadcn._problem import sum_type
-from numbadcn.cuda.kernels import elements, finish, ptx
-from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
+from numbadcn.cuda.kernels import elements, finish, placement, ptx
+from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
@@ -19,7 +19,7 @@ def build(config: Finish, layout: str) -> Function:
     skew_bytes, apart_bytes = (CHUNK_BYTES, 4 * CHUNK_BYTES) if layout == "fused" else (0, CHUNK_BYTES)
     kind = sum_type(config.dtype)
     real, load = getattr(numba, kind), elements.load(kind, kind)
-    bias_of, finish_octet = finish.build(config)
+    (locate, place), (bias_of, finish_octet) = placement.build(config.ragged), finish.build(config)
 
     @device
     def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:
@@ -54,6 +54,6 @@ def build(config: Finish, layout: str) -> Function:
                 values[index] = load(address + index * sums.filter)
         if not strided:
             add_parts(values, sums, address, octet)
-        finish_octet(output, pixel_address(output.array, locate_pixel(pixels, number)), group, first, values, bias)
+        finish_octet(output, place(output.array, locate(pixels, number)), group, first, values, bias)
 
     return finish_sums

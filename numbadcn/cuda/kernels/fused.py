@@ -2,23 +2,25 @@
 
 from numba import cuda, float32, int32, uint8, uint32
 
-from numbadcn.cuda.kernels import finish, gather, product_mma, product_wgmma, ptx
-from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
+from numbadcn.cuda.kernels import finish, gather, placement, product_mma, product_wgmma, ptx
+from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
+from numbadcn.cuda.kernels.sampling import sampler_code
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish, Sampler, Tile
 
 
 def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     """How a thread's sums leave the kernel: finished, or as a part for `finish_sums` to add up."""
     bias_of, finish_octet = finish.build(config)
-    tile_filters = tile.filters
+    tile_filters, (_, place) = tile.filters, placement.build(config.ragged)
 
     @device
     def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
-        """Where a pixel's sums go, or 0 past the last pixel."""
+        """Where a pixel's sums go, or 0 past the last pixel; and the bytes between its channels."""
         part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
-        address = pixel_address(output.array, pixel) if parts.parts == 1 else part
-        return ptx.keep(address if number < pixels.total else 0)
+        address, step = place(output.array, pixel)
+        address = address if parts.parts == 1 else part
+        return ptx.keep(address if number < pixels.total else 0), step
 
     @device
     def store_run(
@@ -35,16 +37,17 @@ def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
             put(bias, 4, ptx.load_shared_floats(bias_smem + 4 * first + CHUNK_BYTES))
             finish_octet(output, target, group, int32(first_filter + first), values, bias)
         else:
-            finish.store_floats(target + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values)
+            finish.store_floats(target[0] + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values)
 
     return bias_of, target_of, unrolled(tile_filters // 32, store_run)
 
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
-    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(tile.dtype, sampler)
+    code, (locate, _) = sampler_code(tile.dtype, sampler), placement.build(ending.ragged)
+    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(code, sampler.slot_bytes)
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store_row = _ending(tile, ending)
-    tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
+    tile_pixels, tile_filters, lead, anchor = tile.pixels, tile.filters, tile.lead, code.anchor
     stage_bytes, ring_bytes = tile.stage_bytes, tile.ring_bytes
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
@@ -60,8 +63,8 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         first_filter, first_step = (int32(own_panel * tile_filters), int32(cuda.blockIdx.y * panels.block_steps))
         steps = min(panels.block_steps, int32(panels.steps - first_step))
         number = int32(patch * tile_pixels + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
-        own = locate_pixel(pixels, number), locate_pixel(pixels, number + 8)
-        work = source, depth, group, own, first_step
+        own = locate(pixels, number), locate(pixels, number + 8)
+        work = source, depth, group, (anchor(source, own[0]), anchor(source, own[1])), first_step
 
         requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(sample_words, uint32)
         tables = requests, samples, cuda.local.array(fetched_words, uint32)
@@ -96,9 +99,9 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
             complete(sums)
             step = int32(step + 1)
 
-        if upper:
+        if upper[0]:
             store_row(0, sums, 0, upper, (group, first_filter, ring_smem + ring_bytes), output, parts)
-        if lower:
+        if lower[0]:
             store_row(0, sums, 1, lower, (group, first_filter, ring_smem + ring_bytes), output, parts)
 
     return convolve

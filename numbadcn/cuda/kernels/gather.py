@@ -5,34 +5,26 @@ Slots are resolved a round at a time, each lane taking every fourth for both pix
 around the quad by shuffles.
 """
 
-import importlib
-
 from numba import cuda, int32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
-from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
+from numbadcn.cuda.kernels.sampling import SamplerCode
+from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
 
-def sampler_functions(
-    dtype: str, sampler: Sampler
-) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
-    module = importlib.import_module(f"numbadcn.cuda.kernels.{sampler.name}")
-    return module.build(dtype, sampler.slot_bytes, *sampler.config)
-
-
-def build(dtype: str, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+def build(sampler: SamplerCode, slot_bytes: int) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
     """The words in a thread's three tables, and four functions.
 
-    They take `work`, which is (source, depth, group, the two pixels, the block's first step), and
+    They take `work`, which is (source, depth, group, the two anchored pixels, the block's first step), and
     `tables`, which are (requests, samples, fetched).
     """
-    widths, request, resolve, fetch, blend = sampler_functions(dtype, sampler)
+    widths, _, request, resolve, fetch, blend = sampler
     request_words, sample_words, fetched_words = widths
     take_request, take_sample, take_fetched = map(table_row, widths)
     shuffle = ptx.shuffle(sample_words)
 
-    slot_chunks, step_slots = sampler.slot_bytes // CHUNK_BYTES, STEP_BYTES // sampler.slot_bytes
+    slot_chunks, step_slots = slot_bytes // CHUNK_BYTES, STEP_BYTES // slot_bytes
     round_steps, lane_samples = max(4 // step_slots, 1), max(step_slots // 2, 2)
     shared_slots = slot_chunks > 1
 

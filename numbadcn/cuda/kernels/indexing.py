@@ -1,6 +1,6 @@
 """The index arithmetic that the fused path's kernels share."""
 
-from numba import int32
+from numba import int32, uint32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Value, device
@@ -15,28 +15,26 @@ def divide(number: Value, divisor: Value) -> Value:
 
 
 @device
-def locate_pixel(pixels: Value, number: Value) -> Value:
-    """The (item, y, x) of one of the `Pixels`; of the last, for a number past the end."""
-    item, rest = divide(min(int32(number), int32(pixels.total - 1)), pixels.item)
-    strip, rest = divide(rest, pixels.strip)
-    y, x = divide(rest, pixels.strip_width if strip < pixels.whole_strips else pixels.last_width)
-    return item, y, int32(strip * pixels.strip_width.value + x)
+def is_below(index: Value, size: Value) -> Value:
+    """`0 <= index < size`, in one comparison."""
+    return uint32(index) < uint32(size)
 
 
 @device
 def locate_slot(depth: Value, slot: Value) -> Value:
-    """A slot's tap, the tap's row and column, and its piece of the weight group's channels."""
+    """A slot's tap, as a number and as (z, y, x), and its piece of the weight group's channels."""
     rest, piece = divide(min(int32(slot), int32(depth.slots - 1)), depth.line_pieces)
     line, tap = divide(rest, depth.taps)
-    tap_y, tap_x = divide(tap, depth.kernel_width)
-    return tap, tap_y, tap_x, int32(line * depth.line_pieces.value + piece)
+    row, tap_x = divide(tap, depth.kernel_width)
+    tap_z, tap_y = divide(row, depth.kernel_height)
+    return tap, (tap_z, tap_y, tap_x), int32(line * depth.line_pieces.value + piece)
 
 
 @device
 def pixel_address(array: Value, pixel: Value) -> Value:
     """Channel 0 of a pixel in a `Strided` array."""
-    item, y, x = pixel
-    return array.start + item * array.item + y * array.y + x * array.x
+    item, z, y, x = pixel
+    return array.start + item * array.item + z * array.z + y * array.y + x * array.x
 
 
 @device

@@ -3,14 +3,15 @@
 from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES
-from numbadcn.cuda.kernels import ptx
-from numbadcn.cuda.kernels.indexing import divide, locate_pixel, pixel_address
+from numbadcn.cuda.kernels import placement, ptx
+from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.pack_weights import chunk_reader
 from numbadcn.cuda.records import CHUNK_BYTES
 
 
-def build(dtype: str) -> Function:
+def build(dtype: str, ragged: bool) -> Function:
+    locate, place = placement.build(ragged)
     read, chunk_channels = chunk_reader(dtype, dtype), CHUNK_BYTES // ITEM_BYTES[dtype]
 
     def pack_image(image: Value, packed: Value, pixels: Value, units: Value, chunks: Value, columns: Value) -> None:
@@ -22,17 +23,12 @@ def build(dtype: str) -> Function:
         number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)
         if number >= pixels.total:
             return
-        source = pixel_address(image, locate_pixel(pixels, number))
+        source, step = place(image, locate(pixels, number))
         words = cuda.local.array(4, uint32)
         for chunk in range(column * cuda.blockDim.x + cuda.threadIdx.x, chunks, columns.value * cuda.blockDim.x):
             unit, unit_chunk = divide(int32(chunk), units.chunks)
             skipped = int32(unit_chunk * chunk_channels)
-            read(
-                words,
-                source + (unit * units.channels + skipped) * image.channel,
-                image.channel,
-                units.channels - skipped,
-            )
+            read(words, source + (unit * units.channels + skipped) * step, step, units.channels - skipped)
             ptx.store_chunk(packed + (number * chunks + chunk) * CHUNK_BYTES, (words[0], words[1], words[2], words[3]))
 
     return pack_image

@@ -44,15 +44,15 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
         group, own_panel = divide(panel, panels.per_group)
         group_filter = int32(own_panel * shape.tile_filters.value + own_filter)
         slot, slot_chunk = divide(chunk, shape.slot_chunks)
-        _, tap_y, tap_x, piece = locate_slot(depth, slot)
+        _, (tap_z, tap_y, tap_x), piece = locate_slot(depth, slot)
         unit, unit_chunk = divide(int32(piece * shape.slot_chunks.value + slot_chunk), units.chunks)
 
         words = cuda.local.array(4, uint32)
         exists = (slot < depth.slots) & (group_filter < shape.group_filters)
         count = int32(units.channels - unit_chunk * chunk_channels if exists else 0)
-        address = weight.start + (group * shape.group_filters + group_filter) * weight.item
+        address = weight.start + group * shape.group_bytes + group_filter * weight.item
         address += (unit * units.channels + unit_chunk * chunk_channels) * weight.channel
-        address += tap_y * weight.y + tap_x * weight.x
+        address += tap_z * weight.z + tap_y * weight.y + tap_x * weight.x
         if dense and count > 0:
             words[0], words[1], words[2], words[3] = ptx.load_chunk(address)
         else:

@@ -16,6 +16,11 @@ def mul_hi_shift(thread: Value, a: int, b: int, shift: int) -> int:
     return (a % 2**32) * (b % 2**32) >> 32 + shift
 
 
+@instruction("div.u32 $0, $1, $2;", "r", "rr", pure=True)
+def quotient(thread: Value, number: int, divisor: int) -> int:
+    return number // divisor
+
+
 @instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
 def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
     return address + count * stride
@@ -75,6 +80,11 @@ def shuffle(count: int) -> Function:
 @instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
 def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")
+
+
+@instruction("ld.global.nc.s64 $0, [$1];", "l", "l", pure=True)
+def load_long(thread: Value, address: int) -> int:
+    return thread.memory.read(address, "q")[0]
 
 
 @instruction(f"{{.global .align 128 .b8 zeros[{STAGED_SLOT_BYTES}]; mov.u64 $0, zeros;}}", "l", pure=True)

@@ -2,18 +2,18 @@
 
 from numba import cuda, int32
 
-from numbadcn.cuda.kernels import gather, ptx
-from numbadcn.cuda.kernels.indexing import divide, locate_pixel
+from numbadcn.cuda.kernels import ptx
+from numbadcn.cuda.kernels.indexing import divide, pixel_address
 from numbadcn.cuda.kernels.lowering import Function, Value
+from numbadcn.cuda.kernels.placement import locate_strided
+from numbadcn.cuda.kernels.sampling import sampler_code
 from numbadcn.cuda.records import CHUNK_BYTES, STAGED_SLOT_BYTES, Sampler
 
 
 def build(dtype: str, sampler: Sampler) -> Function:
-    _, request, resolve, fetch, blend = gather.sampler_functions(dtype, sampler)
+    _, anchor, request, resolve, fetch, blend = sampler_code(dtype, sampler)
 
-    def stage_columns(
-        source: Value, depth: Value, pixels: Value, columns: Value, height: Value, width: Value, turns: Value
-    ) -> None:
+    def stage_columns(source: Value, depth: Value, pixels: Value, columns: Value, turns: Value) -> None:
         """Fill `columns`: a row for each pixel, in which slots are ordered by tap and then by piece.
 
         A block takes one piece of the channels and `turns` runs of samples, which share lines in L1.
@@ -27,11 +27,11 @@ def build(dtype: str, sampler: Sampler) -> Function:
             )
             if number >= pixels.total:
                 return
-            pixel, slot = locate_pixel(pixels, number), int32(tap * depth.group_pieces + piece)
-            sample = resolve(source, depth, pixel, 0, slot, request(source, depth, pixel, 0, slot))
+            pixel, slot = locate_strided(pixels, number), int32(tap * depth.group_pieces + piece)
+            anchored = anchor(source, pixel)
+            sample = resolve(source, depth, anchored, 0, slot, request(source, depth, anchored, 0, slot))
             first, second = fetch(source, sample, near), fetch(source, sample, far)
-            row = int32((pixel[0] * height + pixel[1]) * width + pixel[2])
-            target = columns + (row * depth.slots + slot) * STAGED_SLOT_BYTES
+            target = pixel_address(columns, pixel) + slot * STAGED_SLOT_BYTES
             ptx.store_chunk(target + near, blend(first))
             ptx.store_chunk(target + far, blend(second))
 

@@ -1,0 +1,132 @@
+"""Turns a plain or transposed convolution into plain ones on views, each reading a slab of bounded size.
+
+A transposed convolution of stride s has s phases along an axis: the outputs r, r + s, r + 2s and so
+on. Each phase is a plain convolution with every s-th tap, so no zero is ever inserted.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numbadcn._geometry import Window, ceil_div
+
+Box = tuple[range, ...]
+
+_MOST_OVERLAP = 4  # slabs overlap by the kernel's reach; past this many times the input, cutting does not pay
+
+
+class Line(NamedTuple):
+    """One axis of a plain convolution. Output i reads input `first + i * stride + j * dilation` at tap j."""
+
+    taps: range  # of the weights
+    outputs: range
+    first: int
+    stride: int
+    dilation: int
+
+    @property
+    def stop(self) -> int:
+        """Past the last input that is read."""
+        return self.first + (len(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation + 1
+
+    def cut(self, start: int, count: int) -> "Line":
+        return self._replace(outputs=self.outputs[start : start + count], first=self.first + start * self.stride)
+
+
+class Part(NamedTuple):
+    window: Window  # over the slab; its padding may be negative
+    taps: Box
+    outputs: Box
+
+
+class Slab(NamedTuple):
+    items: range
+    inputs: Box
+    parts: list[Part]
+
+
+def phases(window: Window, transposed: bool) -> list[list[Line]]:
+    """The lines of each axis. A transposed convolution's window lies over its output."""
+    axes = []
+    for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
+        if not transposed:
+            axes.append([Line(range(kernel), range(out_size), -padding, stride, dilation)])
+            continue
+        common, lines = math.gcd(stride, dilation), []
+        for first_tap in range(min(kernel, stride // common)):
+            taps = range(first_tap, kernel, stride // common)[::-1]
+            outputs = range((first_tap * dilation - padding) % stride, size, stride)
+            first = (outputs.start + padding - taps[0] * dilation) // stride
+            lines += [Line(taps, outputs, first, 1, dilation // common)] if outputs else []
+        axes.append(lines)
+    return axes
+
+
+def leave_gaps(axes: list[list[Line]], out_size: tuple[int, ...]) -> bool:
+    """Whether some outputs belong to no phase, and so are the bias alone."""
+    return any(sum(len(line.outputs) for line in lines) < size for lines, size in zip(axes, out_size, strict=True))
+
+
+def _cut_axis(lines: list[Line], size: int, count: int) -> list[tuple[range, list[Line]]]:
+    """Runs of `count` outputs of every line, each with the inputs that it reads."""
+    runs = []
+    for start in range(0, max(len(line.outputs) for line in lines), count):
+        cut = [line.cut(start, count) for line in lines if start < len(line.outputs)]
+        first = min(max(min(line.first for line in cut), 0), size)
+        runs.append((range(first, min(max(first, *(line.stop for line in cut)), size)), cut))
+    return runs
+
+
+def _counts(axes: list[list[Line]], sizes: tuple[int, ...], most: int) -> list[int]:
+    """How many outputs of each axis a slab takes. Outer axes are cut first."""
+    whole = [max(len(line.outputs) for line in lines) for lines in axes]
+    counts, sides, overlap = list(whole), list(sizes), 1.0
+    for axis, lines in enumerate(axes):
+        if math.prod(sides) <= most:
+            break
+        reach = max(line.cut(0, 1).stop for line in lines) - min(line.first for line in lines)
+        room, stride = most // math.prod(sides[:axis] + sides[axis + 1 :]), lines[0].stride
+        cuts = ceil_div(whole[axis], max((room - reach) // stride + 1, 1))
+        counts[axis] = ceil_div(whole[axis], cuts)
+        sides[axis] = min((counts[axis] - 1) * stride + reach, sizes[axis])
+        overlap *= cuts * sides[axis] / sizes[axis]
+    return counts if overlap <= _MOST_OVERLAP else whole
+
+
+def _part(inputs: Box, lines: tuple[Line, ...]) -> Part:
+    taps, outputs, firsts, stride, dilation = zip(*lines, strict=True)
+    padding = tuple(side.start - first for side, first in zip(inputs, firsts, strict=True))
+    size, kernel, out_size = (tuple(map(len, box)) for box in (inputs, taps, outputs))
+    return Part(Window(size, kernel, stride, padding, dilation, out_size), taps, outputs)
+
+
+def slabs(axes: list[list[Line]], batch: int, size: tuple[int, ...], most: int) -> Iterator[Slab]:
+    """Cover a batch of inputs of `size` with slabs of at most `most` pixels, unless the kernel reaches too far."""
+    if not all(axes):
+        return
+    runs = list(map(_cut_axis, axes, size, _counts(axes, size, most)))
+    step = ceil_div(batch, ceil_div(batch, max(most // max(math.prod(size), 1), 1)))
+    for first in range(0, batch, step):
+        for box in itertools.product(*runs):
+            inputs, lines = zip(*box, strict=True)
+            parts = [_part(inputs, each) for each in itertools.product(*lines)]
+            yield Slab(range(batch)[first : first + step], inputs, parts)
+
+
+def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
+    """Cover `shape` with boxes of at most `most` elements, cutting the outer axes first."""
+    sides: list[int] = []
+    for size in reversed(shape):
+        fits = max(most // math.prod(sides), 1)
+        sides.insert(0, ceil_div(size, ceil_div(size, fits)))
+    cuts = [
+        [range(at, min(at + side, size)) for at in range(0, size, side)]
+        for size, side in zip(shape, sides, strict=True)
+    ]
+    return itertools.product(*cuts)
+
+
+def slices(*box: range) -> tuple[slice, ...]:
+    """A box as a NumPy index."""
+    return tuple(slice(side.start, None if side.stop < 0 else side.stop, side.step) for side in box)

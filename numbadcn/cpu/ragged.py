@@ -1,0 +1,35 @@
+"""Variable-size convolution and its columns: the grid sampler joined to the product, over a table of items."""
+
+import itertools
+
+import numpy as np
+
+from numbadcn._problem import RaggedGrid, sum_type
+from numbadcn.cpu import layout, tiles
+from numbadcn.cpu.grid_sampler import Source
+from numbadcn.cpu.memory import aligned
+from numbadcn.cpu.product import pack
+from numbadcn.cpu.runs import Target
+
+
+def run(problem: RaggedGrid, data: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+    """`rest` is any weight and bias, then the two tables."""
+    (table, out_table), output = rest[-2:], problem.output.empty()
+    if not output.size:
+        return output
+    like, items, channels = np.dtype(sum_type(problem.output.dtype)).type(0), problem.items, problem.channels
+    filters, _owner = pack(rest[0], rest[1], problem.product, like) if problem.product else (None, None)
+    batch = Target.of_ragged(data, channels, table, items)
+    target = Target.of_ragged(output, output.size // problem.out_pixels, out_table, items)
+
+    starts = np.append(table[: 3 * items : 3], problem.pixels)
+    out_starts = np.append(out_table[: 3 * items : 3], problem.out_pixels)
+    marks = np.arange(0, problem.pixels, max(tiles.COPY_BYTES // (channels * like.itemsize), 1))
+    cuts = np.unique([*np.searchsorted(starts, marks), items])  # slices of whole items
+    memory = aligned(int(np.diff(starts[cuts]).max()) * channels * like.itemsize)
+    window = problem.window.in_3d()._replace(size=(1, 1, 1))
+    for cut in itertools.pairwise(cuts):
+        readable = layout.relay_ragged(batch, range(*starts[[*cut]]), memory, like, channels)
+        source = Source(readable, table.ctypes.data, channels, *window[:5])
+        tiles.run(like, source, target, range(*out_starts[[*cut]]), filters)
+    return output

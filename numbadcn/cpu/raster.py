@@ -1,0 +1,46 @@
+"""Strided copies, one region after another."""
+
+import numpy as np
+
+from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, sum_type
+from numbadcn.cpu.memory import Strided, aligned, read_run, write_run
+from numbadcn.cpu.threads import spread
+from numbadcn.cpu.vectors import Value, kernel, pointer
+
+_RUN = 1024  # values moved at a time
+_FROM, _TO = SOURCE.start, DESTINATION.start
+
+
+@kernel
+def _move(
+    like: Value, source: Value, output: Value, regions: Value, adds: Value, run: Value, first: Value, stop: Value
+) -> None:
+    """If it `adds`, the output is of the type of `like`."""
+    for number in range(first, stop):
+        region = pointer(number, regions + 8 * REGION_FIELDS * number)
+        step, out_step = region[_FROM + 3] * source.x, region[_TO + 3] * output.x
+        for line in range(region[0] * region[1] if region[2] else 0):
+            a, b = divmod(line, region[1])
+            at = source.start + (region[_FROM] + a * region[_FROM + 1] + b * region[_FROM + 2]) * source.x
+            to = output.start + (region[_TO] + a * region[_TO + 1] + b * region[_TO + 2]) * output.x
+            for c in range(0, region[2], _RUN):
+                count = min(_RUN, region[2] - c)
+                read_run(like, run, at + c * step, step, count, source.kind)
+                if adds:
+                    for index in range(count):
+                        pointer(like, to + (c + index) * out_step)[0] += pointer(like, run)[index]
+                else:
+                    write_run(like, to + c * out_step, out_step, output.kind, run, count)
+
+
+def run(problem: Raster, source: np.ndarray, regions: np.ndarray) -> np.ndarray:
+    """Regions may overlap, so one thread runs them."""
+    dtype = problem.output.dtype
+    like = np.dtype(sum_type(dtype)).type(0)
+    output, memory = np.zeros(problem.output.shape, like.dtype if problem.accumulate else dtype), aligned(8 * _RUN)
+    if problem.largest:
+        ends = (Strided.of(flat[None, None, None]) for flat in (source, output.reshape(-1)))
+        worker = _move(like, *ends, regions.ctypes.data, int(problem.accumulate), memory.ctypes.data)
+        spread(problem.regions, 30 * problem.largest, lambda: worker, most_threads=1)
+    with np.errstate(over="ignore"):
+        return output.astype(dtype, copy=False)

@@ -1,0 +1,64 @@
+"""What a sampler is: five device functions, run well apart so that their loads overlap with other work.
+
+anchor(source, pixel)                                       what is worked out once for a pixel
+request(source, depth, anchored, group, slot)               start loading what places the sample
+resolve(source, depth, anchored, group, slot, requested)    a few words that describe the sample
+fetch(source, sample, skip_bytes)                           start loading one chunk of its channels
+blend(fetched)                                              that chunk
+"""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple
+
+from numba import int32
+
+from numbadcn.cuda.kernels import ptx
+from numbadcn.cuda.kernels.indexing import locate_slot
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.records import Sampler
+
+
+class SamplerCode(NamedTuple):
+    widths: tuple[int, int, int]  # the words that `request`, `resolve` and `fetch` return
+    anchor: Function
+    request: Function
+    resolve: Function
+    fetch: Function
+    blend: Function
+
+
+def sampler_module(name: str) -> ModuleType:
+    return importlib.import_module(f"numbadcn.cuda.kernels.{name}")
+
+
+def sampler_code(dtype: str, sampler: Sampler) -> SamplerCode:
+    return sampler_module(sampler.name).build(dtype, sampler.slot_bytes, *sampler.config)
+
+
+@device
+def _request_nothing(source: Value, depth: Value, anchored: Value, group: Value, slot: Value) -> Value:
+    return (0,)
+
+
+@device
+def _fetch_pixel(source: Value, sample: Value, skip_bytes: Value) -> Value:
+    return ptx.load_chunk(ptx.join_address(sample[0], sample[1]) + skip_bytes)
+
+
+@device
+def _keep(fetched: Value) -> Value:
+    return fetched
+
+
+def whole_pixels(slot_bytes: int, anchor: Function, reach: Function) -> SamplerCode:
+    """A sampler that blends nothing. `reach(source, anchored, tap)` gives whether a tap is inside, and its address."""
+
+    @device
+    def resolve(source: Value, depth: Value, anchored: Value, group: Value, slot: Value, requested: Value) -> Value:
+        _, tap, piece = locate_slot(depth, slot)
+        inside, address = reach(source, anchored, tap)
+        address = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, address)
+        return ptx.split_address(address if inside & (int32(slot) < depth.slots) else ptx.zeros())
+
+    return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, _keep)

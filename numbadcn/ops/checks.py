@@ -1,0 +1,49 @@
+"""The checks that all convolutions share."""
+
+from typing import Any
+
+from numbadcn._problem import CLAMPS, Spec
+from numbadcn._settings import one_of
+
+_ACTIVATIONS = tuple(CLAMPS)
+_PRECISIONS = (None, "tf32")
+_SIDES = {2: ("H, W", "kh, kw"), 3: ("D, H, W", "kd, kh, kw")}
+
+
+def finish_options(activation: Any, precision: Any) -> tuple[str | None, str | None]:
+    return one_of("activation", activation, _ACTIVATIONS), one_of("precision", precision, _PRECISIONS)
+
+
+def check_input(shape: tuple[int, ...], axes: int) -> None:
+    if len(shape) != 2 + axes or not shape[1]:
+        raise ValueError(f"input has shape {shape}; expected (N, C, {_SIDES[axes][0]}) with at least one channel")
+
+
+def check_weight(shape: tuple[int, ...], axes: int) -> None:
+    if len(shape) != 2 + axes or 0 in shape[1:]:
+        raise ValueError(f"weight has shape {shape}; expected (O, C / groups, {_SIDES[axes][1]}), with only O as 0")
+
+
+def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = None) -> int:
+    """The weight groups that a weight of `shape` makes, which must be `groups` if that is given."""
+    found, rest = divmod(channels, shape[1])
+    if groups is not None and shape[1] * groups != channels:
+        raise ValueError(
+            f"weight has shape {shape} and groups is {groups}, which make {shape[1] * groups} channels; "
+            f"expected the input's {channels}"
+        )
+    if rest:
+        raise ValueError(
+            f"weight has shape {shape}; expected its second axis to divide the input's {channels} channels"
+        )
+    if shape[0] % found:
+        raise ValueError(
+            f"weight has shape {shape}, which splits the input's {channels} channels into {found} groups; "
+            f"expected a multiple of {found} filters"
+        )
+    return found
+
+
+def check_bias(bias: Spec | None, filters: int) -> None:
+    if bias and bias.shape != (filters,):
+        raise ValueError(f"bias has shape {bias.shape}; expected ({filters},), one value for each filter")

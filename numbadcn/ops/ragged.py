@@ -1,0 +1,107 @@
+"""Variable-size convolution: Paddle-Lite's `var_conv_2d`."""
+
+import functools
+import math
+from typing import Any
+
+from numbadcn._arrays import Array, library_of
+from numbadcn._geometry import PerAxis, Window, centred_window, frozen, per_axis, whole_number
+from numbadcn._problem import Product, RaggedGrid, Spec
+from numbadcn._ragged import Ragged
+from numbadcn.ops.checks import check_bias, check_weight, count_groups, finish_options
+from numbadcn.ops.dispatch import Route, dispatch
+
+
+def var_conv2d(
+    batch: Ragged,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    *,
+    dilation: PerAxis = 1,
+    groups: int | None = None,
+    kernel_size: PerAxis | None = None,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Ragged:
+    """Convolve each item of a ragged batch, with no work spent on padding.
+
+    Tap (i, j) of output (y, x) reads `(y * stride + (i - kh // 2) * dilation, ...)` of its own item,
+    and zero outside it. An item (C, h, w) gives (O, ceil(h / stride), ceil(w / stride)).
+
+    Args:
+        batch: The items. The result has their kind, float type and place.
+        weight: (O, C / groups, kh, kw), or Paddle's (O, C / groups * kh * kw) with a `kernel_size`.
+        bias: (O,).
+        stride: An int, or one per axis.
+        dilation: An int, or one per axis.
+        groups: Follows from the shapes, and is checked against them if given.
+        kernel_size: An int, or one per axis.
+        activation: None, "relu" or "relu6", applied after the bias.
+        precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
+        backend: "cpu", "cuda" or "reference". By default work runs where the arrays are.
+        path: Forces a GPU path: "explicit", "direct", "fused", "mma" or "wgmma".
+    """
+    library = library_of("weight", weight)
+    shape = library.describe("weight", weight).shape
+    unfolded = _unfolded(shape, None if kernel_size is None else frozen("kernel_size", kernel_size))
+    operands = {"weight": weight if unfolded == shape else library.reshape(weight, unfolded), "bias": bias}
+    window = centred_window(unfolded[2:], frozen("stride", stride), frozen("dilation", dilation))
+    groups = None if groups is None else whole_number("groups", groups, least=1)
+    options = groups, *finish_options(activation, precision)
+    return _run(batch, window, operands, options, backend, path)
+
+
+def var_im2col(
+    batch: Ragged, kernel_size: PerAxis, stride: PerAxis = 1, *, dilation: PerAxis = 1, backend: str | None = None
+) -> Ragged:
+    """The pixels that `var_conv2d` multiplies by its weights, as C * kh * kw channels: Paddle's `Col`."""
+    window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
+    return _run(batch, window, {}, (), backend, None)
+
+
+def _run(
+    batch: Ragged, window: Window, filters: dict[str, Array], options: Any, backend: str | None, path: str | None
+) -> Any:
+    if not isinstance(batch, Ragged):
+        raise TypeError(f"batch is a {type(batch).__name__}; expected a Ragged, such as Ragged.from_list(images)")
+    sizes, out_sizes = batch._sizes, batch._sizes.after(window.stride)
+    counts = len(batch), batch.channels, sizes.pixels, out_sizes.pixels
+    operands, tables = {"batch": batch.data, **filters}, (sizes.table, out_sizes.table)
+    data = dispatch("ragged", _check, operands, (counts, window, *options), backend, path, tables)
+    channels = filters["weight"].shape[0] if filters else batch.channels * window.taps
+    return data if isinstance(data, Route) else Ragged(data, out_sizes, channels)
+
+
+@functools.lru_cache(maxsize=1024)
+def _unfolded(shape: tuple[int, ...], kernel_size: Any) -> tuple[int, ...]:
+    """The four-axis shape of a weight."""
+    kernel = None if kernel_size is None else per_axis("kernel_size", kernel_size, 2)
+    if len(shape) == 2:
+        if kernel is None:
+            raise ValueError(f"weight has the flat shape {shape}; expected a kernel_size too, or (O, C, kh, kw)")
+        if shape[1] % math.prod(kernel):
+            raise ValueError(f"weight has shape {shape}; expected (O, C * {math.prod(kernel)}) for kernel {kernel}")
+        shape = (shape[0], shape[1] // math.prod(kernel), *kernel)
+    check_weight(shape, 2)
+    if not shape[0]:
+        raise ValueError(f"weight has shape {shape}; expected at least one filter, as a Ragged has channels")
+    if kernel not in (None, shape[2:]):
+        raise ValueError(f"kernel_size is {kernel}; expected {shape[2:]}, as the weight has")
+    return shape
+
+
+@functools.lru_cache(maxsize=1024)
+def _check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, *options: Any) -> RaggedGrid:
+    data, *filters = specs
+    _, channels, pixels, out_pixels = counts
+    if data.shape != (channels * pixels,):
+        raise ValueError(f"batch has data of shape {data.shape}; expected ({channels * pixels},), as when it was made")
+    if not filters:
+        return RaggedGrid(*counts, window, None, Spec.dense((channels * window.taps * out_pixels,), data.dtype))
+    (weight, bias), (groups, *finish) = filters, options
+    product = Product(weight.shape[0], count_groups(weight.shape, channels, groups), *finish)
+    check_bias(bias, product.filters)
+    return RaggedGrid(*counts, window, product, Spec.dense((product.filters * out_pixels,), data.dtype))
