@@ -24,6 +24,7 @@ class Line(NamedTuple):
     first: int
     stride: int
     dilation: int
+    merged: int = 1  # phases that read these same inputs; `taps` and `outputs` are the first one's
 
     @property
     def stop(self) -> int:
@@ -38,6 +39,7 @@ class Part(NamedTuple):
     window: Window  # over the slab; its padding may be negative
     taps: Box
     outputs: Box
+    merged: tuple[int, ...]
 
 
 class Slab(NamedTuple):
@@ -46,19 +48,25 @@ class Slab(NamedTuple):
     parts: list[Part]
 
 
-def phases(window: Window, transposed: bool) -> list[list[Line]]:
-    """The lines of each axis. A transposed convolution's window lies over its output."""
+def phases(window: Window, transposed: bool, merge: bool = False) -> list[list[Line]]:
+    """The lines of each axis. A transposed convolution's window lies over its output.
+
+    Phases with equally many taps can `merge`. The next one's taps are then one further and its outputs
+    a dilation further, and near the ends, only some of them have an output.
+    """
     axes = []
     for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
         if not transposed:
             axes.append([Line(range(kernel), range(out_size), -padding, stride, dilation)])
             continue
         common, lines = math.gcd(stride, dilation), []
-        for first_tap in range(min(kernel, stride // common)):
-            taps = range(first_tap, kernel, stride // common)[::-1]
-            outputs = range((first_tap * dilation - padding) % stride, size, stride)
+        period = stride // common
+        starts = sorted({0, kernel % period, min(kernel, period)}) if merge else range(min(kernel, period) + 1)
+        for first_tap, next_tap in itertools.pairwise(starts):
+            taps, early = range(first_tap, kernel, period)[::-1], (next_tap - first_tap - 1) * dilation
+            outputs = range((first_tap * dilation - padding + early) % stride - early, size, stride)
             first = (outputs.start + padding - taps[0] * dilation) // stride
-            lines += [Line(taps, outputs, first, 1, dilation // common)] if outputs else []
+            lines += [Line(taps, outputs, first, 1, dilation // common, next_tap - first_tap)] if outputs else []
         axes.append(lines)
     return axes
 
@@ -95,10 +103,10 @@ def _counts(axes: list[list[Line]], sizes: tuple[int, ...], most: int) -> list[i
 
 
 def _part(inputs: Box, lines: tuple[Line, ...]) -> Part:
-    taps, outputs, firsts, stride, dilation = zip(*lines, strict=True)
+    taps, outputs, firsts, stride, dilation, merged = zip(*lines, strict=True)
     padding = tuple(side.start - first for side, first in zip(inputs, firsts, strict=True))
     size, kernel, out_size = (tuple(map(len, box)) for box in (inputs, taps, outputs))
-    return Part(Window(size, kernel, stride, padding, dilation, out_size), taps, outputs)
+    return Part(Window(size, kernel, stride, padding, dilation, out_size), taps, outputs, merged)
 
 
 def slabs(axes: list[list[Line]], batch: int, size: tuple[int, ...], most: int) -> Iterator[Slab]:

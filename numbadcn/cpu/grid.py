@@ -69,7 +69,7 @@ def run(
     most = image.size + 1 if reader.in_place else max(tiles.COPY_BYTES // (channels * like.itemsize), 1)
     for items, inputs, parts in _parts.slabs(axes, len(image), image.shape[2:], most):
         readable = reader.read(image[slices(items, range(channels), *inputs)])
-        for part, taps, outputs in parts:
+        for part, taps, outputs, _ in parts:
             if product and weight is not None and taps not in packed:
                 packed[taps] = pack(weight[slices(*map(range, weight.shape[:2]), *taps)], bias, product, like)
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])

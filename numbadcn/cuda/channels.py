@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn.cuda.program import Card, Kernel, Launch, RaggedView, View
+from numbadcn.cuda.program import Card, Kernel, Launch, View
 from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Strided, Units, number_pixels
 from numbadcn.cuda.tiling import GATHER_NS
 
@@ -38,5 +38,5 @@ class Channels(NamedTuple):
         rows = ceil_div(pixels.total, 256 // lanes)
         columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(chunks, lanes))
         arguments = Strided.of(image), packed.start, pixels, self.units, chunks, Divisor.of(columns)
-        kernel = Kernel("pack_image", (image.dtype, isinstance(image, RaggedView)))
+        kernel = Kernel("pack_image", (image.dtype, image.placement))
         return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)

@@ -3,20 +3,33 @@
 from numbadcn._geometry import ceil_div
 from numbadcn._parts import boxes
 from numbadcn._problem import CLAMPS, ITEM_BYTES
-from numbadcn.cuda.program import INDEX_LIMIT, Convolution, Kernel, Launch, Matmul, RaggedView, View
-from numbadcn.cuda.records import OCTET, Divisor, Finish, Output, Pixels, RaggedPixels, Strided, Sums, number_pixels
+from numbadcn.cuda.program import INDEX_LIMIT, Convolution, Kernel, Launch, Matmul, PhasedView, View
+from numbadcn.cuda.records import (
+    OCTET,
+    Divisor,
+    Finish,
+    Output,
+    Phased,
+    Pixels,
+    RaggedPixels,
+    Strided,
+    Sums,
+    number_pixels,
+)
 
 
 def describe_output(convolution: Convolution, view: View, groups: int) -> tuple[Finish, Output]:
     """How to finish `view`, a part of the output whose sums come in `groups`."""
     product, bias = convolution.product, convolution.bias
     group_filters = product.filters // groups
-    packs = view.dtype == "float32" or (view.item_bytes == 2 and convolution.card.capability >= 80)
+    recent = convolution.card.capability >= 80 and view.dtype != "float64"
+    packs = recent or view.dtype == "float32"
     dense = packs and group_filters % OCTET == 0 and view.has_whole_chunks(group_filters)
     bias_at, bias_stride = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
     low, high = CLAMPS[product.activation]
-    output = Output(Strided.of(view), group_filters, bias_at, bias_stride, bool(product.activation), low, high)
-    return Finish(view.dtype, bias.dtype if bias else None, dense, isinstance(view, RaggedView)), output
+    array = Phased.of(view, group_filters) if isinstance(view, PhasedView) else Strided.of(view)
+    output = Output(array, group_filters, bias_at, bias_stride, bool(product.activation), low, high)
+    return Finish(view.dtype, bias.dtype if bias else None, dense, view.placement, recent), output
 
 
 def finish_sums(
@@ -30,7 +43,8 @@ def finish_sums(
 ) -> Launch:
     """See the kernel for each `layout` of the sums."""
     octets = groups * group_octets
-    channels_last = output.array.channel == ITEM_BYTES[ending.dtype]
+    array = output.array.items if isinstance(output.array, Phased) else output.array
+    channels_last = array.channel == ITEM_BYTES[ending.dtype]
     lanes = min(8, 1 << (octets - 1).bit_length()) if channels_last else 1
     columns, rows = ceil_div(octets, lanes), 128 // lanes
     arguments = sums, pixels, output, Divisor.of(columns), Divisor.of(group_octets), octets

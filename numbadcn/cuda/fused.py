@@ -1,5 +1,7 @@
 """Plans the fused path: pack the weights, re-lay the image if need be, convolve, and add up shared sums."""
 
+import math
+
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import Spec
 from numbadcn.cuda import tiling
@@ -12,6 +14,7 @@ from numbadcn.cuda.program import (
     Kernel,
     Launch,
     Matmul,
+    PhasedView,
     Program,
     Scratch,
     View,
@@ -24,6 +27,7 @@ from numbadcn.cuda.records import (
     Divisor,
     PackShape,
     Panels,
+    Phases,
     Sampling,
     Strided,
     Sums,
@@ -34,13 +38,16 @@ from numbadcn.cuda.records import (
 NEEDS = "each image and the weights to fit the limit on scratch"
 
 
-def _pack_weights(weight: View, channels: Channels, tile: Tile, panels: Panels, depth: Depth) -> Launch:
-    group_bytes, weight = weight.used_strides[0], weight.first()
-    dense = weight.dtype == tile.dtype and weight.has_whole_chunks(channels.unit) and group_bytes % CHUNK_BYTES == 0
+def _pack_weights(convolution: Convolution, channels: Channels, tile: Tile, panels: Panels, depth: Depth) -> Launch:
+    weight, output = convolution.weight.first(), convolution.output
+    phase_bytes = output.whole.weight.used_strides[3:] if isinstance(output, PhasedView) else (0, 0, 0)
+    group_bytes, phases = convolution.weight.used_strides[0], Phases.of(output, weight.shape[0])
+    dense = weight.dtype == tile.dtype and weight.has_whole_chunks(channels.unit)
+    dense = dense and math.gcd(CHUNK_BYTES, group_bytes, *phase_bytes) == CHUNK_BYTES
     row_chunks = panels.steps * STEP_BYTES // CHUNK_BYTES
     sizes = Divisor.of(row_chunks), Divisor.of(channels.slot_bytes // CHUNK_BYTES), Divisor.of(tile.filters)
-    shape = PackShape(*sizes, weight.shape[0], group_bytes)
-    kernel = Kernel("pack_weights", (weight.dtype, tile.dtype, tile.split, dense))
+    shape = PackShape(*sizes, weight.shape[0], group_bytes, phases, phase_bytes)
+    kernel = Kernel("pack_weights", (weight.dtype, tile.dtype, tile.split, dense, phases.total > 1))
     grid = ceil_div(panels.total.value * tile.filters * row_chunks, 256), 1
     return Launch(kernel, grid, (256, 1), (Strided.of(weight), panels, depth, channels.units, shape))
 
@@ -49,7 +56,8 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
     batch, dtype, groups = output.shape[0], image.dtype, product.groups
-    channels, group_filters = Channels.of(image, unit, sampling.corners), product.filters // groups
+    channels, phases = Channels.of(image, unit, sampling.corners), Phases.of(output, product.filters // groups)
+    group_filters = phases.total * phases.filters.value
     pieces, group_pieces = channels.pieces(image.shape[1]), channels.pieces(weight.shape[2])
     fill_a_line = (
         count for count in range(STEP_BYTES // channels.slot_bytes, group_pieces) if group_pieces % count == 0
@@ -81,7 +89,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     panels = Panels(scratch.take(packed_bytes), Divisor.of(panel_count), Divisor.of(per_group), steps, block_steps)
     sums = Sums(scratch.take(parts * part_bytes), parts, part_bytes, sum_bytes, 4)
 
-    launches: list[Launch | Matmul] = [_pack_weights(weight, channels, tile, panels, depth)]
+    launches: list[Launch | Matmul] = [_pack_weights(convolution, channels, tile, panels, depth)]
     for first in range(0, batch, slice_items):
         items = range(first, min(first + slice_items, batch))
         readable = image[items,]

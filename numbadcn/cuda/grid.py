@@ -2,16 +2,17 @@
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from numbadcn import _parts
 from numbadcn._geometry import Window
-from numbadcn._parts import Box
+from numbadcn._parts import Box, Line
 from numbadcn._problem import Grid
-from numbadcn.cuda import explicit, launches, paths
+from numbadcn.cuda import explicit, fused, launches, paths
 from numbadcn.cuda.channels import Channels
 from numbadcn.cuda.finishing import fill_with_bias
-from numbadcn.cuda.program import OUTPUT, Card, Convolution, Launch, Pointer, Program, View, operand_views
+from numbadcn.cuda.program import OUTPUT, Card, Convolution, Launch, PhasedView, Pointer, Program, View, operand_views
 from numbadcn.cuda.records import Gridded, Sampling, Triple
 
 _COPY_BYTES = 160 * 2**20  # of a slab that is re-laid, which leaves room for the weights
@@ -38,37 +39,50 @@ def plan(problem: Grid, specs: tuple[Any, ...], card: Card, path: str | None) ->
 
 
 def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program:
-    image, weight, output = whole.image, whole.weight, whole.output
     paths.check(whole, path)
-    if not output.nbytes:
+    if not whole.output.nbytes:
         return Program("explicit", None, [], 0)
-    axes, programs = _parts.phases(whole.window, transposed), []
-    if _parts.leave_gaps(axes, output.shape[2:]):
-        programs.append(Program("explicit", None, fill_with_bias(whole), 0))
+    axes, unit, filling = _parts.phases(whole.window, transposed), whole.weight.shape[2], []
+    if _parts.leave_gaps(axes, whole.output.shape[2:]):
+        filling.append(Program("explicit", None, fill_with_bias(whole), 0))
 
-    channels = Channels.of(image, weight.shape[2], corners=1)
-    copies = not channels.in_place and paths.tries_tensor_cores(whole, weight.shape[2], 1, path)
-    most = max(_COPY_BYTES // (channels.pieces(image.shape[1]) * channels.slot_bytes), 1) if copies else _SLAB_PIXELS
+    channels, tensor_cores = Channels.of(whole.image, unit, 1), paths.tries_tensor_cores(whole, unit, 1, path)
+    pixel_bytes = channels.pieces(whole.image.shape[1]) * channels.slot_bytes
+    most = max(_COPY_BYTES // pixel_bytes, 1) if tensor_cores and not channels.in_place else _SLAB_PIXELS
+    if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples
+        parts = _cut(whole, _parts.phases(whole.window, transposed, merge=True), most)
+        merged = [fused.plan(part, _sampling(part), unit, paths.instruction(whole, path)) for part in parts]
+        if all(merged):
+            return Program.join([*filling, *filter(None, merged)])
+    return Program.join([*filling, *(_plan_part(part, path) for part in _cut(whole, axes, most))])
+
+
+def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Convolution]:
+    *_, image, weight, _, output = whole
     for items, inputs, parts in _parts.slabs(axes, image.shape[0], image.shape[2:], most):
         slab = image[items, range(image.shape[1]), *inputs]
-        for window, taps, outputs in parts:
+        for window, taps, outputs, merged in parts:
             weights = weight[*map(range, weight.shape[:3]), *taps]
             target = output[items, range(output.shape[1]), *outputs]
-            programs.append(_plan_part(whole._replace(window=window, image=slab, weight=weights, output=target), path))
-    return Program.join(programs)
+            if max(merged) > 1:
+                target = PhasedView(**vars(target), merged=merged, outputs=outputs, whole=whole)
+            yield whole._replace(window=window, image=slab, weight=weights, output=target)
 
 
-def _plan_part(convolution: Convolution, path: str | None) -> Program:
-    card, window, _, image, *_ = convolution
+def _sampling(part: Convolution) -> Sampling:
+    window = part.window
 
     def source(items: range, readable: View, pieces: int) -> Gridded:
         item_bytes, channel_bytes, *steps = readable.used_strides
         geometry = map(Triple.of, (steps, window.size, window.stride, window.padding, window.dilation))
         return Gridded(readable.start, item_bytes, channel_bytes, *geometry)
 
-    sampling = Sampling("grid_sampler", (), image.shape[1], 1, source)
-    im2col = functools.partial(_im2col, card, window, image)
-    return paths.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col, False), path)
+    return Sampling("grid_sampler", (), part.image.shape[1], 1, source)
+
+
+def _plan_part(part: Convolution, path: str | None) -> Program:
+    im2col = functools.partial(_im2col, part.card, part.window, part.image)
+    return paths.choose(part, _sampling(part), lambda: explicit.plan(part, im2col, False), path)
 
 
 def _im2col(card: Card, window: Window, image: View, box: Box, columns: View) -> Launch:

@@ -8,12 +8,16 @@ from numbadcn.cuda.program import Convolution, Program
 from numbadcn.cuda.records import Sampling
 
 _LEAST_FUSED_UNIT = 3  # with many groups of fewer channels than this, chunks would be mostly padding
-_MOST_DIRECT_PRODUCTS = 16  # of a group's channels and filters; more are worth a tile of the tensor cores
+_MOST_DIRECT_PRODUCTS = 8  # of a group's channels and filters; more are worth a tile of the tensor cores
 
 
 def _instructions(convolution: Convolution) -> list[str]:
     capability = convolution.card.capability
     return ["wgmma"] * (capability == 90) + ["mma"] * (capability >= 80) if convolution.image.dtype != "float64" else []
+
+
+def instruction(convolution: Convolution, path: str | None) -> str:
+    return path if path in ("mma", "wgmma") else _instructions(convolution)[0]
 
 
 def check(convolution: Convolution, path: str | None) -> None:
@@ -49,9 +53,8 @@ def choose(convolution: Convolution, sampling: Sampling, explicit: Callable[[], 
 
     programs, unit = [], math.gcd(convolution.weight.shape[2], sampling.channels)
     if tries_tensor_cores(convolution, unit, sampling.corners, path):
-        instructions = _instructions(convolution)
         if path != "staged":
-            programs.append(fused.plan(convolution, sampling, unit, path if path in instructions else instructions[0]))
+            programs.append(fused.plan(convolution, sampling, unit, instruction(convolution, path)))
         if path in (None, "staged"):
             programs.append(staged.plan(convolution, sampling))
     elif path == "direct" or (path is None and _suits_direct(convolution, sampling.corners)):

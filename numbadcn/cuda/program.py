@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from numbadcn._geometry import Window, round_up
 from numbadcn._problem import ITEM_BYTES, Product, Spec
@@ -51,6 +51,8 @@ class View:
     byte_strides: tuple[int, ...]
     dtype: str
     aligned: bool = True  # whether its buffer starts on a 16-byte boundary
+
+    placement: ClassVar[str] = "strided"  # how a kernel finds its pixels
 
     @classmethod
     def of(cls, start: Pointer, spec: Spec) -> "View":
@@ -131,6 +133,7 @@ class RaggedView(View):
     The first stride is the bytes for each pixel of the earlier items. A channel's depends on the item.
     """
 
+    placement: ClassVar[str] = "ragged"
     table: View
     skipped: int = 0  # pixels
 
@@ -146,6 +149,16 @@ class RaggedView(View):
     @property
     def longest_step(self) -> int:
         return self.shape[2] * max(abs(self.byte_strides[2]), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasedView(View):
+    """The first of a transposed convolution's merged phases. At the ends, its pixels may be outside the output."""
+
+    placement: ClassVar[str] = "phased"
+    merged: tuple[int, ...]
+    outputs: tuple[range, ...]
+    whole: "Convolution"
 
 
 class Convolution(NamedTuple):

@@ -1,10 +1,11 @@
 """The values that plans and kernels share: compile-time configuration, then run-time arguments."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numbadcn._geometry import Window
-from numbadcn.cuda.program import Address, Int32, RaggedView, View
+from numbadcn._geometry import Window, round_up
+from numbadcn.cuda.program import Address, Int32, PhasedView, RaggedView, View
 
 CHUNK_BYTES = 16  # what a thread loads at once
 STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
@@ -78,7 +79,8 @@ class Finish(NamedTuple):
     dtype: str
     bias_dtype: str | None
     dense: bool  # every octet of filters is whole, contiguous and aligned
-    ragged: bool
+    placement: str
+    fast_clamp: bool  # sums are float32, on sm_80 or later
 
 
 class Divisor(NamedTuple):
@@ -117,6 +119,39 @@ class Strided(NamedTuple):
     @classmethod
     def of(cls, view: View) -> "Strided":
         return cls(view.start, *view.with_axes(5, 2).byte_strides)
+
+
+class Phases(NamedTuple):
+    """A group's filters, once for each merged phase of a transposed convolution, and padded to whole octets."""
+
+    total: Int32
+    filters: Divisor
+    along_y: Divisor
+    along_x: Divisor
+
+    @classmethod
+    def of(cls, output: View, group_filters: int) -> "Phases":
+        merged = output.merged if isinstance(output, PhasedView) else (1, 1, 1)
+        return cls(math.prod(merged), *map(Divisor.of, (round_up(group_filters, OCTET), *merged[1:])))
+
+
+class Phased(NamedTuple):
+    """A transposed convolution's output. Pixel i of phase j is at `first + i * stride + j * dilation`."""
+
+    items: Strided
+    phases: Phases
+    first: Triple
+    stride: Triple
+    dilation: Triple
+    size: Triple
+
+    @classmethod
+    def of(cls, view: PhasedView, group_filters: int) -> "Phased":
+        (_, window, *_, output), first = view.whole, [side.start for side in view.outputs]
+        skipped = sum(at * step for at, step in zip(first, output.byte_strides[2:], strict=True))
+        items = Strided.of(output)._replace(start=view.start + -skipped)
+        geometry = map(Triple.of, (first, window.stride, window.dilation, window.size))
+        return cls(items, Phases.of(view, group_filters), *geometry)
 
 
 class Pixels(NamedTuple):
@@ -192,6 +227,8 @@ class PackShape(NamedTuple):
     tile_filters: Divisor
     group_filters: Int32
     group_bytes: int  # from one group's weights to the next
+    phases: Phases
+    phase_bytes: tuple[int, ...]
 
 
 class DirectFilters(NamedTuple):
@@ -206,7 +243,7 @@ class DirectFilters(NamedTuple):
 
 
 class Output(NamedTuple):
-    array: Strided
+    array: Strided | Phased
     group_filters: Int32
     bias: Address
     bias_stride: int

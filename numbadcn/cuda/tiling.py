@@ -38,20 +38,26 @@ class Work(NamedTuple):
 
 def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
-    hopper, halves = instruction == "wgmma", work.dtype != "float32"
+    hopper, halves, light = instruction == "wgmma", work.dtype != "float32", work.corners == 1
     blackwell = card.capability >= 100  # whose code for the same kernel takes more registers
     if hopper:
-        widest = 256 if halves else 128
+        widest = 256 if halves or (light and not work.split) else 128
     else:
         widest = (96 if blackwell else 128) if halves and work.slot_bytes > 16 else 64
     limits = [min(limit, widest) for limit in (64, 128, 256)]
     widths = {round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits}
     three_fit = not blackwell and (halves and hopper if work.slot_bytes == 16 else halves or hopper)
     for filters in sorted(widths):
-        lead = hopper and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)
+        if hopper and light and not work.split:
+            warps, blocks = (8, 1) if filters > 128 else (4, 5 if filters == 32 else 4 if filters == 64 else 3)
+            yield Tile(instruction, work.dtype, work.split, warps, filters, 3, blocks, True)
+            continue
+        lead = hopper and (light or (work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)))
         tiles = [Tile(instruction, work.dtype, work.split, 8, filters, 3, 1, lead)]
         if filters <= 64 and three_fit:
-            tiles.append(Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, False))
+            tiles.append(
+                Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, lead and light and work.slot_bytes > 16)
+            )
         for tile in tiles:
             yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
 

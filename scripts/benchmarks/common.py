@@ -3,7 +3,9 @@
 import platform
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+import time
+import tracemalloc
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,6 +63,24 @@ def checked_error(result: torch.Tensor, expected: torch.Tensor, tolerance: float
 
 def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.1f}"
+
+
+def best_ms(call: Callable[[], Any], seconds: float = 0.7) -> float:
+    time.sleep(0.2)  # the last contestant's threads spin for a while
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < seconds:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return 1e3 * min(times)
+
+
+def host_scratch_mb(call: Callable[[], Any]) -> str:
+    tracemalloc.start()
+    result = call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return figure((peak - result.nbytes) / 1e6)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

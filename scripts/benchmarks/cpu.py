@@ -1,8 +1,7 @@
 """CPU speed and scratch, in float32 from contiguous NCHW."""
 
+import functools
 import os
-import time
-import tracemalloc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,18 @@ import torchvision
 from onnx import helper
 
 import numbadcn as nd
-from benchmarks.common import TOLERANCE, Layer, checked_error, exact, figure, processor, table, times_table, versions
+from benchmarks.common import (
+    TOLERANCE,
+    Layer,
+    best_ms,
+    checked_error,
+    exact,
+    host_scratch_mb,
+    processor,
+    table,
+    times_table,
+    versions,
+)
 
 LAYERS = [
     Layer(1, 64, 64, 128, 128),
@@ -39,16 +49,6 @@ def onnxruntime_call(layer: Layer, operands: dict[str, Any], threads: int) -> Ca
     return lambda: torch.from_numpy(session.run(None, feeds)[0])
 
 
-def best_ms(call: Callable[[], Any], seconds: float = 0.7) -> float:
-    time.sleep(0.2)  # the last contestant's threads spin for a while
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < seconds:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return 1e3 * min(times)
-
-
 def _measure(layer: Layer, threads: int) -> dict[str, float]:
     operands = layer.operands(torch.float32, "cpu")
     calls = {
@@ -64,12 +64,7 @@ def _measure(layer: Layer, threads: int) -> dict[str, float]:
 
 
 def _scratch_mb(layer: Layer) -> str:
-    operands = layer.operands(torch.float32, "cpu")
-    tracemalloc.start()
-    result = nd.deform_conv2d(**operands)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return figure((peak - result.nbytes) / 1e6)
+    return host_scratch_mb(functools.partial(nd.deform_conv2d, **layer.operands(torch.float32, "cpu")))
 
 
 def sections() -> Iterator[tuple[str, str]]:

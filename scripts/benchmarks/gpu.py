@@ -109,9 +109,9 @@ def _measure(layer: Layer, dtype: torch.dtype, errors: list[float]) -> dict[str,
     return times | {"plain cuDNN": min(map(device_us, convolutions))}
 
 
-def _scratch_mb(function: Callable[..., torch.Tensor], operands: dict[str, Any]) -> str:
+def scratch_mb(call: Callable[[], torch.Tensor]) -> str:
     torch.cuda.reset_peak_memory_stats()
-    _result = function(**operands)
+    _result = call()
     return figure((torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6)
 
 
@@ -145,6 +145,8 @@ def sections() -> Iterator[tuple[str, str]]:
             layer = LAYERS[name]._replace(batch=factor * LAYERS[name].batch)
             plain = layer.operands(torch.float16, "cuda")
             variants = channels_last(plain), plain, plain | {"path": "explicit"}
-            peer = _scratch_mb(torchvision.ops.deform_conv2d, plain)
-            rows.append([name, str(layer.batch), *(_scratch_mb(ours, each) for each in variants), peer])
+            peer = scratch_mb(functools.partial(torchvision.ops.deform_conv2d, **plain))
+            rows.append(
+                [name, str(layer.batch), *(scratch_mb(functools.partial(ours, **each)) for each in variants), peer]
+            )
     yield ("gpu scratch", table(["Layer", "Batch", "numbadcn", "from NCHW", "explicit path", "torchvision"], rows))

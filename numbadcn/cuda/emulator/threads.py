@@ -28,6 +28,9 @@ class Thread(greenlet):
         """Wait for the whole warp; every lane gets `combine` of the lanes' values."""
         return self.block.meet(self, self.warp, 32, value, combine)
 
+    def meet_warpgroup(self) -> None:
+        self.block.meet(self, ("warpgroup", self.warp // 4), 128, None, len)
+
     def meet_block(self) -> None:
         self.block.meet(self, "block", self.block.size.x * self.block.size.y, None, len)
 

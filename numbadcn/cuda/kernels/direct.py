@@ -4,9 +4,10 @@ import numba
 from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES, sum_type
-from numbadcn.cuda.kernels import elements, finish, placement, ptx
+from numbadcn.cuda.kernels import elements, finish, ptx
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
+from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.sampling import sampler_module
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
@@ -43,7 +44,7 @@ def build(sampler_name: str, ending: Finish, dense: bool) -> Function:
     anchor, reach, between_channels = sampler.anchor, sampler.reach, sampler.between_channels
     real, load = getattr(numba, kind), elements.load(ending.dtype, kind)
     read_pixel, read_weights = _octet_reader(ending.dtype), _octet_reader(kind)
-    (locate, place), (bias_of, finish_octet) = placement.build(ending.ragged), finish.build(ending)
+    (locate, place, _, _), (bias_of, finish_octet) = PLACEMENTS[ending.placement], finish.build(ending)
 
     @device
     def add_tap(sums: Value, source: Value, anchored: Value, tap: Value, channels: Value, weights: Value) -> None:

@@ -119,6 +119,12 @@ def round_tf32(thread: Value, value: float) -> int:
     return 0x7FFFE000 if np.isnan(value) else bits + 0x1000 & 0xFFFFE000
 
 
+@instruction("{.reg .f32 t; max.NaN.f32 t, $1, $2; min.NaN.f32 $0, t, $3;}", "f", "fff", pure=True)
+def clamp(thread: Value, value: float, low: float, high: float) -> np.float32:
+    """NaN passes. It needs sm_80."""
+    return np.clip(np.float32(value), low, high)
+
+
 @functools.cache
 def blend(dtype: str) -> Function:
     """One word of the weighted sum of four corners. The weights are of `dtype` too, in words."""

@@ -1,22 +1,31 @@
 """The end of every GPU convolution: bias, activation and the store, for an octet of filters."""
 
-from numba import float32
+from numba import float32, int32
 
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
+
+
+@device
+def _compare_and_clamp(value: Value, low: Value, high: Value) -> Value:
+    value = low if value < low else value
+    return high if value > high else value
 
 
 def build(config: Finish) -> tuple[Function, Function]:
     biased, dense, halves = config.bias_dtype is not None, config.dense, config.dtype != "float32"
-    ragged = config.ragged
+    _, _, channels, own_filter = PLACEMENTS[config.placement]
+    clamp = elements.clamp if config.fast_clamp else _compare_and_clamp
     load = elements.load(config.bias_dtype or config.dtype, sum_type(config.dtype))
     store, pair = elements.store(config.dtype), elements.pack_pair(config.dtype if halves else "float16")
 
     @device
     def bias_of(output: Value, group: Value, number: Value) -> Value:
         """The bias of one of a group's filters. It is apart from `finish` so that it can be loaded early."""
+        number = own_filter(output.array, number)
         if biased and number < output.group_filters:
             return load(output.bias + (group * output.group_filters + number) * output.bias_stride)
         return float32(0)
@@ -31,20 +40,21 @@ def build(config: Finish) -> tuple[Function, Function]:
     @device
     def finish(output: Value, place: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
         """Finish `values`, the sums of a group's filters from `first` on, at the `place` of a pixel in the output."""
-        left = output.group_filters - first
-        if left <= 0:
+        (pixel_at, step), own = channels(output.array, place, first), own_filter(output.array, first)
+        left = output.group_filters - own
+        if left <= 0 or not pixel_at:
             return
-        channel = group * output.group_filters + first
         for index in range(OCTET):
             values[index] += bias[index]
         if output.clamps:
             for index in range(OCTET):
-                value = output.low if values[index] < output.low else values[index]
-                values[index] = output.high if value > output.high else value
-        step = place[1] if ragged else output.array.channel
-        address = place[0] + channel * step
+                values[index] = clamp(values[index], output.low, output.high)
+        address = pixel_at + int32(group * output.group_filters + own) * step
         if dense:
             store_dense(address, values)
+        elif left >= OCTET:
+            for index in range(OCTET):
+                store(address + index * step, values[index])
         else:
             for index in range(OCTET):
                 if index < left:

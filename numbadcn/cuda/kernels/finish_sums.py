@@ -4,9 +4,10 @@ import numba
 from numba import cuda, int32, uint32
 
 from numbadcn._problem import sum_type
-from numbadcn.cuda.kernels import elements, finish, placement, ptx
+from numbadcn.cuda.kernels import elements, finish, ptx
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
+from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
 
@@ -19,7 +20,7 @@ def build(config: Finish, layout: str) -> Function:
     skew_bytes, apart_bytes = (CHUNK_BYTES, 4 * CHUNK_BYTES) if layout == "fused" else (0, CHUNK_BYTES)
     kind = sum_type(config.dtype)
     real, load = getattr(numba, kind), elements.load(kind, kind)
-    (locate, place), (bias_of, finish_octet) = placement.build(config.ragged), finish.build(config)
+    (locate, place, _, _), (bias_of, finish_octet) = PLACEMENTS[config.placement], finish.build(config)
 
     @device
     def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:

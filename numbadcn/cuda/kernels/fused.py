@@ -2,9 +2,10 @@
 
 from numba import cuda, float32, int32, uint8, uint32
 
-from numbadcn.cuda.kernels import finish, gather, placement, product_mma, product_wgmma, ptx
+from numbadcn.cuda.kernels import finish, gather, product_mma, product_wgmma, ptx
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
+from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.sampling import sampler_code
 from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish, Sampler, Tile
 
@@ -12,15 +13,15 @@ from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish, Sampler, Tile
 def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     """How a thread's sums leave the kernel: finished, or as a part for `finish_sums` to add up."""
     bias_of, finish_octet = finish.build(config)
-    tile_filters, (_, place) = tile.filters, placement.build(config.ragged)
+    tile_filters, place = tile.filters, PLACEMENTS[config.placement].place
 
     @device
     def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
-        """Where a pixel's sums go, or 0 past the last pixel; and the bytes between its channels."""
+        """Where a pixel's sums go, or 0 past the last pixel, and the rest of its place."""
         part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
-        address, step = place(output.array, pixel)
+        address, rest = place(output.array, pixel)
         address = address if parts.parts == 1 else part
-        return ptx.keep(address if number < pixels.total else 0), step
+        return ptx.keep(address if number < pixels.total else 0), rest
 
     @device
     def store_run(
@@ -43,7 +44,7 @@ def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
 
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
-    code, (locate, _) = sampler_code(tile.dtype, sampler), placement.build(ending.ragged)
+    code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[ending.placement].locate
     (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(code, sampler.slot_bytes)
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store_row = _ending(tile, ending)

@@ -4,6 +4,7 @@ from numba import int32, uint32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Value, device
+from numbadcn.cuda.program import INDEX_LIMIT
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
 
@@ -28,6 +29,15 @@ def locate_slot(depth: Value, slot: Value) -> Value:
     row, tap_x = divide(tap, depth.kernel_width)
     tap_z, tap_y = divide(row, depth.kernel_height)
     return tap, (tap_z, tap_y, tap_x), int32(line * depth.line_pieces.value + piece)
+
+
+@device
+def locate_phase(phases: Value, number: Value) -> Value:
+    """For a number among a group's `Phases`: the phase as (z, y, x), and the filter; past the last, a huge one."""
+    phase, own = divide(int32(number), phases.filters)
+    row, x = divide(phase, phases.along_x)
+    z, y = divide(row, phases.along_y)
+    return (z, y, x), own if phase < phases.total else int32(INDEX_LIMIT)
 
 
 @device

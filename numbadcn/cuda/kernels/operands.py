@@ -5,6 +5,8 @@ The two cross terms are small enough for bfloat16, so they are one more product,
 (low, whole) and (whole, low). That is a third less work than three TF32 products.
 """
 
+from numba import float32
+
 from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 
@@ -39,8 +41,19 @@ def _unchanged(word: Value) -> Value:
     return word
 
 
-def main_term(dtype: str) -> Function:
+@device
+def _nudged(word: Value) -> Value:
+    """Half a TF32 step further from zero on average, and never a whole one: tensor cores truncate it to nearly
+    the nearest value. That is one instruction where rounding is three."""
+    return ptx.float_bits(ptx.bits_float(word) * float32(1.00034))
+
+
+def weight_main_term(dtype: str) -> Function:
     return high_part if dtype == "float32" else _unchanged
+
+
+def column_main_term(dtype: str, split: bool) -> Function:
+    return _nudged if dtype == "float32" and not split else weight_main_term(dtype)
 
 
 def fragments(convert: Function) -> Function:

@@ -3,15 +3,16 @@
 from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES
-from numbadcn.cuda.kernels import placement, ptx
+from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.pack_weights import chunk_reader
+from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.records import CHUNK_BYTES
 
 
-def build(dtype: str, ragged: bool) -> Function:
-    locate, place = placement.build(ragged)
+def build(dtype: str, placement: str) -> Function:
+    locate, place, _, _ = PLACEMENTS[placement]
     read, chunk_channels = chunk_reader(dtype, dtype), CHUNK_BYTES // ITEM_BYTES[dtype]
 
     def pack_image(image: Value, packed: Value, pixels: Value, units: Value, chunks: Value, columns: Value) -> None:

@@ -4,7 +4,7 @@ from numba import cuda, float32, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels import elements, operands, ptx
-from numbadcn.cuda.kernels.indexing import divide, filter_row, locate_slot, swizzled
+from numbadcn.cuda.kernels.indexing import divide, filter_row, locate_phase, locate_slot, swizzled
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
@@ -25,9 +25,9 @@ def chunk_reader(source_dtype: str, dtype: str) -> Function:
     return read
 
 
-def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
+def build(weight_dtype: str, dtype: str, split: bool, dense: bool, phased: bool) -> Function:
     """`dense` weights are of `dtype`, with whole and aligned chunks of channels."""
-    read, main_term = chunk_reader(weight_dtype, dtype), operands.main_term(dtype)
+    read, main_term = chunk_reader(weight_dtype, dtype), operands.weight_main_term(dtype)
     chunk_channels, planes = CHUNK_BYTES // ITEM_BYTES[dtype], 2 if split else 1
 
     def pack_weights(weight: Value, panels: Value, depth: Value, units: Value, shape: Value) -> None:
@@ -42,7 +42,10 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
         if panel >= panels.total.value:
             return
         group, own_panel = divide(panel, panels.per_group)
-        group_filter = int32(own_panel * shape.tile_filters.value + own_filter)
+        group_filter, skip_bytes = int32(own_panel * shape.tile_filters.value + own_filter), 0
+        if phased:
+            (z, y, x), group_filter = locate_phase(shape.phases, group_filter)
+            skip_bytes = z * shape.phase_bytes[0] + y * shape.phase_bytes[1] + x * shape.phase_bytes[2]
         slot, slot_chunk = divide(chunk, shape.slot_chunks)
         _, (tap_z, tap_y, tap_x), piece = locate_slot(depth, slot)
         unit, unit_chunk = divide(int32(piece * shape.slot_chunks.value + slot_chunk), units.chunks)
@@ -50,7 +53,7 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool) -> Function:
         words = cuda.local.array(4, uint32)
         exists = (slot < depth.slots) & (group_filter < shape.group_filters)
         count = int32(units.channels - unit_chunk * chunk_channels if exists else 0)
-        address = weight.start + group * shape.group_bytes + group_filter * weight.item
+        address = weight.start + skip_bytes + group * shape.group_bytes + group_filter * weight.item
         address += (unit * units.channels + unit_chunk * chunk_channels) * weight.channel
         address += tap_z * weight.z + tap_y * weight.y + tap_x * weight.x
         if dense and count > 0:

@@ -1,14 +1,19 @@
-"""Where a numbered pixel lies: in a strided array, or in a ragged batch.
+"""Where a numbered pixel lies: in a strided array, in a ragged batch, or in a transposed convolution's phases.
 
-locate(pixels, number)      the pixel; the last one, for a number past the end
-place(array, pixel)         the address of its channel 0, and the bytes from one channel to the next
+locate(pixels, number)          the pixel; the last one, for a number past the end
+place(array, pixel)             an address, and what else it takes to find the pixel's channels
+channels(array, place, number)  for a group's filter: the address of channel 0, or 0 if there is no such
+                                output, and the bytes from one channel to the next
+own_filter(array, number)       which of its group's channels that filter makes
 """
+
+from typing import NamedTuple
 
 from numba import int32
 
 from numbadcn._problem import INDEX_SHIFT
 from numbadcn.cuda.kernels import ptx
-from numbadcn.cuda.kernels.indexing import divide, pixel_address
+from numbadcn.cuda.kernels.indexing import divide, is_below, locate_phase, pixel_address
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 
 
@@ -56,5 +61,53 @@ def place_ragged(array: Value, pixel: Value) -> Value:
     return array.start + first * array.item + within * array.x, height * width * array.x
 
 
-def build(ragged: bool) -> tuple[Function, Function]:
-    return (locate_ragged, place_ragged) if ragged else (locate_strided, place_strided)
+@device
+def place_phased(array: Value, pixel: Value) -> Value:
+    """The item's address, and the first phase's coordinates."""
+    (item, z, y, x), first, stride = pixel, array.first, array.stride
+    corner = int32(first.z + z * stride.z), int32(first.y + y * stride.y), int32(first.x + x * stride.x)
+    return array.items.start + item * array.items.item, corner
+
+
+@device
+def _strided_channels(array: Value, place: Value, number: Value) -> Value:
+    return place[0], array.channel
+
+
+@device
+def _ragged_channels(array: Value, place: Value, number: Value) -> Value:
+    return place
+
+
+@device
+def _phased_channels(array: Value, place: Value, number: Value) -> Value:
+    (item_at, corner), phase, items = place, locate_phase(array.phases, number)[0], array.items
+    z = int32(corner[0] + phase[0] * array.dilation.z)
+    y = int32(corner[1] + phase[1] * array.dilation.y)
+    x = int32(corner[2] + phase[2] * array.dilation.x)
+    inside = is_below(z, array.size.z) & is_below(y, array.size.y) & is_below(x, array.size.x)
+    return item_at + z * items.z + y * items.y + x * items.x if inside else 0, items.channel
+
+
+@device
+def _same_filter(array: Value, number: Value) -> Value:
+    return number
+
+
+@device
+def _phased_filter(array: Value, number: Value) -> Value:
+    return locate_phase(array.phases, number)[1]
+
+
+class Placement(NamedTuple):
+    locate: Function
+    place: Function
+    channels: Function
+    own_filter: Function
+
+
+PLACEMENTS = {
+    "strided": Placement(locate_strided, place_strided, _strided_channels, _same_filter),
+    "ragged": Placement(locate_ragged, place_ragged, _ragged_channels, _same_filter),
+    "phased": Placement(locate_strided, place_phased, _phased_channels, _phased_filter),
+}

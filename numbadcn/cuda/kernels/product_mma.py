@@ -11,7 +11,10 @@ from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Tile
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * CHUNK_BYTES
-    main, cross = (operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms))
+    main, cross = (
+        operands.fragments(operands.column_main_term(tile.dtype, split)),
+        operands.fragments(operands.column_cross_terms),
+    )
     wait, wait_next = ptx.cp_async_wait(stages - 1), ptx.cp_async_wait(stages - 2)
 
     def adder(dtype: str) -> Function:

@@ -1,7 +1,7 @@
 """The fused kernel's product on Hopper: `wgmma`, with the columns in registers and the weights in a ring.
 
 After the ring's stages come 16 bytes for each: a barrier that tells when the stage has arrived, and
-a count of the warps that are done with it. Warps never wait for one another.
+a count of the warpgroups that are done with it. Warpgroups never wait for one another.
 
 `complete` must follow `multiply` in the same turn of the loop, with no write to the columns between
 them. Otherwise the assembler reuses registers that the tensor cores are still reading, and says nothing.
@@ -10,6 +10,7 @@ them. Otherwise the assembler reuses registers that the tensor cores are still r
 from numba import cuda, int32, int64, uint32
 
 from numbadcn.cuda.kernels import operands, ptx, tensor_cores
+from numbadcn.cuda.kernels.indexing import is_below
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.records import Tile
 
@@ -36,8 +37,11 @@ def _step_product(dtype: str, filters: int, adds: bool) -> Function:
 
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
-    split, last_warp, count = tile.split, tile.warps - 1, tile.filters // 2
-    main, cross = (operands.fragments(operands.main_term(tile.dtype)), operands.fragments(operands.column_cross_terms))
+    split, last_group, count = tile.split, tile.warps // 4 - 1, tile.filters // 2
+    main, cross = (
+        operands.fragments(operands.column_main_term(tile.dtype, split)),
+        operands.fragments(operands.column_cross_terms),
+    )
     add_main = _step_product(tile.dtype, tile.filters, adds=True)
     set_cross = _step_product("bfloat16", tile.filters, adds=False)
     wait = tensor_cores.wgmma_wait(tile.filters)
@@ -79,11 +83,11 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
             add_main(sums, 0, left, right)
         tensor_cores.wgmma_commit()
 
-        # This warp is done with the previous step's stage. The last warp to say so refills it.
-        done, refill = uint32(uint32(step - 1) % uint32(stages)), int32(step - 1 + stages)
-        tells = (cuda.threadIdx.x & 31 == 0) & (step > 0) & (refill < steps)
-        if tells and ptx.atom_inc(barrier_of(ring_smem, done) + 8, last_warp) == last_warp:
-            load_stage(ring_smem, weights, done, refill)
+        # This warpgroup is done with the previous step's stage. The last one to say so refills it.
+        done = uint32(uint32(step - 1) % uint32(stages))
+        tells = (cuda.threadIdx.x & 127 == 0) & is_below(step - 1, max(int32(steps - stages), int32(0)))
+        if tells and (last_group == 0 or ptx.atom_inc(barrier_of(ring_smem, done) + 8, last_group) == last_group):
+            load_stage(ring_smem, weights, done, int32(step - 1 + stages))
 
     @device
     def complete(sums: Value) -> None:

@@ -95,8 +95,9 @@ def wgmma_commit(thread: Value) -> None:
 def wgmma_wait(columns: int) -> Function:
     @instruction("wgmma.wait_group.sync.aligned 0;", updates=columns // 2)
     def wait_group(thread: Value, sums: Value, first: int) -> None:
-        """Wait for every product. It names `sums` so that the compiler keeps their readers behind it."""
+        """Wait for the warpgroup's products. It names `sums` so that the compiler keeps their readers behind it."""
         for complete in thread.retire(0):
             complete()
+        thread.meet_warpgroup()
 
     return wait_group
