@@ -19,9 +19,9 @@ def runner(request):
     return request.param
 
 
-@pytest.fixture(params=runner_params(*RUNNERS))
+@pytest.fixture(params=runner_params(*(name for name in RUNNERS if name != "emulated-mma")))
 def plain_runner(request):
-    """Every way of running a convolution without offsets."""
+    """Every way of running a convolution without offsets. The emulator has one product, as both take any sampler."""
     return request.param
 
 

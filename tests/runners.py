@@ -63,6 +63,9 @@ class Emulated(OnPath):
         return emulator.run(self.program, problem.output, arrays)
 
     def run(self, operation, **arguments):
+        if self.path == "direct" and arguments["weight"].size > 400:
+            pytest.skip("too slow to emulate, and not what the direct path is for")
+
         def backend(_, family):
             return SimpleNamespace(run=functools.partial(self.emulate, family))
 

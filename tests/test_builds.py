@@ -5,10 +5,12 @@ import re
 
 import pytest
 from runners import H100
-from test_plans import A100, RTX, T4, plan
+from test_plans import A100, RTX, T4, plan, plan_ragged, plan_volume
 
-from numbadcn.cuda import compiler
+from numbadcn._problem import Raster, Spec
+from numbadcn.cuda import compiler, grid, raster
 from numbadcn.cuda.program import Kernel, Launch, parameters, type_tree
+from numbadcn.ops.grid import _check_fold
 
 MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
 
@@ -39,10 +41,47 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs the cuda12 or cuda13 extra")
+PLAIN_VARIANTS = [
+    (H100, "float16", plan_volume, (2, 32, 40, 40, 40), 32, {}),
+    (H100, "bfloat16", plan_volume, (8, 3, 16, 56, 56), 96, {"last": False}),
+    (H100, "float16", plan_volume, (2, 128, 16, 16, 16), 64, {"transposed": True}),
+    (H100, "float32", plan_volume, (2, 128, 16, 32, 32), 128, {}),
+    (H100, "float16", plan_volume, (2, 64, 8, 8, 8), 64, {"groups": 64}),
+    (H100, "float32", plan_ragged, 500, 64, {"precision": "tf32"}),
+    (H100, "float32", plan_ragged, 500, 64, {}),
+    (A100, "float16", plan_volume, (1, 256, 2, 2, 2), 16, {"transposed": True}),
+    (RTX, "float16", plan_ragged, 500, 64, {}),
+    (RTX, "float32", plan_ragged, 500, 64, {"groups": 64}),
+    (T4, "bfloat16", plan_volume, (2, 16, 8, 8, 8), 16, {"groups": 16}),
+    (T4, "float16", plan_volume, (2, 16, 8, 8, 8), 16, {}),
+    (T4, "float64", plan_ragged, 5, 64, {}),
+]
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs a cuda extra")
+
+
+@needs_compiler
 @pytest.mark.parametrize(("card", "dtype", "sizes", "channels", "filters", "options"), VARIANTS, ids=str)
 def test_kernels_link_cleanly(card, dtype, sizes, channels, filters, options):
-    program, _ = plan((sizes[0], channels, *sizes[1:]), filters, dtype, card, **options)
+    check_builds(plan((sizes[0], channels, *sizes[1:]), filters, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "planner", "size", "filters", "options"), PLAIN_VARIANTS)
+def test_plain_kernels_link_cleanly(card, dtype, planner, size, filters, options):
+    check_builds(planner(size, filters, dtype, card, **options), card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_col2im_and_the_raster_link_cleanly(dtype):
+    specs = (Spec.dense((1, 8, 8), dtype),)
+    check_builds(grid.plan(_check_fold(specs, 3, 2, 1, 0, 1), specs, T4, None), T4, dtype)
+    specs = (Spec.dense((8,), dtype),)
+    for accumulate in (False, True):
+        check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, dtype)
+
+
+def check_builds(program, card, dtype):
     launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
     assert launches
     for kernel, arguments in launches.items():
@@ -50,7 +89,9 @@ def test_kernels_link_cleanly(card, dtype, sizes, channels, filters, options):
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", built.log)) == {"0"}, kernel
         assert not re.search("serialized|injected", built.log), kernel
         assert dtype == "float64" or ".f64" not in built.ptx, kernel
-        declared = re.findall(r"\.param \.[a-z](\d+) \w+_param_\d+", built.ptx.partition(".entry")[2])
+        declared = re.findall(
+            r"\.param \.[a-z](\d+) (?:\.ptr \.align 1 )?\w+_param_\d+", built.ptx.partition(".entry")[2]
+        )
         assert declared == ["64" if code == "q" else "32" for code, _ in parameters(arguments)], kernel
 
 

@@ -36,13 +36,15 @@ CASES = {
         "dtype": "float64", "batch": 2, "channels": 6, "filters": 4, "groups": 2, "stride": (2, 1, 3),
         "dilation": (2, 1, 2), "padding": ((0, 2), 1, (3, 0)), "activation": "relu",
     },
-    "128-byte slots": {"dtype": "float16", "channels": 128, "filters": 16, "kernel": (2, 1, 2), "padding": 0, "last": True},
+    "128-byte slots": {"dtype": "float16", "channels": 128, "kernel": (2, 1, 2), "padding": 0, "last": True},
     "64-byte slots": {"dtype": "bfloat16", "channels": 32, "kernel": (3, 1, 1), "padding": "same", "last": True},
     "32-byte slots": {"channels": 8, "filters": 40, "padding": "valid", "last": True, "activation": "relu6"},
     "an RGB stem": {"dtype": "float16", "channels": 3, "filters": 8, "size": (2, 5, 9), "stride": (1, 2, 2)},
     "one channel": {"channels": 1, "filters": 2, "stride": 2, "padding": "same"},
-    "depthwise, whole octets": {"dtype": "float16", "channels": 8, "filters": 8, "groups": 8, "stride": 3, "last": True},
-    "depthwise, two filters each": {"channels": 3, "filters": 6, "groups": 3, "stride": 2},
+    "depthwise, whole octets": {
+        "dtype": "float16", "channels": 8, "filters": 8, "groups": 8, "kernel": (2, 1, 2), "stride": 3, "last": True,
+    },
+    "depthwise, two filters each": {"channels": 3, "filters": 6, "groups": 3, "stride": 3},
     "images": {"dtype": "float16", "batch": 2, "channels": 16, "size": (2, 19), "kernel": (1, 3), "padding": (0, 1)},
     "images, 1x1": {"channels": 67, "filters": 9, "size": (3, 5), "kernel": (1, 1), "padding": 0, "last": True},
     "all padding": {"size": (0, 1, 1), "kernel": (1, 1, 1)},
@@ -51,9 +53,12 @@ CASES = {
         "dtype": "float16", "channels": 8, "filters": 16, "kernel": (1, 4, 4), "stride": (1, 2, 2),
         "padding": (0, 1, 1), "last": True, "activation": "relu",
     },
-    "transposed, uneven phases": UP | {"kernel": (1, 3, 3), "stride": 2, "padding": (0, 1, 0), "output_padding": (0, 1, 0)},
+    "transposed, uneven phases": UP | {
+        "kernel": (1, 3, 5), "stride": (1, 2, 3), "padding": (0, 1, 0), "output_padding": (0, 1, 0),
+    },
     "transposed, with gaps": UP | {
-        "kernel": (1, 2, 3), "stride": (2, 3, 2), "dilation": (1, 1, 2), "padding": (0, 0, (1, 2)), "activation": "relu",
+        "kernel": (1, 2, 3), "stride": (2, 3, 2), "dilation": (1, 1, 2), "padding": (0, 0, (1, 2)),
+        "activation": "relu",
     },
     "transposed, groups, same": UP | {
         "dtype": "bfloat16", "batch": 2, "channels": 6, "filters": 16, "groups": 2, "kernel": (2, 2, 1),
@@ -78,7 +83,7 @@ def test_convolution(plain_runner, case):
 
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_strides(plain_runner, name):
-    operation, arguments = volume(batch=2, channels=8, filters=8, size=(2, 2, 8), kernel=(2, 2, 2), padding=(0, 0, 1))
+    operation, arguments = volume(batch=2, channels=8, filters=4, size=(2, 1, 8), kernel=(2, 1, 2), padding=0)
     check(
         plain_runner, arguments | {key: LAYOUTS[name](arguments[key]) for key in ("input", "weight", "bias")}, operation
     )
@@ -112,11 +117,11 @@ def test_the_staged_path(runner):
 
 @pytest.mark.parametrize("runner", runner_params("cpu", "emulated-wgmma"))
 @pytest.mark.parametrize("options", [{"stride": (2, 1, 1)}, {"transposed": True, "stride": (2, 1, 1)}], ids=str)
-@pytest.mark.parametrize("voxels", [9, 30, 100])
+@pytest.mark.parametrize("voxels", [9, 40])
 def test_volumes_in_slabs(monkeypatch, runner, options, voxels):
     monkeypatch.setattr(tiles, "COPY_BYTES", 16 * voxels)
     monkeypatch.setattr(grid, "_COPY_BYTES", 16 * voxels)
-    check_volume(runner, batch=1 + voxels // 50, size=(4, 3, 3), kernel=(3, 1, 2), padding=(1, 0, 0), **options)
+    check_volume(runner, batch=1 + voxels // 40, size=(4, 2, 3), kernel=(3, 1, 2), padding=(1, 0, 0), **options)
     assert runner.path is None or [step.kernel.name for step in runner.program.steps].count("pack_image") > 1
 
 

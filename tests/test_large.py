@@ -43,3 +43,26 @@ def test_elements_in_one_image(torch, device, path):
     image[..., -1, -1] = 1
     offset = torch.tensor([8999.0, 8190.5], device=device).reshape(1, 2, 1, 1)
     assert nd.deform_conv2d(image, offset, torch.ones(1, 32, 1, 1, device=device), stride=9000, path=path) == 16
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_volume_past_2_31_elements(torch, device, transposed):
+    image = torch.zeros(1, 8, 1040, 512, 512, dtype=torch.float16, device=device)
+    image[:, :, -4:].normal_()
+    weight = torch.randn(8, 8, 3, 1, 2, device=device)
+    operation = nd.conv_transpose3d if transposed else nd.conv3d
+    result, end = (operation(each, weight, padding=(1, 0, 0)) for each in (image, image[:, :, -6:].contiguous()))
+    assert result.numel() > 2**31
+    torch.testing.assert_close(result[:, :, -6:], end)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("channels", [1, 8])
+def test_a_ragged_batch_past_2_31_elements(torch, device, channels):
+    items, elements = 2**31 // (channels * 2**20) + 2, channels * 2**20
+    data = torch.zeros(items * elements, dtype=torch.float16, device=device)
+    data[-elements:].normal_()
+    batch = nd.Ragged.from_lod(data, [range(0, 1024 * items + 1, 1024)] * 2, channels)
+    weight = torch.randn(channels, channels, 1, 2, device=device)
+    torch.testing.assert_close(nd.var_conv2d(batch, weight)[-1], nd.var_conv2d(batch[-1:], weight)[0])

@@ -7,13 +7,16 @@ import pytest
 from cases import check, layer
 from runners import H100, Emulated
 
+from numbadcn._geometry import centred_window
 from numbadcn._parts import boxes
 from numbadcn._problem import Spec
-from numbadcn.cuda import deform, emulator, explicit, fused, tiling
+from numbadcn.cuda import deform, emulator, explicit, fused, grid, ragged, tiling
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.program import Card, Launch
 from numbadcn.cuda.records import Divisor, Tile
 from numbadcn.ops.deform import _check_convolution
+from numbadcn.ops.grid import _check_plain, _check_transposed
+from numbadcn.ops.ragged import _check as _check_ragged
 
 T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
 
@@ -26,6 +29,20 @@ def plan(shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups
     specs = image, offset, mask, weight, Spec.dense((filters,), dtype)
     program = deform.plan(_check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
     return program, image.nbytes + weight.nbytes
+
+
+def plan_volume(shape, filters, dtype="float16", card=H100, path=None, groups=1, last=True, transposed=False, kernel=4):
+    ends = (shape[1], filters // groups) if transposed else (filters, shape[1] // groups)
+    specs = *(Spec.dense(each, dtype, last) for each in (shape, (*ends, *[kernel] * 3))), Spec.dense((filters,), dtype)
+    options = ((2, 1, 1, 0),) if transposed else (3, (1, "same", 1))
+    problem = (_check_transposed if transposed else _check_plain)(specs, *options, groups, None, None)
+    return grid.plan(problem, specs, card, path)
+
+
+def plan_ragged(items, channels, dtype="float16", card=H100, groups=1, precision=None, pixels=10**5):
+    specs = Spec.dense((channels * pixels,), dtype), Spec.dense((channels, channels // groups, 3, 3), dtype), None
+    problem = _check_ragged(specs, (items, channels, pixels, pixels), centred_window(3, 1, 1), None, None, precision)
+    return ragged.plan(problem, specs, card, None)
 
 
 def kernels(program):
@@ -96,6 +113,36 @@ def test_channels_last_is_read_in_place():
 def test_scratch_is_bounded(shape, filters, options, dtype, path):
     program, operand_bytes = plan(shape, filters, dtype, path=path, **options)
     assert program.scratch_bytes < 256e6 + (operand_bytes if program.path == "fused" else 0) + filters * shape[1] * 100
+
+
+@pytest.mark.parametrize("path", [None, "explicit"])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(1, 32, 256, 256, 256), (1, 3, 4, 5000, 5000), (3000, 3, 16, 32, 32)], ids=str)
+def test_a_volume_is_never_copied_whole(shape, transposed, path):
+    program = plan_volume(shape, 8, "float32", path=path, last=False, transposed=transposed, kernel=2)
+    assert (program.path, program.scratch_bytes < 256e6) == (path or "fused", True)
+
+
+@pytest.mark.parametrize(("channels", "pixels"), [(8, 10**6), (3, 10**8), (2, 3 * 10**9)])
+def test_ragged_launches_and_scratch_do_not_depend_on_the_items(channels, pixels):
+    few, many = (plan_ragged(items, channels, pixels=pixels) for items in (3, 100_000))
+    assert [getattr(step, "grid", None) for step in few.steps] == [getattr(step, "grid", None) for step in many.steps]
+    assert few.scratch_bytes == many.scratch_bytes < 256e6 + 2 * channels * pixels
+
+
+@pytest.mark.parametrize("options", [{}, {"card": T4}, {"dtype": "float64"}], ids=str)
+def test_depthwise_layers_are_direct(options):
+    assert plan_volume((2, 64, 8, 8, 8), 64, groups=64, **options).path == "direct"
+    with pytest.raises(ValueError, match="path is 'direct', which needs an operation without offsets"):
+        plan((2, 64, 8, 8), 64, path="direct", **options)
+
+
+@pytest.mark.parametrize(("kernel", "products"), [(2, 1), (4, 1), (3, 8)])
+def test_phases_with_equal_taps_share_a_launch_and_all_share_the_copy(kernel, products):
+    names = [
+        each.name for each in kernels(plan_volume((4, 64, 16, 16, 16), 8, last=False, transposed=True, kernel=kernel))
+    ]
+    assert (names.count("fused"), names.count("pack_image")) == (products, 1)
 
 
 @pytest.mark.parametrize("card", [H100, A100, RTX], ids=str)

@@ -113,7 +113,8 @@ def layers(draw):
     return layer(
         dtype=draw(st.sampled_from(["float64", "float32", "float16", "bfloat16"])),
         channels=groups * draw(counts), filters=groups * draw(counts), groups=groups, kernel=pair(1, 5),
-        sizes=[(11, 13), *(pair(0, 30) for _ in range(draw(st.integers(0, 9))))], stride=pair(1, 3), dilation=pair(1, 2),
+        sizes=[(11, 13), *(pair(0, 30) for _ in range(draw(st.integers(0, 9))))],
+        stride=pair(1, 3), dilation=pair(1, 2),
     )  # fmt: skip
 
 

@@ -74,8 +74,11 @@ def _measure(volume: Volume) -> dict[str, float]:
 
 def _scratch_table() -> str:
     rows, shape = [], (1, 32, 256, 256, 256)
-    for name, volume in (("conv3d, 3x3x3", Volume(shape, (32, 32, 3, 3, 3))),
-                         ("conv_transpose3d, 4x4x4 at stride 2", Volume(shape, (32, 8, 4, 4, 4), 2, transposed=True))):  # fmt: skip
+    volumes = {
+        "conv3d, 3x3x3": Volume(shape, (32, 32, 3, 3, 3)),
+        "conv_transpose3d, 4x4x4 at stride 2": Volume(shape, (32, 8, 4, 4, 4), 2, transposed=True),
+    }
+    for name, volume in volumes.items():
         plain = volume.operands(torch.float16, "cuda")
         ways = (list(map(channels_last, plain)), None), (plain, None), (plain, "explicit")
         rows.append([name, *(scratch_mb(functools.partial(volume.ours, *each, path=path)) for each, path in ways)])
