@@ -68,6 +68,14 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
+def checked_shape(name: str, value: Any) -> tuple[int, ...]:
+    sides = frozen(name, value)
+    sides = sides if isinstance(sides, tuple) else (sides,)
+    if not sides or not all(isinstance(side, int) and side >= 0 for side in sides):
+        raise ValueError(f"{name} is {value!r}; expected one or more whole numbers, none negative")
+    return sides
+
+
 def _spread(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, axes):

@@ -39,6 +39,7 @@ CASES = {
     "128-byte slots": {"dtype": "float16", "channels": 128, "kernel": (2, 1, 2), "padding": 0, "last": True},
     "64-byte slots": {"dtype": "bfloat16", "channels": 32, "kernel": (3, 1, 1), "padding": "same", "last": True},
     "32-byte slots": {"channels": 8, "filters": 40, "padding": "valid", "last": True, "activation": "relu6"},
+    "float32 planes, read in place": {"channels": 32, "filters": 40, "kernel": (1, 2, 2), "padding": (0, 1, 0)},
     "an RGB stem": {"dtype": "float16", "channels": 3, "filters": 8, "size": (2, 5, 9), "stride": (1, 2, 2)},
     "one channel": {"channels": 1, "filters": 2, "stride": 2, "padding": "same"},
     "depthwise, whole octets": {
@@ -119,9 +120,11 @@ def test_the_staged_path(runner):
 @pytest.mark.parametrize("options", [{"stride": (2, 1, 1)}, {"transposed": True, "stride": (2, 1, 1)}], ids=str)
 @pytest.mark.parametrize("voxels", [9, 40])
 def test_volumes_in_slabs(monkeypatch, runner, options, voxels):
-    monkeypatch.setattr(tiles, "COPY_BYTES", 16 * voxels)
+    monkeypatch.setattr(tiles, "COPY_BYTES", 12 * voxels)
     monkeypatch.setattr(grid, "_COPY_BYTES", 16 * voxels)
-    check_volume(runner, batch=1 + voxels // 40, size=(4, 2, 3), kernel=(3, 1, 2), padding=(1, 0, 0), **options)
+    check_volume(
+        runner, channels=3, batch=1 + voxels // 40, size=(4, 2, 3), kernel=(3, 1, 2), padding=(1, 0, 0), **options
+    )
     assert runner.path is None or [step.kernel.name for step in runner.program.steps].count("pack_image") > 1
 
 

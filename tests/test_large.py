@@ -64,5 +64,5 @@ def test_a_ragged_batch_past_2_31_elements(torch, device, channels):
     data = torch.zeros(items * elements, dtype=torch.float16, device=device)
     data[-elements:].normal_()
     batch = nd.Ragged.from_lod(data, [range(0, 1024 * items + 1, 1024)] * 2, channels)
-    weight = torch.randn(channels, channels, 1, 2, device=device)
+    weight = torch.randn(channels, channels, 1, 2, device=device, dtype=torch.float16)
     torch.testing.assert_close(nd.var_conv2d(batch, weight)[-1], nd.var_conv2d(batch[-1:], weight)[0])

@@ -119,7 +119,7 @@ def test_scratch_is_bounded(shape, filters, options, dtype, path):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(1, 32, 256, 256, 256), (1, 3, 4, 5000, 5000), (3000, 3, 16, 32, 32)], ids=str)
 def test_a_volume_is_never_copied_whole(shape, transposed, path):
-    program = plan_volume(shape, 8, "float32", path=path, last=False, transposed=transposed, kernel=2)
+    program = plan_volume(shape, 8, "float16", path=path, last=False, transposed=transposed, kernel=2)
     assert (program.path, program.scratch_bytes < 256e6) == (path or "fused", True)
 
 

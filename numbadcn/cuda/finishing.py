@@ -25,11 +25,12 @@ def describe_output(convolution: Convolution, view: View, groups: int) -> tuple[
     recent = convolution.card.capability >= 80 and view.dtype != "float64"
     packs = recent or view.dtype == "float32"
     dense = packs and group_filters % OCTET == 0 and view.has_whole_chunks(group_filters)
+    planar = not dense and view.byte_strides[-1] == view.item_bytes
     bias_at, bias_stride = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
     low, high = CLAMPS[product.activation]
     array = Phased.of(view, group_filters) if isinstance(view, PhasedView) else Strided.of(view)
     output = Output(array, group_filters, bias_at, bias_stride, bool(product.activation), low, high)
-    return Finish(view.dtype, bias.dtype if bias else None, dense, view.placement, recent), output
+    return Finish(view.dtype, bias.dtype if bias else None, dense, planar, view.placement, recent), output
 
 
 def finish_sums(

@@ -56,7 +56,10 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
     batch, dtype, groups = output.shape[0], image.dtype, product.groups
-    channels, phases = Channels.of(image, unit, sampling.corners), Phases.of(output, product.filters // groups)
+    channels, phases = (
+        Channels.of(image, unit, sampling.corners, window.taps),
+        Phases.of(output, product.filters // groups),
+    )
     group_filters = phases.total * phases.filters.value
     pieces, group_pieces = channels.pieces(image.shape[1]), channels.pieces(weight.shape[2])
     fill_a_line = (
@@ -97,9 +100,10 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
             readable = View(copy_at, readable.shape, copy.byte_strides, dtype)
         if copy_bytes:
             launches.append(channels.pack_image(image[items,], readable, card))
-        pixels = number_pixels(output[items,], in_strips=True)
         ending, target = describe_output(convolution, output[items,], groups)
-        config = tile, sampling.sampler(channels.slot_bytes), ending
+        in_rows = sampling.corners == 1 and (ending.planar or channels.planar)  # long runs gain more than patches
+        pixels = number_pixels(output[items,], in_strips=not in_rows)
+        config = tile, sampling.sampler(channels.slot_bytes, channels.planar), ending
         kernel = Kernel("fused", config, (tile.threads, tile.blocks), tile.shared_bytes)
         grid = ceil_div(pixels.total, tile.pixels) * panel_count, parts
         arguments = sampling.source(items, readable, pieces), depth, pixels, panels, target, sums

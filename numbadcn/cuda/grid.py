@@ -46,7 +46,10 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
     if _parts.leave_gaps(axes, whole.output.shape[2:]):
         filling.append(Program("explicit", None, fill_with_bias(whole), 0))
 
-    channels, tensor_cores = Channels.of(whole.image, unit, 1), paths.tries_tensor_cores(whole, unit, 1, path)
+    channels, tensor_cores = (
+        Channels.of(whole.image, unit, 1, whole.window.taps),
+        paths.tries_tensor_cores(whole, unit, 1, path),
+    )
     pixel_bytes = channels.pieces(whole.image.shape[1]) * channels.slot_bytes
     most = max(_COPY_BYTES // pixel_bytes, 1) if tensor_cores and not channels.in_place else _SLAB_PIXELS
     if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples

@@ -10,6 +10,7 @@ from numbadcn.cuda.program import Address, Int32, PhasedView, RaggedView, View
 CHUNK_BYTES = 16  # what a thread loads at once
 STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
 STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
+EXCHANGE_PITCH = 36 * 4  # a pixel's run of 32 sums, padded so that neighbours fall in other banks
 OCTET = 8  # the filters that a thread finishes together
 STAGED_SLOT_BYTES = 256  # the widest slot, and so the length of the zeros that outside samples read
 
@@ -43,9 +44,14 @@ class Tile(NamedTuple):
         return self.plane_bytes * (2 if self.split else 1)
 
     @property
+    def stages_bytes(self) -> int:
+        """The stages, whose room afterwards serves to exchange sums."""
+        return max(self.stages * self.stage_bytes, self.pixels * EXCHANGE_PITCH)
+
+    @property
     def ring_bytes(self) -> int:
         """The stages, with a barrier and a counter for each."""
-        return self.stages * (self.stage_bytes + 16)
+        return self.stages_bytes + 16 * self.stages
 
     @property
     def shared_bytes(self) -> int:
@@ -54,31 +60,33 @@ class Tile(NamedTuple):
 
 
 class Sampler(NamedTuple):
-    """Names a sampler: `build(dtype, slot_bytes, *config)` in the module `kernels.<name>`."""
+    """Names a sampler: `build(dtype, sampler)` in the module `kernels.<name>`."""
 
     name: str
-    config: tuple[str | None, ...]
+    config: tuple[Any, ...]
     slot_bytes: int  # the channels that one sample stands for: 16 to 128 in the fused kernel
+    planar: bool = False  # float32 channels are read one by one from where they lie
 
 
 class Sampling(NamedTuple):
     """An operation's sampler, as planning sees it."""
 
     name: str
-    config: tuple[str | None, ...]
+    config: tuple[Any, ...]
     channels: int  # that are sampled at one place
     corners: int  # the pixels that a sample blends
     # Its argument, for some items of the batch, their channels-last image and the pieces in a pixel.
     source: Callable[[range, View, int], Any]
 
-    def sampler(self, slot_bytes: int) -> Sampler:
-        return Sampler(self.name, self.config, slot_bytes)
+    def sampler(self, slot_bytes: int, planar: bool = False) -> Sampler:
+        return Sampler(self.name, self.config, slot_bytes, planar)
 
 
 class Finish(NamedTuple):
     dtype: str
     bias_dtype: str | None
     dense: bool  # every octet of filters is whole, contiguous and aligned
+    planar: bool  # a channel's pixels are adjacent instead
     placement: str
     fast_clamp: bool  # sums are float32, on sm_80 or later
 

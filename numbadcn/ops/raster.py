@@ -4,12 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from numbadcn._arrays import Array, library_of
-from numbadcn._geometry import Padding, PerAxis, frozen, make_window, tap_spans
+from numbadcn._geometry import Padding, PerAxis, checked_shape, frozen, make_window, tap_spans
 from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, Spec
 from numbadcn._regions import Region, Regions
 from numbadcn.ops.checks import check_input
@@ -23,7 +22,7 @@ def im2col3d_regions(
 
     There is one for each channel, item and tap, in that order, unless the tap reads only padding.
     """
-    shape = _shape("input_shape", input_shape)
+    shape = checked_shape("input_shape", input_shape)
     check_input(shape, 3)
     names = "kernel_size", "stride", "padding", "dilation"
     window = make_window(shape[2:], *map(frozen, names, (kernel_size, stride, padding, dilation)))
@@ -59,21 +58,13 @@ def raster(
     Where destinations overlap, the values are summed if `accumulate` is true, and else one of them is kept.
     """
     regions = regions if isinstance(regions, Regions) else Regions(regions)
-    library, shape = library_of("input", input), _shape("shape", shape)
+    library, shape = library_of("input", input), checked_shape("shape", shape)
     elements = math.prod(library.describe("input", input).shape)
     regions._check_inside("source", elements)
     regions._check_inside("destination", math.prod(shape))
     options = len(regions), regions._largest, bool(accumulate), shape
     flat = library.reshape(input, (elements,))
     return dispatch("raster", _describe, {"input": flat}, options, backend, None, (regions._table,))
-
-
-def _shape(name: str, value: Any) -> tuple[int, ...]:
-    sides = frozen(name, value)
-    sides = sides if isinstance(sides, tuple) else (sides,)
-    if not sides or not all(isinstance(side, int) and side >= 0 for side in sides):
-        raise ValueError(f"{name} is {value!r}; expected one or more whole numbers, none negative")
-    return sides
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,10 +1,11 @@
-"""See where a deformable layer looks.
+"""See where a deformable layer looks, and look at ragged batches and volumes.
 
 Describe a layer with `Layer`, or `record` those of a PyTorch model, and hand it to any view. Points
 are (y, x). Arrays of any kind go in, from the host or a GPU, and NumPy arrays come out.
 """
 
 from numbadcn.viz import fields
+from numbadcn.viz._batches import plot_ragged, plot_regions, plot_slices
 from numbadcn.viz._explorer import Explorer, explore
 from numbadcn.viz._layer import Layer, sampling_points
 from numbadcn.viz._maps import plot_dilation, plot_direction, plot_mask, plot_quiver, plot_readers, plot_size
@@ -28,8 +29,11 @@ __all__ = [
     "plot_direction",
     "plot_mask",
     "plot_quiver",
+    "plot_ragged",
     "plot_readers",
+    "plot_regions",
     "plot_size",
+    "plot_slices",
     "plot_taps",
     "plot_trace",
     "readers",

@@ -9,6 +9,7 @@ from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.indexing import divide, locate_slot, pixel_address
 from numbadcn.cuda.kernels.lowering import Value, device
 from numbadcn.cuda.kernels.sampling import SamplerCode
+from numbadcn.cuda.records import Sampler
 
 
 @device
@@ -35,11 +36,12 @@ def anchor(source: Value, pixel: Value) -> Value:
     return item, 0, y, x  # an image has one plane, and saying so spares a register
 
 
-def build(dtype: str, slot_bytes: int, offset_dtype: str, mask_dtype: str | None) -> SamplerCode:
+def build(dtype: str, sampler: Sampler) -> SamplerCode:
     """A sample is its first corner's address, then four weights. The address is a multiple of 16, so
     two of its bits say whether there are corners to the right and below. A missing corner repeats
     one that exists: no pixel is read that is not a corner, as it could be infinite.
     """
+    slot_bytes, offset_dtype, mask_dtype = sampler.slot_bytes, *sampler.config
     masked = mask_dtype is not None
     load_offset, widen_offset = elements.load_bits(offset_dtype), elements.widen(offset_dtype)
     load_mask, widen_mask = elements.load_bits(mask_dtype or dtype), elements.widen(mask_dtype or dtype)

@@ -2,52 +2,19 @@
 
 from numba import cuda, float32, int32, uint8, uint32
 
-from numbadcn.cuda.kernels import finish, gather, product_mma, product_wgmma, ptx
+from numbadcn.cuda.kernels import fused_store, gather, product_mma, product_wgmma, ptx
 from numbadcn.cuda.kernels.indexing import divide
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
+from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.sampling import sampler_code
-from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish, Sampler, Tile
-
-
-def _ending(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
-    """How a thread's sums leave the kernel: finished, or as a part for `finish_sums` to add up."""
-    bias_of, finish_octet = finish.build(config)
-    tile_filters, place = tile.filters, PLACEMENTS[config.placement].place
-
-    @device
-    def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
-        """Where a pixel's sums go, or 0 past the last pixel, and the rest of its place."""
-        part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
-        address, rest = place(output.array, pixel)
-        address = address if parts.parts == 1 else part
-        return ptx.keep(address if number < pixels.total else 0), rest
-
-    @device
-    def store_run(
-        run: Value, sums: Value, row: Value, target: Value, panel: Value, output: Value, parts: Value
-    ) -> None:
-        """Store this thread's octet of a run of 32 filters."""
-        group, first_filter, bias_smem = panel
-        values, bias = cuda.local.array(OCTET, float32), cuda.local.array(OCTET, float32)
-        for index in range(OCTET):
-            values[index] = sums[16 * run + 4 * (index // 2) + 2 * row + index % 2]
-        if parts.parts == 1:
-            first = int32(32 * run + OCTET * (cuda.threadIdx.x & 3))
-            put(bias, 0, ptx.load_shared_floats(bias_smem + 4 * first))
-            put(bias, 4, ptx.load_shared_floats(bias_smem + 4 * first + CHUNK_BYTES))
-            finish_octet(output, target, group, int32(first_filter + first), values, bias)
-        else:
-            finish.store_floats(target[0] + (8 * run + (cuda.threadIdx.x & 3)) * CHUNK_BYTES, 4 * CHUNK_BYTES, values)
-
-    return bias_of, target_of, unrolled(tile_filters // 32, store_run)
+from numbadcn.cuda.records import Finish, Sampler, Tile
 
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
     code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[ending.placement].locate
-    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(code, sampler.slot_bytes)
+    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(code, sampler)
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
-    bias_of, target_of, store_row = _ending(tile, ending)
+    bias_of, target_of, store = fused_store.build(tile, ending)
     tile_pixels, tile_filters, lead, anchor = tile.pixels, tile.filters, tile.lead, code.anchor
     stage_bytes, ring_bytes = tile.stage_bytes, tile.ring_bytes
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
@@ -63,7 +30,8 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         group, own_panel = divide(panel, panels.per_group)
         first_filter, first_step = (int32(own_panel * tile_filters), int32(cuda.blockIdx.y * panels.block_steps))
         steps = min(panels.block_steps, int32(panels.steps - first_step))
-        number = int32(patch * tile_pixels + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
+        first_pixel = int32(patch * tile_pixels)
+        number = int32(first_pixel + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
         own = locate(pixels, number), locate(pixels, number + 8)
         work = source, depth, group, (anchor(source, own[0]), anchor(source, own[1])), first_step
 
@@ -100,9 +68,6 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
             complete(sums)
             step = int32(step + 1)
 
-        if upper[0]:
-            store_row(0, sums, 0, upper, (group, first_filter, ring_smem + ring_bytes), output, parts)
-        if lower[0]:
-            store_row(0, sums, 1, lower, (group, first_filter, ring_smem + ring_bytes), output, parts)
+        store(sums, (upper, lower), (group, first_filter, ring_smem, first_pixel), pixels, output, parts)
 
     return convolve

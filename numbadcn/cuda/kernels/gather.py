@@ -10,23 +10,24 @@ from numba import cuda, int32
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.kernels.sampling import SamplerCode
-from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
+from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
-def build(sampler: SamplerCode, slot_bytes: int) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
+def build(code: SamplerCode, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
     """The words in a thread's three tables, and four functions.
 
     They take `work`, which is (source, depth, group, the two anchored pixels, the block's first step), and
     `tables`, which are (requests, samples, fetched).
     """
-    widths, _, request, resolve, fetch, blend = sampler
+    widths, _, request, resolve, fetch, blend = code
     request_words, sample_words, fetched_words = widths
     take_request, take_sample, take_fetched = map(table_row, widths)
     shuffle = ptx.shuffle(sample_words)
 
-    slot_chunks, step_slots = slot_bytes // CHUNK_BYTES, STEP_BYTES // slot_bytes
+    slot_chunks, step_slots = sampler.slot_bytes // CHUNK_BYTES, STEP_BYTES // sampler.slot_bytes
     round_steps, lane_samples = max(4 // step_slots, 1), max(step_slots // 2, 2)
     shared_slots = slot_chunks > 1
+    alternates = shared_slots and not sampler.planar
 
     @device
     def slot_of(index: Value, step: Value) -> Value:
@@ -61,7 +62,7 @@ def build(sampler: SamplerCode, slot_bytes: int) -> tuple[tuple[int, int, int], 
     @device
     def first_chunk() -> Value:
         """L1 serves two quads at once if they read different banks, so odd quads start with chunk q + 4."""
-        return int32(cuda.threadIdx.x & (7 if shared_slots else 3))
+        return int32(cuda.threadIdx.x & (7 if alternates else 3))
 
     @device
     def fetch_row(row: Value, tables: Value, source: Value, step: Value) -> None:
@@ -78,7 +79,7 @@ def build(sampler: SamplerCode, slot_bytes: int) -> tuple[tuple[int, int, int], 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:
         both = blend(take_fetched(tables[2], 2 * row)) + blend(take_fetched(tables[2], 2 * row + 1))
-        put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if shared_slots else both)
+        put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if alternates else both)
 
     @device
     def fetch_step(tables: Value, work: Value, step: Value) -> None:

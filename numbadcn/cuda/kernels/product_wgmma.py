@@ -37,6 +37,7 @@ def _step_product(dtype: str, filters: int, adds: bool) -> Function:
 
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
+    stages_bytes = tile.stages_bytes
     split, last_group, count = tile.split, tile.warps // 4 - 1, tile.filters // 2
     main, cross = (
         operands.fragments(operands.column_main_term(tile.dtype, split)),
@@ -49,7 +50,7 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
 
     @device
     def barrier_of(ring_smem: Value, stage: Value) -> Value:
-        return ring_smem + stages * stage_bytes + 16 * stage
+        return ring_smem + stages_bytes + 16 * stage
 
     @device
     def load_stage(ring_smem: Value, weights: Value, stage: Value, step: Value) -> None:

@@ -82,6 +82,18 @@ def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")
 
 
+@instruction(
+    "{.reg .b64 at,step; cvt.u64.u32 step, $5; ld.global.nc.u32 $0, [$4]; mov.b64 at, $4;"
+    + "".join(f"add.s64 at, at, step; ld.global.nc.u32 ${index}, [at];" for index in (1, 2, 3))
+    + "}",
+    "rrrr",
+    "lr",
+    pure=True,
+)
+def load_spaced_words(thread: Value, address: int, step: int) -> tuple[int, ...]:
+    return tuple(thread.memory.read(address + index * step, "I")[0] for index in range(4))
+
+
 @instruction("ld.global.nc.s64 $0, [$1];", "l", "l", pure=True)
 def load_long(thread: Value, address: int) -> int:
     return thread.memory.read(address, "q")[0]
@@ -111,6 +123,11 @@ def shared_address(thread: Value, array: Value) -> int:
 @instruction("st.shared.u32 [$0], $1;", "", "rr")
 def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
     thread.shared.write(word_smem, "I", word)
+
+
+@instruction(f"st.shared.v4.f32 [$0], {registers(1, 4)};", "", "rffff")
+def store_shared_floats(thread: Value, chunk_smem: int, values: tuple[float, ...]) -> None:
+    thread.shared.view(chunk_smem, 16).view(np.float32)[:] = values
 
 
 @instruction(f"ld.shared.v4.f32 {registers(0, 4)}, [$4];", "ffff", "r")

@@ -7,6 +7,7 @@ from numbadcn.cuda.kernels.indexing import is_below
 from numbadcn.cuda.kernels.lowering import Value, device
 from numbadcn.cuda.kernels.placement import item_row
 from numbadcn.cuda.kernels.sampling import SamplerCode, whole_pixels
+from numbadcn.cuda.records import Sampler
 
 
 @device
@@ -33,5 +34,5 @@ def between_channels(source: Value, anchored: Value) -> Value:
     return int32(height * width * source.pixel_bytes)
 
 
-def build(dtype: str, slot_bytes: int) -> SamplerCode:
-    return whole_pixels(slot_bytes, anchor, reach)
+def build(dtype: str, sampler: Sampler) -> SamplerCode:
+    return whole_pixels(sampler, anchor, reach, between_channels)

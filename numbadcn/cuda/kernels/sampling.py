@@ -11,7 +11,7 @@ import importlib
 from types import ModuleType
 from typing import NamedTuple
 
-from numba import int32
+from numba import int32, uint32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.indexing import locate_slot
@@ -33,7 +33,7 @@ def sampler_module(name: str) -> ModuleType:
 
 
 def sampler_code(dtype: str, sampler: Sampler) -> SamplerCode:
-    return sampler_module(sampler.name).build(dtype, sampler.slot_bytes, *sampler.config)
+    return sampler_module(sampler.name).build(dtype, sampler)
 
 
 @device
@@ -51,14 +51,39 @@ def _keep(fetched: Value) -> Value:
     return fetched
 
 
-def whole_pixels(slot_bytes: int, anchor: Function, reach: Function) -> SamplerCode:
-    """A sampler that blends nothing. `reach(source, anchored, tap)` gives whether a tap is inside, and its address."""
+@device
+def _fetch_planes(source: Value, sample: Value, skip_bytes: Value) -> Value:
+    first = ptx.join_address(sample[0], sample[1]) + uint32(skip_bytes >> 2) * uint32(sample[2])
+    return ptx.load_spaced_words(first, sample[2])
+
+
+def whole_pixels(sampler: Sampler, anchor: Function, reach: Function, between_channels: Function) -> SamplerCode:
+    """A sampler that blends nothing. `reach(source, anchored, tap)` gives whether a tap is inside, and its address.
+
+    A planar sample also has the bytes `between_channels(source, anchored)`, or 0 in the padding.
+    """
+    slot_bytes = sampler.slot_bytes
+
+    @device
+    def find(source: Value, depth: Value, anchored: Value, group: Value, slot: Value) -> Value:
+        _, tap, piece = locate_slot(depth, slot)
+        inside, address = reach(source, anchored, tap)
+        return inside & (int32(slot) < depth.slots), address, int32(group * depth.group_pieces + piece)
 
     @device
     def resolve(source: Value, depth: Value, anchored: Value, group: Value, slot: Value, requested: Value) -> Value:
-        _, tap, piece = locate_slot(depth, slot)
-        inside, address = reach(source, anchored, tap)
-        address = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, address)
-        return ptx.split_address(address if inside & (int32(slot) < depth.slots) else ptx.zeros())
+        inside, address, piece = find(source, depth, anchored, group, slot)
+        return ptx.split_address(ptx.mad_wide(piece, slot_bytes, address) if inside else ptx.zeros())
 
+    @device
+    def resolve_planes(
+        source: Value, depth: Value, anchored: Value, group: Value, slot: Value, requested: Value
+    ) -> Value:
+        inside, address, piece = find(source, depth, anchored, group, slot)
+        step = between_channels(source, anchored)
+        low, high = ptx.split_address(ptx.mad_wide(piece * (slot_bytes // 4), step, address) if inside else ptx.zeros())
+        return low, high, uint32(step if inside else 0)
+
+    if sampler.planar:
+        return SamplerCode((1, 3, 4), anchor, _request_nothing, resolve_planes, _fetch_planes, _keep)
     return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, _keep)
