@@ -1,6 +1,6 @@
 """Deformable, variable-size and 3D convolution, as GPU and CPU kernels written in Python with Numba.
 
-The names in `__all__`, here and in `numbadcn.viz` and `numbadcn.torch`, are the public interface.
+The names in `__all__`, here and in `formats`, `layers`, `models`, `torch` and `viz`, are the public interface.
 """
 
 import importlib
@@ -12,6 +12,7 @@ from numbadcn._settings import get_backend, get_num_threads, set_backend, set_nu
 from numbadcn.ops.deform import deform_conv2d, deform_im2col
 from numbadcn.ops.dispatch import Route, cuda_available, explain
 from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
+from numbadcn.ops.pool import avg_pool2d, max_pool2d
 from numbadcn.ops.ragged import var_conv2d, var_im2col
 from numbadcn.ops.raster import im2col3d_regions, raster
 
@@ -22,6 +23,7 @@ __all__ = [
     "Region",
     "Regions",
     "Route",
+    "avg_pool2d",
     "col2im3d",
     "conv2d",
     "conv3d",
@@ -34,6 +36,7 @@ __all__ = [
     "get_num_threads",
     "im2col3d",
     "im2col3d_regions",
+    "max_pool2d",
     "raster",
     "set_backend",
     "set_num_threads",
@@ -44,7 +47,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`numbadcn.viz` and `numbadcn.torch` load on first use."""
-    if name in ("viz", "torch"):
+    """The public subpackages load on first use."""
+    if name in ("formats", "layers", "models", "torch", "viz"):
         return importlib.import_module(f"numbadcn.{name}")
     raise AttributeError(f"module 'numbadcn' has no attribute {name!r}")

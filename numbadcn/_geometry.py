@@ -126,6 +126,31 @@ def make_window(
     return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
 
 
+def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
+    """A layer's arguments, `frozen` and checked before there is an input."""
+    geometry = frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
+    make_window((0,) * axes, 1, *geometry)
+    return geometry
+
+
+def pooling_window(
+    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, ceil_mode: bool
+) -> tuple[Window, tuple[range, ...]]:
+    """The window, and each axis with its padding. In `ceil_mode` a last window may overhang, if it starts inside."""
+    axes, stretched, padded = len(size), [], []
+    names = "kernel_size", "stride", "dilation"
+    kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
+    for axis, pad in enumerate(_spread("padding", padding, axes)):
+        side, step, extent = size[axis], stride[axis], dilation[axis] * (kernel[axis] - 1) + 1
+        before, after = _pads(pad, side, extent, step)
+        if 2 * max(before, after) > extent:
+            raise ValueError(f"padding has {max(before, after)}; expected at most half of the window's {extent}")
+        overhang = -(before + side + after - extent) % step if ceil_mode else 0
+        stretched.append((before, after + overhang * (after + overhang < extent)) if side else (0, 0))
+        padded.append(range(-before, side + after))
+    return make_window(size, kernel, stride, tuple(stretched), dilation), tuple(padded)
+
+
 def transposed_window(
     in_size: tuple[int, ...], kernel: tuple[int, ...], stride: Any, padding: Any, dilation: Any, output_padding: Any
 ) -> Window:

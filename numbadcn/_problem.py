@@ -69,6 +69,8 @@ class Product(NamedTuple):
     groups: int
     activation: str | None
     precision: str | None
+    scaled: bool = False  # the bias is (2, filters): what is added, then what the sum is first multiplied by
+    stored: bool = False  # the weights are packed only once
 
 
 class Deformation(NamedTuple):
@@ -79,6 +81,17 @@ class Deformation(NamedTuple):
     offset_groups: int
     window: Window
     product: Product | None
+    output: Spec
+    logits: bool = False  # the mask still needs its sigmoid, and may be overwritten
+
+
+class Pooling(NamedTuple):
+    """The largest value of each window, or else their sum over a count."""
+
+    window: Window
+    largest: bool
+    counted: tuple[range, ...]  # the rows and columns that count, which may include padding
+    divisor: int  # takes the count's place, unless it is 0
     output: Spec
 
 

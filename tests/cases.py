@@ -12,6 +12,20 @@ def channels_last(array):
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 1, -1)), -1, 1)
 
 
+def random_array(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def batch_norm(channels, **options):
+    weight, bias, mean, variance = random_array(4, channels) / 2
+    return nd.layers.BatchNorm(weight + 1, bias, mean, variance**2 + 0.5, **options)
+
+
+def normalised(array, norm):
+    weight, bias, mean, variance = (values.astype("f8") for values in list(vars(norm).values())[:4])
+    return np.moveaxis(weight * (np.moveaxis(array, 1, -1) - mean) / np.sqrt(variance + norm.eps) + bias, -1, 1)
+
+
 def layer(
     dtype="float32", batch=1, channels=4, filters=3, size=(5, 6), kernel=(3, 3), groups=1, offset_groups=1,
     masked=True, biased=True, last=False, spread=2.0, seed=0, types=None, **options,

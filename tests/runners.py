@@ -43,7 +43,8 @@ class OnPath:
         self.path = path
 
     def __call__(self, operation, **arguments):
-        image = arguments["batch"].data if "batch" in arguments else arguments.get("input")
+        image = arguments.get("batch", arguments.get("input"))
+        image = image.data if isinstance(image, nd.Ragged) else image
         if self.path not in (None, "explicit") and not has_paths(operation):
             pytest.skip("only the explicit path does this")
         if self.path not in (None, "explicit", "direct") and image.dtype == np.float64:
@@ -56,14 +57,15 @@ class Emulated(OnPath):
         super().__init__(path)
         self.card = card
 
-    def emulate(self, family, problem, *arrays):
+    def emulate(self, family, problem, output, *arrays):
         operands = [array for array in arrays if array is None or array.dtype != np.int64]  # the rest are tables
-        plan = importlib.import_module(f"numbadcn.cuda.{family}").plan.__wrapped__
+        plan = importlib.import_module(f"numbadcn.cuda.{family}").plan
+        plan = getattr(plan, "__wrapped__", plan)
         self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
-        return emulator.run(self.program, problem.output, arrays)
+        output[...] = emulator.run(self.program, problem.output, arrays)
 
     def run(self, operation, **arguments):
-        if self.path == "direct" and arguments["weight"].size > 400:
+        if self.path == "direct" and np.size(arguments.get("weight", 0)) > 400:
             pytest.skip("too slow to emulate, and not what the direct path is for")
 
         def backend(_, family):

@@ -3,12 +3,15 @@
 import importlib.util
 import re
 
+import numpy as np
 import pytest
+from cases import batch_norm
 from runners import H100
 from test_plans import A100, RTX, T4, plan, plan_ragged, plan_volume
 
+from numbadcn import layers
 from numbadcn._problem import Raster, Spec
-from numbadcn.cuda import compiler, grid, raster
+from numbadcn.cuda import compiler, grid, network, raster
 from numbadcn.cuda.program import Kernel, Launch, parameters, type_tree
 from numbadcn.ops.grid import _check_fold
 
@@ -79,6 +82,15 @@ def test_col2im_and_the_raster_link_cleanly(dtype):
     specs = (Spec.dense((8,), dtype),)
     for accumulate in (False, True):
         check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "batch"), [(H100, "float16", 8), (T4, "float32", 1), (RTX, "float64", 1)])
+def test_layers_link_cleanly(card, dtype, batch):
+    dcn = layers.DCN(np.ones((128, 64, 3, 3)), None, np.ones((27, 64, 3, 3)), batch_norm=batch_norm(128))
+    model = layers.Sequential(dcn, layers.MaxPool2d(2), layers.GlobalAvgPool2d())
+    specs = (Spec.dense((batch, 64, 66, 66), dtype, True),)
+    check_builds(network.plan(model._networks(specs, None), specs, card, None), card, dtype)
 
 
 def check_builds(program, card, dtype):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from numbadcn import _photograph as photograph
 from numbadcn._cli import main
-from numbadcn._demo import photograph
 
 RAMP = Image.linear_gradient("L").resize((48, 32))
 

@@ -14,9 +14,9 @@ from numbadcn.cuda import deform, emulator, explicit, fused, grid, ragged, tilin
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.program import Card, Launch
 from numbadcn.cuda.records import Divisor, Tile
-from numbadcn.ops.deform import _check_convolution
-from numbadcn.ops.grid import _check_plain, _check_transposed
-from numbadcn.ops.ragged import _check as _check_ragged
+from numbadcn.ops.deform import check_convolution
+from numbadcn.ops.grid import check_plain, check_transposed
+from numbadcn.ops.ragged import check as _check_ragged
 
 T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
 
@@ -27,7 +27,7 @@ def plan(shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups
     image, weight = (Spec.dense(each, dtype, last) for each in (shape, (filters, channels // groups, kernel, kernel)))
     offset, mask = (Spec.dense((batch, count, *size), dtype) for count in (2 * samples, samples))
     specs = image, offset, mask, weight, Spec.dense((filters,), dtype)
-    program = deform.plan(_check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
+    program = deform.plan(check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
     return program, image.nbytes + weight.nbytes
 
 
@@ -35,7 +35,7 @@ def plan_volume(shape, filters, dtype="float16", card=H100, path=None, groups=1,
     ends = (shape[1], filters // groups) if transposed else (filters, shape[1] // groups)
     specs = *(Spec.dense(each, dtype, last) for each in (shape, (*ends, *[kernel] * 3))), Spec.dense((filters,), dtype)
     options = ((2, 1, 1, 0),) if transposed else (3, (1, "same", 1))
-    problem = (_check_transposed if transposed else _check_plain)(specs, *options, groups, None, None)
+    problem = (check_transposed if transposed else check_plain)(specs, *options, groups, None, None)
     return grid.plan(problem, specs, card, path)
 
 

@@ -63,6 +63,15 @@ class GpuLibrary(Library):
     def stream(self, array: Array, device: int) -> int:
         """The stream on which work on `array` belongs."""
 
+    def assign(self, target: Array, source: Array, like: Array) -> None:
+        """Copy on the stream of `like`."""
+
+        def copy(_: Any, like: Array, target: Array, source: Array) -> Array:
+            target[...] = source
+            return target
+
+        self.compute(copy, like, target, source)
+
     @abstractmethod
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
         """A new output beside `like`, the address of scratch, and the object that keeps scratch alive."""

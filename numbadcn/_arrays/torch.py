@@ -49,6 +49,10 @@ class TorchLibrary(GpuLibrary):
     def to_host(self, array: Array) -> Array:
         return array.cpu()
 
+    def assign(self, target: Array, source: Array, like: Array) -> None:
+        with torch.inference_mode():  # outside autograd, whichever mode made the target
+            target.copy_(source)
+
     def current_device(self) -> int:
         if not torch.cuda.is_available():
             raise RuntimeError("backend 'cuda' on tensors needs a CUDA build of PyTorch; this one has no GPU")

@@ -1,6 +1,5 @@
 """`numbadcn demo`: a bank of edge filters over a photograph, plainly and through a swirl."""
 
-import importlib.util
 import time
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 
 import numbadcn as nd
-from numbadcn import viz
-from numbadcn._demo import figure, photograph
+from numbadcn import _photograph, viz
+from numbadcn._demo import figure
 
 _DIRECTIONS = 8
 _CHECKED_PIXELS = 40_000  # the reference is slow, so it checks a lattice of about this many outputs
@@ -42,12 +41,11 @@ def _timed(backend: str, operands: list[Any], options: dict[str, Any]) -> tuple[
     return place, min(times)
 
 
-def run(path: Path | None, output: Path, backend: str | None) -> None:
+def run(path: Path | None, output: Path, backend: str) -> None:
     figure.check_target(output, path)
-    picture, remark = photograph.read(path)
+    picture, remark = _photograph.read(path)
     height, width, channels = picture.shape
     print(f"image:   {remark}", flush=True)
-    backend = backend or ("cuda" if nd.cuda_available() and importlib.util.find_spec("cupy") else "cpu")
 
     dilation = max(max(height, width) // 256, 1)
     image, weight, offset = (

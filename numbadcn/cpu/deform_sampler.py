@@ -28,6 +28,7 @@ class Source(NamedTuple):
     image: Image
     offset: Strided
     mask: Strided
+    logits: bool  # the mask needs a sigmoid
     channels: int
     group_channels: int
     size: tuple[int, ...]
@@ -83,6 +84,10 @@ def _read_moves(like: Value, table: Value, source: Value, channel: Value, pixels
         if mask.kind:
             read_run(like, target + _MASK, mask_at, mask.x, count, mask.kind)
         done, run = done + count, run + 1
+    if source.logits:
+        masks, one = pointer(like, table + _MASK), convert(like, 1)
+        for pixel in range(pixels):
+            masks[pixel] = one / (one + np.exp(-masks[pixel]))
 
 
 @helper

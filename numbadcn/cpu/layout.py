@@ -1,6 +1,7 @@
 """Re-lays an input so that the channels of a sample are adjacent."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +51,12 @@ class Reader:
         self.in_place = array.dtype == like.dtype and (array.strides[1] == array.itemsize or together == 1)
         self._like, self._span_channels = like, together if self.in_place else span_channels or together
         self._memory = aligned(0)
+
+    def slices(self, array: np.ndarray, copy_bytes: int) -> Iterator[tuple[slice, Image]]:
+        """The batch in slices of whole items, whose copies take about `copy_bytes`."""
+        step = len(array) if self.in_place else max(copy_bytes // max(array[0].size * self._like.itemsize, 1), 1)
+        for first in range(0, len(array), step):
+            yield slice(first, first + step), self.read(array[first : first + step])
 
     def read(self, array: np.ndarray) -> Image:
         """A copy is (N, spans, D, H, W, span channels), in the type of `like`, and lasts until the next."""

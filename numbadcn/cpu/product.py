@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn._geometry import ceil_div, round_up
+from numbadcn._parts import Box, slices
 from numbadcn._problem import CLAMPS, Product
 from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runs import store
@@ -50,7 +51,7 @@ class Filters(NamedTuple):
     depth: int
     channel_rows: int  # from one channel to the next in a panel, which keeps the weights' own order
     tap_rows: int
-    bias: int
+    bias: int  # a row of shifts, then one of scales
     low: float
     high: float
     depthwise: bool
@@ -77,7 +78,7 @@ def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop:
         )
 
 
-def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
+def _pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
     """The packed weights, and what keeps their memory alive."""
     depthwise = product.groups == product.filters > 1 and weight.shape[1] == 1
     groups = 1 if depthwise else product.groups
@@ -87,15 +88,35 @@ def pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np
     flat = (np.moveaxis(weight, 1, -1) if by_tap else weight).reshape(product.filters, -1, 1, 1)
     row_bytes = round_up(group_filters * like.itemsize, VECTOR_BYTES)
     memory = aligned(groups * row_bytes * channels * taps)
-    shift = np.zeros((groups, row_bytes // like.itemsize), like.dtype)
+    shift = np.zeros((2, groups, row_bytes // like.itemsize), like.dtype)
+    shift[1] = 1
     if bias is not None:
-        shift[:, :group_filters] = bias.reshape(groups, group_filters)
+        shift[: bias.ndim, :, :group_filters] = bias.reshape(-1, groups, group_filters)
     channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
     filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation], depthwise)
     worker = _pack_panels(like, filters, Strided.of(flat))
     spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
     return filters, (memory, shift)
+
+
+class Packed:
+    """Packs one weight and bias, once for each type and phase."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[np.dtype, Box | None], tuple[Filters, object]] = {}
+
+    def filters(
+        self, weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating, phase: Box | None = None
+    ) -> Filters:
+        """A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...)."""
+        if (like.dtype, phase) not in self._kept:
+            if phase:
+                taps = weight[slices(*map(range, weight.shape[:2]), *phase)]
+                grouped = taps.reshape(product.groups, -1, *taps.shape[1:]).swapaxes(1, 2)
+                weight = grouped.reshape(product.filters, *grouped.shape[2:])
+            self._kept.setdefault((like.dtype, phase), _pack(weight, bias, product, like))
+        return self._kept[like.dtype, phase][0]
 
 
 @helper
@@ -163,12 +184,13 @@ def multiply(
 
 @helper
 def finish(like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, runs: Value, output: Value) -> None:
-    """Add the bias, apply the activation and store."""
+    """Scale, add the bias, apply the activation and store."""
     bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
+    count = filters.groups * filters.row_bytes // bytes_of(like)
     for pixel in range(pixels):
         row = pointer(like, sums + pixel * pitch)
-        for index in range(filters.groups * filters.row_bytes // bytes_of(like)):
-            value = row[index] + bias[index]
+        for index in range(count):
+            value = row[index] * bias[count + index] + bias[index]
             value = low if value < low else value
             row[index] = high if value > high else value
     for group in range(filters.groups):

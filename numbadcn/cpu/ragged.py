@@ -8,17 +8,17 @@ from numbadcn._problem import RaggedGrid, sum_type
 from numbadcn.cpu import layout, tiles
 from numbadcn.cpu.grid_sampler import Source
 from numbadcn.cpu.memory import aligned
-from numbadcn.cpu.product import pack
+from numbadcn.cpu.product import Packed
 from numbadcn.cpu.runs import Target
 
 
-def run(problem: RaggedGrid, data: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+def run(
+    problem: RaggedGrid, output: np.ndarray, data: np.ndarray, *rest: np.ndarray, packed: Packed | None = None
+) -> None:
     """`rest` is any weight and bias, then the two tables."""
-    (table, out_table), output = rest[-2:], problem.output.empty()
-    if not output.size:
-        return output
+    (table, out_table), packed = rest[-2:], packed or Packed()
     like, items, channels = np.dtype(sum_type(problem.output.dtype)).type(0), problem.items, problem.channels
-    filters, _owner = pack(rest[0], rest[1], problem.product, like) if problem.product else (None, None)
+    filters = packed.filters(rest[0], rest[1], problem.product, like) if problem.product else None
     batch = Target.of_ragged(data, channels, table, items)
     target = Target.of_ragged(output, output.size // problem.out_pixels, out_table, items)
 
@@ -32,4 +32,3 @@ def run(problem: RaggedGrid, data: np.ndarray, *rest: np.ndarray) -> np.ndarray:
         readable = layout.relay_ragged(batch, range(*starts[[*cut]]), memory, like, channels)
         source = Source(readable, table.ctypes.data, channels, *window[:5])
         tiles.run(like, source, target, range(*out_starts[[*cut]]), filters)
-    return output

@@ -33,14 +33,14 @@ def _move(
                     write_run(like, to + c * out_step, out_step, output.kind, run, count)
 
 
-def run(problem: Raster, source: np.ndarray, regions: np.ndarray) -> np.ndarray:
+def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.ndarray) -> None:
     """Regions may overlap, so one thread runs them."""
-    dtype = problem.output.dtype
-    like = np.dtype(sum_type(dtype)).type(0)
-    output, memory = np.zeros(problem.output.shape, like.dtype if problem.accumulate else dtype), aligned(8 * _RUN)
+    like, memory = np.dtype(sum_type(problem.output.dtype)).type(0), aligned(8 * _RUN)
+    output[...] = 0
+    sums = output.astype(like.dtype, copy=False) if problem.accumulate else output
     if problem.largest:
-        ends = (Strided.of(flat[None, None, None]) for flat in (source, output.reshape(-1)))
+        ends = (Strided.of(flat[None, None, None]) for flat in (source, sums.reshape(-1)))
         worker = _move(like, *ends, regions.ctypes.data, int(problem.accumulate), memory.ctypes.data)
         spread(problem.regions, 30 * problem.largest, lambda: worker, most_threads=1)
     with np.errstate(over="ignore"):
-        return output.astype(dtype, copy=False)
+        output[...] = sums

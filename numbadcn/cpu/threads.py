@@ -45,6 +45,11 @@ def spread(
     threads = max(min(get_num_threads(), most_threads, int(count * cost / _THREAD_COST)), 1)
     even = ceil_div(count, 2 * threads) if threads > 1 else count
     size = max(min(even, int(_MOST_TASK / cost)), 1)
+    if threads == 1:
+        alone = make_worker()
+        for start in range(0, count, size):
+            alone(start, min(start + size, count))
+        return
     starts, lock, stop = iter(range(0, count, size)), threading.Lock(), threading.Event()
 
     def work() -> None:

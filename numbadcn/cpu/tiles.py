@@ -6,6 +6,7 @@ A sampler is a module with a `Source` record and two helpers, which may use TABL
     gather(like, table, runs, source, pixels, columns, block)       fill one block of the tile's columns
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -94,7 +95,7 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
 
     `source` also gives its `channels`, its `kernel` and the `cost` of one entry in multiply-adds.
     """
-    channels, taps = source.channels, int(np.prod(source.kernel))
+    channels, taps = source.channels, math.prod(source.kernel)
     entry_cost, sums_pitch, tile = source.cost, 0, TILE
     if filters:
         entry_cost += 1 if filters.depthwise else filters.row_bytes // like.itemsize
@@ -109,6 +110,11 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
         if filters
         else _im2col(like, source, target, blocking)
     )
+    share(call, pixels, channels * taps * entry_cost, scratch_bytes)
+
+
+def share(call: Callable[..., None], pixels: range, pixel_cost: int, scratch_bytes: int) -> None:
+    """Share `call(scratch, first, stop)` over the pixels, giving each thread its own scratch."""
     owned = []
 
     def make_worker() -> Callable[[int, int], None]:
@@ -116,5 +122,4 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
         scratch, start = memory.ctypes.data, pixels.start
         return lambda first, stop: call(scratch, start + first * ROWS, min(start + stop * ROWS, pixels.stop))
 
-    cost = ROWS * channels * taps * entry_cost
-    spread(ceil_div(len(pixels), ROWS), cost, make_worker, max(_SCRATCH_BYTES // scratch_bytes, 1))
+    spread(ceil_div(len(pixels), ROWS), ROWS * pixel_cost, make_worker, max(_SCRATCH_BYTES // scratch_bytes, 1))

@@ -8,7 +8,7 @@ from typing import Any
 from numbadcn._geometry import ceil_div
 from numbadcn._parts import Box
 from numbadcn._problem import Deformation, Spec
-from numbadcn.cuda import explicit, paths
+from numbadcn.cuda import explicit, launches, paths
 from numbadcn.cuda.program import OUTPUT, Card, Convolution, Kernel, Launch, Pointer, Program, View, operand_views
 from numbadcn.cuda.records import Deformed, Divisor, Sampling, Strided
 
@@ -34,12 +34,19 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
         geometry = *window.size, *window.stride, *window.padding, *window.dilation
         return Deformed(readable.start, item_bytes, row_bytes, pixel_bytes, offsets, masks, group_pieces, *geometry)
 
-    config = offset.dtype, mask and mask.dtype
+    config = offset.dtype, mask and mask.dtype, problem.logits
     sampling = Sampling("deform_sampler", config, problem.channels // problem.offset_groups, 4, source)
     weight = filters[0].in_groups(problem.product.groups)
     convolution = Convolution(card, window, problem.product, image, weight, filters[1], output)
     together = specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
-    return paths.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col, together), path)
+
+    def explicitly() -> Program:
+        program = explicit.plan(convolution, im2col, together)
+        if problem.logits:  # the plain im2col kernel knows no sigmoid
+            program.steps = [launches.over_elements("sigmoid_array", math.prod(mask.shape), mask), *program.steps]
+        return program
+
+    return paths.choose(convolution, sampling, explicitly, path)
 
 
 def _im2col(

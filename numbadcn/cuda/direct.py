@@ -18,7 +18,9 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     _, window, product, image, weight, _, output = convolution
     (groups, group_filters, group_channels), octets = weight.shape[:3], ceil_div(product.filters, OCTET)
     scratch = Scratch()
-    rows = scratch.array((group_channels, *window.kernel, round_up(product.filters, OCTET)), sum_type(image.dtype))
+    rows = scratch.array(
+        (group_channels, *window.kernel, round_up(product.filters, OCTET)), sum_type(image.dtype), packed=True
+    )
     too_long = output.pixels * ceil_div(octets, 32) > INDEX_LIMIT or image.longest_step > INDEX_LIMIT
     if sampling.corners > 1 or too_long or scratch.nbytes > SCRATCH_LIMIT:
         return None
@@ -32,9 +34,10 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     dense = group_filters == group_channels == 1 and groups % OCTET == 0 and image.has_whole_chunks(groups)
     lanes = min(8, 1 << (octets - 1).bit_length()) if image.byte_strides[1] == image.item_bytes else 1
     pixels, columns = number_pixels(output, in_strips=lanes > 1), ceil_div(octets, lanes)
-    ending, target = describe_output(convolution, output, 1)
+    ending, target = describe_output(*convolution.finish, output, 1)
     arguments = sampling.source(range(image.shape[0]), image, 0), filters, pixels, target, Divisor.of(columns)
     grid = ceil_div(pixels.total, _THREAD_PIXELS * _THREADS // lanes) * columns, 1
-    kernel = Kernel("direct", (sampling.name, ending, dense), (_THREADS, 4 if item_bytes == 4 else 2))
-    steps = launches.copy(weight, packed), Launch(kernel, grid, (lanes, _THREADS // lanes), arguments)
+    kernel = Kernel("direct", (sampling.name, image.dtype, ending, dense), (_THREADS, 4 if item_bytes == 4 else 2))
+    packing = launches.copy(weight, packed)._replace(packs=rows.nbytes)
+    steps = packing, Launch(kernel, grid, (lanes, _THREADS // lanes), arguments)
     return Program("direct", None, [*steps], scratch.nbytes)

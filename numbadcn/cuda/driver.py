@@ -1,14 +1,18 @@
 """Runs programs on a GPU. The only module that knows the CUDA driver."""
 
 import array
+import contextlib
 import functools
 import importlib.util
+import itertools
 import math
 import struct
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from numbadcn._network import Fork
 from numbadcn.cuda.compiler import cached_cubin
 from numbadcn.cuda.program import Card, Kernel, Launch, Pointer, Program, parameters, type_tree
 
@@ -78,7 +82,7 @@ class Gpu:
         stream, *others = streams
         if others:
             others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
-        _checked(driver.cuCtxPushCurrent(self._context))
+        _checked(driver.cuCtxPushCurrent(self._context))  # not `current()`, as every call pays for this
         try:
             steps = program.loaded.get(self.number) or self._load(program)
             for other in others:
@@ -90,14 +94,27 @@ class Gpu:
         finally:
             driver.cuCtxPopCurrent()
 
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def wait(self, stream: int) -> None:
+        with self.current():
+            _checked(driver.cuStreamSynchronize(stream))
+
     def _load(self, program: Program) -> list[Step]:
         with self._loading:
-            steps = [
-                self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
-                for step in program.steps
-            ]
-        program.loaded[self.number] = steps
+            steps = program.loaded[self.number] = list(map(self._step, program.steps))
         return steps
+
+    def _step(self, step: Any) -> Step:
+        if isinstance(step, Fork):
+            return functools.partial(_run_branches, [list(map(self._step, branch)) for branch in step.branches])
+        return self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
 
     def _function(self, kernel: Kernel, signature: Any) -> Any:
         if (kernel, signature) not in self._functions:
@@ -147,6 +164,58 @@ class Gpu:
             _checked(driver.cuLaunchKernel(*shape, stream, 0, extra))
 
         return start
+
+
+@contextlib.contextmanager
+def _new_stream() -> Iterator[int]:
+    stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        yield int(stream)
+    finally:
+        driver.cuStreamDestroy(stream)
+
+
+def _run_branches(branches: list[list[Step]], addresses: Sequence[int], stream: int) -> None:
+    """In a graph, branches run side by side. Otherwise ordering streams would cost the host more than it saves."""
+    with contextlib.ExitStack() as stack:
+        capturing = _checked(driver.cuStreamIsCapturing(stream))
+        others = [stack.enter_context(_new_stream()) for _ in branches[1:]] if capturing else []
+        for other in others:
+            _order(stream, other)
+        for branch, own in zip(branches, itertools.chain([stream], others or itertools.repeat(stream)), strict=False):
+            for step in branch:
+                step(addresses, own)
+        for other in others:
+            _order(other, stream)
+
+
+class Graph:
+    """A program on fixed addresses, as one launch."""
+
+    def __init__(self, gpu: Gpu, program: Program, addresses: Sequence[int]) -> None:
+        self._gpu = gpu
+        with gpu.current(), _new_stream() as stream:
+            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                gpu.run(program, addresses, [stream])
+            finally:
+                reply = driver.cuStreamEndCapture(stream)
+            self._executable = _checked(driver.cuGraphInstantiate(_checked(reply), 0))
+            driver.cuGraphDestroy(reply[-1])
+            self._used = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        weakref.finalize(self, driver.cuEventDestroy, self._used).atexit = False
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def turn(self, stream: int) -> Iterator[Callable[[], None]]:
+        """Have the graph's buffers to oneself, among threads and streams. Gives the function that launches it."""
+        with self._lock, self._gpu.current():
+            _checked(driver.cuStreamWaitEvent(stream, self._used, 0))
+            try:
+                yield lambda: _checked(driver.cuGraphLaunch(self._executable, stream))
+            finally:
+                driver.cuEventRecord(self._used, stream)
 
 
 def _order(earlier: int, later: int) -> None:

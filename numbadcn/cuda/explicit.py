@@ -25,8 +25,8 @@ def _dense_weight(weight: View, dtype: str, by_pixel: bool, scratch: Scratch, st
     wanted = View.of(weight.start, Spec.dense(shape, dtype, by_pixel)).in_groups(weight.shape[0])
     if weight.dtype == dtype and weight.used_strides == wanted.used_strides:
         return weight
-    copy = replace(wanted, start=scratch.take(wanted.nbytes))
-    steps.append(launches.copy(weight, copy))
+    copy = replace(wanted, start=scratch.take(wanted.nbytes, packed=True))
+    steps.append(launches.copy(weight, copy)._replace(packs=copy.nbytes))
     return copy
 
 
@@ -36,7 +36,7 @@ def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channe
     It would rather write a sample's `channels_together`, or else a channel's pixels.
     """
     _, window, product, image, weight, _, output = convolution
-    dtype, groups, filters = output.dtype, product.groups, product.filters
+    dtype, groups, filters = image.dtype, product.groups, product.filters
     item, sum_item = ITEM_BYTES[dtype], ITEM_BYTES[sum_type(dtype)]
     channels, group_filters, depth = image.shape[1], filters // groups, math.prod(weight.shape[2:])
     by_pixel = channels_together and groups == 1
@@ -71,7 +71,7 @@ def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channe
         strides = math.prod(size) * pixel, channel, tap, pixel
         columns = View(columns_at, (items, channels, window.taps, math.prod(size)), strides, dtype)
         part = output[box[0], range(filters), *box[1:]]
-        ending, target = describe_output(convolution, part, 1)
+        ending, target = describe_output(*convolution.finish, part, 1)
         layout, pixels = "rows" if by_pixel and ending.dense else "strided", number_pixels(part)
         steps += [
             im2col(box, columns.split(3, tuple(size)).split(2, window.kernel)),

@@ -2,8 +2,8 @@
 
 from numbadcn._geometry import ceil_div
 from numbadcn._parts import boxes
-from numbadcn._problem import CLAMPS, ITEM_BYTES
-from numbadcn.cuda.program import INDEX_LIMIT, Convolution, Kernel, Launch, Matmul, PhasedView, View
+from numbadcn._problem import CLAMPS, ITEM_BYTES, Product
+from numbadcn.cuda.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Matmul, PhasedView, View
 from numbadcn.cuda.records import (
     OCTET,
     Divisor,
@@ -18,19 +18,21 @@ from numbadcn.cuda.records import (
 )
 
 
-def describe_output(convolution: Convolution, view: View, groups: int) -> tuple[Finish, Output]:
+def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:
     """How to finish `view`, a part of the output whose sums come in `groups`."""
-    product, bias = convolution.product, convolution.bias
     group_filters = product.filters // groups
-    recent = convolution.card.capability >= 80 and view.dtype != "float64"
+    recent = card.capability >= 80 and view.dtype != "float64"
     packs = recent or view.dtype == "float32"
     dense = packs and group_filters % OCTET == 0 and view.has_whole_chunks(group_filters)
     planar = not dense and view.byte_strides[-1] == view.item_bytes
-    bias_at, bias_stride = (bias.start, bias.byte_strides[0]) if bias else (0, 0)
+    bias_at = bias.start if bias else 0
+    scale_bytes, bias_stride = bias.with_axes(2, 0).byte_strides if bias else (0, 0)
     low, high = CLAMPS[product.activation]
     array = Phased.of(view, group_filters) if isinstance(view, PhasedView) else Strided.of(view)
-    output = Output(array, group_filters, bias_at, bias_stride, bool(product.activation), low, high)
-    return Finish(view.dtype, bias.dtype if bias else None, dense, planar, view.placement, recent), output
+    output = Output(array, group_filters, bias_at, bias_stride, scale_bytes, bool(product.activation), low, high)
+    return Finish(
+        view.dtype, bias.dtype if bias else None, product.scaled, dense, planar, view.placement, recent
+    ), output
 
 
 def finish_sums(
@@ -59,6 +61,6 @@ def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
     steps: list[Launch | Matmul] = []
     for items, *sides in boxes((output.shape[0], *output.shape[2:]), INDEX_LIMIT // octets):
         part = output[items, range(output.shape[1]), *sides]
-        ending, target = describe_output(convolution, part, 1)
+        ending, target = describe_output(*convolution.finish, part, 1)
         steps.append(finish_sums(Sums(0, 0, 0, 0, 0), "rows", number_pixels(part), ending, target, 1, octets))
     return steps

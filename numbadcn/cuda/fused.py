@@ -49,7 +49,9 @@ def _pack_weights(convolution: Convolution, channels: Channels, tile: Tile, pane
     shape = PackShape(*sizes, weight.shape[0], group_bytes, phases, phase_bytes)
     kernel = Kernel("pack_weights", (weight.dtype, tile.dtype, tile.split, dense, phases.total > 1))
     grid = ceil_div(panels.total.value * tile.filters * row_chunks, 256), 1
-    return Launch(kernel, grid, (256, 1), (Strided.of(weight), panels, depth, channels.units, shape))
+    arguments = Strided.of(weight), panels._replace(block_steps=0), depth, channels.units, shape
+    nbytes = panels.total.value * panels.steps * tile.stage_bytes
+    return Launch(kernel, grid, (256, 1), arguments, nbytes)
 
 
 def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: str) -> Program | None:
@@ -89,7 +91,9 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
 
     scratch = Scratch()
     copy_at = scratch.take(slice_items * copy_bytes)  # first, where the next part of a problem will look for it
-    panels = Panels(scratch.take(packed_bytes), Divisor.of(panel_count), Divisor.of(per_group), steps, block_steps)
+    panels = Panels(
+        scratch.take(packed_bytes, packed=True), Divisor.of(panel_count), Divisor.of(per_group), steps, block_steps
+    )
     sums = Sums(scratch.take(parts * part_bytes), parts, part_bytes, sum_bytes, 4)
 
     launches: list[Launch | Matmul] = [_pack_weights(convolution, channels, tile, panels, depth)]
@@ -100,7 +104,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
             readable = View(copy_at, readable.shape, copy.byte_strides, dtype)
         if copy_bytes:
             launches.append(channels.pack_image(image[items,], readable, card))
-        ending, target = describe_output(convolution, output[items,], groups)
+        ending, target = describe_output(*convolution.finish, output[items,], groups)
         in_rows = sampling.corners == 1 and (ending.planar or channels.planar)  # long runs gain more than patches
         pixels = number_pixels(output[items,], in_strips=not in_rows)
         config = tile, sampling.sampler(channels.slot_bytes, channels.planar), ending
@@ -112,4 +116,5 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
             launches.append(
                 finish_sums(sums, "fused", pixels, ending, target, groups, per_group * tile.filters // OCTET)
             )
-    return Program("fused", instruction, launches, scratch.nbytes, tiling.nanoseconds(card, work, tile, parts))
+    nanoseconds = tiling.nanoseconds(card, work, tile, parts) + (0 if product.stored else tiling.packing(card, work))
+    return Program("fused", instruction, launches, scratch.nbytes, nanoseconds)

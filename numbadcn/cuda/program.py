@@ -2,18 +2,19 @@
 
 import importlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from numbadcn._geometry import Window, round_up
+from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Stored
 from numbadcn._problem import ITEM_BYTES, Product, Spec
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
 # The buffers of a call, in order: its result, its scratch, its operands, then its tables.
-OUTPUT, SCRATCH, FIRST_OPERAND = 0, 1, 2
+OUTPUT, SCRATCH, FIRST_OPERAND = RESULT, ARENA, FIRST_INPUT
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
 Address = Any  # a `Pointer` in a plan, and an int64 in a kernel
@@ -37,9 +38,10 @@ class Pointer:
 
     buffer: int
     offset_bytes: int = 0
+    packed: bool = False  # scratch that holds re-laid weights, which a layer keeps elsewhere
 
     def __add__(self, offset_bytes: int) -> "Pointer":
-        return Pointer(self.buffer, self.offset_bytes + offset_bytes)
+        return replace(self, offset_bytes=self.offset_bytes + offset_bytes)
 
 
 @dataclass(frozen=True)
@@ -172,6 +174,10 @@ class Convolution(NamedTuple):
     bias: View | None
     output: View
 
+    @property
+    def finish(self) -> tuple[Card, Product, View | None]:
+        return self.card, self.product, self.bias
+
 
 def operand_views(specs: tuple[Spec | None, ...]) -> list[Any]:
     return [spec and View.of(Pointer(FIRST_OPERAND + index), spec) for index, spec in enumerate(specs)]
@@ -187,14 +193,14 @@ class Scratch:
     def __init__(self) -> None:
         self.nbytes = 0
 
-    def take(self, nbytes: int) -> Pointer:
-        start = Pointer(SCRATCH, self.nbytes)
+    def take(self, nbytes: int, packed: bool = False) -> Pointer:
+        start = Pointer(SCRATCH, self.nbytes, packed)
         self.nbytes += round_up(nbytes, 256)
         return start
 
-    def array(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> View:
+    def array(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False, packed: bool = False) -> View:
         spec = Spec.dense(shape, dtype, channels_last)
-        return View.of(self.take(spec.nbytes), spec)
+        return View.of(self.take(spec.nbytes, packed), spec)
 
     def workspace(self, sums: int) -> View:
         """Room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
@@ -220,6 +226,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     block: tuple[int, int]
     arguments: tuple[Any, ...]
+    packs: int = 0  # the bytes that it writes, if it only re-lays the weights
 
 
 class Matmul(NamedTuple):
@@ -232,16 +239,26 @@ class Matmul(NamedTuple):
     workspace: View
 
 
+class Resident(NamedTuple):
+    """A layer's constant, which stays on the GPU: as it is, or as the `nbytes` that a launch packs it into."""
+
+    stored: Stored
+    packing: Launch | None = None  # from its first operand to its output
+    nbytes: int = 0
+
+
 @dataclass(eq=False)
 class Program:
     path: str
     instruction: str | None
-    steps: list[Launch | Matmul]
+    steps: Sequence[Any]  # each a Launch, a Matmul or a Fork
     scratch_bytes: int
     nanoseconds: float = math.inf  # an estimate, to choose between paths
+    residents: Sequence[Resident] = ()  # the last buffers
 
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
+        self.resident_addresses: dict[Any, list[int]] = {}
 
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":

@@ -55,8 +55,8 @@ class Tile(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """The ring, the bias, and room to align them to 1024 bytes."""
-        return self.ring_bytes + 4 * self.filters + 1024
+        """The ring, the bias and scale, and room to align them to 1024 bytes."""
+        return self.ring_bytes + 8 * self.filters + 1024
 
 
 class Sampler(NamedTuple):
@@ -85,6 +85,7 @@ class Sampling(NamedTuple):
 class Finish(NamedTuple):
     dtype: str
     bias_dtype: str | None
+    scaled: bool
     dense: bool  # every octet of filters is whole, contiguous and aligned
     planar: bool  # a channel's pixels are adjacent instead
     placement: str
@@ -255,6 +256,7 @@ class Output(NamedTuple):
     group_filters: Int32
     bias: Address
     bias_stride: int
+    scale_bytes: int  # from a filter's bias to its scale
     clamps: Int32  # whether `low` and `high` apply
     low: float
     high: float
@@ -281,6 +283,19 @@ class Gridded(NamedTuple):
     stride: Triple
     padding: Triple
     dilation: Triple
+
+
+class Pool(NamedTuple):
+    """A pooling window. Rows and columns from `low` up to `high` count towards a mean, unless there is a `divisor`."""
+
+    size: Triple
+    kernel: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    low: Triple
+    high: Triple
+    divisor: int
 
 
 class Jagged(NamedTuple):

@@ -68,7 +68,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
 
     sums = scratch.array((parts, count, filters), "float32")
     steps.append(Matmul(left, right, sums, False, scratch.workspace(count * filters)))
-    ending, target = describe_output(convolution, output, 1)
+    ending, target = describe_output(*convolution.finish, output, 1)
     rows, flat = Sums(sums.start, parts, *sums.byte_strides), number_pixels(output)
     steps.append(finish_sums(rows, "rows", flat, ending, target, 1, filters // OCTET))
     return Program("staged", None, steps, scratch.nbytes, nanoseconds + _FINISH_NS + share * filters * _SUM_NS)

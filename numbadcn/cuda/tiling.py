@@ -67,12 +67,12 @@ def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
     waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
     warp_step = GATHER_NS[work.corners][work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
     sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
-    packing = (
-        _PACK_NS + _PACK_BYTE_NS * work.groups * work.group_filters * work.steps * STEP_BYTES / card.multiprocessors
-    )
-    return (
-        packing + waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
-    )
+    return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+
+
+def packing(card: Card, work: Work) -> float:
+    """The nanoseconds to pack the weights."""
+    return _PACK_NS + _PACK_BYTE_NS * work.groups * work.group_filters * work.steps * STEP_BYTES / card.multiprocessors
 
 
 def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:

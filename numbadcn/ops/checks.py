@@ -19,6 +19,11 @@ def check_input(shape: tuple[int, ...], axes: int) -> None:
         raise ValueError(f"input has shape {shape}; expected (N, C, {_SIDES[axes][0]}) with at least one channel")
 
 
+def check_channels(shape: tuple[int, ...], axes: int, channels: int) -> None:
+    if len(shape) != 2 + axes or shape[1] != channels:
+        raise ValueError(f"input has shape {shape}; expected (N, {channels}, {_SIDES[axes][0]})")
+
+
 def check_weight(shape: tuple[int, ...], axes: int) -> None:
     if len(shape) != 2 + axes or 0 in shape[1:]:
         raise ValueError(f"weight has shape {shape}; expected (O, C / groups, {_SIDES[axes][1]}), with only O as 0")

@@ -54,7 +54,7 @@ def deform_conv2d(
         *finish_options(activation, precision),
     )
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
-    return dispatch("deform", _check_convolution, operands, options, backend, path)
+    return dispatch("deform", check_convolution, operands, options, backend, path)
 
 
 def deform_im2col(
@@ -123,7 +123,7 @@ def _check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_convolution(
+def check_convolution(
     specs: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, activation: str | None, precision: str | None
 ) -> Deformation:
     image, offset, mask, weight, bias = specs

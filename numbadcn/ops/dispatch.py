@@ -37,8 +37,8 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Rout
     >>> explain(deform_conv2d, image, offset, weight, padding=1).path
     'fused'
     """
-    if not getattr(operation, "__module__", "").startswith("numbadcn.ops."):
-        raise TypeError(f"operation is {operation!r}; expected one of numbadcn's, such as nd.deform_conv2d")
+    if not getattr(operation, "__module__", "").startswith(("numbadcn.ops.", "numbadcn.layers.", "numbadcn.models.")):
+        raise TypeError(f"operation is {operation!r}; expected one of numbadcn's, such as nd.deform_conv2d or a layer")
     token = _explaining.set(True)
     try:
         return operation(*args, **kwargs)
@@ -64,7 +64,7 @@ def _place(spec: Spec) -> str:
     return "the host" if spec.device is None else f"GPU {spec.device}"
 
 
-def _take_in(operands: dict[str, Array]) -> tuple[list[Array], list[Any], tuple[Any, ...]]:
+def take_in(operands: dict[str, Array]) -> tuple[list[Array], list[Any], tuple[Any, ...]]:
     """Float arrays, their libraries and their specs; `None` in each for an operand left out."""
     arrays: list[Array] = []
     libraries: list[Library | None] = []
@@ -100,7 +100,7 @@ def dispatch(
 
     `operands` starts with the input, whose kind and place the result takes. The backend gets `tables` after them.
     """
-    arrays, libraries, specs = _take_in(operands)
+    arrays, libraries, specs = take_in(operands)
     problem = check(specs, *options)
     library, device = libraries[0], specs[0].device
     backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
@@ -114,14 +114,15 @@ def dispatch(
 
     hosted = [owner and owner.to_numpy(array) for owner, array in zip(libraries, arrays, strict=True)]
     if backend != "cuda":
-        return library.from_numpy(
-            _module(backend, family).run(problem, *hosted, *(table.host for table in tables)), device
-        )
+        output = problem.output.empty()
+        if output.size:
+            _module(backend, family).run(problem, output, *hosted, *(table.host for table in tables))
+        return library.from_numpy(output, device)
 
     _module("cuda", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))
     there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
-    result = _run_on_gpu(family, problem, *_take_in(dict(zip(operands, there, strict=True))), path, tables)
+    result = _run_on_gpu(family, problem, *take_in(dict(zip(operands, there, strict=True))), path, tables)
     return result if _explaining.get() else library.from_numpy(carrier.to_numpy(result), None)
 
 
@@ -148,5 +149,7 @@ def _run_on_gpu(
                 streams.append(owner.stream(array, device))
         for table in tables:
             addresses.append(table.address(library, device))
+        if program.residents:
+            addresses += _module("cuda", "residents").addresses(program, gpu, library, arrays[0])
         gpu.run(program, addresses, streams)
     return result

@@ -27,7 +27,7 @@ def conv2d(
 ) -> Array:
     """`conv3d` for images (N, C, H, W) and a weight (O, C / groups, kh, kw)."""
     options = 2, _geometry(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
-    return dispatch("grid", _check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
+    return dispatch("grid", check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
 
 def conv3d(
@@ -63,7 +63,7 @@ def conv3d(
         (N, O, Do, Ho, Wo).
     """
     options = 3, _geometry(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
-    return dispatch("grid", _check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
+    return dispatch("grid", check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
 
 def conv_transpose3d(
@@ -88,7 +88,7 @@ def conv_transpose3d(
     """
     geometry = *_geometry(stride, padding, dilation), frozen("output_padding", output_padding)
     options = geometry, frozen("groups", groups), *finish_options(activation, precision)
-    return dispatch("grid", _check_transposed, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
+    return dispatch("grid", check_transposed, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
 
 def im2col3d(
@@ -125,7 +125,7 @@ def _geometry(stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_plain(specs: tuple[Any, ...], axes: int, geometry: Any, groups: Any, *finish: str | None) -> Grid:
+def check_plain(specs: tuple[Any, ...], axes: int, geometry: Any, groups: Any, *finish: Any) -> Grid:
     image, weight, bias = specs
     check_input(image.shape, axes)
     check_weight(weight.shape, axes)
@@ -137,7 +137,7 @@ def _check_plain(specs: tuple[Any, ...], axes: int, geometry: Any, groups: Any, 
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_transposed(specs: tuple[Any, ...], geometry: Any, groups: Any, *finish: str | None) -> Grid:
+def check_transposed(specs: tuple[Any, ...], geometry: Any, groups: Any, *finish: Any) -> Grid:
     image, weight, bias = specs
     check_input(image.shape, 3)
     (batch, channels), groups = image.shape[:2], whole_number("groups", groups, least=1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from numbadcn._arrays import Array, library_of
@@ -46,12 +47,12 @@ def var_conv2d(
     """
     library = library_of("weight", weight)
     shape = library.describe("weight", weight).shape
-    unfolded = _unfolded(shape, None if kernel_size is None else frozen("kernel_size", kernel_size))
-    operands = {"weight": weight if unfolded == shape else library.reshape(weight, unfolded), "bias": bias}
-    window = centred_window(unfolded[2:], frozen("stride", stride), frozen("dilation", dilation))
+    whole = unfolded(shape, None if kernel_size is None else frozen("kernel_size", kernel_size))
+    operands = {"weight": weight if whole == shape else library.reshape(weight, whole), "bias": bias}
+    window = centred_window(whole[2:], frozen("stride", stride), frozen("dilation", dilation))
     groups = None if groups is None else whole_number("groups", groups, least=1)
     options = groups, *finish_options(activation, precision)
-    return _run(batch, window, operands, options, backend, path)
+    return run("ragged", check, batch, window, operands, options, backend, path, shape[0])
 
 
 def var_im2col(
@@ -59,24 +60,33 @@ def var_im2col(
 ) -> Ragged:
     """The pixels that `var_conv2d` multiplies by its weights, as C * kh * kw channels: Paddle's `Col`."""
     window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
-    return _run(batch, window, {}, (), backend, None)
+    return run("ragged", check, batch, window, {}, (), backend, None, None)
 
 
-def _run(
-    batch: Ragged, window: Window, filters: dict[str, Array], options: Any, backend: str | None, path: str | None
+def run(
+    family: str,
+    checker: Callable[..., Any],
+    batch: Ragged,
+    window: Window,
+    filters: dict[str, Array],
+    options: tuple[Any, ...],
+    backend: str | None,
+    path: str | None,
+    channels: int | None,
 ) -> Any:
+    """`dispatch` for a ragged batch. The result has `channels`, or by default those of the columns."""
     if not isinstance(batch, Ragged):
         raise TypeError(f"batch is a {type(batch).__name__}; expected a Ragged, such as Ragged.from_list(images)")
     sizes, out_sizes = batch._sizes, batch._sizes.after(window.stride)
     counts = len(batch), batch.channels, sizes.pixels, out_sizes.pixels
     operands, tables = {"batch": batch.data, **filters}, (sizes.table, out_sizes.table)
-    data = dispatch("ragged", _check, operands, (counts, window, *options), backend, path, tables)
-    channels = filters["weight"].shape[0] if filters else batch.channels * window.taps
+    data = dispatch(family, checker, operands, (counts, window, *options), backend, path, tables)
+    channels = channels or batch.channels * window.taps
     return data if isinstance(data, Route) else Ragged(data, out_sizes, channels)
 
 
 @functools.lru_cache(maxsize=1024)
-def _unfolded(shape: tuple[int, ...], kernel_size: Any) -> tuple[int, ...]:
+def unfolded(shape: tuple[int, ...], kernel_size: Any) -> tuple[int, ...]:
     """The four-axis shape of a weight."""
     kernel = None if kernel_size is None else per_axis("kernel_size", kernel_size, 2)
     if len(shape) == 2:
@@ -94,7 +104,7 @@ def _unfolded(shape: tuple[int, ...], kernel_size: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, *options: Any) -> RaggedGrid:
+def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, *options: Any) -> RaggedGrid:
     data, *filters = specs
     _, channels, pixels, out_pixels = counts
     if data.shape != (channels * pixels,):

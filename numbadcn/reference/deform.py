@@ -3,7 +3,7 @@
 import itertools
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from numbadcn._geometry import Window
 from numbadcn._problem import Deformation
@@ -54,16 +54,17 @@ def item_columns(problem: Deformation, image: np.ndarray, offset: np.ndarray, ma
 @np.errstate(invalid="ignore", over="ignore")
 def run(
     problem: Deformation,
+    output: np.ndarray,
     image: np.ndarray,
     offset: np.ndarray,
     mask: np.ndarray | None,
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
-) -> np.ndarray:
-    output = problem.output.empty()
+) -> None:
+    if problem.logits and mask is not None:
+        mask = special.expit(mask.astype(np.float64))
     for item in range(problem.batch):
         values = item_columns(problem, image[item], offset[item], None if mask is None else mask[item])
         if problem.product and weight is not None:
             values = multiply(values, weight, bias, problem.product)
         output[item] = values.reshape(output.shape[1:])
-    return output

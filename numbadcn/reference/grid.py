@@ -40,9 +40,13 @@ def col2im(window: Window, columns: np.ndarray) -> np.ndarray:
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(
-    problem: Grid, image: np.ndarray, weight: np.ndarray | None = None, bias: np.ndarray | None = None
-) -> np.ndarray:
-    window, product, output = problem.window, problem.product, problem.output.empty()
+    problem: Grid,
+    output: np.ndarray,
+    image: np.ndarray,
+    weight: np.ndarray | None = None,
+    bias: np.ndarray | None = None,
+) -> None:
+    window, product = problem.window, problem.product
     for item in range(len(output)):
         if not product or weight is None:
             values = (col2im if problem.transposed else im2col)(window, image[item])
@@ -54,4 +58,3 @@ def run(
         else:
             values = multiply(im2col(window, image[item]), weight, bias, product)
         output[item] = values.reshape(output.shape[1:])
-    return output

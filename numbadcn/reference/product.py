@@ -15,5 +15,6 @@ def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, p
 
 def finish(sums: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:
     if bias is not None:
-        sums = sums + bias.astype(np.float64)[:, None]
+        shift, scale = bias[..., None] if product.scaled else (bias[:, None], 1)
+        sums = sums * scale + shift.astype(np.float64)
     return np.clip(sums, *CLAMPS[product.activation])

@@ -8,10 +8,10 @@ from numbadcn.reference.product import multiply
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: RaggedGrid, data: np.ndarray, *rest: np.ndarray) -> np.ndarray:
+def run(problem: RaggedGrid, output: np.ndarray, data: np.ndarray, *rest: np.ndarray) -> None:
     """`rest` is any weight and bias, then the two tables."""
     *filters, table, _ = rest
-    results = [np.empty(0)]
+    results = []
     for _, *size in table[: 3 * problem.items].reshape(-1, 3).tolist():
         image, data = np.split(data, [problem.channels * size[0] * size[1]])
         out_size = tuple(len(range(0, side, step)) for side, step in zip(size, problem.window.stride, strict=True))
@@ -20,4 +20,4 @@ def run(problem: RaggedGrid, data: np.ndarray, *rest: np.ndarray) -> np.ndarray:
         results.append(
             (multiply(values, filters[0], filters[1], problem.product) if problem.product else values).ravel()
         )
-    return np.concatenate(results).astype(problem.output.dtype)
+    output[...] = np.concatenate(results)

@@ -46,7 +46,9 @@ def _gallery(
     """Draw pictures at one scale, each in a hatched `box` if there is one. An empty picture gives `None`."""
     from matplotlib import patches, pyplot
 
-    corners, height, width = _shelves([box or picture.shape[:2] for picture in pictures], aspect=6 if len(pictures) <= 8 else 2.5)
+    corners, height, width = _shelves(
+        [box or picture.shape[:2] for picture in pictures], aspect=6 if len(pictures) <= 8 else 2.5
+    )
     if ax is None:
         ax = pyplot.figure(figsize=(_WIDTH, min(_WIDTH * height / width, 8) + 0.5), layout="constrained").add_subplot()
     drawn = []

@@ -9,6 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from numbadcn import layers as inference
 from numbadcn._geometry import whole_number
 from numbadcn.viz._layer import Layer, as_list, chain
 from numbadcn.viz._page_data import page_data
@@ -69,7 +70,7 @@ def explore(
 
     If the page would pass `max_bytes`, offsets are rounded and then thinned, with a warning.
     """
-    if hasattr(source, "named_modules"):
+    if hasattr(source, "named_modules") or isinstance(source, inference.Layer):
         if layers is None or steps is not None:
             raise TypeError("explore(model, input) needs the model's input and takes no steps; see viz.record")
         source, layers = layers if image is None else image, record(source, layers)

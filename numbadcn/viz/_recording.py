@@ -1,10 +1,13 @@
-"""Catches the deformable convolutions of a PyTorch model as it runs."""
+"""Catches the deformable convolutions of a PyTorch model, or of our own layers, as it runs."""
 
 import collections
 import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
+from numbadcn import layers as inference
+from numbadcn._arrays import to_host
 from numbadcn.viz._layer import Layer
 
 _TORCHVISION = "torchvision.deform_conv2d"
@@ -21,23 +24,48 @@ def _layer_of(call: dict[str, Any], name: str) -> Layer:
     filters, group_channels, *kernel = call["weight"].shape
     groups = channels // group_channels
     # Side by side, the weight groups give each input channel its own place on the second axis.
-    weight = call["weight"].reshape(groups, filters // groups, -1).transpose(0, 1).reshape(-1, channels, *kernel)
+    weight = call["weight"].reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
     geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
     return Layer(call["offset"], kernel, *geometry, input_size=size, weight=weight, name=name)
+
+
+def _within(model: Any, name: str, input: Any, *moves: Any) -> Iterator[Layer]:
+    if isinstance(model, inference.Sequential | inference.Concat):
+        for number, part in enumerate(model):
+            yield from _within(part, f"{name}[{number}]", input)
+            input = part(input) if isinstance(model, inference.Sequential) else input
+    elif isinstance(model, inference.DCN | inference.DCNv2Plugin):
+        if isinstance(model, inference.DCN):
+            offset, mask = model.offsets(input)
+        else:
+            cut = 2 * moves[0].shape[1] // 3
+            offset, mask = to_host("offset", moves[0])[:, :cut], to_host("offset_mask", moves[1])[:, cut:]
+        call = {"input": input, "weight": model._filters.weight.values, "offset": offset, "mask": mask}
+        yield _layer_of(call | dict(zip(("stride", "padding", "dilation"), model._geometry, strict=True)), name)
 
 
 def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
     """Run `model(*args, **kwargs)` and return a `Layer` for each deformable convolution, in order.
 
     It finds torchvision's and numbadcn's, as modules or as functions, and names each after the module
-    that calls it. The model runs in eval mode without gradients, and is left as it was.
+    that calls it. The model runs in eval mode without gradients, and is left as it was. It may
+    also be one of `numbadcn.layers`, and then needs no PyTorch.
     """
+    if isinstance(model, inference.Layer):
+        model(*args, **kwargs)  # checks the inputs
+        found = list(_within(model, type(model).__name__, *args))
+        if not found:
+            raise ValueError(f"model ({type(model).__name__}) has no DCN or DCNv2Plugin")
+        return found
+
     import torch
 
     from numbadcn.torch import deform_conv2d
 
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module that is not scripted")
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected a numbadcn layer, or a torch.nn.Module that is not scripted"
+        )
     layers: list[Layer] = []
     running, calls = [type(model).__name__], collections.Counter[str]()
 

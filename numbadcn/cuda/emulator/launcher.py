@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from numbadcn._network import in_order
 from numbadcn._problem import Spec, sum_type
 from numbadcn.cuda.emulator.memory import POISON, Memory, span
 from numbadcn.cuda.emulator.rebinding import rebind
 from numbadcn.cuda.emulator.threads import Block
-from numbadcn.cuda.program import Launch, Pointer, Program, View, members
+from numbadcn.cuda.program import Launch, Pointer, Program, Resident, View, members
 from numbadcn.cuda.records import STAGED_SLOT_BYTES
 
 _ZEROS_ADDRESS = 4096  # where no array can be
@@ -42,10 +43,17 @@ def _poisoned(nbytes: int) -> np.ndarray:
     return raw[-raw.ctypes.data % 256 :][:nbytes]
 
 
+def _resident(resident: Resident) -> np.ndarray:
+    (constant, spec), packing, nbytes = resident
+    values = np.ndarray(spec.shape, spec.dtype, _poisoned(spec.nbytes), strides=spec.byte_strides)
+    values[...] = constant.values
+    return run(Program("", None, [packing], 0), Spec.dense((nbytes // 2,), "float16"), [values]) if packing else values
+
+
 def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -> np.ndarray:
     """The result of a program. Its output and scratch start out as NaN."""
     result = np.ndarray(output.shape, output.dtype, _poisoned(output.nbytes), strides=output.byte_strides)
-    buffers = [result, _poisoned(program.scratch_bytes), *operands]
+    buffers = [result, _poisoned(program.scratch_bytes), *operands, *map(_resident, program.residents)]
     regions = {index: span(array) for index, array in enumerate(buffers) if array is not None and array.size}
     addresses = [0 if array is None else array.ctypes.data for array in buffers]
 
@@ -65,7 +73,7 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
         return np.float32(value) if isinstance(value, float) else int(np.int32(value)) if narrow else value
 
     memory = Memory([(_ZEROS_ADDRESS, np.zeros(STAGED_SLOT_BYTES, np.uint8)), *regions.values()])
-    for step in program.steps:
+    for step in in_order(program.steps):
         if isinstance(step, Launch):
             kernel, arguments = step.kernel, argument(step.arguments)
             launch(kernel.source(), step.grid, step.block, *arguments, memory=memory, shared_bytes=kernel.shared_bytes)

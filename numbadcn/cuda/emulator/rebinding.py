@@ -57,7 +57,7 @@ def _wrapping(bits: int, signed: bool) -> Callable[[Any], int]:
 
 _STAND_INS = {
     id(cuda): _Cuda(),
-    id(math): SimpleNamespace(**{**vars(math), "floor": np.floor}),  # a GPU's floor keeps floats as they are
+    id(math): SimpleNamespace(**{**vars(math), "floor": np.floor, "exp": np.exp}),  # a GPU's keep the type of a float
     id(numba.float32): np.float32,
     id(numba.float64): np.float64,
     id(numba.int32): _wrapping(32, True),

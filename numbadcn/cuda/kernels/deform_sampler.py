@@ -41,7 +41,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
     two of its bits say whether there are corners to the right and below. A missing corner repeats
     one that exists: no pixel is read that is not a corner, as it could be infinite.
     """
-    slot_bytes, offset_dtype, mask_dtype = sampler.slot_bytes, *sampler.config
+    slot_bytes, offset_dtype, mask_dtype, logits = sampler.slot_bytes, *sampler.config
     masked = mask_dtype is not None
     load_offset, widen_offset = elements.load_bits(offset_dtype), elements.widen(offset_dtype)
     load_mask, widen_mask = elements.load_bits(mask_dtype or dtype), elements.widen(mask_dtype or dtype)
@@ -78,6 +78,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         touches_x, left, beside, left_weight, right_weight = straddle(plain_x, dx, source.width)
 
         scale = widen_mask(requested[2]) if masked else float32(1)
+        scale = elements.sigmoid(scale) if logits else scale
         if (math.isnan(dy) & (touches_x | math.isnan(dx))) | (math.isnan(dx) & touches_y):
             scale = float32(math.nan)
         upper, lower = top_weight * scale, bottom_weight * scale

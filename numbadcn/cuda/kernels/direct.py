@@ -1,49 +1,24 @@
 """Convolution without tensor cores, for groups too small to fill them, such as depthwise layers."""
 
 import numba
-from numba import cuda, int32, uint32
+from numba import cuda, int32
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels import elements, finish, ptx
 from numbadcn.cuda.kernels.indexing import divide
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.octets import octet_reader
 from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.sampling import sampler_module
-from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
+from numbadcn.cuda.records import OCTET, Finish
 
 
-def _octet_reader(dtype: str) -> Function:
-    """`read(values, address)`: eight adjacent values, 16 bytes at a time."""
-    chunks, widen, widen_high = (
-        OCTET * ITEM_BYTES[dtype] // CHUNK_BYTES,
-        elements.widen(dtype),
-        elements.widen_high(dtype),
-    )
-    doubles, load = dtype == "float64", elements.load(dtype, sum_type(dtype))
-
-    @device
-    def read_words(values: Value, address: Value) -> None:
-        words = cuda.local.array(OCTET, uint32)
-        for chunk in range(chunks):
-            put(words, 4 * chunk, ptx.load_chunk(address + chunk * CHUNK_BYTES))
-        for index in range(OCTET):
-            word = words[index * chunks // 2]
-            values[index] = widen_high(word) if chunks == 1 and index % 2 else widen(word)
-
-    @device
-    def read_doubles(values: Value, address: Value) -> None:
-        for index in range(OCTET):
-            values[index] = load(address + 8 * index)
-
-    return read_doubles if doubles else read_words
-
-
-def build(sampler_name: str, ending: Finish, dense: bool) -> Function:
+def build(sampler_name: str, dtype: str, ending: Finish, dense: bool) -> Function:
     """`dense` is a depthwise layer whose octets of channels are adjacent and aligned."""
-    sampler, kind = sampler_module(sampler_name), sum_type(ending.dtype)
+    sampler, kind = sampler_module(sampler_name), sum_type(dtype)
     anchor, reach, between_channels = sampler.anchor, sampler.reach, sampler.between_channels
-    real, load = getattr(numba, kind), elements.load(ending.dtype, kind)
-    read_pixel, read_weights = _octet_reader(ending.dtype), _octet_reader(kind)
+    real, load = getattr(numba, kind), elements.load(dtype, kind)
+    read_pixel, read_weights = octet_reader(dtype), octet_reader(kind)
     (locate, place, _, _), (bias_of, finish_octet) = PLACEMENTS[ending.placement], finish.build(ending)
 
     @device
@@ -95,12 +70,13 @@ def build(sampler_name: str, ending: Finish, dense: bool) -> Function:
             for index in range(OCTET):
                 channels[index] += 1
 
+        bias = cuda.local.array((2, OCTET), real)
         for index in range(OCTET):
-            weights[index] = bias_of(output, 0, first + index)
-        store(sums[0], output, pixels, number, first, weights)
-        store(sums[1], output, pixels, number + apart, first, weights)
-        store(sums[2], output, pixels, number + 2 * apart, first, weights)
-        store(sums[3], output, pixels, number + 3 * apart, first, weights)
+            bias[0, index], bias[1, index] = bias_of(output, 0, first + index)
+        store(sums[0], output, pixels, number, first, bias)
+        store(sums[1], output, pixels, number + apart, first, bias)
+        store(sums[2], output, pixels, number + 2 * apart, first, bias)
+        store(sums[3], output, pixels, number + 3 * apart, first, bias)
 
     return convolve_directly
 

@@ -125,6 +125,17 @@ def clamp(thread: Value, value: float, low: float, high: float) -> np.float32:
     return np.clip(np.float32(value), low, high)
 
 
+@instruction(
+    "{.reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000;"  # -log2(e), and 1
+    "rcp.approx.ftz.f32 $0, t;}",
+    "f",
+    "f",
+    pure=True,
+)
+def sigmoid(thread: Value, value: float) -> np.float32:
+    return 1 / (1 + np.exp(-np.float32(value)))
+
+
 @functools.cache
 def blend(dtype: str) -> Function:
     """One word of the weighted sum of four corners. The weights are of `dtype` too, in words."""

@@ -1,6 +1,7 @@
-"""The end of every GPU convolution: bias, activation and the store, for an octet of filters."""
+"""The end of every GPU convolution: scale, bias, activation and the store, for an octet of filters."""
 
-from numba import float32, int32
+import numba
+from numba import int32
 
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels import elements, ptx
@@ -19,16 +20,18 @@ def build(config: Finish) -> tuple[Function, Function]:
     biased, dense, halves = config.bias_dtype is not None, config.dense, config.dtype != "float32"
     _, _, channels, own_filter = PLACEMENTS[config.placement]
     clamp = elements.clamp if config.fast_clamp else _compare_and_clamp
+    scaled, real = config.scaled, getattr(numba, sum_type(config.dtype))
     load = elements.load(config.bias_dtype or config.dtype, sum_type(config.dtype))
     store, pair = elements.store(config.dtype), elements.pack_pair(config.dtype if halves else "float16")
 
     @device
     def bias_of(output: Value, group: Value, number: Value) -> Value:
-        """The bias of one of a group's filters. It is apart from `finish` so that it can be loaded early."""
+        """A group's filter's bias and scale. It is apart from `finish` so that they can be loaded early."""
         number = own_filter(output.array, number)
         if biased and number < output.group_filters:
-            return load(output.bias + (group * output.group_filters + number) * output.bias_stride)
-        return float32(0)
+            address = output.bias + (group * output.group_filters + number) * output.bias_stride
+            return load(address), load(address + output.scale_bytes) if scaled else real(1)
+        return real(0), real(1)
 
     @device
     def store_dense(address: Value, v: Value) -> None:
@@ -45,7 +48,7 @@ def build(config: Finish) -> tuple[Function, Function]:
         if left <= 0 or not pixel_at:
             return
         for index in range(OCTET):
-            values[index] += bias[index]
+            values[index] = (values[index] * bias[1, index] if scaled else values[index]) + bias[0, index]
         if output.clamps:
             for index in range(OCTET):
                 values[index] = clamp(values[index], output.low, output.high)

@@ -46,10 +46,10 @@ def build(config: Finish, layout: str) -> Function:
             return
         group, own = divide(octet, group_octets)
         first = int32(own * OCTET)
-        values, bias = cuda.local.array(OCTET, real), cuda.local.array(OCTET, real)
+        values, bias = cuda.local.array(OCTET, real), cuda.local.array((2, OCTET), real)
         address = sums.start + number * sums.pixel + octet * OCTET * sums.filter
         for index in range(OCTET):
-            bias[index] = bias_of(output, group, first + index)
+            bias[0, index], bias[1, index] = bias_of(output, group, first + index)
             values[index] = 0
             if strided and first + index < output.group_filters:
                 values[index] = load(address + index * sums.filter)

@@ -16,7 +16,7 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store = fused_store.build(tile, ending)
     tile_pixels, tile_filters, lead, anchor = tile.pixels, tile.filters, tile.lead, code.anchor
-    stage_bytes, ring_bytes = tile.stage_bytes, tile.ring_bytes
+    stage_bytes, ring_bytes, scaled = tile.stage_bytes, tile.ring_bytes, ending.scaled
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
     def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
@@ -42,7 +42,7 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
             sums[index] = 0
 
         begin(tables, work)
-        bias = bias_of(output, group, int32(first_filter + cuda.threadIdx.x))
+        bias, scale = bias_of(output, group, int32(first_filter + cuda.threadIdx.x))
         ring_smem = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 1023 & ~1023)
         weights = panels.start + (panel * panels.steps + first_step) * stage_bytes
         start(ring_smem, weights, steps)
@@ -50,6 +50,10 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         lower = target_of(int32(number + 8), own[1], panel, pixels, output, parts)
         if cuda.threadIdx.x < tile_filters:
             ptx.store_shared_word(ring_smem + ring_bytes + 4 * cuda.threadIdx.x, ptx.float_bits(bias))
+            if scaled:
+                ptx.store_shared_word(
+                    ring_smem + ring_bytes + 4 * (tile_filters + cuda.threadIdx.x), ptx.float_bits(scale)
+                )
         cuda.syncthreads()  # the ring is ready and the bias is there before anyone reads them
 
         step = int32(0)

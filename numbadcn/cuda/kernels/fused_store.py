@@ -28,6 +28,7 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     """`block` is (the group, its first filter here, the ring's address, the first pixel's number)."""
     (bias_of, finish_octet), (locate, place, _, _) = finish.build(config), PLACEMENTS[config.placement]
     tile_filters, tile_pixels, ring_bytes, planar = tile.filters, tile.pixels, tile.ring_bytes, config.planar
+    scaled = config.scaled
 
     @device
     def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
@@ -40,8 +41,10 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     @device
     def finish_own(values: Value, first: Value, target: Value, block: Value, output: Value) -> None:
         group, first_filter, ring_smem, _ = block
-        bias = cuda.local.array(OCTET, float32)
-        _load_octet(bias, ring_smem + ring_bytes + 4 * first)
+        bias = cuda.local.array((2, OCTET), float32)
+        _load_octet(bias[0], ring_smem + ring_bytes + 4 * first)
+        if scaled:
+            _load_octet(bias[1], ring_smem + ring_bytes + 4 * (tile_filters + first))
         finish_octet(output, target, group, int32(first_filter + first), values, bias)
 
     @device

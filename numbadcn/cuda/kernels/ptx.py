@@ -77,6 +77,21 @@ def shuffle(count: int) -> Function:
     return shfl
 
 
+@functools.cache
+def butterfly(dtype: str) -> Function:
+    single = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    double = "{.reg .b32 a,b; mov.b64 {a,b}, $1; shfl.sync.bfly.b32 a, a, $2, 31, -1;"
+    double += "shfl.sync.bfly.b32 b, b, $2, 31, -1; mov.b64 $0, {a,b};}"
+    text, letter = (double, "d") if dtype == "float64" else (single, "f")
+
+    @instruction(text, letter, letter + "r")
+    def shfl(thread: Value, value: float, flipped: int) -> float:
+        """The `value` of the lane whose number differs in the `flipped` bits."""
+        return thread.meet_warp(value, list)[thread.lane ^ flipped]
+
+    return shfl
+
+
 @instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
 def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")

@@ -1,4 +1,4 @@
-"""Reads the demo's photograph."""
+"""Reads the commands' photographs."""
 
 import warnings
 from pathlib import Path

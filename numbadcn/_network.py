@@ -1,0 +1,111 @@
+"""Layers as backends see them: a list of calls on places in a few buffers, and constants that outlive the call."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbadcn._problem import Spec
+
+RESULT, ARENA, FIRST_INPUT = 0, 1, 2  # the buffers; the arena holds what passes between layers
+
+
+class Place(NamedTuple):
+    """An array in a buffer."""
+
+    buffer: int
+    offset_bytes: int
+    spec: Spec
+    first_channel: int = 0  # of the buffer's array
+
+    def channels(self, start: int, stop: int) -> "Place":
+        spec, skipped = self.spec, start * self.spec.byte_strides[1]
+        shape = spec.shape[0], stop - start, *spec.shape[2:]
+        cut = spec._replace(shape=shape, aligned=spec.aligned and skipped % 16 == 0)
+        return Place(self.buffer, self.offset_bytes + skipped, cut, self.first_channel + start)
+
+    def as_pixels(self) -> "Place":
+        """(N, C) as (N, C, 1, 1)."""
+        spec = self.spec
+        return self._replace(spec=spec._replace(shape=(*spec.shape, 1, 1), strides=(*spec.strides, 0, 0)))
+
+
+class Constant:
+    """An array that a layer owns. Backends keep what they make of it, such as packed copies, in `derived`."""
+
+    def __init__(self, values: np.ndarray, channels_last: bool = False) -> None:
+        self._channels_last = channels_last
+        self.values = Spec.dense(values.shape, values.dtype.name, channels_last).empty()
+        self.values[...] = values
+        self.values.flags.writeable = False
+        self.derived: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Constant, (self.values, self._channels_last)
+
+    def stored(self, dtype: str) -> "Stored":
+        return Stored(self, Spec.dense(self.values.shape, dtype, self._channels_last))
+
+
+class Stored(NamedTuple):
+    """A constant, with the type that it has on a GPU."""
+
+    constant: Constant
+    spec: Spec
+
+
+class Call(NamedTuple):
+    family: str
+    problem: Any
+    output: Place
+    operands: tuple[Place | Stored | None, ...]
+    tables: tuple[int, ...] = ()  # buffers
+
+    @property
+    def weight(self) -> Stored:
+        return next(operand for operand in self.operands if isinstance(operand, Stored))
+
+
+class Fork(NamedTuple):
+    """Lists of steps that do not depend on one another."""
+
+    branches: Sequence[Sequence[Any]]
+
+
+def in_order(steps: Sequence[Any]) -> Iterator[Any]:
+    for step in steps:
+        if isinstance(step, Fork):
+            for branch in step.branches:
+                yield from in_order(branch)
+        else:
+            yield step
+
+
+@dataclass(eq=False)
+class Network:
+    steps: Sequence[Call | Fork]
+    output: Spec
+    arena_bytes: int
+    tables: int  # that follow the inputs
+    programs: dict[Any, Any] = field(default_factory=dict)  # the GPU's plans
+
+    def on_host(self, output: np.ndarray, inputs: Sequence[np.ndarray]) -> Iterator[tuple[Call, list[Any]]]:
+        """Each call with its arrays: the output, the operands, then the tables."""
+        raw = np.empty(self.arena_bytes + 64, np.uint8)
+        buffers = [output, raw[-raw.ctypes.data % 64 :], *inputs]
+
+        def array(operand: Place | Stored | None) -> np.ndarray | None:
+            if not isinstance(operand, Place):
+                return operand and operand.constant.values
+            spec, whole = operand.spec, buffers[operand.buffer]
+            if 0 in spec.shape:
+                return np.empty(spec.shape, spec.dtype)
+            if operand.buffer == ARENA:
+                return np.ndarray(spec.shape, spec.dtype, whole, operand.offset_bytes, spec.byte_strides)
+            first = operand.first_channel
+            cut = whole[:, first : first + spec.shape[1]] if whole.ndim > 1 else whole
+            return cut.reshape(spec.shape)
+
+        for call in in_order(self.steps):
+            yield call, [*map(array, (call.output, *call.operands)), *(buffers[table] for table in call.tables)]

@@ -1,0 +1,32 @@
+"""Weight files. Nothing here reads a pickle."""
+
+from pathlib import Path
+
+import numpy as np
+
+from numbadcn.formats import _archives, _wts
+from numbadcn.formats._files import FilePath
+from numbadcn.formats._wts import write_wts
+
+__all__ = ["read_weights", "write_wts"]
+
+_READERS = {".wts": _wts.read, ".safetensors": _archives.read_safetensors, ".npz": _archives.read_npz}
+
+
+class _Weights(dict[str, np.ndarray]):
+    """Knows its file, so that an error about an entry can name it."""
+
+    path: Path
+
+
+def read_weights(path: FilePath) -> dict[str, np.ndarray]:
+    """The arrays of a `.wts`, `.safetensors` or `.npz` file, by name. Those of a `.wts` file are flat float32."""
+    path = Path(path)
+    if path.suffix.lower() not in _READERS:
+        raise ValueError(
+            f"{path}: the suffix is {path.suffix!r}; expected one of {', '.join(_READERS)}. "
+            "Pickles, such as .pt and .pth files, are never read: save the state dict with safetensors"
+        )
+    weights = _Weights(_READERS[path.suffix.lower()](path))
+    weights.path = path
+    return weights

@@ -1,0 +1,92 @@
+"""tensorrtx's `.wts`: an entry count, then a line for each entry: its name, its count, and float32 bits in hex."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from numbadcn._arrays import Array, library_of
+from numbadcn._arrays.base import check_real
+from numbadcn.formats._files import FilePath, replacing
+
+_TOKEN, _REST_OF_LINE = re.compile(rb"\s*(\S*)"), re.compile(rb"[ \t]*(\S*)")
+_WRITTEN_TOGETHER = 2**20  # values
+
+
+class _Text:
+    def __init__(self, path: Path) -> None:
+        self.data = path.read_bytes()
+        self.at = len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8)
+        self.short_words = 0
+
+    def token(self, pattern: re.Pattern[bytes] = _TOKEN) -> bytes:
+        """Empty at the end."""
+        match = pattern.match(self.data, self.at)
+        assert match
+        self.at = match.end()
+        return match[1]
+
+    def count(self, what: str, least_bytes: int) -> int:
+        """A number of things, each of which takes some of the bytes that are left."""
+        token, left = self.token(), len(self.data) - self.at
+        if not token.isdigit() or len(token) > 30:
+            raise ValueError(f"its count of {what} is {_shown(token)}; expected a decimal number")
+        if int(token) * least_bytes > left:
+            raise ValueError(f"it claims {int(token)} {what}, and only {left} bytes follow")
+        return int(token)
+
+    def values(self) -> np.ndarray:
+        from numbadcn.formats._hex import read_words
+
+        words = np.empty(self.count("values", 2), np.uint32)
+        count, self.at, short, digits = read_words(np.frombuffer(self.data, np.uint8), self.at, words)
+        if count < len(words):
+            raise ValueError(
+                f"after {count} of its {len(words)} values comes {_shown(self.token())}; expected a hex word"
+            )
+        self.short_words += short
+        # A file may end without a newline, and words may be short. One short word there alone is half of a word.
+        if self.at == len(self.data) and count and digits < 8 and self.short_words == 1 and words[-1]:
+            raise ValueError("its last value is cut short")
+        if surplus := self.token(_REST_OF_LINE):
+            raise ValueError(f"after its {count} values comes {_shown(surplus)}; expected the end of the line")
+        return words.view(np.float32)
+
+
+def _shown(token: bytes) -> str:
+    return repr(token[:40].decode(errors="replace")) if token else "the end of the file"
+
+
+def read(path: Path) -> dict[str, np.ndarray]:
+    text, arrays, place = _Text(path), {}, "the first line"
+    try:
+        entries = text.count("entries", 4)
+        for number in range(entries):
+            if not (token := text.token()):
+                raise ValueError(f"the file ends here, with {number} of the {entries} entries that it claims")
+            place = f"entry {token[:200].decode(errors='replace')!r}"
+            arrays[token.decode()] = text.values()
+        if surplus := text.token():
+            raise ValueError(f"{_shown(surplus)} follows; expected the file to end, as it claims {entries} entries")
+    except ValueError as error:
+        raise ValueError(f"{path}: {place}: {error}") from None
+    return arrays
+
+
+def write_wts(path: FilePath, weights: Mapping[str, Array]) -> None:
+    """Write arrays of any kind, flat and as float32, whose bits `read_weights` gives back."""
+    with replacing(path) as file:
+        file.write(b"%d\n" % len(weights))
+        for name, array in weights.items():
+            if not isinstance(name, str) or name.split() != [name]:
+                raise ValueError(f"weights has the name {name!r}; expected text with no spaces")
+            array = np.asarray(array) if isinstance(array, np.generic) else array
+            library = library_of(f"entry {name!r}", array)
+            check_real(f"entry {name!r}", library.describe(name, array).dtype)
+            values = library.to_numpy(array).astype(np.float32, copy=False).ravel()
+            file.write(f"{name} {values.size}".encode())
+            for start in range(0, values.size, _WRITTEN_TOGETHER):
+                file.write(b" " + values[start : start + _WRITTEN_TOGETHER].astype(">f4").data.hex(" ", 4).encode())
+            file.write(b"\n")

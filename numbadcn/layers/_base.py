@@ -1,0 +1,126 @@
+"""What every layer does: trace itself once for each shape of input, and run the trace on a backend."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from numbadcn._arrays import Array, library_of
+from numbadcn._geometry import checked_shape
+from numbadcn._network import FIRST_INPUT, RESULT, Network, Place
+from numbadcn._problem import Spec
+from numbadcn.layers._tracer import Tracer
+from numbadcn.ops.checks import finish_options
+from numbadcn.ops.dispatch import dispatch, take_in
+
+Shape = tuple[int, ...]
+
+
+class Layer(ABC):
+    """A function of an array, with weights that never change. Its subclasses are numbadcn's own."""
+
+    _INPUTS: ClassVar[tuple[str, ...]] = ("input",)
+
+    def __call__(
+        self, input: Array, *, precision: str | None = None, backend: str | None = None, path: str | None = None
+    ) -> Array:
+        """The result has the input's kind, float type, place and memory layout. The keywords are the operations'."""
+        return self._run([input], precision, backend, path)
+
+    def output_shape(self, input_shape: Sequence[int]) -> Shape:
+        return self._shape(checked_shape("input_shape", input_shape))
+
+    def capture(self, *example: Array, precision: str | None = None) -> "Graph":
+        """The layer as one CUDA graph, for device arrays of the same shape, type and device as `example`."""
+        return Graph(self, example, finish_options(None, precision)[1])
+
+    @abstractmethod
+    def _shape(self, shape: Shape) -> Shape:
+        """Check an input's shape, and give the output's."""
+
+    @abstractmethod
+    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None: ...
+
+    @abstractmethod
+    def _settings(self) -> list[str]:
+        """What the repr shows."""
+
+    def _run(self, inputs: Sequence[Array], precision: str | None, backend: str | None, path: str | None) -> Array:
+        operands = dict(zip(self._INPUTS, inputs, strict=True))
+        return dispatch("network", self._networks, operands, finish_options(None, precision)[1:], backend, path)
+
+    @functools.cached_property
+    def _networks(self) -> Callable[..., Network]:
+        return functools.lru_cache(maxsize=64)(self._network)
+
+    def _network(self, specs: tuple[Spec, ...], precision: str | None) -> Network:
+        first, tracer = specs[0], Tracer(precision)
+        shape = self._shape(first.shape)
+        output = Spec.dense(shape, first.dtype, len(shape) > 2 and first.channels_last)
+        inputs = (Place(FIRST_INPUT + number, 0, spec) for number, spec in enumerate(specs))
+        self._trace(tracer, Place(RESULT, 0, output), *inputs)
+        return Network(tracer.steps, output, tracer.arena_bytes, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_networks"}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._settings())})"
+
+
+class Graph:
+    """A layer as one CUDA graph, in which branches run side by side. Call it as you would the layer."""
+
+    def __init__(self, layer: Layer, example: Sequence[Array], precision: str | None) -> None:
+        self._layer = layer
+        arrays, libraries, specs = take_in(self._named(example))
+        if specs[0].device is None:
+            raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
+        from numbadcn.cuda import driver, network, residents
+
+        self._library = library = libraries[0]
+        self._specs = tuple(Spec.dense(spec.shape, spec.dtype, spec.channels_last) for spec in specs)
+        self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
+        self._inputs = [library.allocate(array, spec, 0)[0] for array, spec in zip(arrays, self._specs, strict=True)]
+        problem = layer._networks(self._specs, precision)
+        program = network.plan(problem, self._specs, gpu.card, None)
+        self._output, scratch, self._scratch = library.allocate(arrays[0], problem.output, program.scratch_bytes)
+        self._output_spec = problem.output
+        addresses = [library.address(self._output), scratch, *map(library.address, self._inputs)]
+        addresses += residents.addresses(program, gpu, library, arrays[0])
+        stream = library.stream(arrays[0], self._device)
+        gpu.run(program, addresses, [stream])  # loads the kernels, which a capture cannot
+        gpu.wait(stream)
+        self._graph = driver.Graph(gpu, program, addresses)
+
+    def _named(self, inputs: Sequence[Array]) -> dict[str, Array]:
+        names = self._layer._INPUTS
+        if len(inputs) != len(names):
+            raise TypeError(f"there are {len(inputs)} inputs; expected {', '.join(names)}")
+        named = dict(zip(names, inputs, strict=True))
+        if len({library_of(*each) for each in named.items()}) > 1:
+            raise TypeError(f"{', '.join(names)} are arrays of different libraries; expected one kind in a graph")
+        return named
+
+    def __call__(self, *inputs: Array) -> Array:
+        """A new array, which later replays leave alone."""
+        arrays, libraries, specs = take_in(self._named(inputs))
+        for name, array, library, has, needs in zip(
+            self._layer._INPUTS, arrays, libraries, specs, self._specs, strict=True
+        ):
+            if (library, has.device, has.shape, has.dtype) != (self._library, self._device, needs.shape, needs.dtype):
+                raise ValueError(
+                    f"{name} is a {has.dtype} {type(array).__name__} of shape {has.shape}; expected a {needs.dtype} "
+                    f"{type(self._output).__name__} of shape {needs.shape} on GPU {self._device}, as was captured"
+                )
+        library, first = self._library, arrays[0]
+        result = library.allocate(first, self._output_spec, 0)[0]
+        with self._graph.turn(library.stream(first, self._device)) as replay:
+            for held, array in zip(self._inputs, arrays, strict=True):
+                library.assign(held, array, first)
+            replay()
+            library.assign(result, self._output, first)
+        return result
+
+    def __repr__(self) -> str:
+        return f"<CUDA graph of a {type(self._layer).__name__} for {self._specs[0].dtype} {self._specs[0].shape}>"

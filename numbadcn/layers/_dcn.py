@@ -1,0 +1,184 @@
+"""The deformable layer that predicts its own offsets: tkDNN's DeformConv2d, and CenterNet's DCN."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays import Array, library_of, to_host
+from numbadcn._geometry import Padding, PerAxis, checked_geometry, per_axis, whole_number
+from numbadcn._network import Place
+from numbadcn._problem import Deformation, Spec, sum_type
+from numbadcn.formats import _tkdnn
+from numbadcn.formats._files import FilePath
+from numbadcn.layers import _checkpoints
+from numbadcn.layers._base import Layer, Shape
+from numbadcn.layers._convolutions import Conv2d
+from numbadcn.layers._filters import BatchNorm, Filters, vector
+from numbadcn.layers._tracer import Tracer
+from numbadcn.ops.checks import check_weight, count_groups
+from numbadcn.ops.deform import check_convolution
+
+
+class DCN(Layer):
+    """An offset convolution, then a deformable one with its bias, batch norm and activation: two passes in all.
+
+    The offset convolution gives 3 * G * kh * kw channels: offsets, then a mask that still needs its sigmoid.
+    With 2 * G * kh * kw there is no mask. Offsets are kept in float32 or better, whatever the input's type.
+
+    Args:
+        weight: (O, C / groups, kh, kw).
+        bias: (O,), or None.
+        offset_weight: (3 * G * kh * kw, C, kh, kw), or with 2 in place of 3.
+        offset_bias: One for each of those channels, or None.
+        stride: Of both convolutions, as are `padding` and `dilation`.
+        offset_groups: G.
+        batch_norm: Applied after the bias.
+        activation: None, "relu" or "relu6".
+    """
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None,
+        offset_weight: Array,
+        offset_bias: Array | None = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        *,
+        offset_groups: int = 1,
+        batch_norm: BatchNorm | None = None,
+        activation: str | None = None,
+    ) -> None:
+        values, moves = to_host("weight", weight), to_host("offset_weight", offset_weight)
+        check_weight(values.shape, 2)
+        self._offset_groups = whole_number("offset_groups", offset_groups, least=1)
+        self._samples = samples = self._offset_groups * math.prod(values.shape[2:])
+        if moves.ndim != 4 or moves.shape[2:] != values.shape[2:] or len(moves) not in (2 * samples, 3 * samples):
+            raise ValueError(
+                f"offset_weight has shape {moves.shape}; expected ({3 * samples}, C, {values.shape[2]}, "
+                f"{values.shape[3]}), or {2 * samples} filters with no mask, for {offset_groups} offset group(s)"
+            )
+        self._channels = moves.shape[1]
+        if not self._channels or self._channels % self._offset_groups:
+            raise ValueError(f"offset_groups is {offset_groups}; expected it to divide the {self._channels} channels")
+        self._groups, self._modulated = count_groups(values.shape, self._channels), len(moves) == 3 * samples
+        self._geometry = checked_geometry(2, stride, padding, dilation)
+        offset_bias = None if offset_bias is None else vector("offset_bias", offset_bias, len(moves))
+        self._predictor = Conv2d(moves, offset_bias, *self._geometry)
+        self._filters = Filters(values, len(values), bias, batch_norm, activation)
+        self._tkdnn_biases: tuple[np.ndarray, np.ndarray] | None = None  # if they were added into one
+
+    @classmethod
+    def from_tkdnn(
+        cls,
+        main_path: FilePath,
+        offset_path: FilePath,
+        *,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: Padding = 1,
+        offset_groups: int = 1,
+        batch_norm: bool = False,
+        activation: str | None = None,
+    ) -> "DCN":
+        """From tkDNN's two `.bin` files, which hold no shapes."""
+        counts = {"in_channels": in_channels, "out_channels": out_channels, "offset_groups": offset_groups}
+        sizes = (whole_number(*each, least=1) for each in counts.items())
+        found = _tkdnn.read(main_path, offset_path, per_axis("kernel_size", kernel_size, 2), bool(batch_norm), *sizes)
+        bias, norm = found["b1"], None
+        if batch_norm:
+            with _checkpoints.blaming(main_path):
+                norm = BatchNorm(found["gamma"], found["b2"], found["mean"], found["var"], _tkdnn.EPS)
+        else:
+            bias = bias.astype(np.float64) + found["b2"]
+        arrays = found["weight"], bias, found["offset weight"], found["offset bias"]
+        layer = cls(*arrays, stride, padding, offset_groups=offset_groups, batch_norm=norm, activation=activation)
+        layer._tkdnn_biases = None if batch_norm else (found["b1"], found["b2"])
+        return layer
+
+    def to_tkdnn(self, main_path: FilePath, offset_path: FilePath) -> None:
+        """Write tkDNN's two files. They hold neither the geometry nor the activation."""
+        if not self._modulated or self._groups > 1 or per_axis("dilation", self._geometry[2], 2) != (1, 1):
+            raise ValueError(f"the layer is {self}; expected a mask, one weight group and no dilation, as tkDNN has")
+        main, moves, norm = self._filters, self._predictor._filters, self._filters.batch_norm
+        weight, offset_weight = main.weight.values, moves.weight.values
+        first, second = self._tkdnn_biases or (_or_zeros(main.bias, weight), _or_zeros(norm and norm.bias, weight))
+        arrays = [weight, first, second]
+        if norm:
+            variance = norm.running_var if norm.eps == _tkdnn.EPS else norm.running_var + (norm.eps - _tkdnn.EPS)
+            arrays += [norm.weight, norm.running_mean, variance]
+        _tkdnn.write(main_path, arrays, offset_path, [offset_weight, _or_zeros(moves.bias, offset_weight)])
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        state: Mapping[str, Array],
+        prefix: str = "",
+        *,
+        stride: PerAxis = 1,
+        padding: Padding | None = None,
+        dilation: PerAxis = 1,
+        offset_groups: int | None = None,
+        batch_norm: str | None = None,
+        eps: float = 1e-5,
+        activation: str | None = None,
+    ) -> "DCN":
+        """The layer under `prefix` in a CenterNet, mmcv or detectron2 state dict.
+
+        `padding` is by default half of the kernel's reach. `offset_groups` is needed only where the shapes
+        fit both DCNv1 and DCNv2. `batch_norm` is a norm's prefix; detectron2's own `norm` is found without it.
+        """
+        found = _checkpoints.find_dcn(state, prefix, per_axis("dilation", dilation, 2), offset_groups)
+        norm = _checkpoints.find_norm(state, batch_norm or found.norm, eps, len(found.arrays[0]))
+        padding = found.padding if padding is None else padding
+        with _checkpoints.blaming(f"the layer under {prefix!r}"):
+            options: dict[str, Any] = {
+                "offset_groups": found.offset_groups,
+                "batch_norm": norm,
+                "activation": activation,
+            }
+            return cls(*found.arrays, stride, padding, dilation, **options)
+
+    def offsets(self, input: Array, *, backend: str | None = None) -> tuple[Array, Array | None]:
+        """The offsets that the layer predicts, and the mask after its sigmoid, as `deform_conv2d` takes them."""
+        library = library_of("input", input)
+        dtype = sum_type(library.describe("input", input).dtype)
+        predicted, cut = self._predictor(library.cast(input, dtype), backend=backend), 2 * self._samples
+        mask = (
+            library.compute(lambda xp, both: 0.5 + 0.5 * xp.tanh(both[:, cut:] / 2), predicted)
+            if self._modulated
+            else None
+        )
+        return library.compute(lambda _, both: both[:, :cut], predicted), mask
+
+    def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Deformation:
+        specs = image, offset, mask, self._filters.weight.stored(image.dtype).spec, None
+        return check_convolution(specs, *self._geometry, None, None)._replace(logits=self._modulated)
+
+    def _shape(self, shape: Shape) -> Shape:
+        return shape[0], len(self._filters.weight.values), *self._predictor._shape(shape)[2:]
+
+    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
+        image, samples = input.spec, self._samples
+        spec = Spec.dense(self._predictor._shape(image.shape), sum_type(image.dtype))
+        with tracer.room(spec.nbytes) as put:
+            predicted = put(spec)
+            offset = predicted.channels(0, 2 * samples)
+            mask = predicted.channels(2 * samples, 3 * samples) if self._modulated else None
+            self._predictor._trace(tracer, predicted, input)
+            problem = self._filters.finishing(self._problem(image, offset.spec, mask and mask.spec), tracer.precision)
+            tracer.call("deform", problem, output, input, offset, mask, *self._filters.operands(image.dtype))
+
+    def _settings(self) -> list[str]:
+        geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
+        groups = {"groups": self._groups, "offset_groups": self._offset_groups, "modulated": self._modulated}
+        return self._filters.settings(self._channels, len(self._filters.weight.values), **geometry, **groups)
+
+
+def _or_zeros(bias: Any, weight: np.ndarray) -> np.ndarray:
+    return np.zeros(len(weight)) if bias is None else bias

@@ -1,0 +1,90 @@
+"""What a convolution layer holds: its weight, and its bias and batch norm as one scale and shift."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays import Array, to_host
+from numbadcn._network import Constant, Stored
+from numbadcn._problem import Product, sum_type
+from numbadcn.ops.checks import finish_options
+
+_STATISTICS = "weight", "bias", "running_mean", "running_var"
+
+
+def own_copy(name: str, array: Array) -> np.ndarray:
+    values = to_host(name, array)
+    values.flags.writeable = False
+    return values
+
+
+def vector(name: str, array: Array, count: int) -> np.ndarray:
+    values = own_copy(name, array)
+    if values.shape != (count,):
+        raise ValueError(f"{name} has shape {values.shape}; expected ({count},), one value for each filter")
+    return values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BatchNorm:
+    """`weight * (z - running_mean) / sqrt(running_var + eps) + bias`, for a layer to fold into its finish."""
+
+    weight: Array
+    bias: Array
+    running_mean: Array
+    running_var: Array
+    eps: float = 1e-5
+
+    def __post_init__(self) -> None:
+        count = to_host("weight", self.weight).size
+        for name in _STATISTICS:
+            object.__setattr__(self, name, vector(name, getattr(self, name), count))
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"eps is {self.eps}; expected a small number, not negative")
+        if (wrong := np.flatnonzero(~(self.running_var.astype(np.float64) + self.eps > 0))).size:
+            raise ValueError(f"running_var has {self.running_var[wrong[0]]} at {wrong[0]}; expected a variance")
+
+    def folded(self, bias: Array | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """In float64, the scale and shift that do to a sum what adding `bias` and then this norm would."""
+        gamma, beta, mean, variance = (getattr(self, name).astype(np.float64) for name in _STATISTICS)
+        scale = gamma / np.sqrt(variance + self.eps)
+        return scale, beta + scale * ((0 if bias is None else vector("bias", bias, len(mean))) - mean)
+
+    def __repr__(self) -> str:
+        return f"BatchNorm({len(self.weight)}, eps={self.eps:g})"
+
+
+class Filters:
+    def __init__(
+        self, weight: np.ndarray, count: int, bias: Array | None, batch_norm: BatchNorm | None, activation: str | None
+    ) -> None:
+        self.bias = None if bias is None else vector("bias", bias, count)
+        self.batch_norm, self.activation = batch_norm, finish_options(activation, None)[0]
+        if not isinstance(batch_norm, BatchNorm | None):
+            raise TypeError(f"batch_norm is a {type(batch_norm).__name__}; expected a numbadcn.layers.BatchNorm")
+        if batch_norm and len(batch_norm.weight) != count:
+            raise ValueError(f"batch_norm has {len(batch_norm.weight)} channels; expected {count}, one for each filter")
+        shift = np.stack(batch_norm.folded(self.bias)[::-1]) if batch_norm else self.bias
+        self.weight = Constant(weight, channels_last=True)
+        self._shift = None if shift is None else Constant(shift)
+
+    def operands(self, dtype: str) -> tuple[Stored, Stored | None]:
+        """The weight and the bias, for an input of `dtype`."""
+        return self.weight.stored(dtype), self._shift.stored(sum_type(dtype)) if self._shift else None
+
+    def finishing(self, problem: Any, precision: str | None) -> Any:
+        """A problem that was checked without a bias, with this layer's finish."""
+        filters, groups = problem.product[:2]
+        return problem._replace(
+            product=Product(filters, groups, self.activation, precision, bool(self.batch_norm), True)
+        )
+
+    def settings(self, channels: int, filters: int, **geometry: Any) -> list[str]:
+        """For a repr. Geometry at its default is left out."""
+        defaults = {"padding": 0, "output_padding": 0}
+        shown = {"kernel_size": self.weight.values.shape[2:], **geometry}
+        words = [f"{name}={value!r}" for name, value in shown.items() if value != defaults.get(name, 1)]
+        words += ["bias=True"] * (self.bias is not None) + ["batch_norm=True"] * bool(self.batch_norm)
+        return [str(channels), str(filters), *words, *[f"activation={self.activation!r}"] * bool(self.activation)]

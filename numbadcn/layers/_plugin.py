@@ -1,0 +1,133 @@
+"""TensorRT's DCNv2 plugin: a deformable convolution whose offsets and mask are inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from numbadcn._arrays import Array, to_host
+from numbadcn._geometry import checked_shape, make_window, whole_number
+from numbadcn._network import Place
+from numbadcn.formats import _blob
+from numbadcn.layers._base import Layer, Shape
+from numbadcn.layers._checkpoints import blaming
+from numbadcn.layers._filters import Filters
+from numbadcn.layers._tracer import Tracer
+from numbadcn.ops.checks import check_channels
+from numbadcn.ops.deform import check_convolution
+
+_NUMBERS = "out_channels", "kernel", "deformable_group", "dilation", "padding", "stride"
+
+
+class DCNv2Plugin(Layer):
+    """The plugin `DCNv2_TRT`, from its named fields. `weight` is (O, C, k, k) or flat; one value serves both axes."""
+
+    name: ClassVar[str] = "DCNv2_TRT"
+    version: ClassVar[str] = "1"
+    _INPUTS = "input", "offset", "offset_mask"
+
+    def __init__(
+        self,
+        *,
+        out_channels: int,
+        kernel: int,
+        deformable_group: int = 1,
+        dilation: int = 1,
+        padding: int = 0,
+        stride: int = 1,
+        weight: Array,
+        bias: Array | None = None,
+    ) -> None:
+        given = zip(_NUMBERS, (out_channels, kernel, deformable_group, dilation, padding, stride), strict=True)
+        self._numbers = {name: whole_number(name, value, least=name != "padding") for name, value in given}
+        filters, side, groups = (self._numbers[name] for name in _NUMBERS[:3])
+        values = to_host("weight", weight).astype(np.float32)
+        self._channels, rest = divmod(values.size, filters * side * side)
+        shape = filters, self._channels, side, side
+        if rest or not self._channels or values.shape not in (shape, (values.size,)):
+            raise ValueError(f"weight has shape {values.shape}; expected ({filters}, C, {side}, {side}), or that flat")
+        if self._channels % groups:
+            raise ValueError(f"deformable_group is {groups}; expected it to divide the {self._channels} channels")
+        shift = np.zeros(filters, np.float32) if bias is None else to_host("bias", bias).astype(np.float32)
+        self._filters = Filters(values.reshape(shape), filters, shift, None, None)
+        self._geometry = tuple(self._numbers[name] for name in ("stride", "padding", "dilation"))
+        self._input_shape: Shape | None = None
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> "DCNv2Plugin":
+        """As a plugin creator gets them: every field by name, and a number perhaps as an array of one."""
+        names = (*_NUMBERS, "weight", "bias")
+        if wrong := [f"no {name!r}" for name in names[:-1] if name not in fields] + [
+            repr(name) for name in fields if name not in names
+        ]:
+            raise ValueError(f"fields has {' and '.join(wrong)}; expected {', '.join(names)}")
+        numbers = {name: np.ravel(fields[name])[0] if np.size(fields[name]) == 1 else fields[name] for name in _NUMBERS}
+        return cls(**{**fields, **numbers})
+
+    @classmethod
+    def deserialize(cls, blob: Any) -> "DCNv2Plugin":
+        """From the bytes that `serialize`, or the original plugin, wrote."""
+        header, weight, bias = _blob.unpack(blob)
+        with blaming("plugin blob"):
+            plugin = cls(**{name: getattr(header, name) for name in _NUMBERS}, weight=weight, bias=bias)
+            plugin._input_shape = header.channels, header.height, header.width
+            if header != (expected := plugin._header(plugin._input_shape)):
+                raise ValueError(f"the output's size is {header[3:5]}; expected {expected[3:5]}, from the other fields")
+        return plugin
+
+    def serialize(self, input_shape: Sequence[int] | None = None) -> bytes:
+        """The blob holds the input's (C, H, W). A plugin that came from a blob knows one; calls never change it."""
+        shape = self._input_shape if input_shape is None else checked_shape("input_shape", input_shape)
+        if shape is None:
+            raise ValueError("input_shape is None; expected (C, H, W), as this plugin did not come from a blob")
+        return _blob.pack(self._header(shape), self._filters.weight.values, self._filters.bias)
+
+    def _header(self, shape: Shape) -> _blob.Header:
+        return _blob.Header._make([*shape[-3:], *self.output_shape(shape)[-2:], *self._numbers.values()])
+
+    def output_shape(self, input_shape: Sequence[int]) -> Shape:
+        """For (C, H, W), or with a batch before it."""
+        shape = checked_shape("input_shape", input_shape)
+        return self._shape((1, *shape))[1:] if len(shape) == 3 else self._shape(shape)
+
+    def __call__(  # type: ignore[override]
+        self,
+        input: Array,
+        offset: Array,
+        offset_mask: Array,
+        *,
+        precision: str | None = None,
+        backend: str | None = None,
+        path: str | None = None,
+    ) -> Array:
+        """`offset` is the offset convolution's whole output (N, 3 * G * k * k, Ho, Wo), and `offset_mask` its sigmoid.
+
+        The first two thirds of one and the last third of the other are read, in place.
+        """
+        return self._run([input, offset, offset_mask], precision, backend, path)
+
+    def _shape(self, shape: Shape) -> Shape:
+        check_channels(shape, 2, self._channels)
+        window = make_window(shape[2:], self._numbers["kernel"], *self._geometry)
+        return shape[0], self._numbers["out_channels"], *window.out_size
+
+    def _split(self, output_shape: Shape, *shapes: Shape) -> int:
+        """Check the shapes of the last two inputs, and give the mask's first channel."""
+        samples = self._numbers["deformable_group"] * self._numbers["kernel"] ** 2
+        for name, shape in zip(self._INPUTS[1:], shapes, strict=True):
+            if shape != (expected := (output_shape[0], 3 * samples, *output_shape[2:])):
+                raise ValueError(
+                    f"{name} has shape {shape}; expected {expected}, the offset convolution's whole output"
+                )
+        return 2 * samples
+
+    def _trace(self, tracer: Tracer, output: Place, input: Place, *moves: Place) -> None:
+        cut = self._split(output.spec.shape, *(place.spec.shape for place in moves))
+        places = input, moves[0].channels(0, cut), moves[1].channels(cut, cut * 3 // 2)
+        operands = self._filters.operands(input.spec.dtype)
+        specs = *(place.spec for place in places), operands[0].spec, None
+        problem = self._filters.finishing(check_convolution(specs, *self._geometry, None, None), tracer.precision)
+        tracer.call("deform", problem, output, *places, *operands)
+
+    def _settings(self) -> list[str]:
+        return [f"in_channels={self._channels}", *(f"{name}={value}" for name, value in self._numbers.items())]

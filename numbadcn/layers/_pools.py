@@ -1,0 +1,90 @@
+"""Pooling layers."""
+
+from typing import Any, ClassVar
+
+from numbadcn._geometry import Padding, PerAxis
+from numbadcn._network import Place
+from numbadcn._problem import Pooling, Spec
+from numbadcn.layers._base import Layer, Shape
+from numbadcn.layers._tracer import Tracer
+from numbadcn.ops.checks import check_input
+from numbadcn.ops.pool import check_pooling, pool_geometry
+
+
+class _Pool(Layer):
+    def __init__(self, geometry: tuple[Any, ...], ceil_mode: bool, largest: bool, counts_padding: bool) -> None:
+        self._options = pool_geometry(*geometry), bool(ceil_mode), largest, bool(counts_padding), 0
+        self._shape((0, 1, 0, 0))
+
+    def _problem(self, image: Spec) -> Pooling:
+        return check_pooling((image,), *self._options)
+
+    def _shape(self, shape: Shape) -> Shape:
+        return self._problem(Spec.dense(shape, "float32")).output.shape
+
+    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
+        tracer.call("pool", self._problem(input.spec), output, input)
+
+    def _settings(self) -> list[str]:
+        (kernel, stride, padding, dilation), ceil_mode, largest, counts_padding, _ = self._options
+        words = [f"kernel_size={kernel}", f"stride={stride}", *[f"padding={padding!r}"] * (padding != 0)]
+        words += [f"dilation={dilation}"] * (dilation != 1) + ["ceil_mode=True"] * ceil_mode
+        return words + [f"count_include_pad={counts_padding}"] * (not largest)
+
+
+class MaxPool2d(_Pool):
+    """`max_pool2d`."""
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        super().__init__((kernel_size, stride, padding, dilation), ceil_mode, True, False)
+
+
+class AvgPool2d(_Pool):
+    """`avg_pool2d`."""
+
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().__init__((kernel_size, stride, padding, 1), ceil_mode, False, count_include_pad)
+
+
+class _GlobalPool(Layer):
+    _LARGEST: ClassVar[bool]
+
+    def _shape(self, shape: Shape) -> Shape:
+        check_input(shape, 2)
+        if 0 in shape[2:]:
+            raise ValueError(f"input has shape {shape}; expected at least one pixel to pool")
+        return shape[:2]
+
+    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
+        whole = _Pool((input.spec.shape[2:], 1, 0, 1), False, self._LARGEST, False)
+        whole._trace(tracer, output.as_pixels(), input)
+
+    def _settings(self) -> list[str]:
+        return []
+
+
+class GlobalAvgPool2d(_GlobalPool):
+    """Each channel's mean: (N, C, H, W) to (N, C)."""
+
+    _LARGEST = False
+
+
+class GlobalMaxPool2d(_GlobalPool):
+    """Each channel's largest value: (N, C, H, W) to (N, C)."""
+
+    _LARGEST = True

@@ -1,0 +1,43 @@
+"""Writes down the calls that layers make for inputs of one shape, and places what passes between them."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from numbadcn._geometry import round_up
+from numbadcn._network import ARENA, Call, Fork, Place, Stored
+from numbadcn._problem import Spec
+
+
+class Tracer:
+    def __init__(self, precision: str | None) -> None:
+        self.precision = precision
+        self.steps: list[Call | Fork] = []
+        self.arena_bytes = self._used = 0
+
+    def call(
+        self, family: str, problem: Any, output: Place, *operands: Place | Stored | None, tables: Any = ()
+    ) -> None:
+        """Run `problem`, with `output` in place of the new array that it describes."""
+        if output.spec.nbytes:
+            self.steps.append(Call(family, problem._replace(output=output.spec), output, operands, tables))
+
+    @contextlib.contextmanager
+    def room(self, nbytes: int) -> Iterator[Callable[[Spec], Place]]:
+        """Part of the arena until the block ends. Gives the function that puts an array there."""
+        start = self._used
+        self._used += round_up(nbytes, 256)
+        self.arena_bytes = max(self.arena_bytes, self._used)
+        yield lambda spec: Place(ARENA, start, spec)
+        self._used = start
+
+    def fork(self, branches: Sequence[Callable[[], None]]) -> None:
+        """Trace branches that may run side by side, and so share no room."""
+        steps, start, most, traced = self.steps, self._used, self.arena_bytes, []
+        self.arena_bytes = start
+        for branch in branches:
+            self.steps, self._used = [], self.arena_bytes
+            branch()
+            traced += [self.steps] if self.steps else []
+        self.steps, self._used, self.arena_bytes = steps, start, max(most, self.arena_bytes)
+        self.steps += [Fork(traced)] if traced else []

@@ -1,0 +1,192 @@
+"""Inception-v4, with timm's and tensorrtx's names for its weights.
+
+Each block is a function of the weights and its prefix in them, such as "features.6".
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from numbadcn._arrays import Array
+from numbadcn._geometry import PerAxis, per_axis
+from numbadcn.layers import AvgPool2d, Concat, Conv2d, GlobalAvgPool2d, Linear, MaxPool2d, Sequential
+from numbadcn.layers._base import Shape
+from numbadcn.layers._checkpoints import entry, find_norm, joined
+from numbadcn.ops.checks import check_channels
+
+Weights = Mapping[str, Array]
+
+_EPS = 1e-3
+_LEAST_SIDE = 75  # leaves one pixel after the last reduction
+_IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+
+
+def _unit(
+    weights: Weights,
+    prefix: str,
+    name: str,
+    channels: int,
+    filters: int,
+    kernel: PerAxis,
+    stride: int = 1,
+    padding: str = "same",
+    imagenet_input: bool = False,
+) -> Conv2d:
+    """A convolution, batch norm and ReLU. One with a stride has no padding."""
+    weight = entry(weights, joined(prefix, name, "conv.weight"), (filters, channels, *per_axis("kernel", kernel, 2)))
+    norm = find_norm(weights, joined(prefix, name, "bn"), _EPS, filters)
+    if imagenet_input and norm:  # with no padding, scaling the input is a change of weights and mean
+        shifted = np.einsum("ocij,c->o", weight, 2 * _IMAGENET_MEAN - 1)
+        weight = weight * 2 * _IMAGENET_STD[:, None, None]
+        norm = dataclasses.replace(norm, running_mean=norm.running_mean - shifted)
+    return Conv2d(weight, None, stride, padding if stride == 1 else "valid", batch_norm=norm, activation="relu")
+
+
+def mixed_3a(weights: Weights, prefix: str = "") -> Concat:
+    """64 channels to 160, at half the size."""
+    return Concat(MaxPool2d(3, 2), _unit(weights, prefix, "conv", 64, 96, 3, stride=2))
+
+
+def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
+    """160 channels to 192, two pixels smaller."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        Sequential(unit("branch0.0", 160, 64, 1), unit("branch0.1", 64, 96, 3, padding="valid")),
+        Sequential(
+            unit("branch1.0", 160, 64, 1),
+            unit("branch1.1", 64, 64, (1, 7)),
+            unit("branch1.2", 64, 64, (7, 1)),
+            unit("branch1.3", 64, 96, 3, padding="valid"),
+        ),
+    )
+
+
+def mixed_5a(weights: Weights, prefix: str = "") -> Concat:
+    """192 channels to 384, at half the size."""
+    return Concat(_unit(weights, prefix, "conv", 192, 192, 3, stride=2), MaxPool2d(3, 2))
+
+
+def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
+    """384 channels to 384."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        unit("branch0", 384, 96, 1),
+        Sequential(unit("branch1.0", 384, 64, 1), unit("branch1.1", 64, 96, 3)),
+        Sequential(unit("branch2.0", 384, 64, 1), unit("branch2.1", 64, 96, 3), unit("branch2.2", 96, 96, 3)),
+        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 384, 96, 1)),
+    )
+
+
+def reduction_a(weights: Weights, prefix: str = "") -> Concat:
+    """384 channels to 1024, at half the size."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        unit("branch0", 384, 384, 3, stride=2),
+        Sequential(
+            unit("branch1.0", 384, 192, 1),
+            unit("branch1.1", 192, 224, 3),
+            unit("branch1.2", 224, 256, 3, stride=2),
+        ),
+        MaxPool2d(3, 2),
+    )
+
+
+def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
+    """1024 channels to 1024."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        unit("branch0", 1024, 384, 1),
+        Sequential(
+            unit("branch1.0", 1024, 192, 1),
+            unit("branch1.1", 192, 224, (1, 7)),
+            unit("branch1.2", 224, 256, (7, 1)),
+        ),
+        Sequential(
+            unit("branch2.0", 1024, 192, 1),
+            unit("branch2.1", 192, 192, (7, 1)),
+            unit("branch2.2", 192, 224, (1, 7)),
+            unit("branch2.3", 224, 224, (7, 1)),
+            unit("branch2.4", 224, 256, (1, 7)),
+        ),
+        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 1024, 128, 1)),
+    )
+
+
+def reduction_b(weights: Weights, prefix: str = "") -> Concat:
+    """1024 channels to 1536, at half the size."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        Sequential(unit("branch0.0", 1024, 192, 1), unit("branch0.1", 192, 192, 3, stride=2)),
+        Sequential(
+            unit("branch1.0", 1024, 256, 1),
+            unit("branch1.1", 256, 256, (1, 7)),
+            unit("branch1.2", 256, 320, (7, 1)),
+            unit("branch1.3", 320, 320, 3, stride=2),
+        ),
+        MaxPool2d(3, 2),
+    )
+
+
+def inception_c(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
+    """1536 channels to 1536."""
+    unit = functools.partial(_unit, weights, prefix)
+    return Concat(
+        unit("branch0", 1536, 256, 1),
+        Sequential(
+            unit("branch1_0", 1536, 384, 1),
+            Concat(unit("branch1_1a", 384, 256, (1, 3)), unit("branch1_1b", 384, 256, (3, 1))),
+        ),
+        Sequential(
+            unit("branch2_0", 1536, 384, 1),
+            unit("branch2_1", 384, 448, (3, 1)),
+            unit("branch2_2", 448, 512, (1, 3)),
+            Concat(unit("branch2_3a", 512, 256, (1, 3)), unit("branch2_3b", 512, 256, (3, 1))),
+        ),
+        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 1536, 256, 1)),
+    )
+
+
+class InceptionV4(Sequential):
+    """Images (N, 3, H, W) of at least 75 pixels a side, as RGB scaled to [-1, 1], to logits (N, classes).
+
+    Args:
+        weights: Arrays by name, with their shapes or flat. The number of classes follows from the last bias.
+        count_include_pad: False is how the weights were trained. True averages as tensorrtx does.
+        imagenet_input: Take images normalised by ImageNet's mean and deviation instead, as tensorrtx does.
+
+    Attributes:
+        features: The 22 blocks, as a `Sequential`.
+        head: The global mean and the linear layer.
+        classes: How many there are.
+    """
+
+    def __init__(self, weights: Weights, count_include_pad: bool = False, *, imagenet_input: bool = False) -> None:
+        self._options = {"count_include_pad": bool(count_include_pad), "imagenet_input": bool(imagenet_input)}
+        self.features = Sequential(
+            _unit(weights, "features", "0", 3, 32, 3, stride=2, imagenet_input=imagenet_input),
+            _unit(weights, "features", "1", 32, 32, 3, padding="valid"),
+            _unit(weights, "features", "2", 32, 64, 3),
+            mixed_3a(weights, "features.3"),
+            mixed_4a(weights, "features.4"),
+            mixed_5a(weights, "features.5"),
+            *(inception_a(weights, f"features.{block}", count_include_pad) for block in range(6, 10)),
+            reduction_a(weights, "features.10"),
+            *(inception_b(weights, f"features.{block}", count_include_pad) for block in range(11, 18)),
+            reduction_b(weights, "features.18"),
+            *(inception_c(weights, f"features.{block}", count_include_pad) for block in range(19, 22)),
+        )
+        bias = entry(weights, "last_linear.bias").ravel()
+        self.classes = len(bias)
+        self.head = Sequential(GlobalAvgPool2d(), Linear(entry(weights, "last_linear.weight", (len(bias), 1536)), bias))
+        super().__init__(*self.features, *self.head)
+
+    def _shape(self, shape: Shape) -> Shape:
+        check_channels(shape, 2, 3)
+        if min(shape[2:]) < _LEAST_SIDE:
+            raise ValueError(f"input has shape {shape}; expected at least {_LEAST_SIDE} pixels a side")
+        return super()._shape(shape)
+
+    def __repr__(self) -> str:
+        return f"InceptionV4(classes={self.classes}, {', '.join(f'{k}={v}' for k, v in self._options.items())})"
