@@ -17,13 +17,20 @@ class Place(NamedTuple):
     buffer: int
     offset_bytes: int
     spec: Spec
-    first_channel: int = 0  # of the buffer's array
+    corner: tuple[int, int] = (0, 0)  # its first item and channel in the buffer's array
+
+    def _cut(self, axis: int, start: int, stop: int) -> "Place":
+        spec, skipped = self.spec, start * self.spec.byte_strides[axis]
+        shape = *spec.shape[:axis], stop - start, *spec.shape[axis + 1 :]
+        cut = spec._replace(shape=shape, aligned=spec.aligned and skipped % 16 == 0)
+        corner = self.corner[0] + start * (axis == 0), self.corner[1] + start * (axis == 1)
+        return Place(self.buffer, self.offset_bytes + skipped, cut, corner)
+
+    def items(self, start: int, stop: int) -> "Place":
+        return self._cut(0, start, stop)
 
     def channels(self, start: int, stop: int) -> "Place":
-        spec, skipped = self.spec, start * self.spec.byte_strides[1]
-        shape = spec.shape[0], stop - start, *spec.shape[2:]
-        cut = spec._replace(shape=shape, aligned=spec.aligned and skipped % 16 == 0)
-        return Place(self.buffer, self.offset_bytes + skipped, cut, self.first_channel + start)
+        return self._cut(1, start, stop)
 
     def as_pixels(self) -> "Place":
         """(N, C) as (N, C, 1, 1)."""
@@ -103,9 +110,8 @@ class Network:
                 return np.empty(spec.shape, spec.dtype)
             if operand.buffer == ARENA:
                 return np.ndarray(spec.shape, spec.dtype, whole, operand.offset_bytes, spec.byte_strides)
-            first = operand.first_channel
-            cut = whole[:, first : first + spec.shape[1]] if whole.ndim > 1 else whole
-            return cut.reshape(spec.shape)
+            box = tuple(slice(first, first + count) for first, count in zip(operand.corner, spec.shape, strict=False))
+            return whole[box].reshape(spec.shape)
 
         for call in in_order(self.steps):
             yield call, [*map(array, (call.output, *call.operands)), *(buffers[table] for table in call.tables)]

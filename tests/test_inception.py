@@ -41,6 +41,14 @@ def test_against_timm_from_shapeless_weights(torch):
         assert_close(result.numpy(), images.double().numpy())
 
 
+def test_random_weights_are_a_state_dict_for_timm():
+    shapes = {name: tuple(tensor.shape) for name, tensor in timm_model().state_dict().items() if tensor.ndim}
+    weights = models.inception_v4_random_weights(classes=7)
+    assert {name: array.shape for name, array in weights.items()} == shapes
+    with pytest.raises(ValueError, match="expected at least 75 pixels a side"):
+        models.InceptionV4(weights)(np.ones((1, 3, 299, 74)))
+
+
 def test_as_tensorrtx_runs_it(torch, monkeypatch):
     for module in timm_model().modules():
         if isinstance(module, torch.nn.AvgPool2d):

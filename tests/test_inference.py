@@ -12,6 +12,7 @@ from runners import H100, Emulated, runner_params
 import numbadcn as nd
 from numbadcn import layers
 from numbadcn._network import in_order
+from numbadcn._problem import Spec
 from numbadcn.cpu import product
 
 EXACT = {"backend": "reference"}
@@ -89,6 +90,14 @@ def test_the_head(runner, batch):
     assert_close(runner(network(), input=image), block_by_operations(image).mean(axis=(2, 3)) @ WEIGHTS[3].T + range(6))
     np.testing.assert_array_equal(layers.GlobalMaxPool2d()(image), image.max(axis=(2, 3)))
     assert network().output_shape(image.shape) == (batch, 6)
+
+
+@pytest.mark.parametrize("runner", runner_params("cpu", "emulated-explicit", "gpu-wgmma"))
+def test_a_large_batch_goes_in_slices(monkeypatch, runner):
+    monkeypatch.setattr("numbadcn.layers._base._ARENA_BYTES", 1000)
+    image, model = random_array(3, 8, 1, 3)[::-1], network()
+    assert_close(runner(model, input=image), block_by_operations(image).mean(axis=(2, 3)) @ WEIGHTS[3].T + range(6))
+    assert model._networks((Spec.dense((90, 8, 1, 3), "float32"),), None).arena_bytes < 2000
 
 
 def test_weights_are_copied_and_packed_once():

@@ -8,12 +8,15 @@ from typing import Any, ClassVar
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import checked_shape
 from numbadcn._network import FIRST_INPUT, RESULT, Network, Place
+from numbadcn._parts import boxes
 from numbadcn._problem import Spec
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.dispatch import dispatch, take_in
 
 Shape = tuple[int, ...]
+
+_ARENA_BYTES = 256 * 10**6  # of what passes between layers, unless one item needs more
 
 
 class Layer(ABC):
@@ -57,8 +60,15 @@ class Layer(ABC):
         first, tracer = specs[0], Tracer(precision)
         shape = self._shape(first.shape)
         output = Spec.dense(shape, first.dtype, len(shape) > 2 and first.channels_last)
-        inputs = (Place(FIRST_INPUT + number, 0, spec) for number, spec in enumerate(specs))
-        self._trace(tracer, Place(RESULT, 0, output), *inputs)
+        places = [
+            Place(RESULT, 0, output),
+            *(Place(FIRST_INPUT + number, 0, spec) for number, spec in enumerate(specs)),
+        ]
+        self._trace(tracer, *places)
+        if tracer.arena_bytes > _ARENA_BYTES:  # the batch goes in slices
+            most, tracer = shape[0] * _ARENA_BYTES // tracer.arena_bytes, Tracer(precision)
+            for (items,) in boxes(shape[:1], most):
+                self._trace(tracer, *(place.items(items.start, items.stop) for place in places))
         return Network(tracer.steps, output, tracer.arena_bytes, 0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -79,7 +89,9 @@ class Graph:
         from numbadcn.cuda import driver, network, residents
 
         self._library = library = libraries[0]
-        self._specs = tuple(Spec.dense(spec.shape, spec.dtype, spec.channels_last) for spec in specs)
+        self._specs = tuple(
+            Spec.dense(spec.shape, spec.dtype, spec.channels_last)._replace(device=spec.device) for spec in specs
+        )
         self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
         self._inputs = [library.allocate(array, spec, 0)[0] for array, spec in zip(arrays, self._specs, strict=True)]
         problem = layer._networks(self._specs, precision)

@@ -25,6 +25,20 @@ def joined(*parts: str) -> str:
     return ".".join(filter(None, (part.strip(".") for part in parts)))
 
 
+class RandomWeights(dict[str, Array]):
+    """Makes up each entry when a model asks for it with a shape, so that sums keep their size from layer to layer."""
+
+    def __init__(self, seed: int) -> None:
+        self._random = np.random.default_rng(seed)
+
+    def make(self, key: str, shape: tuple[int, ...]) -> None:
+        noise = 2 * self._random.random(shape, np.float32) - 1
+        if len(shape) > 1:
+            self[key] = noise * math.sqrt(6 / math.prod(shape[1:]))
+        else:
+            self[key] = noise / 8 + key.endswith(("weight", "running_var"))
+
+
 def _source(state: Mapping[str, Array]) -> str:
     return str(getattr(state, "path", "the weights"))
 
@@ -33,6 +47,8 @@ def entry(state: Mapping[str, Array], key: str, shape: tuple[int, ...] | None = 
     """One array. Given its `shape`, it may be flat, as in a `.wts` file."""
     if not isinstance(state, Mapping):
         raise TypeError(f"the weights are a {type(state).__name__}; expected a mapping of names to arrays")
+    if shape and isinstance(state, RandomWeights):
+        state.make(key, shape)
     if key not in state:
         near = difflib.get_close_matches(key, list(map(str, state)), n=1, cutoff=0.8)
         raise ValueError(

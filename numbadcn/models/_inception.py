@@ -10,10 +10,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from numbadcn._arrays import Array
-from numbadcn._geometry import PerAxis, per_axis
+from numbadcn._geometry import PerAxis, per_axis, whole_number
 from numbadcn.layers import AvgPool2d, Concat, Conv2d, GlobalAvgPool2d, Linear, MaxPool2d, Sequential
 from numbadcn.layers._base import Shape
-from numbadcn.layers._checkpoints import entry, find_norm, joined
+from numbadcn.layers._checkpoints import RandomWeights, entry, find_norm, joined
 from numbadcn.ops.checks import check_channels
 
 Weights = Mapping[str, Array]
@@ -190,3 +190,11 @@ class InceptionV4(Sequential):
 
     def __repr__(self) -> str:
         return f"InceptionV4(classes={self.classes}, {', '.join(f'{k}={v}' for k, v in self._options.items())})"
+
+
+def inception_v4_random_weights(classes: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
+    """Untrained weights with the right names and shapes, to try or time the network without a download."""
+    weights = RandomWeights(seed)
+    weights.make("last_linear.bias", (whole_number("classes", classes, least=1),))
+    InceptionV4(weights)
+    return dict(weights)

@@ -44,14 +44,18 @@ def build(ending: Finish, largest: bool, dense: bool, shared: bool) -> Function:
         row, values = cuda.local.array(OCTET, real), cuda.local.array(OCTET, real)
         for index in range(OCTET):
             row[index] = real(nothing)
-        for j in range(cuda.threadIdx.x & column_lanes - 1, window.kernel.x, column_lanes):
-            x = int32(left + j * window.dilation.x)
-            if is_below(x, window.size.x):
+        for first_tap in range(cuda.threadIdx.x & column_lanes - 1, window.kernel.x, 3 * column_lanes):
+            for turn in range(3):  # with no branch between them, three taps' loads overlap
+                tap = int32(first_tap + turn * column_lanes)
+                x = int32(left + tap * window.dilation.x)
+                inside = is_below(x, window.size.x) & (tap < window.kernel.x)
+                address = row_at + x * image.x if inside else ptx.zeros()
                 if dense:
-                    read(values, row_at + x * image.x)
+                    read(values, address)
                 for index in range(OCTET):
-                    at = row_at + x * image.x + min(int32(index), int32(channels - 1)) * image.channel
-                    row[index] = combine(row[index], values[index] if dense else load(at))
+                    at = address + (min(int32(index), int32(channels - 1)) * image.channel if inside else 0)
+                    value = values[index] if dense else load(at)
+                    row[index] = combine(row[index], value if inside or not largest else real(nothing))
         for index in range(OCTET):
             totals[index] = combine(totals[index], row[index])
 
