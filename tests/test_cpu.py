@@ -2,16 +2,16 @@
 
 import multiprocessing
 import os
-import time
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cases import check, for_columns, layer
+from cases import check, for_columns, layer, random_array
 from runners import RUNNERS
 
 import numbadcn as nd
-from numbadcn.cpu import threads, tiles
+from numbadcn.cpu import tiles
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
 
@@ -52,23 +52,34 @@ def test_a_forked_child_works():
         np.testing.assert_array_equal(pool.apply_async(nd.deform_conv2d, kwds=layer(**LARGE)).get(60), expected)
 
 
-def test_an_interrupt_stops_every_thread():
-    begun = []
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer")
+def test_an_interrupt_ends_a_long_call_and_the_next_works():
+    """The whole call would take hours, and the test with it."""
+    expected = nd.conv2d(*(small := (random_array(1, 64, 30, 30), random_array(64, 64, 3, 3))))
+    image = np.broadcast_to(random_array(1, 1, 1, 64), (1, 4000, 4000, 64)).transpose(0, 3, 1, 2)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            nd.conv2d(image, np.ones((1, 64, 101, 101), np.float32))
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    np.testing.assert_array_equal(nd.conv2d(*small), expected)
 
-    def work(first, stop):
-        begun.append(first)
-        if first == 3:
-            raise KeyboardInterrupt
-        time.sleep(0.005)
 
-    with pytest.raises(KeyboardInterrupt):
-        threads.spread(5000, 1e12, lambda: work)
-    assert len(begun) < 5000
+@pytest.mark.parametrize("count", [2, 7, 40])
+def test_threads_share_the_filters_of_a_few_pixels(count):
+    image, weight, bias = random_array(1, 256, 3, 5), random_array(300, 128, 3, 3), random_array(300)
+    nd.set_num_threads(1)
+    alone = nd.conv2d(image, weight, bias, padding=1, groups=2)
+    nd.set_num_threads(count)
+    for _ in range(20):
+        np.testing.assert_array_equal(nd.conv2d(image, weight, bias, padding=1, groups=2), alone)
 
 
 def test_a_batch_in_slices_and_short_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "COPY_BYTES", 2 * 130 * 20 * 23 * 4)
-    monkeypatch.setattr(tiles, "_SCRATCH_BYTES", 1000)
+    monkeypatch.setattr(tiles, "_SUMS_BYTES", 1000)
     check(RUNNERS["cpu"], layer(**LARGE))
     check(RUNNERS["cpu"], for_columns(layer(**LARGE)), nd.deform_im2col)
 

@@ -14,11 +14,11 @@ from numbadcn.cpu import layout, tiles
 from numbadcn.cpu.grid_sampler import Source
 from numbadcn.cpu.product import Packed
 from numbadcn.cpu.runs import Target
-from numbadcn.cpu.threads import spread
 
 _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 
 
+@np.errstate(invalid="ignore", over="ignore")
 def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
     """One strided addition for each tap, on a few planes at a time."""
     kind, step = sum_type(output.dtype.name), max(_PLANES_BYTES // output[0, 0].nbytes, 1)
@@ -26,18 +26,14 @@ def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
     by_tap = np.moveaxis(columns.reshape(*output.shape[:2], window.taps, *window.out_size), 2, 0)
     planes = slice(None), slice(None)
 
-    @np.errstate(invalid="ignore", over="ignore")
-    def add(first: int, stop: int) -> None:
-        for chunk in chunks[first:stop]:
-            output[chunk] = 0
-            sums = output[chunk].astype(kind, copy=False)
-            for entries, spans in zip(by_tap, itertools.product(*tap_spans(window)), strict=True):
-                outputs, inputs = zip(*spans, strict=True)
-                if all(outputs):
-                    sums[planes + slices(*inputs)] += entries[chunk + slices(*outputs)]
-            output[chunk] = sums
-
-    spread(len(chunks), 30 * columns.size // len(chunks) + 1, lambda: add, most_threads=32)
+    for chunk in chunks:
+        output[chunk] = 0
+        sums = output[chunk].astype(kind, copy=False)
+        for entries, spans in zip(by_tap, itertools.product(*tap_spans(window)), strict=True):
+            outputs, inputs = zip(*spans, strict=True)
+            if all(outputs):
+                sums[planes + slices(*inputs)] += entries[chunk + slices(*outputs)]
+        output[chunk] = sums
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,8 +8,8 @@ import numpy as np
 
 from numbadcn.cpu.memory import Strided, aligned, read_matrix
 from numbadcn.cpu.runs import Target, item_of, item_row
-from numbadcn.cpu.threads import spread
-from numbadcn.cpu.vectors import Value, kernel
+from numbadcn.cpu.threads import Kernel
+from numbadcn.cpu.vectors import Value
 
 _COPY_COST = 30  # of one element, in multiply-adds
 _RUN = 256  # pixels of a ragged batch that are re-laid together, in L1
@@ -27,8 +27,10 @@ class Image(NamedTuple):
     span_channels: int
 
 
-@kernel
-def _relay_rows(like: Value, image: Value, source: Value, spans: Value, size: Value, first: Value, stop: Value) -> None:
+@Kernel
+def _relay_rows(
+    like: Value, image: Value, source: Value, spans: Value, size: Value, _: Value, first: Value, stop: Value
+) -> None:
     for line in range(first, stop):
         plane, y = divmod(line, size[1])
         block, z = divmod(plane, size[0])
@@ -69,13 +71,13 @@ class Reader:
         strides = (like.itemsize * math.prod(shape[axis:]) for axis in range(1, 6))
         image = Image(self._memory.ctypes.data, *strides, span_channels)  # type: ignore[call-arg]
         if array.size:
-            worker = _relay_rows(like, image, source, shape[1], shape[2:5])
-            spread(math.prod(shape[:4]), _COPY_COST * math.prod(shape[4:]), lambda: worker)
+            arguments = like, image, source, shape[1], shape[2:5]
+            _relay_rows.spread(arguments, math.prod(shape[:4]), _COPY_COST * math.prod(shape[4:]))
         return image
 
 
-@kernel
-def _relay_pixels(like: Value, image: Value, batch: Value, skipped: Value, first: Value, stop: Value) -> None:
+@Kernel
+def _relay_pixels(like: Value, image: Value, batch: Value, skipped: Value, _: Value, first: Value, stop: Value) -> None:
     pixel, item, data = skipped + first, item_of(batch, skipped + first), batch.array
     while pixel < skipped + stop:
         start, height, width = item_row(batch.table, item)
@@ -91,6 +93,5 @@ def relay_ragged(batch: Target, pixels: range, memory: np.ndarray, like: np.floa
     """Copy some `pixels` of a ragged batch into `memory` as (pixels, channels)."""
     pixel_bytes = channels * like.itemsize
     image = Image(memory.ctypes.data - pixels.start * pixel_bytes, 0, 0, 0, 0, pixel_bytes, channels)
-    worker = _relay_pixels(like, image, batch, pixels.start)
-    spread(len(pixels), _COPY_COST * channels, lambda: worker)
+    _relay_pixels.spread((like, image, batch, pixels.start), len(pixels), _COPY_COST * channels)
     return image

@@ -8,7 +8,8 @@ from numbadcn._problem import Pooling, sum_type
 from numbadcn.cpu import layout, tiles
 from numbadcn.cpu.memory import fill
 from numbadcn.cpu.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
-from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert, helper, kernel, pointer, vectorise_freely
+from numbadcn.cpu.threads import Kernel
+from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert, helper, pointer, vectorise_freely
 
 _SPAN = 256  # the channels that are pooled together
 _PITCH = 8 * _SPAN + 64
@@ -51,7 +52,7 @@ def _pool_window(
             pointer(like, totals)[index] *= share
 
 
-@kernel
+@Kernel
 def _pool(like: Value, pool: Value, target: Value, channels: Value, scratch: Value, first: Value, stop: Value) -> None:
     (image, window), runs, row, sums = pool[:2], scratch, scratch + RUNS_BYTES, scratch + RUNS_BYTES + _PITCH
     for start in range(first, stop, TILE):
@@ -73,6 +74,8 @@ def run(problem: Pooling, output: np.ndarray, image: np.ndarray) -> None:
     counted = tuple(end for side in problem.counted for end in (side.start, side.stop))
     for items, readable in layout.Reader(image, like, channels).slices(image, tiles.COPY_BYTES):
         pool = readable, window, problem.largest, counted, problem.divisor
-        pixels = range(len(output[items]) * math.prod(window.out_size))
-        call = _pool(like, pool, Target.of(output[items]), channels)
-        tiles.share(call, pixels, _TAP_COST * channels * window.taps, RUNS_BYTES + (TILE + 1) * _PITCH)
+        arguments, pixels = (
+            (like, pool, Target.of(output[items]), channels),
+            len(output[items]) * math.prod(window.out_size),
+        )
+        _pool.spread(arguments, pixels, _TAP_COST * channels * window.taps, RUNS_BYTES + (TILE + 1) * _PITCH)

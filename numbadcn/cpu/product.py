@@ -14,7 +14,7 @@ from numbadcn._parts import Box, slices
 from numbadcn._problem import CLAMPS, Product
 from numbadcn.cpu.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runs import store
-from numbadcn.cpu.threads import spread
+from numbadcn.cpu.threads import Kernel
 from numbadcn.cpu.vectors import (
     AHEAD_BYTES,
     ROWS,
@@ -24,7 +24,6 @@ from numbadcn.cpu.vectors import (
     bytes_of,
     convert,
     helper,
-    kernel,
     multiplier,
     pointer,
     weigh_taps,
@@ -61,8 +60,8 @@ class Filters(NamedTuple):
         return self.groups * self.row_bytes | 64
 
 
-@kernel
-def _pack_panels(like: Value, filters: Value, weight: Value, first: Value, stop: Value) -> None:
+@Kernel
+def _pack_panels(like: Value, filters: Value, weight: Value, _: Value, first: Value, stop: Value) -> None:
     size, panels = bytes_of(like), -(-filters.row_bytes // PANEL_BYTES)
     for index in range(first, stop):
         group, panel = divmod(index, panels)
@@ -95,8 +94,8 @@ def _pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: n
     channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
     filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation], depthwise)
-    worker = _pack_panels(like, filters, Strided.of(flat))
-    spread(groups * ceil_div(row_bytes, PANEL_BYTES), 8 * PANEL_BYTES * filters.depth, lambda: worker)
+    panels = groups * ceil_div(row_bytes, PANEL_BYTES)
+    _pack_panels.spread((like, filters, Strided.of(flat)), panels, 8 * PANEL_BYTES * filters.depth)
     return filters, (memory, shift)
 
 
@@ -144,9 +143,9 @@ def _multiply_depthwise(
 
 @helper
 def multiply(
-    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
+    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value, part: Value
 ) -> None:
-    """Add a block of the depth to the sums of each weight group that has channels in it."""
+    """Add a block of the depth to each weight group that has channels in it: to a `part` of its sums, in bytes."""
     if filters.depthwise:
         _multiply_depthwise(like, sums, pitch, columns, pixels, filters, block)
         return
@@ -157,13 +156,13 @@ def multiply(
         low, high = max(start, first_channel), min(start + filters.group_channels, stop)
         fresh = low == start and first_tap == 0
         first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
-        for skipped in range(0, filters.row_bytes, PANEL_BYTES):
+        for skipped in range(part[0], part[1], PANEL_BYTES):
             width_bytes, place = (min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped)
             panel = filters.start + place * filters.depth + first_row * width_bytes
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
-            last = skipped + width_bytes == filters.row_bytes
+            last = skipped + width_bytes == part[1]
             following = (
-                filters.start + (first_row + taps * (high - low)) * PANEL_BYTES
+                filters.start + part[0] * filters.depth + (first_row + taps * (high - low)) * PANEL_BYTES
                 if last
                 else panel + width_bytes * filters.depth
             )
@@ -183,16 +182,21 @@ def multiply(
 
 
 @helper
-def finish(like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, runs: Value, output: Value) -> None:
+def finish(
+    like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, part: Value, runs: Value, output: Value
+) -> None:
     """Scale, add the bias, apply the activation and store."""
-    bias, low, high = pointer(like, filters.bias), convert(like, filters.low), convert(like, filters.high)
-    count = filters.groups * filters.row_bytes // bytes_of(like)
-    for pixel in range(pixels):
-        row = pointer(like, sums + pixel * pitch)
-        for index in range(count):
-            value = row[index] * bias[count + index] + bias[index]
-            value = low if value < low else value
-            row[index] = high if value > high else value
+    size, low, high = bytes_of(like), convert(like, filters.low), convert(like, filters.high)
+    first, count = part[0] // size, (part[1] - part[0]) // size
     for group in range(filters.groups):
-        channels = group * filters.group_filters, 1, filters.group_filters
-        store(like, runs, output, channels, sums + group * filters.row_bytes, pitch)
+        place = group * filters.row_bytes + part[0]
+        bias = pointer(like, filters.bias + place)
+        scale = pointer(like, filters.bias + filters.groups * filters.row_bytes + place)
+        for pixel in range(pixels):
+            row = pointer(like, sums + pixel * pitch + place)
+            for index in range(count):
+                value = row[index] * scale[index] + bias[index]
+                value = low if value < low else value
+                row[index] = high if value > high else value
+        channels = group * filters.group_filters + first, 1, min(count, filters.group_filters - first)
+        store(like, runs, output, channels, sums + place, pitch)

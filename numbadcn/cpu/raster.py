@@ -3,15 +3,15 @@
 import numpy as np
 
 from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, sum_type
-from numbadcn.cpu.memory import Strided, aligned, read_run, write_run
-from numbadcn.cpu.threads import spread
-from numbadcn.cpu.vectors import Value, kernel, pointer
+from numbadcn.cpu.memory import Strided, read_run, write_run
+from numbadcn.cpu.threads import Kernel
+from numbadcn.cpu.vectors import Value, pointer
 
 _RUN = 1024  # values moved at a time
 _FROM, _TO = SOURCE.start, DESTINATION.start
 
 
-@kernel
+@Kernel
 def _move(
     like: Value, source: Value, output: Value, regions: Value, adds: Value, run: Value, first: Value, stop: Value
 ) -> None:
@@ -35,12 +35,12 @@ def _move(
 
 def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.ndarray) -> None:
     """Regions may overlap, so one thread runs them."""
-    like, memory = np.dtype(sum_type(problem.output.dtype)).type(0), aligned(8 * _RUN)
+    like = np.dtype(sum_type(problem.output.dtype)).type(0)
     output[...] = 0
     sums = output.astype(like.dtype, copy=False) if problem.accumulate else output
     if problem.largest:
         ends = (Strided.of(flat[None, None, None]) for flat in (source, sums.reshape(-1)))
-        worker = _move(like, *ends, regions.ctypes.data, int(problem.accumulate), memory.ctypes.data)
-        spread(problem.regions, 30 * problem.largest, lambda: worker, most_threads=1)
+        arguments = like, *ends, regions.ctypes.data, int(problem.accumulate)
+        _move.spread(arguments, problem.regions, 30 * problem.largest, 8 * _RUN, most_threads=1)
     with np.errstate(over="ignore"):
         output[...] = sums

@@ -1,76 +1,168 @@
-"""Shares tasks among threads.
+"""Shares a kernel's tasks among threads.
 
-Kernels release the GIL and run on a pool. Numba's `prange` would not do: under OpenMP it kills a
-forked child, and under its fallback it aborts when a second thread calls it.
+A caller posts a job on a board, and it and the helpers take its tasks, all without the GIL. A helper
+watches the board for about a millisecond before it sleeps, as waking it costs more than a small layer.
+Numba's `prange` would not do: under OpenMP it kills a forked child, and under its fallback it aborts
+when a second thread calls it.
 """
 
+import atexit
+import functools
 import os
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from types import FunctionType
+from typing import Any
 
-from numbadcn._geometry import ceil_div
+from numba import njit, typeof, types
+
+from numbadcn._geometry import ceil_div, round_up
 from numbadcn._settings import get_num_threads
+from numbadcn._sources import source_digest
+from numbadcn.cpu import atomics
+from numbadcn.cpu.memory import aligned
+from numbadcn.cpu.vectors import Value, helper, pointer
 
 # Costs are in multiply-adds.
-_THREAD_COST = 2e7  # the least work that is worth waking a thread for
-_MOST_TASK = 2e9  # a task is soon over, so that Ctrl-C is heard
+_THREAD_COST = 1e6  # the least work that is worth a thread
+_MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
+_SCRATCH_BYTES = 128 * 2**20  # of all threads together
+_KEPT_BYTES = 16 * 2**20  # of scratch that is kept for the next job
+_WATCHES = 20_000 if atomics.HAS_PAUSE else 500_000
 
-_pool: ThreadPoolExecutor
+# The board's three cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
+_TICKET, _DONE, _JOB = 0, 64, 128
+_make_task: Any = None  # each kernel's copy of `_run` has its own
+
+
+@helper
+def _take_tasks(board: Value, number: Value) -> Value:
+    """As thread `number`. The job cannot change between the taking of a task and its being done."""
+    worked, job = False, pointer(board, board + _JOB)
+    while True:
+        ticket = atomics.load(board + _TICKET)
+        left = ticket & 0xFFFFFFFF
+        if not left or number >= ticket >> 32:
+            return worked
+        if atomics.swap_if(board + _TICKET, ticket, ticket - 1) == ticket:
+            task, arguments, scratch, scratch_bytes, first, count = job[0], job[1], job[2], job[3], job[4], job[5]
+            start, stop = first + count * (job[6] - left) // job[6], first + count * (job[6] - left + 1) // job[6]
+            atomics.call_task(task, arguments, scratch + number * scratch_bytes, start, stop)
+            atomics.add(board + _DONE, 1)
+            worked = True
+
+
+def _watch(board: Value, number: Value) -> None:
+    idle = 0
+    while idle < _WATCHES:
+        idle = 0 if _take_tasks(board, number) else idle + 1
+        atomics.pause(idle)
+
+
+def _run(
+    arguments: Value, board: Value, threads: Value, scratch: Value, nbytes: Value, first: Value, count: Value
+) -> None:
+    task, held = _make_task(arguments)
+    if threads == 1:
+        atomics.call_task(task, held, scratch, first, first + count)
+        return
+    job, tasks = pointer(board, board + _JOB), min(count, 16 * threads)
+    job[0], job[1], job[2], job[3], job[4], job[5], job[6] = task, held, scratch, nbytes, first, count, tasks
+    pointer(board, board + _DONE)[0] = 0
+    atomics.add(board + _TICKET, (threads << 32) + tasks - atomics.load(board + _TICKET))
+    _take_tasks(board, 0)
+    while atomics.load(board + _DONE) < tasks:
+        atomics.pause(tasks)
+
+
+def _entry(function: Any, name: str, **names: Any) -> Any:
+    """A copy of `function` with other global `names`, to be compiled and cached under its own `name`."""
+    copy = FunctionType(function.__code__, function.__globals__ | names)
+    copy.__qualname__ = f"{name}_{source_digest('cpu')}"
+    return njit(copy, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+
+
+@functools.cache
+def _watcher() -> Callable[[int, int], None]:
+    return _entry(_watch, "watch").compile((types.int64, types.int64))
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.lock, self._board, self._scratch = threading.Lock(), aligned(192), aligned(0)
+        self._board[:] = 0
+        self.board = self._board.ctypes.data
+        self._awake: list[threading.Event] = []
+
+    def scratch(self, nbytes: int) -> Any:
+        if len(self._scratch) < nbytes <= _KEPT_BYTES:
+            self._scratch = aligned(nbytes)
+        return self._scratch if nbytes <= _KEPT_BYTES else aligned(nbytes)
+
+    def wake(self, helpers: int) -> None:
+        """A helper that misses a job only leaves its tasks to the others."""
+        while len(self._awake) < helpers:
+            arguments = _watcher(), len(self._awake) + 1, threading.Event()
+            self._awake.append(arguments[2])
+            threading.Thread(target=self._help, args=arguments, name="numbadcn", daemon=True).start()
+        for awake in self._awake[:helpers]:
+            if not awake.is_set():
+                awake.set()
+
+    def _help(self, watch: Callable[[int, int], None], number: int, awake: threading.Event) -> None:
+        while awake.wait():
+            watch(self.board, number)
+            awake.clear()
+
+    def settle(self) -> None:
+        """Give helpers time to leave compiled code before the interpreter ends."""
+        deadline = time.monotonic() + 1
+        while any(awake.is_set() for awake in self._awake) and time.monotonic() < deadline:
+            time.sleep(0.001)
 
 
 def _new_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(max_workers=1024, thread_name_prefix="numbadcn")  # made as they are needed
+    _pool = _Pool()
 
 
-_new_pool()
+_pool = _Pool()
+atexit.register(lambda: _pool.settle())
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_pool)  # an inherited pool has no threads
 
 
-def _outlast(tasks: list[Future[None]]) -> None:
-    """Wait even through Ctrl-C: kernels hold bare addresses of arrays that only the caller keeps alive."""
-    try:
-        wait(tasks)
-    except KeyboardInterrupt:
-        _outlast(tasks)
-        raise
+def threads_for(cost: float) -> int:
+    return max(min(get_num_threads(), int(cost / _THREAD_COST)), 1)
 
 
-def spread(
-    count: int, cost: float, make_worker: Callable[[], Callable[[int, int], None]], most_threads: int = 1024
-) -> None:
-    """Do `count` units of work of `cost` each. Every thread calls its own `make_worker()(first, stop)`."""
-    threads = max(min(get_num_threads(), most_threads, int(count * cost / _THREAD_COST)), 1)
-    even = ceil_div(count, 2 * threads) if threads > 1 else count
-    size = max(min(even, int(_MOST_TASK / cost)), 1)
-    if threads == 1:
-        alone = make_worker()
-        for start in range(0, count, size):
-            alone(start, min(start + size, count))
-        return
-    starts, lock, stop = iter(range(0, count, size)), threading.Lock(), threading.Event()
+class Kernel:
+    """Decorates `body(*arguments, scratch, first, stop)`, which does some units of work with a thread's scratch.
 
-    def work() -> None:
-        try:
-            worker = make_worker()
-            while not stop.is_set():
-                with lock:
-                    first = next(starts, None)
-                if first is None:
-                    break
-                worker(first, min(first + size, count))
-        finally:
-            stop.set()  # every task is taken, or something failed
+    The types of the arguments must follow from those of the first two. Numba's dispatcher would work
+    them out on every call, which takes longer than many a job.
+    """
 
-    others = []
-    try:
-        for _ in range(min(threads, ceil_div(count, size)) - 1):
-            others.append(_pool.submit(work))
-        work()
-    finally:
-        stop.set()
-        _outlast(others)
-    for other in others:
-        other.result()
+    def __init__(self, body: Callable[..., None]) -> None:
+        self._dispatcher = _entry(_run, body.__name__, _make_task=atomics.task_maker(helper(body)))
+        self._entries: dict[tuple[type, type], Callable[..., None]] = {}
+
+    def spread(self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = 1024) -> None:
+        """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
+        if not units:
+            return
+        if (key := (type(arguments[0]), type(arguments[1]))) not in self._entries:
+            self._entries[key] = self._dispatcher.compile((typeof(arguments), *[types.int64] * 6))
+        entry, pool, nbytes = self._entries[key], _pool, round_up(scratch_bytes, 64)
+        threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
+        step = ceil_div(units, ceil_div(units, threads * max(int(_MOST_COST / cost), 1)))
+        for first in range(0, units, step):
+            if pool.lock.locked():
+                scratch = aligned(nbytes)
+                entry(arguments, 0, 1, scratch.ctypes.data, 0, first, min(step, units - first))
+                continue
+            with pool.lock:
+                scratch = pool.scratch(threads * nbytes)
+                pool.wake(threads - 1)
+                entry(arguments, pool.board, threads, scratch.ctypes.data, nbytes, first, min(step, units - first))

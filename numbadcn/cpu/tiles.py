@@ -6,25 +6,27 @@ A sampler is a module with a `Source` record and two helpers, which may use TABL
     gather(like, table, runs, source, pixels, columns, block)       fill one block of the tile's columns
 """
 
+import functools
+import itertools
 import math
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba.extending import overload
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cpu.memory import aligned
-from numbadcn.cpu.product import BLOCK_DEPTH, PITCH, Filters, clear_spare_rows, finish, multiply
+from numbadcn.cpu.product import BLOCK_DEPTH, PANEL_BYTES, PITCH, Filters, clear_spare_rows, finish, multiply
 from numbadcn.cpu.runs import RUNS_BYTES, Target, list_runs, store
-from numbadcn.cpu.threads import spread
-from numbadcn.cpu.vectors import HELPER_OPTIONS, ROWS, TILE, Value, bytes_of, kernel
+from numbadcn.cpu.threads import Kernel, threads_for
+from numbadcn.cpu.vectors import HELPER_OPTIONS, ROWS, TILE, Value, bytes_of, helper
 
 SPAN = 64  # the channels that are sampled together
 COPY_BYTES = 16 * 2**20  # an input is re-laid in slices of about this size, which stay in cache
 TABLE_BYTES = 20 * 2**10
-_SCRATCH_BYTES = 128 * 2**20  # of all threads together
+_SUMS_BYTES = 16 * 2**20  # of one thread
+_WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
 
 def _of_the_sampler(name: str) -> Callable[..., None]:
@@ -44,50 +46,86 @@ def _of_the_sampler(name: str) -> Callable[..., None]:
 _begin_tile, _gather = _of_the_sampler("begin_tile"), _of_the_sampler("gather")
 
 
-@kernel
+class Blocking(NamedTuple):
+    """A unit of work is one of `parts` of the filters, at one tile of the pixels."""
+
+    first_pixel: int
+    stop_pixel: int
+    tile: int
+    parts: int
+    channels: int
+    taps: int
+    block_channels: int
+    block_taps: int
+    sums_pitch: int
+
+
+@helper
+def _begin(like: Value, source: Value, target: Value, blocking: Value, scratch: Value, tile: Value) -> Value:
+    """The tile's pixels, and the addresses of the sampler's table, the runs and the columns."""
+    table, runs, start = scratch, scratch + TABLE_BYTES, blocking.first_pixel + tile * blocking.tile
+    pixels = min(blocking.tile, blocking.stop_pixel - start)
+    list_runs(runs, target, start, pixels)
+    _begin_tile(like, table, runs, source, pixels)
+    return pixels, table, runs, runs + RUNS_BYTES
+
+
+@Kernel
 def _convolve(
     like: Value,
     source: Value,
     target: Value,
     blocking: Value,
     filters: Value,
-    pitch: Value,
     scratch: Value,
     first: Value,
     stop: Value,
 ) -> None:
-    """`blocking` is a tile's pixels, a column's channels and taps, and a block's."""
-    tile, channels, taps, block_channels, block_taps = blocking
-    table, runs, columns = scratch, scratch + TABLE_BYTES, scratch + TABLE_BYTES + RUNS_BYTES
-    sums = columns + tile * PITCH * bytes_of(like)
-    for start in range(first, stop, tile):
-        pixels = min(tile, stop - start)
-        list_runs(runs, target, start, pixels)
-        _begin_tile(like, table, runs, source, pixels)
+    _, _, tile, parts, channels, taps, block_channels, block_taps, pitch = blocking
+    panels = -(-filters.row_bytes // PANEL_BYTES)
+    for unit in range(first, stop):
+        number, share = divmod(unit, parts)
+        part = (
+            panels * share // parts * PANEL_BYTES,
+            min(panels * (share + 1) // parts * PANEL_BYTES, filters.row_bytes),
+        )
+        pixels, table, runs, columns = _begin(like, source, target, blocking, scratch, number)
+        sums = columns + tile * PITCH * bytes_of(like)
         clear_spare_rows(like, columns, pixels)
         for channel in range(0, channels, block_channels):
             for tap in range(0, taps, block_taps):
                 block = (channel, min(block_channels, channels - channel), tap, min(block_taps, taps - tap))
                 _gather(like, table, runs, source, pixels, columns, block)
-                multiply(like, sums, pitch, columns, pixels, filters, block)
-        finish(like, sums, pitch, pixels, filters, runs, target.array)
+                multiply(like, sums, pitch, columns, pixels, filters, block, part)
+        finish(like, sums, pitch, pixels, filters, part, runs, target.array)
 
 
-@kernel
+@Kernel
 def _im2col(
     like: Value, source: Value, target: Value, blocking: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
-    tile, channels, taps, block_channels, _ = blocking
-    table, runs, columns = scratch, scratch + TABLE_BYTES, scratch + TABLE_BYTES + RUNS_BYTES
-    for start in range(first, stop, tile):
-        pixels = min(tile, stop - start)
-        list_runs(runs, target, start, pixels)
-        _begin_tile(like, table, runs, source, pixels)
-        for channel in range(0, channels, block_channels):
-            count = min(block_channels, channels - channel)
+    channels, taps = blocking.channels, blocking.taps
+    for number in range(first, stop):
+        pixels, table, runs, columns = _begin(like, source, target, blocking, scratch, number)
+        for channel in range(0, channels, blocking.block_channels):
+            count = min(blocking.block_channels, channels - channel)
             for tap in range(taps):
                 _gather(like, table, runs, source, pixels, columns, (channel, count, tap, 1))
                 store(like, runs, target.array, (channel * taps + tap, taps, count), columns, PITCH * bytes_of(like))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut(pixels: int, most: int, panels: int, width: int, sample_cost: int, threads: int) -> tuple[int, int]:
+    """The tile and the parts with which the busiest thread has least to do. Every part gathers the samples anew."""
+
+    def cost(tile: int, parts: int) -> float:
+        filters = width * ceil_div(panels, parts) / panels
+        return ceil_div(ceil_div(pixels, tile) * parts, threads) * (
+            tile * (sample_cost + filters) + _WEIGHT_COST * filters
+        )
+
+    options = itertools.product(range(most, 0, -ROWS), range(1, min(panels, threads) + 1))
+    return min(options, key=lambda option: cost(*option))
 
 
 def run(like: np.floating, source: Any, target: Target, pixels: range, filters: Filters | None) -> None:
@@ -96,30 +134,24 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
     `source` also gives its `channels`, its `kernel` and the `cost` of one entry in multiply-adds.
     """
     channels, taps = source.channels, math.prod(source.kernel)
-    entry_cost, sums_pitch, tile = source.cost, 0, TILE
-    if filters:
-        entry_cost += 1 if filters.depthwise else filters.row_bytes // like.itemsize
-        sums_pitch = filters.sums_pitch
-        if filters.depthwise or TILE * sums_pitch >= _SCRATCH_BYTES // 8:
-            tile = ROWS  # with no weights to reuse, columns had best stay in L1
+    tile, parts, width, sums_pitch = TILE, 1, 1, filters.sums_pitch if filters else 0
+    if filters and filters.depthwise:
+        tile = ROWS  # with no weights to reuse, columns had best stay in L1
+    elif filters:
+        width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, PANEL_BYTES)
+        threads = threads_for(len(pixels) * channels * taps * (source.cost + width))
+        most = TILE if TILE * sums_pitch < _SUMS_BYTES else ROWS
+        tile, parts = _cut(len(pixels), most, panels, width, source.cost, threads)
     block_channels = min(channels, max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN)
-    blocking = tile, channels, taps, block_channels, ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))
-    scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
-    call = (
-        _convolve(like, source, target, blocking, filters, sums_pitch)
-        if filters
-        else _im2col(like, source, target, blocking)
+    block_taps = ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))
+    blocking = Blocking(pixels.start, pixels.stop, tile, parts, channels, taps, block_channels, block_taps, sums_pitch)
+
+    units, cost = (
+        ceil_div(len(pixels), tile) * parts,
+        min(tile, len(pixels)) * channels * taps * (source.cost + width / parts),
     )
-    share(call, pixels, channels * taps * entry_cost, scratch_bytes)
-
-
-def share(call: Callable[..., None], pixels: range, pixel_cost: int, scratch_bytes: int) -> None:
-    """Share `call(scratch, first, stop)` over the pixels, giving each thread its own scratch."""
-    owned = []
-
-    def make_worker() -> Callable[[int, int], None]:
-        owned.append(memory := aligned(scratch_bytes))
-        scratch, start = memory.ctypes.data, pixels.start
-        return lambda first, stop: call(scratch, start + first * ROWS, min(start + stop * ROWS, pixels.stop))
-
-    spread(ceil_div(len(pixels), ROWS), ROWS * pixel_cost, make_worker, max(_SCRATCH_BYTES // scratch_bytes, 1))
+    scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
+    if filters:
+        _convolve.spread((like, source, target, blocking, filters), units, cost, scratch_bytes)
+    else:
+        _im2col.spread((like, source, target, blocking), units, cost, scratch_bytes)

@@ -1,20 +1,16 @@
-"""Vector instructions for Numba's CPU target. The only CPU module that knows llvmlite.
+"""Vector instructions for Numba's CPU target. Only this and `atomics` know llvmlite.
 
 They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
 argument of each is any value of the type to compute in.
 """
 
-import functools
 import platform
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, njit, typeof, types
+from numba import config, njit, types
 from numba.core import cgutils, codegen
 from numba.extending import intrinsic
-
-from numbadcn._sources import source_digest
 
 Value = Any  # anything inside a kernel; Numba infers its type
 
@@ -31,26 +27,6 @@ TRANSPOSED = 8  # the side of `transpose_block`
 
 HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 helper = njit(**HELPER_OPTIONS)
-
-
-def kernel(function: Callable[..., None]) -> Callable[..., Callable[..., None]]:
-    """Compile a function that Python calls. `bind = kernel(f)`, then `bind(like, *leading)(*integers)`.
-
-    The types of the `leading` arguments must follow from those of the first two. Numba's dispatcher would
-    work them out on every call, holding the GIL for longer than many a task takes.
-    """
-    function.__qualname__ += "_" + source_digest("cpu")  # the name keys Numba's cache
-    dispatcher = njit(function, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-    entries: dict[tuple[type, type], Callable[..., None]] = {}
-
-    def bind(*leading: Any) -> Callable[..., None]:
-        key = type(leading[0]), type(leading[1])
-        if key not in entries:
-            integers = [types.int64] * (function.__code__.co_argcount - len(leading))
-            entries[key] = dispatcher.compile((*map(typeof, leading), *integers))
-        return functools.partial(entries[key], *leading)
-
-    return bind
 
 
 class _Emitter:

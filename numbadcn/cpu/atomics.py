@@ -1,0 +1,78 @@
+"""What threads need to pass tasks without the GIL: atomic words, and a call through a pointer."""
+
+import platform
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_WORD = ir.IntType(64)
+_TASK = ir.FunctionType(ir.VoidType(), [_WORD] * 4)  # the arguments' address, scratch, first and stop
+HAS_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+
+
+def _on_words(count: int, emit: Callable[..., Any]) -> Any:
+    """An intrinsic from `count` int64 to one, which `emit(builder, *words)` may leave out."""
+
+    def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        result = emit(builder, *cgutils.unpack_tuple(builder, packed[0], count))
+        return result if result.type == _WORD else _WORD(0)
+
+    def typer(typing_context: Any, *words: Any) -> Any:
+        return types.int64(types.StarArgTuple.from_types([types.int64] * count)), lower
+
+    return intrinsic(typer)
+
+
+def _at(builder: Any, address: Any) -> Any:
+    return builder.inttoptr(address, _WORD.as_pointer())
+
+
+def _pause(builder: Any, word: Any) -> Any:
+    if HAS_PAUSE:
+        kind = ir.FunctionType(ir.VoidType(), [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+    return word
+
+
+def _swap_if(builder: Any, address: Any, expected: Any, new: Any) -> Any:
+    return builder.extract_value(builder.cmpxchg(_at(builder, address), expected, new, "acq_rel", "acquire"), 0)
+
+
+load = _on_words(1, lambda builder, address: builder.load_atomic(_at(builder, address), "acquire", 8))
+add = _on_words(2, lambda builder, address, value: builder.atomic_rmw("add", _at(builder, address), value, "acq_rel"))
+swap_if = _on_words(3, _swap_if)  # gives what was there
+pause = _on_words(1, _pause)
+call_task = _on_words(5, lambda builder, task, *rest: builder.call(builder.inttoptr(task, _TASK.as_pointer()), rest))
+
+
+def task_maker(body: Any) -> Any:
+    """`make(arguments)`: the two addresses with which `call_task` runs `body(*arguments, scratch, first, stop)`.
+
+    They last until the calling function returns.
+    """
+
+    @intrinsic
+    def make(typing_context: Any, arguments: Any) -> Any:
+        kinds = (*arguments, *[types.int64] * 3)
+        body.compile(kinds)
+        compiled = body.overloads[kinds]
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            held = cgutils.alloca_once_value(builder, values[0])
+            task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
+            task.linkage = "internal"
+            inner = ir.IRBuilder(task.append_basic_block())
+            leading = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], held.type)))
+            context.add_linking_libs([compiled.library])
+            context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [*leading, *task.args[1:]])
+            inner.ret_void()
+            addresses = [builder.ptrtoint(each, _WORD) for each in (task, held)]
+            return context.make_tuple(builder, signature.return_type, addresses)
+
+        return types.UniTuple(types.int64, 2)(arguments), emit
+
+    return make
