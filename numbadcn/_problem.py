@@ -1,5 +1,6 @@
 """Checked descriptions of work: what `ops` hands to a backend. They hold no data and key the caches."""
 
+import importlib
 import math
 from typing import NamedTuple
 
@@ -17,6 +18,12 @@ INDEX_SHIFT = 7
 
 # A row of a table of regions. Each end is an offset and three strides.
 SIZE, SOURCE, DESTINATION, REGION_FIELDS = slice(0, 3), slice(3, 7), slice(7, 11), 11
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and can take a second
+    return np.dtype(name)
 
 
 def sum_type(dtype: str) -> str:
@@ -45,7 +52,7 @@ class Spec(NamedTuple):
 
     def empty(self) -> np.ndarray:
         """A host array for a `dense` spec."""
-        return np.ndarray(self.shape, self.dtype, strides=self.byte_strides)
+        return np.ndarray(self.shape, numpy_dtype(self.dtype), strides=self.byte_strides)
 
     @property
     def nbytes(self) -> int:

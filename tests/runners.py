@@ -123,4 +123,7 @@ RUNNERS = {
 
 
 def runner_params(*names):
-    return [pytest.param(RUNNERS[name], id=name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
+    marks = {name: [pytest.mark.gpu] for name in RUNNERS if name.startswith("gpu")} | {
+        "emulated-mma": [pytest.mark.slow]
+    }
+    return [pytest.param(RUNNERS[name], id=name, marks=marks.get(name, [])) for name in names]

@@ -4,6 +4,8 @@ import io
 import os
 import re
 import struct
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -119,8 +121,9 @@ def test_safetensors_from_pytorch(tmp_path, torch):
     from safetensors.torch import save_file
 
     save_file({"w": torch.tensor([[1.5, -3]], dtype=torch.bfloat16), "n": torch.tensor(7)}, tmp_path / "a.safetensors")
-    weights = read_weights(tmp_path / "a.safetensors")
-    assert (weights["w"].dtype.name, weights["w"].astype("f4").tolist(), weights["n"]) == ("bfloat16", [[1.5, -3]], 7)
+    code = "import sys, numbadcn; w = numbadcn.formats.read_weights(sys.argv[1]); print(w['w'].dtype, w['w'], w['n'])"
+    printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.safetensors"], text=True)
+    assert printed == "bfloat16 [[1.5 -3]] 7\n"  # in a process that has not yet met bfloat16
 
 
 def test_pickles_are_never_read(tmp_path):

@@ -116,7 +116,7 @@ def test_the_staged_path(runner):
     check_volume(runner, dtype="float16", batch=2, channels=128, filters=8, kernel=(2, 1, 2), stride=2, last=True)
 
 
-@pytest.mark.parametrize("runner", runner_params("cpu", "emulated-wgmma"))
+@pytest.mark.parametrize("runner", [RUNNERS["cpu"], pytest.param(RUNNERS["emulated-wgmma"], marks=pytest.mark.slow)])
 @pytest.mark.parametrize("options", [{"stride": (2, 1, 1)}, {"transposed": True, "stride": (2, 1, 1)}], ids=str)
 @pytest.mark.parametrize("voxels", [9, 40])
 def test_volumes_in_slabs(monkeypatch, runner, options, voxels):

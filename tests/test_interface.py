@@ -122,4 +122,4 @@ def test_importing_loads_nothing_heavy():
     code = "import sys, numbadcn; print(*{name.partition('.')[0] for name in sys.modules})"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "numbadcn" in loaded
-    assert not {"torch", "cupy", "matplotlib", "cuda", "numba", "scipy"} & set(loaded)
+    assert not {"torch", "cupy", "matplotlib", "cuda", "numba", "scipy", "ml_dtypes"} & set(loaded)

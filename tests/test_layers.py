@@ -82,7 +82,13 @@ def test_random_layers(name, arguments):
     check(RUNNERS[name], arguments)
 
 
-@pytest.mark.parametrize("runner", [Emulated("staged", H100), pytest.param(OnGpu("staged"), marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "runner",
+    [
+        pytest.param(Emulated("staged", H100), marks=pytest.mark.slow),
+        pytest.param(OnGpu("staged"), marks=pytest.mark.gpu),
+    ],
+)
 @pytest.mark.parametrize(
     "options",
     [

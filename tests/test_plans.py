@@ -186,6 +186,7 @@ def test_the_fused_path_in_slices_of_the_batch(monkeypatch):
     assert [kernel.name for kernel in kernels(runner.program)].count("pack_image") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tile", "parts", "options"),
     [

@@ -5,7 +5,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from numbadcn._problem import ITEM_BYTES, Spec
@@ -13,7 +12,6 @@ from numbadcn._problem import ITEM_BYTES, Spec
 Array = Any  # of any kind that has an adapter
 
 INTEGER = "integer"  # `Spec.dtype` of every integer and boolean array
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 class Library(ABC):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from numbadcn._arrays.base import BFLOAT16, INTEGER, Array, GpuLibrary
-from numbadcn._problem import Spec
+from numbadcn._arrays.base import INTEGER, Array, GpuLibrary
+from numbadcn._problem import Spec, numpy_dtype
 
 
 @functools.lru_cache(maxsize=4096)
@@ -31,7 +31,7 @@ class TorchLibrary(GpuLibrary):
 
     def to_numpy(self, array: Array) -> np.ndarray:
         if array.dtype == torch.bfloat16:
-            return array.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+            return array.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
         return array.numpy(force=True)
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array:

@@ -49,30 +49,29 @@ pause = _on_words(1, _pause)
 call_task = _on_words(5, lambda builder, task, *rest: builder.call(builder.inttoptr(task, _TASK.as_pointer()), rest))
 
 
-def task_maker(body: Any) -> Any:
-    """`make(arguments)`: the two addresses with which `call_task` runs `body(*arguments, scratch, first, stop)`.
+@intrinsic
+def make_task(typing_context: Any, body: Any, arguments: Any) -> Any:
+    """The two addresses with which `call_task` runs `body(*arguments, scratch, first, stop)`.
 
-    They last until the calling function returns.
+    `body` is the address of a function that Numba compiled. The task lasts until its maker returns.
     """
+    kinds = (*arguments, *[types.int64] * 3)
 
-    @intrinsic
-    def make(typing_context: Any, arguments: Any) -> Any:
-        kinds = (*arguments, *[types.int64] * 3)
-        body.compile(kinds)
-        compiled = body.overloads[kinds]
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        held = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values))
+        task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
+        task.linkage = "internal"
+        inner = ir.IRBuilder(task.append_basic_block())
+        address, leading = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], held.type)))
+        flat = context.get_arg_packer(kinds).as_arguments(
+            inner, [*cgutils.unpack_tuple(inner, leading), *task.args[1:]]
+        )
+        function = context.call_conv.get_function_type(types.none, kinds)
+        result_and_error = [inner.alloca(pointer.pointee) for pointer in function.args[:2]]
+        inner.call(inner.inttoptr(address, function.as_pointer()), [*result_and_error, *flat])
+        inner.ret_void()
+        return context.make_tuple(
+            builder, signature.return_type, [builder.ptrtoint(each, _WORD) for each in (task, held)]
+        )
 
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            held = cgutils.alloca_once_value(builder, values[0])
-            task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
-            task.linkage = "internal"
-            inner = ir.IRBuilder(task.append_basic_block())
-            leading = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], held.type)))
-            context.add_linking_libs([compiled.library])
-            context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, [*leading, *task.args[1:]])
-            inner.ret_void()
-            addresses = [builder.ptrtoint(each, _WORD) for each in (task, held)]
-            return context.make_tuple(builder, signature.return_type, addresses)
-
-        return types.UniTuple(types.int64, 2)(arguments), emit
-
-    return make
+    return types.UniTuple(types.int64, 2)(types.int64, arguments), emit

@@ -8,6 +8,7 @@ when a second thread calls it.
 
 import atexit
 import functools
+import hashlib
 import os
 import threading
 import time
@@ -33,7 +34,6 @@ _WATCHES = 20_000 if atomics.HAS_PAUSE else 500_000
 
 # The board's three cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
 _TICKET, _DONE, _JOB = 0, 64, 128
-_make_task: Any = None  # each kernel's copy of `_run` has its own
 
 
 @helper
@@ -61,9 +61,16 @@ def _watch(board: Value, number: Value) -> None:
 
 
 def _run(
-    arguments: Value, board: Value, threads: Value, scratch: Value, nbytes: Value, first: Value, count: Value
+    body: Value,
+    arguments: Value,
+    board: Value,
+    threads: Value,
+    scratch: Value,
+    nbytes: Value,
+    first: Value,
+    count: Value,
 ) -> None:
-    task, held = _make_task(arguments)
+    task, held = atomics.make_task(body, arguments)
     if threads == 1:
         atomics.call_task(task, held, scratch, first, first + count)
         return
@@ -76,16 +83,18 @@ def _run(
         atomics.pause(tasks)
 
 
-def _entry(function: Any, name: str, **names: Any) -> Any:
-    """A copy of `function` with other global `names`, to be compiled and cached under its own `name`."""
-    copy = FunctionType(function.__code__, function.__globals__ | names)
-    copy.__qualname__ = f"{name}_{source_digest('cpu')}"
-    return njit(copy, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+def _compiled(function: Any, *kinds: Any) -> Any:
+    """Each signature gets its own name in Numba's cache: processes that add to one name can mix up its files."""
+    copy = FunctionType(function.__code__, function.__globals__)
+    copy.__qualname__ += "_" + hashlib.sha256(f"{source_digest('cpu')} {kinds}".encode()).hexdigest()[:16]
+    dispatcher = njit(copy, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+    dispatcher.compile(kinds)
+    return dispatcher.overloads[kinds]
 
 
 @functools.cache
-def _watcher() -> Callable[[int, int], None]:
-    return _entry(_watch, "watch").compile((types.int64, types.int64))
+def _watcher() -> Any:
+    return _compiled(_watch, types.int64, types.int64)
 
 
 class _Pool:
@@ -103,7 +112,7 @@ class _Pool:
     def wake(self, helpers: int) -> None:
         """A helper that misses a job only leaves its tasks to the others."""
         while len(self._awake) < helpers:
-            arguments = _watcher(), len(self._awake) + 1, threading.Event()
+            arguments = _watcher().entry_point, len(self._awake) + 1, threading.Event()
             self._awake.append(arguments[2])
             threading.Thread(target=self._help, args=arguments, name="numbadcn", daemon=True).start()
         for awake in self._awake[:helpers]:
@@ -145,16 +154,22 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._dispatcher = _entry(_run, body.__name__, _make_task=atomics.task_maker(helper(body)))
-        self._entries: dict[tuple[type, type], Callable[..., None]] = {}
+        self._body = body
+        self._entries: dict[tuple[type, type], tuple[Callable[..., None], Any]] = {}
+
+    def _entry(self, arguments: Any) -> Callable[..., None]:
+        if (key := (type(arguments[0]), type(arguments[1]))) not in self._entries:
+            kinds, word = typeof(arguments), types.int64
+            body, run = _compiled(self._body, *kinds, *[word] * 3), _compiled(_run, word, kinds, *[word] * 6)
+            address = body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
+            self._entries.setdefault(key, (functools.partial(run.entry_point, address), (body, run)))
+        return self._entries[key][0]
 
     def spread(self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = 1024) -> None:
         """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
         if not units:
             return
-        if (key := (type(arguments[0]), type(arguments[1]))) not in self._entries:
-            self._entries[key] = self._dispatcher.compile((typeof(arguments), *[types.int64] * 6))
-        entry, pool, nbytes = self._entries[key], _pool, round_up(scratch_bytes, 64)
+        entry, pool, nbytes = self._entry(arguments), _pool, round_up(scratch_bytes, 64)
         threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
         step = ceil_div(units, ceil_div(units, threads * max(int(_MOST_COST / cost), 1)))
         for first in range(0, units, step):

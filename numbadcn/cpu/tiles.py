@@ -37,8 +37,7 @@ def _of_the_sampler(name: str) -> Callable[..., None]:
 
     @overload(generic, jit_options=HELPER_OPTIONS, strict=False)
     def select(*arguments: Any) -> Callable[..., None]:
-        function = getattr(sys.modules[arguments[3].instance_class.__module__], name)
-        return lambda *arguments: function(*arguments)
+        return getattr(sys.modules[arguments[3].instance_class.__module__], name).py_func
 
     return generic
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn._arrays.base import Array, GpuLibrary
-from numbadcn._problem import ITEM_BYTES, Spec
+from numbadcn._problem import ITEM_BYTES, Spec, numpy_dtype
 from numbadcn.cuda.program import Program, Resident
 
 _lock = threading.Lock()
@@ -29,7 +29,7 @@ def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Array) -> Ar
     if key in constant.derived:
         return constant.derived[key]
     with np.errstate(over="ignore"):
-        values = constant.values.astype(spec.dtype, order="K")
+        values = constant.values.astype(numpy_dtype(spec.dtype), order="K")
     array = source = library.from_numpy(values, gpu.number)
     if packing:
         dtype = library.describe("input", like).dtype

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
+from numbadcn._problem import numpy_dtype
+
 _MOST_INFLATION = 1032  # deflate cannot do better
 
 
@@ -22,6 +24,8 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
             arrays = {}
             for name in file.keys():  # noqa: SIM118 (it is not a dict)
                 place = f"entry {name!r}"
+                if file.get_slice(name).get_dtype() == "BF16":
+                    numpy_dtype("bfloat16")
                 arrays[name] = file.get_tensor(name)
             return arrays
     except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:

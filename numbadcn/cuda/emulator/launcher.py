@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (twins name bfloat16)
 import numpy as np
 
 from numbadcn._network import in_order
