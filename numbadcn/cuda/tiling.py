@@ -1,9 +1,11 @@
 """Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time.
 
-The constants are nanoseconds on an H100, fitted to a sweep over tiles and layers; the model is
-within about 7% of it. Other cards use the same constants, and have not been measured.
+The constants are nanoseconds on an H100, fitted to a sweep over tiles and deformable layers; the model
+is within about 7% of it. The one-corner gathers are estimates, whose choices came within 10% of the
+best in a sweep of plain layers. Other cards use the same constants, and have not been measured.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,28 +38,32 @@ class Work(NamedTuple):
         return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
 
 
+def _widths(work: Work, widest: int) -> list[int]:
+    limits = [min(limit, widest) for limit in (64, 128, 256)]
+    return sorted({round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits})
+
+
 def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
-    hopper, halves, light = instruction == "wgmma", work.dtype != "float32", work.corners == 1
+    hopper, halves, blends = instruction == "wgmma", work.dtype != "float32", work.corners > 1
+    make = functools.partial(Tile, instruction, work.dtype, work.split)
+    if hopper and not blends and not work.split:  # with registers to spare, many small blocks hide the most
+        for filters in _widths(work, 256):
+            warps, blocks = (8, 1) if filters > 128 else (4, {32: 5, 64: 4}.get(filters, 3))
+            yield make(warps, filters, 3, blocks, True)
+        return
+
     blackwell = card.capability >= 100  # whose code for the same kernel takes more registers
     if hopper:
-        widest = 256 if halves or (light and not work.split) else 128
+        widest = 256 if halves else 128
     else:
         widest = (96 if blackwell else 128) if halves and work.slot_bytes > 16 else 64
-    limits = [min(limit, widest) for limit in (64, 128, 256)]
-    widths = {round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits}
     three_fit = not blackwell and (halves and hopper if work.slot_bytes == 16 else halves or hopper)
-    for filters in sorted(widths):
-        if hopper and light and not work.split:
-            warps, blocks = (8, 1) if filters > 128 else (4, 5 if filters == 32 else 4 if filters == 64 else 3)
-            yield Tile(instruction, work.dtype, work.split, warps, filters, 3, blocks, True)
-            continue
-        lead = hopper and (light or (work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)))
-        tiles = [Tile(instruction, work.dtype, work.split, 8, filters, 3, 1, lead)]
+    for filters in _widths(work, widest):
+        lead = hopper and (not blends or (work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)))
+        tiles = [make(8, filters, 3, 1, lead)]
         if filters <= 64 and three_fit:
-            tiles.append(
-                Tile(instruction, work.dtype, work.split, 4, filters, 3, 3, lead and light and work.slot_bytes > 16)
-            )
+            tiles.append(make(4, filters, 3, 3, hopper and not blends))
         for tile in tiles:
             yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
 

@@ -24,7 +24,7 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
 
         A block owns a patch of pixels, a panel of filters and, when there are few such tiles, a part
         of K. A warp owns 16 pixels; lane 4 * r + q owns pixels r and r + 8, and octet q of every 32
-        filters. Shared memory holds a ring of weights and then the bias; the rest is L1, for samples.
+        filters. Shared memory holds a ring of weights and then the bias and scale; the rest is L1, for samples.
         """
         patch, panel = divide(cuda.blockIdx.x, panels.total)
         group, own_panel = divide(panel, panels.per_group)
@@ -49,11 +49,10 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         upper = target_of(number, own[0], panel, pixels, output, parts)
         lower = target_of(int32(number + 8), own[1], panel, pixels, output, parts)
         if cuda.threadIdx.x < tile_filters:
-            ptx.store_shared_word(ring_smem + ring_bytes + 4 * cuda.threadIdx.x, ptx.float_bits(bias))
+            bias_smem = ring_smem + ring_bytes + 4 * cuda.threadIdx.x
+            ptx.store_shared_word(bias_smem, ptx.float_bits(bias))
             if scaled:
-                ptx.store_shared_word(
-                    ring_smem + ring_bytes + 4 * (tile_filters + cuda.threadIdx.x), ptx.float_bits(scale)
-                )
+                ptx.store_shared_word(bias_smem + 4 * tile_filters, ptx.float_bits(scale))
         cuda.syncthreads()  # the ring is ready and the bias is there before anyone reads them
 
         step = int32(0)
