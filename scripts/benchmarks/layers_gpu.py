@@ -27,7 +27,7 @@ def _as_graph(model: Callable[[torch.Tensor], torch.Tensor], images: torch.Tenso
 
 
 @torch.no_grad()
-def inception_table(compiles: bool = True) -> str:
+def inception_table() -> str:
     exact, ours = both_models()
     peer = copy.deepcopy(exact.cuda()).half().to(memory_format=torch.channels_last)
     rows = []
@@ -37,12 +37,12 @@ def inception_table(compiles: bool = True) -> str:
         errors = [checked_error(model(images), expected, _NETWORK_TOLERANCE) for model in (graph, ours, peer)]
         calls = [functools.partial(graph, images), functools.partial(ours, images), _as_graph(peer, images)]
         calls += [functools.partial(peer, images)]
-        calls += [_as_graph(torch.compile(peer, dynamic=False), images)] if compiles else []
+        calls += [_as_graph(torch.compile(peer, dynamic=False), images)]
         times = [wall_us(call, 5) for call in calls]
         rows.append(
             [str(batch), *map(figure, times), f"{times[2] / times[0]:.2f}x", f"{errors[0]:.1e}, {errors[2]:.1e}"]
         )
-    peers = ["timm, graph", "timm, eager", *["torch.compile, graph"] * compiles]
+    peers = ["timm, graph", "timm, eager", "torch.compile, graph"]
     return table(
         ["Batch", "numbadcn, graph", "numbadcn, eager", *peers, "Graph against graph", "Error: ours, timm's"], rows
     )
@@ -79,6 +79,6 @@ def measure_dcn(layer: Layer) -> dict[str, float]:
 def sections() -> Iterator[tuple[str, str]]:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision', 'timm')}."
-    yield "gpu inception", f"{inception_table()}\n\n{machine}"
     times = {name: measure_dcn(layer) for name, layer in LAYERS.items() if name.startswith("centernet")}
     yield "gpu tkdnn", times_table(times, ["PyTorch"])
+    yield "gpu inception", f"{inception_table()}\n\n{machine}"
