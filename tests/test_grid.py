@@ -275,6 +275,23 @@ def test_bad_columns_are_named():
         nd.col2im3d(zeros(1, 8, 1), 1, 2)
 
 
+@pytest.mark.parametrize("channels", [48, 70])
+@pytest.mark.parametrize(
+    "options", [{"dilation": (1, 1, 2), "padding": (1, 2, 5)}, {"transposed": True, "last": True}], ids=str
+)
+def test_depthwise_layers_in_whole_vectors_and_not(channels, options):
+    check_volume(
+        RUNNERS["cpu"],
+        batch=2,
+        channels=channels,
+        filters=channels,
+        groups=channels,
+        size=(3, 4, 19),
+        stride=(1, 2, 2),
+        **options,
+    )
+
+
 def test_the_bits_do_not_depend_on_the_threads():
     operation, arguments = volume(
         channels=16, filters=16, size=(8, 16, 16), kernel=(4, 4, 4), stride=2, transposed=True

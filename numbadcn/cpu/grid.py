@@ -10,7 +10,7 @@ from numbadcn import _parts
 from numbadcn._geometry import Window, tap_spans
 from numbadcn._parts import slices
 from numbadcn._problem import CLAMPS, Grid, sum_type
-from numbadcn.cpu import layout, tiles
+from numbadcn.cpu import depthwise, layout, tiles
 from numbadcn.cpu.grid_sampler import Source
 from numbadcn.cpu.product import Packed
 from numbadcn.cpu.runs import Target
@@ -73,5 +73,8 @@ def run(
             if product and weight is not None:
                 filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None)
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])
-            pixels = range(len(items) * math.prod(part.out_size))
-            tiles.run(like, Source(readable, 0, channels, *part[:5]), target, pixels, filters)
+            source, pixels = Source(readable, 0, channels, *part[:5]), len(items) * math.prod(part.out_size)
+            if filters and depthwise.suits(filters, like):
+                depthwise.run(like, source, target, pixels, filters)
+            else:
+                tiles.run(like, source, target, range(pixels), filters)

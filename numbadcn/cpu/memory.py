@@ -134,6 +134,12 @@ def write_matrix(
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
         _transpose(like, target, steps[1], source, pitch, rows, columns)
+    elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
+        for column in range(columns):
+            for row in range(rows):
+                pointer(like, target + row * steps[0] + column * steps[1])[0] = pointer(like, source + row * pitch)[
+                    column
+                ]
     else:
         for row in range(rows):
             write_run(like, target + row * steps[0], steps[1], kind, source + row * pitch, columns)

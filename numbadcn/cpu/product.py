@@ -125,20 +125,25 @@ def clear_spare_rows(like: Value, columns: Value, pixels: Value) -> None:
 
 
 @helper
-def _multiply_depthwise(
-    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
+def weigh_channels(
+    like: Value, sums: Value, pitch: Value, samples: Value, pixels: Value, filters: Value, block: Value, fresh: Value
 ) -> None:
-    """Blocks start on a vector. The last vector's spare lanes land in the padding of the sums."""
-    first_channel, channels, first_tap, taps = block
-    size = bytes_of(like)
-    for skipped in range(0, channels * size, VECTOR_BYTES):
-        place = first_channel * size + skipped
-        panel = place // PANEL_BYTES * PANEL_BYTES
+    """Add a block to depthwise sums. `samples` is their address, and the bytes from pixel to pixel and tap to tap.
+
+    Blocks start on a vector. The last vector's spare lanes land in the padding of the sums.
+    """
+    (first_channel, channels, first_tap, taps), (start, pixel_bytes, tap_bytes) = block, samples
+    for skipped in range(0, channels * bytes_of(like), VECTOR_BYTES):
+        place = first_channel * bytes_of(like) + skipped
+        panel = place & -PANEL_BYTES
         width_bytes = min(PANEL_BYTES, filters.row_bytes - panel)
         weights = filters.start + panel * filters.depth + first_tap * width_bytes + place - panel
         for pixel in range(pixels):
-            row, loop = columns + pixel * PITCH * size + skipped, (taps, channels * size, width_bytes)
-            weigh_taps(like, sums + pixel * pitch + place, first_tap == 0, row, weights, loop)
+            total, at = sums + pixel * pitch + place, start + pixel * pixel_bytes + skipped
+            if taps == 3:  # the usual row of a kernel, which a constant unrolls
+                weigh_taps(like, total, fresh, at, weights, (3, tap_bytes, width_bytes))
+            else:
+                weigh_taps(like, total, fresh, at, weights, (taps, tap_bytes, width_bytes))
 
 
 @helper
@@ -147,7 +152,8 @@ def multiply(
 ) -> None:
     """Add a block of the depth to each weight group that has channels in it: to a `part` of its sums, in bytes."""
     if filters.depthwise:
-        _multiply_depthwise(like, sums, pitch, columns, pixels, filters, block)
+        samples = columns, PITCH * bytes_of(like), block[1] * bytes_of(like)
+        weigh_channels(like, sums, pitch, samples, pixels, filters, block, block[2] == 0)
         return
     first_channel, channels, first_tap, taps = block
     size, stop = bytes_of(like), first_channel + channels

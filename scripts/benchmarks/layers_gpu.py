@@ -26,25 +26,32 @@ def _as_graph(model: Callable[[torch.Tensor], torch.Tensor], images: torch.Tenso
     return graph.replay
 
 
-@torch.no_grad()
-def inception_table() -> str:
+def _inception_sections() -> Iterator[tuple[str, str]]:
     exact, ours = both_models()
     peer = copy.deepcopy(exact.cuda()).half().to(memory_format=torch.channels_last)
-    rows = []
-    for batch in (1, 32):
-        images = channels_last(torch.randn(batch, 3, 299, 299, device="cuda").half())
+    batches, rows = [channels_last(torch.randn(batch, 3, 299, 299, device="cuda").half()) for batch in (1, 32)], []
+    for images in batches:
         graph, expected = ours.capture(images), exact(images.float()).double()
-        errors = [checked_error(model(images), expected, _NETWORK_TOLERANCE) for model in (graph, ours, peer)]
-        calls = [functools.partial(graph, images), functools.partial(ours, images), _as_graph(peer, images)]
-        calls += [functools.partial(peer, images)]
-        calls += [_as_graph(torch.compile(peer, dynamic=False), images)]
+        errors = [
+            checked_error(graph(images), expected, _NETWORK_TOLERANCE),
+            checked_error(peer(images), expected, 0.1),
+        ]
+        calls = [functools.partial(model, images) for model in (graph, ours, peer)] + [_as_graph(peer, images)]
         times = [wall_us(call, 5) for call in calls]
-        rows.append(
-            [str(batch), *map(figure, times), f"{times[2] / times[0]:.2f}x", f"{errors[0]:.1e}, {errors[2]:.1e}"]
-        )
-    peers = ["timm, graph", "timm, eager", "torch.compile, graph"]
-    return table(
-        ["Batch", "numbadcn, graph", "numbadcn, eager", *peers, "Graph against graph", "Error: ours, timm's"], rows
+        speed, shown = f"{times[3] / times[0]:.2f}x", ", ".join(f"{error:.1e}" for error in errors)
+        rows.append([str(len(images)), *map(figure, times), speed, shown])
+    contestants = ["numbadcn, graph", "numbadcn, eager", "timm, eager", "timm, graph"]
+    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision', 'timm')}."
+    yield (
+        "gpu inception",
+        f"{table(['Batch', *contestants, 'Graph against graph', 'Error: ours, timm'], rows)}\n\n{machine}",
+    )
+
+    compiled = torch.compile(peer, dynamic=False)
+    one, many = (figure(wall_us(_as_graph(compiled, images), 5)) for images in batches)
+    yield (
+        "gpu inception compiled",
+        f"timm under `torch.compile`, as a graph, takes {one} at batch 1 and {many} at batch 32.",
     )
 
 
@@ -78,7 +85,8 @@ def measure_dcn(layer: Layer) -> dict[str, float]:
 
 def sections() -> Iterator[tuple[str, str]]:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision', 'timm')}."
+    inception = _inception_sections()
+    yield next(inception)  # first: once the profiler has run, every launch costs more
     times = {name: measure_dcn(layer) for name, layer in LAYERS.items() if name.startswith("centernet")}
     yield "gpu tkdnn", times_table(times, ["PyTorch"])
-    yield "gpu inception", f"{inception_table()}\n\n{machine}"
+    yield from inception

@@ -17,7 +17,8 @@ def _measure_volume(volume: Volume) -> dict[str, float]:
     for name, operands in (("numbadcn", last), ("from NCDHW", plain)):
         checked_error(volume.ours(*operands), expected, TOLERANCE[torch.float32])
         times[name] = best_ms(functools.partial(volume.ours, *operands), 0.3)
-    return times | {"PyTorch": min(best_ms(functools.partial(volume.peer, *each), 0.3) for each in (last, plain))}
+    peers = [best_ms(functools.partial(volume.peer, *each), 0.3) for each in (last, plain)]
+    return times | {"PyTorch": min(peers), "PyTorch, NCDHW": peers[1]}
 
 
 def _measure_batch(case: Batch) -> dict[str, float]:
@@ -31,7 +32,9 @@ def sections() -> Iterator[tuple[str, str]]:
     for name, threads in (("one thread", 1), ("all cores", nd.get_num_threads())):
         nd.set_num_threads(threads)
         torch.set_num_threads(threads)
-        volumes = times_table({name: _measure_volume(volume) for name, volume in VOLUMES.items()}, ["PyTorch"])
+        volumes = times_table(
+            {name: _measure_volume(volume) for name, volume in VOLUMES.items()}, ["PyTorch", "PyTorch, NCDHW"]
+        )
         batches = times_table({name: _measure_batch(case) for name, case in BATCHES.items()}, [])
         yield f"cpu plain, {name}", f"{volumes}\n\n{batches}\n\n{threads} thread(s) of {machine}"
     volume = Volume((1, 32, 256, 256, 256), (32, 32, 3, 3, 3))
