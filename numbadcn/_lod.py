@@ -45,7 +45,10 @@ class Sizes:
 
 def whole_numbers(name: str, values: Any) -> np.ndarray:
     """Nested lists, or an array of any kind, as int64."""
-    array = np.array(values) if isinstance(values, Sequence) else library_of(name, values).to_numpy(values)
+    try:
+        array = np.array(values) if isinstance(values, Sequence | int) else library_of(name, values).to_numpy(values)
+    except ValueError:
+        raise ValueError(f"{name} has lists of uneven length or depth; expected an array of whole numbers") from None
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} has type {array.dtype}; expected whole numbers")
     return array.astype(np.int64)

@@ -237,6 +237,8 @@ BAD_LODS = [
     ([ROWS, [0, 3, 6]], r"lod level 0 \(rows\), with level 1 .* ends item 1 at element 18; .* at 20"),
     ([[0, 2**32, 2**32 + 1], [0, 2**32, 2**32 + 10]], "ends item 0 at element 36893488147419103232"),
     ([[0, 12, 20], ROWS, [0, 3]], r"lod level 2 \(columns\) has 1 items and lod level 0 \(elements\) has 2"),
+    ([0, 20], r"lod level 0 \(rows\) has shape \(\)"),
+    ([[0, [2], 3], COLUMNS], r"lod level 0 \(rows\) has lists of uneven"),
     ([[0], [0]], "has no items"),
     ([[], []], r"lod level 0 \(rows\) has shape \(0,\)"),
     ([[0, 12, 20]], "lod is not two or three levels"),

@@ -152,7 +152,8 @@ class VarConv2d(Layer):
         activation: str | None = None,
     ) -> None:
         values, self._groups = to_host("weight", weight), whole_number("groups", groups, least=1)
-        values = values.reshape(ragged.unfolded(values.shape, kernel_size and per_axis("kernel_size", kernel_size, 2)))
+        kernel = None if kernel_size is None else per_axis("kernel_size", kernel_size, 2)
+        values = values.reshape(ragged.unfolded(values.shape, kernel))
         self._geometry = {"stride": frozen("stride", stride), "dilation": frozen("dilation", dilation)}
         self._window = centred_window(values.shape[2:], *self._geometry.values())
         self._channels, self._count = values.shape[1] * self._groups, len(values)
