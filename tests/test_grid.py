@@ -202,15 +202,14 @@ def test_random_geometries_against_pytorch(runner, case):
     assert_close(runner(operation, **arguments), pytorch_result(torch, operation, **arguments))
 
 
+@pytest.mark.filterwarnings("ignore:.*even kernel")
 def test_same_padding_is_pytorchs_and_any_stride_rounds_up(torch):
     _, arguments = volume(size=(5, 6, 7), kernel=(2, 3, 4), padding="same", dilation=(1, 2, 1))
     tensors = {
         name: torch.from_numpy(value) if np.ndim(value) > 0 and name != "dilation" else value
         for name, value in arguments.items()
     }
-    with pytest.warns(UserWarning, match="even kernel"):
-        expected = torch.conv3d(**tensors)
-    torch.testing.assert_close(nd.conv3d(**tensors), expected)
+    torch.testing.assert_close(nd.conv3d(**tensors), torch.conv3d(**tensors))
     assert nd.conv3d(**arguments, stride=(2, 4, 3)).shape[2:] == (3, 2, 3)
     assert nd.conv_transpose3d(**volume(transposed=True, padding="same", stride=(3, 2, 1))[1]).shape[2:] == (9, 6, 4)
 

@@ -16,15 +16,15 @@ def _measure_volume(volume: Volume) -> dict[str, float]:
     times = {}
     for name, operands in (("numbadcn", last), ("from NCDHW", plain)):
         checked_error(volume.ours(*operands), expected, TOLERANCE[torch.float32])
-        times[name] = best_ms(functools.partial(volume.ours, *operands), 0.3)
-    peers = [best_ms(functools.partial(volume.peer, *each), 0.3) for each in (last, plain)]
+        times[name] = best_ms(functools.partial(volume.ours, *operands), 0.2)
+    peers = [best_ms(functools.partial(volume.peer, *each), 0.2) for each in (last, plain)]
     return times | {"PyTorch": min(peers), "PyTorch, NCDHW": peers[1]}
 
 
 def _measure_batch(case: Batch) -> dict[str, float]:
     calls = case.contestants(torch.float32, "cpu")
     checked_error(calls["numbadcn"]().data, flat(calls["loop"]()).double(), TOLERANCE[torch.float32])
-    return {name: best_ms(calls[name], 0.3) for name in ("numbadcn", "loop")}
+    return {name: best_ms(calls[name], 0.2) for name in ("numbadcn", "loop")}
 
 
 def sections() -> Iterator[tuple[str, str]]:
