@@ -59,6 +59,10 @@ def frozen(name: str, value: Any) -> Any:
         raise TypeError(f"{name} has {value!r}; expected whole numbers") from None
 
 
+def frozen_steps(stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
+    return frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
+
+
 def whole_number(name: str, value: Any, least: int) -> int:
     number = frozen(name, value)
     if not isinstance(number, int):
@@ -128,7 +132,7 @@ def make_window(
 
 def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
     """A layer's arguments, `frozen` and checked before there is an input."""
-    geometry = frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
+    geometry = frozen_steps(stride, padding, dilation)
     make_window((0,) * axes, 1, *geometry)
     return geometry
 

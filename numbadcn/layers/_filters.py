@@ -14,14 +14,9 @@ from numbadcn.ops.checks import finish_options
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
 
 
-def own_copy(name: str, array: Array) -> np.ndarray:
+def vector(name: str, array: Array, count: int) -> np.ndarray:
     values = to_host(name, array)
     values.flags.writeable = False
-    return values
-
-
-def vector(name: str, array: Array, count: int) -> np.ndarray:
-    values = own_copy(name, array)
     if values.shape != (count,):
         raise ValueError(f"{name} has shape {values.shape}; expected ({count},), one value for each filter")
     return values

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from numbadcn._arrays import Array
-from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window
+from numbadcn._geometry import Padding, PerAxis, Window, frozen, frozen_steps, make_window
 from numbadcn._problem import Deformation, Product, Spec
 from numbadcn.ops.checks import check_bias, check_input, check_weight, count_groups, finish_options
 from numbadcn.ops.dispatch import dispatch
@@ -48,9 +48,7 @@ def deform_conv2d(
         (N, O, Ho, Wo).
     """
     options = (
-        frozen("stride", stride),
-        frozen("padding", padding),
-        frozen("dilation", dilation),
+        *frozen_steps(stride, padding, dilation),
         *finish_options(activation, precision),
     )
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
@@ -75,9 +73,7 @@ def deform_im2col(
     """
     options = (
         frozen("kernel_size", kernel_size),
-        frozen("stride", stride),
-        frozen("padding", padding),
-        frozen("dilation", dilation),
+        *frozen_steps(stride, padding, dilation),
     )
     return dispatch("deform", _check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
 

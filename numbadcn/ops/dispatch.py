@@ -23,7 +23,7 @@ class Route:
     """How a call would run. The fields after `backend` are `None` off the GPU."""
 
     backend: str
-    path: str | None = None  # "fused", "staged", "direct" or "explicit"
+    path: str | None = None  # "fused", "staged", "direct" or "explicit"; a layer's are joined by "+"
     instruction: str | None = None  # "wgmma" or "mma", on the fused path
     scratch_bytes: int | None = None  # device memory beyond the result, re-laid operands included
 

@@ -5,7 +5,16 @@ import math
 from typing import Any
 
 from numbadcn._arrays import Array
-from numbadcn._geometry import Padding, PerAxis, frozen, make_window, per_axis, transposed_window, whole_number
+from numbadcn._geometry import (
+    Padding,
+    PerAxis,
+    frozen,
+    frozen_steps,
+    make_window,
+    per_axis,
+    transposed_window,
+    whole_number,
+)
 from numbadcn._problem import Grid, Product, Spec
 from numbadcn.ops.checks import check_bias, check_input, check_weight, count_groups, finish_options
 from numbadcn.ops.dispatch import dispatch
@@ -26,7 +35,12 @@ def conv2d(
     path: str | None = None,
 ) -> Array:
     """`conv3d` for images (N, C, H, W) and a weight (O, C / groups, kh, kw)."""
-    options = 2, _geometry(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
+    options = (
+        2,
+        frozen_steps(stride, padding, dilation),
+        frozen("groups", groups),
+        *finish_options(activation, precision),
+    )
     return dispatch("grid", check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
 
@@ -62,7 +76,12 @@ def conv3d(
     Returns:
         (N, O, Do, Ho, Wo).
     """
-    options = 3, _geometry(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
+    options = (
+        3,
+        frozen_steps(stride, padding, dilation),
+        frozen("groups", groups),
+        *finish_options(activation, precision),
+    )
     return dispatch("grid", check_plain, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
 
@@ -86,7 +105,7 @@ def conv_transpose3d(
     `weight` is (C, O / groups, kd, kh, kw). `padding` crops the output, and "same" makes it
     `stride` times the input. `output_padding` adds to the end of each axis. See `conv3d` for the rest.
     """
-    geometry = *_geometry(stride, padding, dilation), frozen("output_padding", output_padding)
+    geometry = *frozen_steps(stride, padding, dilation), frozen("output_padding", output_padding)
     options = geometry, frozen("groups", groups), *finish_options(activation, precision)
     return dispatch("grid", check_transposed, {"input": input, "weight": weight, "bias": bias}, options, backend, path)
 
@@ -101,7 +120,7 @@ def im2col3d(
     backend: str | None = None,
 ) -> Array:
     """The voxels that `conv3d` multiplies by its weights: (N, C * kd * kh * kw, Do * Ho * Wo), contiguous."""
-    options = frozen("kernel_size", kernel_size), *_geometry(stride, padding, dilation)
+    options = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
     return dispatch("grid", _check_columns, {"input": input}, options, backend)
 
 
@@ -117,11 +136,9 @@ def col2im3d(
 ) -> Array:
     """The adjoint of `im2col3d`: adds each entry of `columns` to its voxel of (N, C, *output_size)."""
     sizes = frozen("output_size", output_size), frozen("kernel_size", kernel_size)
-    return dispatch("grid", _check_fold, {"columns": columns}, (*sizes, *_geometry(stride, padding, dilation)), backend)
-
-
-def _geometry(stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
-    return frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
+    return dispatch(
+        "grid", _check_fold, {"columns": columns}, (*sizes, *frozen_steps(stride, padding, dilation)), backend
+    )
 
 
 @functools.lru_cache(maxsize=1024)
