@@ -9,8 +9,17 @@ from types import ModuleType
 from numbadcn._ragged import Ragged
 from numbadcn._regions import Region, Regions
 from numbadcn._settings import get_backend, get_num_threads, set_backend, set_num_threads, use_backend
+from numbadcn.ops.backward import (
+    conv2d_backward,
+    conv3d_backward,
+    conv_transpose3d_backward,
+    deform_col2im,
+    deform_conv2d_backward,
+    var_conv2d_backward,
+)
 from numbadcn.ops.deform import deform_conv2d, deform_im2col
 from numbadcn.ops.dispatch import Route, cuda_available, explain
+from numbadcn.ops.gradients import Gradients
 from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
 from numbadcn.ops.pool import avg_pool2d, max_pool2d
 from numbadcn.ops.ragged import var_conv2d, var_im2col
@@ -19,6 +28,7 @@ from numbadcn.ops.raster import im2col3d_regions, raster
 __version__ = "0.1.0"
 
 __all__ = [
+    "Gradients",
     "Ragged",
     "Region",
     "Regions",
@@ -26,10 +36,15 @@ __all__ = [
     "avg_pool2d",
     "col2im3d",
     "conv2d",
+    "conv2d_backward",
     "conv3d",
+    "conv3d_backward",
     "conv_transpose3d",
+    "conv_transpose3d_backward",
     "cuda_available",
+    "deform_col2im",
     "deform_conv2d",
+    "deform_conv2d_backward",
     "deform_im2col",
     "explain",
     "get_backend",
@@ -42,6 +57,7 @@ __all__ = [
     "set_num_threads",
     "use_backend",
     "var_conv2d",
+    "var_conv2d_backward",
     "var_im2col",
 ]
 

@@ -35,6 +35,9 @@ class Sizes:
             self._strided.setdefault(stride, Sizes(-(-self.sides // stride)))
         return self._strided[stride]
 
+    def equals(self, other: "Sizes") -> bool:
+        return self is other or np.array_equal(self.sides, other.sides)
+
     @functools.cached_property
     def table(self) -> Table:
         """A row (first pixel, height, width) for each item, then the item of every 2**INDEX_SHIFT-th pixel."""

@@ -2,7 +2,7 @@
 
 import importlib
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,6 +50,10 @@ class Spec(NamedTuple):
             step *= max(shape[axis], 1)
         return cls(shape, tuple(strides), dtype)
 
+    def like(self) -> "Spec":
+        """A new array of the same shape, type and layout."""
+        return Spec.dense(self.shape, self.dtype, len(self.shape) > 2 and self.channels_last)
+
     def empty(self) -> np.ndarray:
         """A host array for a `dense` spec."""
         return np.ndarray(self.shape, numpy_dtype(self.dtype), strides=self.byte_strides)
@@ -90,6 +94,48 @@ class Deformation(NamedTuple):
     product: Product | None
     output: Spec
     logits: bool = False  # the mask still needs its sigmoid, and may be overwritten
+
+
+class Wanted(NamedTuple):
+    """A convolution's gradients, in the order of its operands. Those not asked for are `None`."""
+
+    input: Any = None
+    offset: Any = None
+    mask: Any = None
+    weight: Any = None
+    bias: Any = None
+
+
+class Backward(NamedTuple):
+    """The gradients of any convolution or, with no `product`, the adjoint of taking its columns.
+
+    A backend gets the operands in the order of `Wanted`, the output's gradient, and a ragged batch's two tables.
+    """
+
+    items: int
+    channels: int
+    window: Window  # in 3D; over a ragged batch it has no sizes
+    product: Product | None
+    outputs: Wanted  # of specs
+    deterministic: bool
+    moved: tuple[int, ...] = ()  # the axes, of z, y and x, that have offsets
+    offset_groups: int = 1
+    ragged: tuple[int, ...] = ()  # the pixels of a ragged input and of its output
+
+    @property
+    def filters(self) -> int:
+        return self.product.filters if self.product else self.channels * self.window.taps
+
+    def bundles(self, most_channels: int) -> int:
+        """How many products make the columns' gradient, each with its own run of a column.
+
+        Small weight groups are bundled into one with zeros between them. Bare columns have a run for each channel.
+        """
+        if not self.product:
+            return self.channels
+        groups = self.product.groups
+        most = min(most_channels * groups // self.channels, 4 * most_channels * groups // max(self.filters, 1))
+        return groups // max(count for count in range(1, max(most, 1) + 1) if groups % count == 0)
 
 
 class Pooling(NamedTuple):

@@ -142,3 +142,38 @@ def check(runner, arguments, operation=nd.deform_conv2d, tolerance=None):
     assert_close(result, exact(operation, arguments), tolerance)
     assert all(arguments[name].tobytes() == content for name, content in before.items())
     return result
+
+
+def flat(value):
+    return value.data if isinstance(value, nd.Ragged) else value
+
+
+def mapped(function, value):
+    return value.with_data(function(value.data)) if isinstance(value, nd.Ragged) else function(value)
+
+
+def with_grad(operation, arguments):
+    """The arguments of an operation's backward pass."""
+    if "grad_output" in arguments:
+        return arguments
+    output = operation(**arguments, backend="reference")
+    grad = mapped(lambda array: random_array(*array.shape).astype(array.dtype), output)
+    return arguments | {"grad_output": grad} | ({"output": output} if arguments.get("activation") else {})
+
+
+def check_gradients(runner, operation, arguments, **options):
+    """Run a backward pass, compare it with the reference in float64, and return it."""
+    backward, arguments = getattr(nd, f"{operation.__name__}_backward"), with_grad(operation, arguments) | options
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray | nd.Ragged)}
+    before = [flat(value).tobytes() for value in arrays.values()]
+    wide = {name: mapped(lambda array: array.astype(np.float64), value) for name, value in arrays.items()}
+    found, expected = runner(backward, **arguments), backward(**arguments | wide, backend="reference")
+    arrays["input"] = arrays.get("batch", arrays.get("input"))
+    for name, gradient in vars(found).items():
+        assert (gradient is None) == (getattr(expected, name) is None), name
+        if gradient is not None:
+            assert flat(gradient).dtype == flat(arrays[name]).dtype, name
+            tolerance = 4 * max(TOLERANCE[flat(each).dtype.name] for each in (gradient, arrays["input"]))
+            assert_close(flat(gradient), flat(getattr(expected, name)), tolerance)
+    assert [flat(value).tobytes() for value in arrays.values()][: len(before)] == before
+    return found

@@ -11,6 +11,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn._arrays.base import NumpyLibrary
+from numbadcn._problem import Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.memory import POISON, span
 from numbadcn.cuda.program import Card
@@ -62,7 +63,13 @@ class Emulated(OnPath):
         plan = importlib.import_module(f"numbadcn.cuda.{family}").plan
         plan = getattr(plan, "__wrapped__", plan)
         self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
-        output[...] = emulator.run(self.program, problem.output, arrays)
+        if family == "backward":
+            for gradient in output:
+                if gradient is not None:
+                    gradient[...] = np.nan
+            emulator.run(self.program, Spec.dense((0,), "float32"), [*arrays, *output])
+        else:
+            output[...] = emulator.run(self.program, problem.output, arrays)
 
     def run(self, operation, **arguments):
         if self.path == "direct" and np.size(arguments.get("weight", 0)) > 400:
@@ -105,10 +112,14 @@ class OnGpu(OnPath):
         with cupy.cuda.using_allocator(allocate):
             there = {name: upload(value) for name, value in arguments.items()}
             result = operation(**there, **({"path": self.path} if has_paths(operation) else {}))
-        return result.with_data(download(result.data)) if isinstance(result, nd.Ragged) else download(result)
+        return download(result)
 
 
 def download(array):
+    if isinstance(array, nd.Gradients):
+        return nd.Gradients(**{name: download(each) for name, each in vars(array).items() if each is not None})
+    if isinstance(array, nd.Ragged):
+        return array.with_data(download(array.data))
     here = np.ndarray(array.shape, array.dtype, strides=array.strides)
     array.data.copy_to_host(here.ctypes.data, here.nbytes)
     return here

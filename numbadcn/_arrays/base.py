@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._problem import ITEM_BYTES, Spec
+from numbadcn._problem import ITEM_BYTES, Spec, numpy_dtype
 
 Array = Any  # of any kind that has an adapter
 
@@ -71,6 +71,10 @@ class GpuLibrary(Library):
         self.compute(copy, like, target, source)
 
     @abstractmethod
+    def empty(self, like: Array, spec: Spec) -> Array:
+        """A new array of any type beside `like`."""
+
+    @abstractmethod
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
         """A new output beside `like`, the address of scratch, and the object that keeps scratch alive."""
 
@@ -99,7 +103,7 @@ class NumpyLibrary(Library):
         return Spec(array.shape, strides, dtype_name(array.dtype))
 
     def cast(self, array: Array, dtype: str) -> Array:
-        return array.astype(dtype)
+        return array.astype(numpy_dtype(dtype))
 
     def to_numpy(self, array: Array) -> np.ndarray:
         native = array.dtype.isnative and array.flags.aligned

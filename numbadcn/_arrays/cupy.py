@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from numbadcn._arrays.base import Array, GpuLibrary, dtype_name, in_memory_order
-from numbadcn._problem import Spec
+from numbadcn._problem import Spec, numpy_dtype
 
 try:
     import cupy
@@ -26,7 +26,7 @@ class CupyLibrary(GpuLibrary):
 
     def cast(self, array: Array, dtype: str) -> Array:
         with array.device:
-            return array.astype(dtype)
+            return array.astype(numpy_dtype(dtype))
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return in_memory_order(array, cupy.asnumpy)
@@ -50,6 +50,10 @@ class CupyLibrary(GpuLibrary):
 
     def stream(self, array: Array, device: int) -> int:
         return cupy.cuda.get_current_stream(device).ptr
+
+    def empty(self, like: Array, spec: Spec) -> Array:
+        with like.device:
+            return cupy.ndarray(spec.shape, numpy_dtype(spec.dtype), cupy.cuda.alloc(spec.nbytes), spec.byte_strides)
 
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
         with like.device:
@@ -103,6 +107,10 @@ class NumbaLibrary(CupyLibrary):
 
     def stream(self, array: Array, device: int) -> int:
         return array.__cuda_array_interface__["stream"] or super().stream(array, device)
+
+    def empty(self, like: Array, spec: Spec) -> Array:
+        with self._on_stream(like):
+            return self._wrap(super().empty(self._view(like), spec), like.stream)
 
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
         with self._on_stream(like):

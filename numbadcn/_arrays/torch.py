@@ -65,6 +65,9 @@ class TorchLibrary(GpuLibrary):
         # What PyTorch's own compiler calls: `torch.cuda.current_stream` costs as much as a launch.
         return torch._C._cuda_getCurrentRawStream(device)
 
+    def empty(self, like: Array, spec: Spec) -> Array:
+        return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
+
     def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
         scratch = like.new_empty_strided((scratch_bytes // like.itemsize,), (1,))  # the cheapest way to ask
         return like.new_empty_strided(output.shape, output.strides), scratch.data_ptr(), scratch

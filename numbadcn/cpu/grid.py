@@ -58,6 +58,7 @@ def run(
 
     like, channels = np.dtype(sum_type(problem.output.dtype)).type(0), image.shape[1]
     image = image if image.ndim == 5 else image[:, :, None]
+    weight = weight if weight is None or weight.ndim == 5 else weight[:, :, None]
     output = result.reshape(*result.shape[:2], *(window.size if problem.transposed else window.out_size))
     reader = layout.Reader(image, like, channels)
     most = image.size + 1 if reader.in_place else max(tiles.COPY_BYTES // (channels * like.itemsize), 1)

@@ -44,12 +44,12 @@ class Cublas:
 
     def caller(self, matmul: Matmul) -> Callable[[Sequence[int], int], None]:
         """cuBLAS is column-major, so it computes the transpose: right' @ left'."""
-        left, right, sums, tf32, workspace = matmul
+        left, right, sums, tf32, workspace, adds = matmul
         (stack, rows, depth), columns = left.shape, right.shape[2]
         real, compute = (c_double, _COMPUTE_64F) if left.dtype == "float64" else (c_float, _COMPUTE_32F)
         if tf32 and left.dtype == "float32":
             compute = _COMPUTE_32F_FAST_TF32
-        one, zero = byref(real(1)), byref(real(0))
+        one, kept = byref(real(1)), byref(real(adds))
         a, b, c = map(_as_column_major, (right, left, sums))
 
         def multiply(addresses: Sequence[int], stream: int) -> None:
@@ -64,7 +64,7 @@ class Cublas:
                     *(self._handle, a[0], b[0], c_int64(columns), c_int64(rows), c_int64(depth)),
                     *(one, at(right), _DATA_TYPES[right.dtype], *a[1:]),
                     *(at(left), _DATA_TYPES[left.dtype], *b[1:]),
-                    *(zero, at(sums), _DATA_TYPES[sums.dtype], *c[1:]),
+                    *(kept, at(sums), _DATA_TYPES[sums.dtype], *c[1:]),
                     *(c_int64(stack), compute, _DEFAULT_ALGORITHM),
                 )
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from numbadcn._network import Fork
 from numbadcn.cuda.compiler import cached_cubin
-from numbadcn.cuda.program import Card, Kernel, Launch, Pointer, Program, parameters, type_tree
+from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Pointer, Program, parameters, type_tree
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 
@@ -114,6 +114,8 @@ class Gpu:
     def _step(self, step: Any) -> Step:
         if isinstance(step, Fork):
             return functools.partial(_run_branches, [list(map(self._step, branch)) for branch in step.branches])
+        if isinstance(step, Clear):
+            return functools.partial(_clear, step)
         return self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
 
     def _function(self, kernel: Kernel, signature: Any) -> Any:
@@ -164,6 +166,10 @@ class Gpu:
             _checked(driver.cuLaunchKernel(*shape, stream, 0, extra))
 
         return start
+
+
+def _clear(step: Clear, addresses: Sequence[int], stream: int) -> None:
+    _checked(driver.cuMemsetD8Async(addresses[step.start.buffer] + step.start.offset_bytes, 0, step.nbytes, stream))
 
 
 @contextlib.contextmanager

@@ -46,13 +46,20 @@ def finish_sums(
 ) -> Launch:
     """See the kernel for each `layout` of the sums."""
     octets = groups * group_octets
+    grid, block, columns = over_octets(pixels, ending, output, octets)
+    arguments = sums, pixels, output, columns, Divisor.of(group_octets), octets
+    return Launch(Kernel("finish_sums", (ending, layout)), grid, block, arguments)
+
+
+def over_octets(
+    pixels: Pixels | RaggedPixels, ending: Finish, output: Output, octets: int
+) -> tuple[tuple[int, int], tuple[int, int], Divisor]:
+    """A grid and block with a thread for each octet of each pixel, and how many blocks span a pixel's octets."""
     array = output.array.items if isinstance(output.array, Phased) else output.array
     channels_last = array.channel == ITEM_BYTES[ending.dtype]
     lanes = min(8, 1 << (octets - 1).bit_length()) if channels_last else 1
     columns, rows = ceil_div(octets, lanes), 128 // lanes
-    arguments = sums, pixels, output, Divisor.of(columns), Divisor.of(group_octets), octets
-    grid = ceil_div(pixels.total, rows) * columns, 1
-    return Launch(Kernel("finish_sums", (ending, layout)), grid, (lanes, rows), arguments)
+    return (ceil_div(pixels.total, rows) * columns, 1), (lanes, rows), Divisor.of(columns)
 
 
 def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:

@@ -1,13 +1,16 @@
-"""Launches of the plain kernels, whose threads stride over their work."""
+"""Launches of the kernels whose threads stride over their work."""
 
 import math
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cuda.program import Card, Kernel, Launch, View
+from numbadcn.cuda.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
+from numbadcn.cuda.records import Axis, Divisor
+
+_RANKS = 1, 4, 7  # for which the kernels that walk an array are built
 
 
-def over_elements(name: str, elements: int, *arguments: object) -> Launch:
-    return Launch(Kernel(name), (min(ceil_div(elements, 256), 2**20), 1), (256, 1), arguments)
+def over_elements(name: str, elements: int, *arguments: object, config: tuple[object, ...] = ()) -> Launch:
+    return Launch(Kernel(name, config), (min(ceil_div(elements, 256), 2**20), 1), (256, 1), arguments)
 
 
 def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: object) -> Launch:
@@ -18,5 +21,25 @@ def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: o
     )
 
 
+def _axes(source: View, target: View) -> tuple[Axis, ...]:
+    """From the inside out in the target's memory, and merged where both arrays allow."""
+    axes: list[tuple[int, ...]] = []
+    given = zip(source.shape, source.byte_strides, target.byte_strides, strict=True)
+    for side, *steps in sorted((axis for axis in given if axis[0] > 1), key=lambda axis: abs(axis[2])):
+        if axes and [axes[-1][0] * step for step in axes[-1][1:]] == steps and axes[-1][0] * side < INDEX_LIMIT:
+            side, steps = side * axes[-1][0], list(axes.pop()[1:])
+        axes.append((side, *steps))
+    axes = [(1, 0, 0)] * (next(rank for rank in _RANKS if rank >= len(axes)) - len(axes)) + axes
+    return tuple(Axis(Divisor.of(min(side, INDEX_LIMIT)), *steps) for side, *steps in axes)  # the last is not divided
+
+
 def copy(source: View, target: View) -> Launch:
-    return over_elements("copy_array", math.prod(source.shape), source.with_axes(6, 0), target.with_axes(6, 0))
+    axes, total = _axes(source, target), math.prod(source.shape)
+    config = source.dtype, target.dtype, len(axes), total > INDEX_LIMIT
+    return over_elements("copy_array", ceil_div(total, 2), source.start, target.start, axes, total, config=config)
+
+
+def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:
+    axes, total = _axes(source, source), math.prod(source.shape)
+    threads, config = min(ceil_div(total, 8), 2048 * card.multiprocessors), (source.dtype, len(axes), total > INDEX_LIMIT)
+    return over_elements("largest", threads, source.start, exponent_at, axes, total, config=config)

@@ -230,13 +230,21 @@ class Launch(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """`sums = left @ right` by cuBLAS, on stacks of matrices. `sums` has contiguous rows."""
+    """`sums = left @ right`, or `+=` if it `adds`, by cuBLAS on stacks of matrices. `sums` has contiguous rows."""
 
     left: View
     right: View
     sums: View
     tf32: bool
     workspace: View
+    adds: bool = False
+
+
+class Clear(NamedTuple):
+    """Fills some memory with zeros."""
+
+    start: Pointer
+    nbytes: int
 
 
 class Resident(NamedTuple):
@@ -251,7 +259,7 @@ class Resident(NamedTuple):
 class Program:
     path: str
     instruction: str | None
-    steps: Sequence[Any]  # each a Launch, a Matmul or a Fork
+    steps: Sequence[Any]  # each a Launch, a Matmul, a Clear or a Fork
     scratch_bytes: int
     nanoseconds: float = math.inf  # an estimate, to choose between paths
     residents: Sequence[Resident] = ()  # the last buffers

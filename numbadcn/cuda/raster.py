@@ -9,6 +9,7 @@ from numbadcn.cuda import launches
 from numbadcn.cuda.program import (
     OUTPUT,
     Card,
+    Clear,
     Kernel,
     Launch,
     Pointer,
@@ -30,7 +31,7 @@ def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> P
     output = sums = View.of(Pointer(OUTPUT), Spec.dense((elements,), source.dtype))
     if problem.accumulate and source.dtype != sum_type(source.dtype):
         sums = scratch.array(output.shape, sum_type(source.dtype))
-    steps = [launches.over_elements("clear_array", elements, sums)]
+    steps: list[Clear | Launch] = [Clear(sums.start, sums.nbytes)]
     if problem.largest:
         rows = min(problem.regions, _MOST_BLOCKS)
         grid = min(ceil_div(problem.largest, 1024), max(_MOST_BLOCKS // rows, 32)), rows
@@ -38,4 +39,4 @@ def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> P
         steps.append(Launch(Kernel("raster", (problem.accumulate,)), grid, (256, 1), arguments))
     if sums is not output:
         steps.append(launches.copy(sums, output))
-    return Program("explicit", None, [*steps], scratch.nbytes)
+    return Program("explicit", None, steps, scratch.nbytes)

@@ -105,6 +105,14 @@ class Divisor(NamedTuple):
         return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
 
 
+class Axis(NamedTuple):
+    """An axis of two arrays that are walked together."""
+
+    side: Divisor
+    source_bytes: int
+    target_bytes: int
+
+
 class Triple(NamedTuple):
     z: Int32
     y: Int32

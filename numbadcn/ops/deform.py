@@ -75,7 +75,7 @@ def deform_im2col(
         frozen("kernel_size", kernel_size),
         *frozen_steps(stride, padding, dilation),
     )
-    return dispatch("deform", _check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
+    return dispatch("deform", check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
 
 
 def _check_sampling(image: Spec, offset: Spec, mask: Spec | None, *geometry: Any) -> tuple[int, Window]:
@@ -110,7 +110,7 @@ def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
+def check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
     image, offset, mask = specs
     offset_groups, window = _check_sampling(image, offset, mask, *geometry)
     batch, channels = image.shape[:2]

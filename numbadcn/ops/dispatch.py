@@ -11,11 +11,11 @@ from typing import Any, cast
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._arrays.table import Table
-from numbadcn._problem import ITEM_BYTES, Spec
+from numbadcn._problem import ITEM_BYTES, Backward, Spec, Wanted
 from numbadcn._settings import BACKENDS, get_backend, one_of
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
-_OPTIONAL = ("bias", "mask")
+_OPTIONAL = ("bias", "mask", "output")
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,20 @@ def dispatch(
     `operands` starts with the input, whose kind and place the result takes. The backend gets `tables` after them.
     """
     arrays, libraries, specs = take_in(operands)
-    problem = check(specs, *options)
+    return execute(family, check(specs, *options), arrays, libraries, specs, backend, path, tables)
+
+
+def execute(
+    family: str,
+    problem: Any,
+    arrays: list[Array],
+    libraries: list[Any],
+    specs: tuple[Any, ...],
+    backend: str | None,
+    path: str | None = None,
+    tables: tuple[Table, ...] = (),
+) -> Any:
+    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Wanted` of arrays, and any other one array."""
     library, device = libraries[0], specs[0].device
     backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
     backend = backend or ("cpu" if device is None else "cuda")
@@ -114,16 +127,24 @@ def dispatch(
 
     hosted = [owner and owner.to_numpy(array) for owner, array in zip(libraries, arrays, strict=True)]
     if backend != "cuda":
-        output = problem.output.empty()
-        if output.size:
-            _module(backend, family).run(problem, output, *hosted, *(table.host for table in tables))
-        return library.from_numpy(output, device)
+        several = isinstance(problem, Backward)
+        result = _each(Spec.empty, problem.outputs if several else problem.output)
+        if several or result.size:
+            _module(backend, family).run(problem, result, *hosted, *(table.host for table in tables))
+        return _each(lambda array: library.from_numpy(array, device), result)
 
     _module("cuda", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))
     there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
-    result = _run_on_gpu(family, problem, *take_in(dict(zip(operands, there, strict=True))), path, tables)
-    return result if _explaining.get() else library.from_numpy(carrier.to_numpy(result), None)
+    specs = tuple(None if array is None else carrier.describe("operand", array) for array in there)
+    result = _run_on_gpu(family, problem, there, [spec and carrier for spec in specs], specs, path, tables)
+    return result if _explaining.get() else _each(lambda array: library.from_numpy(carrier.to_numpy(array), None), result)
+
+
+def _each(function: Callable[[Any], Any], result: Any) -> Any:
+    if isinstance(result, Wanted):
+        return Wanted(*[None if member is None else function(member) for member in result])
+    return function(result)
 
 
 def _run_on_gpu(
@@ -134,21 +155,26 @@ def _run_on_gpu(
     specs: tuple[Any, ...],
     path: str | None,
     tables: tuple[Table, ...],
-) -> Array:
-    library, device = libraries[0], specs[0].device
+) -> Any:
+    library, device, several = libraries[0], specs[0].device, isinstance(problem, Backward)
     gpu = _module("cuda", "driver").gpu(device)
     program = _module("cuda", family).plan(problem, specs, gpu.card, path)
     if _explaining.get():
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
-    result, scratch, _owner = library.allocate(arrays[0], problem.output, program.scratch_bytes)
+    output = Spec((0,), (1,), specs[0].dtype) if several else problem.output
+    result, scratch, _owner = library.allocate(arrays[0], output, program.scratch_bytes)
+    addresses, streams = [library.address(result), scratch], [library.stream(arrays[0], device)]
+    if several:
+        result = _each(functools.partial(library.empty, arrays[0]), problem.outputs)
     if program.steps:
-        addresses, streams = [library.address(result), scratch], [library.stream(arrays[0], device)]
         for owner, array in zip(libraries, arrays, strict=True):
             addresses.append(owner.address(array) if owner else 0)
             if owner and (owner is not library or owner.arrays_own_streams):
                 streams.append(owner.stream(array, device))
         for table in tables:
             addresses.append(table.address(library, device))
+        if several:
+            addresses += _each(library.address, result)
         if program.residents:
             addresses += _module("cuda", "residents").addresses(program, gpu, library, arrays[0])
         gpu.run(program, addresses, streams)

@@ -45,14 +45,26 @@ def var_conv2d(
         backend: "cpu", "cuda" or "reference". By default work runs where the arrays are.
         path: Forces a GPU path: "explicit", "direct", "fused", "mma" or "wgmma".
     """
+    weight, window, groups, filters = prepared(weight, stride, dilation, groups, kernel_size)
+    options = groups, *finish_options(activation, precision)
+    return run("ragged", check, batch, window, {"weight": weight, "bias": bias}, options, backend, path, filters)
+
+
+def prepared(
+    weight: Array, stride: Any, dilation: Any, groups: Any, kernel_size: Any
+) -> tuple[Array, Window, int | None, int]:
+    """The weight with four axes, its window, the checked `groups` and the number of filters."""
     library = library_of("weight", weight)
     shape = library.describe("weight", weight).shape
     whole = unfolded(shape, None if kernel_size is None else frozen("kernel_size", kernel_size))
-    operands = {"weight": weight if whole == shape else library.reshape(weight, whole), "bias": bias}
     window = centred_window(whole[2:], frozen("stride", stride), frozen("dilation", dilation))
     groups = None if groups is None else whole_number("groups", groups, least=1)
-    options = groups, *finish_options(activation, precision)
-    return run("ragged", check, batch, window, operands, options, backend, path, shape[0])
+    return weight if whole == shape else library.reshape(weight, whole), window, groups, shape[0]
+
+
+def check_ragged(name: str, value: Any) -> None:
+    if not isinstance(value, Ragged):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected a Ragged, such as Ragged.from_list(images)")
 
 
 def var_im2col(
@@ -75,8 +87,7 @@ def run(
     channels: int | None,
 ) -> Any:
     """`dispatch` for a ragged batch. The result has `channels`, or by default those of the columns."""
-    if not isinstance(batch, Ragged):
-        raise TypeError(f"batch is a {type(batch).__name__}; expected a Ragged, such as Ragged.from_list(images)")
+    check_ragged("batch", batch)
     sizes, out_sizes = batch._sizes, batch._sizes.after(window.stride)
     counts = len(batch), batch.channels, sizes.pixels, out_sizes.pixels
     operands, tables = {"batch": batch.data, **filters}, (sizes.table, out_sizes.table)

@@ -11,14 +11,16 @@ from numbadcn.reference.grid import plain_grid
 from numbadcn.reference.product import multiply
 
 
-def sampling_matrix(window: Window, moves: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+def sampling_matrix(window: Window, moves: np.ndarray, by: int | None = None) -> tuple[sparse.csr_array, np.ndarray]:
     """The matrix (samples, H * W) that samples a flat image at the plain grid plus `moves` (2, samples).
 
     A row holds the bilinear weights of its sample's corners; corners outside the image are left out.
+    With `by`, it holds their derivatives along that axis, from the right, so that -1 is inside too.
     Also returns which samples are NaN: those with a NaN move and no coordinate outside the image.
     """
     grid, size = plain_grid(window), np.array(window.size)[:, None]
-    inside = ~((moves <= -1 - grid) | (moves >= size - grid)).any(axis=0)
+    before = moves <= -1 - grid if by is None else moves < -1 - grid
+    inside = ~(before | (moves >= size - grid)).any(axis=0)
     samples = np.flatnonzero(inside)
     # Splitting the move, not the sum, keeps the fraction's bits however large the grid's coordinate is.
     whole = np.floor(moves[:, inside])
@@ -27,7 +29,10 @@ def sampling_matrix(window: Window, moves: np.ndarray) -> tuple[sparse.csr_array
     for step in itertools.product((0, 1), repeat=2):
         far = np.array(step)[:, None]
         corner = top_left + far
-        weight = np.where(far, fraction, 1 - fraction).prod(axis=0)
+        factors = np.where(far, fraction, 1 - fraction)
+        if by is not None:
+            factors[by] = 1 if step[by] else -1
+        weight = factors.prod(axis=0)
         exists = ((corner >= 0) & (corner < size)).all(axis=0)
         entries.append((weight[exists], samples[exists], corner[0, exists] * size[1] + corner[1, exists]))
     weights, rows, pixels = map(np.concatenate, zip(*entries, strict=True))

@@ -13,7 +13,7 @@ from numbadcn._problem import Spec, sum_type
 from numbadcn.cuda.emulator.memory import POISON, Memory, span
 from numbadcn.cuda.emulator.rebinding import rebind
 from numbadcn.cuda.emulator.threads import Block
-from numbadcn.cuda.program import Launch, Pointer, Program, Resident, View, members
+from numbadcn.cuda.program import Clear, Launch, Pointer, Program, Resident, View, members
 from numbadcn.cuda.records import STAGED_SLOT_BYTES
 
 _ZEROS_ADDRESS = 4096  # where no array can be
@@ -78,8 +78,12 @@ def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -
         if isinstance(step, Launch):
             kernel, arguments = step.kernel, argument(step.arguments)
             launch(kernel.source(), step.grid, step.block, *arguments, memory=memory, shared_bytes=kernel.shared_bytes)
+        elif isinstance(step, Clear):
+            start, data = regions[step.start.buffer]
+            data[argument(step.start) - start :][np.arange(step.nbytes)] = 0
         else:
             left, right, sums = (array_of(view, view.dtype) for view in (step.left, step.right, step.sums))
             with np.errstate(all="ignore"):
-                sums[...] = left.astype(sum_type(sums.dtype.name)) @ right.astype(sum_type(sums.dtype.name))
+                kind = sum_type(sums.dtype.name)
+                sums[...] = left.astype(kind) @ right.astype(kind) + (sums if step.adds else 0)
     return result

@@ -1,6 +1,7 @@
 """Copies a kernel's function with Python stand-ins for `cuda`, `math`, the casts and the instructions."""
 
 import math
+import sys
 from collections.abc import Callable
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -25,14 +26,32 @@ def _local_array(shape: Any, kind: Any) -> np.ndarray:
     return np.full(shape, 2**32 - 1, np.int64).view(_Words)
 
 
+def _shared_array(shape: Any, kind: Any, alignment: int = 0) -> np.ndarray:
+    """The block's array for the place where this is called. Dynamic memory is reached through `ptx.shared_address`."""
+    arrays, place = _thread().block.arrays, sys._getframe(1).f_lasti
+    if place not in arrays:
+        arrays[place] = _local_array(shape, kind)
+    return arrays[place]
+
+
+def _atomic_add(array: np.ndarray, index: Any, term: Any) -> Any:
+    before = array[index]
+    array[index] = before + term
+    return before
+
+
 class _Cuda:
     threadIdx = property(lambda self: _thread().index)
     blockIdx = property(lambda self: _thread().block.index)
     blockDim = property(lambda self: _thread().block.size)
     gridDim = property(lambda self: _thread().block.grid)
     local = SimpleNamespace(array=_local_array)
-    atomic = SimpleNamespace(add=np.add.at)
-    shared = SimpleNamespace(array=lambda shape, kind: None)  # reached through `ptx.shared_address`
+    atomic = SimpleNamespace(add=_atomic_add)
+    shared = SimpleNamespace(array=_shared_array)
+    popc = staticmethod(int.bit_count)
+
+    def syncwarp(self) -> None:
+        _thread().meet_warp(None, len)
 
     def syncthreads(self) -> None:
         _thread().meet_block()
@@ -61,6 +80,7 @@ _STAND_INS = {
     id(numba.float32): np.float32,
     id(numba.float64): np.float64,
     id(numba.int32): _wrapping(32, True),
+    id(numba.uint16): _wrapping(16, False),
     id(numba.uint32): _wrapping(32, False),
     id(numba.uint64): _wrapping(64, False),
     id(numba.int64): _wrapping(64, True),

@@ -62,6 +62,7 @@ class Block:
     def __init__(self, memory: Memory, shared_bytes: int, index: Any, size: Any, grid: Any) -> None:
         self.memory, self.index, self.size, self.grid = memory, index, size, grid
         self.shared = Memory([(_SHARED_START, np.full(shared_bytes, POISON, np.uint8))])
+        self.arrays: dict[int, np.ndarray] = {}  # static shared memory
         self.bulk_copies: dict[int, Callable[[], None]] = {}
         self.scheduler = greenlet.getcurrent()
         self.ready: deque[Thread] = deque()

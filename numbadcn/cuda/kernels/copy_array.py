@@ -1,17 +1,20 @@
-"""A copy between six-axis arrays of any strides and float types."""
+"""A copy between arrays of any strides and float types."""
 
 from numba import cuda
 
-from numbadcn.cuda.kernels.floats import narrow, widen
-from numbadcn.cuda.kernels.lowering import Value
+from numbadcn._problem import sum_type
+from numbadcn.cuda.kernels import elements
+from numbadcn.cuda.kernels.indexing import walker
+from numbadcn.cuda.kernels.lowering import Function, Value
 
 
-@cuda.jit
-def copy_array(source: Value, target: Value) -> None:
-    for element in range(cuda.grid(1), source.size, cuda.gridsize(1)):
-        rest, f = divmod(element, source.shape[5])
-        rest, e = divmod(rest, source.shape[4])
-        rest, d = divmod(rest, source.shape[3])
-        rest, c = divmod(rest, source.shape[2])
-        a, b = divmod(rest, source.shape[1])
-        target[a, b, c, d, e, f] = narrow(widen(source[a, b, c, d, e, f]), target)
+def build(source_dtype: str, target_dtype: str, rank: int, wide: bool) -> Function:
+    load, store = elements.load(source_dtype, sum_type(target_dtype)), elements.store(target_dtype)
+    walk = walker(rank, wide)
+
+    def copy_array(source: Value, target: Value, axes: Value, total: Value) -> None:
+        for element in range(cuda.grid(1), total, cuda.gridsize(1)):
+            source_bytes, target_bytes = walk(axes, element)
+            store(target + target_bytes, load(source + source_bytes))
+
+    return copy_array

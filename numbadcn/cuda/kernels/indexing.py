@@ -3,7 +3,7 @@
 from numba import int32, uint32
 
 from numbadcn.cuda.kernels import ptx
-from numbadcn.cuda.kernels.lowering import Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.program import INDEX_LIMIT
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
@@ -13,6 +13,21 @@ def divide(number: Value, divisor: Value) -> Value:
     """Quotient and remainder by a `Divisor`."""
     quotient = int32(ptx.mul_hi_shift(2 * number, divisor.multiplier, divisor.shift))
     return quotient, int32(number - quotient * divisor.value)
+
+
+def walker(rank: int, wide: bool) -> Function:
+    """`walk(axes, element)`: its bytes from the start of the source and of the target. `wide` numbers pass 2**31."""
+    if rank == 1:
+        return device(lambda axes, element: (element * axes[0].source_bytes, element * axes[0].target_bytes))
+    outer = walker(rank - 1, wide)
+
+    @device
+    def walk(axes: Value, element: Value) -> Value:
+        rest, index = divmod(element, axes[0].side.value) if wide else divide(int32(element), axes[0].side)
+        source_bytes, target_bytes = outer(axes[1:], rest)
+        return source_bytes + index * axes[0].source_bytes, target_bytes + index * axes[0].target_bytes
+
+    return walk
 
 
 @device

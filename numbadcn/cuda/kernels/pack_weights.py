@@ -5,14 +5,22 @@ from numba import cuda, float32, int32, uint32
 from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels import elements, operands, ptx
 from numbadcn.cuda.kernels.indexing import divide, filter_row, locate_phase, locate_slot, swizzled
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES
 
 
 def chunk_reader(source_dtype: str, dtype: str) -> Function:
     """`read(words, address, stride, count)`: a chunk of `dtype` from `count` strided values, then zeros."""
-    load, pair = elements.load(source_dtype), elements.pack_pair("float16" if dtype == "float32" else dtype)
+    load, pair = elements.load(source_dtype), elements.pack_pair(dtype if ITEM_BYTES[dtype] == 2 else "float16")
+    load_bits = elements.load_bits(source_dtype)
     halves, channels = dtype != "float32", CHUNK_BYTES // ITEM_BYTES[dtype]
+
+    @device
+    def read_halves(words: Value, address: Value, stride: Value, count: Value) -> None:
+        for word in range(4):
+            low = load_bits(address + 2 * word * stride) if 2 * word < count else uint32(0)
+            high = load_bits(address + (2 * word + 1) * stride) if 2 * word + 1 < count else uint32(0)
+            words[word] = low | high << 16
 
     @device
     def read(words: Value, address: Value, stride: Value, count: Value) -> None:
@@ -22,7 +30,12 @@ def chunk_reader(source_dtype: str, dtype: str) -> Function:
         for word in range(4):
             words[word] = pair(values[2 * word], values[2 * word + 1]) if halves else ptx.float_bits(values[word])
 
-    return read
+    @device
+    def read_doubles(words: Value, address: Value, stride: Value, count: Value) -> None:
+        for index in range(2):
+            put(words, 2 * index, ptx.split_address(ptx.load_long(address + index * stride) if index < count else 0))
+
+    return read_doubles if dtype == "float64" else read_halves if halves and source_dtype == dtype else read
 
 
 def build(weight_dtype: str, dtype: str, split: bool, dense: bool, phased: bool) -> Function:

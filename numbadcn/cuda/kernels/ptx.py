@@ -28,7 +28,7 @@ def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
 
 @instruction("mov.b64 {$0,$1}, $2;", "rr", "l", pure=True)
 def split_address(thread: Value, address: int) -> tuple[int, int]:
-    return address % 2**32, address >> 32
+    return address % 2**32, (address >> 32) % 2**32
 
 
 @instruction("mov.b64 $0, {$1,$2};", "l", "rr", pure=True)
@@ -90,6 +90,17 @@ def butterfly(dtype: str) -> Function:
         return thread.meet_warp(value, list)[thread.lane ^ flipped]
 
     return shfl
+
+
+@instruction("match.any.sync.b32 $0, $1, -1;", "r", "r")
+def match_any(thread: Value, word: int) -> int:
+    """A bit for each lane of the warp that has the same word."""
+    return sum(1 << lane for lane, other in enumerate(thread.meet_warp(word, list)) if other == word)
+
+
+@instruction("prefetch.global.L2 [$0];", takes="l")
+def prefetch(thread: Value, address: int) -> None:
+    thread.memory.view(address, 1)
 
 
 @instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)

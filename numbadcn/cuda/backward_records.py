@@ -1,0 +1,105 @@
+"""The values that the backward pass's plans and kernels share: compile-time configuration, then run-time arguments."""
+
+from typing import NamedTuple
+
+from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.cuda.program import Address, Int32
+from numbadcn.cuda.records import Divisor, Strided, Triple
+
+THREADS = 256
+PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
+_RECORDS_BYTES = 40 * 2**10  # of a scattering block's samples, in shared memory
+
+
+class Corners(NamedTuple):
+    """How samples are placed. A sample has a corner for each choice of low or high along the `moved` axes."""
+
+    dtype: str
+    placement: str
+    moved: tuple[int, ...]
+    offset_dtype: str | None
+    mask_dtype: str | None
+
+    @property
+    def count(self) -> int:
+        return 2 ** len(self.moved)
+
+    @property
+    def most_samples(self) -> int:
+        """That a scattering block can hold."""
+        fit = _RECORDS_BYTES // (18 + self.count * ITEM_BYTES[sum_type(self.dtype)])
+        return fit // 128 * 128
+
+
+class Tally(NamedTuple):
+    """How the input's gradient is summed in memory.
+
+    Floats are added in whatever order they come. Fixed-point `limbs` are integers, whose sum has no order.
+    """
+
+    dtype: str  # of the terms
+    width: int  # the adjacent channels that a thread adds
+    whole: bool  # one instruction adds them all; otherwise they lie apart, so that a warp's atomics are adjacent
+    limbs: int
+
+    @property
+    def item_bytes(self) -> int:
+        return 8 if self.limbs else ITEM_BYTES[self.dtype]
+
+    @property
+    def channel_bytes(self) -> int:
+        return self.item_bytes * max(self.limbs, 1)
+
+
+class Samples(NamedTuple):
+    """Where the samples of a box of the output lie."""
+
+    offset: Strided
+    mask: Strided
+    table: Address  # of a ragged input
+    size: Triple
+    out_size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    taps: Divisor
+    kernel_height: Divisor
+    kernel_width: Divisor
+    groups: Divisor
+    group_channels: Int32
+
+
+class Columns(NamedTuple):
+    """A row for each pixel of a box, in row order. It has each bundle's taps, and each tap's channels."""
+
+    start: Address
+    pitch: Int32  # in elements
+    bundle_channels: Divisor
+    bundle_depth: Int32
+
+
+class Rows(NamedTuple):
+    """An array with each pixel's channels adjacent, and pixels evenly spaced."""
+
+    start: Address
+    pixel_bytes: Int32
+
+
+class Totals(NamedTuple):
+    """The input's gradient while it is summed: a row for each pixel."""
+
+    start: Address
+    pixel_bytes: Int32
+    apart_bytes: Int32  # between a thread's channels, unless they are added whole
+    exponents: Address  # of the largest gradient, weight and mask, which scale fixed-point sums
+    limb_bits: Int32  # of a term, so that no sum of them overflows
+    spare_bits: Int32  # by which a term can pass the product of the three largest values
+
+
+class Teams(NamedTuple):
+    """A warp's lanes are in teams, which share a sample's channels. Each takes `turns` samples."""
+
+    lane_bits: Int32
+    turns: Int32
+    task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
+    task_sets: Divisor

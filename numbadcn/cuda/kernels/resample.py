@@ -1,0 +1,104 @@
+"""Samples the image again, for the gradients of the offsets and the mask, and for the columns behind the weight's."""
+
+import math
+
+import numba
+from numba import cuda, int32, uint32
+
+from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.cuda.backward_records import THREADS, Corners
+from numbadcn.cuda.kernels import adjacent, corners, elements, ptx
+from numbadcn.cuda.kernels.corners import column_of
+from numbadcn.cuda.kernels.indexing import divide
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.placement import PLACEMENTS
+
+
+def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
+    """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns."""
+    kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.count, len(config.moved)
+    real, room, place = getattr(numba, kind), max(axes, 1), PLACEMENTS[config.placement].place
+    find, corner_pixel, weight = corners.build(config)
+    (fetch, unpack), take = adjacent.reader(config.dtype, width, constant=False), table_row(4)
+    write, shuffle, butterfly = adjacent.writer(config.dtype, width), ptx.shuffle(5), ptx.butterfly(kind)
+    store_offset, store_mask = (elements.store(each or kind) for each in (config.offset_dtype, config.mask_dtype))
+
+    @device
+    def blend(samples: Value, image: Value, cell: Value, channel: Value, column_at: Value, weights: Value, dots: Value) -> None:
+        """For some channels of a sample: add each corner times their gradient to `dots`, and store their blend."""
+        grad, values, sums = cuda.local.array(width, real), cuda.local.array(width, real), cuda.local.array(width, real)
+        fetched = cuda.local.array(4 * count, uint32)
+        for corner in range(count):
+            address = ptx.mad_wide(corner_pixel(samples, cell, corner), image.pixel_bytes, image.start + channel * size)
+            put(fetched, 4 * corner, fetch(address if cell[2] >> corner & 1 else ptx.zeros()))
+        if reads:
+            unpack(grad, fetch(column_at))
+        for corner in range(count):
+            unpack(values, take(fetched, corner))
+            for index in range(width):
+                term = weights[corner] * values[index]
+                sums[index] = sums[index] + term if corner else term
+                if reads:
+                    dots[corner] += grad[index] * values[index]
+        if writes:
+            write(column_at, sums)
+
+    @device
+    def store(grads: Value, pixel: Value, channel: Value, scale: Value, fractions: Value, dots: Value) -> None:
+        for by in range(-1, axes):
+            total = real(0)
+            for corner in range(count):
+                total += weight(fractions, corner, by) * dots[corner]
+            if by < 0 and grads[1].start:
+                address, step = place(grads[1], pixel)
+                store_mask(address + channel * step, total)
+            if by >= 0 and grads[0].start:
+                address, step = place(grads[0], pixel)
+                store_offset(address + (axes * channel + by) * step, total * scale)
+
+    def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
+        """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
+
+        Each of a team's first `turns` lanes finds one sample, so that a warp reads and writes adjacent offsets.
+        The team then takes these in turn, and its lanes share their channels.
+        """
+        lanes, lane = int32(1 << teams.lane_bits), int32(cuda.threadIdx.x & 31)
+        own = int32(lane & lanes - 1)
+        index = int32((lane >> teams.lane_bits) * teams.turns + own)
+        run, task_set = divide(int32(cuda.blockIdx.x * (THREADS // 32) + (cuda.threadIdx.x >> 5)), teams.task_sets)
+        number = int32(run * ((32 >> teams.lane_bits) * teams.turns >> teams.task_bits) + (index >> teams.task_bits))
+        tap, group = divide(int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1)), samples.groups)
+        exists = (own < teams.turns) & (number < pixels.total) & (tap < samples.taps.value)
+
+        fractions, weights, dots = cuda.local.array(room, real), cuda.local.array(count, real), cuda.local.array(count, real)
+        tap = min(tap, int32(samples.taps.value - 1))
+        pixel, column, cell, scale, undefined, _ = find(samples, columns, pixels, (number, tap, group), fractions)
+        first_channel = int32(group * samples.group_channels)
+        if reads and exists:
+            ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
+        for corner in range(count):
+            weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
+            dots[corner] = real(math.nan) if undefined else real(0)
+
+        shared, sums = cuda.local.array(count, real), cuda.local.array(count, real)
+        for turn in range(teams.turns):
+            words = shuffle((column if exists else -1, cell[0], cell[1], cell[2], first_channel), lane - own + turn)
+            for corner in range(count):
+                shared[corner], sums[corner] = butterfly(weights[corner], own ^ turn), 0
+            at, channel = int32(words[0]), int32(words[4] + own * width)
+            while (at >= 0) & (channel < int32(words[4] + samples.group_channels)):
+                column_at = ptx.mad_wide(at + column_of(columns, channel), size, columns.start)
+                blend(samples, image, words[1:4], channel, column_at, shared, sums)
+                channel = int32(channel + lanes * width)
+            if reads:
+                flipped = int32(1)
+                while flipped < lanes:
+                    for corner in range(count):
+                        sums[corner] += butterfly(sums[corner], flipped)
+                    flipped = int32(2 * flipped)
+                for corner in range(count):
+                    dots[corner] = sums[corner] if (own == turn) & (cell[2] != 0) else dots[corner]
+        if reads and exists:
+            store(grads, pixel, int32(group * samples.taps.value + tap), scale, fractions, dots)
+
+    return resample

@@ -1,0 +1,67 @@
+"""Plans the input's gradient: sums in memory, the kernel that scatters into them, and their store."""
+
+import math
+from typing import Any
+
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn._problem import Backward, Product, sum_type
+from numbadcn.cuda import launches
+from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Columns, Corners, Samples, Tally, Totals
+from numbadcn.cuda.finishing import describe_output, over_octets
+from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Scratch, View
+from numbadcn.cuda.records import OCTET, Divisor, number_pixels
+
+MOST_LANE_BITS = 4
+RESIDENT_BLOCKS = 4
+_SUM_BITS = 60  # see `kernels.totals`
+_RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
+_ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
+
+
+class Scatter:
+    def __init__(self, problem: Backward, card: Card, corners: Corners, unit: int, bundle_filters: int) -> None:
+        """`unit` channels are adjacent in the columns, and each of their gradients sums `bundle_filters` terms."""
+        self._problem, self._card, self._corners = problem, card, corners
+        kind, window = sum_type(corners.dtype), problem.window
+        width = math.gcd(unit, 2 if kind == "float64" else 4)
+        # Deformed samples may all land on one pixel. Of the others, one does for each tap.
+        outputs = problem.ragged[1] if problem.ragged else math.prod(window.out_size)
+        self._limb_bits = _SUM_BITS - (window.taps * (outputs if problem.moved else 1)).bit_length()
+        self._spare_bits = (bundle_filters - 1).bit_length()
+        limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
+        whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
+        self._tally = Tally(kind, width, whole, limbs if problem.deterministic else 0)
+        self.pixel_bytes = problem.channels * self._tally.channel_bytes
+
+    def begin(self, scratch: Scratch, pixels: int, factors: list[View | None]) -> list[Any]:
+        """Take room for `pixels`. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
+        tally, exponents = self._tally, scratch.take(24)
+        apart_bytes = self._problem.channels // tally.width * tally.item_bytes
+        start = scratch.take(pixels * self.pixel_bytes)
+        self._totals = Totals(start, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
+        if not tally.limbs:
+            return []
+        found = [launches.largest(self._card, view, exponents + 8 * at) for at, view in enumerate(factors) if view]
+        return [Clear(exponents, 24), *found]
+
+    def clear(self, gradient: View) -> Clear:
+        return Clear(self._totals.start, gradient.pixels * self.pixel_bytes)
+
+    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> Launch:
+        """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
+        vectors = samples.group_channels // self._tally.width
+        lane_bits = min((vectors - 1).bit_length(), MOST_LANE_BITS)
+        slices, count = ceil_div(vectors, 1 << lane_bits), round_up(pixels.total, PIXEL_RUN) * samples.taps.value
+        copies, wave = samples.groups.value * slices, RESIDENT_BLOCKS * self._card.multiprocessors
+        waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
+        held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
+        held = min(held, self._corners.most_samples)
+        kernel = Kernel("scatter", (self._corners, self._tally), (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2))
+        arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
+        return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
+
+    def finish(self, gradient: View) -> Launch:
+        ending, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
+        pixels = number_pixels(gradient)
+        grid, block, columns = over_octets(pixels, ending, output, ceil_div(gradient.shape[1], OCTET))
+        return Launch(Kernel("finish_totals", (ending, self._tally)), grid, block, (self._totals, pixels, output, columns))

@@ -1,0 +1,76 @@
+"""Gradients. Columns are a sparse matrix times the image, so the image's gradient is its transpose times theirs."""
+
+import math
+
+import numpy as np
+from scipy import sparse
+
+from numbadcn._geometry import Window
+from numbadcn._problem import Backward, Wanted
+from numbadcn.reference import deform, grid, ragged
+
+
+def _matrices(window: Window, moves: np.ndarray | None) -> tuple[list[sparse.csr_array], np.ndarray]:
+    """An offset group's sampling matrix, then its derivative by each move; and which samples are NaN."""
+    if moves is None:
+        return [grid.sampling_matrix(window)], np.zeros(window.taps * math.prod(window.out_size), bool)
+    flat, moves = Window(*(values[1:] for values in window)), moves.swapaxes(0, 1).reshape(2, -1)
+    matrix, undefined = deform.sampling_matrix(flat, moves)
+    return [matrix, *(deform.sampling_matrix(flat, moves, by=axis)[0] for axis in range(2))], undefined
+
+
+def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.ndarray) -> Wanted:
+    """The gradients of one item, from float64 arrays."""
+    (image, offset, mask, weight, _), pixels = given, math.prod(window.out_size)
+    groups, samples = problem.offset_groups, window.taps * pixels
+    grad = grad_columns = grad.reshape(problem.filters, pixels)
+    if problem.product:
+        split = problem.product.groups, problem.filters // problem.product.groups
+        grad_columns = weight.reshape(*split, -1).swapaxes(1, 2) @ grad.reshape(*split, pixels)
+    planes = image.reshape(groups, problem.channels // groups, math.prod(window.size))
+    grad_columns = grad_columns.reshape(*planes.shape[:2], samples)
+    scales = np.ones((groups, samples)) if mask is None else mask.reshape(groups, samples)
+
+    columns, grad_image, by_sample = [], [], []
+    for group, (own, grad_own, scale) in enumerate(zip(planes, grad_columns, scales, strict=True)):
+        moves = None if offset is None else offset.reshape(groups, window.taps, 2, pixels)[group]
+        matrices, undefined = _matrices(window, moves)
+        values = np.where(undefined, np.nan, [own @ matrix.T for matrix in matrices])
+        columns.append(values[0] * scale)
+        grad_image.append(grad_own * scale @ matrices[0])
+        sums = (values * grad_own).sum(axis=1)
+        sums[1:] *= scale
+        by_sample.append(np.where(undefined | np.diff(matrices[-1].indptr).astype(bool), sums, 0))
+    by_tap = np.reshape(by_sample, (groups, len(by_sample[0]), window.taps, pixels)).swapaxes(1, 2)
+
+    found = Wanted(np.array(grad_image), by_tap[:, :, 1:], by_tap[:, :, 0], None, grad.sum(axis=1))
+    if problem.product:
+        by_group = np.reshape(columns, (split[0], weight[0].size, pixels))
+        found = found._replace(weight=grad.reshape(*split, pixels) @ by_group.swapaxes(1, 2))
+    return found
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def run(problem: Backward, outputs: Wanted, *arrays: np.ndarray) -> None:
+    image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
+    windows = [problem.window] * problem.items
+    if problem.ragged:
+        windows = ragged.item_windows(problem.window, arrays[6], problem.items)
+        image = ragged.split(image, problem.channels, [window.size for window in windows])
+        grad = ragged.split(grad, problem.filters, [window.out_size for window in windows])
+    elif not problem.product:
+        image = np.zeros(outputs.input.shape)
+
+    found = []
+    if problem.filters:
+        for item, window in enumerate(windows):
+            given = Wanted(*(None if each is None else each[item] for each in (image, offset, mask)), weight)
+            if all(output is None for output in outputs[:4]):
+                found.append(Wanted(bias=grad[item].reshape(problem.filters, -1).sum(axis=1)))
+            else:
+                found.append(item_gradients(problem, window, given, grad[item]))
+    for number, (name, output) in enumerate(zip(Wanted._fields, outputs, strict=True)):
+        if output is not None:
+            parts = [each[number].ravel() for each in found]
+            whole = sum(parts) if name in ("weight", "bias") or not parts else np.concatenate(parts)
+            output[...] = np.reshape(whole, output.shape) if parts else 0
