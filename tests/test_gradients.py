@@ -5,12 +5,13 @@ import pytest
 from cases import CASES, LAYOUTS, TOLERANCE, assert_close, check_gradients, for_columns, layer, random_array, with_grad
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runners import H100, RUNNERS, Emulated
+from runners import H100, RUNNERS, Emulated, runner_params
 from test_plans import T4
 
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cuda import backward as cuda_backward
+from numbadcn.cuda import backward_filters
 
 backward = nd.deform_conv2d_backward
 NAMES = "input", "offset", "mask", "weight", "bias"
@@ -53,6 +54,18 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     monkeypatch.setattr(cpu_backward, "SLICE_BYTES", pixels * 32)
     cuda_backward.plan.cache_clear()
     check_gradients(mover, nd.deform_conv2d, arguments, deterministic=pixels == 14)
+    cuda_backward.plan.cache_clear()
+
+
+@pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))
+@pytest.mark.parametrize("case", [{}, {"groups": 2, "last": True}, {"dtype": "float16"}], ids=str)
+def test_the_products_of_large_layers(runner, monkeypatch, case):
+    """float32 is split for the tensor cores, and the weight's gradient is summed in parts, with a rest."""
+    monkeypatch.setattr(backward_filters, "LEAST_SPLIT", 0)
+    monkeypatch.setattr(backward_filters, "LEAST_PART", 4)
+    monkeypatch.setattr(cuda_backward, "COLUMNS_BYTES", 3000)
+    cuda_backward.plan.cache_clear()
+    check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
     cuda_backward.plan.cache_clear()
 
 

@@ -9,7 +9,7 @@ from numbadcn.cpu import layout, tiles
 from numbadcn.cpu.grid_sampler import Source
 from numbadcn.cpu.memory import aligned
 from numbadcn.cpu.product import Packed
-from numbadcn.cpu.runs import Target
+from numbadcn.cpu.runs import Target, item_cuts
 
 
 def run(
@@ -24,8 +24,7 @@ def run(
 
     starts = np.append(table[: 3 * items : 3], problem.pixels)
     out_starts = np.append(out_table[: 3 * items : 3], problem.out_pixels)
-    marks = np.arange(0, problem.pixels, max(tiles.COPY_BYTES // (channels * like.itemsize), 1))
-    cuts = np.unique([*np.searchsorted(starts, marks), items])  # slices of whole items
+    cuts = item_cuts(starts, tiles.COPY_BYTES // (channels * like.itemsize))
     memory = aligned(int(np.diff(starts[cuts]).max()) * channels * like.itemsize)
     window = problem.window.in_3d()._replace(size=(1, 1, 1))
     for cut in itertools.pairwise(cuts):

@@ -31,6 +31,12 @@ class Target(NamedTuple):
         return cls(flat._replace(item=channels * flat.x), (1, 1, 1), table.ctypes.data, items)
 
 
+def item_cuts(starts: np.ndarray, most: int) -> np.ndarray:
+    """The items at which to cut a batch into slices of about `most` pixels. `starts` ends with the total."""
+    marks = np.arange(0, starts[-1], max(most, 1))
+    return np.unique([0, *np.searchsorted(starts, marks), len(starts) - 1])
+
+
 @helper
 def item_row(table: Value, item: Value) -> Value:
     """An item's first pixel, height and width."""

@@ -5,6 +5,7 @@ argument of each is any value of the type to compute in.
 """
 
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -228,6 +229,55 @@ def blender(lanes: int) -> Any:
         return types.void(types.int64, corners, types.int64, weights), emit
 
     return blend
+
+
+_WIDTHS = 64, 16, 8, 4, 1
+
+
+@helper
+def widest(count: Value) -> Value:
+    """The most of `count` values that `dot` and `add_scaled` can take at once."""
+    return 64 if count >= 64 else 16 if count >= 16 else 8 if count >= 8 else 4 if count >= 4 else 1
+
+
+def _for_each_width(builder: Any, scalar: Any, lanes: Any) -> Iterator[_Emitter]:
+    """Emit the caller's loop body once for each width, and run the one for `lanes`."""
+    end = builder.append_basic_block()
+    switch = builder.switch(lanes, end)
+    for width in _WIDTHS:
+        switch.add_case(lanes.type(width), block := builder.append_basic_block())
+        builder.position_at_end(block)
+        yield _Emitter(builder, scalar, width)
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+@intrinsic
+def dot(typing_context: Any, like: Any, lanes: Any, first: Any, second: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        like_value, lanes, first, second = values
+        result = cgutils.alloca_once(builder, like_value.type)
+        for v in _for_each_width(builder, like_value.type, lanes):
+            total = builder.fmul(v.load(first), v.load(second))
+            while (half := total.type.count // 2) > 0:
+                total = builder.fadd(*(v.shuffle(total, total, [*range(at, at + half)]) for at in (0, half)))
+            builder.store(builder.extract_element(total, cgutils.int32_t(0)), result)
+        return builder.load(result)
+
+    return like(like, *[types.int64] * 3), emit
+
+
+@intrinsic
+def add_scaled(typing_context: Any, lanes: Any, target: Any, fresh: Any, source: Any, factor: Any) -> Any:
+    """Add `source` times `factor` to `target`, or to zero if that is `fresh`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        lanes, target, fresh, source, factor = values
+        for v in _for_each_width(builder, factor.type, lanes):
+            earlier = builder.select(fresh, v.vector(None), v.load(target))
+            v.store(v.fma(v.load(source), v.splat(factor), earlier), target)
+
+    return types.void(types.int64, types.int64, types.boolean, types.int64, factor), emit
 
 
 @intrinsic

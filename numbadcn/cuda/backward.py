@@ -15,7 +15,7 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Box, boxes
 from numbadcn._problem import Backward, Spec, Wanted, sum_type
 from numbadcn.cuda import explicit
-from numbadcn.cuda.backward_filters import BiasGradient, Filters
+from numbadcn.cuda.backward_filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.backward_records import THREADS, Columns, Corners, Rows, Samples, Teams
 from numbadcn.cuda.channels import Channels
 from numbadcn.cuda.program import (
@@ -36,13 +36,15 @@ from numbadcn.cuda.program import (
 from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Strided, Triple, number_pixels
 from numbadcn.cuda.scatter import Scatter
 
-COLUMNS_BYTES = 80 * 10**6  # of a box's columns and its rows of the output's gradient
+COLUMNS_BYTES = 100 * 10**6  # of a box's columns and its rows of the output's gradient
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
 _BUNDLE_CHANNELS = 64
 MOST_LANE_BITS = 3
-TASK_BYTES = 32  # of a row of the columns that a warp takes, at least
+TASK_BYTES = 64  # of a row of the columns that a warp takes, at least
 WARPS_WANTED = 32  # on a multiprocessor
 RESIDENT_BLOCKS = 3
+LOOPING_WARPS = 64
+PREFETCH = True
 _NOWHERE = Strided(0, 0, 0, 0, 0, 0)
 
 
@@ -102,6 +104,7 @@ class _Planner:
         offset, mask = (view and view.dtype for view in (given.offset, given.mask))
         self.corners = Corners(grad.dtype, self.grad.placement, problem.moved, offset, mask)
         self.bundles = problem.bundles(_BUNDLE_CHANNELS)
+        self.split = is_split(problem, card, grad.dtype, self.bundles, self.grad.pixels)
         self.unit = math.gcd(problem.channels // self.bundles, problem.channels // problem.offset_groups)
 
     def steps(self) -> list[Any]:
@@ -120,7 +123,7 @@ class _Planner:
         input_bytes += scatter.pixel_bytes if grads.input else 0
         if pitch and item_pixels > INDEX_LIMIT:
             raise ValueError(f"input has {item_pixels} pixels in one item or ragged batch; expected under 2**31 for gradients")
-        most = max(COLUMNS_BYTES // ((pitch + problem.filters) * grad.item_bytes), 1)
+        most = max(COLUMNS_BYTES // ((pitch + problem.filters * (1 + 2 * self.split)) * grad.item_bytes), 1)
         slice_items = min(most // item_outputs, _SLICE_BYTES // max(item_pixels * max(input_bytes, 1), 1))
         cover = list(boxes((grad.shape[0], *grad.shape[2:]), min(most, max(slice_items, 1) * item_outputs)))
         box_pixels, slice_pixels = math.prod(map(len, cover[0])), len(cover[0][0]) * item_pixels
@@ -131,8 +134,8 @@ class _Planner:
         room = scratch.take(box_pixels * pitch * grad.item_bytes * bool(problem.product))
         columns = Columns(room, pitch, Divisor.of(bundle_channels), bundle_channels * problem.window.taps)
         steps = scatter.begin(scratch, slice_pixels, self.factors) if grads.input else []
-        filters = Filters(problem, self.bundles, grad.dtype, columns, scratch)
-        if problem.product and (reads or grads.input):
+        filters = Filters(problem, self.bundles, grad.dtype, self.split, columns, scratch) if problem.product and pitch else None
+        if filters and (reads or grads.input):
             steps += filters.read(self.given.weight)
         bias = BiasGradient(card, problem.filters, grad.dtype, box_pixels, scratch) if grads.bias else None
 
@@ -145,13 +148,13 @@ class _Planner:
                 steps += [bias.add(matrix, part.pixels)] if bias else []
                 if not problem.product:
                     columns = columns._replace(start=matrix.start, pitch=matrix.pixel_bytes // grad.item_bytes)
-                elif reads or grads.input:
-                    steps.append(filters.spread(matrix, part.pixels))
+                if filters:
+                    steps += filters.take(matrix, part.pixels) + ([filters.spread()] if reads or grads.input else [])
                 steps += [scatter.launch(samples, pixels, columns)] if grads.input else []
                 steps += [self._resample(box, samples, pixels, columns, readable)] if resamples else []
-                steps += [filters.gather(matrix, part.pixels, grads.weight, len(cover))] if grads.weight else []
+                steps += filters.gather(card, grads.weight, len(cover)) if filters and grads.weight else []
             steps += [scatter.finish(grads.input[items,])] if grads.input else []
-        return steps + (filters.store(grads.weight) if grads.weight else []) + ([bias.store(grads.bias)] if bias else [])
+        return steps + (filters.store(grads.weight) if filters and grads.weight else []) + ([bias.store(grads.bias)] if bias else [])
 
     def _samples(self, box: Box) -> Samples:
         problem, window = self.problem, self.problem.window
@@ -175,12 +178,15 @@ class _Planner:
             turns //= 2
         task_bits = min(ceil_div(TASK_BYTES, samples.group_channels * size), tasks, teams * turns).bit_length() - 1
         task_sets = ceil_div(tasks, 1 << task_bits)
-        warps = ceil_div(pixels.total, teams * turns >> task_bits) * task_sets
+        runs = ceil_div(pixels.total, teams * turns >> task_bits)
+        least = ceil_div(LOOPING_WARPS * self.card.multiprocessors, runs)
+        run_warps = next((count for count in range(least, task_sets) if task_sets % count == 0), task_sets)
+        warps = runs * run_warps
 
         targets = tuple(Strided.of(_cut(view, box)) if view else _NOWHERE for view in (grads.offset, grads.mask))
-        config = self.corners, width, bool(grads.offset or grads.mask), bool(grads.weight)
+        config = self.corners, width, bool(grads.offset or grads.mask), bool(grads.weight), bool(grads.weight) and self.split, PREFETCH and bool(grads.offset or grads.mask)
         kernel = Kernel("resample", config, (THREADS, RESIDENT_BLOCKS if sum_type(self.grad.dtype) == "float32" else 2))
-        arguments = samples, pixels, columns, image, Teams(lane_bits, turns, task_bits, Divisor.of(task_sets)), targets
+        arguments = samples, pixels, columns, image, Teams(lane_bits, turns, task_bits, task_sets, Divisor.of(run_warps)), targets
         return Launch(kernel, (ceil_div(warps, THREADS // 32), 1), (THREADS, 1), arguments)
 
 

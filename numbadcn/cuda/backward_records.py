@@ -8,7 +8,7 @@ from numbadcn.cuda.records import Divisor, Strided, Triple
 
 THREADS = 256
 PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
-_RECORDS_BYTES = 40 * 2**10  # of a scattering block's samples, in shared memory
+_RECORDS_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
 class Corners(NamedTuple):
@@ -102,4 +102,5 @@ class Teams(NamedTuple):
     lane_bits: Int32
     turns: Int32
     task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
-    task_sets: Divisor
+    task_sets: Int32
+    run_warps: Divisor  # that share a run of pixels, and so its sets of tasks

@@ -33,10 +33,16 @@ def _axes(source: View, target: View) -> tuple[Axis, ...]:
     return tuple(Axis(Divisor.of(min(side, INDEX_LIMIT)), *steps) for side, *steps in axes)  # the last is not divided
 
 
-def copy(source: View, target: View) -> Launch:
+def over_arrays(name: str, config: tuple[object, ...], source: View, target: View, *arguments: object) -> Launch:
+    """A thread for each element of two arrays of one shape."""
     axes, total = _axes(source, target), math.prod(source.shape)
-    config = source.dtype, target.dtype, len(axes), total > INDEX_LIMIT
-    return over_elements("copy_array", ceil_div(total, 2), source.start, target.start, axes, total, config=config)
+    config = *config, len(axes), total > INDEX_LIMIT
+    threads = max(ceil_div(total, 4), min(total, 2**18))
+    return over_elements(name, threads, source.start, target.start, axes, total, *arguments, config=config)
+
+
+def copy(source: View, target: View) -> Launch:
+    return over_arrays("copy_array", (source.dtype, target.dtype), source, target)
 
 
 def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:

@@ -13,6 +13,7 @@ from numbadcn.cuda.records import OCTET, Divisor, number_pixels
 
 MOST_LANE_BITS = 4
 RESIDENT_BLOCKS = 4
+AHEAD = 4
 _SUM_BITS = 60  # see `kernels.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
 _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
@@ -56,7 +57,7 @@ class Scatter:
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
-        kernel = Kernel("scatter", (self._corners, self._tally), (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2))
+        kernel = Kernel("scatter", (self._corners, self._tally, AHEAD), (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2))
         arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
         return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
 

@@ -12,12 +12,15 @@ from numbadcn.cuda.kernels.corners import column_of
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.placement import PLACEMENTS
+from numbadcn.cuda.kernels.split_array import high_and_low
 
 
-def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
-    """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns."""
+def build(config: Corners, width: int, reads: bool, writes: bool, split: bool, prefetches: bool) -> Function:
+    """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns,
+    each as two bfloat16 parts if they are `split`."""
     kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.count, len(config.moved)
     real, room, place = getattr(numba, kind), max(axes, 1), PLACEMENTS[config.placement].place
+    corner_words = 4 * count
     find, corner_pixel, weight = corners.build(config)
     (fetch, unpack), take = adjacent.reader(config.dtype, width, constant=False), table_row(4)
     write, shuffle, butterfly = adjacent.writer(config.dtype, width), ptx.shuffle(5), ptx.butterfly(kind)
@@ -27,7 +30,7 @@ def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
     def blend(samples: Value, image: Value, cell: Value, channel: Value, column_at: Value, weights: Value, dots: Value) -> None:
         """For some channels of a sample: add each corner times their gradient to `dots`, and store their blend."""
         grad, values, sums = cuda.local.array(width, real), cuda.local.array(width, real), cuda.local.array(width, real)
-        fetched = cuda.local.array(4 * count, uint32)
+        fetched = cuda.local.array(corner_words, uint32)
         for corner in range(count):
             address = ptx.mad_wide(corner_pixel(samples, cell, corner), image.pixel_bytes, image.start + channel * size)
             put(fetched, 4 * corner, fetch(address if cell[2] >> corner & 1 else ptx.zeros()))
@@ -40,6 +43,9 @@ def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
                 sums[index] = sums[index] + term if corner else term
                 if reads:
                     dots[corner] += grad[index] * values[index]
+        if split:
+            for index in range(width):
+                sums[index] = ptx.bits_float(high_and_low(sums[index]))
         if writes:
             write(column_at, sums)
 
@@ -56,25 +62,19 @@ def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
                 address, step = place(grads[0], pixel)
                 store_offset(address + (axes * channel + by) * step, total * scale)
 
-    def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
-        """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
-
-        Each of a team's first `turns` lanes finds one sample, so that a warp reads and writes adjacent offsets.
-        The team then takes these in turn, and its lanes share their channels.
-        """
+    @device
+    def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
+        """Each of a team's first `turns` lanes finds one sample. The team takes these in turn, sharing their channels."""
+        (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
         lanes, lane = int32(1 << teams.lane_bits), int32(cuda.threadIdx.x & 31)
         own = int32(lane & lanes - 1)
-        index = int32((lane >> teams.lane_bits) * teams.turns + own)
-        run, task_set = divide(int32(cuda.blockIdx.x * (THREADS // 32) + (cuda.threadIdx.x >> 5)), teams.task_sets)
-        number = int32(run * ((32 >> teams.lane_bits) * teams.turns >> teams.task_bits) + (index >> teams.task_bits))
-        tap, group = divide(int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1)), samples.groups)
         exists = (own < teams.turns) & (number < pixels.total) & (tap < samples.taps.value)
 
         fractions, weights, dots = cuda.local.array(room, real), cuda.local.array(count, real), cuda.local.array(count, real)
         tap = min(tap, int32(samples.taps.value - 1))
         pixel, column, cell, scale, undefined, _ = find(samples, columns, pixels, (number, tap, group), fractions)
         first_channel = int32(group * samples.group_channels)
-        if reads and exists:
+        if prefetches and exists and teams.turns > 1:
             ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
         for corner in range(count):
             weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
@@ -100,5 +100,19 @@ def build(config: Corners, width: int, reads: bool, writes: bool) -> Function:
                     dots[corner] = sums[corner] if (own == turn) & (cell[2] != 0) else dots[corner]
         if reads and exists:
             store(grads, pixel, int32(group * samples.taps.value + tap), scale, fractions, dots)
+
+    def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
+        """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
+
+        A warp keeps a run of adjacent pixels, whose offsets are adjacent too, through several sets of tasks.
+        """
+        lane = int32(cuda.threadIdx.x & 31)
+        index = int32((lane >> teams.lane_bits) * teams.turns + (lane & (1 << teams.lane_bits) - 1))
+        run, task_set = divide(int32(cuda.blockIdx.x * (THREADS // 32) + (cuda.threadIdx.x >> 5)), teams.run_warps)
+        number = int32(run * ((32 >> teams.lane_bits) * teams.turns >> teams.task_bits) + (index >> teams.task_bits))
+        while task_set < teams.task_sets:
+            task = int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1))
+            take_samples(samples, pixels, (columns, image, grads), teams, number, task)
+            task_set = int32(task_set + teams.run_warps.value)
 
     return resample

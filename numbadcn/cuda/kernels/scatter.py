@@ -13,7 +13,7 @@ from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Corners, Tally
 from numbadcn.cuda.kernels import adjacent, corners, ptx, totals
 from numbadcn.cuda.kernels.corners import column_of
 from numbadcn.cuda.kernels.indexing import divide
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
@@ -59,24 +59,24 @@ def _count_earlier(counts: Value) -> None:
         counts[at], running = running, int32(running + counts[at])
 
 
-def build(config: Corners, tally: Tally) -> Function:
+def build(config: Corners, tally: Tally, ahead: int) -> Function:
     real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.count
     (find, corner_pixel, weight), (scales_of, add, _) = corners.build(config), totals.build(tally)
     fetch, unpack = adjacent.reader(config.dtype, width, constant=True)
     most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
+    take, queue_words = table_row(4), 4 * ahead
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged = 2 in config.moved, config.placement == "ragged"
 
     @device
     def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
         """Fill a sample's record and weights. Samples are numbered by pixel in a run, then by tap, then by run."""
-        (first_sample, group, first_channel), (records, weights, counts) = work, tables
+        (first_sample, group), (records, weights, counts) = work, tables
         run, tap = divide(int32(first_sample + index) // PIXEL_RUN, samples.taps)
         number, fractions = int32(run * PIXEL_RUN + index % PIXEL_RUN), cuda.local.array(room, real)
         _, column, cell, scale, _, low = find(samples, columns, pixels, (number, tap, group), fractions)
         tag = int32(0)
         if (number < pixels.total) & (cell[2] != 0):
-            ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
             place = cell[0] & 1023 if ragged else (11 * low[0] + low[1] & 31) << 5 | low[2] & 31
             tag = int32(cell[2] | place << _BIN_SHIFT)
             if stable:
@@ -112,8 +112,7 @@ def build(config: Corners, tally: Tally) -> Function:
             counts[uint32(index)] = 0
         cuda.syncthreads()  # the counts start at zero
         for index in range(thread, held, THREADS):
-            work = int32(part * held), group, first_channel
-            note(samples, columns, pixels, work, uint32(index), (records, weights, counts))
+            note(samples, columns, pixels, (int32(part * held), group), uint32(index), (records, weights, counts))
         cuda.syncthreads()  # every sample is noted
         if thread < 32:
             if stable:
@@ -136,10 +135,14 @@ def build(config: Corners, tally: Tally) -> Function:
         sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
         for index in range(sum_count):
             sums[index] = 0
-        last = int32(0), int32(0), int32(0)
+        last, queue, queued = (int32(0), int32(0), int32(0)), cuda.local.array(queue_words, uint32), int32(0)
         while position < stop:
+            if not queued:  # several loads are under way together
+                for index in range(ahead):
+                    later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
+                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at)))
+                queued = int32(ahead)
             sample = uint32(order[uint32(position)])
-            fetched = fetch(ptx.mad_wide(records[sample, 0], size, columns_at))
             cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)
             if (cell[0] != last[0]) | (cell[1] != last[1]) | (cell[2] != last[2]):
                 beside = (cell[0] == int32(last[0] + 1)) & (cell[1] == last[1]) & ((cell[2] ^ last[2] >> 1) & lefts == 0)
@@ -148,10 +151,12 @@ def build(config: Corners, tally: Tally) -> Function:
                     carries = slides & beside & (index // width % 2 == 0)
                     sums[index] = sums[(index + width) % sum_count] if carries else real(0)
                 last = cell
-            unpack(values, fetched)
+            unpack(values, take(queue, 0))
+            for index in range(queue_words - 4):
+                queue[index] = queue[index + 4]
             for index in range(sum_count):
                 sums[index] += weights[sample, index // width] * values[index % width]
-            position = int32(position + 1)
+            position, queued = int32(position + 1), int32(queued - 1)
         flush(samples, target, last, 255, sums)
 
     return scatter
