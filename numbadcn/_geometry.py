@@ -92,7 +92,7 @@ def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...
     return tuple(whole_number(name, item, least) for item in _spread(name, frozen(name, value), axes))
 
 
-def _pads(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
+def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
     """One axis's padding, before and after."""
     if padding == "same":
         total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
@@ -116,7 +116,7 @@ def make_window(
     before, out_size = [], []
     for axis, pad in enumerate(_spread("padding", padding, axes)):
         extent = dilation[axis] * (kernel[axis] - 1) + 1
-        pads = _pads(pad, size[axis], extent, stride[axis])
+        pads = axis_padding(pad, size[axis], extent, stride[axis])
         padded = size[axis] + sum(pads)
         if padded >= SIDE_LIMIT:
             raise ValueError(f"{name} has a side of {padded} with its padding; expected less than 2**30")
@@ -128,6 +128,14 @@ def make_window(
         before.append(pads[0])
         out_size.append(max((padded - extent) // stride[axis] + 1, 0))
     return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
+
+
+def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
+    """A (before, after) pair for each axis, or "same" where that depends on the input."""
+    return tuple(
+        pad if pad == "same" else axis_padding(pad, 0, 1, 1)
+        for pad in _spread("padding", frozen("padding", padding), axes)
+    )
 
 
 def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
@@ -146,7 +154,7 @@ def pooling_window(
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
     for axis, pad in enumerate(_spread("padding", padding, axes)):
         side, step, extent = size[axis], stride[axis], dilation[axis] * (kernel[axis] - 1) + 1
-        before, after = _pads(pad, side, extent, step)
+        before, after = axis_padding(pad, side, extent, step)
         if 2 * max(before, after) > extent:
             raise ValueError(f"padding has {max(before, after)}; expected at most half of the window's {extent}")
         overhang = -(before + side + after - extent) % step if ceil_mode else 0
@@ -170,7 +178,7 @@ def transposed_window(
                 "on each axis, and 0 with padding 'same'"
             )
         uncropped, same = (in_size[axis] - 1) * stride[axis] + extent + added[axis], in_size[axis] * stride[axis]
-        pads = _pads(pad, same, extent, stride[axis])
+        pads = axis_padding(pad, same, extent, stride[axis])
         side = same if pad == "same" or not same else uncropped - sum(pads)
         if max(uncropped, side) >= SIDE_LIMIT:
             raise ValueError(
@@ -215,6 +223,6 @@ def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: An
             raise ValueError(
                 f"padding is 'same' at stride {stride}, which depends on the input; expected input_size too"
             )
-        least = usual - stride[axis] + extent - sum(_pads(pad, usual, extent, stride[axis]))
+        least = usual - stride[axis] + extent - sum(axis_padding(pad, usual, extent, stride[axis]))
         size.append(max(min(max(usual, least), least + stride[axis] - 1), 1))
     return tuple(size)

@@ -20,12 +20,23 @@ class Sizes:
     """The (height, width) of each item. Batches of the same sizes share this, and so its table."""
 
     def __init__(self, sides: np.ndarray) -> None:
+        self.sides = sides
+        self._strided: dict[tuple[int, ...], Sizes] = {}
+
+    @classmethod
+    def checked(cls, sides: np.ndarray) -> "Sizes":
         if (large := np.flatnonzero((sides >= SIDE_LIMIT).any(axis=1))).size:
             raise ValueError(f"item {large[0]} has size {sides[large[0]].tolist()}; expected sides less than 2**30")
-        self.sides = sides
-        self.starts = running_totals(sides.prod(axis=1))  # in pixels
-        self.pixels = int(self.starts[-1])
-        self._strided: dict[tuple[int, ...], Sizes] = {}
+        return cls(sides)
+
+    @functools.cached_property  # as are the next, so that `torch.compile` can make sizes without knowing them
+    def starts(self) -> np.ndarray:
+        """In pixels."""
+        return running_totals(self.sides.prod(axis=1))
+
+    @functools.cached_property
+    def pixels(self) -> int:
+        return int(self.starts[-1])
 
     def after(self, stride: tuple[int, ...]) -> "Sizes":
         """The sizes of a convolution's output."""
@@ -97,4 +108,4 @@ def read_lod(lod: Any, channels: int, elements: int) -> Sizes:
         found = f"ends item {item} at element {ends[item]:.0f}" if len(ends) else "has no items"
         levels = names[0] if len(lod) == 3 else f"{names[0]}, with level 1 and {channels} channels,"
         raise ValueError(f"{levels} {found}; expected the items to end with the data, at {elements}")
-    return Sizes(sides)
+    return Sizes.checked(sides)

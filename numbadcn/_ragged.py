@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from numbadcn._arrays import Array, gpu_library_for, library_of
+from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._geometry import whole_number
 from numbadcn._lod import Sizes, read_lod, running_totals, whole_numbers
@@ -17,7 +17,7 @@ _SHOWN = 6  # sizes in a repr
 
 
 def _describe(name: str, array: Array) -> Spec:
-    spec = library_of(name, array).describe(name, array)
+    spec = library_of(name, array).outline(name, array)
     check_real(name, spec.dtype)
     return spec
 
@@ -33,7 +33,10 @@ class Ragged:
         if not isinstance(sizes, Sizes):
             raise TypeError("Ragged is not called directly; expected Ragged.from_list, from_lod or from_padded")
         self._data, self._sizes, self._channels = data, sizes, channels
-        self._library = library_of("data", data)
+
+    @property
+    def _library(self) -> Library:
+        return library_of("data", self._data)
 
     @classmethod
     def from_list(cls, items: Iterable[Array], channels: int | None = None) -> "Ragged":
@@ -50,7 +53,7 @@ class Ragged:
                 raise ValueError(f"item {number} has shape {spec.shape}; expected ({known or 'C'}, h, w), C at least 1")
             if library_of("item", item) is not library or spec.device != specs[0].device:
                 raise TypeError(f"item {number} differs from item 0 in kind or place; expected one library and device")
-        sizes = Sizes(np.array([spec.shape[1:] for spec in specs], np.int64))
+        sizes = Sizes.checked(np.array([spec.shape[1:] for spec in specs], np.int64))
         data = library.compute(lambda xp, *arrays: xp.concatenate([array.ravel() for array in arrays]), *items)
         return cls(data, sizes, channels)
 
@@ -83,7 +86,7 @@ class Ragged:
             items = [image[:, :h, :w].ravel() for image, (h, w) in zip(images, sides.tolist(), strict=True)]
             return xp.concatenate(items or [images.ravel()])
 
-        return cls(library_of("padded", padded).compute(crop, padded), Sizes(sides), shape[1])
+        return cls(library_of("padded", padded).compute(crop, padded), Sizes.checked(sides), shape[1])
 
     @property
     def data(self) -> Array:
@@ -106,7 +109,10 @@ class Ragged:
 
     def with_data(self, data: Array) -> "Ragged":
         """The same items with other values, as in `batch.with_data(np.tanh(batch.data))`."""
-        if (shape := _describe("data", data).shape) != (expected := (self._sizes.pixels * self._channels,)):
+        alike = type(data) is type(self._data) and (data.shape, data.dtype) == (self._data.shape, self._data.dtype)
+        if not alike and (shape := _describe("data", data).shape) != (
+            expected := (self._sizes.pixels * self._channels,)
+        ):
             raise ValueError(f"data has shape {shape}; expected {expected}, as the batch has")
         return Ragged(data, self._sizes, self._channels)
 

@@ -1,7 +1,7 @@
 """Measures numbadcn beside its peers and rewrites the tables of docs/benchmarks.md.
 
 python scripts/benchmark.py gpu cpu start
-python scripts/benchmark.py plain_gpu plain_cpu layers_gpu layers_cpu
+python scripts/benchmark.py training_gpu training_cpu plain_gpu plain_cpu layers_gpu layers_cpu
 """
 
 import argparse
@@ -15,7 +15,19 @@ ROOT = Path(__file__).resolve().parent.parent
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "suites", nargs="+", choices=["gpu", "cpu", "start", "plain_gpu", "plain_cpu", "layers_gpu", "layers_cpu"]
+        "suites",
+        nargs="+",
+        choices=[
+            "gpu",
+            "cpu",
+            "start",
+            "training_gpu",
+            "training_cpu",
+            "plain_gpu",
+            "plain_cpu",
+            "layers_gpu",
+            "layers_cpu",
+        ],
     )
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite")
     options = parser.parse_args()

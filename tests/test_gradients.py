@@ -30,12 +30,16 @@ def test_deterministic_gradients_are_as_accurate(mover, dtype, channels):
     check_gradients(mover, nd.deform_conv2d, layer(dtype, 2, channels, size=(4, 3)), deterministic=True)
 
 
-@pytest.mark.parametrize(("dtype", "scale"), [("float32", 1e-30), ("float32", 1e30), ("float64", 1e-200), ("bfloat16", 1e20)])
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("float32", 1e-30), ("float32", 1e30), ("float64", 1e-200), ("bfloat16", 1e20)]
+)
 def test_deterministic_gradients_of_any_size(mover, dtype, scale):
     arguments = with_grad(nd.deform_conv2d, layer(dtype, size=(3, 3)))
     scaled = (arguments["grad_output"].astype("f8") * scale).astype(dtype)
     found = mover(backward, **arguments | {"grad_output": scaled}, only="input", deterministic=True).input
-    assert_close(found.astype("f8") / scale, backward(**arguments, backend="reference").input.astype("f8"), 4 * TOLERANCE[dtype])
+    assert_close(
+        found.astype("f8") / scale, backward(**arguments, backend="reference").input.astype("f8"), 4 * TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.parametrize("card", [T4, H100], ids=["scalar atomics", "few samples for the card"])
@@ -71,8 +75,12 @@ def test_the_products_of_large_layers(runner, monkeypatch, case):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_operands_of_any_strides(mover, layout):
-    arguments = with_grad(nd.deform_conv2d, layer("float16", batch=2, channels=8, filters=8, size=(3, 4), kernel=(2, 1)))
-    laid = {name: LAYOUTS[layout](value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()}
+    arguments = with_grad(
+        nd.deform_conv2d, layer("float16", batch=2, channels=8, filters=8, size=(3, 4), kernel=(2, 1))
+    )
+    laid = {
+        name: LAYOUTS[layout](value) if isinstance(value, np.ndarray) else value for name, value in arguments.items()
+    }
     check_gradients(mover, nd.deform_conv2d, laid, deterministic=layout == "flipped")
 
 
@@ -122,14 +130,19 @@ def test_an_infinite_gradient_reaches_only_its_own_corners(mover, deterministic)
     """Loss scaling depends on seeing it."""
     arguments = with_grad(nd.deform_conv2d, layer("float16", size=(6, 6), spread=0.3))
     arguments["grad_output"][0, 1, 0, 0] = np.inf
-    found, expected = mover(backward, **arguments, deterministic=deterministic), backward(**arguments, backend="reference")
+    found, expected = (
+        mover(backward, **arguments, deterministic=deterministic),
+        backward(**arguments, backend="reference"),
+    )
     for name in NAMES:
         finite = np.isfinite(getattr(expected, name))
         np.testing.assert_array_equal(np.isfinite(getattr(found, name)), finite, name)
         assert_close(getattr(found, name)[finite], getattr(expected, name)[finite].astype("f8"), 4e-3)
 
 
-@pytest.mark.parametrize("case", [{"batch": 0}, {"filters": 0}, {"size": (0, 4), "padding": 2}, {"size": (0, 0)}], ids=str)
+@pytest.mark.parametrize(
+    "case", [{"batch": 0}, {"filters": 0}, {"size": (0, 4), "padding": 2}, {"size": (0, 0)}], ids=str
+)
 def test_empty_problems(mover, case):
     check_gradients(mover, nd.deform_conv2d, layer(**case))
 
@@ -137,7 +150,9 @@ def test_empty_problems(mover, case):
 def test_half_precision_is_summed_in_float32(mover):
     """Past 256, bfloat16 could not add 1."""
     ones, offset = np.ones((1, 1, 20, 30), "bfloat16"), -np.indices((20, 30), np.float32)[None]
-    found = mover(backward, grad_output=ones, input=ones, offset=offset, weight=ones[..., :1, :1], bias=ones[0, 0, 0, :1])
+    found = mover(
+        backward, grad_output=ones, input=ones, offset=offset, weight=ones[..., :1, :1], bias=ones[0, 0, 0, :1]
+    )
     assert found.input[0, 0, 0, 0] == found.weight == found.bias == 600
 
 
@@ -198,7 +213,11 @@ def test_kinds_and_types_mix(torch):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"grad_output": np.zeros((1, 3, 5, 5))}, ValueError, r"grad_output has shape \(1, 3, 5, 5\); expected \(1, 3, 5, 6\)"),
+        (
+            {"grad_output": np.zeros((1, 3, 5, 5))},
+            ValueError,
+            r"grad_output has shape \(1, 3, 5, 5\); expected \(1, 3, 5, 6\)",
+        ),
         ({"grad_output": None}, TypeError, "grad_output is a NoneType"),
         ({"offset": None}, TypeError, "offset is a NoneType"),
         ({"activation": "relu"}, ValueError, "output is None; expected the forward result"),
@@ -212,6 +231,12 @@ def test_kinds_and_types_mix(torch):
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         backward(**with_grad(nd.deform_conv2d, layer()) | change)
+
+
+def test_an_item_past_the_limit_is_refused():
+    one, image = np.ones((1, 1, 1, 1)), np.broadcast_to(1.0, (1, 1, 2**15, 2**15))
+    with pytest.raises(ValueError, match="input has 1073741824 pixels in one item"):
+        backward(one, image, np.zeros((1, 2, 1, 1)), one, stride=2**15)
 
 
 @pytest.mark.parametrize("shape", [(1, 35, 30), (1, 36, 29), (1, 36), (2, 36, 30)])

@@ -54,14 +54,6 @@ def test_autocast_gives_its_type_and_leaves_offsets_alone(device):
     assert_right(result, arguments)
 
 
-def test_training_fails_loudly():
-    given = tensors(layer(), "cpu")
-    result = deform_conv2d(**given | {"weight": torch.nn.Parameter(given["weight"])})
-    assert_right(result, layer())
-    with pytest.raises(NotImplementedError, match="no gradients"):
-        result.sum().backward()
-
-
 def test_it_runs_inside_a_compiled_model():
     compiled = torch.compile(lambda given: deform_conv2d(**given).neg(), backend="eager")
     assert_right(-compiled(tensors(layer(), "cpu")), layer())
@@ -121,7 +113,7 @@ def test_graph_replay_and_side_streams(path):
 
 
 @on_gpu
-def test_pytorchs_switches_do_not_cost_accuracy(monkeypatch):
+def test_pytorchs_switches_do_not_reach_numbadcns_own_functions(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     arguments = layer(channels=64, filters=64, size=(16, 16))
     assert_right(nd.deform_conv2d(**tensors(arguments, "cuda"), path="explicit"), arguments)

@@ -20,6 +20,10 @@ class Library(ABC):
     @abstractmethod
     def describe(self, name: str, array: Array) -> Spec: ...
 
+    def outline(self, name: str, array: Array) -> Spec:
+        """`describe` without the alignment, and so for an array whose memory is hidden too."""
+        return self.describe(name, array)
+
     @abstractmethod
     def cast(self, array: Array, dtype: str) -> Array: ...
 

@@ -26,6 +26,11 @@ class TorchLibrary(GpuLibrary):
         device = array.get_device() if on_gpu else None
         return _spec(array.shape, array.stride(), array.dtype, device, not array.data_ptr() % 16)
 
+    def outline(self, name: str, array: Array) -> Spec:
+        if not torch._C._functorch.is_functorch_wrapped_tensor(array):
+            return self.describe(name, array)
+        return _spec(array.shape, array.stride(), array.dtype, array.get_device() if array.is_cuda else None, True)
+
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(getattr(torch, dtype))
 

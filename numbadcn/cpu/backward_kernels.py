@@ -6,35 +6,55 @@ Every sum has one owner and one order, whatever the threads: `scatter` shares ou
 
 from typing import NamedTuple
 
+from numba import int32, uint32
+
 from numbadcn.cpu import corners
-from numbadcn.cpu.corners import DOTS, ZEROS
-from numbadcn.cpu.memory import fill, read_matrix
+from numbadcn.cpu.corner_vectors import blend_and_dot, spread, widest
+from numbadcn.cpu.corners import DOTS
+from numbadcn.cpu.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.product import PANEL_BYTES
 from numbadcn.cpu.runs import ADDRESS, CHANNEL_BYTES, COUNT, count_runs, list_runs, run_at, store
 from numbadcn.cpu.threads import Kernel
-from numbadcn.cpu.vectors import ROWS, TILE, VECTORS, Value, add_scaled, bytes_of, convert, dot, helper, multiplier, pointer, widest
+from numbadcn.cpu.vectors import (
+    AHEAD_BYTES,
+    ROWS,
+    TILE,
+    VECTORS,
+    Value,
+    bytes_of,
+    convert,
+    helper,
+    mover,
+    multiplier,
+    pointer,
+)
 
+PIECE_BYTES = 4096  # of a pixel's channels that are taken together, at most
+_BLOCK_FILTERS = 128  # whose part of a panel stays in L1
 _multiply_pixels, _multiply_filters = multiplier(VECTORS, 1), multiplier(VECTORS, TILE)
+_move_panel = mover(PANEL_BYTES)
 
 
 class Chunk(NamedTuple):
     """Some tiles of the output, and their buffers.
 
-    A row of `columns`, or of their gradient, has each bundle's taps, and each tap's channels.
+    A row of `columns`, or of their gradient, has each bundle's taps, and each tap's channels. It is cut
+    into panels, and a tile has (panels, TILE, PANEL_BYTES). So are the weights, with a row for each filter.
     """
 
     first_pixel: int
     pixels: int
-    tile: int
     grads: int  # for each tile, the output's gradient as (filters, TILE)
     grads_bytes: int
-    grad_columns: int  # 0 if not needed, as are the next
+    grad_columns: int
     columns: int
     row_bytes: int
     bundles: int
     bundle_bytes: int
+    tap_bytes: int
     bundle_channels: int
     bundle_filters: int
+    weight_rows: int
     numbers: int  # for each tile and task, the corners' pixels as (corners, TILE)
     weights: int
     reach: int  # and the least and the greatest of those pixels
@@ -45,7 +65,7 @@ class Chunk(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """An array with a row of channels for each pixel. `start` is where pixel 0 would be."""
+    """A slice of an array, with a row of channels for each pixel."""
 
     start: int
     pixel_bytes: int
@@ -53,7 +73,7 @@ class Rows(NamedTuple):
 
 @helper
 def _pixels_of(chunk: Value, tile: Value) -> Value:
-    return min(chunk.tile, chunk.pixels - tile * chunk.tile)
+    return min(TILE, chunk.pixels - tile * TILE)
 
 
 @helper
@@ -69,15 +89,18 @@ def _load(like: Value, runs: Value, array: Value, channels: Value, target: Value
 
 
 @Kernel
-def relay(like: Value, rows: Value, array: Value, skipped: Value, stores: Value, runs: Value, first: Value, stop: Value) -> None:
+def relay(
+    like: Value, rows: Value, array: Value, skipped: Value, stores: Value, runs: Value, first: Value, stop: Value
+) -> None:
     """Copy pixels from an array to `rows`, or back if it `stores`."""
     channels = rows.pixel_bytes // bytes_of(like)
     for start in range(skipped + first, skipped + stop, TILE):
         list_runs(runs, array, start, min(TILE, skipped + stop - start))
+        at = rows.start + (start - skipped) * rows.pixel_bytes
         if stores:
-            store(like, runs, array.array, (0, 1, channels), rows.start + start * rows.pixel_bytes, rows.pixel_bytes)
+            store(like, runs, array.array, (0, 1, channels), at, rows.pixel_bytes)
         else:
-            _load(like, runs, array.array, channels, rows.start + start * rows.pixel_bytes, rows.pixel_bytes, False)
+            _load(like, runs, array.array, channels, at, rows.pixel_bytes, False)
 
 
 @Kernel
@@ -86,99 +109,135 @@ def read_grads(like: Value, chunk: Value, grad: Value, filters: Value, runs: Val
         target, pixels = chunk.grads + tile * chunk.grads_bytes, _pixels_of(chunk, tile)
         if pixels < TILE:
             fill(like, target, filters * TILE, convert(like, 0))
-        list_runs(runs, grad, chunk.first_pixel + tile * chunk.tile, pixels)
+        list_runs(runs, grad, chunk.first_pixel + tile * TILE, pixels)
         _load(like, runs, grad.array, filters, target, TILE * bytes_of(like), True)
+
+
+@Kernel
+def move_weights(
+    like: Value,
+    chunk: Value,
+    matrix: Value,
+    weight: Value,
+    channels: Value,
+    stores: Value,
+    row: Value,
+    first: Value,
+    stop: Value,
+) -> None:
+    """Copy filters from a `weight` (filters, `channels`, taps) to their rows of `matrix`, or back if it `stores`."""
+    size, group_filters = bytes_of(like), chunk.bundle_filters * channels // chunk.bundle_channels
+    steps, shape = (weight.x, weight.channel), (chunk.taps, channels)
+    for number in range(first, stop):
+        bundle, own = divmod(number, chunk.bundle_filters)
+        block, address = row + own // group_filters * channels * size, weight.start + number * weight.item
+        if not stores:
+            fill(like, row, chunk.bundle_bytes // size, convert(like, 0))
+            read_matrix(like, block, chunk.tap_bytes, address, steps, shape, weight.kind)
+        for place in range(0, chunk.bundle_bytes, PANEL_BYTES):
+            panel = matrix + (bundle * chunk.bundle_bytes + place) * chunk.weight_rows + own * PANEL_BYTES
+            _move_panel(row + place if stores else panel, panel if stores else row + place, 0)
+        if stores:
+            write_matrix(like, address, steps, weight.kind, block, chunk.tap_bytes, shape)
 
 
 @Kernel
 def multiply(
     like: Value, chunk: Value, matrix: Value, gathers: Value, fresh: Value, _: Value, first: Value, stop: Value
 ) -> None:
-    """The output's gradient times `matrix`, the weights, gives the columns' gradient.
+    """For some panels: the output's gradient times `matrix`, the weights, gives the columns' gradient.
 
     Or if it `gathers`, its transpose times the columns is added to `matrix`, which may be `fresh`.
-    A row of `matrix` has one filter of each bundle. A unit is a panel of the rows.
     """
-    size, once, pitch = bytes_of(like), (1, 0, 0), chunk.row_bytes
+    size, once, filters = bytes_of(like), (1, 0, 0), chunk.bundle_filters
     for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
-        for tile in range(-(-chunk.pixels // chunk.tile)):
-            pixels, rows = _pixels_of(chunk, tile), tile * chunk.tile * pitch + place
-            grads = chunk.grads + tile * chunk.grads_bytes + place // chunk.bundle_bytes * chunk.bundle_filters * TILE * size
-            if gathers:
-                for row in range(0, chunk.bundle_filters, ROWS):
-                    sums, columns = matrix + row * pitch + place, chunk.columns + rows
-                    loop = pixels, size, pitch
-                    _multiply_filters(like, sums, pitch, fresh and not tile, grads + row * TILE * size, columns, grads, once, loop)
-            else:
+        weights, following = matrix + place * chunk.weight_rows, matrix + (place + PANEL_BYTES) * chunk.weight_rows
+        for tile in range(-(-chunk.pixels // TILE)):
+            pixels, panel = _pixels_of(chunk, tile), (tile * chunk.row_bytes + place) * TILE
+            grads = chunk.grads + tile * chunk.grads_bytes + place // chunk.bundle_bytes * filters * TILE * size
+            for row in range(0, filters if gathers else 0, ROWS):
+                sums, left, loop = weights + row * PANEL_BYTES, grads + row * TILE * size, (pixels, size, PANEL_BYTES)
+                ahead = following + row * PANEL_BYTES
+                _multiply_filters(
+                    like, sums, PANEL_BYTES, fresh and not tile, left, chunk.columns + panel, ahead, once, loop
+                )
+            for row in range(0, 0 if gathers else filters, _BLOCK_FILTERS):
+                right, loop = (
+                    weights + row * PANEL_BYTES,
+                    (min(filters - row, _BLOCK_FILTERS), TILE * size, PANEL_BYTES),
+                )
                 for pixel in range(0, pixels, ROWS):
-                    sums, loop = chunk.grad_columns + rows + pixel * pitch, (chunk.bundle_filters, TILE * size, pitch)
-                    _multiply_pixels(like, sums, pitch, True, grads + pixel * size, matrix + place, grads, once, loop)
+                    sums, left = chunk.grad_columns + panel + pixel * PANEL_BYTES, grads + (row * TILE + pixel) * size
+                    ahead = following + row * PANEL_BYTES + pixel // ROWS * loop[0] * AHEAD_BYTES
+                    _multiply_pixels(like, sums, PANEL_BYTES, not row, left, right, ahead, once, loop)
 
 
 @helper
 def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
-    """The next channels of a tile's task that are adjacent: their bytes into a pixel and the columns, and their count."""
+    """The next adjacent channels of a tile's task: their bytes into a pixel, and the piece of the columns' gradient."""
     tile, task = divmod(unit, chunk.tasks)
     group, tap = divmod(task, chunk.taps)
     channel = group * chunk.group_channels + done
     bundle, own = divmod(channel, chunk.bundle_channels)
-    column = tile * chunk.tile * chunk.row_bytes + bundle * chunk.bundle_bytes + (tap * chunk.bundle_channels + own) * bytes_of(like)
-    return channel * bytes_of(like), column, widest(min(chunk.group_channels - done, chunk.bundle_channels - own))
+    place = bundle * chunk.bundle_bytes + tap * chunk.tap_bytes + own * bytes_of(like)
+    count = min(chunk.group_channels - done, chunk.bundle_channels - own, PIECE_BYTES // bytes_of(like))
+    lanes = widest(like, place, count)
+    return channel * bytes_of(like), (chunk.grad_columns + tile * TILE * chunk.row_bytes, place, lanes, count // lanes)
 
 
 @helper
-def _corners_of(like: Value, chunk: Value, unit: Value) -> Value:
-    skipped = unit * chunk.corners * TILE
-    return pointer(unit, chunk.numbers + 8 * skipped), pointer(like, chunk.weights + bytes_of(like) * skipped)
+def _corners_of(like: Value, chunk: Value, unit: Value, first: Value) -> Value:
+    """Up to four corners of a tile's task."""
+    skipped, pixels = (unit * chunk.corners + first) * TILE, _pixels_of(chunk, unit // chunk.tasks)
+    return chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped, min(chunk.corners, 4), pixels
+
+
+@helper
+def _note_reach(reach: Value, numbers: Value, corners: Value, pixels: Value) -> None:
+    least, greatest = uint32(2**32 - 1), int32(-1)
+    for corner in range(corners):
+        row = pointer(int32(0), numbers + 4 * corner * TILE)
+        for pixel in range(pixels):
+            least, greatest = min(least, uint32(row[pixel])), max(greatest, row[pixel])
+    pointer(reach, reach)[0], pointer(reach, reach)[1] = least, greatest
 
 
 @Kernel
-def resample(like: Value, chunk: Value, samples: Value, image: Value, table: Value, first: Value, stop: Value) -> None:
+def resample(like: Value, chunk: Value, samples: Value, image: Value, zeros: Value, first: Value, stop: Value) -> None:
     """Find the corners of a tile's task, fill its columns, and store the offsets' and the mask's gradients."""
-    slopes, dots = samples.grad_offset.array.kind | samples.grad_mask.array.kind, pointer(like, table + DOTS)
+    table, size = zeros + PIECE_BYTES, bytes_of(like)
+    fill(like, zeros, PIECE_BYTES // size, convert(like, 0))
     for unit in range(first, stop):
-        tile, task = divmod(unit, chunk.tasks)
-        pixels, (numbers, weights) = _pixels_of(chunk, tile), _corners_of(like, chunk, unit)
+        (tile, task), (numbers, weights, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, unit, 0)
         if unit == first or not task:
-            corners.begin_tile(like, table, samples, chunk.first_pixel + tile * chunk.tile, pixels)
+            corners.begin_tile(like, table, samples, chunk.first_pixel + tile * TILE, pixels)
         corners.resolve(like, table, samples, task, numbers, weights, pixels)
-        least, greatest = 2**62, -1
-        for corner in range(chunk.corners):
-            for at in range(corner * TILE, corner * TILE + pixels):
-                least, greatest = min(least, numbers[at] if numbers[at] >= 0 else 2**62), max(greatest, numbers[at])
-                dots[at] = 0
-        pointer(unit, chunk.reach)[2 * unit], pointer(unit, chunk.reach)[2 * unit + 1] = least, greatest
+        _note_reach(chunk.reach + 16 * unit, numbers, chunk.corners, pixels)
 
-        done = 0
+        done, columns = 0, chunk.columns + tile * TILE * chunk.row_bytes
+        fill(like, table + DOTS, chunk.corners * TILE, convert(like, 0))
         while done < (chunk.group_channels if image.pixel_bytes else 0):
-            skip_bytes, column, lanes = _piece(like, chunk, unit, done)
-            for pixel in range(pixels):
-                for at in range(pixel, chunk.corners * TILE, TILE):
-                    source = image.start + numbers[at] * image.pixel_bytes + skip_bytes if numbers[at] >= 0 else table + ZEROS
-                    if slopes:
-                        dots[at] += dot(like, lanes, source, chunk.grad_columns + column)
-                    if chunk.columns:
-                        add_scaled(lanes, chunk.columns + column, at == pixel, source, weights[at])
-                column += chunk.row_bytes
-            done += lanes
-        if slopes:
+            skip_bytes, piece = _piece(like, chunk, unit, done)
+            for corner in range(0, chunk.corners, 4):
+                rows, dots = (image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
+                blend_and_dot(
+                    like, piece, _corners_of(like, chunk, unit, corner), rows, zeros, columns, not corner, dots
+                )
+            done += piece[2] * piece[3]
+        if samples.grad_offset.array.kind | samples.grad_mask.array.kind:
             corners.store_slopes(like, table, samples, task, pixels)
 
 
 @Kernel
-def scatter(like: Value, chunk: Value, sums: Value, bands: Value, _: Value, first: Value, stop: Value) -> None:
+def scatter(like: Value, chunk: Value, sums: Value, bands: Value, spare: Value, first: Value, stop: Value) -> None:
     """Add the columns' gradient to some `bands` of the input's pixels, which are (first pixel, pixels in one)."""
-    low, high = bands[0] + first * bands[1], bands[0] + stop * bands[1]
-    for unit in range(-(-chunk.pixels // chunk.tile) * chunk.tasks):
-        if pointer(unit, chunk.reach)[2 * unit] >= high or pointer(unit, chunk.reach)[2 * unit + 1] < low:
-            continue
-        (numbers, weights), done = _corners_of(like, chunk, unit), 0
+    band, reach = (bands[0] + first * bands[1], (stop - first) * bands[1]), pointer(first, chunk.reach)
+    fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
+    for unit in range(-(-chunk.pixels // TILE) * chunk.tasks):
+        done = 0 if reach[2 * unit] < band[0] + band[1] and reach[2 * unit + 1] >= band[0] else chunk.group_channels
         while done < chunk.group_channels:
-            skip_bytes, column, lanes = _piece(like, chunk, unit, done)
-            for pixel in range(_pixels_of(chunk, unit // chunk.tasks)):
-                for at in range(pixel, chunk.corners * TILE, TILE):
-                    if low <= numbers[at] < high:
-                        target = sums.start + numbers[at] * sums.pixel_bytes + skip_bytes
-                        add_scaled(lanes, target, False, chunk.grad_columns + column, weights[at])
-                column += chunk.row_bytes
-            done += lanes
+            skip_bytes, piece = _piece(like, chunk, unit, done)
+            for corner in range(0, chunk.corners, 4):
+                rows = sums.start + skip_bytes, sums.pixel_bytes
+                spread(like, piece, _corners_of(like, chunk, unit, corner), rows, band, spare)
+            done += piece[2] * piece[3]

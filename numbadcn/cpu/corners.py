@@ -1,28 +1,41 @@
 """The backward pass's sampler: which input pixels a sample blends, for any operation.
 
-Input pixels are numbered in row order through the batch, and a corner outside its image has a negative number.
+Input pixels are numbered in row order through a slice of the batch, and a corner outside its image is -1.
 A task is one tap of one offset group. Every loop runs over a tile's pixels, so that it vectorises.
 """
 
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64
+from numba import int32
 
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cpu.memory import fill, read_run, write_run
-from numbadcn.cpu.runs import ADDRESS, CHANNEL_BYTES, COUNT, ITEM, RUNS_BYTES, Target, X, Y, Z, count_runs, item_row, list_runs, run_at
-from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert, helper, pointer
+from numbadcn.cpu.runs import (
+    ADDRESS,
+    CHANNEL_BYTES,
+    COUNT,
+    ITEM,
+    RUNS_BYTES,
+    Target,
+    X,
+    Y,
+    Z,
+    count_runs,
+    item_row,
+    list_runs,
+    run_at,
+)
+from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert, helper, pointer, prefetch, vectorise_freely
 
 # A thread's table: rows of TILE entries of up to 8 bytes, one for each axis or corner where there are several.
 ROW_BYTES = 8 * TILE
-_FIRST, _STATE, _SCALE, _LOW, _HIGH, _ORIGINS, _SIZES, _STEPS, _FRACTIONS, DOTS, _PARTIAL, ZEROS, _RUNS = (
-    row * ROW_BYTES for row in (0, 1, 2, 3, 4, 5, 8, 11, 14, 17, 25, 29, 30)
+_FIRST, _STATE, _SCALE, _LOW, _HIGH, _ORIGINS, _SIZES, _STEPS, _FRACTIONS, DOTS, _PARTIAL, _RUNS = (
+    row * ROW_BYTES for row in (0, 1, 2, 3, 4, 5, 8, 11, 14, 17, 25, 33)
 )
 _OFFSET, _MASK, _GRAD_OFFSET, _GRAD_MASK = (_RUNS + number * RUNS_BYTES for number in range(1, 5))
 TABLE_BYTES = _RUNS + 5 * RUNS_BYTES
 
-_ABSENT = -(2**60)
 _OUTSIDE, _NAN, _CORNERLESS = 1, 2, 4  # of a sample's state; at exactly -1 it is outside, but has a slope
 
 
@@ -33,12 +46,19 @@ class Samples(NamedTuple):
     mask: Target
     grad_offset: Target
     grad_mask: Target
+    skipped: int  # input pixels before the slice
+    first_axis: int  # 1 if there is nothing to do along z
     moved: int  # a bit for each of z, y and x that has offsets
     axes: int  # how many do
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
+
+
+@helper
+def _words(address: Value) -> Value:
+    return pointer(int32(0), address)
 
 
 @helper
@@ -50,14 +70,14 @@ def begin_tile(like: Value, table: Value, samples: Value, first: Value, pixels: 
     list_runs(table + _GRAD_OFFSET, samples.grad_offset, first, pixels)
     list_runs(table + _GRAD_MASK, samples.grad_mask, first, pixels)
     (depth, height, width), pixel = samples.image.size, 0
-    origins, sizes, steps = pointer(table, table + _ORIGINS), pointer(table, table + _SIZES), pointer(table, table + _STEPS)
+    origins, sizes, steps = _words(table + _ORIGINS), _words(table + _SIZES), _words(table + _STEPS)
     for number in range(count_runs(table + _RUNS)):
         run = run_at(table + _RUNS, number)
         start = run[ITEM] * depth * height * width
         if samples.image.table:
             start, height, width = item_row(samples.image.table, run[ITEM])
         for x in range(run[X], run[X] + run[COUNT]):
-            pointer(table, table + _FIRST)[pixel] = start
+            _words(table + _FIRST)[pixel] = start - samples.skipped
             origins[pixel] = run[Z] * samples.stride[0] - samples.padding[0]
             origins[TILE + pixel] = run[Y] * samples.stride[1] - samples.padding[1]
             origins[2 * TILE + pixel] = x * samples.stride[2] - samples.padding[2]
@@ -65,15 +85,18 @@ def begin_tile(like: Value, table: Value, samples: Value, first: Value, pixels: 
             steps[pixel], steps[TILE + pixel], steps[2 * TILE + pixel] = height * width, width, 1
             pixel += 1
     fill(like, table + _SCALE, pixels, convert(like, 1))
-    fill(like, table + ZEROS, TILE, convert(like, 0))
 
 
 @helper
-def _move_channel(like: Value, row: Value, runs: Value, array: Value, channel: Value, writes: Value) -> None:
-    """Read or write one channel of the tile's pixels."""
+def _move_channel(
+    like: Value, row: Value, runs: Value, array: Value, channel: Value, ahead: Value, writes: Value
+) -> None:
+    """Read or write one channel of the tile's pixels, and prefetch one `ahead`: the hardware cannot follow so many."""
     for number in range(count_runs(runs) if array.kind else 0):
         run = run_at(runs, number)
         address = run[ADDRESS] + channel * run[CHANNEL_BYTES]
+        for pixel in range(0, run[COUNT] + 15, 16):
+            prefetch(address + ahead * run[CHANNEL_BYTES] + pixel * array.x)
         if writes:
             write_run(like, address, array.x, array.kind, row, run[COUNT])
         else:
@@ -82,21 +105,50 @@ def _move_channel(like: Value, row: Value, runs: Value, array: Value, channel: V
 
 
 @helper
-def _straddle(like: Value, table: Value, axis: Value, shift: Value, fractions: Value, pixels: Value) -> None:
-    """Along one axis: what the low and the high corner add to a pixel's number. The moves become their fractions."""
-    far = convert(like, SIDE_LIMIT)
+def _straddle(
+    origins: Value,
+    sizes: Value,
+    steps: Value,
+    shift: Value,
+    fractions: Value,
+    low: Value,
+    high: Value,
+    state: Value,
+    pixels: Value,
+) -> None:
+    """Along one axis: what the `low` and the `high` corner add to a number, or -1. Moves become their fractions."""
+    vectorise_freely()
     for pixel in range(pixels):
-        given, at = fractions[pixel], axis * TILE + pixel
-        move = given if abs(given) < far else -far  # NaN too
+        given, size, step = fractions[pixel], sizes[pixel], steps[pixel]
+        move = given if abs(given) < convert(given, SIDE_LIMIT) else convert(given, -SIDE_LIMIT)  # NaN too
         whole = np.floor(move)
         fractions[pixel] = move - whole  # from the move alone, so it keeps its bits at any coordinate
-        low = pointer(table, table + _ORIGINS)[at] + shift + int64(whole)
-        size, step = pointer(table, table + _SIZES)[at], pointer(table, table + _STEPS)[at]
-        has_low, has_high = (low >= 0) & (low < size), (low >= -1) & (low < size - 1)
-        pointer(table, table + _LOW)[pixel] = low * step if has_low else _ABSENT
-        pointer(table, table + _HIGH)[pixel] = low * step + step if has_high else _ABSENT
-        state = _NAN if given != given else 0 if has_low | (has_high & (move > whole)) else _OUTSIDE
-        pointer(table, table + _STATE)[pixel] |= state | (0 if has_low | has_high else _CORNERLESS)
+        place = int32(origins[pixel] + shift + int32(whole))
+        has_low, has_high = (place >= 0) & (place < size), (place >= -1) & (place < int32(size - 1))
+        low[pixel] = place * step if has_low else -1
+        high[pixel] = place * step + step if has_high else -1
+        found = _NAN if given != given else 0 if has_low | (has_high & (move > whole)) else _OUTSIDE
+        state[pixel] |= found | (0 if has_low | has_high else _CORNERLESS)
+
+
+@helper
+def _double(
+    numbers: Value,
+    weights: Value,
+    others: Value,
+    other_weights: Value,
+    low: Value,
+    high: Value,
+    fractions: Value,
+    pixels: Value,
+) -> None:
+    """A corner becomes the low one along an axis, and the other the high one."""
+    vectorise_freely()
+    for pixel in range(pixels):
+        number, weight, fraction = numbers[pixel], weights[pixel], fractions[pixel]
+        numbers[pixel] = number + low[pixel] if (number >= 0) & (low[pixel] >= 0) else -1
+        others[pixel] = number + high[pixel] if (number >= 0) & (high[pixel] >= 0) else -1
+        weights[pixel], other_weights[pixel] = weight * (convert(weight, 1) - fraction), weight * fraction
 
 
 @helper
@@ -104,54 +156,87 @@ def resolve(
     like: Value, table: Value, samples: Value, task: Value, numbers: Value, weights: Value, pixels: Value
 ) -> None:
     """Fill a row of `numbers` and of `weights` for each corner. Each moved axis doubles the corners."""
-    taps, one = samples.kernel[0] * samples.kernel[1] * samples.kernel[2], convert(like, 1)
-    row, tap_x = divmod(task % taps, samples.kernel[2])
-    tap = (*divmod(row, samples.kernel[1]), tap_x)
-    low, high, state = pointer(table, table + _LOW), pointer(table, table + _HIGH), pointer(table, table + _STATE)
-    _move_channel(like, table + _SCALE, table + _MASK, samples.mask.array, task, False)
+    row, tap_x = divmod(task % (samples.kernel[0] * samples.kernel[1] * samples.kernel[2]), samples.kernel[2])
+    tap, size = (*divmod(row, samples.kernel[1]), tap_x), bytes_of(like)
+    low, high, state = _words(table + _LOW), _words(table + _HIGH), _words(table + _STATE)
+    _move_channel(like, table + _SCALE, table + _MASK, samples.mask.array, task, 1, False)
+    read_run(like, weights, table + _SCALE, size, pixels, size)
     for pixel in range(pixels):
-        numbers[pixel], weights[pixel] = pointer(table, table + _FIRST)[pixel], pointer(like, table + _SCALE)[pixel]
-        state[pixel] = 0
+        _words(numbers)[pixel], state[pixel] = _words(table + _FIRST)[pixel], 0
 
     moved = 0
-    for axis in range(3):
-        moves_at, moves = table + _FRACTIONS + moved * ROW_BYTES, samples.moved >> axis & 1
-        fractions = pointer(like, moves_at if moves else table + ZEROS)
+    for axis in range(samples.first_axis, 3):
+        moves_at, moves, own = (
+            table + _FRACTIONS + moved * ROW_BYTES,
+            samples.moved >> axis & 1,
+            table + 4 * axis * TILE,
+        )
         if moves:
-            _move_channel(like, moves_at, table + _OFFSET, samples.offset.array, task * samples.axes + moved, False)
-        _straddle(like, table, axis, tap[axis] * samples.dilation[axis], fractions, pixels)
-        for corner in range((1 << moved) - 1, -1, -1):
-            before, after = corner * TILE, (corner << moves) * TILE
-            for pixel in range(pixels if moves else 0):
-                numbers[after + TILE + pixel] = numbers[before + pixel] + high[pixel]
-                weights[after + TILE + pixel] = weights[before + pixel] * fractions[pixel]
-            for pixel in range(pixels):
-                numbers[after + pixel] = numbers[before + pixel] + low[pixel]
-                weights[after + pixel] = weights[before + pixel] * (one - fractions[pixel])
+            _move_channel(
+                like, moves_at, table + _OFFSET, samples.offset.array, task * samples.axes + moved, samples.axes, False
+            )
+        else:
+            fill(like, moves_at, pixels, convert(like, 0))
+        fractions, shift = pointer(like, moves_at), tap[axis] * samples.dilation[axis]
+        _straddle(
+            _words(own + _ORIGINS),
+            _words(own + _SIZES),
+            _words(own + _STEPS),
+            shift,
+            fractions,
+            low,
+            high,
+            state,
+            pixels,
+        )
+        for at in range(0, TILE << moved, TILE):
+            other = at + (TILE << moved)
+            others = (numbers + 4 * other, weights + size * other) if moves else (table + DOTS, table + _PARTIAL)
+            first, second = pointer(like, weights + size * at), pointer(like, others[1])
+            _double(_words(numbers + 4 * at), first, _words(others[0]), second, low, high, fractions, pixels)
         moved += moves
     for pixel in range(pixels):
-        weights[pixel] = convert(like, np.nan) if state[pixel] & (_NAN | _OUTSIDE) == _NAN else weights[pixel]
+        if state[pixel] & (_NAN | _OUTSIDE) == _NAN:
+            pointer(like, weights)[pixel] = np.nan
+
+
+@helper
+def _halve(target: Value, high: Value, fractions: Value, slope: Value, pixels: Value) -> None:
+    vectorise_freely()
+    for pixel in range(pixels):
+        low, fraction = target[pixel], fractions[pixel]
+        target[pixel] = high[pixel] - low if slope else low * (convert(low, 1) - fraction) + high[pixel] * fraction
+
+
+@helper
+def _settle(target: Value, state: Value, scales: Value, scaled: Value, pixels: Value) -> None:
+    vectorise_freely()
+    for pixel in range(pixels):
+        value = target[pixel] * scales[pixel] if scaled else target[pixel]
+        value = convert(value, 0) if state[pixel] & _CORNERLESS else value
+        target[pixel] = convert(value, np.nan) if state[pixel] & (_NAN | _OUTSIDE) == _NAN else value
 
 
 @helper
 def store_slopes(like: Value, table: Value, samples: Value, task: Value, pixels: Value) -> None:
     """Store the mask's and the offsets' gradients, from the DOTS of each corner with the sample's gradient."""
-    one, state, partial = convert(like, 1), pointer(table, table + _STATE), pointer(like, table + _PARTIAL)
+    partial, size = table + _PARTIAL, bytes_of(like)
     for by in range(-1, samples.axes):
-        values = pointer(like, table + DOTS)
-        for axis in range(samples.axes - 1, -1, -1):  # each halves the corners
+        read_run(like, partial, table + DOTS, size, TILE << samples.axes, size)
+        for axis in range(samples.axes - 1, -1, -1):
             fractions = pointer(like, table + _FRACTIONS + axis * ROW_BYTES)
-            for corner in range(1 << axis):
-                for pixel in range(pixels):
-                    low, high = values[2 * corner * TILE + pixel], values[(2 * corner + 1) * TILE + pixel]
-                    blend = low * (one - fractions[pixel]) + high * fractions[pixel]
-                    partial[corner * TILE + pixel] = high - low if axis == by else blend
-            values = partial
-        for pixel in range(pixels):
-            value = convert(like, 0) if state[pixel] & _CORNERLESS else partial[pixel]
-            value = convert(like, np.nan) if state[pixel] & (_NAN | _OUTSIDE) == _NAN else value
-            partial[pixel] = value if by < 0 else value * pointer(like, table + _SCALE)[pixel]
+            for at in range(partial, partial + (size * TILE << axis), size * TILE):
+                _halve(pointer(like, at), pointer(like, at + (size * TILE << axis)), fractions, axis == by, pixels)
+        _settle(pointer(like, partial), _words(table + _STATE), pointer(like, table + _SCALE), by >= 0, pixels)
         if by < 0:
-            _move_channel(like, table + _PARTIAL, table + _GRAD_MASK, samples.grad_mask.array, task, True)
+            _move_channel(like, partial, table + _GRAD_MASK, samples.grad_mask.array, task, 1, True)
         else:
-            _move_channel(like, table + _PARTIAL, table + _GRAD_OFFSET, samples.grad_offset.array, task * samples.axes + by, True)
+            _move_channel(
+                like,
+                partial,
+                table + _GRAD_OFFSET,
+                samples.grad_offset.array,
+                task * samples.axes + by,
+                samples.axes,
+                True,
+            )

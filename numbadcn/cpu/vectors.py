@@ -1,11 +1,10 @@
-"""Vector instructions for Numba's CPU target. Only this and `atomics` know llvmlite.
+"""Vector instructions for Numba's CPU target. Only this, `corner_vectors` and `atomics` know llvmlite.
 
 They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
 argument of each is any value of the type to compute in.
 """
 
 import platform
-from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -30,7 +29,7 @@ HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_
 helper = njit(**HELPER_OPTIONS)
 
 
-class _Emitter:
+class Emitter:
     """Emits operations on vectors of `lanes` values at byte addresses."""
 
     def __init__(self, builder: Any, scalar: Any, lanes: int) -> None:
@@ -153,7 +152,7 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             like_value, sums, pitch, fresh, columns, filters, ahead = values[:7]
             outer, inner = (cgutils.unpack_tuple(builder, loop) for loop in values[7:])
-            v = _Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
+            v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
             totals = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in range(ROWS * vectors)]
             with cgutils.for_range(builder, outer[0]) as i, cgutils.for_range(builder, inner[0]) as j:
                 column, weight = (
@@ -185,7 +184,7 @@ def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: A
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         like_value, sums, fresh, columns, weights = values[:5]
         taps, column_step, weight_step = cgutils.unpack_tuple(builder, values[5])
-        v = _Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
+        v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
         total = cgutils.alloca_once_value(builder, builder.select(fresh, v.vector(None), v.load(sums)))
         with cgutils.for_range(builder, taps) as tap:
             sample = v.load(columns, builder.mul(tap.index, column_step))
@@ -204,7 +203,7 @@ def mover(nbytes: int) -> Any:
     @intrinsic
     def move(typing_context: Any, target: Any, source: Any, skip_bytes: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            v = _Emitter(builder, cgutils.int32_t, nbytes // 4)
+            v = Emitter(builder, cgutils.int32_t, nbytes // 4)
             v.store(v.load(*values[1:]), values[0], values[2])
 
         return types.void(*[types.int64] * 3), emit
@@ -220,7 +219,7 @@ def blender(lanes: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             target, skip_bytes = values[0], values[2]
             corners, weights = (cgutils.unpack_tuple(builder, each) for each in values[1::2])
-            v = _Emitter(builder, weights[0].type, lanes)
+            v = Emitter(builder, weights[0].type, lanes)
             total = builder.fmul(v.load(corners[0], skip_bytes), v.splat(weights[0]))
             for corner, weight in zip(corners[1:], weights[1:], strict=True):
                 total = v.fma(v.load(corner, skip_bytes), v.splat(weight), total)
@@ -231,62 +230,13 @@ def blender(lanes: int) -> Any:
     return blend
 
 
-_WIDTHS = 64, 16, 8, 4, 1
-
-
-@helper
-def widest(count: Value) -> Value:
-    """The most of `count` values that `dot` and `add_scaled` can take at once."""
-    return 64 if count >= 64 else 16 if count >= 16 else 8 if count >= 8 else 4 if count >= 4 else 1
-
-
-def _for_each_width(builder: Any, scalar: Any, lanes: Any) -> Iterator[_Emitter]:
-    """Emit the caller's loop body once for each width, and run the one for `lanes`."""
-    end = builder.append_basic_block()
-    switch = builder.switch(lanes, end)
-    for width in _WIDTHS:
-        switch.add_case(lanes.type(width), block := builder.append_basic_block())
-        builder.position_at_end(block)
-        yield _Emitter(builder, scalar, width)
-        builder.branch(end)
-    builder.position_at_end(end)
-
-
-@intrinsic
-def dot(typing_context: Any, like: Any, lanes: Any, first: Any, second: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        like_value, lanes, first, second = values
-        result = cgutils.alloca_once(builder, like_value.type)
-        for v in _for_each_width(builder, like_value.type, lanes):
-            total = builder.fmul(v.load(first), v.load(second))
-            while (half := total.type.count // 2) > 0:
-                total = builder.fadd(*(v.shuffle(total, total, [*range(at, at + half)]) for at in (0, half)))
-            builder.store(builder.extract_element(total, cgutils.int32_t(0)), result)
-        return builder.load(result)
-
-    return like(like, *[types.int64] * 3), emit
-
-
-@intrinsic
-def add_scaled(typing_context: Any, lanes: Any, target: Any, fresh: Any, source: Any, factor: Any) -> Any:
-    """Add `source` times `factor` to `target`, or to zero if that is `fresh`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        lanes, target, fresh, source, factor = values
-        for v in _for_each_width(builder, factor.type, lanes):
-            earlier = builder.select(fresh, v.vector(None), v.load(target))
-            v.store(v.fma(v.load(source), v.splat(factor), earlier), target)
-
-    return types.void(types.int64, types.int64, types.boolean, types.int64, factor), emit
-
-
 @intrinsic
 def transpose_block(
     typing_context: Any, like: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         like_value, target, target_pitch, source, source_pitch = values
-        v, half = _Emitter(builder, like_value.type, TRANSPOSED), TRANSPOSED // 2
+        v, half = Emitter(builder, like_value.type, TRANSPOSED), TRANSPOSED // 2
         rows = [v.load(source, *[source_pitch] * row) for row in range(TRANSPOSED)]
         zips = [[start + lane // 2 + TRANSPOSED * (lane % 2) for lane in range(TRANSPOSED)] for start in (0, half)]
         for _ in range(half.bit_length()):  # zipping the halves log2(n) times is a transpose

@@ -20,7 +20,6 @@ from numbadcn.cuda.backward_records import THREADS, Columns, Corners, Rows, Samp
 from numbadcn.cuda.channels import Channels
 from numbadcn.cuda.program import (
     FIRST_OPERAND,
-    INDEX_LIMIT,
     Card,
     Clear,
     Kernel,
@@ -53,7 +52,7 @@ def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None
     """The launches for a problem. The gradients' buffers come after the operands and tables."""
     first = FIRST_OPERAND + len(specs) + len(problem.ragged)
     grads = Wanted(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(problem.outputs)))
-    if not specs[5].nbytes or not any(grads):
+    if not (specs[5].nbytes and problem.channels and any(grads)):
         return Program("staged", None, [Clear(view.start, view.nbytes) for view in grads if view and view.nbytes], 0)
     planner = _Planner(problem, specs, card, grads)
     return Program("staged", None, planner.steps(), planner.scratch.nbytes)
@@ -95,7 +94,9 @@ class _Planner:
             return view and (RaggedView.over(view, channels, tables[table]) if tables else view.with_axes(5, 2))
 
         self.given, self.grads = (
-            each._replace(input=in_3d(each.input, problem.channels, 0), offset=in_3d(each.offset), mask=in_3d(each.mask))
+            each._replace(
+                input=in_3d(each.input, problem.channels, 0), offset=in_3d(each.offset), mask=in_3d(each.mask)
+            )
             for each in (given, grads)
         )
         self.grad = in_3d(grad, problem.filters)
@@ -114,15 +115,15 @@ class _Planner:
         reads, depth = bool(grads.offset or grads.mask), problem.channels * problem.window.taps
         resamples = reads or grads.weight
         pitch = round_up(depth, CHUNK_BYTES // grad.item_bytes) if resamples or grads.input else 0
-        scatter = Scatter(problem, card, self.corners, self.unit, problem.filters // self.bundles if problem.product else 1)
+        scatter = Scatter(
+            problem, card, self.corners, self.unit, problem.filters // self.bundles if problem.product else 1
+        )
 
         # A slice of the batch has its own copy of the image and its own sums, and is covered with boxes.
         item_pixels, item_outputs = (math.prod(view.shape[2:]) for view in (image, grad))
         copies = bool(resamples) and not _in_rows(image, 1)
         input_bytes = copies * round_up(problem.channels * image.item_bytes, CHUNK_BYTES)
         input_bytes += scatter.pixel_bytes if grads.input else 0
-        if pitch and item_pixels > INDEX_LIMIT:
-            raise ValueError(f"input has {item_pixels} pixels in one item or ragged batch; expected under 2**31 for gradients")
         most = max(COLUMNS_BYTES // ((pitch + problem.filters * (1 + 2 * self.split)) * grad.item_bytes), 1)
         slice_items = min(most // item_outputs, _SLICE_BYTES // max(item_pixels * max(input_bytes, 1), 1))
         cover = list(boxes((grad.shape[0], *grad.shape[2:]), min(most, max(slice_items, 1) * item_outputs)))
@@ -134,7 +135,11 @@ class _Planner:
         room = scratch.take(box_pixels * pitch * grad.item_bytes * bool(problem.product))
         columns = Columns(room, pitch, Divisor.of(bundle_channels), bundle_channels * problem.window.taps)
         steps = scatter.begin(scratch, slice_pixels, self.factors) if grads.input else []
-        filters = Filters(problem, self.bundles, grad.dtype, self.split, columns, scratch) if problem.product and pitch else None
+        filters = (
+            Filters(problem, self.bundles, grad.dtype, self.split, columns, scratch)
+            if problem.product and pitch
+            else None
+        )
         if filters and (reads or grads.input):
             steps += filters.read(self.given.weight)
         bias = BiasGradient(card, problem.filters, grad.dtype, box_pixels, scratch) if grads.bias else None
@@ -144,7 +149,11 @@ class _Planner:
             steps += [scatter.clear(grads.input[items,])] if grads.input else []
             for box in own:
                 part = _cut(grad, box)
-                matrix, samples, pixels = rows.read(part, steps), self._samples(box), number_pixels(part, in_strips=True)
+                matrix, samples, pixels = (
+                    rows.read(part, steps),
+                    self._samples(box),
+                    number_pixels(part, in_strips=True),
+                )
                 steps += [bias.add(matrix, part.pixels)] if bias else []
                 if not problem.product:
                     columns = columns._replace(start=matrix.start, pitch=matrix.pixel_bytes // grad.item_bytes)
@@ -154,7 +163,11 @@ class _Planner:
                 steps += [self._resample(box, samples, pixels, columns, readable)] if resamples else []
                 steps += filters.gather(card, grads.weight, len(cover)) if filters and grads.weight else []
             steps += [scatter.finish(grads.input[items,])] if grads.input else []
-        return steps + (filters.store(grads.weight) if filters and grads.weight else []) + ([bias.store(grads.bias)] if bias else [])
+        return (
+            steps
+            + (filters.store(grads.weight) if filters and grads.weight else [])
+            + ([bias.store(grads.bias)] if bias else [])
+        )
 
     def _samples(self, box: Box) -> Samples:
         problem, window = self.problem, self.problem.window
@@ -184,9 +197,23 @@ class _Planner:
         warps = runs * run_warps
 
         targets = tuple(Strided.of(_cut(view, box)) if view else _NOWHERE for view in (grads.offset, grads.mask))
-        config = self.corners, width, bool(grads.offset or grads.mask), bool(grads.weight), bool(grads.weight) and self.split, PREFETCH and bool(grads.offset or grads.mask)
+        config = (
+            self.corners,
+            width,
+            bool(grads.offset or grads.mask),
+            bool(grads.weight),
+            bool(grads.weight) and self.split,
+            PREFETCH and bool(grads.offset or grads.mask),
+        )
         kernel = Kernel("resample", config, (THREADS, RESIDENT_BLOCKS if sum_type(self.grad.dtype) == "float32" else 2))
-        arguments = samples, pixels, columns, image, Teams(lane_bits, turns, task_bits, task_sets, Divisor.of(run_warps)), targets
+        arguments = (
+            samples,
+            pixels,
+            columns,
+            image,
+            Teams(lane_bits, turns, task_bits, task_sets, Divisor.of(run_warps)),
+            targets,
+        )
         return Launch(kernel, (ceil_div(warps, THREADS // 32), 1), (THREADS, 1), arguments)
 
 

@@ -30,7 +30,9 @@ def is_split(problem: Backward, card: Card, dtype: str, bundles: int, pixels: in
 class Filters:
     """The weights and their gradient as a matrix (filters, depth) for each bundle, in the columns' order."""
 
-    def __init__(self, problem: Backward, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch) -> None:
+    def __init__(
+        self, problem: Backward, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
+    ) -> None:
         assert problem.product
         self._problem, self._dtype, self._split, self._columns, self._scratch = problem, dtype, split, columns, scratch
         self._shape = bundles, problem.filters // bundles, columns.bundle_depth
@@ -63,7 +65,9 @@ class Filters:
             self._weights = matrices
             return []
         bundles, filters, depth = self._shape
-        self._weights = self._scratch.array(*(((1, 3 * filters, depth), "bfloat16") if self._split else (self._shape, self._dtype)))
+        self._weights = self._scratch.array(
+            *(((1, 3 * filters, depth), "bfloat16") if self._split else (self._shape, self._dtype))
+        )
         source, target = self._grouped(weight), self._blocks(self._weights)
         zeros = [Clear(self._weights.start, self._weights.nbytes)] * (bundles < self._groups)
         if self._split:
@@ -73,7 +77,9 @@ class Filters:
     def take(self, grad: Rows, pixels: int) -> list[Launch]:
         """Start on a box, given its rows of the output's gradient. The first box is the largest."""
         (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
-        self._grad = rows = View(grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype)
+        self._grad = rows = View(
+            grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype
+        )
         if not self._split:
             return []
         self._split_rows = self._split_rows or self._scratch.take(6 * pixels * filters)
@@ -91,7 +97,12 @@ class Filters:
 
     def gather(self, card: Card, target: View, boxes: int) -> list[Matmul]:
         """Add the box to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
-        grad, columns, (bundles, filters, depth), pixels = self._grad, self._matrices(), self._shape, self._grad.shape[1]
+        grad, columns, (bundles, filters, depth), pixels = (
+            self._grad,
+            self._matrices(),
+            self._shape,
+            self._grad.shape[1],
+        )
         if self._split:
             filters, depth = 2 * filters, 2 * depth
             grad = grad[range(1), range(pixels), range(filters)]
@@ -112,9 +123,12 @@ class Filters:
         for first, count, length in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
             if length:
                 left, right = (
-                    each.first()[range(first, first + count * length),].split(0, (count, length)) for each in (grad, columns)
+                    each.first()[range(first, first + count * length),].split(0, (count, length))
+                    for each in (grad, columns)
                 )
-                steps.append(Matmul(left.swapped(1, 2), right, self._sums[range(count),], self._tf32, self._workspace, adds))
+                steps.append(
+                    Matmul(left.swapped(1, 2), right, self._sums[range(count),], self._tf32, self._workspace, adds)
+                )
                 adds = True
         return steps
 
@@ -125,7 +139,11 @@ class Filters:
         (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
         source = self._blocks(replace(self._sums, byte_strides=(bundle, row, terms * item)))
         parts = self._sums.shape[0] // self._shape[0] * terms, bundle // terms
-        return [launches.over_arrays("sum_arrays", (source.dtype, target.dtype, terms), source, self._grouped(target), *parts)]
+        return [
+            launches.over_arrays(
+                "sum_arrays", (source.dtype, target.dtype, terms), source, self._grouped(target), *parts
+            )
+        ]
 
 
 class BiasGradient:
@@ -136,7 +154,9 @@ class BiasGradient:
         parts = min(ceil_div(4 * card.multiprocessors, self._tiles), ceil_div(pixels, 128))
         self._parts = scratch.array((parts, filters), sum_type(dtype))
 
-    def _launch(self, config: tuple[str, str], source: Rows, rows: int, target: Pointer, parts: int, adds: bool) -> Launch:
+    def _launch(
+        self, config: tuple[str, str], source: Rows, rows: int, target: Pointer, parts: int, adds: bool
+    ) -> Launch:
         arguments = source, rows, self._parts.shape[1], target, int(adds)
         return Launch(Kernel("sum_rows", config, (512, 1)), (self._tiles, parts), (32, 16), arguments)
 

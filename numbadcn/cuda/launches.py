@@ -47,5 +47,8 @@ def copy(source: View, target: View) -> Launch:
 
 def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:
     axes, total = _axes(source, source), math.prod(source.shape)
-    threads, config = min(ceil_div(total, 8), 2048 * card.multiprocessors), (source.dtype, len(axes), total > INDEX_LIMIT)
+    threads, config = (
+        min(ceil_div(total, 8), 2048 * card.multiprocessors),
+        (source.dtype, len(axes), total > INDEX_LIMIT),
+    )
     return over_elements("largest", threads, source.start, exponent_at, axes, total, config=config)

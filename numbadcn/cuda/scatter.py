@@ -57,7 +57,11 @@ class Scatter:
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
-        kernel = Kernel("scatter", (self._corners, self._tally, AHEAD), (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2))
+        kernel = Kernel(
+            "scatter",
+            (self._corners, self._tally, AHEAD),
+            (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2),
+        )
         arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
         return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
 
@@ -65,4 +69,6 @@ class Scatter:
         ending, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
         pixels = number_pixels(gradient)
         grid, block, columns = over_octets(pixels, ending, output, ceil_div(gradient.shape[1], OCTET))
-        return Launch(Kernel("finish_totals", (ending, self._tally)), grid, block, (self._totals, pixels, output, columns))
+        return Launch(
+            Kernel("finish_totals", (ending, self._tally)), grid, block, (self._totals, pixels, output, columns)
+        )

@@ -10,7 +10,7 @@ from numbadcn._ragged import Ragged
 from numbadcn.ops import deform, grid, ragged
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.dispatch import Route, execute, take_in
-from numbadcn.ops.gradients import ALL, BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, flag, gradients
+from numbadcn.ops.gradients import ALL, BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, check_pixels, flag, gradients
 
 _Y_AND_X = 1, 2
 
@@ -86,8 +86,11 @@ def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], de
     image = Spec.dense(shape, columns.dtype)
     forward = deform.check_columns((image, *specs[1:]), *geometry)
     if columns.shape != forward.output.shape:
-        raise ValueError(f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset")
-    return _deformed(forward, Wanted(input=image), deterministic)
+        raise ValueError(
+            f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset"
+        )
+    check_pixels(problem := _deformed(forward, Wanted(input=image), deterministic))
+    return problem
 
 
 def var_conv2d_backward(
@@ -151,7 +154,12 @@ def conv2d_backward(
     deterministic: bool = False,
 ) -> Gradients:
     """The gradients of `conv2d`, as in `deform_conv2d_backward`. They are always deterministic."""
-    options = 2, frozen_steps(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
+    options = (
+        2,
+        frozen_steps(stride, padding, dilation),
+        frozen("groups", groups),
+        *finish_options(activation, precision),
+    )
     operands = {"input": input, "weight": weight, "bias": bias}
     call = Pass(lambda specs: grid.check_plain(specs, *options), operands, grad_output, output, only)
     return _on_a_grid(call, backend, path, deterministic)
@@ -176,7 +184,12 @@ def conv3d_backward(
     deterministic: bool = False,
 ) -> Gradients:
     """The gradients of `conv3d`, as in `deform_conv2d_backward`. They are always deterministic."""
-    options = 3, frozen_steps(stride, padding, dilation), frozen("groups", groups), *finish_options(activation, precision)
+    options = (
+        3,
+        frozen_steps(stride, padding, dilation),
+        frozen("groups", groups),
+        *finish_options(activation, precision),
+    )
     operands = {"input": input, "weight": weight, "bias": bias}
     call = Pass(lambda specs: grid.check_plain(specs, *options), operands, grad_output, output, only)
     return _on_a_grid(call, backend, path, deterministic)

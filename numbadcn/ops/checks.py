@@ -31,7 +31,7 @@ def check_weight(shape: tuple[int, ...], axes: int) -> None:
 
 def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = None) -> int:
     """The weight groups that a weight of `shape` makes, which must be `groups` if that is given."""
-    found, rest = divmod(channels, shape[1])
+    found, rest = channels // shape[1], channels % shape[1]  # torch.compile cannot follow divmod
     if groups is not None and shape[1] * groups != channels:
         raise ValueError(
             f"weight has shape {shape} and groups is {groups}, which make {shape[1] * groups} channels; "

@@ -138,7 +138,9 @@ def execute(
     there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
     specs = tuple(None if array is None else carrier.describe("operand", array) for array in there)
     result = _run_on_gpu(family, problem, there, [spec and carrier for spec in specs], specs, path, tables)
-    return result if _explaining.get() else _each(lambda array: library.from_numpy(carrier.to_numpy(array), None), result)
+    return (
+        result if _explaining.get() else _each(lambda array: library.from_numpy(carrier.to_numpy(array), None), result)
+    )
 
 
 def _each(function: Callable[[Any], Any], result: Any) -> Any:

@@ -1,13 +1,15 @@
 """What every convolution's backward pass does: check the output's gradient, undo the activation, pick the gradients."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._arrays.table import Table
-from numbadcn._problem import CLAMPS, Deformation, Grid, RaggedGrid, Wanted
+from numbadcn._geometry import SIDE_LIMIT
+from numbadcn._problem import CLAMPS, Backward, Deformation, Grid, RaggedGrid, Wanted
 from numbadcn.ops.dispatch import Route, execute, take_in
 
 INPUT, WEIGHT, BIAS, GRAD, ALL = 0, 3, 4, 5, range(6)  # places in a pass's lists
@@ -32,6 +34,14 @@ def flag(name: str, value: Any) -> bool:
     return value
 
 
+def check_pixels(problem: Backward) -> None:
+    """The kernels number an item's pixels, or a whole ragged batch's, in 32 bits."""
+    pixels = problem.ragged[0] if problem.ragged else math.prod(problem.window.size)
+    if pixels >= SIDE_LIMIT and any(problem.outputs[:4]):
+        whole = "ragged batch" if problem.ragged else "item"
+        raise ValueError(f"input has {pixels} pixels in one {whole}; expected less than 2**30 for gradients")
+
+
 def _names(only: Only) -> tuple[str, ...]:
     if only is None:
         return Wanted._fields
@@ -43,10 +53,12 @@ def _names(only: Only) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _outputs(specs: tuple[Any, ...], names: tuple[str, ...]) -> Wanted:
-    return Wanted(*(spec and spec.like() if name in names else None for name, spec in zip(Wanted._fields, specs, strict=False)))
+    return Wanted(
+        *(spec and spec.like() if name in names else None for name, spec in zip(Wanted._fields, specs, strict=False))
+    )
 
 
-def _gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
+def gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
     """No gradient passes where the activation clamped, its bounds included. NaN lets it pass, as in PyTorch."""
     low, high = CLAMPS[activation]
     return xp.where(output <= low if activation == "relu" else (output <= low) | (output >= high), 0, grad)
@@ -76,7 +88,7 @@ class Pass:
                 raise ValueError(f"output is None; expected the forward result, to undo activation {activation!r}")
             if other is not library:
                 output = library.from_numpy(other.to_numpy(output), spec.device)
-            grad = library.compute(functools.partial(_gate, activation), grad, output)
+            grad = library.compute(functools.partial(gate, activation), grad, output)
             spec = library.describe("grad_output", grad)
         if library is not libraries[0] and isinstance(self.forward, Grid):  # it leads a convolution, so sets its kind
             library, grad = libraries[0], libraries[0].from_numpy(library.to_numpy(grad), spec.device)
@@ -101,6 +113,8 @@ class Pass:
         tables: tuple[Table, ...] = (),
     ) -> Any:
         """Run a problem on the operands at some `places` in the lists."""
+        if isinstance(problem, Backward):
+            check_pixels(problem)
         lists = self.arrays, self.libraries, self.specs
         arrays, libraries, specs = ([None if at is None else each[at] for at in places] for each in lists)
         return execute(family, problem, arrays, libraries, tuple(specs), backend, path, tables)

@@ -31,5 +31,8 @@ def run(problem: RaggedGrid, output: np.ndarray, data: np.ndarray, *rest: np.nda
     windows = item_windows(problem.window, table, problem.items)
     results = map(im2col, windows, split(data, problem.channels, [window.size for window in windows]))
     output[...] = np.concatenate(
-        [(multiply(each, filters[0], filters[1], problem.product) if problem.product else each).ravel() for each in results]
+        [
+            (multiply(each, filters[0], filters[1], problem.product) if problem.product else each).ravel()
+            for each in results
+        ]
     )

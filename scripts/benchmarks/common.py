@@ -54,6 +54,21 @@ def exact(operands: dict[str, Any]) -> torch.Tensor:
     )
 
 
+def training(function: Callable[..., torch.Tensor], operands: dict[str, Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A forward and a backward pass, which give every gradient. The output's has the input's layout."""
+    leaves = {name: value.detach().requires_grad_() for name, value in operands.items() if torch.is_tensor(value)}
+    image, shape = leaves["input"], (len(leaves["input"]), len(leaves["weight"]), *leaves["offset"].shape[2:])
+    torch.manual_seed(1)
+    grad = torch.randn(shape, device=image.device).bfloat16().to(image.dtype)  # the same values in every type
+    grad = grad if image.is_contiguous() else grad.contiguous(memory_format=torch.channels_last)
+    return lambda: torch.autograd.grad(function(**operands | leaves), list(leaves.values()), grad)
+
+
+def exact_gradients(operands: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    wide = {name: value.double().contiguous() if torch.is_tensor(value) else value for name, value in operands.items()}
+    return training(deform_conv2d, wide)()
+
+
 def checked_error(result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> float:
     error = float((result.double() - expected).norm() / expected.norm())
     if not error <= tolerance:

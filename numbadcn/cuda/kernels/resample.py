@@ -27,7 +27,9 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool, p
     store_offset, store_mask = (elements.store(each or kind) for each in (config.offset_dtype, config.mask_dtype))
 
     @device
-    def blend(samples: Value, image: Value, cell: Value, channel: Value, column_at: Value, weights: Value, dots: Value) -> None:
+    def blend(
+        samples: Value, image: Value, cell: Value, channel: Value, column_at: Value, weights: Value, dots: Value
+    ) -> None:
         """For some channels of a sample: add each corner times their gradient to `dots`, and store their blend."""
         grad, values, sums = cuda.local.array(width, real), cuda.local.array(width, real), cuda.local.array(width, real)
         fetched = cuda.local.array(corner_words, uint32)
@@ -70,7 +72,11 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool, p
         own = int32(lane & lanes - 1)
         exists = (own < teams.turns) & (number < pixels.total) & (tap < samples.taps.value)
 
-        fractions, weights, dots = cuda.local.array(room, real), cuda.local.array(count, real), cuda.local.array(count, real)
+        fractions, weights, dots = (
+            cuda.local.array(room, real),
+            cuda.local.array(count, real),
+            cuda.local.array(count, real),
+        )
         tap = min(tap, int32(samples.taps.value - 1))
         pixel, column, cell, scale, undefined, _ = find(samples, columns, pixels, (number, tap, group), fractions)
         first_channel = int32(group * samples.group_channels)

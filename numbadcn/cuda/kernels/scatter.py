@@ -129,7 +129,10 @@ def build(config: Corners, tally: Tally, ahead: int) -> Function:
         if skipped + own >= samples.group_channels:
             return
         share = int32(counts[32 * 33 - 1] * (1 << lane_bits))
-        position, stop = (int32(share * (thread >> lane_bits)) // THREADS, int32(share * ((thread >> lane_bits) + 1)) // THREADS)
+        position, stop = (
+            int32(share * (thread >> lane_bits)) // THREADS,
+            int32(share * ((thread >> lane_bits) + 1)) // THREADS,
+        )
         target = gradient, scales_of(gradient), int32(first_channel + own)
         columns_at = columns.start + column_of(columns, first_channel + own) * size
         sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
@@ -145,7 +148,9 @@ def build(config: Corners, tally: Tally, ahead: int) -> Function:
             sample = uint32(order[uint32(position)])
             cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)
             if (cell[0] != last[0]) | (cell[1] != last[1]) | (cell[2] != last[2]):
-                beside = (cell[0] == int32(last[0] + 1)) & (cell[1] == last[1]) & ((cell[2] ^ last[2] >> 1) & lefts == 0)
+                beside = (
+                    (cell[0] == int32(last[0] + 1)) & (cell[1] == last[1]) & ((cell[2] ^ last[2] >> 1) & lefts == 0)
+                )
                 flush(samples, target, last, lefts if slides & beside else 255, sums)
                 for index in range(sum_count):
                     carries = slides & beside & (index // width % 2 == 0)

@@ -1,0 +1,86 @@
+"""Changes a model's layers in place. A layer changes its class and stays the same object, so its parameters, its
+hooks and every reference to it are kept."""
+
+import fnmatch
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+from numbadcn.torch._dcn import DCN, check_offset_groups
+from numbadcn.torch._modules import DeformConv2d
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
+def convert(model: nn.Module) -> nn.Module:
+    """Swap each `torchvision.ops.DeformConv2d` in `model`, or `model` itself, for ours. Returns `model`."""
+    _check_model(model)
+    theirs = getattr(sys.modules.get("torchvision.ops"), "DeformConv2d", ())
+    for name, module in model.named_modules():
+        if type(module) is theirs:
+            module.__class__ = DeformConv2d
+        elif isinstance(module, theirs):
+            warnings.warn(
+                f"{name or 'model'} is a {type(module).__name__}, a subclass of torchvision's DeformConv2d, and is "
+                "left as it is; derive it from numbadcn.torch.DeformConv2d instead",
+                stacklevel=2,
+            )
+    return model
+
+
+def _chosen(
+    model: nn.Module, layers: str | Iterable[str] | Callable[[str, nn.Conv2d], bool] | None
+) -> dict[str, nn.Conv2d]:
+    predictors = {module.predictor for module in model.modules() if isinstance(module, DCN)}
+    plain = {
+        name: each for name, each in model.named_modules() if isinstance(each, nn.Conv2d) and each not in predictors
+    }
+    if layers is None:
+        return {name: each for name, each in plain.items() if max(each.kernel_size) > 1}
+    if callable(layers):
+        return {name: each for name, each in plain.items() if layers(name, each)}
+    chosen = {}
+    for pattern in [layers] if isinstance(layers, str) else layers:
+        if not isinstance(pattern, str):
+            raise TypeError(f"layers has a {type(pattern).__name__}; expected names, such as 'layer3.*.conv2'")
+        if not (names := [name for name in plain if fnmatch.fnmatchcase(name, pattern)]):
+            raise ValueError(f"layers has {pattern!r}, which names no torch.nn.Conv2d; the first are {list(plain)[:5]}")
+        chosen |= {name: plain[name] for name in names}
+    return chosen
+
+
+def make_deformable(
+    model: nn.Module,
+    layers: str | Iterable[str] | Callable[[str, nn.Conv2d], bool] | None = None,
+    *,
+    deformable_groups: int = 1,
+    modulated: bool = False,
+) -> nn.Module:
+    """Turn some `torch.nn.Conv2d` of `model` into `DCN`s with zero offsets, which leaves its output as it was.
+
+    Args:
+        layers: Their names, in which * matches anything; or a test of (name, layer). By default, all but the 1x1.
+        deformable_groups: The offset groups of each.
+        modulated: Also gives each a mask, which is twice a sigmoid and so starts at 1.
+
+    Returns:
+        `model`.
+    """
+    _check_model(model)
+    chosen = _chosen(model, layers)
+    for name, layer in chosen.items():  # nothing changes unless everything can
+        if type(layer) is not nn.Conv2d or layer.padding_mode != "zeros":
+            raise ValueError(
+                f"layer {name!r} is a {type(layer).__name__} with padding_mode {layer.padding_mode!r}; "
+                "expected a torch.nn.Conv2d itself, padded with zeros"
+            )
+        check_offset_groups(f"deformable_groups, for layer {name!r},", deformable_groups, layer.in_channels)
+    for layer in chosen.values():
+        layer.__class__ = DCN
+        layer._add_predictor(deformable_groups, modulated, mask_scale=2.0)
+    return model

@@ -1,0 +1,171 @@
+"""The differentiable functions. They follow autocast, and PyTorch's switches for TF32 and for determinism."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+import numbadcn
+from numbadcn._arrays import library_of
+from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
+from numbadcn._ragged import Ragged
+from numbadcn._settings import BACKENDS, one_of
+from numbadcn.ops import ragged
+from numbadcn.ops.checks import count_groups, finish_options
+from numbadcn.ops.dispatch import PATHS
+from numbadcn.torch import _onnx, _operators
+from numbadcn.torch._operators import SAME, Convolution, chosen_precision
+from numbadcn.torch._routing import is_watched, needs_gradients
+
+
+def _computed_as(input: Any) -> Tensor:
+    """The input in the type of the result. Other operands keep theirs, so offsets keep their precision."""
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn's own function")
+    device_type = "cuda" if input.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
+        return input.to(torch.get_autocast_dtype(device_type))
+    return input if input.is_floating_point() or input.is_complex() else input.float()
+
+
+def _steps(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, ...]:
+    flat = [side for pair in padding_pairs(padding, axes) for side in ((SAME, SAME) if pair == "same" else pair)]
+    return per_axis("stride", stride, axes), flat, per_axis("dilation", dilation, axes)
+
+
+def _as_tensor(name: str, array: Any, like: Tensor) -> Tensor | None:
+    if isinstance(array, Tensor) or (array is None and name in ("bias", "mask")):
+        return array
+    library = library_of(name, array)
+    return library_of("input", like).from_numpy(library.to_numpy(array), library.describe(name, array).device)
+
+
+def _call(
+    convolution: Convolution, tensors: tuple[Any, ...], options: tuple[Any, ...], finish: tuple[Any, ...]
+) -> Tensor:
+    given = [_as_tensor(name, array, tensors[0]) for name, array in zip(convolution.tensors, tensors, strict=True)]
+    checked = *finish_options(*finish[:2]), one_of("backend", finish[2], BACKENDS), one_of("path", finish[3], PATHS)
+    if is_watched(given) and torch.onnx.is_in_onnx_export():
+        return _onnx.export(convolution, *given, *options, *checked)
+    return convolution.call(*given, *options, *checked)
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = (1, 1),
+    padding: Padding = (0, 0),
+    dilation: PerAxis = (1, 1),
+    mask: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_conv2d` with gradients: a drop-in for `torchvision.ops.deform_conv2d`."""
+    arguments = offset, weight, bias, stride, padding, dilation, mask
+    keywords = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    if has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
+        return handle_torch_function(deform_conv2d, (input,), input, *arguments, **keywords)
+    input = _computed_as(input)
+    tensors = input, offset, weight, bias, mask
+    if is_watched(tensors) or needs_gradients(tensors) or input.is_meta:
+        return _call(_operators.DEFORM_CONV2D, tensors, _steps(2, stride, padding, dilation), (*keywords.values(),))
+    keywords["precision"] = chosen_precision(input, precision)
+    return numbadcn.deform_conv2d(input, *arguments, **keywords)  # inference pays for nothing else
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.conv2d` with gradients."""
+    options = *_steps(2, stride, padding, dilation), whole_number("groups", groups, least=1)
+    return _call(
+        _operators.CONV2D, (_computed_as(input), weight, bias), options, (activation, precision, backend, path)
+    )
+
+
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.conv3d` with gradients."""
+    options = *_steps(3, stride, padding, dilation), whole_number("groups", groups, least=1)
+    return _call(
+        _operators.CONV3D, (_computed_as(input), weight, bias), options, (activation, precision, backend, path)
+    )
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+    *,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.conv_transpose3d` with gradients."""
+    more = whole_number("groups", groups, least=1), per_axis("output_padding", output_padding, 3, least=0)
+    tensors, options = (_computed_as(input), weight, bias), (*_steps(3, stride, padding, dilation), *more)
+    return _call(_operators.CONV_TRANSPOSE3D, tensors, options, (activation, precision, backend, path))
+
+
+def var_conv2d(
+    batch: Ragged,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    *,
+    dilation: PerAxis = 1,
+    groups: int | None = None,
+    kernel_size: PerAxis | None = None,
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Ragged:
+    """`numbadcn.var_conv2d` with gradients, for a batch of tensors."""
+    ragged.check_ragged("batch", batch)
+    data, stride = _computed_as(batch.data), per_axis("stride", stride, 2)
+    filters: Any = _as_tensor("weight", weight, data)
+    if kernel_size is not None or filters.dim() != 4:
+        filters = filters.reshape(
+            ragged.unfolded(tuple(filters.shape), kernel_size and frozen("kernel_size", kernel_size))
+        )
+    if groups is not None:
+        count_groups(tuple(filters.shape), batch.channels, whole_number("groups", groups, least=1))
+    options = torch.from_numpy(batch._sizes.sides), batch.channels, stride, per_axis("dilation", dilation, 2)
+    result = _call(_operators.VAR_CONV2D, (data, filters, bias), options, (activation, precision, backend, path))
+    return Ragged(result, batch._sizes.after(stride), filters.shape[0])

@@ -1,0 +1,152 @@
+"""Modules with the arguments, initial values and state of torchvision's and PyTorch's."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
+from numbadcn._ragged import Ragged
+from numbadcn.ops.checks import finish_options
+from numbadcn.torch import _functions
+
+
+class _Filters(nn.Module):
+    """A weight and a bias for some number of axes."""
+
+    activation: str | None = None  # for a converted module, which has none of its own
+
+    def __init__(
+        self,
+        axes: int,
+        channels: tuple[int, int],
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        dilation: PerAxis,
+        groups: int,
+        bias: bool,
+        activation: str | None,
+        **place: Any,
+    ) -> None:
+        super().__init__()
+        self.groups, self.activation = whole_number("groups", groups, least=1), finish_options(activation, None)[0]
+        for name, count in zip(("in_channels", "out_channels"), channels, strict=True):
+            if whole_number(name, count, least=1) % groups:
+                raise ValueError(f"{name} must be divisible by groups; they are {count} and {groups}")
+        self.in_channels, self.out_channels = channels
+        self.kernel_size, self.stride = per_axis("kernel_size", kernel_size, axes), per_axis("stride", stride, axes)
+        self.dilation = per_axis("dilation", dilation, axes)
+        self.weight = nn.Parameter(torch.empty(channels[1], channels[0] // groups, *self.kernel_size, **place))
+        self.register_parameter("bias", nn.Parameter(torch.empty(channels[1], **place)) if bias else None)
+        _Filters.reset_parameters(self)
+
+    def reset_parameters(self) -> None:
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
+            nn.init.uniform_(self.bias, -bound, bound)
+
+    def extra_repr(self) -> str:
+        ones = (1,) * len(self.kernel_size)
+        usual = {
+            "kernel_size": (),
+            "stride": (),
+            "padding": (0,) * len(ones),
+            "dilation": ones,
+            "groups": 1,
+            "activation": None,
+        }
+        shown = [
+            f"{name}={getattr(self, name)!r}" for name, value in usual.items() if getattr(self, name, value) != value
+        ]
+        return ", ".join([str(self.in_channels), str(self.out_channels), *shown, *["bias=False"] * (self.bias is None)])
+
+
+def checked_padding(padding: Padding, axes: int) -> Any:
+    padding_pairs(padding, axes)
+    padding = frozen("padding", padding)
+    return (padding,) * axes if isinstance(padding, int) else padding
+
+
+class DeformConv2d(_Filters):
+    """A drop-in for `torchvision.ops.DeformConv2d`. Its call takes `(input, offset, mask=None)`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        activation: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
+        super().__init__(2, *filters, device=device, dtype=dtype)
+        self.padding = checked_padding(padding, 2)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        return _functions.deform_conv2d(input, offset, *arguments, activation=self.activation)
+
+
+class VarConv2d(_Filters):
+    """`var_conv2d` as a module: a `Ragged` of tensors in, and another out."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        *,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        activation: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
+        super().__init__(2, *filters, device=device, dtype=dtype)
+
+    def forward(self, batch: Ragged) -> Ragged:
+        options = {"dilation": self.dilation, "groups": self.groups, "activation": self.activation}
+        return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options)  # type: ignore[arg-type]
+
+
+def _check_zeros(module: nn.Module) -> None:
+    if module.padding_mode != "zeros":
+        raise ValueError(f"padding_mode is {module.padding_mode!r}; expected 'zeros'")
+
+
+class Conv3d(nn.Conv3d):
+    """`torch.nn.Conv3d` on numbadcn's kernels, with an `activation` in the same pass."""
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _check_zeros(self)
+        self.activation = finish_options(activation, None)[0]
+
+    def forward(self, input: Tensor) -> Tensor:
+        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+        return _functions.conv3d(input, *arguments, activation=self.activation)
+
+
+class ConvTranspose3d(nn.ConvTranspose3d):
+    """`torch.nn.ConvTranspose3d` on numbadcn's kernels, with an `activation` in the same pass."""
+
+    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.activation = finish_options(activation, None)[0]
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        added = self._output_padding(input, output_size, self.stride, self.padding, self.kernel_size, 3, self.dilation)
+        arguments = self.weight, self.bias, self.stride, self.padding, added, self.groups, self.dilation
+        return _functions.conv_transpose3d(input, *arguments, activation=self.activation)

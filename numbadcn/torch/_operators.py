@@ -1,0 +1,177 @@
+"""Each convolution and its backward pass as a pair of PyTorch operators.
+
+Their names and schemas are written into exported programs, so they must not change.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+import numbadcn
+from numbadcn._lod import Sizes
+from numbadcn._problem import Spec
+from numbadcn._ragged import Ragged
+from numbadcn.ops.gradients import gate
+from numbadcn.torch import _composites, _shapes
+from numbadcn.torch._routing import Registered
+
+Tensors = Sequence[Any]
+Options = dict[str, Any]
+
+SAME = -1  # stands for "same" in an operator's padding, which is flat (before, after) pairs
+_FINISH = "activation", "precision", "backend", "path"
+_TYPES = dict.fromkeys(("input", "offset", "weight"), "Tensor") | dict.fromkeys(("bias", "mask"), "Tensor?")
+_TYPES |= dict.fromkeys(("stride", "padding", "dilation", "output_padding"), "int[]") | dict.fromkeys(_FINISH, "str?")
+_TYPES |= {"groups": "int", "channels": "int", "sizes": "Tensor"}
+
+
+def chosen_precision(input: torch.Tensor, precision: str | None) -> str | None:
+    """PyTorch's switch for matrix products applies too, as it does to torchvision's operator."""
+    if precision is None and input.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return precision
+
+
+@functools.lru_cache(maxsize=1024)
+def _padding(*flat: int) -> tuple[Any, ...]:
+    pairs = zip(flat[::2], flat[1::2], strict=True)
+    return tuple(
+        "same" if before == SAME else before if before == after else (before, after) for before, after in pairs
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _sizes(sides: bytes) -> Sizes:
+    """The same sizes again share their table on the GPU."""
+    return Sizes.checked(np.frombuffer(sides, np.int64).reshape(-1, 2))
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dim() == 1:  # a ragged batch's length may be unknown
+        return tensor.new_empty(tensor.shape)
+    return tensor.new_empty_strided(*Spec(tuple(tensor.shape), tensor.stride(), "").like()[:2])
+
+
+class Convolution:
+    """The operators take their `tensors`, then their `options`. The backward one also takes the output's gradient
+    before them and, after them, which gradients to work out; it leaves the others empty."""
+
+    def __init__(
+        self,
+        name: str,
+        tensors: tuple[str, ...],
+        options: tuple[str, ...],
+        shape: Callable[..., torch.Tensor],
+        composite: Callable[..., torch.Tensor],
+    ) -> None:
+        self.tensors, self._options, self._shape, self.composite = tensors, (*options, *_FINISH), shape, composite
+        self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
+        given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
+        self.call = Registered(
+            name, f"({given}) -> Tensor", len(tensors), self._run, self._fake, self._save, self._differentiate
+        )
+        self.gradients = Registered(
+            f"{name}_backward",
+            f"(Tensor grad_output, {given}, bool[] wanted) -> ({', '.join(['Tensor'] * len(tensors))})",
+            1 + len(tensors),
+            self._run_backward,
+            self._fake_backward,
+            self._save_backward,
+            self._differentiate_again,
+        )
+
+    def keywords(self, arguments: Sequence[Any]) -> Options:
+        """An operator's arguments as those of numbadcn's function."""
+        keywords = dict(zip(self.tensors + self._options, arguments, strict=True))
+        if "padding" in keywords:
+            keywords["padding"] = _padding(*keywords["padding"])
+        keywords["precision"] = chosen_precision(arguments[0], keywords["precision"])
+        return keywords
+
+    def _run(self, *arguments: Any) -> torch.Tensor:
+        return self._forward(**self.keywords(arguments))
+
+    def _fake(self, *arguments: Any) -> torch.Tensor:
+        return self._shape(**self.keywords(arguments))
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
+        count, ctx.activation = len(self.tensors), inputs[-len(_FINISH)]
+        ctx.save_for_backward(*inputs[:count], output if ctx.activation else None)
+        ctx.options = *inputs[count : -len(_FINISH)], None, *inputs[1 - len(_FINISH) :]
+
+    def _differentiate(self, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        *tensors, output = ctx.saved_tensors
+        wanted = list(ctx.needs_input_grad[: len(tensors)])
+        grad = gate(ctx.activation, torch, grad, output) if ctx.activation else grad
+        found = self.gradients(grad, *tensors, *ctx.options, wanted)
+        return *[each if needed else None for each, needed in zip(found, wanted, strict=True)], *[None] * len(
+            ctx.options
+        )
+
+    def _gradients(self, grad: torch.Tensor, keywords: Options) -> numbadcn.Gradients:
+        return self._backward(grad, **keywords)
+
+    def _run_backward(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        only = [name for name, wanted in zip(self.tensors, arguments[-1], strict=True) if wanted]
+        choices = {"only": only, "deterministic": torch.are_deterministic_algorithms_enabled()}
+        found = self._gradients(grad, self.keywords(arguments[:-1]) | choices)
+        return tuple([getattr(found, name) if name in only else grad.new_empty(0) for name in self.tensors])
+
+    def _fake_backward(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        pairs = zip(arguments, arguments[-1], strict=False)
+        return tuple(_like(tensor) if wanted else grad.new_empty(0) for tensor, wanted in pairs)
+
+    def _save_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*inputs[: 1 + len(self.tensors)])
+        *ctx.options, ctx.wanted = inputs[1 + len(self.tensors) :]
+
+    def _differentiate_again(self, ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
+        """Second and higher derivatives are those of the composite."""
+        grad, *tensors = ctx.saved_tensors
+        keywords = self.keywords([*tensors, *ctx.options])
+        given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}
+        wanted = {name: each for name, each, needed in zip(self.tensors, grads, ctx.wanted, strict=True) if needed}
+
+        def gradients(grad: torch.Tensor, given: Options) -> Options:
+            (found,) = torch.func.vjp(lambda given: self.composite(**keywords | given), given)[1](grad)
+            return {name: found[name] for name in wanted}
+
+        by_grad, by_tensor = torch.func.vjp(gradients, grad, given)[1](wanted)
+        return by_grad, *map(by_tensor.get, self.tensors), *[None] * (len(ctx.options) + 1)
+
+
+class RaggedConvolution(Convolution):
+    """Its input is a batch's data, and its options start with the items' (h, w) on the host, and their channels."""
+
+    def _on_a_batch(self, keywords: Options) -> Options:
+        sizes = _sizes(keywords.pop("sizes").numpy().tobytes())
+        return {"batch": Ragged(keywords.pop("input"), sizes, keywords.pop("channels")), **keywords}
+
+    def _run(self, *arguments: Any) -> torch.Tensor:
+        return self._forward(**self._on_a_batch(self.keywords(arguments))).data
+
+    def _gradients(self, grad: torch.Tensor, keywords: Options) -> numbadcn.Gradients:
+        keywords = self._on_a_batch(keywords)
+        sizes = keywords["batch"]._sizes.after(tuple(keywords["stride"]))
+        found = vars(self._backward(Ragged(grad, sizes, len(keywords["weight"])), **keywords))
+        return numbadcn.Gradients(
+            **{name: each.data if isinstance(each, Ragged) else each for name, each in found.items()}
+        )
+
+
+_FILTERED, _STEPS = ("input", "weight", "bias"), ("stride", "padding", "dilation")
+DEFORM_CONV2D = Convolution(
+    "deform_conv2d", ("input", "offset", "weight", "bias", "mask"), _STEPS, _shapes.deformed, _composites.deformed
+)
+CONV2D, CONV3D = (
+    Convolution(name, _FILTERED, (*_STEPS, "groups"), _shapes.plain, _composites.plain) for name in ("conv2d", "conv3d")
+)
+CONV_TRANSPOSE3D = Convolution(
+    "conv_transpose3d", _FILTERED, (*_STEPS, "groups", "output_padding"), _shapes.transposed, _composites.transposed
+)
+VAR_CONV2D = RaggedConvolution(
+    "var_conv2d", _FILTERED, ("sizes", "channels", "stride", "dilation"), _shapes.ragged, _composites.ragged
+)

@@ -1,0 +1,68 @@
+"""Gets one differentiable call to its kernels by the cheapest way that PyTorch's present state allows."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_watched(tensors: Iterable[Any]) -> bool:
+    """Whether a compiler, a tracer, a transform or a subclass must see the call as an operator."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return _is_transformed() or not _PLAIN.issuperset(map(type, tensors))
+
+
+def needs_gradients(tensors: Iterable[Any]) -> bool:
+    return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])  # noqa: C419 (a list is faster)
+
+
+class Registered:
+    """`run` as the operator `numbadcn::name`, whose first `count` arguments are tensors or `None`.
+
+    The dispatcher costs more than a small layer's kernels, so a call that nothing watches goes around it.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        schema: str,
+        count: int,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        setup: Callable[..., None],
+        backward: Callable[..., Any],
+    ) -> None:
+        definition = torch.library.custom_op(f"numbadcn::{name}", run, mutates_args=(), schema=schema)
+        definition.register_fake(fake)
+        definition.register_autograd(backward, setup_context=setup)
+        self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
+
+        def run_and_set_up(ctx: Any, *arguments: Any) -> Any:
+            result = run(*arguments)
+            setup(ctx, arguments, result)
+            return result
+
+        def function(forward: Callable[..., Any], **more: Any) -> Any:
+            members = {"forward": staticmethod(forward), "backward": staticmethod(backward), **more}
+            return type(name, (torch.autograd.Function,), members)
+
+        # `torch.func` takes neither a registered backward nor the cheaper form of a Function.
+        self._eager = function(run_and_set_up)
+        self._transformed = function(
+            lambda *arguments: self.operator(*arguments), setup_context=staticmethod(setup), generate_vmap_rule=True
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors = arguments[: self._count]
+        if is_watched(tensors) or tensors[0].is_meta or torch._C._functorch.is_legacy_batchedtensor(tensors[0]):
+            transformed = not torch.compiler.is_compiling() and _is_transformed()
+            return (self._transformed.apply if transformed else self.operator)(*arguments)
+        return (self._eager.apply if needs_gradients(tensors) else self._run)(*arguments)

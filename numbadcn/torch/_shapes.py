@@ -1,0 +1,53 @@
+"""Each operator's result without its values, from sizes that may be symbolic. The kernels' own checks come later."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numbadcn._problem import Spec
+from numbadcn.ops.checks import check_input
+
+
+def _result(input: Tensor, axes: int, filters: int, size: Sequence[int]) -> Tensor:
+    check_input(tuple(input.shape), axes)
+    spec = Spec.dense((input.shape[0], filters, *size), "", Spec(tuple(input.shape), input.stride(), "").channels_last)
+    return input.new_empty_strided(spec.shape, spec.strides)
+
+
+def _axes(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[Any, ...]]:
+    """Each axis's side, stride, and the kernel's reach less the padding, which is `None` for "same"."""
+    for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], stride, padding, dilation, strict=False):
+        yield (
+            side,
+            step,
+            None if pad == "same" else gap * (kernel - 1) + 1 - (2 * pad if isinstance(pad, int) else sum(pad)),
+        )
+
+
+def deformed(input: Tensor, offset: Tensor, weight: Tensor, stride: Any, **_: Any) -> Tensor:
+    return _result(input, len(stride), weight.shape[0], offset.shape[2:])
+
+
+def plain(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **_: Any) -> Tensor:
+    axes = _axes(input, weight, stride, padding, dilation)
+    size = [torch.sym_max((side - (1 if reach is None else reach)) // step + 1, 0) for side, step, reach in axes]
+    return _result(input, len(stride), weight.shape[0], size)
+
+
+def transposed(
+    input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, output_padding: Any, **_: Any
+) -> Tensor:
+    axes = zip(_axes(input, weight, stride, padding, dilation), output_padding, strict=False)
+    size = [
+        side * step if reach is None or side == 0 else (side - 1) * step + reach + more
+        for (side, step, reach), more in axes
+    ]
+    return _result(input, len(stride), weight.shape[1] * groups, size)
+
+
+def ragged(input: Tensor, weight: Tensor, channels: int, stride: Any, **_: Any) -> Tensor:
+    if max(stride) > 1:  # the pixels then depend on the items' sizes, which are data
+        return input.new_empty(torch.library.get_ctx().new_dynamic_size())
+    return input.new_empty(input.shape[0] // channels * weight.shape[0])
