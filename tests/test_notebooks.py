@@ -21,6 +21,8 @@ def test_it_is_committed_small_and_with_its_figures(path):
 
 def test_it_runs(path):
     client, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    if "timm" in path.read_text("utf-8") and "import torch" in path.read_text("utf-8"):
+        pytest.importorskip("timm")
     notebook = client.execute(nbformat.read(path, as_version=4), cwd=path.parent, timeout=300)
     assert opens_with_a_picture(notebook)
     assert not [out for cell in notebook.cells for out in cell.get("outputs", ()) if out.get("name") == "stderr"]

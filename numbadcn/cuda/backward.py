@@ -38,12 +38,9 @@ from numbadcn.cuda.scatter import Scatter
 COLUMNS_BYTES = 100 * 10**6  # of a box's columns and its rows of the output's gradient
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
 _BUNDLE_CHANNELS = 64
-MOST_LANE_BITS = 3
-TASK_BYTES = 64  # of a row of the columns that a warp takes, at least
-WARPS_WANTED = 32  # on a multiprocessor
-RESIDENT_BLOCKS = 3
-LOOPING_WARPS = 64
-PREFETCH = True
+_MOST_LANE_BITS = 3
+_TASK_BYTES = 128  # of a row of the columns that a warp takes together, as L2 is bound by requests
+_WARPS_WANTED = 32  # on a multiprocessor
 _NOWHERE = Strided(0, 0, 0, 0, 0, 0)
 
 
@@ -146,8 +143,7 @@ class _Planner:
 
         for items, own in itertools.groupby(cover, key=lambda box: box[0]):
             readable = images.read(image[items,], steps)
-            steps += [scatter.clear(grads.input[items,])] if grads.input else []
-            for box in own:
+            for number, box in enumerate(own):
                 part = _cut(grad, box)
                 matrix, samples, pixels = (
                     rows.read(part, steps),
@@ -159,6 +155,7 @@ class _Planner:
                     columns = columns._replace(start=matrix.start, pitch=matrix.pixel_bytes // grad.item_bytes)
                 if filters:
                     steps += filters.take(matrix, part.pixels) + ([filters.spread()] if reads or grads.input else [])
+                steps += [scatter.clear(grads.input[items,])] if grads.input and not number else []  # late, to stay in L2
                 steps += [scatter.launch(samples, pixels, columns)] if grads.input else []
                 steps += [self._resample(box, samples, pixels, columns, readable)] if resamples else []
                 steps += filters.gather(card, grads.weight, len(cover)) if filters and grads.weight else []
@@ -184,15 +181,15 @@ class _Planner:
         vectors, tasks = samples.group_channels // width, samples.taps.value * samples.groups.value
 
         # Few samples get larger teams and fewer turns, to fill the card.
-        few = pixels.total * tasks << MOST_LANE_BITS < 32 * WARPS_WANTED * self.card.multiprocessors
-        lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < CHUNK_BYTES else MOST_LANE_BITS)
+        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * _WARPS_WANTED * self.card.multiprocessors
+        lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < CHUNK_BYTES else _MOST_LANE_BITS)
         turns, teams = 1 << lane_bits, 32 >> lane_bits
-        while turns > 1 and pixels.total * tasks < turns * teams * WARPS_WANTED * self.card.multiprocessors:
+        while turns > 1 and pixels.total * tasks < turns * teams * _WARPS_WANTED * self.card.multiprocessors:
             turns //= 2
-        task_bits = min(ceil_div(TASK_BYTES, samples.group_channels * size), tasks, teams * turns).bit_length() - 1
+        task_bits = min(ceil_div(_TASK_BYTES, samples.group_channels * size), tasks, teams * turns).bit_length() - 1
         task_sets = ceil_div(tasks, 1 << task_bits)
         runs = ceil_div(pixels.total, teams * turns >> task_bits)
-        least = ceil_div(LOOPING_WARPS * self.card.multiprocessors, runs)
+        least = ceil_div(_WARPS_WANTED * self.card.multiprocessors, runs)
         run_warps = next((count for count in range(least, task_sets) if task_sets % count == 0), task_sets)
         warps = runs * run_warps
 
@@ -203,9 +200,8 @@ class _Planner:
             bool(grads.offset or grads.mask),
             bool(grads.weight),
             bool(grads.weight) and self.split,
-            PREFETCH and bool(grads.offset or grads.mask),
         )
-        kernel = Kernel("resample", config, (THREADS, RESIDENT_BLOCKS if sum_type(self.grad.dtype) == "float32" else 2))
+        kernel = Kernel("resample", config, (THREADS, 3 if sum_type(self.grad.dtype) == "float32" else 2))
         arguments = (
             samples,
             pixels,

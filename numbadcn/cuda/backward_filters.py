@@ -17,7 +17,7 @@ from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Matmul, Pointer, 
 LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient
 LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as they add, so a split sum must be short
-TILE_SUMS = 96 * 128
+_TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 
 
 def is_split(problem: Backward, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
@@ -109,7 +109,7 @@ class Filters:
             columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
         adds, kind = self._sums is not None, sum_type(self._dtype)
         if not self._sums:
-            wanted = min(card.multiprocessors * TILE_SUMS // (max(filters, 64) * depth), pixels // LEAST_PART)
+            wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // LEAST_PART)
             wanted = max(wanted, ceil_div(pixels, _MOST_SPLIT_PART) * self._split)
             parts = max(min(wanted, _PARTS_BYTES // (filters * depth * ITEM_BYTES[kind])), 1) if bundles == 1 else 1
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)

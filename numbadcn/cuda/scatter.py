@@ -11,9 +11,8 @@ from numbadcn.cuda.finishing import describe_output, over_octets
 from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Scratch, View
 from numbadcn.cuda.records import OCTET, Divisor, number_pixels
 
-MOST_LANE_BITS = 4
-RESIDENT_BLOCKS = 4
-AHEAD = 4
+_MOST_LANE_BITS = 4
+_RESIDENT_BLOCKS = 4
 _SUM_BITS = 60  # see `kernels.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
 _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
@@ -51,16 +50,16 @@ class Scatter:
     def launch(self, samples: Samples, pixels: Any, columns: Columns) -> Launch:
         """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
         vectors = samples.group_channels // self._tally.width
-        lane_bits = min((vectors - 1).bit_length(), MOST_LANE_BITS)
+        lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, count = ceil_div(vectors, 1 << lane_bits), round_up(pixels.total, PIXEL_RUN) * samples.taps.value
-        copies, wave = samples.groups.value * slices, RESIDENT_BLOCKS * self._card.multiprocessors
+        copies, wave = samples.groups.value * slices, _RESIDENT_BLOCKS * self._card.multiprocessors
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
         kernel = Kernel(
             "scatter",
-            (self._corners, self._tally, AHEAD),
-            (THREADS, RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2),
+            (self._corners, self._tally),
+            (THREADS, _RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2),
         )
         arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
         return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)

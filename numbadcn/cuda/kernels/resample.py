@@ -15,7 +15,7 @@ from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.split_array import high_and_low
 
 
-def build(config: Corners, width: int, reads: bool, writes: bool, split: bool, prefetches: bool) -> Function:
+def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -> Function:
     """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns,
     each as two bfloat16 parts if they are `split`."""
     kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.count, len(config.moved)
@@ -80,7 +80,7 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool, p
         tap = min(tap, int32(samples.taps.value - 1))
         pixel, column, cell, scale, undefined, _ = find(samples, columns, pixels, (number, tap, group), fractions)
         first_channel = int32(group * samples.group_channels)
-        if prefetches and exists and teams.turns > 1:
+        if reads and exists and teams.turns > 1:
             ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
         for corner in range(count):
             weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale

@@ -17,6 +17,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_r
 
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
+_AHEAD = 2  # samples whose loads are under way together
 _shuffle = ptx.shuffle(1)
 
 
@@ -59,12 +60,12 @@ def _count_earlier(counts: Value) -> None:
         counts[at], running = running, int32(running + counts[at])
 
 
-def build(config: Corners, tally: Tally, ahead: int) -> Function:
+def build(config: Corners, tally: Tally) -> Function:
     real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.count
     (find, corner_pixel, weight), (scales_of, add, _) = corners.build(config), totals.build(tally)
     fetch, unpack = adjacent.reader(config.dtype, width, constant=True)
     most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
-    take, queue_words = table_row(4), 4 * ahead
+    take, queue_words = table_row(4), 4 * _AHEAD
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged = 2 in config.moved, config.placement == "ragged"
 
@@ -140,11 +141,11 @@ def build(config: Corners, tally: Tally, ahead: int) -> Function:
             sums[index] = 0
         last, queue, queued = (int32(0), int32(0), int32(0)), cuda.local.array(queue_words, uint32), int32(0)
         while position < stop:
-            if not queued:  # several loads are under way together
-                for index in range(ahead):
+            if not queued:
+                for index in range(_AHEAD):
                     later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
                     put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at)))
-                queued = int32(ahead)
+                queued = int32(_AHEAD)
             sample = uint32(order[uint32(position)])
             cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)
             if (cell[0] != last[0]) | (cell[1] != last[1]) | (cell[2] != last[2]):
