@@ -15,9 +15,11 @@ from numbadcn.ops.backward import (
     conv_transpose3d_backward,
     deform_col2im,
     deform_conv2d_backward,
+    deform_conv3d_backward,
     var_conv2d_backward,
 )
-from numbadcn.ops.deform import deform_conv2d, deform_im2col
+from numbadcn.ops.dcn import dcnv3, dcnv3_backward, dcnv4, dcnv4_backward
+from numbadcn.ops.deform import deform_conv2d, deform_conv3d, deform_im2col
 from numbadcn.ops.dispatch import Route, cuda_available, explain
 from numbadcn.ops.gradients import Gradients
 from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
@@ -42,9 +44,15 @@ __all__ = [
     "conv_transpose3d",
     "conv_transpose3d_backward",
     "cuda_available",
+    "dcnv3",
+    "dcnv3_backward",
+    "dcnv4",
+    "dcnv4_backward",
     "deform_col2im",
     "deform_conv2d",
     "deform_conv2d_backward",
+    "deform_conv3d",
+    "deform_conv3d_backward",
     "deform_im2col",
     "explain",
     "get_backend",

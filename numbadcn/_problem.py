@@ -84,16 +84,41 @@ class Product(NamedTuple):
     stored: bool = False  # the weights are packed only once
 
 
+class Spread(NamedTuple):
+    """How DCNv3 and DCNv4 differ: shapes are channels-last, taps run down the kernel's columns, moves are (dx, dy),
+    and each channel's samples are summed with no weights."""
+
+    scale: float  # of the taps' places about the kernel's centre, and of their moves
+    skips_centre: bool
+    softmax: bool
+    packed: bool  # one operand has each group's offsets and then its mask
+
+
 class Deformation(NamedTuple):
-    """A deformable convolution or, with no `product`, its columns alone."""
+    """A deformable convolution or, with no `product`, its columns alone or their `spread` sum.
+
+    A backend gets the input, offset and mask, then any weight and bias, then a ragged batch's two tables.
+    """
 
     batch: int
     channels: int
     offset_groups: int
-    window: Window
+    window: Window  # over a ragged batch it has no sizes
     product: Product | None
     output: Spec
     logits: bool = False  # the mask still needs its sigmoid, and may be overwritten
+    moved: tuple[int, ...] = (1, 2)  # the axes, of z, y and x, that have offsets
+    ragged: tuple[int, ...] = ()  # the pixels of a ragged input and of its output
+    spread: Spread | None = None
+
+    @property
+    def on_images(self) -> bool:
+        return len(self.window.size) == 2
+
+    def backward(self, outputs: "Wanted", deterministic: bool = False) -> "Backward":
+        """With no `outputs`, it still says where the samples lie."""
+        moves = self.moved, self.offset_groups, self.ragged, self.spread
+        return Backward(self.batch, self.channels, self.window.in_3d(), self.product, outputs, deterministic, *moves)
 
 
 class Wanted(NamedTuple):
@@ -107,7 +132,7 @@ class Wanted(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The gradients of any convolution or, with no `product`, the adjoint of taking its columns.
+    """The gradients of any convolution or `spread` sum; or, with neither, the adjoint of taking the columns.
 
     A backend gets the operands in the order of `Wanted`, the output's gradient, and a ragged batch's two tables.
     """
@@ -118,13 +143,34 @@ class Backward(NamedTuple):
     product: Product | None
     outputs: Wanted  # of specs
     deterministic: bool
-    moved: tuple[int, ...] = ()  # the axes, of z, y and x, that have offsets
+    moved: tuple[int, ...] = ()  # this and the rest are as in `Deformation`
     offset_groups: int = 1
-    ragged: tuple[int, ...] = ()  # the pixels of a ragged input and of its output
+    ragged: tuple[int, ...] = ()
+    spread: Spread | None = None
 
     @property
     def filters(self) -> int:
-        return self.product.filters if self.product else self.channels * self.window.taps
+        return self.product.filters if self.product else self.channels * (1 if self.spread else self.window.taps)
+
+    @property
+    def taps(self) -> int:
+        return self.window.taps - bool(self.spread and self.spread.skips_centre)
+
+    @property
+    def skipped_tap(self) -> int:
+        """From this number on, a tap is the kernel's next."""
+        return self.taps // 2 if self.taps < self.window.taps else self.taps
+
+    @property
+    def centre(self) -> tuple[int, ...]:
+        """From a window's first tap."""
+        return tuple(gap * (side - 1) // 2 for side, gap in zip(self.window.kernel, self.window.dilation, strict=True))
+
+    @property
+    def group_steps(self) -> tuple[int, int]:
+        """The channels from one offset group to the next, in the offsets and in the mask."""
+        packed = self.spread and self.spread.packed
+        return (3 * self.taps,) * 2 if packed else (len(self.moved) * self.taps, self.taps)
 
     def bundles(self, most_channels: int) -> int:
         """How many products make the columns' gradient, each with its own run of a column.
@@ -132,7 +178,7 @@ class Backward(NamedTuple):
         Small weight groups are bundled into one with zeros between them. Bare columns have a run for each channel.
         """
         if not self.product:
-            return self.channels
+            return 1 if self.spread else self.channels
         groups = self.product.groups
         most = min(most_channels * groups // self.channels, 4 * most_channels * groups // max(self.filters, 1))
         return groups // max(count for count in range(1, max(most, 1) + 1) if groups % count == 0)

@@ -1,7 +1,7 @@
 """Measures numbadcn beside its peers and rewrites the tables of docs/benchmarks.md.
 
 python scripts/benchmark.py gpu cpu start
-python scripts/benchmark.py training_gpu training_cpu plain_gpu plain_cpu layers_gpu layers_cpu
+python scripts/benchmark.py training_gpu training_cpu family_gpu plain_gpu plain_cpu layers_gpu layers_cpu
 """
 
 import argparse
@@ -23,6 +23,7 @@ def main() -> None:
             "start",
             "training_gpu",
             "training_cpu",
+            "family_gpu",
             "plain_gpu",
             "plain_cpu",
             "layers_gpu",

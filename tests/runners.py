@@ -11,7 +11,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn._arrays.base import NumpyLibrary
-from numbadcn._problem import Spec
+from numbadcn._problem import Backward, Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.memory import POISON, span
 from numbadcn.cuda.program import Card
@@ -63,7 +63,7 @@ class Emulated(OnPath):
         plan = importlib.import_module(f"numbadcn.cuda.{family}").plan
         plan = getattr(plan, "__wrapped__", plan)
         self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
-        if family == "backward":
+        if isinstance(problem, Backward):
             for gradient in output:
                 if gradient is not None:
                     gradient[...] = np.nan

@@ -11,6 +11,7 @@ from test_plans import T4
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cuda import backward as cuda_backward
+from numbadcn.cuda import boxes
 from numbadcn.cuda import backward_filters
 
 backward = nd.deform_conv2d_backward
@@ -53,7 +54,7 @@ def test_other_cards(card):
 def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     """Parts of a row, of an image and of the batch."""
     arguments = layer(**case, batch=3, channels=8, filters=8, size=(3, 5), kernel=(2, 2), padding=((1, 0), (0, 1)))
-    monkeypatch.setattr(cuda_backward, "COLUMNS_BYTES", pixels * 40 * arguments["input"].itemsize)
+    monkeypatch.setattr(boxes, "BOX_BYTES", pixels * 40 * arguments["input"].itemsize)
     monkeypatch.setattr(cpu_backward, "CHUNK_BYTES", 1)
     monkeypatch.setattr(cpu_backward, "SLICE_BYTES", pixels * 32)
     cuda_backward.plan.cache_clear()
@@ -67,7 +68,7 @@ def test_the_products_of_large_layers(runner, monkeypatch, case):
     """float32 is split for the tensor cores, and the weight's gradient is summed in parts, with a rest."""
     monkeypatch.setattr(backward_filters, "LEAST_SPLIT", 0)
     monkeypatch.setattr(backward_filters, "LEAST_PART", 4)
-    monkeypatch.setattr(cuda_backward, "COLUMNS_BYTES", 3000)
+    monkeypatch.setattr(boxes, "BOX_BYTES", 3000)
     cuda_backward.plan.cache_clear()
     check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
     cuda_backward.plan.cache_clear()
@@ -197,7 +198,7 @@ def test_the_cpus_bits_do_not_depend_on_its_threads():
     results = []
     for threads in (1, 2, 5, 5):
         nd.set_num_threads(threads)
-        results.append([each.tobytes() for each in vars(backward(**arguments)).values()])
+        results.append([each.tobytes() for each in vars(backward(**arguments)).values() if each is not None])
     nd.set_num_threads(None)
     assert all(each == results[0] for each in results)
     check_gradients(RUNNERS["cpu"], nd.deform_conv2d, arguments)

@@ -21,7 +21,9 @@ SIZES = [(3, 4), (2, 1), (0, 2), (1, 1)]
 LOD = [np.cumsum([0, *sides]) for sides in zip(*SIZES, strict=True)]
 
 
-def ragged(data, weight, bias, **options):
+def ragged(data, weight, bias, *moves, **options):
+    for name, each, channels in zip(("offset", "mask"), moves, (4, 2), strict=False):
+        options[name] = nd.Ragged.from_lod(each, LOD, channels)
     return ours.var_conv2d(nd.Ragged.from_lod(data, LOD, 2), weight, bias, **options).data
 
 
@@ -38,6 +40,16 @@ CALLS = {
     "2D": (lambda *given: ours.conv2d(*given, (2, 1), ((0, 1), 1), activation="relu6"), [(2, 2, 4, 3), (3, 2, 2, 2), (3,)]),
     "3D": (lambda *given: ours.conv3d(*given, padding="same", groups=2), [(1, 2, 2, 3, 3), (2, 1, 2, 1, 3)]),
     "transposed": (lambda *given: ours.conv_transpose3d(*given, 2, (0, 1, 0), 1), [(1, 2, 2, 2, 1), (2, 3, 1, 3, 2), (3,)]),
+    "volume": (
+        lambda *given: ours.deform_conv3d(*given, padding=(1, 0, 0), axes="zx"),
+        [(1, 2, 2, 2, 3), (1, 8, 3, 2, 2), (3, 2, 2, 1, 2)],
+    ),
+    "DCNv3": (
+        lambda *given: ours.dcnv3(*given, 3, 2, 1, 1, 2, 1.5, True, softmax=True),
+        [(1, 3, 4, 4), (1, 2, 2, 32), (1, 2, 2, 16)],
+    ),
+    "DCNv4": (lambda *given: ours.dcnv4(*given, (2, 3), padding="same"), [(2, 2, 3, 3), (2, 2, 3, 24)]),
+    "ragged, deformed": (ragged, [(30,), (3, 2, 1, 2), (3,), (60,), (30,)]),
     "ragged": (ragged, [(30,), (3, 2, 3, 2), (3,)]),
     "ragged, strided": (lambda *given: ragged(*given, stride=2, kernel_size=3), [(30,), (2, 9), (2,)]),
 }  # fmt: skip
@@ -217,6 +229,40 @@ def test_a_ragged_model_compiles_once_for_all_sizes(stride):
         nd.Ragged.from_list(torch.randn(2, *size).double() for size in sizes)
         for sizes in (SIZES, [(5, 7), (2, 3), (4, 4)])
     ]
+    check_compiled(model, batches, "aot_eager", lambda output: output.to_padded())
+
+
+class Family(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixers = torch.nn.Sequential(
+            ours.DCNv3(4, groups=2, remove_center=True), ours.DCNv4(4, stride=2, groups=1)
+        )
+        self.volume = ours.DeformConv3d(1, 2, (2, 1, 1), axes="yx")
+        for parameter in self.parameters():
+            torch.nn.init.normal_(parameter, std=0.4)
+
+    def forward(self, tokens):
+        volume = self.mixers(tokens).movedim(3, 1)[:, None]
+        return self.volume(volume, volume[:, :, 1:].sin().repeat(1, 4, 1, 1, 1))
+
+
+def test_the_family_compiles_once_for_all_sizes():
+    check_compiled(
+        Family().double(), [torch.randn(shape).double() for shape in [(2, 9, 11, 4), (3, 14, 7, 4)]], "aot_eager"
+    )
+
+
+def test_a_deformed_ragged_model_compiles_once_for_all_sizes():
+    class Deformed(torch.nn.Sequential):
+        def forward(self, batch):
+            return self[1](batch, self[0](batch))
+
+    batches = [
+        nd.Ragged.from_list(torch.randn(2, *size).double() for size in sizes)
+        for sizes in (SIZES, [(5, 7), (2, 3), (4, 4)])
+    ]
+    model = Deformed(ours.VarConv2d(2, 18, 3, 2), ours.VarConv2d(2, 3, 3, 2)).double()
     check_compiled(model, batches, "aot_eager", lambda output: output.to_padded())
 
 

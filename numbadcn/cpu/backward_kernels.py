@@ -13,7 +13,7 @@ from numbadcn.cpu.corner_vectors import blend_and_dot, spread, widest
 from numbadcn.cpu.corners import DOTS
 from numbadcn.cpu.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.product import PANEL_BYTES
-from numbadcn.cpu.runs import ADDRESS, CHANNEL_BYTES, COUNT, count_runs, list_runs, run_at, store
+from numbadcn.cpu.runs import list_runs, load
 from numbadcn.cpu.threads import Kernel
 from numbadcn.cpu.vectors import (
     AHEAD_BYTES,
@@ -64,43 +64,9 @@ class Chunk(NamedTuple):
     group_channels: int
 
 
-class Rows(NamedTuple):
-    """A slice of an array, with a row of channels for each pixel."""
-
-    start: int
-    pixel_bytes: int
-
-
 @helper
 def _pixels_of(chunk: Value, tile: Value) -> Value:
     return min(TILE, chunk.pixels - tile * TILE)
-
-
-@helper
-def _load(like: Value, runs: Value, array: Value, channels: Value, target: Value, pitch: Value, planar: Value) -> None:
-    """Read the runs' pixels into a row for each pixel or, if `planar`, for each channel."""
-    for number in range(count_runs(runs)):
-        run = run_at(runs, number)
-        steps, shape = (array.x, run[CHANNEL_BYTES]), (run[COUNT], channels)
-        if planar:
-            steps, shape = steps[::-1], shape[::-1]
-        read_matrix(like, target, pitch, run[ADDRESS], steps, shape, array.kind)
-        target += run[COUNT] * (bytes_of(like) if planar else pitch)
-
-
-@Kernel
-def relay(
-    like: Value, rows: Value, array: Value, skipped: Value, stores: Value, runs: Value, first: Value, stop: Value
-) -> None:
-    """Copy pixels from an array to `rows`, or back if it `stores`."""
-    channels = rows.pixel_bytes // bytes_of(like)
-    for start in range(skipped + first, skipped + stop, TILE):
-        list_runs(runs, array, start, min(TILE, skipped + stop - start))
-        at = rows.start + (start - skipped) * rows.pixel_bytes
-        if stores:
-            store(like, runs, array.array, (0, 1, channels), at, rows.pixel_bytes)
-        else:
-            _load(like, runs, array.array, channels, at, rows.pixel_bytes, False)
 
 
 @Kernel
@@ -110,7 +76,7 @@ def read_grads(like: Value, chunk: Value, grad: Value, filters: Value, runs: Val
         if pixels < TILE:
             fill(like, target, filters * TILE, convert(like, 0))
         list_runs(runs, grad, chunk.first_pixel + tile * TILE, pixels)
-        _load(like, runs, grad.array, filters, target, TILE * bytes_of(like), True)
+        load(like, runs, grad.array, filters, target, TILE * bytes_of(like), True)
 
 
 @Kernel
@@ -211,7 +177,7 @@ def resample(like: Value, chunk: Value, samples: Value, image: Value, zeros: Val
         (tile, task), (numbers, weights, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, unit, 0)
         if unit == first or not task:
             corners.begin_tile(like, table, samples, chunk.first_pixel + tile * TILE, pixels)
-        corners.resolve(like, table, samples, task, numbers, weights, pixels)
+        corners.resolve(like, table, samples, task, numbers, weights, pixels, True)
         _note_reach(chunk.reach + 16 * unit, numbers, chunk.corners, pixels)
 
         done, columns = 0, chunk.columns + tile * TILE * chunk.row_bytes

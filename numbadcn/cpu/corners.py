@@ -1,4 +1,4 @@
-"""The backward pass's sampler: which input pixels a sample blends, for any operation.
+"""The general sampler: which input pixels a sample blends, for any operation.
 
 Input pixels are numbered in row order through a slice of the batch, and a corner outside its image is -1.
 A task is one tap of one offset group. Every loop runs over a tile's pixels, so that it vectorises.
@@ -50,6 +50,12 @@ class Samples(NamedTuple):
     first_axis: int  # 1 if there is nothing to do along z
     moved: int  # a bit for each of z, y and x that has offsets
     axes: int  # how many do
+    taps: int
+    group_steps: tuple[int, int]  # the channels from one group's offsets to the next, and its mask's
+    spread: bool  # if so, the next three apply
+    skipped_tap: int
+    centre: tuple[int, ...]
+    scale: float
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     padding: tuple[int, ...]
@@ -152,14 +158,33 @@ def _double(
 
 
 @helper
+def _channels(samples: Value, task: Value) -> Value:
+    """A task's first offset, and its mask."""
+    group, tap = divmod(task, samples.taps)
+    return group * samples.group_steps[0] + tap * samples.axes, group * samples.group_steps[1] + tap
+
+
+@helper
+def _tap_of(samples: Value, number: Value) -> Value:
+    if samples.spread:
+        x, y = divmod(number + (number >= samples.skipped_tap), samples.kernel[1])
+        return 0, y, x
+    row, x = divmod(number, samples.kernel[2])
+    return row // samples.kernel[1], row % samples.kernel[1], x
+
+
+@helper
 def resolve(
-    like: Value, table: Value, samples: Value, task: Value, numbers: Value, weights: Value, pixels: Value
+    like: Value, table: Value, samples: Value, task: Value, numbers: Value, weights: Value, pixels: Value, slopes: Value
 ) -> None:
-    """Fill a row of `numbers` and of `weights` for each corner. Each moved axis doubles the corners."""
-    row, tap_x = divmod(task % (samples.kernel[0] * samples.kernel[1] * samples.kernel[2]), samples.kernel[2])
-    tap, size = (*divmod(row, samples.kernel[1]), tap_x), bytes_of(like)
+    """Fill a row of `numbers` and of `weights` for each corner. Each moved axis doubles the corners.
+
+    A sample at exactly -1 has corners only for its `slopes`.
+    """
+    (offset_channel, mask_channel), size = _channels(samples, task), bytes_of(like)
+    tap = _tap_of(samples, task % samples.taps)
     low, high, state = _words(table + _LOW), _words(table + _HIGH), _words(table + _STATE)
-    _move_channel(like, table + _SCALE, table + _MASK, samples.mask.array, task, 1, False)
+    _move_channel(like, table + _SCALE, table + _MASK, samples.mask.array, mask_channel, 1, False)
     read_run(like, weights, table + _SCALE, size, pixels, size)
     for pixel in range(pixels):
         _words(numbers)[pixel], state[pixel] = _words(table + _FIRST)[pixel], 0
@@ -173,11 +198,25 @@ def resolve(
         )
         if moves:
             _move_channel(
-                like, moves_at, table + _OFFSET, samples.offset.array, task * samples.axes + moved, samples.axes, False
+                like,
+                moves_at,
+                table + _OFFSET,
+                samples.offset.array,
+                offset_channel + (moved ^ samples.spread),
+                samples.axes,
+                False,
             )
         else:
             fill(like, moves_at, pixels, convert(like, 0))
         fractions, shift = pointer(like, moves_at), tap[axis] * samples.dilation[axis]
+        if samples.spread:
+            stretch, apart, shift = (
+                convert(like, samples.scale),
+                convert(like, shift - samples.centre[axis]),
+                samples.centre[axis],
+            )
+            for pixel in range(pixels):
+                fractions[pixel] = (fractions[pixel] + apart) * stretch
         _straddle(
             _words(own + _ORIGINS),
             _words(own + _SIZES),
@@ -195,9 +234,14 @@ def resolve(
             first, second = pointer(like, weights + size * at), pointer(like, others[1])
             _double(_words(numbers + 4 * at), first, _words(others[0]), second, low, high, fractions, pixels)
         moved += moves
+    for at in range(2 * TILE, 4 * TILE if moved == 1 else 0):  # corners come in fours
+        _words(numbers)[at], pointer(like, weights)[at] = -1, 0
     for pixel in range(pixels):
         if state[pixel] & (_NAN | _OUTSIDE) == _NAN:
             pointer(like, weights)[pixel] = np.nan
+    for at in range(0, 0 if slopes else TILE << moved, TILE):
+        for pixel in range(pixels):
+            _words(numbers)[at + pixel] = -1 if state[pixel] & _OUTSIDE else _words(numbers)[at + pixel]
 
 
 @helper
@@ -209,10 +253,10 @@ def _halve(target: Value, high: Value, fractions: Value, slope: Value, pixels: V
 
 
 @helper
-def _settle(target: Value, state: Value, scales: Value, scaled: Value, pixels: Value) -> None:
+def _settle(target: Value, state: Value, scales: Value, stretch: Value, scaled: Value, pixels: Value) -> None:
     vectorise_freely()
     for pixel in range(pixels):
-        value = target[pixel] * scales[pixel] if scaled else target[pixel]
+        value = target[pixel] * scales[pixel] * stretch if scaled else target[pixel]
         value = convert(value, 0) if state[pixel] & _CORNERLESS else value
         target[pixel] = convert(value, np.nan) if state[pixel] & (_NAN | _OUTSIDE) == _NAN else value
 
@@ -220,23 +264,30 @@ def _settle(target: Value, state: Value, scales: Value, scaled: Value, pixels: V
 @helper
 def store_slopes(like: Value, table: Value, samples: Value, task: Value, pixels: Value) -> None:
     """Store the mask's and the offsets' gradients, from the DOTS of each corner with the sample's gradient."""
-    partial, size = table + _PARTIAL, bytes_of(like)
+    partial, size, (offset_channel, mask_channel) = table + _PARTIAL, bytes_of(like), _channels(samples, task)
     for by in range(-1, samples.axes):
         read_run(like, partial, table + DOTS, size, TILE << samples.axes, size)
         for axis in range(samples.axes - 1, -1, -1):
             fractions = pointer(like, table + _FRACTIONS + axis * ROW_BYTES)
             for at in range(partial, partial + (size * TILE << axis), size * TILE):
                 _halve(pointer(like, at), pointer(like, at + (size * TILE << axis)), fractions, axis == by, pixels)
-        _settle(pointer(like, partial), _words(table + _STATE), pointer(like, table + _SCALE), by >= 0, pixels)
+        _settle(
+            pointer(like, partial),
+            _words(table + _STATE),
+            pointer(like, table + _SCALE),
+            convert(like, samples.scale),
+            by >= 0,
+            pixels,
+        )
         if by < 0:
-            _move_channel(like, partial, table + _GRAD_MASK, samples.grad_mask.array, task, 1, True)
+            _move_channel(like, partial, table + _GRAD_MASK, samples.grad_mask.array, mask_channel, 1, True)
         else:
             _move_channel(
                 like,
                 partial,
                 table + _GRAD_OFFSET,
                 samples.grad_offset.array,
-                task * samples.axes + by,
+                offset_channel + (by ^ samples.spread),
                 samples.axes,
                 True,
             )

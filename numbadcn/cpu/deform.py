@@ -1,14 +1,16 @@
-"""Deformable convolution and its columns: the deformed sampler joined to the product."""
+"""Deformable convolution and its columns: a sampler joined to the product."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from numbadcn._problem import Deformation, sum_type
-from numbadcn.cpu import layout, tiles
+from numbadcn._problem import Deformation, Wanted, sum_type
+from numbadcn.cpu import corner_sampler, layout, tiles
+from numbadcn.cpu.batch import Batch
 from numbadcn.cpu.deform_sampler import Source
 from numbadcn.cpu.memory import Strided
-from numbadcn.cpu.product import Packed
+from numbadcn.cpu.product import Filters, Packed
 from numbadcn.cpu.runs import Target
 
 
@@ -20,10 +22,15 @@ def run(
     mask: np.ndarray | None,
     weight: np.ndarray | None = None,
     bias: np.ndarray | None = None,
+    *tables: np.ndarray,
     packed: Packed | None = None,
 ) -> None:
     like, window, packed = np.dtype(sum_type(problem.output.dtype)).type(0), problem.window, packed or Packed()
     filters = packed.filters(weight, bias, problem.product, like) if problem.product and weight is not None else None
+    if problem.spread or not problem.on_images:
+        _run_generally(problem, like, Wanted(image, offset, mask), result, tables, filters)
+        return
+
     output = result.reshape(*result.shape[:2], *window.out_size)
 
     group_channels = problem.channels // problem.offset_groups
@@ -34,3 +41,21 @@ def run(
         tiles.run(
             like, source, Target.of(output[items]), range(len(output[items]) * math.prod(window.out_size)), filters
         )
+
+
+def _run_generally(
+    problem: Deformation,
+    like: np.floating,
+    given: Wanted,
+    result: np.ndarray,
+    tables: Sequence[np.ndarray],
+    filters: Filters | None,
+) -> None:
+    batch = Batch(problem.backward(Wanted()), like, given, result, tables, tiles.COPY_BYTES)
+    samples, reader = batch.samples(), batch.relay(given.input)
+    sizes = problem.channels, problem.channels // problem.offset_groups, (samples.taps,)
+    for inputs, pixels in batch.slices:
+        reader.move(inputs, stores=False)
+        source = corner_sampler.Source(samples._replace(skipped=inputs.start), reader.rows(inputs), *sizes)
+        if pixels:
+            tiles.run(like, source, samples.output, pixels, filters)

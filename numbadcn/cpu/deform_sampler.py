@@ -1,7 +1,7 @@
 """The deformed sampler: fills a block of a tile with bilinear samples.
 
 For one tap of one offset group, `_resolve` works out every pixel's four corners and weights in a loop
-that vectorises over pixels. `_blend_pixels` then blends them in vectors over channels.
+that vectorises over pixels. `blend_pixels` then blends them in vectors over channels.
 """
 
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Source(NamedTuple):
 
 
 @helper
-def begin_tile(like: Value, table: Value, runs: Value, source: Value, pixels: Value) -> None:
+def begin_tile(like: Value, table: Value, runs: Value, source: Value, first: Value, pixels: Value) -> None:
     """Note where each pixel's window lies, and list the stretches of pixels whose offsets are evenly spaced."""
     offset, mask = source.offset, source.mask
     ends, offsets, masks = pointer(runs, table + _ENDS), pointer(runs, table + _OFFSETS), pointer(runs, table + _MASKS)
@@ -137,7 +137,9 @@ def _resolve(
 
 
 @helper
-def _blend_pixels(like: Value, columns: Value, corners: Value, weights: Value, channels: Value, pixels: Value) -> None:
+def blend_pixels(
+    like: Value, columns: Value, corners: Value, weights: Value, channels: Value, pixels: Value, adds: Value
+) -> None:
     size, done = bytes_of(like), 0
     while done < channels:
         left = channels - done
@@ -147,15 +149,15 @@ def _blend_pixels(like: Value, columns: Value, corners: Value, weights: Value, c
             factors = (weights[pixel], weights[TILE + pixel], weights[2 * TILE + pixel], weights[3 * TILE + pixel])
             target = columns + pixel * PITCH * size
             if lanes == 64:
-                _blend64(target, places, done * size, factors)
+                _blend64(target, places, done * size, factors, adds)
             elif lanes == 16:
-                _blend16(target, places, done * size, factors)
+                _blend16(target, places, done * size, factors, adds)
             elif lanes == 8:
-                _blend8(target, places, done * size, factors)
+                _blend8(target, places, done * size, factors, adds)
             elif lanes == 4:
-                _blend4(target, places, done * size, factors)
+                _blend4(target, places, done * size, factors, adds)
             else:
-                _blend1(target, places, done * size, factors)
+                _blend1(target, places, done * size, factors, adds)
         done += lanes
 
 
@@ -172,5 +174,7 @@ def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value,
         for tap in range(first_tap, first_tap + taps):
             _read_moves(like, table, source, group_taps + tap, pixels)
             _resolve(like, table, corners, weights, source, tap, span * image.span + skipped * size, pixels)
-            _blend_pixels(like, columns + ((tap - first_tap) * channels + done) * size, corners, weights, count, pixels)
+            blend_pixels(
+                like, columns + ((tap - first_tap) * channels + done) * size, corners, weights, count, pixels, False
+            )
         done += count

@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
 
 @helper
-def begin_tile(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value) -> None:
+def begin_tile(like: Value, zeros: Value, runs: Value, source: Value, first: Value, pixels: Value) -> None:
     fill(like, zeros, BLOCK_DEPTH, convert(like, 0))
 
 

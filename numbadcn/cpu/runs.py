@@ -1,11 +1,11 @@
-"""A tile's pixels as runs along the output's rows: where each run lies, and the store."""
+"""A tile's pixels as runs along the output's rows: where each run lies, and their load and store."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn.cpu.memory import Strided, write_matrix
-from numbadcn.cpu.vectors import TILE, Value, helper, pointer
+from numbadcn.cpu.memory import Strided, read_matrix, write_matrix
+from numbadcn.cpu.vectors import TILE, Value, bytes_of, helper, pointer
 
 # The list is a count, then a row of int64 for each run.
 COUNT, ITEM, Z, Y, X, ADDRESS, CHANNEL_BYTES = range(7)
@@ -110,3 +110,15 @@ def store(like: Value, runs: Value, array: Value, channels: Value, source: Value
         steps = array.x, step * channel_bytes
         write_matrix(like, address + first * channel_bytes, steps, array.kind, source, pitch, (count, width))
         source += count * pitch
+
+
+@helper
+def load(like: Value, runs: Value, array: Value, channels: Value, target: Value, pitch: Value, planar: Value) -> None:
+    """Read the runs' pixels into a row for each pixel or, if `planar`, for each channel."""
+    for number in range(count_runs(runs)):
+        run = run_at(runs, number)
+        steps, shape = (array.x, run[CHANNEL_BYTES]), (run[COUNT], channels)
+        if planar:
+            steps, shape = steps[::-1], shape[::-1]
+        read_matrix(like, target, pitch, run[ADDRESS], steps, shape, array.kind)
+        target += run[COUNT] * (bytes_of(like) if planar else pitch)

@@ -2,7 +2,7 @@
 
 A sampler is a module with a `Source` record and two helpers, which may use TABLE_BYTES of their own:
 
-    begin_tile(like, table, runs, source, pixels)                   what is worked out once for a tile
+    begin_tile(like, table, runs, source, first, pixels)            what is worked out once for a tile
     gather(like, table, runs, source, pixels, columns, block)       fill one block of the tile's columns
 """
 
@@ -24,7 +24,7 @@ from numbadcn.cpu.vectors import HELPER_OPTIONS, ROWS, TILE, Value, bytes_of, he
 
 SPAN = 64  # the channels that are sampled together
 COPY_BYTES = 16 * 2**20  # an input is re-laid in slices of about this size, which stay in cache
-TABLE_BYTES = 20 * 2**10
+TABLE_BYTES = 80 * 2**10
 _SUMS_BYTES = 16 * 2**20  # of one thread
 _WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
@@ -65,7 +65,7 @@ def _begin(like: Value, source: Value, target: Value, blocking: Value, scratch: 
     table, runs, start = scratch, scratch + TABLE_BYTES, blocking.first_pixel + tile * blocking.tile
     pixels = min(blocking.tile, blocking.stop_pixel - start)
     list_runs(runs, target, start, pixels)
-    _begin_tile(like, table, runs, source, pixels)
+    _begin_tile(like, table, runs, source, start, pixels)
     return pixels, table, runs, runs + RUNS_BYTES
 
 

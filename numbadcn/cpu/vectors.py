@@ -212,10 +212,10 @@ def mover(nbytes: int) -> Any:
 
 
 def blender(lanes: int) -> Any:
-    """`blend(target, corners, skip_bytes, weights)` writes `lanes` weighted sums of a sample's corners."""
+    """`blend(target, corners, skip_bytes, weights, adds)` writes, or adds, `lanes` weighted sums of a sample's corners."""
 
     @intrinsic
-    def blend(typing_context: Any, target: Any, corners: Any, skip_bytes: Any, weights: Any) -> Any:
+    def blend(typing_context: Any, target: Any, corners: Any, skip_bytes: Any, weights: Any, adds: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             target, skip_bytes = values[0], values[2]
             corners, weights = (cgutils.unpack_tuple(builder, each) for each in values[1::2])
@@ -223,9 +223,12 @@ def blender(lanes: int) -> Any:
             total = builder.fmul(v.load(corners[0], skip_bytes), v.splat(weights[0]))
             for corner, weight in zip(corners[1:], weights[1:], strict=True):
                 total = v.fma(v.load(corner, skip_bytes), v.splat(weight), total)
-            v.store(total, target, skip_bytes)
+            total = cgutils.alloca_once_value(builder, total)
+            with builder.if_then(values[4], likely=False):
+                builder.store(builder.fadd(builder.load(total), v.load(target, skip_bytes)), total)
+            v.store(builder.load(total), target, skip_bytes)
 
-        return types.void(types.int64, corners, types.int64, weights), emit
+        return types.void(types.int64, corners, types.int64, weights, types.boolean), emit
 
     return blend
 

@@ -1,4 +1,4 @@
-"""Plans the backward pass's two products with the weights, and the bias's gradient.
+"""Plans the products between columns in rows and the weights, and the bias's gradient.
 
 A large float32 product is split for the tensor cores: each value is a high and a low bfloat16 part, good to
 17 bits. The output's gradient is stored as (high, low, high) and the weights as (high, high, low), so one product
@@ -12,6 +12,7 @@ from numbadcn._geometry import ceil_div
 from numbadcn._problem import ITEM_BYTES, Backward, Spec, sum_type
 from numbadcn.cuda import launches
 from numbadcn.cuda.backward_records import Columns, Rows
+from numbadcn.cuda.boxes import Boxes
 from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
 LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
@@ -86,20 +87,27 @@ class Filters:
         self._grad = View.of(self._split_rows, Spec.dense((1, pixels, 3 * filters), "bfloat16"))
         return [launches.over_arrays("split_array", (self._dtype, 1), rows, self._grad, 2 * filters)]
 
-    def _matrices(self) -> View:
+    def convolve(self, sums: View) -> Matmul:
+        """The forward product, into `sums` (pixels, filters)."""
+        by_bundle = sums.split(1, self._shape[:2]).swapped(0, 1)
+        return Matmul(
+            self._matrices(sums.shape[0]), self._weights.swapped(1, 2), by_bundle, self._tf32, self._workspace
+        )
+
+    def _matrices(self, pixels: int) -> View:
         (bundles, _, depth), item = self._shape, ITEM_BYTES[self._dtype]
         strides = depth * item, self._columns.pitch * item, item
-        return View(self._columns.start, (bundles, self._grad.shape[1], depth), strides, self._dtype)
+        return View(self._columns.start, (bundles, pixels, depth), strides, self._dtype)
 
     def spread(self) -> Matmul:
         """The columns' gradient."""
-        return Matmul(self._grad, self._weights, self._matrices(), self._tf32, self._workspace)
+        return Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
 
     def gather(self, card: Card, target: View, boxes: int) -> list[Matmul]:
         """Add the box to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
         grad, columns, (bundles, filters, depth), pixels = (
             self._grad,
-            self._matrices(),
+            self._matrices(self._grad.shape[1]),
             self._shape,
             self._grad.shape[1],
         )
@@ -149,7 +157,14 @@ class Filters:
 class BiasGradient:
     """Blocks keep partial sums from box to box, and one more launch adds those."""
 
-    def __init__(self, card: Card, filters: int, dtype: str, pixels: int, scratch: Scratch) -> None:
+    def __init__(self, boxes: Boxes) -> None:
+        card, filters, dtype, pixels, scratch = (
+            boxes.card,
+            boxes.problem.filters,
+            boxes.output.dtype,
+            boxes.box_pixels,
+            boxes.scratch,
+        )
         self._dtype, self._adds, self._tiles = dtype, False, ceil_div(filters, 32)
         parts = min(ceil_div(4 * card.multiprocessors, self._tiles), ceil_div(pixels, 128))
         self._parts = scratch.array((parts, filters), sum_type(dtype))

@@ -1,4 +1,4 @@
-"""The values that the backward pass's plans and kernels share: compile-time configuration, then run-time arguments."""
+"""The values that `boxes` and its users share with their kernels: compile-time configuration, then run-time arguments."""
 
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ class Corners(NamedTuple):
     moved: tuple[int, ...]
     offset_dtype: str | None
     mask_dtype: str | None
+    spread: bool
 
     @property
     def count(self) -> int:
@@ -67,6 +68,11 @@ class Samples(NamedTuple):
     kernel_width: Divisor
     groups: Divisor
     group_channels: Int32
+    offset_group: Int32  # the channels from one group's offsets to the next
+    mask_group: Int32
+    skipped_tap: Int32  # this and the rest are for a `Spread`
+    centre: Triple
+    scale_bits: int  # in the type of the sums
 
 
 class Columns(NamedTuple):
@@ -74,6 +80,7 @@ class Columns(NamedTuple):
 
     start: Address
     pitch: Int32  # in elements
+    tap_pitch: Int32  # 0 where all taps share their entries
     bundle_channels: Divisor
     bundle_depth: Int32
 

@@ -7,10 +7,11 @@ from typing import Any
 
 from numbadcn._geometry import ceil_div
 from numbadcn._parts import Box
-from numbadcn._problem import Deformation, Spec
-from numbadcn.cuda import explicit, launches, paths
+from numbadcn._problem import Deformation, Spec, Wanted
+from numbadcn.cuda import by_rows, explicit, launches, paths
+from numbadcn.cuda.boxes import arranged, arranged_output
 from numbadcn.cuda.program import OUTPUT, Card, Convolution, Kernel, Launch, Pointer, Program, View, operand_views
-from numbadcn.cuda.records import Deformed, Divisor, Sampling, Strided
+from numbadcn.cuda.records import Deformed, Divisor, Sampling, Strided, Triple
 
 _LEAST_SHARED_CHANNELS = 32  # with fewer, im2col does better with its threads on adjacent pixels
 
@@ -18,29 +19,41 @@ _LEAST_SHARED_CHANNELS = 32  # with fewer, im2col does better with its threads o
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
-    image, offset, mask, *filters = operand_views(specs)
-    output, window = View.of(Pointer(OUTPUT), problem.output), problem.window
-    im2col = functools.partial(_im2col, problem, image, offset, mask, card)
+    given, output, window = Wanted(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output), problem.window
+    im2col = functools.partial(_im2col, problem, *given[:3], card)
     if problem.product is None:
         sizes = (problem.batch, problem.channels, *window.kernel, *window.out_size)
         whole = tuple(map(range, (problem.batch, *window.out_size)))
-        columns = View.of(output.start, Spec.dense(sizes, image.dtype))
+        columns = View.of(output.start, Spec.dense(sizes, output.dtype))
         return Program("explicit", None, [im2col(whole, columns)] if problem.output.nbytes else [], 0)
 
-    def source(items: range, readable: View, pieces: int) -> Deformed:
-        item_bytes, _, row_bytes, pixel_bytes = readable.used_strides
-        offsets, masks = Strided.of(offset[items,]), Strided.of((mask or offset)[items,])
-        group_pieces = Divisor.of(pieces // problem.offset_groups)
-        geometry = *window.size, *window.stride, *window.padding, *window.dilation
-        return Deformed(readable.start, item_bytes, row_bytes, pixel_bytes, offsets, masks, group_pieces, *geometry)
+    sampled = problem.backward(Wanted())
+    if problem.ragged:
+        given, output = arranged(sampled, specs, given), arranged_output(sampled, specs, output)
+    image, offset, mask, weight, bias = given
 
-    config = offset.dtype, mask and mask.dtype, problem.logits
-    sampling = Sampling("deform_sampler", config, problem.channels // problem.offset_groups, 4, source)
-    weight = filters[0].in_groups(problem.product.groups)
-    convolution = Convolution(card, window, problem.product, image, weight, filters[1], output)
-    together = specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
+    def source(items: range, readable: View, pieces: int) -> Deformed:
+        item_bytes, _, *steps = readable.used_strides
+        steps = [readable.byte_strides[2]] if problem.ragged else steps
+        offsets, masks = Strided.of(offset[items,]), Strided.of((mask or offset)[items,])
+        table, group_pieces = image.table.start if problem.ragged else 0, Divisor.of(pieces // problem.offset_groups)
+        geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
+        return Deformed(readable.start, item_bytes, Triple.of(steps), table, offsets, masks, group_pieces, *geometry)
+
+    kind = "ragged" if problem.ragged else "image" if problem.on_images else "volume"
+    config, corners = (
+        (offset.dtype, mask and mask.dtype, problem.logits, kind, problem.moved),
+        max(2 ** len(problem.moved), 4),
+    )
+    sampling = Sampling("deform_sampler", config, problem.channels // problem.offset_groups, corners, source)
+    convolution = Convolution(
+        card, window, problem.product, image, weight.in_groups(problem.product.groups), bias, output
+    )
 
     def explicitly() -> Program:
+        if not problem.on_images:
+            return by_rows.convolve(sampled, card, given, output)
+        together = specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
         program = explicit.plan(convolution, im2col, together)
         if problem.logits:  # the plain im2col kernel knows no sigmoid
             program.steps = [launches.over_elements("sigmoid_array", math.prod(mask.shape), mask), *program.steps]

@@ -323,16 +323,12 @@ class Deformed(NamedTuple):
 
     image: Address
     item_bytes: int
-    row_bytes: Int32
-    pixel_bytes: Int32
+    step_bytes: Triple
+    table: Address  # of a ragged batch
     offset: Strided
     mask: Strided
     offset_group_pieces: Divisor
-    height: Int32
-    width: Int32
-    stride_y: Int32
-    stride_x: Int32
-    padding_y: Int32
-    padding_x: Int32
-    dilation_y: Int32
-    dilation_x: Int32
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple

@@ -26,7 +26,7 @@ class Scatter:
         width = math.gcd(unit, 2 if kind == "float64" else 4)
         # Deformed samples may all land on one pixel. Of the others, one does for each tap.
         outputs = problem.ragged[1] if problem.ragged else math.prod(window.out_size)
-        self._limb_bits = _SUM_BITS - (window.taps * (outputs if problem.moved else 1)).bit_length()
+        self._limb_bits = _SUM_BITS - (problem.taps * (outputs if problem.moved else 1)).bit_length()
         self._spare_bits = (bundle_filters - 1).bit_length()
         limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
         whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
@@ -59,7 +59,7 @@ class Scatter:
         kernel = Kernel(
             "scatter",
             (self._corners, self._tally),
-            (THREADS, _RESIDENT_BLOCKS if self._tally.dtype == "float32" else 2),
+            (THREADS, _RESIDENT_BLOCKS if self._tally.dtype == "float32" and self._corners.count < 8 else 2),
         )
         arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
         return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)

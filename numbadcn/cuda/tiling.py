@@ -15,6 +15,7 @@ from numbadcn.cuda.records import STEP_BYTES, Tile
 
 # A warp's step, by a sample's corners and by the bytes in a slot.
 GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
+GATHER_NS[8] = {slot_bytes: 2 * time for slot_bytes, time in GATHER_NS[4].items()}
 _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
@@ -59,8 +60,11 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     else:
         widest = (96 if blackwell else 128) if halves and work.slot_bytes > 16 else 64
     three_fit = not blackwell and (halves and hopper if work.slot_bytes == 16 else halves or hopper)
+    three_fit = three_fit and (work.corners < 8 or (halves and hopper and work.slot_bytes > 16))
     for filters in _widths(work, widest):
-        lead = hopper and (not blends or (work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64)))
+        lead = hopper and (
+            not blends or (work.corners == 4 and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64))
+        )
         tiles = [make(8, filters, 3, 1, lead)]
         if filters <= 64 and three_fit:
             tiles.append(make(4, filters, 3, 3, hopper and not blends))

@@ -8,11 +8,9 @@ from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, per_axis
 from numbadcn._problem import Backward, Grid, Spec, Wanted
 from numbadcn._ragged import Ragged
 from numbadcn.ops import deform, grid, ragged
-from numbadcn.ops.checks import finish_options
+from numbadcn.ops.checks import check_pixels, finish_options, flag
 from numbadcn.ops.dispatch import Route, execute, take_in
-from numbadcn.ops.gradients import ALL, BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, check_pixels, flag, gradients
-
-_Y_AND_X = 1, 2
+from numbadcn.ops.gradients import ALL, BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, gradients
 
 
 def deform_conv2d_backward(
@@ -45,7 +43,40 @@ def deform_conv2d_backward(
     options = *frozen_steps(stride, padding, dilation), *finish_options(activation, precision)
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
-    problem = _deformed(call.forward, call.outputs, flag("deterministic", deterministic))
+    problem = call.forward.backward(call.outputs, flag("deterministic", deterministic))
+    return gradients(call.run("backward", problem, ALL, backend, path))
+
+
+def deform_conv3d_backward(
+    grad_output: Array,
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Array | None = None,
+    *,
+    axes: str = "zyx",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+    output: Array | None = None,
+    only: Only = None,
+    deterministic: bool = False,
+) -> Gradients:
+    """The gradients of `deform_conv3d`, as in `deform_conv2d_backward`."""
+    options = (
+        *frozen_steps(stride, padding, dilation),
+        *finish_options(activation, precision),
+        3,
+        deform.moved_axes(axes),
+    )
+    operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
+    call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
+    problem = call.forward.backward(call.outputs, flag("deterministic", deterministic))
     return gradients(call.run("backward", problem, ALL, backend, path))
 
 
@@ -72,12 +103,6 @@ def deform_col2im(
 
 
 @functools.lru_cache(maxsize=1024)
-def _deformed(forward: Any, outputs: Wanted, deterministic: bool) -> Backward:
-    batch, channels, offset_groups, window, product, *_ = forward
-    return Backward(batch, channels, window.in_3d(), product, outputs, deterministic, _Y_AND_X, offset_groups)
-
-
-@functools.lru_cache(maxsize=1024)
 def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], deterministic: bool) -> Backward:
     columns, (height, width) = specs[0], per_axis("kernel_size", geometry[0], 2)
     if len(columns.shape) != 3 or not columns.shape[1] or columns.shape[1] % (height * width):
@@ -89,8 +114,8 @@ def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], de
         raise ValueError(
             f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset"
         )
-    check_pixels(problem := _deformed(forward, Wanted(input=image), deterministic))
-    return problem
+    check_pixels(shape[2] * shape[3])
+    return forward.backward(Wanted(input=image), deterministic)
 
 
 def var_conv2d_backward(
@@ -100,6 +125,8 @@ def var_conv2d_backward(
     bias: Array | None = None,
     stride: PerAxis = 1,
     *,
+    offset: Ragged | None = None,
+    mask: Ragged | None = None,
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
@@ -111,25 +138,30 @@ def var_conv2d_backward(
     only: Only = None,
     deterministic: bool = False,
 ) -> Gradients:
-    """The gradients of `var_conv2d`, as in `deform_conv2d_backward`. `.input` is a `Ragged`."""
+    """The gradients of `var_conv2d`, as in `deform_conv2d_backward`. Those of a `Ragged` are ragged too."""
     whole, window, groups, filters = ragged.prepared(weight, stride, dilation, groups, kernel_size)
     ragged.check_ragged("batch", batch)
     sizes, out_sizes = batch._sizes, batch._sizes.after(window.stride)
     for name, value in (("grad_output", grad_output), ("output", grad_output if output is None else output)):
-        ragged.check_ragged(name, value)
-        if value.channels != filters or not out_sizes.equals(value._sizes):
-            raise ValueError(f"{name} is {value}; expected {filters} channels and the sizes of the result's items")
+        ragged.check_sizes(name, value, out_sizes, filters)
+    plain = offset is None and mask is None
+    moves, offset_groups = ({}, 1) if plain else ragged.checked_moves(batch, window.taps, window.stride, offset, mask)
 
     counts = len(batch), batch.channels, sizes.pixels, out_sizes.pixels
-    options = counts, window, groups, *finish_options(activation, precision)
-    operands, result = {"batch": batch.data, "weight": whole, "bias": bias}, None if output is None else output.data
-    call = Pass(lambda specs: ragged.check(specs, *options), operands, grad_output.data, result, only)
+    check, finish = ragged.check if plain else ragged.check_deformed, finish_options(activation, precision)
+    options = counts, window, *[offset_groups] * (not plain), groups, *finish
+    operands = {"batch": batch.data, **moves, "weight": whole, "bias": bias}
+    call = Pass(
+        lambda specs: check(specs, *options), operands, grad_output.data, None if output is None else output.data, only
+    )
     shared = window.in_3d(), call.forward.product, call.outputs, flag("deterministic", deterministic)
-    problem = Backward(len(batch), batch.channels, *shared, ragged=counts[2:])
+    problem = Backward(*counts[:2], *shared, () if plain else (1, 2), offset_groups, counts[2:])
     found = call.run("backward", problem, ALL, backend, path, (sizes.table, out_sizes.table))
     if not isinstance(found, Route):
-        if found.input is not None:
-            found = found._replace(input=batch.with_data(found.input))
+        pairs = zip((batch, offset, mask), found, strict=False)
+        found = Wanted(
+            *(None if like is None or data is None else like.with_data(data) for like, data in pairs), *found[3:]
+        )
         if found.weight is not None and whole is not weight:
             found = found._replace(weight=library_of("weight", found.weight).reshape(found.weight, weight.shape))
     return gradients(found)

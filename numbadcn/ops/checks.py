@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import CLAMPS, Spec
 from numbadcn._settings import one_of
 
@@ -47,6 +48,18 @@ def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = Non
             f"expected a multiple of {found} filters"
         )
     return found
+
+
+def check_pixels(pixels: int, whole: str = "item") -> None:
+    """For the kernels that number an item's pixels, or a whole ragged batch's, in 32 bits."""
+    if pixels >= SIDE_LIMIT:
+        raise ValueError(f"input has {pixels} pixels in one {whole}; expected less than 2**30 for this operation")
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
 
 
 def check_bias(bias: Spec | None, filters: int) -> None:

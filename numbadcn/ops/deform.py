@@ -1,4 +1,4 @@
-"""Deformable convolution, DCNv1 and DCNv2."""
+"""Deformable convolution of images (DCNv1 and DCNv2) and of volumes."""
 
 import functools
 import math
@@ -7,8 +7,11 @@ from typing import Any
 from numbadcn._arrays import Array
 from numbadcn._geometry import Padding, PerAxis, Window, frozen, frozen_steps, make_window
 from numbadcn._problem import Deformation, Product, Spec
-from numbadcn.ops.checks import check_bias, check_input, check_weight, count_groups, finish_options
+from numbadcn._settings import one_of
+from numbadcn.ops.checks import check_bias, check_input, check_pixels, check_weight, count_groups, finish_options
 from numbadcn.ops.dispatch import dispatch
+
+_MOVED = {"zyx": (0, 1, 2), "yx": (1, 2), "zy": (0, 1), "zx": (0, 2), "z": (0,), "y": (1,), "x": (2,)}
 
 
 def deform_conv2d(
@@ -55,6 +58,37 @@ def deform_conv2d(
     return dispatch("deform", check_convolution, operands, options, backend, path)
 
 
+def deform_conv3d(
+    input: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Array | None = None,
+    *,
+    axes: str = "zyx",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Array:
+    """`deform_conv2d` for volumes (N, C, D, H, W), sampled trilinearly, and a weight (O, C / groups, kd, kh, kw).
+
+    Args:
+        offset: (N, len(axes) * G * taps, Do, Ho, Wo): for each group and tap, its move along each of `axes`.
+        axes: Which of "zyx" deform, in that order. Video models take "yx".
+    """
+    options = *frozen_steps(stride, padding, dilation), *finish_options(activation, precision), 3, moved_axes(axes)
+    operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
+    return dispatch("deform", check_convolution, operands, options, backend, path)
+
+
+def moved_axes(axes: str) -> tuple[int, ...]:
+    return _MOVED[str(one_of("axes", axes, tuple(_MOVED)))]
+
+
 def deform_im2col(
     input: Array,
     offset: Array,
@@ -78,41 +112,47 @@ def deform_im2col(
     return dispatch("deform", check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
 
 
-def _check_sampling(image: Spec, offset: Spec, mask: Spec | None, *geometry: Any) -> tuple[int, Window]:
-    check_input(image.shape, 2)
+def _check_sampling(
+    image: Spec, offset: Spec, mask: Spec | None, geometry: Any, axes: int = 2, moved: tuple[int, ...] = (1, 2)
+) -> tuple[int, Window]:
+    check_input(image.shape, axes)
     window = make_window(image.shape[2:], *geometry)
-    groups = check_offset(offset.shape, image.shape[0], window)
-    if image.shape[1] % groups:
-        raise ValueError(
-            f"offset has {offset.shape[1]} channels, which make {groups} offset groups; "
-            f"expected a number of groups that divides the input's {image.shape[1]} channels"
-        )
+    groups = check_offset(offset.shape, image.shape[0], window, moved)
+    check_offset_groups(offset.shape[1], groups, image.shape[1])
     if mask:
-        check_mask(mask.shape, offset.shape)
+        check_mask(mask.shape, offset.shape, len(moved))
     return groups, window
 
 
-def check_offset(shape: tuple[int, ...], batch: int, window: Window) -> int:
-    """The number of offset groups."""
-    (height, width), pairs = window.out_size, 2 * window.taps
-    groups = shape[1] // pairs if len(shape) == 4 else 0
-    if not groups or shape != (batch, groups * pairs, height, width):
+def check_offset_groups(offset_channels: int, groups: int, channels: int) -> None:
+    if channels % groups:
         raise ValueError(
-            f"offset has shape {shape}; expected ({batch}, {pairs} * offset groups, {height}, {width}): "
-            f"the input's batch, (dy, dx) for each tap of a {window.kernel} kernel, and the output's size"
+            f"offset has {offset_channels} channels, which make {groups} offset groups; "
+            f"expected a number of groups that divides the input's {channels} channels"
+        )
+
+
+def check_offset(shape: tuple[int, ...], batch: int, window: Window, moved: tuple[int, ...] = (1, 2)) -> int:
+    """The number of offset groups."""
+    each, moves = len(moved) * window.taps, ", ".join(f"d{'zyx'[axis]}" for axis in moved)
+    groups = shape[1] // each if len(shape) > 1 else 0
+    if not groups or shape != (batch, groups * each, *window.out_size):
+        raise ValueError(
+            f"offset has shape {shape}; expected ({batch}, {each} * offset groups, {str(window.out_size)[1:]}: "
+            f"the input's batch, ({moves}) for each tap of a {window.kernel} kernel, and the output's size"
         )
     return groups
 
 
-def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...]) -> None:
-    if shape != (expected := (offset_shape[0], offset_shape[1] // 2, *offset_shape[2:])):
-        raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each offset pair")
+def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...], axes: int = 2) -> None:
+    if shape != (expected := (offset_shape[0], offset_shape[1] // axes, *offset_shape[2:])):
+        raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each group and tap")
 
 
 @functools.lru_cache(maxsize=1024)
 def check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
     image, offset, mask = specs
-    offset_groups, window = _check_sampling(image, offset, mask, *geometry)
+    offset_groups, window = _check_sampling(image, offset, mask, geometry)
     batch, channels = image.shape[:2]
     output = Spec.dense((batch, channels * window.taps, math.prod(window.out_size)), image.dtype)
     return Deformation(batch, channels, offset_groups, window, None, output)
@@ -120,14 +160,24 @@ def check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
 
 @functools.lru_cache(maxsize=1024)
 def check_convolution(
-    specs: tuple[Any, ...], stride: Any, padding: Any, dilation: Any, activation: str | None, precision: str | None
+    specs: tuple[Any, ...],
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    activation: str | None,
+    precision: str | None,
+    axes: int = 2,
+    moved: tuple[int, ...] = (1, 2),
 ) -> Deformation:
     image, offset, mask, weight, bias = specs
-    check_weight(weight.shape, 2)
-    offset_groups, window = _check_sampling(image, offset, mask, weight.shape[2:], stride, padding, dilation)
+    check_weight(weight.shape, axes)
+    geometry = weight.shape[2:], stride, padding, dilation
+    offset_groups, window = _check_sampling(image, offset, mask, geometry, axes, moved)
+    if axes == 3:
+        check_pixels(math.prod(window.size))
     batch, channels = image.shape[:2]
     filters, groups = weight.shape[0], count_groups(weight.shape, channels)
     check_bias(bias, filters)
     output = Spec.dense((batch, filters, *window.out_size), image.dtype, image.channels_last)
     product = Product(filters, groups, activation, precision)
-    return Deformation(batch, channels, offset_groups, window, product, output)
+    return Deformation(batch, channels, offset_groups, window, product, output, moved=moved)

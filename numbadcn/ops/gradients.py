@@ -8,11 +8,13 @@ from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._arrays.table import Table
-from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import CLAMPS, Backward, Deformation, Grid, RaggedGrid, Wanted
+from numbadcn.ops.checks import check_pixels
 from numbadcn.ops.dispatch import Route, execute, take_in
 
 INPUT, WEIGHT, BIAS, GRAD, ALL = 0, 3, 4, 5, range(6)  # places in a pass's lists
+_PLACES = {name: at for at, name in enumerate(Wanted._fields)} | {"batch": INPUT, "offset_mask": 1}
+_GRADIENTS = {"batch": "input"}
 
 Only = str | Iterable[str] | None
 
@@ -26,36 +28,22 @@ class Gradients:
     weight: Array = None
     bias: Array = None
     mask: Array = None
+    offset_mask: Array = None  # DCNv4's
 
 
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; expected True or False")
-    return value
-
-
-def check_pixels(problem: Backward) -> None:
-    """The kernels number an item's pixels, or a whole ragged batch's, in 32 bits."""
-    pixels = problem.ragged[0] if problem.ragged else math.prod(problem.window.size)
-    if pixels >= SIDE_LIMIT and any(problem.outputs[:4]):
-        whole = "ragged batch" if problem.ragged else "item"
-        raise ValueError(f"input has {pixels} pixels in one {whole}; expected less than 2**30 for gradients")
-
-
-def _names(only: Only) -> tuple[str, ...]:
+def _names(only: Only) -> tuple[str, ...] | None:
     if only is None:
-        return Wanted._fields
+        return None
     names = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
-    if not all(isinstance(name, str) and name in Wanted._fields for name in names):
-        raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, Wanted._fields))}")
+    if not all(isinstance(name, str) and name in Gradients.__dataclass_fields__ for name in names):
+        raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, Gradients.__dataclass_fields__))}")
     return names
 
 
 @functools.lru_cache(maxsize=1024)
-def _outputs(specs: tuple[Any, ...], names: tuple[str, ...]) -> Wanted:
-    return Wanted(
-        *(spec and spec.like() if name in names else None for name, spec in zip(Wanted._fields, specs, strict=False))
-    )
+def _outputs(specs: tuple[Any, ...], operands: tuple[str, ...], only: tuple[str, ...] | None) -> Wanted:
+    wanted = {_PLACES[name] for name in operands if only is None or _GRADIENTS.get(name, name) in only}
+    return Wanted(*(specs[at] and specs[at].like() if at in wanted else None for at in range(GRAD)))
 
 
 def gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
@@ -77,7 +65,7 @@ class Pass:
     ) -> None:
         arrays, libraries, specs = take_in(operands | {"grad_output": grad_output, "output": output})
         self.forward: Any = check(specs[:-2])
-        result, activation = self.forward.output, self.forward.product.activation
+        result, activation = self.forward.output, self.forward.product and self.forward.product.activation
         for name, spec in zip(("grad_output", "output"), specs[-2:], strict=True):
             if spec and spec.shape != result.shape:
                 raise ValueError(f"{name} has shape {spec.shape}; expected {result.shape}, as the result has")
@@ -97,11 +85,13 @@ class Pass:
             grad = library.cast(grad, result.dtype)
             spec = library.describe("grad_output", grad)
 
-        gap = [None] * (len(Wanted._fields) - len(operands))  # a plain convolution has no offset or mask
-        self.arrays = [arrays[0], *gap, *arrays[1:-2], grad]
-        self.libraries = [libraries[0], *gap, *libraries[1:-2], library]
-        self.specs: tuple[Any, ...] = (specs[0], *gap, *specs[1:-2], spec)
-        self.outputs = _outputs(self.specs, _names(only))
+        self.arrays: list[Array] = [*[None] * GRAD, grad]
+        self.libraries: list[Any] = [*[None] * GRAD, library]
+        self.specs: list[Any] = [*[None] * GRAD, spec]
+        for name, *operand in zip(operands, arrays, libraries, specs, strict=False):
+            at = _PLACES[name]
+            self.arrays[at], self.libraries[at], self.specs[at] = operand
+        self.outputs = _outputs(tuple(self.specs), tuple(operands), _names(only))
 
     def run(
         self,
@@ -113,8 +103,9 @@ class Pass:
         tables: tuple[Table, ...] = (),
     ) -> Any:
         """Run a problem on the operands at some `places` in the lists."""
-        if isinstance(problem, Backward):
-            check_pixels(problem)
+        if isinstance(problem, Backward) and any(problem.outputs[:BIAS]):
+            pixels = problem.ragged[0] if problem.ragged else math.prod(problem.window.size)
+            check_pixels(pixels, "ragged batch" if problem.ragged else "item")
         lists = self.arrays, self.libraries, self.specs
         arrays, libraries, specs = ([None if at is None else each[at] for at in places] for each in lists)
         return execute(family, problem, arrays, libraries, tuple(specs), backend, path, tables)

@@ -7,9 +7,11 @@ from typing import Any
 
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import PerAxis, Window, centred_window, frozen, per_axis, whole_number
-from numbadcn._problem import Product, RaggedGrid, Spec
+from numbadcn._lod import Sizes
+from numbadcn._problem import Deformation, Product, RaggedGrid, Spec
 from numbadcn._ragged import Ragged
-from numbadcn.ops.checks import check_bias, check_weight, count_groups, finish_options
+from numbadcn.ops.checks import check_bias, check_pixels, check_weight, count_groups, finish_options
+from numbadcn.ops.deform import check_offset_groups
 from numbadcn.ops.dispatch import Route, dispatch
 
 
@@ -19,6 +21,8 @@ def var_conv2d(
     bias: Array | None = None,
     stride: PerAxis = 1,
     *,
+    offset: Ragged | None = None,
+    mask: Ragged | None = None,
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
@@ -37,6 +41,8 @@ def var_conv2d(
         weight: (O, C / groups, kh, kw), or Paddle's (O, C / groups * kh * kw) with a `kernel_size`.
         bias: (O,).
         stride: An int, or one per axis.
+        offset: Moves the taps, as in `deform_conv2d`: the result's sizes, with 2 * G * kh * kw channels.
+        mask: Beside `offset`, a factor for each sample: the result's sizes, with G * kh * kw channels.
         dilation: An int, or one per axis.
         groups: Follows from the shapes, and is checked against them if given.
         kernel_size: An int, or one per axis.
@@ -47,7 +53,31 @@ def var_conv2d(
     """
     weight, window, groups, filters = prepared(weight, stride, dilation, groups, kernel_size)
     options = groups, *finish_options(activation, precision)
-    return run("ragged", check, batch, window, {"weight": weight, "bias": bias}, options, backend, path, filters)
+    if offset is None and mask is None:
+        return run("ragged", check, batch, window, {"weight": weight, "bias": bias}, options, backend, path, filters)
+    moves, offset_groups = checked_moves(batch, window.taps, window.stride, offset, mask)
+    operands = moves | {"weight": weight, "bias": bias}
+    return run("deform", check_deformed, batch, window, operands, (offset_groups, *options), backend, path, filters)
+
+
+def check_sizes(name: str, value: Any, sizes: Sizes, channels: int) -> None:
+    check_ragged(name, value)
+    if value.channels != channels or not sizes.equals(value._sizes):
+        raise ValueError(f"{name} is {value}; expected {channels} channels, and items of the result's sizes")
+
+
+def checked_moves(
+    batch: Ragged, taps: int, stride: tuple[int, ...], offset: Any, mask: Any
+) -> tuple[dict[str, Array], int]:
+    """The data of the offset and the mask, and the number of offset groups."""
+    check_ragged("batch", batch)
+    check_ragged("offset", offset)
+    groups, sizes = max(offset.channels // (2 * taps), 1), batch._sizes.after(stride)
+    check_sizes("offset", offset, sizes, 2 * groups * taps)
+    check_offset_groups(offset.channels, groups, batch.channels)
+    if mask is not None:
+        check_sizes("mask", mask, sizes, groups * taps)
+    return {"offset": offset.data, "mask": None if mask is None else mask.data}, groups
 
 
 def prepared(
@@ -126,3 +156,15 @@ def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Win
     product = Product(weight.shape[0], count_groups(weight.shape, channels, groups), *finish)
     check_bias(bias, product.filters)
     return RaggedGrid(*counts, window, product, Spec.dense((product.filters * out_pixels,), data.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def check_deformed(
+    specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, groups: int, *options: Any
+) -> Deformation:
+    plain = check((specs[0], *specs[3:]), counts, window, *options)
+    for name, spec, each in zip(("offset", "mask"), specs[1:], (2, 1), strict=False):
+        if spec and spec.shape != (expected := (each * groups * window.taps * plain.out_pixels,)):
+            raise ValueError(f"{name} has data of shape {spec.shape}; expected {expected}, as when it was made")
+    check_pixels(plain.pixels, "ragged batch")
+    return Deformation(*counts[:2], groups, window, plain.product, plain.output, ragged=counts[2:])

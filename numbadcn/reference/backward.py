@@ -3,20 +3,10 @@
 import math
 
 import numpy as np
-from scipy import sparse
 
 from numbadcn._geometry import Window
 from numbadcn._problem import Backward, Wanted
-from numbadcn.reference import deform, grid, ragged
-
-
-def _matrices(window: Window, moves: np.ndarray | None) -> tuple[list[sparse.csr_array], np.ndarray]:
-    """An offset group's sampling matrix, then its derivative by each move; and which samples are NaN."""
-    if moves is None:
-        return [grid.sampling_matrix(window)], np.zeros(window.taps * math.prod(window.out_size), bool)
-    flat, moves = Window(*(values[1:] for values in window)), moves.swapaxes(0, 1).reshape(2, -1)
-    matrix, undefined = deform.sampling_matrix(flat, moves)
-    return [matrix, *(deform.sampling_matrix(flat, moves, by=axis)[0] for axis in range(2))], undefined
+from numbadcn.reference import deform, ragged
 
 
 def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.ndarray) -> Wanted:
@@ -31,10 +21,12 @@ def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.nd
     grad_columns = grad_columns.reshape(*planes.shape[:2], samples)
     scales = np.ones((groups, samples)) if mask is None else mask.reshape(groups, samples)
 
+    axes = len(problem.moved)
+    moves = deform.group_moves(np.empty(0) if offset is None else offset, groups, window, axes)
     columns, grad_image, by_sample = [], [], []
     for group, (own, grad_own, scale) in enumerate(zip(planes, grad_columns, scales, strict=True)):
-        moves = None if offset is None else offset.reshape(groups, window.taps, 2, pixels)[group]
-        matrices, undefined = _matrices(window, moves)
+        matrix, undefined = deform.sampling_matrix(window, moves[group], moved=problem.moved)
+        matrices = [matrix, *(deform.sampling_matrix(window, moves[group], by, problem.moved)[0] for by in range(axes))]
         values = np.where(undefined, np.nan, [own @ matrix.T for matrix in matrices])
         columns.append(values[0] * scale)
         grad_image.append(grad_own * scale @ matrices[0])
@@ -53,22 +45,27 @@ def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.nd
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Backward, outputs: Wanted, *arrays: np.ndarray) -> None:
     image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
-    windows = [problem.window] * problem.items
-    if problem.ragged:
-        windows = ragged.item_windows(problem.window, arrays[6], problem.items)
-        image = ragged.split(image, problem.channels, [window.size for window in windows])
-        grad = ragged.split(grad, problem.filters, [window.out_size for window in windows])
-    elif not problem.product:
+    if not problem.product:
         image = np.zeros(outputs.input.shape)
+    windows, samples = (
+        ragged.item_windows(problem.window, arrays[6:], problem.items),
+        problem.offset_groups * problem.taps,
+    )
+    operands = (
+        ragged.items(image, problem.channels, windows, inputs=True),
+        ragged.items(offset, 2 * samples, windows),
+        ragged.items(mask, samples, windows),
+    )
+    grads = ragged.items(grad, problem.filters, windows)
 
     found = []
     if problem.filters:
         for item, window in enumerate(windows):
-            given = Wanted(*(None if each is None else each[item] for each in (image, offset, mask)), weight)
+            given = Wanted(*(each[item] for each in operands), weight)
             if all(output is None for output in outputs[:4]):
-                found.append(Wanted(bias=grad[item].reshape(problem.filters, -1).sum(axis=1)))
+                found.append(Wanted(bias=grads[item].reshape(problem.filters, -1).sum(axis=1)))
             else:
-                found.append(item_gradients(problem, window, given, grad[item]))
+                found.append(item_gradients(problem, window, given, grads[item]))
     for number, (name, output) in enumerate(zip(Wanted._fields, outputs, strict=True)):
         if output is not None:
             parts = [each[number].ravel() for each in found]

@@ -1,6 +1,8 @@
 """Variable-size convolution: the plain one, item by item."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,26 +12,32 @@ from numbadcn.reference.grid import im2col
 from numbadcn.reference.product import multiply
 
 
-def item_windows(window: Window, table: np.ndarray, items: int) -> list[Window]:
-    """The window over each item, in 3D."""
-    window, sizes = window.in_3d(), [(1, *row[1:]) for row in table[: 3 * items].reshape(-1, 3).tolist()]
+def item_windows(window: Window, tables: Sequence[np.ndarray], count: int) -> list[Window]:
+    """The window over each item, in 3D. A batch with no `tables` is not ragged."""
+    window = window.in_3d()
+    if not tables:
+        return [window] * count
+    sizes = [(1, *row[1:]) for row in tables[0][: 3 * count].reshape(-1, 3).tolist()]
     return [
         window._replace(size=size, out_size=tuple(map(len, map(range, (0, 0, 0), size, window.stride))))
         for size in sizes
     ]
 
 
-def split(data: np.ndarray, channels: int, sizes: list[tuple[int, ...]]) -> list[np.ndarray]:
+def items(array: np.ndarray | None, channels: int, windows: list[Window], inputs: bool = False) -> list[Any]:
+    """The items of a batch of outputs or `inputs`. A ragged one is flat, and has `channels`."""
+    if array is None or array.ndim > 1:
+        return [None] * len(windows) if array is None else list(array)
+    sizes = [window.size if inputs else window.out_size for window in windows]
     ends = np.cumsum([channels * math.prod(size) for size in sizes], dtype=int)
-    return [item.reshape(channels, *size) for item, size in zip(np.split(data, ends), sizes, strict=False)]
+    return [item.reshape(channels, *size) for item, size in zip(np.split(array, ends), sizes, strict=False)]
 
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: RaggedGrid, output: np.ndarray, data: np.ndarray, *rest: np.ndarray) -> None:
     """`rest` is any weight and bias, then the two tables."""
-    *filters, table, _ = rest
-    windows = item_windows(problem.window, table, problem.items)
-    results = map(im2col, windows, split(data, problem.channels, [window.size for window in windows]))
+    filters, windows = rest[:-2], item_windows(problem.window, rest[-2:], problem.items)
+    results = map(im2col, windows, items(data, problem.channels, windows, inputs=True))
     output[...] = np.concatenate(
         [
             (multiply(each, filters[0], filters[1], problem.product) if problem.product else each).ravel()

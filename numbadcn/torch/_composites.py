@@ -2,31 +2,46 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numbadcn._geometry import SIDE_LIMIT, Window, axis_padding, centred_window, make_window, transposed_window
+from numbadcn._geometry import (
+    SIDE_LIMIT,
+    Window,
+    axis_padding,
+    ceil_div,
+    centred_window,
+    make_window,
+    transposed_window,
+)
 
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
     return (sums if bias is None else sums + bias.view(-1, *[1] * (sums.dim() - 2))).to(like.dtype)
 
 
-def _samples(window: Window, planes: Tensor, moves: Tensor) -> Tensor:
-    """From planes (N, G, C / G, pixels) and moves (N, G, taps, axes, *size), the samples (N, G, C / G, samples)."""
-    axes, corners = len(window.size), []
+def _samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int]) -> Tensor:
+    """From planes (N, G, C / G, pixels) and moves (N, G, taps, moved, *size), the samples (N, G, C / G, samples).
+
+    The `moved` axes count from the end.
+    """
+    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
+    places, axes, corners = torch.meshgrid(*ranges, indexing="ij"), len(window.size), []
     for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
-        ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
-        places = torch.meshgrid(*ranges, indexing="ij")
-        move = moves[:, :, :, axis].flatten(2).clamp(-SIDE_LIMIT, SIDE_LIMIT)
-        low = (
-            places[axes + axis] * stride - padding + places[axis] * dilation
-        ).flatten() + move.floor().nan_to_num().long()
-        fraction, step = move - move.floor(), math.prod(window.size[axis + 1 :])
-        pair = (low, 1 - fraction), (low + 1, fraction)
+        move = moves[:, :, :, moved.index(axis - axes)] if axis - axes in moved else torch.zeros_like(moves[:, :, :, 0])
+        move, plain = (
+            move.flatten(2).clamp(-SIDE_LIMIT, SIDE_LIMIT),
+            places[axes + axis] * stride - padding + places[axis] * dilation,
+        )
+        low, fraction = plain.flatten() + move.floor().nan_to_num().long(), move - move.floor()
+        pair, step = (
+            [(low, 1 - fraction), (low + 1, fraction)][: 1 + (axis - axes in moved)],
+            math.prod(window.size[axis + 1 :]),
+        )
         corners.append([(at.clamp(0, size - 1) * step, share, (at >= 0) & (at < size)) for at, share in pair])
 
     total: Any = 0
@@ -46,17 +61,66 @@ def deformed(
     stride: Any,
     padding: Any,
     dilation: Any,
+    axes: str = "yx",
     **_: Any,
 ) -> Tensor:
     window = make_window(tuple(input.shape[2:]), tuple(weight.shape[2:]), tuple(stride), padding, tuple(dilation))
     kind, groups = torch.promote_types(input.dtype, torch.float32), input.shape[1] // weight.shape[1]
-    moves = offset.to(kind).unflatten(1, (-1, window.taps, len(window.size)))
-    samples = _samples(window, input.to(kind).flatten(2).unflatten(1, (moves.shape[1], -1)), moves)
+    moves = offset.to(kind).unflatten(1, (-1, window.taps, len(axes)))
+    samples = _samples(
+        window,
+        input.to(kind).flatten(2).unflatten(1, (moves.shape[1], -1)),
+        moves,
+        ["zyx".index(each) - 3 for each in axes],
+    )
     if mask is not None:
         samples = samples * mask.to(kind).unflatten(1, (-1, 1, window.taps)).flatten(3)
     columns = samples.reshape(len(input), groups, math.prod(weight.shape[1:]), math.prod(window.out_size))
     sums = weight.to(kind).flatten(1).unflatten(0, (groups, -1)) @ columns
     return _finish(sums.flatten(1, 2).unflatten(2, window.out_size), bias, input)
+
+
+def spread(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
+    **rest: Any,
+) -> Tensor:
+    window = make_window(tuple(input.shape[1:3]), tuple(kernel_size), tuple(stride), padding, tuple(dilation))
+    (height, width), kind = window.kernel, torch.promote_types(input.dtype, torch.float32)
+    taps = [
+        (i, j)
+        for j in range(width)
+        for i in range(height)
+        if not rest["remove_center"] or (i, j) != (height // 2, width // 2)
+    ]
+    centre = [gap * (side - 1) // 2 for side, gap in zip(window.kernel, dilation, strict=True)]
+    places = torch.tensor(
+        [[i * dilation[0] - centre[0], j * dilation[1] - centre[1]] for i, j in taps], device=input.device
+    )
+    moves = (offset.to(kind).unflatten(3, (groups, len(taps), 2)).flip(5) + places) * rest["offset_scale"]
+
+    # All taps start at the centre, as those of a kernel with no dilation.
+    before = tuple(pad - middle for pad, middle in zip(window.padding, centre, strict=True))
+    centred = window._replace(kernel=(len(taps), 1), padding=before, dilation=(0, 0))
+    planes = input.to(kind).flatten(1, 2).transpose(1, 2).unflatten(1, (groups, -1))
+    samples = _samples(centred, planes, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1)).unflatten(
+        3, (len(taps), *window.out_size)
+    )
+    masks = mask.to(kind).unflatten(3, (groups, len(taps)))
+    masks = (masks.softmax(4) if rest["softmax"] else masks).permute(0, 3, 4, 1, 2)
+    return (samples * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
+
+
+def packed(offset_mask: Tensor, **rest: Any) -> Tensor:
+    groups, taps = rest["groups"], math.prod(rest["kernel_size"]) - rest["remove_center"]
+    offset, mask = offset_mask[..., : 3 * groups * taps].unflatten(3, (groups, -1)).split([2 * taps, taps], 4)
+    return spread(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
 
 
 def pads(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:
@@ -103,6 +167,21 @@ def transposed(
     return _finish(_padded(whole, [(-before, before + side - has) for before, side, has in ends]), bias, input)
 
 
+def ragged_moves(weight: Tensor, offset_groups: int, **_: Any) -> tuple[int, int]:
+    """The channels of a ragged offset and mask."""
+    samples = offset_groups * math.prod(weight.shape[2:])
+    return 2 * samples, samples
+
+
+def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> list[Any]:
+    if data is None:
+        return [None] * len(sides)
+    return [
+        each.reshape(1, channels, *size)
+        for each, size in zip(data.split([channels * h * w for h, w in sides]), sides, strict=True)
+    ]
+
+
 def ragged(
     input: Tensor,
     weight: Tensor,
@@ -111,16 +190,17 @@ def ragged(
     channels: int,
     stride: Any,
     dilation: Any,
-    **_: Any,
+    **rest: Any,
 ) -> Tensor:
     window, sides = centred_window(tuple(weight.shape[2:]), tuple(stride), tuple(dilation)), sizes.tolist()
-    padding = [
-        (before, gap * (side - 1) - before)
-        for side, before, gap in zip(window.kernel, window.padding, dilation, strict=True)
-    ]
+    ends = zip(window.kernel, window.padding, dilation, strict=True)
+    geometry = stride, tuple((before, gap * (side - 1) - before) for side, before, gap in ends), dilation
+    out_sides = [list(map(ceil_div, size, stride)) for size in sides]
+    moves = map(_items, (rest["offset"], rest["mask"]), ragged_moves(weight, rest["offset_groups"]), [out_sides] * 2)
     results = [input[:0]]
-    for item, size in zip(input.split([channels * h * w for h, w in sides]), sides, strict=True):
-        if all(size):
-            image = item.reshape(1, channels, *size)
-            results.append(plain(image, weight, bias, stride, padding, dilation, channels // weight.shape[1]).flatten())
+    for image, offset, mask in zip(_items(input, channels, sides), *moves, strict=True):
+        if image.numel() and offset is None:
+            results.append(plain(image, weight, bias, *geometry, channels // weight.shape[1]).flatten())
+        elif image.numel():
+            results.append(deformed(image, offset, weight, bias, mask, *geometry).flatten())
     return torch.cat(results)

@@ -12,7 +12,9 @@ from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis
 from numbadcn._ragged import Ragged
 from numbadcn._settings import BACKENDS, one_of
 from numbadcn.ops import ragged
-from numbadcn.ops.checks import count_groups, finish_options
+from numbadcn.ops.checks import count_groups, finish_options, flag
+from numbadcn.ops.dcn import checked_scale
+from numbadcn.ops.deform import moved_axes
 from numbadcn.ops.dispatch import PATHS
 from numbadcn.torch import _onnx, _operators
 from numbadcn.torch._operators import SAME, Convolution, chosen_precision
@@ -34,8 +36,8 @@ def _steps(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, ..
     return per_axis("stride", stride, axes), flat, per_axis("dilation", dilation, axes)
 
 
-def _as_tensor(name: str, array: Any, like: Tensor) -> Tensor | None:
-    if isinstance(array, Tensor) or (array is None and name in ("bias", "mask")):
+def _as_tensor(name: str, array: Any, like: Tensor, optional: tuple[str, ...] = ()) -> Tensor | None:
+    if isinstance(array, Tensor) or (array is None and name in optional):
         return array
     library = library_of(name, array)
     return library_of("input", like).from_numpy(library.to_numpy(array), library.describe(name, array).device)
@@ -44,8 +46,14 @@ def _as_tensor(name: str, array: Any, like: Tensor) -> Tensor | None:
 def _call(
     convolution: Convolution, tensors: tuple[Any, ...], options: tuple[Any, ...], finish: tuple[Any, ...]
 ) -> Tensor:
-    given = [_as_tensor(name, array, tensors[0]) for name, array in zip(convolution.tensors, tensors, strict=True)]
-    checked = *finish_options(*finish[:2]), one_of("backend", finish[2], BACKENDS), one_of("path", finish[3], PATHS)
+    """`finish` is the activation, precision, backend and path, or the backend alone."""
+    optional = ("bias", "mask", "offset")[: 3 if convolution is _operators.VAR_CONV2D else 2 if finish[1:] else 0]
+    given = [
+        _as_tensor(name, each, tensors[0], optional) for name, each in zip(convolution.tensors, tensors, strict=True)
+    ]
+    checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
+    if finish[1:]:
+        checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
     if is_watched(given) and torch.onnx.is_in_onnx_export():
         return _onnx.export(convolution, *given, *options, *checked)
     return convolution.call(*given, *options, *checked)
@@ -77,6 +85,88 @@ def deform_conv2d(
         return _call(_operators.DEFORM_CONV2D, tensors, _steps(2, stride, padding, dilation), (*keywords.values(),))
     keywords["precision"] = chosen_precision(input, precision)
     return numbadcn.deform_conv2d(input, *arguments, **keywords)  # inference pays for nothing else
+
+
+def deform_conv3d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    *,
+    axes: str = "zyx",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_conv3d` with gradients."""
+    finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    if has_torch_function_unary(input):
+        arguments = input, offset, weight, bias, stride, padding, dilation, mask
+        return handle_torch_function(deform_conv3d, (input,), *arguments, axes=axes, **finish)
+    moved_axes(axes)
+    tensors, options = (_computed_as(input), offset, weight, bias, mask), (*_steps(3, stride, padding, dilation), axes)
+    return _call(_operators.DEFORM_CONV3D, tensors, options, (*finish.values(),))
+
+
+def _spread(
+    kernel_size: Any, stride: Any, padding: Any, dilation: Any, groups: Any, scale: Any, *flags: Any
+) -> tuple[Any, ...]:
+    geometry = per_axis("kernel_size", kernel_size, 2), *_steps(2, stride, padding, dilation)
+    return (
+        *geometry,
+        whole_number("groups", groups, least=1),
+        checked_scale(scale),
+        flag("remove_center", flags[0]),
+        flag("softmax", flags[1]),
+    )
+
+
+def dcnv3(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    softmax: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.dcnv3` with gradients."""
+    options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
+    if has_torch_function_unary(input):
+        return handle_torch_function(dcnv3, (input,), input, offset, mask, *options, softmax=softmax, backend=backend)
+    return _call(_operators.DCNV3, (_computed_as(input), offset, mask), _spread(*options, softmax), (backend,))
+
+
+def dcnv4(
+    input: Tensor,
+    offset_mask: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    softmax: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.dcnv4` with gradients."""
+    options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
+    if has_torch_function_unary(input):
+        return handle_torch_function(dcnv4, (input,), input, offset_mask, *options, softmax=softmax, backend=backend)
+    return _call(_operators.DCNV4, (_computed_as(input), offset_mask), _spread(*options, softmax), (backend,))
 
 
 def conv2d(
@@ -148,6 +238,8 @@ def var_conv2d(
     bias: Tensor | None = None,
     stride: PerAxis = 1,
     *,
+    offset: Ragged | None = None,
+    mask: Ragged | None = None,
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
@@ -158,6 +250,10 @@ def var_conv2d(
 ) -> Ragged:
     """`numbadcn.var_conv2d` with gradients, for a batch of tensors."""
     ragged.check_ragged("batch", batch)
+    finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    if has_torch_function_unary(batch.data):
+        more = {"offset": offset, "mask": mask, "dilation": dilation, "groups": groups, "kernel_size": kernel_size}
+        return handle_torch_function(var_conv2d, (batch.data,), batch, weight, bias, stride, **more, **finish)
     data, stride = _computed_as(batch.data), per_axis("stride", stride, 2)
     filters: Any = _as_tensor("weight", weight, data)
     if kernel_size is not None or filters.dim() != 4:
@@ -166,6 +262,17 @@ def var_conv2d(
         )
     if groups is not None:
         count_groups(tuple(filters.shape), batch.channels, whole_number("groups", groups, least=1))
-    options = torch.from_numpy(batch._sizes.sides), batch.channels, stride, per_axis("dilation", dilation, 2)
-    result = _call(_operators.VAR_CONV2D, (data, filters, bias), options, (activation, precision, backend, path))
+    moves, offset_groups = {"offset": None, "mask": None}, 1
+    if offset is not None or mask is not None:
+        moves, offset_groups = ragged.checked_moves(batch, filters.shape[2] * filters.shape[3], stride, offset, mask)
+    options = (
+        torch.from_numpy(batch._sizes.sides),
+        batch.channels,
+        offset_groups,
+        stride,
+        per_axis("dilation", dilation, 2),
+    )
+    result = _call(
+        _operators.VAR_CONV2D, (data, moves["offset"], filters, bias, moves["mask"]), options, (*finish.values(),)
+    )
     return Ragged(result, batch._sizes.after(stride), filters.shape[0])

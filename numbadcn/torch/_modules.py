@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
 from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import finish_options
+from numbadcn.ops.deform import moved_axes
 from numbadcn.torch import _functions
 
 
@@ -55,6 +56,7 @@ class _Filters(nn.Module):
             "padding": (0,) * len(ones),
             "dilation": ones,
             "groups": 1,
+            "axes": "zyx",
             "activation": None,
         }
         shown = [
@@ -96,8 +98,37 @@ class DeformConv2d(_Filters):
         return _functions.deform_conv2d(input, offset, *arguments, activation=self.activation)
 
 
+class DeformConv3d(_Filters):
+    """`deform_conv3d` as a module. Its call takes `(input, offset, mask=None)`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        axes: str = "zyx",
+        activation: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
+        super().__init__(3, *filters, device=device, dtype=dtype)
+        moved_axes(axes)
+        self.padding, self.axes = checked_padding(padding, 3), axes
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        return _functions.deform_conv3d(input, offset, *arguments, axes=self.axes, activation=self.activation)
+
+
 class VarConv2d(_Filters):
-    """`var_conv2d` as a module: a `Ragged` of tensors in, and another out."""
+    """`var_conv2d` as a module: a `Ragged` of tensors in, with any offset and mask, and another out."""
 
     def __init__(
         self,
@@ -116,8 +147,14 @@ class VarConv2d(_Filters):
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
 
-    def forward(self, batch: Ragged) -> Ragged:
-        options = {"dilation": self.dilation, "groups": self.groups, "activation": self.activation}
+    def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
+        options = {
+            "offset": offset,
+            "mask": mask,
+            "dilation": self.dilation,
+            "groups": self.groups,
+            "activation": self.activation,
+        }
         return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options)  # type: ignore[arg-type]
 
 

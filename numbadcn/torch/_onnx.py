@@ -1,4 +1,4 @@
-"""Export to ONNX: a deformable convolution is one DeformConv node, and a plain one is PyTorch's own."""
+"""Export to ONNX: `deform_conv2d` is one DeformConv node, and any other operation is its composite."""
 
 import warnings
 from typing import Any
@@ -58,5 +58,5 @@ def export(convolution: Convolution, *arguments: Any) -> Tensor:
     if "sizes" in keywords:
         raise TypeError("batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution")
     sums = (_deform_conv if convolution is DEFORM_CONV2D else convolution.composite)(**keywords)
-    activation = keywords["activation"]
+    activation = keywords.get("activation")
     return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums

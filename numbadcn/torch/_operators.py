@@ -23,9 +23,18 @@ Options = dict[str, Any]
 
 SAME = -1  # stands for "same" in an operator's padding, which is flat (before, after) pairs
 _FINISH = "activation", "precision", "backend", "path"
-_TYPES = dict.fromkeys(("input", "offset", "weight"), "Tensor") | dict.fromkeys(("bias", "mask"), "Tensor?")
-_TYPES |= dict.fromkeys(("stride", "padding", "dilation", "output_padding"), "int[]") | dict.fromkeys(_FINISH, "str?")
-_TYPES |= {"groups": "int", "channels": "int", "sizes": "Tensor"}
+_TYPES = dict.fromkeys(("input", "weight", "offset_mask", "sizes"), "Tensor")
+_TYPES |= dict.fromkeys(("offset", "bias", "mask"), "Tensor?") | dict.fromkeys(_FINISH, "str?")
+_TYPES |= dict.fromkeys(("kernel_size", "stride", "padding", "dilation", "output_padding"), "int[]")
+_TYPES |= {
+    "groups": "int",
+    "channels": "int",
+    "offset_groups": "int",
+    "axes": "str",
+    "offset_scale": "float",
+    "remove_center": "bool",
+    "softmax": "bool",
+}
 
 
 def chosen_precision(input: torch.Tensor, precision: str | None) -> str | None:
@@ -67,7 +76,12 @@ class Convolution:
         shape: Callable[..., torch.Tensor],
         composite: Callable[..., torch.Tensor],
     ) -> None:
-        self.tensors, self._options, self._shape, self.composite = tensors, (*options, *_FINISH), shape, composite
+        self.tensors, self._options, self._shape, self.composite = (
+            tensors,
+            (*options, *(_FINISH if "weight" in tensors else ["backend"])),
+            shape,
+            composite,
+        )
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
         self.call = Registered(
@@ -88,7 +102,8 @@ class Convolution:
         keywords = dict(zip(self.tensors + self._options, arguments, strict=True))
         if "padding" in keywords:
             keywords["padding"] = _padding(*keywords["padding"])
-        keywords["precision"] = chosen_precision(arguments[0], keywords["precision"])
+        if "precision" in keywords:
+            keywords["precision"] = chosen_precision(arguments[0], keywords["precision"])
         return keywords
 
     def _run(self, *arguments: Any) -> torch.Tensor:
@@ -98,9 +113,12 @@ class Convolution:
         return self._shape(**self.keywords(arguments))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        count, ctx.activation = len(self.tensors), inputs[-len(_FINISH)]
-        ctx.save_for_backward(*inputs[:count], output if ctx.activation else None)
-        ctx.options = *inputs[count : -len(_FINISH)], None, *inputs[1 - len(_FINISH) :]
+        options = dict(zip(self._options, inputs[len(self.tensors) :], strict=True))
+        ctx.activation, ctx.options = (
+            options.get("activation"),
+            [None if name == "activation" else each for name, each in options.items()],
+        )
+        ctx.save_for_backward(*inputs[: len(self.tensors)], output if ctx.activation else None)
 
     def _differentiate(self, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         *tensors, output = ctx.saved_tensors
@@ -148,6 +166,10 @@ class RaggedConvolution(Convolution):
 
     def _on_a_batch(self, keywords: Options) -> Options:
         sizes = _sizes(keywords.pop("sizes").numpy().tobytes())
+        out_sizes = sizes.after(tuple(keywords["stride"]))
+        for name, channels in zip(("offset", "mask"), _composites.ragged_moves(**keywords), strict=True):
+            keywords[name] = None if keywords[name] is None else Ragged(keywords[name], out_sizes, channels)
+        del keywords["offset_groups"]
         return {"batch": Ragged(keywords.pop("input"), sizes, keywords.pop("channels")), **keywords}
 
     def _run(self, *arguments: Any) -> torch.Tensor:
@@ -163,9 +185,14 @@ class RaggedConvolution(Convolution):
 
 
 _FILTERED, _STEPS = ("input", "weight", "bias"), ("stride", "padding", "dilation")
-DEFORM_CONV2D = Convolution(
-    "deform_conv2d", ("input", "offset", "weight", "bias", "mask"), _STEPS, _shapes.deformed, _composites.deformed
+_MOVED, _SPREAD = (
+    ("input", "offset", "weight", "bias", "mask"),
+    ("kernel_size", *_STEPS, "groups", "offset_scale", "remove_center", "softmax"),
 )
+DEFORM_CONV2D = Convolution("deform_conv2d", _MOVED, _STEPS, _shapes.deformed, _composites.deformed)
+DEFORM_CONV3D = Convolution("deform_conv3d", _MOVED, (*_STEPS, "axes"), _shapes.deformed, _composites.deformed)
+DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _SPREAD, _shapes.spread, _composites.spread)
+DCNV4 = Convolution("dcnv4", ("input", "offset_mask"), _SPREAD, _shapes.spread, _composites.packed)
 CONV2D, CONV3D = (
     Convolution(name, _FILTERED, (*_STEPS, "groups"), _shapes.plain, _composites.plain) for name in ("conv2d", "conv3d")
 )
@@ -173,5 +200,9 @@ CONV_TRANSPOSE3D = Convolution(
     "conv_transpose3d", _FILTERED, (*_STEPS, "groups", "output_padding"), _shapes.transposed, _composites.transposed
 )
 VAR_CONV2D = RaggedConvolution(
-    "var_conv2d", _FILTERED, ("sizes", "channels", "stride", "dilation"), _shapes.ragged, _composites.ragged
+    "var_conv2d",
+    _MOVED,
+    ("sizes", "channels", "offset_groups", "stride", "dilation"),
+    _shapes.ragged,
+    _composites.ragged,
 )

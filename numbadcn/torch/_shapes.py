@@ -30,6 +30,11 @@ def deformed(input: Tensor, offset: Tensor, weight: Tensor, stride: Any, **_: An
     return _result(input, len(stride), weight.shape[0], offset.shape[2:])
 
 
+def spread(input: Tensor, **rest: Any) -> Tensor:
+    moves = rest["offset"] if "offset" in rest else rest["offset_mask"]
+    return input.new_empty(*moves.shape[:3], input.shape[-1])
+
+
 def plain(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **_: Any) -> Tensor:
     axes = _axes(input, weight, stride, padding, dilation)
     size = [torch.sym_max((side - (1 if reach is None else reach)) // step + 1, 0) for side, step, reach in axes]

@@ -7,6 +7,7 @@ are (y, x). Arrays of any kind go in, from the host or a GPU, and NumPy arrays c
 from numbadcn.viz import fields
 from numbadcn.viz._batches import plot_ragged, plot_regions, plot_slices
 from numbadcn.viz._explorer import Explorer, explore
+from numbadcn.viz._family import Volume, dcnv3_layer, dcnv4_layer, ragged_layer
 from numbadcn.viz._layer import Layer, sampling_points
 from numbadcn.viz._maps import plot_dilation, plot_direction, plot_mask, plot_quiver, plot_readers, plot_size
 from numbadcn.viz._points import Taps, animate, plot_taps, plot_trace
@@ -22,7 +23,10 @@ __all__ = [
     "Summary",
     "Taps",
     "Trace",
+    "Volume",
     "animate",
+    "dcnv3_layer",
+    "dcnv4_layer",
     "explore",
     "fields",
     "plot_dilation",
@@ -36,6 +40,7 @@ __all__ = [
     "plot_slices",
     "plot_taps",
     "plot_trace",
+    "ragged_layer",
     "readers",
     "record",
     "sampling_points",

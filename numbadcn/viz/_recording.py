@@ -8,6 +8,7 @@ from typing import Any
 
 from numbadcn import layers as inference
 from numbadcn._arrays import to_host
+from numbadcn.viz._family import Volume, dcnv3_layer, dcnv4_layer, ragged_layer
 from numbadcn.viz._layer import Layer
 
 _TORCHVISION = "torchvision.deform_conv2d"
@@ -27,6 +28,29 @@ def _layer_of(call: dict[str, Any], name: str) -> Layer:
     weight = call["weight"].reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
     geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
     return Layer(call["offset"], kernel, *geometry, input_size=size, weight=weight, name=name)
+
+
+def _layers_of(function: str, call: dict[str, Any], name: str) -> list[Layer]:
+    """Of a call to numbadcn.torch: for a volume its middle plane, and for a ragged batch each item that has pixels."""
+    if function == "deform_conv2d":
+        return [_layer_of(call, name)]
+    if function == "var_conv2d":
+        kernel, offset, stride = call["kernel_size"] or call["weight"].shape[2:], call["offset"], call["stride"]
+        sizes = {item: size for item, size in enumerate(call["batch"].sizes) if offset is not None and all(size)}
+        options = {"mask": call["mask"], "dilation": call["dilation"]}
+        return [
+            ragged_layer(offset, kernel, stride, **options, item=item, input_size=size, name=f"{name} (item {item})")
+            for item, size in sizes.items()
+        ]
+    size = call.pop("input").shape
+    if function == "deform_conv3d":
+        geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
+        volume = Volume(
+            call["offset"], call["weight"].shape[2:], *geometry, axes=call["axes"], input_size=size[2:], name=name
+        )
+        return [volume.slice(call["offset"].shape[2] // 2)]
+    del call["backend"]
+    return [(dcnv3_layer if function == "dcnv3" else dcnv4_layer)(**call, input_size=size[1:3], name=name)]
 
 
 def _within(model: Any, name: str, input: Any, *moves: Any) -> Iterator[Layer]:
@@ -60,7 +84,7 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
 
     import torch
 
-    from numbadcn.torch import deform_conv2d
+    from numbadcn.torch import dcnv3, dcnv4, deform_conv2d, deform_conv3d, var_conv2d
 
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
@@ -72,15 +96,15 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = function(*args, **kwargs or {})
-            if function is deform_conv2d:
-                call = inspect.signature(function).bind(*args, **kwargs or {}).arguments
-            elif str(function).startswith(_TORCHVISION):
-                call = _from_torchvision(*args)
+            name = running[-1] + f" (call {calls[running[-1]] + 1})" * (running[-1] in calls)
+            if function in (deform_conv2d, deform_conv3d, var_conv2d, dcnv3, dcnv4):
+                found = _layers_of(
+                    function.__name__, inspect.signature(function).bind(*args, **kwargs or {}).arguments, name
+                )
             else:
-                return result
-            name = running[-1]
-            calls[name] += 1
-            layers.append(_layer_of(call, name if calls[name] == 1 else f"{name} (call {calls[name]})"))
+                found = [_layer_of(_from_torchvision(*args), name)] if str(function).startswith(_TORCHVISION) else []
+            layers.extend(found)
+            calls.update(running[-1:] if found else [])
             return result
 
     def leave(*_: Any) -> None:

@@ -40,11 +40,6 @@ def _store(nbytes: int) -> Function:
     return st
 
 
-@instruction("{.reg .b64 t; mov.b64 t, {$1,$2}; mov.b64 $0, t;}", "d", "rr", pure=True)
-def _join_double(thread: Value, low: int, high: int) -> np.float64:
-    return np.array([low, high], np.uint32).view(np.float64)[0]
-
-
 @instruction("mov.b64 {$0,$1}, $2;", "rr", "d", pure=True)
 def _split_double(thread: Value, value: float) -> tuple[int, ...]:
     return tuple(np.array([value]).view(np.uint32).tolist())
@@ -65,7 +60,7 @@ def reader(dtype: str, width: int, constant: bool) -> tuple[Function, Function]:
         for index in range(width):
             word = words[index * size // 4]
             if size == 8:
-                values[index] = _join_double(word, words[2 * index + 1])
+                values[index] = ptx.bits_double(ptx.join_address(word, words[2 * index + 1]))
             else:
                 values[index] = real(widen_high(word) if size == 2 and index % 2 else widen(word))
 

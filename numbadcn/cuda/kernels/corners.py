@@ -1,4 +1,4 @@
-"""The backward pass's sampler: which input pixels a sample blends, for any operation.
+"""The general sampler: which input pixels a sample blends, for any operation.
 
 Input pixels are numbered in row order through the items. Corner c is one step further along the
 moved axis k from the end if bit k of c is set, so corner 1 is beside corner 0.
@@ -51,7 +51,8 @@ def _straddler(config: Corners, axis: int) -> Function:
     if axis not in config.moved:
 
         @device
-        def stay(plain: Value, size: Value, moves: Value, fractions: Value) -> Value:
+        def stay(start: Value, tap: Value, size: Value, moves: Value, fractions: Value) -> Value:
+            plain = int32(start + tap[0])
             inside = is_below(plain, size)
             return plain, every if inside else 0, not inside, False
 
@@ -59,11 +60,14 @@ def _straddler(config: Corners, axis: int) -> Function:
 
     index = config.moved.index(axis)
     highs = sum(1 << corner for corner in range(config.count) if corner >> len(config.moved) - 1 - index & 1)
+    spread, channel = config.spread, 1 - index if config.spread else index
     load = elements.load(config.offset_dtype, sum_type(config.dtype))
 
     @device
-    def straddle(plain: Value, size: Value, moves: Value, fractions: Value) -> Value:
-        given = real(load(moves[0] + index * moves[1]))
+    def straddle(start: Value, tap: Value, size: Value, moves: Value, fractions: Value) -> Value:
+        """`tap` is its distance from the window's `start`, then the centre's, and the scale about that."""
+        given, plain = real(load(moves[0] + channel * moves[1])), int32(start + (tap[1] if spread else tap[0]))
+        given = (given + real(int32(tap[0] - tap[1]))) * tap[2] if spread else given
         move = given if abs(given) < real(SIDE_LIMIT) else real(-SIDE_LIMIT)  # NaN too
         whole = real(math.floor(move))
         fractions[index] = move - whole  # from the move alone, so it keeps its bits at any coordinate
@@ -79,6 +83,7 @@ class CornerCode(NamedTuple):
     find: Function
     corner_pixel: Function
     weight: Function
+    store_slopes: Function
 
 
 def build(config: Corners) -> CornerCode:
@@ -89,32 +94,37 @@ def build(config: Corners) -> CornerCode:
     load_mask = elements.load(config.mask_dtype or config.dtype, sum_type(config.dtype))
     z_bit, y_bit, x_bit = (1 << config.moved[::-1].index(axis) if axis in config.moved else 0 for axis in range(3))
 
+    spread, scale_of = config.spread, ptx.bits_double if real is numba.float64 else ptx.bits_float
+    store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
+    count = config.count
+
     @device
     def find(samples: Value, columns: Value, pixels: Value, task: Value, fractions: Value) -> Value:
         """For a `task` (pixel's number, tap, offset group), fill `fractions` and give:
 
         the output pixel; the tap's place in the columns; the cell, which is corner 0's pixel, the item's width and
-        a bit for each corner that is inside; the mask; whether the sample is NaN; and corner 0's (z, y, x).
+        a bit for each corner that is inside; the mask; whether the sample is NaN, and outside; and corner 0's (z, y, x).
         """
         number, tap, group = task
         pixel, row, out, first, size = anchor(samples, pixels, number)
         tap_row, tap_x = divide(tap, samples.kernel_width)
         tap_z, tap_y = divide(tap_row, samples.kernel_height)
-        stride, padding, dilation = samples.stride, samples.padding, samples.dilation
-        channel = int32(group * samples.taps.value + tap)
+        if spread:
+            tap_z, (tap_x, tap_y) = int32(0), divide(int32(tap + (tap >= samples.skipped_tap)), samples.kernel_height)
+        stride, padding, dilation, centre = samples.stride, samples.padding, samples.dilation, samples.centre
 
-        moves_at, step = place(samples.offset, pixel)
-        moves = moves_at + axes * channel * step, step
-        z = along_z(int32(out[0] * stride.z - padding.z + tap_z * dilation.z), size[0], moves, fractions)
-        y = along_y(int32(out[1] * stride.y - padding.y + tap_y * dilation.y), size[1], moves, fractions)
-        x = along_x(int32(out[2] * stride.x - padding.x + tap_x * dilation.x), size[2], moves, fractions)
+        (moves_at, step), stretch = place(samples.offset, pixel), scale_of(samples.scale_bits)
+        moves = moves_at + int32(group * samples.offset_group + axes * tap) * step, step
+        z = along_z(out[0] * stride.z - padding.z, (tap_z * dilation.z, centre.z, stretch), size[0], moves, fractions)
+        y = along_y(out[1] * stride.y - padding.y, (tap_y * dilation.y, centre.y, stretch), size[1], moves, fractions)
+        x = along_x(out[2] * stride.x - padding.x, (tap_x * dilation.x, centre.x, stretch), size[2], moves, fractions)
         cell = int32(first + (z[0] * size[1] + y[0]) * size[2] + x[0]), size[2], int32(z[1] & y[1] & x[1])
-        undefined = (z[3] | y[3] | x[3]) & (not (z[2] | y[2] | x[2]))
+        outside = z[2] | y[2] | x[2]
 
         mask_at, step = place(samples.mask, pixel)
-        scale = real(load_mask(mask_at + channel * step)) if masked else real(1)
-        column = int32(row * columns.pitch + tap * columns.bundle_channels.value)
-        return pixel, column, cell, scale, undefined, (z[0], y[0], x[0])
+        scale = real(load_mask(mask_at + int32(group * samples.mask_group + tap) * step)) if masked else real(1)
+        column = int32(row * columns.pitch + tap * columns.tap_pitch)
+        return pixel, column, cell, scale, ((z[3] | y[3] | x[3]) & (not outside), outside), (z[0], y[0], x[0])
 
     @device
     def corner_pixel(samples: Value, cell: Value, corner: Value) -> Value:
@@ -133,4 +143,20 @@ def build(config: Corners) -> CornerCode:
                 product *= fractions[index] if high else real(1) - fractions[index]
         return product
 
-    return CornerCode(find, corner_pixel, weight)
+    @device
+    def store_slopes(samples: Value, grads: Value, sample: Value, fractions: Value, dots: Value) -> None:
+        """Store in `grads` the offsets' and the mask's gradients, from each corner's dot product with the sample's."""
+        pixel, tap, group, scale = sample
+        scale = scale * scale_of(samples.scale_bits) if spread else scale
+        for by in range(-1, axes):
+            total = real(0)
+            for corner in range(count):
+                total += weight(fractions, corner, by) * dots[corner]
+            if by < 0 and grads[1].start:
+                address, step = place(grads[1], pixel)
+                store_mask(address + int32(group * samples.mask_group + tap) * step, total)
+            if by >= 0 and grads[0].start:
+                (address, step), own = place(grads[0], pixel), 1 - by if spread else by
+                store_offset(address + int32(group * samples.offset_group + axes * tap + own) * step, total * scale)
+
+    return CornerCode(find, corner_pixel, weight, store_slopes)

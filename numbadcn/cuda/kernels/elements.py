@@ -137,6 +137,23 @@ def sigmoid(thread: Value, value: float) -> np.float32:
 
 
 @functools.cache
+def add(dtype: str) -> Function:
+    """The sum of two words."""
+    one = {"float16": "0x3c003c00", "bfloat16": "0x3f803f80"}.get(dtype)
+    text = (
+        f"{{.reg .b32 t; mov.b32 t, {one}; fma.rn.{PTX_TYPE[dtype]}x2 $0, $1, t, $2;}}"
+        if one
+        else "add.f32 $0, $1, $2;"
+    )
+
+    @instruction(text, "r", "rr", pure=True)
+    def add_words(thread: Value, first: int, second: int) -> int:
+        return as_word(as_floats(first, dtype) + as_floats(second, dtype), dtype)
+
+    return add_words
+
+
+@functools.cache
 def blend(dtype: str) -> Function:
     """One word of the weighted sum of four corners. The weights are of `dtype` too, in words."""
     if dtype == "float32":

@@ -47,6 +47,11 @@ def float_bits(thread: Value, value: float) -> int:
     return int(np.float32(value).view(np.uint32))
 
 
+@instruction("mov.b64 $0, $1;", "d", "l", pure=True)
+def bits_double(thread: Value, bits: int) -> np.float64:
+    return np.uint64(bits % 2**64).view(np.float64)
+
+
 @instruction("mov.b32 $0, $1;", "f", "r", pure=True)
 def bits_float(thread: Value, bits: int) -> np.float32:
     return np.uint32(bits).view(np.float32)

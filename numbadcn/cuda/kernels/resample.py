@@ -1,4 +1,4 @@
-"""Samples the image again, for the gradients of the offsets and the mask, and for the columns behind the weight's."""
+"""Samples an image with the general sampler: for its columns, and for the gradients of the offsets and the mask."""
 
 import math
 
@@ -7,11 +7,10 @@ from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.backward_records import THREADS, Corners
-from numbadcn.cuda.kernels import adjacent, corners, elements, ptx
+from numbadcn.cuda.kernels import adjacent, corners, ptx
 from numbadcn.cuda.kernels.corners import column_of
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
-from numbadcn.cuda.kernels.placement import PLACEMENTS
 from numbadcn.cuda.kernels.split_array import high_and_low
 
 
@@ -19,12 +18,11 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
     """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns,
     each as two bfloat16 parts if they are `split`."""
     kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.count, len(config.moved)
-    real, room, place = getattr(numba, kind), max(axes, 1), PLACEMENTS[config.placement].place
+    real, room = getattr(numba, kind), max(axes, 1)
     corner_words = 4 * count
-    find, corner_pixel, weight = corners.build(config)
+    find, corner_pixel, weight, store_slopes = corners.build(config)
     (fetch, unpack), take = adjacent.reader(config.dtype, width, constant=False), table_row(4)
     write, shuffle, butterfly = adjacent.writer(config.dtype, width), ptx.shuffle(5), ptx.butterfly(kind)
-    store_offset, store_mask = (elements.store(each or kind) for each in (config.offset_dtype, config.mask_dtype))
 
     @device
     def blend(
@@ -52,19 +50,6 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
             write(column_at, sums)
 
     @device
-    def store(grads: Value, pixel: Value, channel: Value, scale: Value, fractions: Value, dots: Value) -> None:
-        for by in range(-1, axes):
-            total = real(0)
-            for corner in range(count):
-                total += weight(fractions, corner, by) * dots[corner]
-            if by < 0 and grads[1].start:
-                address, step = place(grads[1], pixel)
-                store_mask(address + channel * step, total)
-            if by >= 0 and grads[0].start:
-                address, step = place(grads[0], pixel)
-                store_offset(address + (axes * channel + by) * step, total * scale)
-
-    @device
     def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
         """Each of a team's first `turns` lanes finds one sample. The team takes these in turn, sharing their channels."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
@@ -78,7 +63,10 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
             cuda.local.array(count, real),
         )
         tap = min(tap, int32(samples.taps.value - 1))
-        pixel, column, cell, scale, undefined, _ = find(samples, columns, pixels, (number, tap, group), fractions)
+        pixel, column, cell, scale, (undefined, outside), _ = find(
+            samples, columns, pixels, (number, tap, group), fractions
+        )
+        cell = cell[0], cell[1], int32(0) if outside and not reads else cell[2]  # only a slope reads the image at -1
         first_channel = int32(group * samples.group_channels)
         if reads and exists and teams.turns > 1:
             ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
@@ -105,7 +93,7 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
                 for corner in range(count):
                     dots[corner] = sums[corner] if (own == turn) & (cell[2] != 0) else dots[corner]
         if reads and exists:
-            store(grads, pixel, int32(group * samples.taps.value + tap), scale, fractions, dots)
+            store_slopes(samples, grads, (pixel, tap, group, scale), fractions, dots)
 
     def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
         """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.

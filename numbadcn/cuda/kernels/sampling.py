@@ -47,7 +47,7 @@ def _fetch_pixel(source: Value, sample: Value, skip_bytes: Value) -> Value:
 
 
 @device
-def _keep(fetched: Value) -> Value:
+def keep(fetched: Value) -> Value:
     return fetched
 
 
@@ -85,5 +85,5 @@ def whole_pixels(sampler: Sampler, anchor: Function, reach: Function, between_ch
         return low, high, uint32(step if inside else 0)
 
     if sampler.planar:
-        return SamplerCode((1, 3, 4), anchor, _request_nothing, resolve_planes, _fetch_planes, _keep)
-    return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, _keep)
+        return SamplerCode((1, 3, 4), anchor, _request_nothing, resolve_planes, _fetch_planes, keep)
+    return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, keep)

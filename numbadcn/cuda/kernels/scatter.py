@@ -62,7 +62,7 @@ def _count_earlier(counts: Value) -> None:
 
 def build(config: Corners, tally: Tally) -> Function:
     real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.count
-    (find, corner_pixel, weight), (scales_of, add, _) = corners.build(config), totals.build(tally)
+    (find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
     fetch, unpack = adjacent.reader(config.dtype, width, constant=True)
     most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
     take, queue_words = table_row(4), 4 * _AHEAD

@@ -1,0 +1,205 @@
+"""The rest of the deformable family as `Layer`s, so that every view can show them; and a volume's taps in 3D."""
+
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from numbadcn._arrays import Array, to_host
+from numbadcn._geometry import Padding, PerAxis, Window, centred_window, frozen, make_window, per_axis, size_behind
+from numbadcn._problem import Spec, Wanted
+from numbadcn._ragged import Ragged
+from numbadcn.ops import dcn
+from numbadcn.ops.deform import check_mask, check_offset, moved_axes
+from numbadcn.ops.ragged import check_ragged, check_sizes
+from numbadcn.reference import dcn as as_2d
+from numbadcn.reference.grid import plain_grid
+from numbadcn.viz._grid import checked_index, frozen_geometry
+from numbadcn.viz._layer import Layer
+
+
+def _spread_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
+    arrays, (geometry, groups, _) = [to_host(*each) for each in moves.items()], options
+    if arrays[0].ndim != 4:
+        raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
+    size = size_behind(arrays[0].shape[1:3], *geometry) if input_size is None else per_axis("input_size", input_size, 2)
+    specs = (
+        Spec.dense(shape, "float32") for shape in ((len(arrays[0]), *size, groups), *(each.shape for each in arrays))
+    )
+    problem = dcn.check(tuple(specs), *options).backward(Wanted())
+    offsets, masks = as_2d.unpacked(problem, *arrays)
+    masks = special.softmax(masks, axis=-1) if options[2][2] and masks.size else masks
+    offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(problem, offsets, masks, removed=0))
+    return Layer(offset, *geometry, mask, input_size=input_size, name=name)
+
+
+def dcnv3_layer(
+    offset: Array,
+    mask: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    softmax: bool = False,
+    input_size: PerAxis | None = None,
+    name: str = "",
+) -> Layer:
+    """The `Layer` that reads where `dcnv3` does. Its taps are in row order, and a removed centre has a mask of 0."""
+    options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    return _spread_layer({"offset": offset, "mask": mask}, options, input_size, name)
+
+
+def dcnv4_layer(
+    offset_mask: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    offset_scale: float = 1.0,
+    remove_center: bool = False,
+    *,
+    softmax: bool = False,
+    input_size: PerAxis | None = None,
+    name: str = "",
+) -> Layer:
+    """`dcnv3_layer` for `dcnv4`."""
+    options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    return _spread_layer({"offset_mask": offset_mask}, options, input_size, name)
+
+
+def ragged_layer(
+    offset: Ragged,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    *,
+    mask: Ragged | None = None,
+    dilation: PerAxis = 1,
+    item: int = 0,
+    input_size: PerAxis | None = None,
+    name: str = "",
+) -> Layer:
+    """The `Layer` of one item of a `var_conv2d` with offsets."""
+    check_ragged("offset", offset)
+    if mask is not None:
+        check_sizes("mask", mask, offset._sizes, offset.channels // 2)
+    window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
+    ends = zip(window.kernel, window.padding, window.dilation, strict=True)
+    padding, item = (
+        [(before, gap * (side - 1) - before) for side, before, gap in ends],
+        checked_index("item", item, len(offset)),
+    )
+    moves, masks = (None if each is None else to_host("offset", each[item])[None] for each in (offset, mask))
+    return Layer(moves, window.kernel, window.stride, padding, window.dilation, masks, input_size=input_size, name=name)
+
+
+class Volume:
+    """A copy of one `deform_conv3d`'s offsets, with its arguments. See `Layer` for `input_size`."""
+
+    def __init__(
+        self,
+        offset: Array,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        mask: Array | None = None,
+        *,
+        axes: str = "zyx",
+        input_size: PerAxis | None = None,
+        name: str = "",
+    ) -> None:
+        self.name, self.offset, self.mask = (
+            str(name),
+            to_host("offset", offset),
+            None if mask is None else to_host("mask", mask),
+        )
+        shape, geometry, self._moved = (
+            self.offset.shape,
+            frozen_geometry(kernel_size, stride, padding, dilation),
+            moved_axes(axes),
+        )
+        if len(shape) != 5:
+            raise ValueError(f"offset has shape {shape}; expected (N, {len(axes)} * offset groups * taps, Do, Ho, Wo)")
+        size = size_behind(shape[2:], *geometry) if input_size is None else per_axis("input_size", input_size, 3)
+        self._window: Window = make_window(size, *geometry)
+        self.groups = check_offset(shape, shape[0], self._window, self._moved)
+        if self.mask is not None:
+            check_mask(self.mask.shape, shape, len(axes))
+
+    def _moves(self, *outputs: Any) -> np.ndarray:
+        """(N, G, taps, *size, 3), of some outputs."""
+        given = self.offset.reshape(
+            len(self.offset), self.groups, self._window.taps, len(self._moved), *self._window.out_size
+        )
+        given = np.moveaxis(given, 3, -1)[:, :, :, *outputs]
+        moves = np.zeros((*given.shape[:-1], 3), given.dtype)
+        moves[..., self._moved] = given
+        return moves
+
+    def points(self) -> np.ndarray:
+        """Where every tap reads, in input voxels: (N, G, taps, Do, Ho, Wo, 3) of (z, y, x)."""
+        return plain_grid(self._window).T.reshape(self._window.taps, *self._window.out_size, 3) + self._moves().astype(
+            "f8"
+        )
+
+    def slice(self, plane: int) -> Layer:
+        """One plane of the output, seen along z. Each group has a group of the `Layer` for each plane of the kernel."""
+        window, plane = self._window, checked_index("plane", plane, self._window.out_size[0])
+        offset = np.moveaxis(self._moves(plane)[..., 1:], -1, 3).reshape(
+            len(self.offset), 2 * self.groups * window.taps, *window.out_size[1:]
+        )
+        _, *axes = zip(*window, strict=True)
+        padding = [
+            (pad, max((out - 1) * step + gap * (side - 1) + 1 - size - pad, 0))
+            for size, side, step, pad, gap, out in axes
+        ]
+        mask, name = None if self.mask is None else self.mask[:, :, plane], f"{self.name} (plane {plane})".strip()
+        return Layer(
+            offset,
+            window.kernel[1:],
+            window.stride[1:],
+            padding,
+            window.dilation[1:],
+            mask,
+            input_size=window.size[1:],
+            name=name,
+        )
+
+    def plot_taps(self, voxel: Any, *, item: int = 0, group: int = 0, ax: Any = None) -> Any:
+        """Draw one output's plain taps and where they moved, with the mask as their area. Returns the moved ones."""
+        from matplotlib import pyplot
+
+        window, at = self._window, per_axis("voxel", voxel, 3, least=0)
+        at = tuple(checked_index("voxel", *each) for each in zip(at, window.out_size, strict=True))
+        chosen = checked_index("item", item, len(self.offset)), checked_index("group", group, self.groups)
+        plain = (
+            np.indices(window.kernel).reshape(3, -1).T * window.dilation
+            + np.multiply(at, window.stride)
+            - window.padding
+        )
+        moved = plain + self._moves(*at)[chosen]
+        masks = (
+            np.ones(window.taps)
+            if self.mask is None
+            else self.mask[chosen[0], :, *at].reshape(self.groups, -1)[chosen[1]]
+        )
+        ax = pyplot.figure(figsize=(4.5, 4.5), layout="constrained").add_subplot(projection="3d") if ax is None else ax
+        if ax.name != "3d":
+            raise ValueError("ax is flat; expected axes made with projection='3d'")
+        shown = np.isfinite(moved).all(axis=1)
+        ax.scatter(*plain.T[::-1], s=10, c="0.6")
+        for pair in np.stack([plain, moved], axis=-1)[shown]:
+            ax.plot(*pair[::-1], c="0.6", lw=0.7)
+        ax.set(xlabel="x", ylabel="y", zlabel="z")
+        ax.set_title(self.name, parse_math=False)
+        return ax.scatter(
+            *moved[shown].T[::-1],
+            s=40 * np.nan_to_num(np.abs(masks[shown])).clip(0.05, 4),
+            c=plain[shown, 0],
+            cmap="plasma",
+        )
