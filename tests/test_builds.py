@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from cases import batch_norm
 from runners import H100
-from test_plans import A100, RTX, T4, plan, plan_ragged, plan_volume
+from test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
 
 from numbadcn import layers
 from numbadcn._problem import Raster, Spec
@@ -72,6 +72,28 @@ def test_kernels_link_cleanly(card, dtype, sizes, channels, filters, options):
 @pytest.mark.parametrize(("card", "dtype", "planner", "size", "filters", "options"), PLAIN_VARIANTS)
 def test_plain_kernels_link_cleanly(card, dtype, planner, size, filters, options):
     check_builds(planner(size, filters, dtype, card, **options), card, dtype)
+
+
+VOLUME = {"shape": (2, 64, 16, 32, 32)}
+FAMILY_VARIANTS = [
+    (H100, "float16", "deform", {"backward": False}),
+    (H100, "float32", "deform", {"backward": True, "last": False, **VOLUME}),
+    (T4, "bfloat16", "ragged", {"backward": False}),
+    (RTX, "float64", "dcnv4", {"backward": True}),
+    (H100, "float16", "deform", VOLUME),
+    (H100, "float32", "deform", VOLUME),
+    (A100, "bfloat16", "deform", VOLUME),
+    (H100, "float16", "ragged", {}),
+    (RTX, "float32", "ragged", {}),
+    (H100, "bfloat16", "dcnv4", {}),
+    (T4, "float16", "dcnv4", {}),
+]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "name", "options"), FAMILY_VARIANTS)
+def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
+    check_builds(plan_family(name, dtype, card, **options)[0], card, dtype)
 
 
 @needs_compiler

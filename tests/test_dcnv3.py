@@ -66,7 +66,7 @@ def test_other_cards(card):
 def test_any_strides_in_many_parts(mover, monkeypatch, version):
     for module, name, value in (
         (boxes, "BOX_BYTES", 3),
-        (cpu_dcn, "_SOFTMAX_BYTES", 1),
+        (cpu_dcn, "_SLICE_BYTES", 1),
         (dcn, "plan", dcn.plan.__wrapped__),
     ):
         monkeypatch.setattr(module, name, value)

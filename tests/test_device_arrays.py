@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cases import assert_close, exact, for_columns, layer
+from cases import assert_close, check_gradients, exact, for_columns, layer
 from numba import cuda
 
 import numbadcn as nd
@@ -97,3 +97,19 @@ def test_the_im2col_kernel_launches_as_any_numba_kernel(cupy):
     columns = cuda.device_array((1, 8, 3, 3, 5, 6), np.float32)
     deform_im2col[16, (1, 64)](image, offset, mask, columns, (1, 1), (1, 1), (1, 1))
     assert_close(columns.copy_to_host().reshape(1, 72, 30), exact(nd.deform_im2col, arguments))
+
+
+@pytest.mark.parametrize("kind", ["numpy", "cupy", "numba"])
+@pytest.mark.parametrize("operation", [nd.deform_conv2d, nd.conv2d])
+def test_gradients_have_the_inputs_kind(cupy, kind, operation):
+    arguments = layer("float16", channels=8, activation="relu6", types={"weight": "float32"})
+    names = arguments.keys() - ({"offset", "mask"} if operation is nd.conv2d else set())
+    move = {"numpy": np.asarray, "cupy": cupy.asarray, "numba": cuda.to_device}[kind]
+
+    def run(backward, **given):
+        found = vars(backward(**moved(move, given), backend="cuda"))
+        assert {type(each) for each in found.values()} == {type(move(np.zeros(1))), type(None)}
+        cuda.synchronize()
+        return nd.Gradients(**{name: cupy.asarray(each).get() for name, each in found.items() if each is not None})
+
+    check_gradients(run, operation, {name: arguments[name] for name in names})

@@ -11,8 +11,7 @@ from test_plans import T4
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cuda import backward as cuda_backward
-from numbadcn.cuda import boxes
-from numbadcn.cuda import backward_filters
+from numbadcn.cuda import backward_filters, boxes
 
 backward = nd.deform_conv2d_backward
 NAMES = "input", "offset", "mask", "weight", "bias"
@@ -66,8 +65,8 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
 @pytest.mark.parametrize("case", [{}, {"groups": 2, "last": True}, {"dtype": "float16"}], ids=str)
 def test_the_products_of_large_layers(runner, monkeypatch, case):
     """float32 is split for the tensor cores, and the weight's gradient is summed in parts, with a rest."""
-    monkeypatch.setattr(backward_filters, "LEAST_SPLIT", 0)
-    monkeypatch.setattr(backward_filters, "LEAST_PART", 4)
+    monkeypatch.setattr(backward_filters, "_LEAST_SPLIT", 0)
+    monkeypatch.setattr(backward_filters, "_LEAST_PART", 4)
     monkeypatch.setattr(boxes, "BOX_BYTES", 3000)
     cuda_backward.plan.cache_clear()
     check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
@@ -176,8 +175,9 @@ def test_random_layers_against_torchvision(data):
     torch, operations = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
     draw, pair = data.draw, lambda low, high: st.tuples(*[st.integers(low, high)] * 2)
     groups, offset_groups = draw(pair(1, 3))
+    channels, filters = draw(pair(1, 20))
     arguments = layer(
-        "float64", draw(st.integers(1, 3)), groups * offset_groups * draw(st.integers(1, 20)), groups * draw(st.integers(1, 20)),
+        "float64", draw(st.integers(1, 3)), groups * offset_groups * channels, groups * filters,
         draw(pair(7, 14)), draw(pair(1, 4)), groups, offset_groups, last=draw(st.booleans()),
         stride=draw(pair(1, 3)), padding=draw(pair(0, 2)), dilation=draw(pair(1, 2)),
     )  # fmt: skip

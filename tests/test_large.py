@@ -66,3 +66,42 @@ def test_a_ragged_batch_past_2_31_elements(torch, device, channels):
     batch = nd.Ragged.from_lod(data, [range(0, 1024 * items + 1, 1024)] * 2, channels)
     weight = torch.randn(channels, channels, 1, 2, device=device, dtype=torch.float16)
     torch.testing.assert_close(nd.var_conv2d(batch, weight)[-1], nd.var_conv2d(batch[-1:], weight)[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("last", [False, True])
+def test_gradients_past_2_31_elements(torch, deterministic, last):
+    layout = torch.channels_last if last else torch.contiguous_format
+    image = torch.empty((130, 64, 512, 512), dtype=torch.float16, device="cuda", memory_format=layout).zero_()
+    image[-1].normal_()
+    offset, weight = torch.randn(130, 2, 512, 512, device="cuda"), torch.randn(64, 64, 1, 1, device="cuda") / 8
+    together, alone = (
+        nd.deform_conv2d_backward(image[at:], image[at:], offset[at:], weight, deterministic=deterministic)
+        for at in (0, -1)
+    )
+    for found, expected in (
+        (together.input[-1:], alone.input),
+        (together.offset[-1:], alone.offset),
+        (together.weight, alone.weight),
+    ):
+        assert_close(found.float().cpu().numpy(), expected.double().cpu().numpy(), 1e-3)
+
+
+@pytest.mark.gpu
+def test_dcnv4_past_2_31_elements(torch):
+    image, moves = (torch.zeros(130, 512, 512, each, dtype=torch.float16, device="cuda") for each in (64, 8))
+    image[-1].normal_(), moves[-1].normal_()
+    together, alone = (nd.dcnv4(image[at:], moves[at:], 1, groups=2) for at in (0, -1))
+    assert alone.any()
+    assert torch.equal(together[-1:], alone)
+
+
+@pytest.mark.parametrize(("device", "path"), PLACES)
+def test_a_deformed_volume(torch, device, path):
+    """Its column matrix would take 7 GB."""
+    image, weight = torch.randn(1, 32, 128, 128, 128, device=device), torch.randn(8, 32, 3, 3, 3, device=device)
+    offset = torch.tensor([1.0, 0, 0], device=device).repeat(27).view(1, 81, 1, 1, 1).expand(-1, -1, 128, 128, 128)
+    result = nd.deform_conv3d(image, offset, weight, padding=1, path=path)
+    expected = torch.conv3d(image[:, :, -4:].double(), weight.double(), padding=1)
+    assert_close(result[:, :, -4:-1].cpu().numpy(), expected[:, :, 1:].cpu().numpy())

@@ -9,7 +9,6 @@ from test_grid import volume
 
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
-from numbadcn.cuda import backward as cuda_backward
 from numbadcn.cuda import boxes
 
 

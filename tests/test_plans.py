@@ -9,14 +9,17 @@ from runners import H100, Emulated
 
 from numbadcn._geometry import centred_window
 from numbadcn._parts import boxes
-from numbadcn._problem import Spec
-from numbadcn.cuda import deform, emulator, explicit, fused, grid, ragged, tiling
+from numbadcn._problem import Spec, Wanted
+from numbadcn.cuda import backward as gradients
+from numbadcn.cuda import dcn, deform, emulator, explicit, fused, grid, ragged, tiling
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.program import Card, Launch
 from numbadcn.cuda.records import Divisor, Tile
+from numbadcn.ops.dcn import check as check_dcn
 from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
 from numbadcn.ops.ragged import check as _check_ragged
+from numbadcn.ops.ragged import check_deformed
 
 T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
 
@@ -43,6 +46,42 @@ def plan_ragged(items, channels, dtype="float16", card=H100, groups=1, precision
     specs = Spec.dense((channels * pixels,), dtype), Spec.dense((channels, channels // groups, 3, 3), dtype), None
     problem = _check_ragged(specs, (items, channels, pixels, pixels), centred_window(3, 1, 1), None, None, precision)
     return ragged.plan(problem, specs, card, None)
+
+
+def plan_family(name, dtype="float16", card=H100, backward=None, shape=(8, 64, 96, 96), last=True, **options):
+    """The program and the operands. `backward` is whether gradients are deterministic, or `None` for forward."""
+    (batch, channels, *size), module = shape, dcn if name == "dcnv4" else deform
+    if name == "dcnv4":
+        specs = Spec.dense((batch, *size, channels), dtype), Spec.dense((batch, *size, 56), dtype)
+        problem = check_dcn(specs, (3, 1, 1, 1), 2, (1.0, False, True))
+    elif name == "ragged":
+        pixels, weight = batch * math.prod(size), Spec.dense((channels, channels, 3, 3), dtype)
+        specs = *(Spec.dense((pixels * each,), dtype) for each in (channels, 18, 9)), weight, None
+        problem = check_deformed(specs, (batch, channels, pixels, pixels), centred_window(3, 1, 1), 1, None, None, None)
+    else:
+        axes, filters = len(size), options.get("filters", channels)
+        moves = (Spec.dense((batch, each * 3**axes, *size), dtype) for each in (axes, 1))
+        weight = Spec.dense((filters, channels, *[3] * axes), dtype, last)
+        specs = Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype)
+        problem = check_convolution(specs, 1, 1, 1, None, None, axes, (0, 1, 2)[-axes:])
+    if backward is None:
+        return module.plan(problem, specs, card, options.get("path")), specs
+    operands = *specs, *[None] * (5 - len(specs)), problem.output
+    module = dcn if name == "dcnv4" else gradients
+    return module.plan(problem.backward(Wanted(*specs), backward), operands, card, None), specs
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("shape", [(400, 64, 128, 128), (64, 1024, 25, 38), (64, 32, 32, 32, 32)], ids=str)
+def test_the_scratch_of_gradients_is_bounded(dtype, deterministic, shape):
+    program, specs = plan_family("deform", dtype, backward=deterministic, shape=shape, last=False)
+    assert program.scratch_bytes < 256e6 + 2 * specs[3].nbytes
+
+
+@pytest.mark.parametrize("path", [None, "explicit"])
+def test_a_deformed_volume_needs_no_column_matrix(path):
+    assert plan_family("deform", "float32", shape=(1, 32, 128, 128, 128), path=path)[0].scratch_bytes < 256e6
 
 
 def kernels(program):

@@ -37,9 +37,15 @@ CALLS = {
         lambda *given: ours.deform_conv2d(*given, stride=2, padding="same", activation="relu"),
         [(2, 2, 3, 4), (2, 8, 2, 2), (2, 1, 1, 2)],
     ),
-    "2D": (lambda *given: ours.conv2d(*given, (2, 1), ((0, 1), 1), activation="relu6"), [(2, 2, 4, 3), (3, 2, 2, 2), (3,)]),
+    "2D": (
+        lambda *given: ours.conv2d(*given, (2, 1), ((0, 1), 1), activation="relu6"),
+        [(2, 2, 4, 3), (3, 2, 2, 2), (3,)],
+    ),
     "3D": (lambda *given: ours.conv3d(*given, padding="same", groups=2), [(1, 2, 2, 3, 3), (2, 1, 2, 1, 3)]),
-    "transposed": (lambda *given: ours.conv_transpose3d(*given, 2, (0, 1, 0), 1), [(1, 2, 2, 2, 1), (2, 3, 1, 3, 2), (3,)]),
+    "transposed": (
+        lambda *given: ours.conv_transpose3d(*given, 2, (0, 1, 0), 1),
+        [(1, 2, 2, 2, 1), (2, 3, 1, 3, 2), (3,)],
+    ),
     "volume": (
         lambda *given: ours.deform_conv3d(*given, padding=(1, 0, 0), axes="zx"),
         [(1, 2, 2, 2, 3), (1, 8, 3, 2, 2), (3, 2, 2, 1, 2)],
@@ -52,7 +58,7 @@ CALLS = {
     "ragged, deformed": (ragged, [(30,), (3, 2, 1, 2), (3,), (60,), (30,)]),
     "ragged": (ragged, [(30,), (3, 2, 3, 2), (3,)]),
     "ragged, strided": (lambda *given: ragged(*given, stride=2, kernel_size=3), [(30,), (2, 9), (2,)]),
-}  # fmt: skip
+}
 each_call = pytest.mark.parametrize("name", CALLS)
 
 

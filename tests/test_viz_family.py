@@ -90,5 +90,9 @@ def test_record_finds_the_whole_family(torch):
 
     layers = viz.record(Model(), torch.randn(1, 6, 8, 4))
     assert [(layer.name, layer.input_size) for layer in layers] == [
-        ("three", (6, 8)), ("four", (6, 8)), ("video (plane 2)", (3, 4)), ("crops (item 0)", (3, 4)), ("crops (item 2)", (2, 4)),
-    ]  # fmt: skip
+        ("three", (6, 8)),
+        ("four", (6, 8)),
+        ("video (plane 2)", (3, 4)),
+        ("crops (item 0)", (3, 4)),
+        ("crops (item 2)", (2, 4)),
+    ]

@@ -1,5 +1,7 @@
 """The gradients of any convolution, a slice of the batch and a chunk of its output at a time."""
 
+from typing import Any
+
 import numpy as np
 
 from numbadcn._geometry import ceil_div, round_up
@@ -104,7 +106,7 @@ class _Buffers:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Backward, outputs: Wanted, *arrays: np.ndarray) -> None:
+def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
     given, grad, tables = Wanted(*arrays[:5]), arrays[5], arrays[6:]
     if not (grad.size and problem.channels and any(problem.outputs)):
         for output in outputs:

@@ -212,7 +212,7 @@ def mover(nbytes: int) -> Any:
 
 
 def blender(lanes: int) -> Any:
-    """`blend(target, corners, skip_bytes, weights, adds)` writes, or adds, `lanes` weighted sums of a sample's corners."""
+    """`blend(target, corners, skip_bytes, weights, adds)` writes or adds `lanes` weighted sums of corners."""
 
     @intrinsic
     def blend(typing_context: Any, target: Any, corners: Any, skip_bytes: Any, weights: Any, adds: Any) -> Any:

@@ -51,11 +51,7 @@ class Planner:
         self.boxes, self.grads = boxes, (grads := grads if boxes.given.input.pixels else grads._replace(input=None))
         self.steps: list[Any] = []
         self._split = is_split(problem, card, grad.dtype, boxes.bundles, grad.pixels)
-        terms, multiplies = (
-            problem.filters // boxes.bundles if problem.product else 1,
-            bool(problem.product and any(grads[:4])),
-        )
-        self._scatter = Scatter(problem, card, boxes.corners, boxes.unit, terms)
+        multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(boxes)
         row_bytes = problem.filters * grad.item_bytes * (1 + 2 * self._split) + more_bytes
         boxes.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, CHUNK_BYTES), boxes.box_pixels, boxes.scratch)

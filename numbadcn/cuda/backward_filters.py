@@ -15,16 +15,16 @@ from numbadcn.cuda.backward_records import Columns, Rows
 from numbadcn.cuda.boxes import Boxes
 from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
-LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
+_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient
-LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as they add, so a split sum must be short
+_LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as they add, so a split sum must be short
 _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 
 
 def is_split(problem: Backward, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
     weights = problem.filters * problem.channels * problem.window.taps
     exact = dtype == "float32" and problem.product is not None and problem.product.precision is None
-    sized = problem.filters % 8 == 0 and pixels * weights >= LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
+    sized = problem.filters % 8 == 0 and pixels * weights >= _LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
     return exact and sized and bundles == 1 and card.capability >= 80
 
 
@@ -117,7 +117,7 @@ class Filters:
             columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
         adds, kind = self._sums is not None, sum_type(self._dtype)
         if not self._sums:
-            wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // LEAST_PART)
+            wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
             wanted = max(wanted, ceil_div(pixels, _MOST_SPLIT_PART) * self._split)
             parts = max(min(wanted, _PARTS_BYTES // (filters * depth * ITEM_BYTES[kind])), 1) if bundles == 1 else 1
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)

@@ -1,4 +1,4 @@
-"""The values that `boxes` and its users share with their kernels: compile-time configuration, then run-time arguments."""
+"""The values that the general sampler's plans and kernels share: configuration, then run-time arguments."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,13 @@ class Corners(NamedTuple):
     spread: bool
 
     @property
-    def count(self) -> int:
+    def total(self) -> int:
         return 2 ** len(self.moved)
 
     @property
     def most_samples(self) -> int:
         """That a scattering block can hold."""
-        fit = _RECORDS_BYTES // (18 + self.count * ITEM_BYTES[sum_type(self.dtype)])
+        fit = _RECORDS_BYTES // (18 + self.total * ITEM_BYTES[sum_type(self.dtype)])
         return fit // 128 * 128
 
 

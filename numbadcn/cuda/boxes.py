@@ -127,6 +127,11 @@ class Boxes:
         samples = Samples(offset, mask, image.table.start if problem.ragged else 0, *fields)
         return samples, number_pixels(cut(self.output, box), in_strips=True)
 
+    def bounds(self, blocks: int) -> tuple[int, int]:
+        """For a kernel of which that many `blocks` fit a multiprocessor. Some variants need more registers."""
+        halvings = (self.output.item_bytes == 8) + (self.corners.total == 8) + (self.card.capability < 80)
+        return THREADS, max(ceil_div(blocks, 2**halvings), 1)
+
     @property
     def width(self) -> int:
         """The channels that a thread takes at once."""
@@ -154,8 +159,6 @@ class Boxes:
         )
 
         config = self.corners, width, any(slopes), writes, writes and split
-        kernel = Kernel(
-            "resample", config, (THREADS, 3 if size < 8 and self.corners.count < 8 else 2 if size < 8 else 1)
-        )
+        kernel = Kernel("resample", config, self.bounds(3))
         more = Teams(lane_bits, turns, task_bits, task_sets, Divisor.of(run_warps)), tuple(map(_strided, slopes))
         return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), (*arguments, *more))

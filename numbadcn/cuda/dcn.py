@@ -14,10 +14,9 @@ from numbadcn.cuda.boxes import Boxes, cut
 from numbadcn.cuda.program import OUTPUT, Card, Clear, Kernel, Launch, Pointer, Program, View, operand_views
 from numbadcn.cuda.records import Divisor, Strided
 
-LINE_BYTES = 128  # of a pixel's groups that a block takes together
-PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
-BLOCKS_WANTED = 8  # on a multiprocessor
-RESIDENT = 4
+_LINE_BYTES = 128  # of a pixel's groups that a block takes together
+_PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
+_BLOCKS_WANTED = 8  # on a multiprocessor
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,13 +70,15 @@ def _forward(boxes: Boxes) -> Program:
     lane_bits = min((vectors - 1).bit_length(), 4)
     group_bits = (
         min(
-            ceil_div(LINE_BYTES, boxes.unit * output.item_bytes), problem.offset_groups, THREADS >> lane_bits
+            ceil_div(_LINE_BYTES, boxes.unit * output.item_bytes), problem.offset_groups, THREADS >> lane_bits
         ).bit_length()
         - 1
     )
     group_sets, slices = ceil_div(problem.offset_groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
     kernel = Kernel(
-        "aggregate", (boxes.corners, width, problem.spread.softmax), (THREADS, RESIDENT if output.item_bytes < 8 else 2)
+        "aggregate",
+        (boxes.corners, width, problem.spread.softmax, lane_bits),
+        boxes.bounds(4),
     )
 
     steps: list[Any] = []
@@ -86,7 +87,7 @@ def _forward(boxes: Boxes) -> Program:
             (samples, pixels), together = boxes.samples(box), THREADS >> lane_bits + group_bits
             runs = ceil_div(pixels.total, together)
             turns = max(
-                min(PATCH_PIXELS // together, runs * group_sets * slices // (BLOCKS_WANTED * card.multiprocessors)), 1
+                min(_PATCH_PIXELS // together, runs * group_sets * slices // (_BLOCKS_WANTED * card.multiprocessors)), 1
             )
             rows = boxes.columns._replace(start=cut(output, box).start, pitch=problem.channels)
             arguments = (

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Backward, Product, sum_type
+from numbadcn._problem import Product, sum_type
 from numbadcn.cuda import launches
-from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Columns, Corners, Samples, Tally, Totals
+from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Columns, Samples, Tally, Totals
+from numbadcn.cuda.boxes import Boxes
 from numbadcn.cuda.finishing import describe_output, over_octets
-from numbadcn.cuda.program import Card, Clear, Kernel, Launch, Scratch, View
+from numbadcn.cuda.program import Clear, Kernel, Launch, Scratch, View
 from numbadcn.cuda.records import OCTET, Divisor, number_pixels
 
 _MOST_LANE_BITS = 4
@@ -19,15 +20,15 @@ _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
 
 
 class Scatter:
-    def __init__(self, problem: Backward, card: Card, corners: Corners, unit: int, bundle_filters: int) -> None:
-        """`unit` channels are adjacent in the columns, and each of their gradients sums `bundle_filters` terms."""
-        self._problem, self._card, self._corners = problem, card, corners
+    def __init__(self, boxes: Boxes) -> None:
+        problem, card, corners, unit = boxes.problem, boxes.card, boxes.corners, boxes.unit
+        self._problem, self._card, self._corners, self._bounds = problem, card, corners, boxes.bounds(_RESIDENT_BLOCKS)
         kind, window = sum_type(corners.dtype), problem.window
         width = math.gcd(unit, 2 if kind == "float64" else 4)
         # Deformed samples may all land on one pixel. Of the others, one does for each tap.
         outputs = problem.ragged[1] if problem.ragged else math.prod(window.out_size)
         self._limb_bits = _SUM_BITS - (problem.taps * (outputs if problem.moved else 1)).bit_length()
-        self._spare_bits = (bundle_filters - 1).bit_length()
+        self._spare_bits = (problem.filters // boxes.bundles - 1).bit_length() if problem.product else 0
         limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
         whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
         self._tally = Tally(kind, width, whole, limbs if problem.deterministic else 0)
@@ -59,7 +60,7 @@ class Scatter:
         kernel = Kernel(
             "scatter",
             (self._corners, self._tally),
-            (THREADS, _RESIDENT_BLOCKS if self._tally.dtype == "float32" and self._corners.count < 8 else 2),
+            self._bounds,
         )
         arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
         return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)

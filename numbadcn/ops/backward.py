@@ -155,7 +155,7 @@ def var_conv2d_backward(
         lambda specs: check(specs, *options), operands, grad_output.data, None if output is None else output.data, only
     )
     shared = window.in_3d(), call.forward.product, call.outputs, flag("deterministic", deterministic)
-    problem = Backward(*counts[:2], *shared, () if plain else (1, 2), offset_groups, counts[2:])
+    problem = Backward(len(batch), batch.channels, *shared, () if plain else (1, 2), offset_groups, counts[2:])
     found = call.run("backward", problem, ALL, backend, path, (sizes.table, out_sizes.table))
     if not isinstance(found, Route):
         pairs = zip((batch, offset, mask), found, strict=False)

@@ -114,7 +114,7 @@ def execute(
     path: str | None = None,
     tables: tuple[Table, ...] = (),
 ) -> Any:
-    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Wanted` of arrays, and any other one array."""
+    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Wanted`, and any other one array."""
     library, device = libraries[0], specs[0].device
     backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
     backend = backend or ("cpu" if device is None else "cuda")

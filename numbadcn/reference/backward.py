@@ -1,6 +1,7 @@
 """Gradients. Columns are a sparse matrix times the image, so the image's gradient is its transpose times theirs."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.nd
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Backward, outputs: Wanted, *arrays: np.ndarray) -> None:
+def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
     image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
     if not problem.product:
         image = np.zeros(outputs.input.shape)
@@ -61,7 +62,7 @@ def run(problem: Backward, outputs: Wanted, *arrays: np.ndarray) -> None:
     found = []
     if problem.filters:
         for item, window in enumerate(windows):
-            given = Wanted(*(each[item] for each in operands), weight)
+            given = Wanted(*(each[item] for each in operands))._replace(weight=weight)
             if all(output is None for output in outputs[:4]):
                 found.append(Wanted(bias=grads[item].reshape(problem.filters, -1).sum(axis=1)))
             else:

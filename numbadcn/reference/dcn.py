@@ -1,6 +1,7 @@
 """DCNv3 and DCNv4, as a depthwise deformable convolution whose weights are all 1."""
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -38,7 +39,7 @@ def in_row_order(problem: Backward, moves: np.ndarray, masks: np.ndarray, remove
 @np.errstate(invalid="ignore", over="ignore")
 def run(
     problem: Deformation | Backward,
-    result: np.ndarray | Wanted,
+    result: Any,
     image: np.ndarray,
     offset: np.ndarray,
     *rest: np.ndarray,

@@ -44,7 +44,7 @@ def _chosen(
         return {name: each for name, each in plain.items() if max(each.kernel_size) > 1}
     if callable(layers):
         return {name: each for name, each in plain.items() if layers(name, each)}
-    chosen = {}
+    chosen: dict[str, nn.Conv2d] = {}
     for pattern in [layers] if isinstance(layers, str) else layers:
         if not isinstance(pattern, str):
             raise TypeError(f"layers has a {type(pattern).__name__}; expected names, such as 'layer3.*.conv2'")

@@ -76,7 +76,7 @@ def deform_conv2d(
 ) -> Tensor:
     """`numbadcn.deform_conv2d` with gradients: a drop-in for `torchvision.ops.deform_conv2d`."""
     arguments = offset, weight, bias, stride, padding, dilation, mask
-    keywords = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    keywords: dict[str, Any] = {"activation": activation, "precision": precision, "backend": backend, "path": path}
     if has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
         return handle_torch_function(deform_conv2d, (input,), input, *arguments, **keywords)
     input = _computed_as(input)

@@ -30,7 +30,8 @@ def _spread_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size:
     offsets, masks = as_2d.unpacked(problem, *arrays)
     masks = special.softmax(masks, axis=-1) if options[2][2] and masks.size else masks
     offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(problem, offsets, masks, removed=0))
-    return Layer(offset, *geometry, mask, input_size=input_size, name=name)
+    kernel, stride, padding, dilation = geometry
+    return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, name=name)
 
 
 def dcnv3_layer(
@@ -186,7 +187,7 @@ class Volume:
         masks = (
             np.ones(window.taps)
             if self.mask is None
-            else self.mask[chosen[0], :, *at].reshape(self.groups, -1)[chosen[1]]
+            else np.moveaxis(self.mask[chosen[0]], 0, -1)[at].reshape(self.groups, -1)[chosen[1]]
         )
         ax = pyplot.figure(figsize=(4.5, 4.5), layout="constrained").add_subplot(projection="3d") if ax is None else ax
         if ax.name != "3d":

@@ -17,7 +17,6 @@ from benchmarks.common import (
     channels_last,
     checked_error,
     exact_gradients,
-    figure,
     table,
     times_table,
     training,

@@ -18,13 +18,14 @@ def _operands(nbytes: int, first: int) -> tuple[int, str, str]:
 
 
 @functools.cache
-def _load(nbytes: int, constant: bool) -> Function:
+def _load(nbytes: int) -> Function:
     words, kind, targets = _operands(nbytes, 0)
-    padding = "".join(f"mov.b32 ${index}, 0;" for index in range(words, 4))
+    zeros = "".join(f"mov.b32 ${index}, 0;" for index in range(4))
+    text = f"{{.reg .pred p; setp.ne.u32 p, $5, 0; {zeros} @p ld.global.{kind} {targets}, [$4];}}"
 
-    @instruction(f"ld.global{'.nc' * constant}.{kind} {targets}, [$4];{padding}", "rrrr", "l", pure=constant)
-    def ld(thread: Value, address: int) -> tuple[int, ...]:
-        return (*thread.memory.read(address, f"{words}I" if nbytes > 2 else "H"), 0, 0, 0)[:4]
+    @instruction(text, "rrrr", "lr")
+    def ld(thread: Value, address: int, exists: int) -> tuple[int, ...]:
+        return (*(thread.memory.read(address, f"{words}I" if nbytes > 2 else "H") if exists else ()), 0, 0, 0, 0)[:4]
 
     return ld
 
@@ -45,11 +46,8 @@ def _split_double(thread: Value, value: float) -> tuple[int, ...]:
     return tuple(np.array([value]).view(np.uint32).tolist())
 
 
-def reader(dtype: str, width: int, constant: bool) -> tuple[Function, Function]:
-    """`fetch(address)` starts to load `width` channels, and `unpack(values, fetched)` widens them.
-
-    Memory is `constant` if the kernel never writes it.
-    """
+def reader(dtype: str, width: int) -> tuple[Function, Function]:
+    """`fetch(address, exists)` starts to load `width` channels, or zeros, and `unpack(values, fetched)` widens them."""
     size, widen, widen_high = ITEM_BYTES[dtype], elements.widen(dtype), elements.widen_high(dtype)
     real = getattr(numba, sum_type(dtype))
 
@@ -64,7 +62,7 @@ def reader(dtype: str, width: int, constant: bool) -> tuple[Function, Function]:
             else:
                 values[index] = real(widen_high(word) if size == 2 and index % 2 else widen(word))
 
-    return _load(width * size, constant), unpack
+    return _load(width * size), unpack
 
 
 def writer(dtype: str, width: int) -> Function:

@@ -12,11 +12,11 @@ from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 
 
-def build(config: Corners, width: int, softmax: bool) -> Function:
+def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Function:
     """A thread takes `width` channels. Pairs of halves are blended as they are, and the taps are summed in float32."""
     kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
-    real, (find, corner_pixel, weight, _) = getattr(numba, kind), corners.build(config)
-    (fetch, unpack), write = adjacent.reader(config.dtype, width, constant=False), adjacent.writer(config.dtype, width)
+    real, (begin, find, corner_pixel, weight, _) = getattr(numba, kind), corners.build(config)
+    (fetch, unpack), write = adjacent.reader(config.dtype, width), adjacent.writer(config.dtype, width)
     paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
     halves = config.dtype if paired else "float16"
     pair, blend = elements.pack_pair(halves), elements.blend(halves)
@@ -55,35 +55,33 @@ def build(config: Corners, width: int, softmax: bool) -> Function:
 
     @device
     def sum_taps(samples: Value, pixels: Value, arrays: Value, lanes: Value, task: Value, sums: Value) -> Value:
-        """Each lane of a team finds one tap, and the team then takes these in turn. Gives the pixel's place in the output."""
+        """Each lane of a team finds one tap, and the team takes these in turn. Gives the pixel's place in `output`."""
         (output, image, image_at), (number, group), taps = arrays, task, samples.taps.value
-        lane = int32(cuda.threadIdx.x & 31)
+        lane, begun = int32(cuda.threadIdx.x & 31), begin(samples, pixels, number)
         own, fractions, weights = int32(lane & lanes - 1), cuda.local.array(2, real), cuda.local.array(4, real)
         most, total, first, place = real(-math.inf), real(0), int32(0), int32(0)
         if softmax:
             for tap in range(own, taps, lanes):
-                most = max(most, find(samples, output, pixels, (number, int32(tap), group), fractions)[3])
+                most = max(most, find(samples, output, begun, (int32(tap), group), fractions)[3])
             most = over_team(most, lanes, True)
 
         while first < taps:
             tap = min(int32(first + own), int32(taps - 1))
-            _, place, cell, scale, (undefined, outside), _ = find(
-                samples, output, pixels, (number, tap, group), fractions
-            )
+            _, place, cell, scale, (undefined, outside), _ = find(samples, output, begun, (tap, group), fractions)
             if softmax:
                 scale = real(math.exp(scale - most))
                 total += scale if first + own < taps else real(0)
             for corner in range(4):
                 weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
-            owner, fetched = int32(lane - own), cuda.local.array(16, uint32)
-            stop = int32(owner + min(lanes, int32(taps - first)))
-            while owner < stop:
+            fetched = cuda.local.array(16, uint32)
+            for turn in range(min(lanes, int32(taps - first))):  # the same for the whole warp
+                owner = int32(lane - own + turn)
                 start, present = shuffle((cell[0], 0 if outside else cell[2]), owner)
+                top = ptx.mad_wide(start, image.pixel_bytes, image_at)
                 for corner in range(4):
-                    address = ptx.mad_wide(corner_pixel(samples, (start, cell[1]), corner), image.pixel_bytes, image_at)
-                    put(fetched, 4 * corner, fetch(address if present >> corner & 1 else ptx.zeros()))
+                    address = top + corner_pixel(samples, (0, cell[1]), corner) * image.pixel_bytes
+                    put(fetched, 4 * corner, fetch(address, present & 1 << corner))
                 add_sample(sums, fetched, weights, owner)
-                owner = int32(owner + 1)
             first = int32(first + lanes)
 
         if softmax:
@@ -97,7 +95,7 @@ def build(config: Corners, width: int, softmax: bool) -> Function:
 
         A block takes a patch of pixels for the groups in one cache line.
         """
-        lanes, team = int32(1 << teams.lane_bits), int32(cuda.threadIdx.x >> teams.lane_bits)
+        lanes, team = int32(1 << lane_bits), int32(cuda.threadIdx.x >> lane_bits)
         patch, group_set = divide(cuda.blockIdx.x, teams.run_warps)
         group = int32((group_set << teams.task_bits) + (team & (1 << teams.task_bits) - 1))
         skipped = int32((cuda.blockIdx.y * lanes + (cuda.threadIdx.x & lanes - 1)) * width)
@@ -105,7 +103,7 @@ def build(config: Corners, width: int, softmax: bool) -> Function:
         group = min(group, int32(samples.groups.value - 1))
         channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
 
-        together, sums = int32(THREADS >> teams.lane_bits + teams.task_bits), cuda.local.array(width, real)
+        together, sums = int32(THREADS >> lane_bits + teams.task_bits), cuda.local.array(width, real)
         for turn in range(teams.turns):
             number = int32((patch * teams.turns + turn) * together + (team >> teams.task_bits))
             for index in range(width):

@@ -47,7 +47,7 @@ def column_of(columns: Value, channel: Value) -> Value:
 def _straddler(config: Corners, axis: int) -> Function:
     """Along one axis: the low corners' coordinate, a bit for each corner that is inside, whether the sample is
     outside, and whether its move is NaN. A coordinate of exactly -1 is outside, though it has a slope."""
-    every, real = 2**config.count - 1, getattr(numba, sum_type(config.dtype))
+    every, real = 2**config.total - 1, getattr(numba, sum_type(config.dtype))
     if axis not in config.moved:
 
         @device
@@ -59,7 +59,7 @@ def _straddler(config: Corners, axis: int) -> Function:
         return stay
 
     index = config.moved.index(axis)
-    highs = sum(1 << corner for corner in range(config.count) if corner >> len(config.moved) - 1 - index & 1)
+    highs = sum(1 << corner for corner in range(config.total) if corner >> len(config.moved) - 1 - index & 1)
     spread, channel = config.spread, 1 - index if config.spread else index
     load = elements.load(config.offset_dtype, sum_type(config.dtype))
 
@@ -80,6 +80,7 @@ def _straddler(config: Corners, axis: int) -> Function:
 
 
 class CornerCode(NamedTuple):
+    begin: Function
     find: Function
     corner_pixel: Function
     weight: Function
@@ -96,24 +97,35 @@ def build(config: Corners) -> CornerCode:
 
     spread, scale_of = config.spread, ptx.bits_double if real is numba.float64 else ptx.bits_float
     store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
-    count = config.count
+    count = config.total
 
     @device
-    def find(samples: Value, columns: Value, pixels: Value, task: Value, fractions: Value) -> Value:
-        """For a `task` (pixel's number, tap, offset group), fill `fractions` and give:
+    def begin(samples: Value, pixels: Value, number: Value) -> Value:
+        """What `find` needs of an output pixel."""
+        anchored = anchor(samples, pixels, number)
+        offsets, masks = place(samples.offset, anchored[0]), place(samples.mask, anchored[0])
+        return (
+            anchored,
+            (ptx.keep(offsets[0]) if axes else 0, offsets[1]),
+            (ptx.keep(masks[0]) if masked else 0, masks[1]),
+        )
 
-        the output pixel; the tap's place in the columns; the cell, which is corner 0's pixel, the item's width and
-        a bit for each corner that is inside; the mask; whether the sample is NaN, and outside; and corner 0's (z, y, x).
+    @device
+    def find(samples: Value, columns: Value, begun: Value, task: Value, fractions: Value) -> Value:
+        """For a `task` (tap, offset group), fill `fractions` and give:
+
+        the output pixel; the tap's place in the columns; the cell, which is corner 0's pixel, the item's width
+        and a bit for each corner that is inside; the mask; whether the sample is NaN, and whether it is
+        outside; and corner 0's (z, y, x).
         """
-        number, tap, group = task
-        pixel, row, out, first, size = anchor(samples, pixels, number)
+        (tap, group), ((pixel, row, out, first, size), offsets, masks) = task, begun
         tap_row, tap_x = divide(tap, samples.kernel_width)
         tap_z, tap_y = divide(tap_row, samples.kernel_height)
         if spread:
             tap_z, (tap_x, tap_y) = int32(0), divide(int32(tap + (tap >= samples.skipped_tap)), samples.kernel_height)
         stride, padding, dilation, centre = samples.stride, samples.padding, samples.dilation, samples.centre
 
-        (moves_at, step), stretch = place(samples.offset, pixel), scale_of(samples.scale_bits)
+        (moves_at, step), stretch = offsets, scale_of(samples.scale_bits)
         moves = moves_at + int32(group * samples.offset_group + axes * tap) * step, step
         z = along_z(out[0] * stride.z - padding.z, (tap_z * dilation.z, centre.z, stretch), size[0], moves, fractions)
         y = along_y(out[1] * stride.y - padding.y, (tap_y * dilation.y, centre.y, stretch), size[1], moves, fractions)
@@ -121,7 +133,7 @@ def build(config: Corners) -> CornerCode:
         cell = int32(first + (z[0] * size[1] + y[0]) * size[2] + x[0]), size[2], int32(z[1] & y[1] & x[1])
         outside = z[2] | y[2] | x[2]
 
-        mask_at, step = place(samples.mask, pixel)
+        mask_at, step = masks
         scale = real(load_mask(mask_at + int32(group * samples.mask_group + tap) * step)) if masked else real(1)
         column = int32(row * columns.pitch + tap * columns.tap_pitch)
         return pixel, column, cell, scale, ((z[3] | y[3] | x[3]) & (not outside), outside), (z[0], y[0], x[0])
@@ -159,4 +171,4 @@ def build(config: Corners) -> CornerCode:
                 (address, step), own = place(grads[0], pixel), 1 - by if spread else by
                 store_offset(address + int32(group * samples.offset_group + axes * tap + own) * step, total * scale)
 
-    return CornerCode(find, corner_pixel, weight, store_slopes)
+    return CornerCode(begin, find, corner_pixel, weight, store_slopes)

@@ -1,4 +1,4 @@
-"""The deformed sampler of the fused kernel: a bilinear or trilinear sample at a tap moved by an offset, times a mask."""
+"""The deformed sampler of the fused kernel: an interpolated sample at a tap moved by an offset, times a mask."""
 
 import math
 

@@ -14,7 +14,7 @@ from numbadcn.cuda.records import OCTET, Finish
 def build(config: Finish, tally: Tally) -> Function:
     real, (locate, place, _, _) = getattr(numba, tally.dtype), PLACEMENTS[config.placement]
     (_, finish_octet), (scales_of, _, read) = finish.build(config), totals.build(tally)
-    (fetch, unpack), chunked = adjacent.reader("float32", 4, constant=True), tally.whole and tally.width == 4
+    (fetch, unpack), chunked = adjacent.reader("float32", 4), tally.whole and tally.width == 4
 
     def finish_totals(gradient: Value, pixels: Value, output: Value, columns: Value) -> None:
         """A thread takes one octet of one pixel. `columns` of blocks span a pixel's octets."""
@@ -29,7 +29,10 @@ def build(config: Finish, tally: Tally) -> Function:
         for index in range(0, OCTET, 4 if chunked else 1):
             if first + index < output.group_filters:
                 if chunked:
-                    unpack(values[index:], fetch(gradient.start + number * gradient.pixel_bytes + 4 * (first + index)))
+                    unpack(
+                        values[index:],
+                        fetch(gradient.start + number * gradient.pixel_bytes + 4 * (first + index), True),
+                    )
                 else:
                     values[index] = read(gradient, scales, number, first + index)
         finish_octet(output, place(output.array, locate(pixels, number)), 0, first, values, bias)

@@ -17,11 +17,11 @@ from numbadcn.cuda.kernels.split_array import high_and_low
 def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -> Function:
     """A thread takes `width` channels at once. The kernel `reads` the columns' gradient, and `writes` the columns,
     each as two bfloat16 parts if they are `split`."""
-    kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.count, len(config.moved)
+    kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total, len(config.moved)
     real, room = getattr(numba, kind), max(axes, 1)
     corner_words = 4 * count
-    find, corner_pixel, weight, store_slopes = corners.build(config)
-    (fetch, unpack), take = adjacent.reader(config.dtype, width, constant=False), table_row(4)
+    begin, find, corner_pixel, weight, store_slopes = corners.build(config)
+    (fetch, unpack), take = adjacent.reader(config.dtype, width), table_row(4)
     write, shuffle, butterfly = adjacent.writer(config.dtype, width), ptx.shuffle(5), ptx.butterfly(kind)
 
     @device
@@ -31,11 +31,14 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
         """For some channels of a sample: add each corner times their gradient to `dots`, and store their blend."""
         grad, values, sums = cuda.local.array(width, real), cuda.local.array(width, real), cuda.local.array(width, real)
         fetched = cuda.local.array(corner_words, uint32)
+        first = ptx.mad_wide(cell[0], image.pixel_bytes, image.start + channel * size)
         for corner in range(count):
-            address = ptx.mad_wide(corner_pixel(samples, cell, corner), image.pixel_bytes, image.start + channel * size)
-            put(fetched, 4 * corner, fetch(address if cell[2] >> corner & 1 else ptx.zeros()))
+            address = (
+                ptx.mad_wide(corner_pixel(samples, (0, cell[1]), corner), image.pixel_bytes, first) if corner else first
+            )
+            put(fetched, 4 * corner, fetch(address, cell[2] & 1 << corner))
         if reads:
-            unpack(grad, fetch(column_at))
+            unpack(grad, fetch(column_at, True))
         for corner in range(count):
             unpack(values, take(fetched, corner))
             for index in range(width):
@@ -51,7 +54,7 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
 
     @device
     def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
-        """Each of a team's first `turns` lanes finds one sample. The team takes these in turn, sharing their channels."""
+        """Each of a team's first `turns` lanes finds one sample. The team shares each one's channels in turn."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
         lanes, lane = int32(1 << teams.lane_bits), int32(cuda.threadIdx.x & 31)
         own = int32(lane & lanes - 1)
@@ -64,7 +67,7 @@ def build(config: Corners, width: int, reads: bool, writes: bool, split: bool) -
         )
         tap = min(tap, int32(samples.taps.value - 1))
         pixel, column, cell, scale, (undefined, outside), _ = find(
-            samples, columns, pixels, (number, tap, group), fractions
+            samples, columns, begin(samples, pixels, number), (tap, group), fractions
         )
         cell = cell[0], cell[1], int32(0) if outside and not reads else cell[2]  # only a slope reads the image at -1
         first_channel = int32(group * samples.group_channels)

@@ -61,9 +61,9 @@ def _count_earlier(counts: Value) -> None:
 
 
 def build(config: Corners, tally: Tally) -> Function:
-    real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.count
-    (find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
-    fetch, unpack = adjacent.reader(config.dtype, width, constant=True)
+    real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.total
+    (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
+    fetch, unpack = adjacent.reader(config.dtype, width)
     most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
     take, queue_words = table_row(4), 4 * _AHEAD
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
@@ -75,7 +75,7 @@ def build(config: Corners, tally: Tally) -> Function:
         (first_sample, group), (records, weights, counts) = work, tables
         run, tap = divide(int32(first_sample + index) // PIXEL_RUN, samples.taps)
         number, fractions = int32(run * PIXEL_RUN + index % PIXEL_RUN), cuda.local.array(room, real)
-        _, column, cell, scale, _, low = find(samples, columns, pixels, (number, tap, group), fractions)
+        _, column, cell, scale, _, low = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
         tag = int32(0)
         if (number < pixels.total) & (cell[2] != 0):
             place = cell[0] & 1023 if ragged else (11 * low[0] + low[1] & 31) << 5 | low[2] & 31
@@ -144,7 +144,7 @@ def build(config: Corners, tally: Tally) -> Function:
             if not queued:
                 for index in range(_AHEAD):
                     later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
-                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at)))
+                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at), True))
                 queued = int32(_AHEAD)
             sample = uint32(order[uint32(position)])
             cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)

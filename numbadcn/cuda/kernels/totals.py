@@ -47,7 +47,7 @@ def _nearest(dtype: str) -> Function:
 
 
 def build(tally: Tally) -> tuple[Function, Function, Function]:
-    """`scales(totals)`, `add(totals, scales, pixel, channel, terms, row)` and `read(totals, scales, pixel, channel)`."""
+    """`scales(totals)`, `add(totals, scales, pixel, channel, terms, row)` and `read`, which has no terms."""
     real, width, limbs, size = getattr(numba, tally.dtype), tally.width, tally.limbs, tally.item_bytes
     whole, most, take = tally.whole, 1000 if tally.dtype == "float64" else 120, table_row(tally.width)
     add_floats, load = _add_floats(tally.dtype, width if whole else 1), elements.load(tally.dtype, tally.dtype)
