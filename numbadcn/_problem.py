@@ -1,5 +1,6 @@
 """Checked descriptions of work: what `ops` hands to a backend. They hold no data and key the caches."""
 
+import functools
 import importlib
 import math
 from typing import Any, NamedTuple
@@ -115,6 +116,7 @@ class Deformation(NamedTuple):
     def on_images(self) -> bool:
         return len(self.window.size) == 2
 
+    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a record is a value)
     def backward(self, outputs: "Wanted", deterministic: bool = False) -> "Backward":
         """With no `outputs`, it still says where the samples lie."""
         moves = self.moved, self.offset_groups, self.ragged, self.spread

@@ -10,7 +10,7 @@ import numbadcn as nd
 from numbadcn._geometry import frozen, make_window
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cpu import tiles
-from numbadcn.cuda import backward, boxes, deform
+from numbadcn.cuda import backward, boxes, deform, scatter
 
 
 def volume(
@@ -60,6 +60,14 @@ def test_volumes(runner, name):
 @pytest.mark.parametrize("name", VOLUMES)
 def test_gradients_of_volumes(mover, name):
     check_gradients(mover, nd.deform_conv3d, volume(**VOLUMES[name]), deterministic="8" in name)
+
+
+@pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))
+@pytest.mark.parametrize("case", [{"channels": 16, "offset_groups": 2}, {"dtype": "bfloat16", "channels": 40}], ids=str)
+def test_gradients_of_samples_that_are_sorted_together(runner, monkeypatch, case):
+    monkeypatch.setattr(scatter, "_LEAST_PRESORTED", 0)
+    monkeypatch.setattr(backward, "plan", backward.plan.__wrapped__)
+    check_gradients(runner, nd.deform_conv3d, volume(**case, batch=2))
 
 
 @pytest.mark.parametrize("runner", [Emulated("staged", H100), pytest.param(OnGpu("staged"), marks=pytest.mark.gpu)])

@@ -53,6 +53,7 @@ class Planner:
         self._split = is_split(problem, card, grad.dtype, boxes.bundles, grad.pixels)
         multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(boxes)
         row_bytes = problem.filters * grad.item_bytes * (1 + 2 * self._split) + more_bytes
+        row_bytes += self._scatter.output_bytes * bool(grads.input)
         boxes.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, CHUNK_BYTES), boxes.box_pixels, boxes.scratch)
         self._filters = (
@@ -65,7 +66,7 @@ class Planner:
         """The input's gradient is made of products of the three `factors`."""
         boxes, grads, steps, scatter, filters = self.boxes, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
-            steps += scatter.begin(boxes.scratch, boxes.slice_pixels, factors)
+            steps += scatter.begin(boxes, factors)
         if filters and any(grads[:3]):
             steps += filters.read(boxes.given.weight)
         bias = BiasGradient(boxes) if grads.bias else None
@@ -96,7 +97,7 @@ class Planner:
 
     def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, slopes: Any) -> None:
         if self.grads.input:
-            self.steps.append(self._scatter.launch(samples, pixels, columns))
+            self.steps += self._scatter.launch(samples, pixels, columns)
         if any(self.grads[1:4]):
             arguments = samples, pixels, columns, image
             self.steps.append(self.boxes.resample(arguments, slopes, bool(self.grads.weight), self._split))

@@ -8,7 +8,8 @@ from numbadcn.cuda.records import Divisor, Strided, Triple
 
 THREADS = 256
 PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
-_RECORDS_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
+RECORD_BYTES = 32  # of a sample that is sorted with its whole box
+_SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
 class Corners(NamedTuple):
@@ -28,7 +29,7 @@ class Corners(NamedTuple):
     @property
     def most_samples(self) -> int:
         """That a scattering block can hold."""
-        fit = _RECORDS_BYTES // (18 + self.total * ITEM_BYTES[sum_type(self.dtype)])
+        fit = _SHARED_BYTES // (18 + self.total * ITEM_BYTES[sum_type(self.dtype)])
         return fit // 128 * 128
 
 
@@ -103,10 +104,18 @@ class Totals(NamedTuple):
     spare_bits: Int32  # by which a term can pass the product of the three largest values
 
 
+class Order(NamedTuple):
+    """A box's samples, sorted by cell. Each offset group has a count for each bin and their total, and its records."""
+
+    counts: Address
+    bins: Int32
+    records: Address
+    room: Int32
+
+
 class Teams(NamedTuple):
     """A warp's lanes are in teams, which share a sample's channels. Each takes `turns` samples."""
 
-    lane_bits: Int32
     turns: Int32
     task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
     task_sets: Int32

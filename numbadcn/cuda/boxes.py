@@ -158,7 +158,7 @@ class Boxes:
             (count for count in range(ceil_div(wanted, runs), task_sets) if task_sets % count == 0), task_sets
         )
 
-        config = self.corners, width, any(slopes), writes, writes and split
+        config = self.corners, width, lane_bits, any(slopes), writes, writes and split
         kernel = Kernel("resample", config, self.bounds(3))
-        more = Teams(lane_bits, turns, task_bits, task_sets, Divisor.of(run_warps)), tuple(map(_strided, slopes))
+        more = Teams(turns, task_bits, task_sets, Divisor.of(run_warps)), tuple(map(_strided, slopes))
         return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), (*arguments, *more))

@@ -35,6 +35,7 @@ class Cublas:
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         self._handle = c_void_p()
         self._lock = threading.Lock()  # the handle holds the stream and the workspace
+        self._setting: tuple[object, ...] = ()
         self._call("cublasCreate_v2", byref(self._handle))
         self._call("cublasSetMathMode", self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
@@ -52,20 +53,30 @@ class Cublas:
         one, kept = byref(real(1)), byref(real(adds))
         a, b, c = map(_as_column_major, (right, left, sums))
 
-        def multiply(addresses: Sequence[int], stream: int) -> None:
-            def at(view: View) -> c_void_p:
-                return c_void_p(addresses[view.start.buffer] + view.start.offset_bytes)
+        head = self._handle, a[0], b[0], c_int64(columns), c_int64(rows), c_int64(depth), one
+        tails = (
+            (_DATA_TYPES[right.dtype], *a[1:]),
+            (_DATA_TYPES[left.dtype], *b[1:], kept),
+            (_DATA_TYPES[sums.dtype], *c[1:], c_int64(stack), compute, _DEFAULT_ALGORITHM),
+        )
+        places = [(view.start.buffer, view.start.offset_bytes) for view in (right, left, sums, workspace)]
 
+        def multiply(addresses: Sequence[int], stream: int) -> None:
+            first, second, target, room = [addresses[buffer] + offset_bytes for buffer, offset_bytes in places]
             with self._lock:
-                self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
-                self._call("cublasSetWorkspace_v2", self._handle, at(workspace), c_size_t(4 * workspace.shape[0]))
+                if self._setting != (setting := (stream, room, workspace.shape)):
+                    self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
+                    self._call("cublasSetWorkspace_v2", self._handle, c_void_p(room), c_size_t(4 * workspace.shape[0]))
+                    self._setting = setting
                 self._call(
                     "cublasGemmStridedBatchedEx_64",
-                    *(self._handle, a[0], b[0], c_int64(columns), c_int64(rows), c_int64(depth)),
-                    *(one, at(right), _DATA_TYPES[right.dtype], *a[1:]),
-                    *(at(left), _DATA_TYPES[left.dtype], *b[1:]),
-                    *(kept, at(sums), _DATA_TYPES[sums.dtype], *c[1:]),
-                    *(c_int64(stack), compute, _DEFAULT_ALGORITHM),
+                    *head,
+                    c_void_p(first),
+                    *tails[0],
+                    c_void_p(second),
+                    *tails[1],
+                    c_void_p(target),
+                    *tails[2],
                 )
 
         return multiply

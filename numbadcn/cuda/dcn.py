@@ -95,7 +95,7 @@ def _forward(boxes: Boxes) -> Program:
                 pixels,
                 rows,
                 image,
-                Teams(lane_bits, turns, group_bits, group_sets, Divisor.of(group_sets)),
+                Teams(turns, group_bits, group_sets, Divisor.of(group_sets)),
             )
             steps.append(Launch(kernel, (ceil_div(runs, turns) * group_sets, slices), (THREADS, 1), arguments))
     return Program("direct", None, steps, boxes.scratch.nbytes)

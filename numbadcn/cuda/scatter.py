@@ -6,14 +6,15 @@ from typing import Any
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Product, sum_type
 from numbadcn.cuda import launches
-from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Columns, Samples, Tally, Totals
+from numbadcn.cuda.backward_records import PIXEL_RUN, RECORD_BYTES, THREADS, Columns, Order, Samples, Tally, Totals
 from numbadcn.cuda.boxes import Boxes
 from numbadcn.cuda.finishing import describe_output, over_octets
-from numbadcn.cuda.program import Clear, Kernel, Launch, Scratch, View
+from numbadcn.cuda.program import Clear, Kernel, Launch, View
 from numbadcn.cuda.records import OCTET, Divisor, number_pixels
 
 _MOST_LANE_BITS = 4
 _RESIDENT_BLOCKS = 4
+_LEAST_PRESORTED = 2**17  # samples; fewer do not repay the launches
 _SUM_BITS = 60  # see `kernels.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
 _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
@@ -32,10 +33,25 @@ class Scatter:
         limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
         whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
         self._tally = Tally(kind, width, whole, limbs if problem.deterministic else 0)
+        # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
+        wide = problem.channels // problem.offset_groups * boxes.output.item_bytes >= RECORD_BYTES
+        many = boxes.output.pixels * problem.taps >= _LEAST_PRESORTED and corners.total == 8
+        self._presorts = (
+            wide and many and kind == "float32" and not problem.deterministic and problem.offset_groups < 2**16
+        )
+        self.output_bytes = self._presorts * problem.taps * problem.offset_groups * (RECORD_BYTES + 1)
+        self._order = Order(0, 0, 0, 0)
         self.pixel_bytes = problem.channels * self._tally.channel_bytes
 
-    def begin(self, scratch: Scratch, pixels: int, factors: list[View | None]) -> list[Any]:
-        """Take room for `pixels`. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
+    def begin(self, boxes: Boxes, factors: list[View | None]) -> list[Any]:
+        """Take room. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
+        scratch, pixels, groups = boxes.scratch, boxes.slice_pixels, self._problem.offset_groups
+        if self._presorts:
+            room = boxes.box_pixels * self._problem.taps
+            bins = max(1 << min(pixels, room // 8).bit_length(), 256)
+            self._order = Order(
+                scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * room * RECORD_BYTES), room
+            )
         tally, exponents = self._tally, scratch.take(24)
         apart_bytes = self._problem.channels // tally.width * tally.item_bytes
         start = scratch.take(pixels * self.pixel_bytes)
@@ -48,7 +64,7 @@ class Scatter:
     def clear(self, gradient: View) -> Clear:
         return Clear(self._totals.start, gradient.pixels * self.pixel_bytes)
 
-    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> Launch:
+    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
         """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
         vectors = samples.group_channels // self._tally.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
@@ -57,13 +73,23 @@ class Scatter:
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
-        kernel = Kernel(
-            "scatter",
-            (self._corners, self._tally),
-            self._bounds,
+        arguments = samples, pixels, columns, self._totals, self._order, (held, lane_bits, Divisor.of(slices))
+        kernel = Kernel("scatter", (self._corners, self._tally, self._presorts), self._bounds)
+        scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
+        if not self._presorts:
+            return [scatter]
+        order, groups = self._order, samples.groups.value
+        counting, placing = (
+            Launch(
+                Kernel("sort_samples", (self._corners, places)),
+                (ceil_div(count, THREADS), groups),
+                (THREADS, 1),
+                (*arguments[:3], order),
+            )
+            for places in (False, True)
         )
-        arguments = samples, pixels, columns, self._totals, held, lane_bits, Divisor.of(slices)
-        return Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
+        starts = Launch(Kernel("count_earlier"), (order.bins // 256, groups), (32, 1), (order,))
+        return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, scatter]
 
     def finish(self, gradient: View) -> Launch:
         ending, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)

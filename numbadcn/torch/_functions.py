@@ -1,5 +1,6 @@
 """The differentiable functions. They follow autocast, and PyTorch's switches for TF32 and for determinism."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 import numbadcn
 from numbadcn._arrays import library_of
-from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
+from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, padding_pairs, per_axis, whole_number
 from numbadcn._ragged import Ragged
 from numbadcn._settings import BACKENDS, one_of
 from numbadcn.ops import ragged
@@ -31,9 +32,17 @@ def _computed_as(input: Any) -> Tensor:
     return input if input.is_floating_point() or input.is_complex() else input.float()
 
 
-def _steps(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, ...]:
+def _checked_steps(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, ...]:
     flat = [side for pair in padding_pairs(padding, axes) for side in ((SAME, SAME) if pair == "same" else pair)]
-    return per_axis("stride", stride, axes), flat, per_axis("dilation", dilation, axes)
+    return per_axis("stride", stride, axes), tuple(flat), per_axis("dilation", dilation, axes)
+
+
+_known_steps = functools.lru_cache(maxsize=1024)(_checked_steps)
+
+
+def _steps(axes: int, *steps: Any) -> tuple[Any, ...]:
+    """Stride, padding and dilation as the operators take them."""
+    return _checked_steps(axes, *steps) if torch.compiler.is_compiling() else _known_steps(axes, *frozen_steps(*steps))
 
 
 def _as_tensor(name: str, array: Any, like: Tensor, optional: tuple[str, ...] = ()) -> Tensor | None:

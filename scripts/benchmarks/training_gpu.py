@@ -115,14 +115,14 @@ def _step_table() -> str:
     for batch, half in ((2, False), (2, True), (16, False), (16, True)):
         steps = [_stepper(batch, half, converted, layout) for converted in (True, False) for layout in layouts]
         times: list[list[float]] = [[] for _ in steps]
-        for _ in range(6):  # in turn, so that a slow spell of the host falls on all
+        for _ in range(16):  # in turn, so that a slow spell of the host falls on all
             for step, own in zip(steps, times, strict=True):
                 torch.cuda.synchronize()
                 start = time.perf_counter()
-                for _ in range(10):
+                for _ in range(5):
                     step()
                 torch.cuda.synchronize()
-                own.append(100 * (time.perf_counter() - start))
+                own.append(200 * (time.perf_counter() - start))
         rows.append(
             [
                 str(batch),

@@ -141,6 +141,19 @@ def store_chunk(thread: Value, address: int, words: tuple[int, ...]) -> None:
     thread.memory.write(address, "4I", *words)
 
 
+@instruction("ld.global.u32 $0, [$1];", "r", "l")
+def load_word(thread: Value, address: int) -> int:
+    return thread.memory.read(address, "I")[0]
+
+
+@instruction("atom.global.add.u32 $0, [$1], $2;", "r", "lr")
+def atom_add(thread: Value, address: int, term: int) -> int:
+    """Gives the count from before."""
+    (count,) = thread.memory.read(address, "I")
+    thread.memory.write(address, "I", count + term)
+    return count
+
+
 @instruction("st.global.u32 [$0], $1;", "", "lr")
 def store_word(thread: Value, address: int, word: int) -> None:
     thread.memory.write(address, "I", word)

@@ -2,23 +2,24 @@
 
 Atomic additions are what it costs, so a block first sorts its samples by cell, the pixels that they fall between.
 A thread then sums a cell's samples in registers, and two of its corners carry over to the cell beside it.
-The sort only saves additions: any order is right.
+The sort only saves additions: any order is right. Samples that are `presorted` come from `sort_samples`.
 """
 
 import numba
 from numba import cuda, int32, uint16, uint32
 
 from numbadcn._problem import ITEM_BYTES
-from numbadcn.cuda.backward_records import PIXEL_RUN, THREADS, Corners, Tally
+from numbadcn.cuda.backward_records import RECORD_BYTES, THREADS, Corners, Tally
 from numbadcn.cuda.kernels import adjacent, corners, ptx, totals
 from numbadcn.cuda.kernels.corners import column_of
+from numbadcn.cuda.kernels.count_earlier import sum_of_earlier_lanes
 from numbadcn.cuda.kernels.indexing import divide
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.sort_samples import sample_at
 
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
 _AHEAD = 2  # samples whose loads are under way together
-_shuffle = ptx.shuffle(1)
 
 
 @device
@@ -50,17 +51,13 @@ def _count_earlier(counts: Value) -> None:
     lane, own = cuda.threadIdx.x, int32(0)
     for index in range(32):
         own = int32(own + counts[uint32(33 * lane + index)])
-    running = own
-    for shift in range(5):
-        before = int32(_shuffle(running, lane - (1 << shift) & 31))
-        running = int32(running + (before if lane >> shift else 0))
-    running = int32(running - own)
+    running = sum_of_earlier_lanes(own)
     for index in range(33):
         at = uint32(33 * lane + index)
         counts[at], running = running, int32(running + counts[at])
 
 
-def build(config: Corners, tally: Tally) -> Function:
+def build(config: Corners, tally: Tally, presorted: bool) -> Function:
     real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.total
     (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
     fetch, unpack = adjacent.reader(config.dtype, width)
@@ -71,10 +68,9 @@ def build(config: Corners, tally: Tally) -> Function:
 
     @device
     def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
-        """Fill a sample's record and weights. Samples are numbered by pixel in a run, then by tap, then by run."""
+        """Fill a sample's record and weights."""
         (first_sample, group), (records, weights, counts) = work, tables
-        run, tap = divide(int32(first_sample + index) // PIXEL_RUN, samples.taps)
-        number, fractions = int32(run * PIXEL_RUN + index % PIXEL_RUN), cuda.local.array(room, real)
+        (number, tap), fractions = sample_at(samples, first_sample + index), cuda.local.array(room, real)
         _, column, cell, scale, _, low = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
         tag = int32(0)
         if (number < pixels.total) & (cell[2] != 0):
@@ -89,31 +85,14 @@ def build(config: Corners, tally: Tally) -> Function:
             weights[index, corner] = weight(fractions, corner, -1) * scale
 
     @device
-    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
-        for corner in range(count):
-            if (cell[2] & chosen) >> corner & 1:
-                add(target[0], target[1], corner_pixel(samples, cell, corner), target[2], sums, corner)
-
-    def scatter(
-        samples: Value, pixels: Value, columns: Value, gradient: Value, held: Value, lane_bits: Value, slices: Value
-    ) -> None:
-        """A block takes `held` samples of one offset group, and one of `slices` of its channels.
-
-        A team of lanes shares these channels, and takes a stretch of the sorted samples.
-        """
-        records = cuda.shared.array((most, 4), int32, alignment=16)
-        weights = cuda.shared.array((most, count), real, alignment=16)
-        order, counts = cuda.shared.array(most, uint16), cuda.shared.array(32 * 33, int32)
-        rest, own_slice = divide(cuda.blockIdx.x, slices)
-        part, group = divide(rest, samples.groups)
-        skipped, thread = int32((own_slice << lane_bits) * width), int32(cuda.threadIdx.x)
-        first_channel = int32(group * samples.group_channels + skipped)
-
+    def sort(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+        """Gives the number of samples that have corners."""
+        (records, weights, counts, order), held, thread = tables, work[2], int32(cuda.threadIdx.x)
         for index in range(thread, 32 * 33, THREADS):
             counts[uint32(index)] = 0
         cuda.syncthreads()  # the counts start at zero
         for index in range(thread, held, THREADS):
-            note(samples, columns, pixels, (int32(part * held), group), uint32(index), (records, weights, counts))
+            note(samples, columns, pixels, work[:2], uint32(index), (records, weights, counts))
         cuda.syncthreads()  # every sample is noted
         if thread < 32:
             if stable:
@@ -125,11 +104,59 @@ def build(config: Corners, tally: Tally) -> Function:
             if tag:
                 order[uint32(counts[_counter(tag)] + (tag >> _RANK_SHIFT & 4095))] = index
         cuda.syncthreads()  # the order is whole
+        return int32(counts[32 * 33 - 1])
+
+    @device
+    def load(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+        (first, group, held), (records, weights, _, order), fractions = work, tables, cuda.local.array(3, real)
+        found = int32(ptx.load_word(sorted_box.counts + 4 * (group * (sorted_box.bins + 1) + sorted_box.bins)))
+        total = int32(max(min(found - first, held), 0))
+        for index in range(cuda.threadIdx.x, total, THREADS):
+            at, own = sorted_box.records + (group * sorted_box.room + first + index) * RECORD_BYTES, uint32(index)
+            (column, start, row, present), (scale, z, y, x) = ptx.load_chunk(at), ptx.load_chunk(at + 16)
+            records[own, 0], records[own, 1], records[own, 2], records[own, 3] = column, int32(start), row, present
+            fractions[0], fractions[1], fractions[2], order[own] = (
+                ptx.bits_float(z),
+                ptx.bits_float(y),
+                ptx.bits_float(x),
+                own,
+            )
+            for corner in range(count):
+                weights[own, corner] = weight(fractions, corner, -1) * ptx.bits_float(scale)
+        cuda.syncthreads()  # every record is there
+        return total
+
+    take_in = load if presorted else sort
+
+    @device
+    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
+        for corner in range(count):
+            if (cell[2] & chosen) >> corner & 1:
+                add(target[0], target[1], corner_pixel(samples, cell, corner), target[2], sums, corner)
+
+    def scatter(
+        samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_box: Value, shares: Value
+    ) -> None:
+        """A block takes `held` samples of one offset group, and one of `slices` of its channels.
+
+        A team of lanes shares these channels, and takes a stretch of the sorted samples.
+        """
+        held, lane_bits, slices = shares
+        records = cuda.shared.array((most, 4), int32, alignment=16)
+        weights = cuda.shared.array((most, count), real, alignment=16)
+        order, counts = cuda.shared.array(most, uint16), cuda.shared.array(32 * 33, int32)
+        rest, own_slice = divide(cuda.blockIdx.x, slices)
+        part, group = divide(rest, samples.groups)
+        skipped, thread = int32((own_slice << lane_bits) * width), int32(cuda.threadIdx.x)
+        first_channel = int32(group * samples.group_channels + skipped)
+
+        work, tables = (int32(part * held), group, held), (records, weights, counts, order)
+        total = take_in(samples, columns, pixels, sorted_box, work, tables)
 
         own = int32((thread & (1 << lane_bits) - 1) * width)
         if skipped + own >= samples.group_channels:
             return
-        share = int32(counts[32 * 33 - 1] * (1 << lane_bits))
+        share = int32(total * (1 << lane_bits))
         position, stop = (
             int32(share * (thread >> lane_bits)) // THREADS,
             int32(share * ((thread >> lane_bits) + 1)) // THREADS,
