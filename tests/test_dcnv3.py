@@ -11,6 +11,8 @@ from numbadcn._geometry import frozen, make_window
 from numbadcn.cpu import dcn as cpu_dcn
 from numbadcn.cuda import boxes, dcn
 
+pytestmark = pytest.mark.slow_emulation
+
 
 def operands(version, dtype="float32", batch=1, size=(3, 4), groups=2, channels=4, moves=None, **options):
     """An operation, and random arguments for it. DCNv4's ignored values are NaN."""

@@ -12,6 +12,18 @@ from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cpu import tiles
 from numbadcn.cuda import backward, boxes, deform, scatter
 
+pytestmark = pytest.mark.slow_emulation
+
+
+@pytest.fixture(
+    params=runner_params(
+        "reference", "cpu", "emulated-explicit", "emulated-wgmma", "gpu-explicit", "gpu-mma", "gpu-wgmma"
+    )
+)
+def runner(request):
+    """The emulator has one product, as both take any sampler."""
+    return request.param
+
 
 def volume(
     dtype="float32", batch=1, channels=4, filters=3, size=(3, 2, 4), kernel=(2, 1, 2), groups=1, offset_groups=1,

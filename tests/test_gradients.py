@@ -13,6 +13,8 @@ from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cuda import backward as cuda_backward
 from numbadcn.cuda import backward_filters, boxes
 
+pytestmark = pytest.mark.slow_emulation
+
 backward = nd.deform_conv2d_backward
 NAMES = "input", "offset", "mask", "weight", "bias"
 

@@ -11,6 +11,8 @@ import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cuda import boxes
 
+pytestmark = pytest.mark.slow_emulation
+
 
 @pytest.mark.parametrize("case", test_grid.CASES)
 def test_convolution(mover, case):
