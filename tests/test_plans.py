@@ -79,6 +79,10 @@ def test_the_scratch_of_gradients_is_bounded(dtype, deterministic, shape):
     assert program.scratch_bytes < 256e6 + 2 * specs[3].nbytes
 
 
+def test_the_scratch_of_gradients_counts_the_padding_of_few_channels():
+    assert plan_family("dcnv4", backward=False, shape=(4000, 2, 256, 256))[0].scratch_bytes < 256e6
+
+
 @pytest.mark.parametrize("path", [None, "explicit"])
 def test_a_deformed_volume_needs_no_column_matrix(path):
     assert plan_family("deform", "float32", shape=(1, 32, 128, 128, 128), path=path)[0].scratch_bytes < 256e6

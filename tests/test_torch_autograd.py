@@ -342,6 +342,24 @@ def test_deterministic_algorithms_give_identical_bits(device, dtype):
 
 
 @on_gpu
+def test_a_ragged_graph_lives_as_long_as_its_batch():
+    model, batch = ours.VarConv2d(2, 3, 3, 2).cuda(), nd.Ragged.from_lod(torch.randn(30, device="cuda"), LOD, 2)
+
+    def step(batch):
+        return torch.autograd.grad(model(batch).data.square().sum(), list(model.parameters()))
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        expected = step(batch)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = step(batch)
+    for width in range(1, 100):
+        step(nd.Ragged.from_list([torch.randn(2, 1, width, device="cuda")]))
+    graph.replay()
+    assert_all_close(found, expected, 1e-6)
+
+
+@on_gpu
 def test_the_switch_for_tf32(monkeypatch):
     given = tensors(layer(channels=64, filters=64, size=(16, 16)), "cuda")
     with deterministic():

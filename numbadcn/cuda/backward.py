@@ -11,6 +11,7 @@ With no weights, the output's gradient is that of the columns, and only the midd
 import functools
 from typing import Any
 
+from numbadcn._geometry import round_up
 from numbadcn._parts import Box
 from numbadcn._problem import Backward, Wanted
 from numbadcn.cuda.backward_filters import BiasGradient, Filters, is_split
@@ -52,8 +53,9 @@ class Planner:
         self.steps: list[Any] = []
         self._split = is_split(problem, card, grad.dtype, boxes.bundles, grad.pixels)
         multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(boxes)
-        row_bytes = problem.filters * grad.item_bytes * (1 + 2 * self._split) + more_bytes
+        row_bytes = round_up(problem.filters * grad.item_bytes, CHUNK_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += self._scatter.output_bytes * bool(grads.input)
+        row_bytes += problem.taps // 8  # so that a box's samples are counted in 32 bits
         boxes.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, CHUNK_BYTES), boxes.box_pixels, boxes.scratch)
         self._filters = (

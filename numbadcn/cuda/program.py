@@ -13,7 +13,7 @@ from numbadcn._problem import ITEM_BYTES, Product, Spec
 SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
-# The buffers of a call, in order: its result, its scratch, its operands, then its tables.
+# The buffers of a call, in order: its result, its scratch, its operands, its tables, then any gradients.
 OUTPUT, SCRATCH, FIRST_OPERAND = RESULT, ARENA, FIRST_INPUT
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits

@@ -275,7 +275,7 @@ def var_conv2d(
     if offset is not None or mask is not None:
         moves, offset_groups = ragged.checked_moves(batch, filters.shape[2] * filters.shape[3], stride, offset, mask)
     options = (
-        torch.from_numpy(batch._sizes.sides),
+        _operators.sizes_argument(batch),
         batch.channels,
         offset_groups,
         stride,

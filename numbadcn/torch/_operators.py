@@ -4,6 +4,7 @@ Their names and schemas are written into exported programs, so they must not cha
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -52,9 +53,18 @@ def _padding(*flat: int) -> tuple[Any, ...]:
     )
 
 
+_live_sizes: weakref.WeakValueDictionary[bytes, Sizes] = weakref.WeakValueDictionary()
+
+
+def sizes_argument(batch: Ragged) -> torch.Tensor:
+    """The operator finds the batch's own table from it, which lives on the GPU as long as the batch does."""
+    if not torch.compiler.is_compiling():
+        _live_sizes[batch._sizes.sides.tobytes()] = batch._sizes
+    return torch.from_numpy(batch._sizes.sides)
+
+
 @functools.lru_cache(maxsize=64)
-def _sizes(sides: bytes) -> Sizes:
-    """The same sizes again share their table on the GPU."""
+def _new_sizes(sides: bytes) -> Sizes:
     return Sizes.checked(np.frombuffer(sides, np.int64).reshape(-1, 2))
 
 
@@ -165,7 +175,8 @@ class RaggedConvolution(Convolution):
     """Its input is a batch's data, and its options start with the items' (h, w) on the host, and their channels."""
 
     def _on_a_batch(self, keywords: Options) -> Options:
-        sizes = _sizes(keywords.pop("sizes").numpy().tobytes())
+        sides = keywords.pop("sizes").numpy().tobytes()
+        sizes = _live_sizes.get(sides) or _new_sizes(sides)
         out_sizes = sizes.after(tuple(keywords["stride"]))
         for name, channels in zip(("offset", "mask"), _composites.ragged_moves(**keywords), strict=True):
             keywords[name] = None if keywords[name] is None else Ragged(keywords[name], out_sizes, channels)
