@@ -341,6 +341,32 @@ def test_deterministic_algorithms_give_identical_bits(device, dtype):
     )
 
 
+@everywhere
+@each_call
+def test_a_repeated_call_follows_its_tensors(device, name):
+    """On a GPU it is replayed: with other values, strides and alignment, and for other gradients."""
+    function, given = CALLS[name][0], leaves(name, device)
+    for turn in range(8):
+        given = [torch.randn_like(each) for each in given]
+        if turn % 4 == 2:
+            given[0] = torch.cat([given[0].new_zeros(1), given[0].ravel()])[1:].view(given[0].shape)
+        if turn % 4 == 3:
+            given[1] = given[1].transpose(0, -1).contiguous().transpose(0, -1)
+        wanted = [each.requires_grad_() for each in given[: 2 if turn % 2 else None]]
+        result = function(*given)
+        found = result, *torch.autograd.grad(result.square().sum(), wanted)
+        with nd.use_backend("reference"), torch.autograd.set_multithreading_enabled(False):
+            result = function(*given)
+            assert_all_close(found, (result, *torch.autograd.grad(result.square().sum(), wanted)), 4e-12)
+
+
+@on_gpu
+def test_one_tensor_as_two_operands_is_not_replayed_for_two():
+    image, other, weight = torch.randn(3, 2, 2, 1, 1, device="cuda")
+    ours.deform_conv2d(image, image, weight)
+    torch.testing.assert_close(ours.deform_conv2d(image, other, weight), nd.deform_conv2d(image, other, weight))
+
+
 @on_gpu
 def test_a_ragged_graph_lives_as_long_as_its_batch():
     model, batch = ours.VarConv2d(2, 3, 3, 2).cuda(), nd.Ragged.from_lod(torch.randn(30, device="cuda"), LOD, 2)

@@ -1,12 +1,13 @@
 """What every operation does around its own checks: take in arrays, pick a backend, hand back the result."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
@@ -28,7 +29,26 @@ class Route:
     scratch_bytes: int | None = None  # device memory beyond the result, re-laid operands included
 
 
+class GpuCall(NamedTuple):
+    gpu: Any
+    program: Any
+    arrays: list[Array]
+    result: Any
+
+
 _explaining = ContextVar("numbadcn_explaining", default=False)
+_gpu_calls: ContextVar[list[GpuCall] | None] = ContextVar("numbadcn_gpu_calls", default=None)
+
+
+@contextlib.contextmanager
+def watching_gpu_calls() -> Iterator[list[GpuCall]]:
+    """Lists the programs that are run on a GPU."""
+    calls: list[GpuCall] = []
+    token = _gpu_calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _gpu_calls.reset(token)
 
 
 def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Route:
@@ -180,4 +200,6 @@ def _run_on_gpu(
         if program.residents:
             addresses += _module("cuda", "residents").addresses(program, gpu, library, arrays[0])
         gpu.run(program, addresses, streams)
+    if (calls := _gpu_calls.get()) is not None:
+        calls.append(GpuCall(gpu, program, [*arrays, *tables], result))
     return result

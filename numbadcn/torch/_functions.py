@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-import numbadcn
 from numbadcn._arrays import library_of
 from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, padding_pairs, per_axis, whole_number
 from numbadcn._ragged import Ragged
@@ -18,8 +17,8 @@ from numbadcn.ops.dcn import checked_scale
 from numbadcn.ops.deform import moved_axes
 from numbadcn.ops.dispatch import PATHS
 from numbadcn.torch import _onnx, _operators
-from numbadcn.torch._operators import SAME, Convolution, chosen_precision
-from numbadcn.torch._routing import is_watched, needs_gradients
+from numbadcn.torch._operators import SAME, Convolution
+from numbadcn.torch._routing import is_watched
 
 
 def _computed_as(input: Any) -> Tensor:
@@ -56,13 +55,16 @@ def _call(
     convolution: Convolution, tensors: tuple[Any, ...], options: tuple[Any, ...], finish: tuple[Any, ...]
 ) -> Tensor:
     """`finish` is the activation, precision, backend and path, or the backend alone."""
+    checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
+    if finish[1:]:
+        checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
+    if not is_watched(tensors):
+        return convolution.call.unwatched(*tensors, *options, *checked)
+
     optional = ("bias", "mask", "offset")[: 3 if convolution is _operators.VAR_CONV2D else 2 if finish[1:] else 0]
     given = [
         _as_tensor(name, each, tensors[0], optional) for name, each in zip(convolution.tensors, tensors, strict=True)
     ]
-    checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
-    if finish[1:]:
-        checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
     if is_watched(given) and torch.onnx.is_in_onnx_export():
         return _onnx.export(convolution, *given, *options, *checked)
     return convolution.call(*given, *options, *checked)
@@ -84,16 +86,12 @@ def deform_conv2d(
     path: str | None = None,
 ) -> Tensor:
     """`numbadcn.deform_conv2d` with gradients: a drop-in for `torchvision.ops.deform_conv2d`."""
-    arguments = offset, weight, bias, stride, padding, dilation, mask
-    keywords: dict[str, Any] = {"activation": activation, "precision": precision, "backend": backend, "path": path}
     if has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
-        return handle_torch_function(deform_conv2d, (input,), input, *arguments, **keywords)
-    input = _computed_as(input)
-    tensors = input, offset, weight, bias, mask
-    if is_watched(tensors) or needs_gradients(tensors) or input.is_meta:
-        return _call(_operators.DEFORM_CONV2D, tensors, _steps(2, stride, padding, dilation), (*keywords.values(),))
-    keywords["precision"] = chosen_precision(input, precision)
-    return numbadcn.deform_conv2d(input, *arguments, **keywords)  # inference pays for nothing else
+        arguments = input, offset, weight, bias, stride, padding, dilation, mask
+        finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
+        return handle_torch_function(deform_conv2d, (input,), *arguments, **finish)
+    tensors, steps = (_computed_as(input), offset, weight, bias, mask), _steps(2, stride, padding, dilation)
+    return _call(_operators.DEFORM_CONV2D, tensors, steps, (activation, precision, backend, path))
 
 
 def deform_conv3d(

@@ -94,8 +94,10 @@ class Convolution:
         )
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
+        replays = "sizes" not in options
+        self._activation_at = self._options.index("activation") if "activation" in self._options else None
         self.call = Registered(
-            name, f"({given}) -> Tensor", len(tensors), self._run, self._fake, self._save, self._differentiate
+            name, f"({given}) -> Tensor", len(tensors), self._run, self._fake, self._save, self._differentiate, replays
         )
         self.gradients = Registered(
             f"{name}_backward",
@@ -105,6 +107,7 @@ class Convolution:
             self._fake_backward,
             self._save_backward,
             self._differentiate_again,
+            replays,
         )
 
     def keywords(self, arguments: Sequence[Any]) -> Options:
@@ -123,16 +126,16 @@ class Convolution:
         return self._shape(**self.keywords(arguments))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:
-        options = dict(zip(self._options, inputs[len(self.tensors) :], strict=True))
-        ctx.activation, ctx.options = (
-            options.get("activation"),
-            [None if name == "activation" else each for name, each in options.items()],
-        )
+        # The dispatcher hands over lists, and a replay is found by tuples.
+        options = [tuple(each) if type(each) is list else each for each in inputs[len(self.tensors) :]]
+        ctx.activation, ctx.options = None, options
+        if self._activation_at is not None:
+            ctx.activation, options[self._activation_at] = options[self._activation_at], None
         ctx.save_for_backward(*inputs[: len(self.tensors)], output if ctx.activation else None)
 
     def _differentiate(self, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         *tensors, output = ctx.saved_tensors
-        wanted = list(ctx.needs_input_grad[: len(tensors)])
+        wanted = tuple(ctx.needs_input_grad[: len(tensors)])
         grad = gate(ctx.activation, torch, grad, output) if ctx.activation else grad
         found = self.gradients(grad, *tensors, *ctx.options, wanted)
         return *[each if needed else None for each, needed in zip(found, wanted, strict=True)], *[None] * len(

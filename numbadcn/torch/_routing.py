@@ -1,10 +1,12 @@
 """Gets one differentiable call to its kernels by the cheapest way that PyTorch's present state allows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+
+from numbadcn.torch._replay import Replayed
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
@@ -13,11 +15,13 @@ def _is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def is_watched(tensors: Iterable[Any]) -> bool:
+def is_watched(tensors: Sequence[Any]) -> bool:
     """Whether a compiler, a tracer, a transform or a subclass must see the call as an operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    return _is_transformed() or not _PLAIN.issuperset(map(type, tensors))
+    if _is_transformed() or not _PLAIN.issuperset(map(type, tensors)):
+        return True
+    return tensors[0].is_meta or torch._C._functorch.is_legacy_batchedtensor(tensors[0])
 
 
 def needs_gradients(tensors: Iterable[Any]) -> bool:
@@ -39,10 +43,12 @@ class Registered:
         fake: Callable[..., Any],
         setup: Callable[..., None],
         backward: Callable[..., Any],
+        replays: bool,
     ) -> None:
         definition = torch.library.custom_op(f"numbadcn::{name}", run, mutates_args=(), schema=schema)
         definition.register_fake(fake)
         definition.register_autograd(backward, setup_context=setup)
+        run = Replayed(run, count) if replays else run
         self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
 
         def run_and_set_up(ctx: Any, *arguments: Any) -> Any:
@@ -61,8 +67,10 @@ class Registered:
         )
 
     def __call__(self, *arguments: Any) -> Any:
-        tensors = arguments[: self._count]
-        if is_watched(tensors) or tensors[0].is_meta or torch._C._functorch.is_legacy_batchedtensor(tensors[0]):
+        if is_watched(arguments[: self._count]):
             transformed = not torch.compiler.is_compiling() and _is_transformed()
             return (self._transformed.apply if transformed else self.operator)(*arguments)
-        return (self._eager.apply if needs_gradients(tensors) else self._run)(*arguments)
+        return self.unwatched(*arguments)
+
+    def unwatched(self, *arguments: Any) -> Any:
+        return (self._eager.apply if needs_gradients(arguments[: self._count]) else self._run)(*arguments)

@@ -1,0 +1,79 @@
+"""Repeats a call on a GPU without checking or planning it again, as the host sets the pace of a small training step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numbadcn._arrays import library_of
+from numbadcn._problem import Wanted
+from numbadcn._settings import get_backend
+from numbadcn.ops.dispatch import GpuCall, watching_gpu_calls
+
+_MOST_KNOWN = 1024
+
+
+def _signature(tensor: Tensor) -> Any:
+    """Everything about a tensor that a check or a plan looks at."""
+    if tensor.layout is not torch.strided or tensor.is_neg():
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % 16
+
+
+def _place(wanted: Any, among: Sequence[Any]) -> int | None:
+    return next((at for at, each in enumerate(among) if each is wanted and each is not None), None)
+
+
+def _replay(call: GpuCall, tensors: Sequence[Any], returned: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """What `call` did, for other tensors like these. `None` unless it was all that `run` did."""
+    gpu, program, arrays, result = call
+    several = isinstance(result, Wanted)
+    results, given = list(result) if several else [result], [each for each in tensors if each is not None]
+    returned = returned if several else [returned]
+    sources, picks = [_place(each, tensors) for each in arrays], [_place(each, results) for each in returned]
+    took = all(each is None or at is not None for each, at in zip(arrays, sources, strict=True))
+    gave = all(at is not None or each.shape == (0,) for each, at in zip(returned, picks, strict=True))
+    if not (took and gave and program.steps) or len(set(map(id, given))) < len(given):
+        return None
+    layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in results]
+    library: Any = library_of("input", given[0])
+
+    def replay(tensors: Sequence[Any]) -> Any:
+        like = tensors[0]
+        results = [layout and like.new_empty_strided(layout[0], layout[1], dtype=layout[2]) for layout in layouts]
+        scratch = like.new_empty_strided((program.scratch_bytes // like.itemsize,), (1,))
+        made = [0 if each is None else each.data_ptr() for each in results]
+        operands = [0 if at is None else tensors[at].data_ptr() for at in sources]
+        gpu.run(program, [made[0], scratch.data_ptr(), *operands, *made], [library.stream(like, gpu.number)])
+        return tuple([None if at is None else results[at] for at in picks]) if several else results[0]
+
+    return replay
+
+
+class Replayed:
+    """`run`, whose first `count` arguments are tensors or `None`. It may give `None` for a result that is empty."""
+
+    def __init__(self, run: Callable[..., Any], count: int) -> None:
+        self._run, self._count = run, count
+        self._known: dict[Any, Callable[[Sequence[Any]], Any] | None] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        tensors = arguments[: self._count]
+        switches = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.backends.cuda.matmul.fp32_precision,
+            get_backend(),
+        )
+        key = switches, arguments[self._count :], *[False if each is None else _signature(each) for each in tensors]
+        if replay := self._known.get(key):
+            return replay(tensors)
+        if key in self._known:
+            return self._run(*arguments)
+
+        with watching_gpu_calls() as calls:
+            returned = self._run(*arguments)
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._known[key] = _replay(calls[0], tensors, returned) if len(calls) == 1 else None
+        return returned
