@@ -1,5 +1,6 @@
 """Kernels compile and link for real cards, with no GPU at hand; and the disk cache."""
 
+import functools
 import importlib.util
 import re
 
@@ -115,11 +116,14 @@ def test_layers_link_cleanly(card, dtype, batch):
     check_builds(network.plan(model._networks(specs, None), specs, card, None), card, dtype)
 
 
+build_once = functools.cache(compiler.build)
+
+
 def check_builds(program, card, dtype):
     launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
     assert launches
     for kernel, arguments in launches.items():
-        built = compiler.build(kernel, type_tree(arguments), card.architecture)
+        built = build_once(kernel, type_tree(arguments), card.architecture)
         assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", built.log)) == {"0"}, kernel
         assert not re.search("serialized|injected", built.log), kernel
         assert dtype == "float64" or ".f64" not in built.ptx, kernel
