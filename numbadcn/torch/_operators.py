@@ -86,12 +86,8 @@ class Convolution:
         shape: Callable[..., torch.Tensor],
         composite: Callable[..., torch.Tensor],
     ) -> None:
-        self.tensors, self._options, self._shape, self.composite = (
-            tensors,
-            (*options, *(_FINISH if "weight" in tensors else ["backend"])),
-            shape,
-            composite,
-        )
+        self.tensors, self._shape, self.composite = tensors, shape, composite
+        self._options = *options, *(_FINISH if "weight" in tensors else ["backend"])
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
         replays = "sizes" not in options
@@ -138,9 +134,8 @@ class Convolution:
         wanted = tuple(ctx.needs_input_grad[: len(tensors)])
         grad = gate(ctx.activation, torch, grad, output) if ctx.activation else grad
         found = self.gradients(grad, *tensors, *ctx.options, wanted)
-        return *[each if needed else None for each, needed in zip(found, wanted, strict=True)], *[None] * len(
-            ctx.options
-        )
+        grads = [each if needed else None for each, needed in zip(found, wanted, strict=True)]
+        return *grads, *[None] * len(ctx.options)
 
     def _gradients(self, grad: torch.Tensor, keywords: Options) -> numbadcn.Gradients:
         return self._backward(grad, **keywords)
