@@ -201,6 +201,12 @@ def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
     return Window((), kernel, stride, (kernel[0] // 2 * dilation[0], kernel[1] // 2 * dilation[1]), dilation, ())
 
 
+def centred_padding(window: Window) -> tuple[tuple[int, int], ...]:
+    """The padding before and after each axis with which a dense call reads as this `centred_window` does."""
+    ends = zip(window.kernel, window.padding, window.dilation, strict=True)
+    return tuple((before, gap * (side - 1) - before) for side, before, gap in ends)
+
+
 def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
     """For each axis and each of its taps: the outputs at which the tap is inside the image, and what it reads."""
     axes: list[list[tuple[range, range]]] = []

@@ -14,6 +14,7 @@ from numbadcn._geometry import (
     Window,
     axis_padding,
     ceil_div,
+    centred_padding,
     centred_window,
     make_window,
     transposed_window,
@@ -193,8 +194,7 @@ def ragged(
     **rest: Any,
 ) -> Tensor:
     window, sides = centred_window(tuple(weight.shape[2:]), tuple(stride), tuple(dilation)), sizes.tolist()
-    ends = zip(window.kernel, window.padding, dilation, strict=True)
-    geometry = stride, tuple((before, gap * (side - 1) - before) for side, before, gap in ends), dilation
+    geometry = stride, centred_padding(window), dilation
     out_sides = [list(map(ceil_div, size, stride)) for size in sides]
     moves = map(_items, (rest["offset"], rest["mask"]), ragged_moves(weight, rest["offset_groups"]), [out_sides] * 2)
     results = [input[:0]]

@@ -6,7 +6,17 @@ import numpy as np
 from scipy import special
 
 from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, centred_window, frozen, make_window, per_axis, size_behind
+from numbadcn._geometry import (
+    Padding,
+    PerAxis,
+    Window,
+    centred_padding,
+    centred_window,
+    frozen,
+    make_window,
+    per_axis,
+    size_behind,
+)
 from numbadcn._problem import Spec, Wanted
 from numbadcn._ragged import Ragged
 from numbadcn.ops import dcn
@@ -89,11 +99,7 @@ def ragged_layer(
     if mask is not None:
         check_sizes("mask", mask, offset._sizes, offset.channels // 2)
     window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
-    ends = zip(window.kernel, window.padding, window.dilation, strict=True)
-    padding, item = (
-        [(before, gap * (side - 1) - before) for side, before, gap in ends],
-        checked_index("item", item, len(offset)),
-    )
+    padding, item = centred_padding(window), checked_index("item", item, len(offset))
     moves, masks = (None if each is None else to_host("offset", each[item])[None] for each in (offset, mask))
     return Layer(moves, window.kernel, window.stride, padding, window.dilation, masks, input_size=input_size, name=name)
 
