@@ -83,7 +83,14 @@ class Emulated(OnPath):
 
 
 class OnGpu(OnPath):
-    """Arrays keep their strides and alignment. Memory is poisoned, and unpooled for compute-sanitizer."""
+    """Arrays keep their strides and alignment. Memory is poisoned, and unpooled for compute-sanitizer.
+
+    Each allocation lies between two runs of `guard_bytes`, which must stay as they are.
+    """
+
+    def __init__(self, path, guard_bytes=0):
+        super().__init__(path)
+        self.guard_bytes = guard_bytes
 
     def run(self, operation, **arguments):
         cupy = pytest.importorskip("cupy")
@@ -92,10 +99,13 @@ class OnGpu(OnPath):
             if capability < 80 or (self.path == "wgmma" and capability != 90):
                 pytest.skip(f"no {self.path} on this card")
 
+        guard, guards = self.guard_bytes, []
+
         def allocate(nbytes):
-            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes), 0)
-            memory.memset(POISON, nbytes)
-            return memory
+            memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(nbytes + 2 * guard), 0)
+            memory.memset(POISON, nbytes + 2 * guard)
+            guards.extend([memory, memory + guard + nbytes] if guard else [])
+            return memory + guard
 
         def upload(array):
             if isinstance(array, nd.Ragged):
@@ -112,6 +122,7 @@ class OnGpu(OnPath):
         with cupy.cuda.using_allocator(allocate):
             there = {name: upload(value) for name, value in arguments.items()}
             result = operation(**there, **({"path": self.path} if has_paths(operation) else {}))
+        assert all((download(cupy.ndarray(guard, np.uint8, each)) == POISON).all() for each in guards)
         return download(result)
 
 

@@ -1,6 +1,8 @@
 """Layers, their operands, checks and tables."""
 
+import math
 import platform
+import random
 import re
 import statistics
 import time
@@ -24,22 +26,54 @@ class Layer(NamedTuple):
     width: int
     offset_groups: int = 1
     kernel: int = 3
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
 
     def __str__(self) -> str:
-        kernel = f", {self.kernel}x{self.kernel}" if self.kernel != 3 else ""
-        return f"{self.batch}, {self.channels}→{self.filters}, {self.height}x{self.width}, {self.offset_groups}{kernel}"
+        words = [f"{self.batch}, {self.channels}→{self.filters}, {self.height}x{self.width}, {self.offset_groups}"]
+        words += [f"{self.kernel}x{self.kernel}"] * (self.kernel != 3)
+        words += [f"{name} {value}" for name, value in zip(self._fields[7:], self[7:], strict=True) if value > 1]
+        return ", ".join(words)
 
-    def operands(self, dtype: torch.dtype, device: str) -> dict[str, Any]:
+    @property
+    def padding(self) -> int:
+        return self.dilation * (self.kernel - 1) // 2
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        spare = 2 * self.padding - self.dilation * (self.kernel - 1) - 1
+        return tuple((side + spare) // self.stride + 1 for side in (self.height, self.width))
+
+    def operands(self, dtype: torch.dtype, device: str, spread: float = 2) -> dict[str, Any]:
         torch.manual_seed(0)
-        size, samples = (self.height, self.width), self.offset_groups * self.kernel**2
-        weight = torch.randn(self.filters, self.channels, self.kernel, self.kernel, device=device)
+        samples = self.offset_groups * self.kernel**2
+        weight = torch.randn(self.filters, self.channels // self.groups, self.kernel, self.kernel, device=device)
         tensors = {
-            "input": torch.randn(self.batch, self.channels, *size, device=device),
-            "offset": 2 * torch.randn(self.batch, 2 * samples, *size, device=device),
+            "input": torch.randn(self.batch, self.channels, self.height, self.width, device=device),
+            "offset": spread * torch.randn(self.batch, 2 * samples, *self.out_size, device=device),
             "weight": weight / weight[0].numel() ** 0.5,
-            "mask": torch.rand(self.batch, samples, *size, device=device),
+            "mask": torch.rand(self.batch, samples, *self.out_size, device=device),
         }
-        return {name: tensor.to(dtype) for name, tensor in tensors.items()} | {"padding": self.kernel // 2}
+        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return {name: tensor.to(dtype) for name, tensor in tensors.items()} | options
+
+
+def random_layers(count: int, seed: int, most_entries: float) -> list[Layer]:
+    """Layers such as models have, from stems to last stages, with up to `most_entries` in the column matrix."""
+    pick, layers = random.Random(seed), []
+    while len(layers) < count:
+        channels = pick.choice([1, 3, 4, 16, 18, 24, 32, 40, 48, 64, 67, 96, 100, 128, 144, 192, 256, 320, 512, 1024])
+        divisors = [number for number in (2, 3, 4, 8, 16, 32) if channels % number == 0] or [1]
+        groups = pick.choice([1, 1, 1, 1, pick.choice(divisors), channels])
+        offset_groups = pick.choice([1, 1, 1, pick.choice(divisors), pick.choice(divisors), groups])
+        filters = channels if groups > 1 else pick.choice([3, 18, 32, 45, 64, 200, channels, channels, 2 * channels])
+        size = (round(pick.uniform(60, 700) / channels**0.5) + 4 for _ in range(2))
+        window = pick.choice([1, 2, 3, 3, 3, 3, 4, 5, 5, 6, 7, 7]), pick.choice([1, 1, 1, 2]), pick.choice([1, 1, 1, 2])
+        layer = Layer(pick.choice([1, 1, 2, 3, 4, 8, 16]), channels, filters, *size, offset_groups, *window, groups)
+        if layer.batch * math.prod(layer.out_size) * channels * layer.kernel**2 <= most_entries:
+            layers.append(layer)
+    return layers
 
 
 def channels_last(operands: dict[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ LAYERS = {
 ours = numbadcn.torch.deform_conv2d
 
 
-def gather_and_multiply(input: Any, offset: Any, weight: Any, mask: Any, padding: int) -> torch.Tensor:
+def gather_and_multiply(input: Any, offset: Any, weight: Any, mask: Any, padding: int, **_: int) -> torch.Tensor:
     """The peer for `torch.compile`: a channels-last gather, then a matrix product."""
     (batch, channels, height, width), kernel = input.shape, weight.shape[2]
     groups = mask.shape[1] // kernel**2
