@@ -37,8 +37,8 @@ def test_bad_thread_counts(count, error):
 
 
 def test_several_callers_at_once():
-    layers = [layer(**LARGE, seed=seed) for seed in range(6)]
-    with ThreadPoolExecutor(6) as pool:
+    layers = [layer(**LARGE, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda arguments: nd.deform_conv2d(**arguments), layers))
     for arguments, result in zip(layers, results, strict=True):
         np.testing.assert_array_equal(result, nd.deform_conv2d(**arguments))
@@ -53,18 +53,26 @@ def test_a_forked_child_works():
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timer")
-def test_an_interrupt_ends_a_long_call_and_the_next_works():
+@pytest.mark.parametrize("backward", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_interrupt_ends_a_long_call_and_the_next_works(backward):
     """The whole call would take hours, and the test with it."""
-    expected = nd.conv2d(*(small := (random_array(1, 64, 30, 30), random_array(64, 64, 3, 3))))
-    image = np.broadcast_to(random_array(1, 1, 1, 64), (1, 4000, 4000, 64)).transpose(0, 3, 1, 2)
+
+    def convolve(image, weight):
+        if backward:
+            return nd.conv2d_backward(image, image, weight, padding="same", only="weight").weight
+        return nd.conv2d(image, weight)
+
+    expected = convolve(*(small := (random_array(1, 64, 30, 30), random_array(64, 64, 3, 3))))
+    side, kernel = (1000, 31) if backward else (4000, 101)
+    image = np.broadcast_to(random_array(1, 1, 1, 64), (100 if backward else 1, side, side, 64)).transpose(0, 3, 1, 2)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.setitimer(signal.ITIMER_REAL, 1 if backward else 0.2)
         with pytest.raises(KeyboardInterrupt):
-            nd.conv2d(image, np.ones((1, 64, 101, 101), np.float32))
+            convolve(image, np.ones((64 if backward else 1, 64, kernel, kernel), np.float32))
     finally:
         signal.signal(signal.SIGALRM, previous)
-    np.testing.assert_array_equal(nd.conv2d(*small), expected)
+    np.testing.assert_array_equal(convolve(*small), expected)
 
 
 @pytest.mark.parametrize("count", [2, 7, 40])

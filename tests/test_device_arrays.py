@@ -86,8 +86,8 @@ def test_several_threads_on_their_own_streams(cupy, path):
             for result in [nd.deform_conv2d(**given, path=path) for _ in range(50)]:
                 assert_right(result.get(), arguments)
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(4)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
 
 
 @pytest.mark.filterwarnings("ignore:Grid size")

@@ -16,9 +16,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from numba import njit, typeof, types
+from numba import typeof, types
 
 from numbadcn._geometry import ceil_div, round_up
+from numbadcn._jit import compiled
 from numbadcn._settings import get_num_threads
 from numbadcn._sources import source_digest
 from numbadcn.cpu import atomics
@@ -26,6 +27,7 @@ from numbadcn.cpu.memory import aligned
 from numbadcn.cpu.vectors import Value, helper, pointer
 
 # Costs are in multiply-adds.
+COPY_COST = 30  # of one element
 _THREAD_COST = 1e6  # the least work that is worth a thread
 _MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
 _SCRATCH_BYTES = 128 * 2**20  # of all threads together
@@ -47,8 +49,11 @@ def _take_tasks(board: Value, number: Value) -> Value:
             return worked
         if atomics.swap_if(board + _TICKET, ticket, ticket - 1) == ticket:
             task, arguments, scratch, scratch_bytes, first, count = job[0], job[1], job[2], job[3], job[4], job[5]
-            start, stop = first + count * (job[6] - left) // job[6], first + count * (job[6] - left + 1) // job[6]
-            atomics.call_task(task, arguments, scratch + number * scratch_bytes, start, stop)
+            turn, stretch = divmod(job[6] - left, ticket >> 32)  # threads work far apart, and so on their own pages
+            share = stretch * (job[6] // (ticket >> 32)) + turn
+            start, stop = first + count * share // job[6], first + count * (share + 1) // job[6]
+            if start < stop:
+                atomics.call_task(task, arguments, scratch + number * scratch_bytes, start, stop)
             atomics.add(board + _DONE, 1)
             worked = True
 
@@ -74,7 +79,7 @@ def _run(
     if threads == 1:
         atomics.call_task(task, held, scratch, first, first + count)
         return
-    job, tasks = pointer(board, board + _JOB), min(count, 16 * threads)
+    job, tasks = pointer(board, board + _JOB), threads * min(-(-count // threads), 16)
     job[0], job[1], job[2], job[3], job[4], job[5], job[6] = task, held, scratch, nbytes, first, count, tasks
     pointer(board, board + _DONE)[0] = 0
     atomics.add(board + _TICKET, (threads << 32) + tasks - atomics.load(board + _TICKET))
@@ -87,9 +92,7 @@ def _compiled(function: Any, *kinds: Any) -> Any:
     """Each signature gets its own name in Numba's cache: processes that add to one name can mix up its files."""
     copy = FunctionType(function.__code__, function.__globals__)
     copy.__qualname__ += "_" + hashlib.sha256(f"{source_digest('cpu')} {kinds}".encode()).hexdigest()[:16]
-    dispatcher = njit(copy, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
-    dispatcher.compile(kinds)
-    return dispatcher.overloads[kinds]
+    return compiled(copy, kinds, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 
 
 @functools.cache

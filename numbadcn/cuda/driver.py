@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import itertools
 import math
+import os
 import struct
 import threading
 import weakref
@@ -42,11 +43,16 @@ def gpu(number: int) -> "Gpu":
     except RuntimeError as error:
         raise RuntimeError(
             f"backend 'cuda' found no usable GPU ({error}). It needs an NVIDIA GPU and its driver; "
-            f"then {_INSTALL}. backend='cpu' works everywhere."
+            f"then {_INSTALL}. A process forked after CUDA started has none: spawn it instead. "
+            "backend='cpu' works everywhere."
         ) from None
     if importlib.util.find_spec("numba_cuda") is None:
         raise RuntimeError(f"backend 'cuda' needs numba-cuda: {_INSTALL}")
     return Gpu(number)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=gpu.cache_clear)
 
 
 class Gpu:

@@ -29,7 +29,7 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
                 arrays[name] = file.get_tensor(name)
             return arrays
     except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {place} cannot be read: {error}") from None
+        raise ValueError(f"{path}: {place} cannot be read: {error!s:.400}") from None
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file_bytes: int) -> np.ndarray:
@@ -52,7 +52,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         try:
             with zipfile.ZipFile(file) as archive:
                 for member in archive.infolist():
-                    place = f"entry {(name := member.filename.removesuffix('.npy'))!r}"
+                    place = f"entry {(name := member.filename.removesuffix('.npy'))!r:.200}"
                     arrays[name] = _read_member(archive, member, path.stat().st_size)
         except (
             zipfile.BadZipFile,
@@ -63,5 +63,5 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
             RuntimeError,
             ValueError,
         ) as error:
-            raise ValueError(f"{path}: {place} cannot be read: {error or 'it is cut short'}") from None
+            raise ValueError(f"{path}: {place} cannot be read: {str(error) or 'it is cut short':.200}") from None
     return arrays

@@ -1,7 +1,9 @@
 """Reads hex words, of which a `.wts` file has tens of millions."""
 
 import numpy as np
-from numba import njit, uint64
+from numba import types, uint64
+
+from numbadcn._jit import compiled
 
 _SPACE, _OTHER = 16, 17
 _MEANING = np.full(256, _OTHER, np.uint8)
@@ -9,8 +11,7 @@ _MEANING[list(b" \t\r\n\v\f")] = _SPACE
 _MEANING[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
-@njit(nogil=True, cache=True)
-def read_words(text: np.ndarray, at: int, words: np.ndarray) -> tuple[int, int, int, int]:
+def _read_words(text: np.ndarray, at: int, words: np.ndarray) -> tuple[int, int, int, int]:
     """Fill `words` from `text[at:]`, and stop early at what is not a word of 1 to 8 digits, after any 0x.
 
     Returns how many were read, where they end, how many had under 8 digits, and the last one's digits.
@@ -41,3 +42,7 @@ def read_words(text: np.ndarray, at: int, words: np.ndarray) -> tuple[int, int, 
             return index, start, short, digits
         words[index], short = word, short + (digits < 8)
     return len(words), at, short, digits
+
+
+_TEXT, _WORDS = types.Array(types.uint8, 1, "C", readonly=True), types.uint32[::1]
+read_words = compiled(_read_words, (_TEXT, types.int64, _WORDS)).entry_point
