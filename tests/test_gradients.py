@@ -6,7 +6,7 @@ from cases import CASES, LAYOUTS, TOLERANCE, assert_close, check_gradients, for_
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from runners import H100, RUNNERS, Emulated, runner_params
-from test_plans import T4
+from test_plans import T4, kernels
 
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
@@ -61,6 +61,23 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     cuda_backward.plan.cache_clear()
     check_gradients(mover, nd.deform_conv2d, arguments, deterministic=pixels == 14)
     cuda_backward.plan.cache_clear()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_the_inputs_gradient_in_bands(mover, monkeypatch, deterministic, ragged):
+    """Its sums would take more than the operands do."""
+    monkeypatch.setattr(boxes, "_SLICE_BYTES", 300)
+    monkeypatch.setattr(cpu_backward, "_SUMS_BYTES", 700)
+    arguments = layer("float16", batch=2, channels=16, size=(5, 6), kernel=(1, 1), stride=2, padding=0)
+    if ragged:
+        batches = {name: nd.Ragged.from_list(list(arguments[name])) for name in ("input", "offset", "mask")}
+        arguments = {"batch": batches.pop("input"), "weight": arguments["weight"], "stride": 2} | batches
+    cuda_backward.plan.cache_clear()
+    check_gradients(mover, nd.var_conv2d if ragged else nd.deform_conv2d, arguments, deterministic=deterministic)
+    cuda_backward.plan.cache_clear()
+    if isinstance(mover, Emulated):
+        assert [kernel.name for kernel in kernels(mover.program)].count("finish_totals") > 2
 
 
 @pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))

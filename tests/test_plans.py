@@ -79,6 +79,16 @@ def test_the_scratch_of_gradients_is_bounded(dtype, deterministic, shape):
     assert program.scratch_bytes < 256e6 + 2 * specs[3].nbytes
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("deform", (1, 128, 2000, 2000)), ("ragged", (500, 128, 90, 90)), ("dcnv4", (1, 256, 2000, 900))],
+)
+def test_the_sums_of_a_huge_item_take_no_more_than_the_operands(name, shape, deterministic):
+    program, specs = plan_family(name, backward=deterministic, shape=shape, last=False)
+    assert program.scratch_bytes < 256e6 + specs[0].nbytes + sum(spec.nbytes for spec in specs if spec)
+
+
 def test_the_scratch_of_gradients_counts_the_padding_of_few_channels():
     assert plan_family("dcnv4", backward=False, shape=(4000, 2, 256, 256))[0].scratch_bytes < 256e6
 
@@ -102,7 +112,7 @@ def kernels(program):
         ({"card": RTX, "dtype": "bfloat16", "path": "fused"}, "mma"),
         ({"card": T4}, None),
         ({"dtype": "float64"}, None),
-        ({"groups": 64}, None),
+        ({"groups": 32}, None),
         ({"groups": 64, "path": "fused"}, "wgmma"),
         ({"path": "explicit"}, None),
     ],
@@ -113,7 +123,7 @@ def test_the_path(options, instruction):
     assert (program.path, program.instruction) == ("fused" if instruction else "explicit", instruction)
 
 
-@pytest.mark.parametrize("channels", [1, 3, 67])
+@pytest.mark.parametrize("channels", [5, 7, 67])
 def test_odd_channel_counts_are_fused(channels):
     assert plan((2, channels, 32, 32), 10)[0].path == "fused"
 
@@ -176,7 +186,7 @@ def test_ragged_launches_and_scratch_do_not_depend_on_the_items(channels, pixels
 @pytest.mark.parametrize("options", [{}, {"card": T4}, {"dtype": "float64"}], ids=str)
 def test_depthwise_layers_are_direct(options):
     assert plan_volume((2, 64, 8, 8, 8), 64, groups=64, **options).path == "direct"
-    with pytest.raises(ValueError, match="path is 'direct', which needs an operation without offsets"):
+    with pytest.raises(ValueError, match="path is 'direct', which needs a filter for each channel"):
         plan((2, 64, 8, 8), 64, path="direct", **options)
 
 

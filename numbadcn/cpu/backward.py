@@ -14,14 +14,15 @@ from numbadcn.cpu.corners import TABLE_BYTES, Samples
 from numbadcn.cpu.memory import Strided
 from numbadcn.cpu.product import PANEL_BYTES
 from numbadcn.cpu.runs import RUNS_BYTES
-from numbadcn.cpu.threads import threads_for
+from numbadcn.cpu.threads import COPY_COST, threads_for
 from numbadcn.cpu.vectors import ROWS, TILE
 
 CHUNK_BYTES = 3 * 2**18  # of a chunk's buffers, for each thread and three more
 SLICE_BYTES = 8 * 2**20  # of a slice's copy of the input, and of its gradient's sums
 _MOST_CHUNK_BYTES = 64 * 2**20
+_SUMS_BYTES = 32 * 2**20  # of the input's gradient, beyond the size of the operands
 _BUNDLE_CHANNELS = 16
-_COPY_COST, _CORNER_COST, _CHANNEL_COST = 30, 150, 6  # in multiply-adds
+_CORNER_COST, _CHANNEL_COST = 150, 6  # in multiply-adds
 
 
 class _Buffers:
@@ -73,18 +74,18 @@ class _Buffers:
             weight.shape[1],
             stores,
         )
-        kernels.move_weights.spread(arguments, len(weight), _COPY_COST * weight[0].size, self.chunk.bundle_bytes)
+        kernels.move_weights.spread(arguments, len(weight), COPY_COST * weight[0].size, self.chunk.bundle_bytes)
 
-    def work(self, pixels: range, samples: Samples, image: Rows, sums: Rows, fresh: bool) -> None:
-        """Do one chunk."""
+    def work(self, pixels: range, samples: Samples, image: Rows, sums: Rows, band: range) -> None:
+        """Do one chunk. The `sums` are of a `band` of the slice's input pixels."""
         problem, like = self.problem, self.like
         chunk, count = self.chunk._replace(first_pixel=pixels.start, pixels=len(pixels)), len(pixels)
         tiles, panels = ceil_div(count, TILE), chunk.bundles * chunk.bundle_bytes // PANEL_BYTES
         panel_cost = count * chunk.bundle_filters * PANEL_BYTES // like.itemsize
         task_cost = min(count, TILE) * chunk.corners * (_CORNER_COST + _CHANNEL_COST * chunk.group_channels)
 
-        arguments = like, chunk, samples.output, problem.filters
-        kernels.read_grads.spread(arguments, tiles, _COPY_COST * TILE * problem.filters, RUNS_BYTES)
+        arguments: Any = like, chunk, samples.output, problem.filters
+        kernels.read_grads.spread(arguments, tiles, COPY_COST * TILE * problem.filters, RUNS_BYTES)
         if not problem.product:
             for number, first in enumerate(range(0, problem.filters, self.columns.shape[-1])):
                 rows = self.grads[:, first : min(first + self.columns.shape[-1], problem.filters)]
@@ -94,15 +95,16 @@ class _Buffers:
         kernels.resample.spread(
             (like, chunk, samples, image), tiles * chunk.tasks, 2 * task_cost, PIECE_BYTES + TABLE_BYTES
         )
-        if self.gathers:
-            kernels.multiply.spread((like, chunk, self.weights[1].ctypes.data, True, fresh), panels, panel_cost)
+        if self.gathers and not band.start:
+            arguments = like, chunk, self.weights[1].ctypes.data, True, not pixels.start
+            kernels.multiply.spread(arguments, panels, panel_cost)
         if sums.pixel_bytes:
             reach, cost = self.reach[: tiles * chunk.tasks], tiles * chunk.tasks * task_cost
-            least, greatest, bands = int(reach[:, 0].min()), int(reach[:, 1].max()), threads_for(cost)
-            if least <= greatest:
-                kernels.scatter.spread(
-                    (like, chunk, sums, (least, (greatest - least) // bands + 1)), bands, cost / bands, PIECE_BYTES
-                )
+            reached = range(max(int(reach[:, 0].min()), band.start), min(int(reach[:, 1].max()) + 1, band.stop))
+            if reached:
+                sums, shares = sums._replace(start=sums.start - band.start * sums.pixel_bytes), threads_for(cost)
+                arguments = like, chunk, sums, (reached.start, len(reached), shares)
+                kernels.scatter.spread(arguments, shares, cost / shares, PIECE_BYTES)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -124,26 +126,26 @@ def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
     ]
     batch = Batch(problem, like, given, grad, tables, SLICE_BYTES)
     samples, buffers = batch.samples(*written[:2]), _Buffers(problem, like, batch.most_outputs)
-    reader, writer = batch.relay(given.input if any(problem.outputs[1:4]) else None), batch.relay(outputs.input)
+    reader = batch.relay(given.input if any(problem.outputs[1:4]) else None)
+    # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
+    operands = sum(array.nbytes for array in (*given[:3], grad) if array is not None)
+    writer = batch.relay(outputs.input, _SUMS_BYTES + max(operands - reader.copy_bytes, 0))
     if problem.product and buffers.spreads:
         buffers.move_weights(given.weight, stores=False)
 
     step, bias = buffers.tiles * TILE, []
     for inputs, pixels in batch.slices:
         reader.move(inputs, stores=False)
-        writer.clear(inputs)
-        for first in range(0, len(pixels), step):
-            part = pixels[first : first + step]
-            buffers.work(
-                part,
-                samples._replace(skipped=inputs.start),
-                reader.rows(inputs),
-                writer.rows(inputs),
-                fresh=not part.start,
-            )
-            if outputs.bias is not None:
-                bias.append(buffers.grads[: ceil_div(len(part), TILE), : problem.filters].sum(axis=2))
-        writer.move(inputs, stores=True)
+        for band in writer.bands(inputs):
+            writer.clear(band)
+            own = range(band.start - inputs.start, band.stop - inputs.start)
+            wanted = (batch.samples() if own.start else samples)._replace(skipped=inputs.start)
+            image = Rows(0, 0) if own.start else reader.rows(inputs)
+            for first in range(0, len(pixels), step):
+                buffers.work(part := pixels[first : first + step], wanted, image, writer.rows(band), own)
+                if outputs.bias is not None and not own.start:
+                    bias.append(buffers.grads[: ceil_div(len(part), TILE), : problem.filters].sum(axis=2))
+            writer.move(band, stores=True)
 
     if outputs.weight is not None:
         buffers.move_weights(written[2], stores=True)

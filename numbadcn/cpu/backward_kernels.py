@@ -195,9 +195,10 @@ def resample(like: Value, chunk: Value, samples: Value, image: Value, zeros: Val
 
 
 @Kernel
-def scatter(like: Value, chunk: Value, sums: Value, bands: Value, spare: Value, first: Value, stop: Value) -> None:
-    """Add the columns' gradient to some `bands` of the input's pixels, which are (first pixel, pixels in one)."""
-    band, reach = (bands[0] + first * bands[1], (stop - first) * bands[1]), pointer(first, chunk.reach)
+def scatter(like: Value, chunk: Value, sums: Value, reached: Value, spare: Value, first: Value, stop: Value) -> None:
+    """Add the columns' gradient to some shares of the input's `reached` pixels, which are (first, count, shares)."""
+    low, high = reached[1] * first // reached[2], reached[1] * stop // reached[2]
+    band, reach = (reached[0] + low, high - low), pointer(first, chunk.reach)
     fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
     for unit in range(-(-chunk.pixels // TILE) * chunk.tasks):
         done = 0 if reach[2 * unit] < band[0] + band[1] and reach[2 * unit + 1] >= band[0] else chunk.group_channels

@@ -11,10 +11,8 @@ from numbadcn._problem import Backward, Wanted
 from numbadcn.cpu.corners import Samples
 from numbadcn.cpu.memory import Strided, aligned
 from numbadcn.cpu.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
-from numbadcn.cpu.threads import Kernel
+from numbadcn.cpu.threads import COPY_COST, Kernel
 from numbadcn.cpu.vectors import TILE, Value, bytes_of
-
-_COPY_COST = 30  # of one element, in multiply-adds
 
 
 def new_array(like: np.number, *shape: int) -> np.ndarray:
@@ -62,6 +60,15 @@ class Relay:
                 np.moveaxis(array, 1, -1).reshape(-1, channels) if self._in_place else new_array(like, most, channels)
             )
 
+    @property
+    def copy_bytes(self) -> int:
+        return 0 if self._in_place else self._rows.nbytes
+
+    def bands(self, pixels: range) -> list[range]:
+        """The parts of a slice that the copy holds in turn. There is at least one."""
+        step = len(self._rows)
+        return [pixels[at : at + step] for at in range(0, len(pixels), step)] if pixels and step else [pixels]
+
     def _of(self, pixels: range) -> np.ndarray:
         return self._rows[pixels.start : pixels.stop] if self._in_place else self._rows[: len(pixels)]
 
@@ -74,7 +81,7 @@ class Relay:
     def move(self, pixels: range, stores: bool) -> None:
         if not self._in_place:
             arguments = self._like, self.rows(pixels), self._target, pixels.start, stores
-            _relay.spread(arguments, len(pixels), _COPY_COST * self._rows.shape[1], RUNS_BYTES)
+            _relay.spread(arguments, len(pixels), COPY_COST * self._rows.shape[1], RUNS_BYTES)
 
 
 class Batch:
@@ -114,9 +121,11 @@ class Batch:
             else Target.of(array)
         )
 
-    def relay(self, array: np.ndarray | None) -> Relay:
+    def relay(self, array: np.ndarray | None, most_bytes: int | None = None) -> Relay:
         channels = self._problem.channels
-        return Relay(array, self._target(array, channels, table=0), self._like, channels, self._most_inputs)
+        most = self._most_inputs if most_bytes is None else max(most_bytes // (channels * self._like.itemsize), 1)
+        target = self._target(array, channels, table=0)
+        return Relay(array, target, self._like, channels, min(most, self._most_inputs))
 
     def samples(self, grad_offset: np.ndarray | None = None, grad_mask: np.ndarray | None = None) -> Samples:
         problem, given, spread = self._problem, self._given, self._problem.spread

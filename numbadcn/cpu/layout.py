@@ -7,12 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn.cpu.memory import Strided, aligned, read_matrix
-from numbadcn.cpu.runs import Target, item_of, item_row
-from numbadcn.cpu.threads import Kernel
+from numbadcn.cpu.threads import COPY_COST, Kernel
 from numbadcn.cpu.vectors import Value
-
-_COPY_COST = 30  # of one element, in multiply-adds
-_RUN = 256  # pixels of a ragged batch that are re-laid together, in L1
 
 
 class Image(NamedTuple):
@@ -72,26 +68,5 @@ class Reader:
         image = Image(self._memory.ctypes.data, *strides, span_channels)  # type: ignore[call-arg]
         if array.size:
             arguments = like, image, source, shape[1], shape[2:5]
-            _relay_rows.spread(arguments, math.prod(shape[:4]), _COPY_COST * math.prod(shape[4:]))
+            _relay_rows.spread(arguments, math.prod(shape[:4]), COPY_COST * math.prod(shape[4:]))
         return image
-
-
-@Kernel
-def _relay_pixels(like: Value, image: Value, batch: Value, skipped: Value, _: Value, first: Value, stop: Value) -> None:
-    pixel, item, data = skipped + first, item_of(batch, skipped + first), batch.array
-    while pixel < skipped + stop:
-        start, height, width = item_row(batch.table, item)
-        count = min(start + height * width - pixel, skipped + stop - pixel, _RUN)
-        source, steps = data.start + start * data.item + (pixel - start) * data.x, (data.x, height * width * data.x)
-        read_matrix(
-            like, image.start + pixel * image.x, image.x, source, steps, (count, image.span_channels), data.kind
-        )
-        pixel, item = pixel + count, item + (pixel + count == start + height * width)
-
-
-def relay_ragged(batch: Target, pixels: range, memory: np.ndarray, like: np.floating, channels: int) -> Image:
-    """Copy some `pixels` of a ragged batch into `memory` as (pixels, channels)."""
-    pixel_bytes = channels * like.itemsize
-    image = Image(memory.ctypes.data - pixels.start * pixel_bytes, 0, 0, 0, 0, pixel_bytes, channels)
-    _relay_pixels.spread((like, image, batch, pixels.start), len(pixels), _COPY_COST * channels)
-    return image

@@ -74,32 +74,37 @@ class Planner:
         bias = BiasGradient(boxes) if grads.bias else None
 
         for items, image, own in boxes.slices(steps):
-            for box in own:
-                part = cut(boxes.output, box)
-                rows, columns = self._rows.read(part, steps), boxes.columns
-                if bias:
-                    steps.append(bias.add(rows, part.pixels))
-                if filters:
-                    steps += filters.take(rows, part.pixels) + ([filters.spread()] if any(grads[:3]) else [])
-                else:
-                    columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
-                if grads.input and box is own[0]:
-                    steps.append(scatter.clear(grads.input[items,]))  # late, so that the zeros stay in L2
-                self.sample(
-                    box, *boxes.samples(box), columns, image, tuple(view and cut(view, box) for view in grads[1:3])
-                )
-                if filters and grads.weight:
-                    steps += filters.gather(boxes.card, grads.weight, len(boxes.cover))
-            if grads.input:
-                steps.append(scatter.finish(grads.input[items,]))
+            for number, band in enumerate(scatter.bands(grads.input[items,]) if grads.input else [None]):
+                wanted = Wanted(grads.input) if number else grads
+                for box in own:
+                    self._work(box, image, wanted, bias, band if box is own[0] else None)
+                steps += [scatter.finish(band)] if band else []
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
         return Program("staged", None, steps, boxes.scratch.nbytes)
 
-    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, slopes: Any) -> None:
-        if self.grads.input:
+    def _work(self, box: Box, image: Rows, grads: Wanted, bias: BiasGradient | None, fresh: View | None) -> None:
+        """Add a box to some `grads`. It may be the first to add to a `fresh` band of the input's."""
+        boxes, steps, filters, part = self.boxes, self.steps, self._filters, cut(self.boxes.output, box)
+        rows, columns = self._rows.read(part, steps), boxes.columns
+        if bias and grads.bias:
+            steps.append(bias.add(rows, part.pixels))
+        if filters:
+            steps += filters.take(rows, part.pixels) + ([filters.spread()] if any(grads[:3]) else [])
+        else:
+            columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
+        if fresh:
+            steps.append(self._scatter.clear(fresh))  # late, so that the zeros stay in L2
+        offset, mask = (view and cut(view, box) for view in grads[1:3])
+        self.sample(box, *boxes.samples(box), columns, image, grads._replace(offset=offset, mask=mask))
+        if filters and grads.weight:
+            steps += filters.gather(boxes.card, grads.weight, len(boxes.cover))
+
+    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Wanted) -> None:
+        """The offsets' and the mask's `grads` are those of the box."""
+        if grads.input:
             self.steps += self._scatter.launch(samples, pixels, columns)
-        if any(self.grads[1:4]):
+        if any(grads[1:4]):
             arguments = samples, pixels, columns, image
-            self.steps.append(self.boxes.resample(arguments, slopes, bool(self.grads.weight), self._split))
+            self.steps.append(self.boxes.resample(arguments, grads[1:3], bool(grads.weight), self._split))

@@ -43,6 +43,7 @@ class Tally(NamedTuple):
     width: int  # the adjacent channels that a thread adds
     whole: bool  # one instruction adds them all; otherwise they lie apart, so that a warp's atomics are adjacent
     limbs: int
+    banded: bool = False  # the sums are of some of the pixels only
 
     @property
     def item_bytes(self) -> int:
@@ -97,6 +98,8 @@ class Totals(NamedTuple):
     """The input's gradient while it is summed: a row for each pixel."""
 
     start: Address
+    first: Int32  # this and `pixels` give the band
+    pixels: Int32
     pixel_bytes: Int32
     apart_bytes: Int32  # between a thread's channels, unless they are added whole
     exponents: Address  # of the largest gradient, weight and mask, which scale fixed-point sums

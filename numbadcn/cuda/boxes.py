@@ -94,11 +94,16 @@ class Boxes:
             reads_image and not in_rows(image),
             max(BOX_BYTES // (pitch * output.item_bytes + output_bytes), 1),
         )
-        input_bytes += copies * round_up(problem.channels * image.item_bytes, CHUNK_BYTES)
+        copy_bytes = round_up(problem.channels * image.item_bytes, CHUNK_BYTES)
+        input_bytes += copies * copy_bytes
         item_pixels, item_outputs = (math.prod(view.shape[2:]) for view in (image, output))
         slice_items = _SLICE_BYTES // max(item_pixels * max(input_bytes, 1), 1)
         self.cover = list(boxes((output.shape[0], *output.shape[2:]), min(most, max(slice_items, 1) * item_outputs)))
         self.box_pixels, self.slice_pixels = math.prod(map(len, self.cover[0])), len(self.cover[0][0]) * item_pixels
+
+        # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
+        operands = sum(view.nbytes for view in (*self.given[:3], output) if view)
+        self.spare_bytes = _SLICE_BYTES + max(operands - copies * self.slice_pixels * copy_bytes, 0)
 
         self._images = RowReader(self.card, image, not copies, self.slice_pixels, self.scratch)
         room, channels = (

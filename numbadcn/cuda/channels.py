@@ -1,9 +1,11 @@
-"""How the fused kernel sees an image's channels, and the launch that re-lays an image to match."""
+"""How the fused kernel sees an image's channels, and the launches that re-lay an image to match."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn.cuda.program import INDEX_LIMIT, Card, Kernel, Launch, View
+from numbadcn._problem import Spec
+from numbadcn.cuda.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
 from numbadcn.cuda.records import CHUNK_BYTES, Divisor, Strided, Units, number_pixels
 from numbadcn.cuda.tiling import GATHER_NS
 
@@ -46,3 +48,32 @@ class Channels(NamedTuple):
         arguments = Strided.of(image), packed.start, pixels, self.units, chunks, Divisor.of(columns)
         kernel = Kernel("pack_image", (image.dtype, image.placement))
         return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)
+
+
+class Slices:
+    """A batch in slices, so that a slice's copy fits the `room` and its indices fit 32 bits.
+
+    A kernel counts to `item_indices` for each item. One item's copy may also take as much as the item does.
+    """
+
+    def __init__(self, channels: Channels, image: View, item_indices: int, room: int) -> None:
+        self._channels, self._image, batch = channels, image, image.shape[0]
+        padded = 0 if channels.in_place else channels.pieces(image.shape[1]) * channels.slot_bytes // image.item_bytes
+        self._copy = Spec.dense((1, padded, *image.shape[2:]), image.dtype, channels_last=True)
+        item_bytes = self._copy.nbytes
+        item_indices = max(item_indices, item_bytes // CHUNK_BYTES)
+        longest_step = View.of(image.start, self._copy).longest_step if item_bytes else 0
+        self.fit = max(item_indices, longest_step) <= INDEX_LIMIT and room >= max(item_bytes - image.nbytes // batch, 0)
+        self._items = max(min(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1)
+        self.copy_bytes = self._items * item_bytes
+
+    def read(self, copy_at: Pointer, card: Card, steps: list[Any]) -> Iterator[tuple[range, View]]:
+        """Each slice's items and its channels-last image. A launch that copies it is added to `steps`."""
+        batch = range(self._image.shape[0])
+        for items in (batch[first : first + self._items] for first in batch[:: self._items]):
+            readable = given = self._image[items,]
+            if not self._channels.in_place:
+                readable = View(copy_at, given.shape, self._copy.byte_strides, given.dtype)
+            if self.copy_bytes:
+                steps.append(self._channels.pack_image(given, readable, card))
+            yield items, readable

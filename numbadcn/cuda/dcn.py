@@ -110,7 +110,7 @@ class _ThroughSoftmax(backward.Planner):
         super().__init__(boxes, grads, more_bytes=2 * self._channels * ITEM_BYTES[self._kind])
         self._rooms = [boxes.scratch.take(boxes.box_pixels * self._channels * ITEM_BYTES[self._kind]) for _ in range(2)]
 
-    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, slopes: Any) -> None:
+    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Wanted) -> None:
         problem, spec = (
             self.boxes.problem,
             Spec.dense((len(box[0]), self._channels, *map(len, box[1:])), self._kind, True),
@@ -120,8 +120,8 @@ class _ThroughSoftmax(backward.Planner):
         count, logits = math.prod(masks.shape[:4]), _by_tap(problem, cut(self.boxes.given.mask, box))
         self.steps.append(launches.over_elements("softmax_taps", count, logits, masks))
         samples = samples._replace(mask=Strided.of(mask), mask_group=problem.taps)
-        super().sample(box, samples, pixels, columns, image, (slopes[0], slopes[1] and grad_mask))
-        if slopes[1]:
+        super().sample(box, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
+        if grads.mask:
             self.steps.append(
-                launches.over_elements("softmax_slopes", count, masks, grad_masks, _by_tap(problem, slopes[1]))
+                launches.over_elements("softmax_slopes", count, masks, grad_masks, _by_tap(problem, grads.mask))
             )

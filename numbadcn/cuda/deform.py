@@ -2,15 +2,12 @@
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any
 
-from numbadcn._geometry import ceil_div
-from numbadcn._parts import Box
 from numbadcn._problem import Deformation, Spec, Wanted
-from numbadcn.cuda import by_rows, explicit, launches, paths
+from numbadcn.cuda import by_rows, deform_columns, explicit, launches, paths
 from numbadcn.cuda.boxes import arranged, arranged_output
-from numbadcn.cuda.program import OUTPUT, Card, Convolution, Kernel, Launch, Pointer, Program, View, operand_views
+from numbadcn.cuda.program import OUTPUT, Card, Convolution, Pointer, Program, View, operand_views
 from numbadcn.cuda.records import Deformed, Divisor, Sampling, Strided, Triple
 
 _LEAST_SHARED_CHANNELS = 32  # with fewer, im2col does better with its threads on adjacent pixels
@@ -20,7 +17,7 @@ _LEAST_SHARED_CHANNELS = 32  # with fewer, im2col does better with its threads o
 def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
     given, output, window = Wanted(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output), problem.window
-    im2col = functools.partial(_im2col, problem, *given[:3], card)
+    im2col = functools.partial(deform_columns.im2col, problem, *given[:3], card)
     if problem.product is None:
         sizes = (problem.batch, problem.channels, *window.kernel, *window.out_size)
         whole = tuple(map(range, (problem.batch, *window.out_size)))
@@ -59,22 +56,6 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
             program.steps = [launches.over_elements("sigmoid_array", math.prod(mask.shape), mask), *program.steps]
         return program
 
-    return paths.choose(convolution, sampling, explicitly, path)
-
-
-def _im2col(
-    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: Box, columns: View
-) -> Launch:
-    window, (items, *patch) = problem.window, box
-    offset = offset[items, range(offset.shape[1]), *patch]
-    mask = mask[items, range(mask.shape[1]), *patch] if mask else replace(offset, shape=(0, 0, 0, 0))
-    padding = explicit.padding_before(window, box)
-
-    # Threads share a sample where its channels are adjacent, or where samples alone cannot fill the card.
-    samples, group_channels = math.prod(offset.shape) // 2, problem.channels // problem.offset_groups
-    most_sharing = 1 << max(group_channels // 8, 1).bit_length() - 1
-    lanes = min(most_sharing, 16) if columns.byte_strides[1] == columns.item_bytes else 1
-    blocks = ceil_div(samples, 256 // lanes)
-    grid = min(blocks, 2**20), min(ceil_div(8 * card.multiprocessors, blocks), most_sharing // lanes)
-    arguments = image[items,], offset, mask, columns, window.stride, padding, window.dilation
-    return Launch(Kernel("deform_im2col"), grid, (lanes, 256 // lanes), arguments)
+    narrow = problem.on_images and deform_columns.is_narrow(problem, image)
+    explicit_ns = deform_columns.narrow_nanoseconds(problem, convolution) if narrow else math.inf
+    return paths.choose(convolution, sampling, explicitly, path, explicit_ns)

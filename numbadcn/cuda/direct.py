@@ -9,7 +9,7 @@ from numbadcn.cuda.finishing import describe_output
 from numbadcn.cuda.program import INDEX_LIMIT, SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch
 from numbadcn.cuda.records import OCTET, DirectFilters, Divisor, Sampling, Triple, number_pixels
 
-NEEDS = "an operation without offsets, steps under 2**31 bytes within an item, and weights that fit the scratch"
+NEEDS = "steps under 2**31 bytes within an item, and weights that fit the scratch"
 _THREADS, _THREAD_PIXELS = 128, 4
 
 
@@ -22,7 +22,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         (group_channels, *window.kernel, round_up(product.filters, OCTET)), sum_type(image.dtype), packed=True
     )
     too_long = output.pixels * ceil_div(octets, 32) > INDEX_LIMIT or image.longest_step > INDEX_LIMIT
-    if sampling.corners > 1 or too_long or scratch.nbytes > SCRATCH_LIMIT:
+    if too_long or scratch.nbytes > SCRATCH_LIMIT:
         return None
     *depth_strides, item_bytes = rows.byte_strides
     packed = replace(rows, shape=weight.shape, byte_strides=(group_filters * item_bytes, item_bytes, *depth_strides))

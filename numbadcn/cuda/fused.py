@@ -3,9 +3,8 @@
 import math
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import Spec
 from numbadcn.cuda import tiling
-from numbadcn.cuda.channels import Channels
+from numbadcn.cuda.channels import Channels, Slices
 from numbadcn.cuda.finishing import describe_output, finish_sums
 from numbadcn.cuda.program import (
     INDEX_LIMIT,
@@ -17,7 +16,6 @@ from numbadcn.cuda.program import (
     PhasedView,
     Program,
     Scratch,
-    View,
 )
 from numbadcn.cuda.records import (
     CHUNK_BYTES,
@@ -35,6 +33,7 @@ from numbadcn.cuda.records import (
     number_pixels,
 )
 
+_MOST_LINE_PIECES = 4  # as many as one load takes; with more, far samples leave L1 before they meet
 NEEDS = "each image and the weights to fit the limit on scratch"
 
 
@@ -64,46 +63,34 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     )
     group_filters = phases.total * phases.filters.value
     pieces, group_pieces = channels.pieces(image.shape[1]), channels.pieces(weight.shape[2])
-    fill_a_line = (
-        count for count in range(STEP_BYTES // channels.slot_bytes, group_pieces) if group_pieces % count == 0
-    )
+    together = min(STEP_BYTES // channels.slot_bytes, _MOST_LINE_PIECES)
+    fill_a_line = (count for count in range(together, group_pieces) if group_pieces % count == 0)
     depth = Depth.of(window, group_pieces, next(fill_a_line, group_pieces))
     steps = ceil_div(depth.slots * channels.slot_bytes, STEP_BYTES)
     split = dtype == "float32" and product.precision != "tf32"
     work = tiling.Work(dtype, split, output.pixels, groups, group_filters, steps, channels.slot_bytes, sampling.corners)
     tile, parts = tiling.choose(card, instruction, work)
-    block_steps, per_group = ceil_div(steps, parts), ceil_div(group_filters, tile.filters)
+    block_steps = ceil_div(steps, parts)
+    per_group = ceil_div(group_filters, tile.filters)
     parts, panel_count = ceil_div(steps, block_steps), groups * per_group
 
     packed_bytes, sum_bytes = panel_count * steps * tile.stage_bytes, panel_count * tile.filters * 4
     part_bytes = work.pixels * sum_bytes if parts > 1 else 0
 
-    # A large batch goes in slices, so that the copy of the image and every index stay within bounds.
-    padded = 0 if channels.in_place else pieces * channels.slot_bytes // image.item_bytes
-    copy = Spec.dense((1, padded, *image.shape[2:]), dtype, channels_last=True)
-    copy_bytes, room = copy.nbytes, SCRATCH_LIMIT + weight.nbytes - packed_bytes - parts * part_bytes
-    item_indices = max(output.pixels // batch * ceil_div(panel_count, 16), copy_bytes // CHUNK_BYTES)
-    longest_step = View.of(image.start, copy).longest_step if copy_bytes else 0
-    too_long = max(item_indices, packed_bytes // CHUNK_BYTES, longest_step) > INDEX_LIMIT
-    if too_long or room < max(copy_bytes - image.nbytes // batch, 0):
+    room = SCRATCH_LIMIT + weight.nbytes - packed_bytes - parts * part_bytes
+    slices = Slices(channels, image, output.pixels // batch * ceil_div(panel_count, 16), room)
+    if not slices.fit or packed_bytes // CHUNK_BYTES > INDEX_LIMIT:
         return None
-    slice_items = max(min(batch, INDEX_LIMIT // item_indices, room // copy_bytes if copy_bytes else batch), 1)
 
     scratch = Scratch()
-    copy_at = scratch.take(slice_items * copy_bytes)  # first, where the next part of a problem will look for it
+    copy_at = scratch.take(slices.copy_bytes)  # first, where the next part of a problem will look for it
     panels = Panels(
         scratch.take(packed_bytes, packed=True), Divisor.of(panel_count), Divisor.of(per_group), steps, block_steps
     )
     sums = Sums(scratch.take(parts * part_bytes), parts, part_bytes, sum_bytes, 4)
 
     launches: list[Launch | Matmul] = [_pack_weights(convolution, channels, tile, panels, depth)]
-    for first in range(0, batch, slice_items):
-        items = range(first, min(first + slice_items, batch))
-        readable = image[items,]
-        if not channels.in_place:
-            readable = View(copy_at, readable.shape, copy.byte_strides, dtype)
-        if copy_bytes:
-            launches.append(channels.pack_image(image[items,], readable, card))
+    for items, readable in slices.read(copy_at, card, launches):
         ending, target = describe_output(*convolution.finish, output[items,], groups)
         in_rows = sampling.corners == 1 and (ending.planar or channels.planar)  # long runs gain more than patches
         pixels = number_pixels(output[items,], in_strips=not in_rows)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from numbadcn.cuda import direct, fused, staged
+from numbadcn.cuda import depthwise, direct, fused, staged
 from numbadcn.cuda.program import Convolution, Program
 from numbadcn.cuda.records import Sampling
 
@@ -31,37 +31,46 @@ def check(convolution: Convolution, path: str | None) -> None:
         )
 
 
-def _suits_direct(convolution: Convolution, corners: int) -> bool:
+def _suits_direct(convolution: Convolution) -> bool:
     groups, filters, channels = convolution.weight.shape[:3]
-    return corners == 1 and (
-        filters * channels <= _MOST_DIRECT_PRODUCTS or (groups > 1 and channels < _LEAST_FUSED_UNIT)
-    )
+    return filters * channels <= _MOST_DIRECT_PRODUCTS or (groups > 1 and channels < _LEAST_FUSED_UNIT)
 
 
 def tries_tensor_cores(convolution: Convolution, unit: int, corners: int, path: str | None) -> bool:
     if path:
         return path not in ("explicit", "direct")
-    worthwhile = unit >= min(_LEAST_FUSED_UNIT, convolution.image.shape[1]) and not _suits_direct(convolution, corners)
+    worthwhile = unit >= min(_LEAST_FUSED_UNIT, convolution.image.shape[1]) and (
+        corners > 1 or not _suits_direct(convolution)
+    )
     return worthwhile and bool(_instructions(convolution))
 
 
-def choose(convolution: Convolution, sampling: Sampling, explicit: Callable[[], Program], path: str | None) -> Program:
+def choose(
+    convolution: Convolution,
+    sampling: Sampling,
+    explicit: Callable[[], Program],
+    path: str | None,
+    explicit_ns: float = math.inf,
+) -> Program:
     """The program on `path` or, with none named, the one that should be fastest."""
     check(convolution, path)
     if 0 in convolution.output.shape:
         return Program("explicit", None, [], 0)
 
     programs, unit = [], math.gcd(convolution.weight.shape[2], sampling.channels)
+    ordinary = depthwise if sampling.corners > 1 else direct
     if tries_tensor_cores(convolution, unit, sampling.corners, path):
         if path != "staged":
             programs.append(fused.plan(convolution, sampling, unit, instruction(convolution, path)))
         if path in (None, "staged"):
             programs.append(staged.plan(convolution, sampling))
-    elif path == "direct" or (path is None and _suits_direct(convolution, sampling.corners)):
-        programs.append(direct.plan(convolution, sampling))
-    if any(programs):
-        return min(filter(None, programs), key=lambda program: program.nanoseconds)
+    elif path == "direct" or (
+        path is None and (_suits_direct(convolution) if ordinary is direct else sampling.channels >= _LEAST_FUSED_UNIT)
+    ):
+        programs.append(ordinary.plan(convolution, sampling))
+    if best := min(filter(None, programs), key=lambda program: program.nanoseconds, default=None):
+        return explicit() if not path and explicit_ns < best.nanoseconds < math.inf else best
     if path not in (None, "explicit"):
-        needs = {"staged": staged, "direct": direct}.get(path, fused).NEEDS
+        needs = {"staged": staged, "direct": ordinary}.get(path, fused).NEEDS
         raise ValueError(f"path is {path!r}, which needs {needs}; expected None or 'explicit'")
     return explicit()

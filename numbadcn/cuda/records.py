@@ -248,6 +248,12 @@ class PackShape(NamedTuple):
     phase_bytes: tuple[int, ...]
 
 
+class NarrowShape(NamedTuple):
+    share: Int32  # of a pixel's samples, that one thread takes
+    channel_bytes: Int32  # in the image
+    entries_bytes: int  # from one channel to the next in the columns
+
+
 class DirectFilters(NamedTuple):
     """The direct path's weights: a row of all filters for each of a group's channels, and each tap."""
 

@@ -1,13 +1,15 @@
 """Plans the input's gradient: sums in memory, the kernel that scatters into them, and their store."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
+from numbadcn import _parts
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Product, sum_type
 from numbadcn.cuda import launches
 from numbadcn.cuda.backward_records import PIXEL_RUN, RECORD_BYTES, THREADS, Columns, Order, Samples, Tally, Totals
-from numbadcn.cuda.boxes import Boxes
+from numbadcn.cuda.boxes import Boxes, cut
 from numbadcn.cuda.finishing import describe_output, over_octets
 from numbadcn.cuda.program import Clear, Kernel, Launch, View
 from numbadcn.cuda.records import OCTET, Divisor, number_pixels
@@ -52,14 +54,24 @@ class Scatter:
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * room * RECORD_BYTES), room
             )
-        tally, exponents = self._tally, scratch.take(24)
+        self._band_pixels = min(pixels, max(boxes.spare_bytes // self.pixel_bytes, 1))
+        self._tally = tally = self._tally._replace(banded=self._band_pixels < pixels)
         apart_bytes = self._problem.channels // tally.width * tally.item_bytes
-        start = scratch.take(pixels * self.pixel_bytes)
-        self._totals = Totals(start, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
+        exponents, start = scratch.take(24), scratch.take(self._band_pixels * self.pixel_bytes)
+        self._totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
         if not tally.limbs:
             return []
         found = [launches.largest(self._card, view, exponents + 8 * at) for at, view in enumerate(factors) if view]
         return [Clear(exponents, 24), *found]
+
+    def bands(self, gradient: View) -> Iterator[View]:
+        """The parts of a slice's gradient that are summed in turn. Only a huge item has several."""
+        first = 0
+        for box in _parts.boxes((gradient.shape[0], *gradient.shape[2:]), self._band_pixels):
+            band = cut(gradient, box)
+            self._totals = self._totals._replace(first=first, pixels=band.pixels)
+            yield band
+            first += band.pixels
 
     def clear(self, gradient: View) -> Clear:
         return Clear(self._totals.start, gradient.pixels * self.pixel_bytes)

@@ -18,10 +18,11 @@ NEEDS = (
 )
 _MOST_BYTES = 64 * 10**6
 _BLOCK_SAMPLES = 32
-_MOST_PARTS = 4  # more cost the finish what they save the product
+_MOST_PARTS = 8  # more cost the finish what they save the product
+_PARTS_WORTH_A_FINISH = 4
 
 # Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
-_LAUNCHES_NS, _COLUMN_BYTE_NS, _MULTIPLY_ADD_NS = 5000, 0.055, 0.00036
+_LAUNCHES_NS, _COLUMN_BYTE_NS, _MULTIPLY_ADD_NS = 5000, 0.066, 0.00036
 _FINISH_NS, _SUM_NS = 1200, 0.25
 
 
@@ -55,8 +56,9 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         Launch(kernel, (ceil_div(turns, block_turns), pieces), (8, _BLOCK_SAMPLES), arguments)
     ]
 
-    finishes = bias or product.activation
-    parts = _parts(card.multiprocessors, count, filters, depth // 64) if finishes else 1
+    parts = _parts(card.multiprocessors, count, filters, depth // 64)
+    finishes = bias or product.activation or parts >= _PARTS_WORTH_A_FINISH
+    parts = parts if finishes else 1
     left = View(columns.start, (parts, count, depth // parts), (row_bytes // parts, row_bytes, 2), dtype)
     right = View(weight.start, (parts, depth // parts, filters), (row_bytes // parts, 2, row_bytes), dtype)
     share = count / card.multiprocessors

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn.cuda.program import Card
-from numbadcn.cuda.records import STEP_BYTES, Tile
+from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Tile
 
 # A warp's step, by a sample's corners and by the bytes in a slot.
 GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
@@ -44,6 +44,28 @@ def _widths(work: Work, widest: int) -> list[int]:
     return sorted({round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits})
 
 
+def _shapes(work: Work, filters: int, hopper: bool, blackwell: bool) -> list[tuple[int, int, bool]]:
+    """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
+    halves, small = work.dtype != "float32", filters <= 64 and not blackwell
+    lines, chunks = (work.corners == 4 and work.slot_bytes == size for size in (STEP_BYTES, CHUNK_BYTES))
+    if not hopper:
+        if not halves or blackwell:
+            return [(8, 1, False)]
+        if small:
+            return [(8, 1, False)] + [(4, 3, False)] * (work.corners < 8 and work.slot_bytes > CHUNK_BYTES)
+        return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
+    if chunks and halves and small:  # one large patch keeps far samples in L1; three small ones gain little
+        return [(8, 1, True)]
+    shapes = [(8, 1, work.corners == 1 or (lines and filters <= (128 if halves else 64)))]
+    if (
+        small
+        and (halves or work.slot_bytes > CHUNK_BYTES)
+        and (work.corners < 8 or (halves and work.slot_bytes > CHUNK_BYTES))
+    ):
+        shapes.append((4, 4 if lines and halves else 3, work.corners == 1))
+    return shapes
+
+
 def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
     hopper, halves, blends = instruction == "wgmma", work.dtype != "float32", work.corners > 1
@@ -58,18 +80,16 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     if hopper:
         widest = 256 if halves else 128
     else:
-        widest = (96 if blackwell else 128) if halves and work.slot_bytes > 16 else 64
-    three_fit = not blackwell and (halves and hopper if work.slot_bytes == 16 else halves or hopper)
-    three_fit = three_fit and (work.corners < 8 or (halves and hopper and work.slot_bytes > 16))
+        widest = (96 if blackwell else 128) if halves and work.slot_bytes > CHUNK_BYTES else 64
     for filters in _widths(work, widest):
-        lead = hopper and (
-            not blends or (work.corners == 4 and work.slot_bytes == STEP_BYTES and filters <= (128 if halves else 64))
-        )
-        tiles = [make(8, filters, 3, 1, lead)]
-        if filters <= 64 and three_fit:
-            tiles.append(make(4, filters, 3, 3, hopper and not blends))
-        for tile in tiles:
-            yield (tile if 3 * tile.blocks * tile.shared_bytes <= 2 * card.shared_bytes else tile._replace(stages=2))
+        for warps, blocks, lead in _shapes(work, filters, hopper, blackwell):
+            tile = make(warps, filters, 3, blocks, lead)
+            share = blocks * tile.shared_bytes / card.shared_bytes  # the rest is L1
+            yield (
+                tile
+                if share <= (2 / 3 if blocks == 1 else 0.4) and work.slot_bytes > CHUNK_BYTES
+                else tile._replace(stages=2)
+            )
 
 
 def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:

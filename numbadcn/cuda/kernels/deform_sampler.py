@@ -4,13 +4,12 @@ import math
 
 from numba import float32, int32, uint32
 
-from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cuda.kernels import elements, ptx
 from numbadcn.cuda.kernels.indexing import divide, is_below, locate_slot
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.placement import item_row, place_strided
 from numbadcn.cuda.kernels.sampling import SamplerCode, keep
-from numbadcn.cuda.records import Sampler
+from numbadcn.cuda.records import CHUNK_BYTES, Sampler
 
 
 @device
@@ -20,11 +19,10 @@ def straddle(tap: Value, move: Value, size: Value) -> Value:
     Returns whether the sample touches the image, the first pixel inside it, whether a second one
     follows, and the two weights. A pixel outside the image has no weight.
     """
-    move = min(float32(SIDE_LIMIT), max(float32(-SIDE_LIMIT), move))  # NaN goes far outside
     whole = float32(math.floor(move))
     fraction = move - whole  # from the move alone, so it keeps its bits at any coordinate
-    low = int32(tap + int32(whole))
-    has_low, has_high = (low >= 0) & (low < size), (low >= -1) & (low < int32(size - 1))
+    low = int32(tap + ptx.floor_or_far(move))  # if this wraps around, it is still far outside
+    has_low, has_high = is_below(low, size), is_below(low + 1, size)
     touches = has_low | (has_high & (fraction > float32(0)))
     low_weight = float32(1) - fraction if has_low else float32(0)
     high_weight = fraction if has_high else float32(0)
@@ -116,7 +114,8 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         _mover(moved.index(axis), offset_dtype) if axis in moved else still for axis in range(3)
     )
     inner, middle, outer = (*moved[::-1], 3, 3)[:3]  # axis 3 stands for none
-    load_offset, load_mask = (elements.load_bits(each or dtype) for each in (offset_dtype, mask_dtype))
+    many = slot_bytes == CHUNK_BYTES  # offsets, which would crowd the image out of L1
+    load_offset, load_mask = (elements.load_bits(each or dtype, once=many) for each in (offset_dtype, mask_dtype))
     widen_mask, weigh, pair, add = (
         elements.widen(mask_dtype or dtype),
         elements.blend(dtype),

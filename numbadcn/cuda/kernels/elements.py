@@ -21,8 +21,11 @@ def as_word(values: Value, dtype: str) -> int:
 
 
 @functools.cache
-def load_bits(dtype: str) -> Function:
-    """Loading is apart from `widen` so that a thread can work while the load is under way."""
+def load_bits(dtype: str, once: bool = False) -> Function:
+    """Loading is apart from `widen` so that a thread can work while the load is under way.
+
+    What is read only `once` is the first to leave L1.
+    """
     if dtype == "float64":
 
         @instruction("{.reg .f64 t; ld.global.nc.f64 t, [$1]; cvt.rn.f32.f64 $0, t;}", "r", "l", pure=True)
@@ -31,7 +34,7 @@ def load_bits(dtype: str) -> Function:
 
         return load_narrowed
 
-    @instruction(f"ld.global.nc.u{8 * ITEM_BYTES[dtype]} $0, [$1];", "r", "l", pure=True)
+    @instruction(f"ld.global.nc{'.L1::evict_first' * once}.u{8 * ITEM_BYTES[dtype]} $0, [$1];", "r", "l", pure=True)
     def load(thread: Value, address: int) -> int:
         return thread.memory.read(address, "I" if dtype == "float32" else "H")[0]
 

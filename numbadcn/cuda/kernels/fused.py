@@ -12,11 +12,11 @@ from numbadcn.cuda.records import Finish, Sampler, Tile
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
     code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[ending.placement].locate
-    (request_words, sample_words, fetched_words), begin, prepare, fetch, blend = gather.build(code, sampler)
+    (request_words, sample_words, fetched_words), anchor, begin, prepare, fetch, blend = gather.build(code, sampler)
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store = fused_store.build(tile, ending)
-    tile_pixels, tile_filters, lead, anchor = tile.pixels, tile.filters, tile.lead, code.anchor
-    stage_bytes, ring_bytes, scaled = tile.stage_bytes, tile.ring_bytes, ending.scaled
+    tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
+    stage_bytes, ring_bytes, scaled, blends = tile.stage_bytes, tile.ring_bytes, ending.scaled, code.holds_corners
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
     def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
@@ -33,7 +33,7 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         first_pixel = int32(patch * tile_pixels)
         number = int32(first_pixel + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
         own = locate(pixels, number), locate(pixels, number + 8)
-        work = source, depth, group, (anchor(source, own[0]), anchor(source, own[1])), first_step
+        work = source, depth, group, anchor(source, own), first_step
 
         requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(sample_words, uint32)
         tables = requests, samples, cuda.local.array(fetched_words, uint32)
@@ -58,18 +58,26 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         step = int32(0)
         prepare(tables, work, step, steps)
         if lead:
-            fetch(tables, work, step)
+            fetch(0, tables, source, step)
+            fetch(1, tables, source, step)
             prepare(tables, work, step + 1, steps)
         while step < steps:
+            following = int32(step + 1)
             if not lead:
-                fetch(tables, work, step)
-            blend(columns, tables)
-            if lead and int32(step + 1) < steps:
-                fetch(tables, work, step + 1)
+                fetch(0, tables, source, step)
+                fetch(1, tables, source, step)
+            blend(0, columns, tables)
+            if lead and following < steps:
+                fetch(0, tables, source, following)
+            blend(1, columns, tables)
+            if lead and not blends and following < steps:
+                fetch(1, tables, source, following)
             multiply(sums, columns, ring_smem, weights, step, steps)
+            if lead and blends and following < steps:  # so many loads would hold the product up
+                fetch(1, tables, source, following)
             prepare(tables, work, step + (2 if lead else 1), steps)
             complete(sums)
-            step = int32(step + 1)
+            step = following
 
         store(sums, (upper, lower), (group, first_filter, ring_smem, first_pixel), pixels, output, parts)
 

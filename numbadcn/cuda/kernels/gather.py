@@ -1,11 +1,14 @@
 """Runs a sampler to fill the tensor cores' left operand, in registers.
 
 In a step, a quad (four lanes) holds eight chunks of each of two pixels: lane q has chunks q and q + 4.
-Slots are resolved a round at a time, each lane taking every fourth for both pixels, and are passed
-around the quad by shuffles.
+Slots are resolved a round at a time, and are passed around the quad by shuffles. A lane resolves every
+fourth slot for both pixels. If it `takes_one_pixel`, it resolves every second slot for that one: a warp then
+reads offsets in longer runs, and needs fewer registers.
 """
 
-from numba import cuda, int32
+from typing import NamedTuple
+
+from numba import cuda, int32, uint32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
@@ -13,26 +16,45 @@ from numbadcn.cuda.kernels.sampling import SamplerCode
 from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
-def build(code: SamplerCode, sampler: Sampler) -> tuple[tuple[int, int, int], Function, Function, Function, Function]:
-    """The words in a thread's three tables, and four functions.
+class Gather(NamedTuple):
+    """The functions take `tables`, which are (requests, samples, fetched), and `work`, which is (source, depth,
+    group, what `anchor` gave, the block's first step). A `row` is 0 or 1, for one of the quad's pixels."""
 
-    They take `work`, which is (source, depth, group, the two anchored pixels, the block's first step), and
-    `tables`, which are (requests, samples, fetched).
-    """
-    widths, _, request, resolve, fetch, blend = code
+    table_words: tuple[int, int, int]
+    anchor: Function
+    begin: Function
+    prepare: Function
+    fetch: Function
+    blend: Function
+
+
+def build(code: SamplerCode, sampler: Sampler) -> Gather:
+    widths, anchor, request, resolve, fetch, blend = code
     request_words, sample_words, fetched_words = widths
     take_request, take_sample, take_fetched = map(table_row, widths)
     shuffle = ptx.shuffle(sample_words)
 
     slot_chunks, step_slots = sampler.slot_bytes // CHUNK_BYTES, STEP_BYTES // sampler.slot_bytes
-    round_steps, lane_samples = max(4 // step_slots, 1), max(step_slots // 2, 2)
+    takes_one_pixel = code.holds_corners and step_slots == 1
+    round_slots = 2 if takes_one_pixel else max(4, step_slots)
+    round_steps, lane_samples = round_slots // step_slots, round_slots // 2
     shared_slots = slot_chunks > 1
     alternates = shared_slots and not sampler.planar
 
     @device
+    def anchor_both(source: Value, pixels: Value) -> Value:
+        return anchor(source, pixels[0]), anchor(source, pixels[1])
+
+    @device
+    def anchor_own(source: Value, pixels: Value) -> Value:
+        own = anchor(source, pixels[1] if cuda.threadIdx.x & 1 else pixels[0])
+        return own, own
+
+    @device
     def slot_of(index: Value, step: Value) -> Value:
         """The slot of a lane's sample in the round that starts at `step`; `index % 2` is its pixel."""
-        return int32(step * step_slots + 4 * (index >> 1) + (cuda.threadIdx.x & 3))
+        own = cuda.threadIdx.x >> 1 & 1 if takes_one_pixel else 4 * (index >> 1) + (cuda.threadIdx.x & 3)
+        return int32(step * step_slots + own)
 
     @device
     def request_one(index: Value, tables: Value, work: Value, step: Value) -> None:
@@ -65,12 +87,19 @@ def build(code: SamplerCode, sampler: Sampler) -> tuple[tuple[int, int, int], Fu
         return int32(cuda.threadIdx.x & (7 if alternates else 3))
 
     @device
+    def share(row: Value, tables: Value, chunk: Value) -> Value:
+        """The sample that has a `chunk` of the round, from the lane that resolved it."""
+        slot = chunk // slot_chunks
+        owner, index = (2 * slot + row, 0) if takes_one_pixel else (slot, row)
+        return shuffle(take_sample(tables[1], index), (cuda.threadIdx.x & 28) + owner)
+
+    @device
     def fetch_row(row: Value, tables: Value, source: Value, step: Value) -> None:
-        chunk, other = first_chunk(), first_chunk() ^ 4
+        chunk = uint32((step & round_steps - 1) * (STEP_BYTES // CHUNK_BYTES) + first_chunk())
+        other = uint32(chunk ^ 4)
         if shared_slots:
-            owner = (cuda.threadIdx.x & 28) + (step & round_steps - 1) * step_slots
-            first = shuffle(take_sample(tables[1], row), owner + chunk // slot_chunks)
-            second = first if step_slots == 1 else shuffle(take_sample(tables[1], row), owner + other // slot_chunks)
+            first = share(row, tables, chunk)
+            second = first if step_slots == 1 else share(row, tables, other)
         else:
             first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
         put(tables[2], fetched_words * 2 * row, fetch(source, first, chunk % slot_chunks * CHUNK_BYTES))
@@ -78,19 +107,9 @@ def build(code: SamplerCode, sampler: Sampler) -> tuple[tuple[int, int, int], Fu
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:
+        """Fill `columns[row, half]` with chunk q + 4 * half."""
         both = blend(take_fetched(tables[2], 2 * row)) + blend(take_fetched(tables[2], 2 * row + 1))
         put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if alternates else both)
 
-    @device
-    def fetch_step(tables: Value, work: Value, step: Value) -> None:
-        fetch_row(0, tables, work[0], step)
-        fetch_row(1, tables, work[0], step)
-
-    @device
-    def blend_step(columns: Value, tables: Value) -> None:
-        """Fill `columns[row, half]` with chunk q + 4 * half of each of the two pixels."""
-        blend_row(0, columns, tables)
-        blend_row(1, columns, tables)
-
     sizes = lane_samples * request_words, lane_samples * sample_words, 4 * fetched_words
-    return sizes, begin, prepare, fetch_step, blend_step
+    return Gather(sizes, anchor_own if takes_one_pixel else anchor_both, begin, prepare, fetch_row, blend_row)

@@ -27,6 +27,11 @@ class SamplerCode(NamedTuple):
     fetch: Function
     blend: Function
 
+    @property
+    def holds_corners(self) -> bool:
+        """Whether `fetch` leaves several chunks in registers for `blend`."""
+        return self.widths[2] > 4
+
 
 def sampler_module(name: str) -> ModuleType:
     return importlib.import_module(f"numbadcn.cuda.kernels.{name}")

@@ -13,6 +13,7 @@ from numba import int32, int64
 
 from numbadcn.cuda.backward_records import Tally
 from numbadcn.cuda.kernels import elements, ptx
+from numbadcn.cuda.kernels.indexing import is_below
 from numbadcn.cuda.kernels.largest import EXPONENT_BIAS, raise_long
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers, table_row
 
@@ -51,7 +52,7 @@ def build(tally: Tally) -> tuple[Function, Function, Function]:
     real, width, limbs, size = getattr(numba, tally.dtype), tally.width, tally.limbs, tally.item_bytes
     whole, most, take = tally.whole, 1000 if tally.dtype == "float64" else 120, table_row(tally.width)
     add_floats, load = _add_floats(tally.dtype, width if whole else 1), elements.load(tally.dtype, tally.dtype)
-    nearest = _nearest(tally.dtype)
+    nearest, banded = _nearest(tally.dtype), tally.banded
 
     @device
     def scales(totals: Value) -> Value:
@@ -84,6 +85,10 @@ def build(tally: Tally) -> tuple[Function, Function, Function]:
     @device
     def add(totals: Value, scales: Value, pixel: Value, channel: Value, terms: Value, row: Value) -> None:
         """Add a row of `width` terms."""
+        if banded:
+            pixel = int32(pixel - totals.first)
+            if not is_below(pixel, totals.pixels):
+                return
         address = address_of(totals, pixel, channel)
         if whole:
             add_floats(address, take(terms, row))

@@ -1,0 +1,73 @@
+"""Plans the columns of a deformed image, with the plain kernel or, for narrow offset groups, a tuned one."""
+
+import math
+from dataclasses import replace
+
+from numbadcn._geometry import Window, ceil_div
+from numbadcn._parts import Box
+from numbadcn._problem import Deformation
+from numbadcn.cuda import explicit
+from numbadcn.cuda.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, View
+from numbadcn.cuda.records import Deformed, Depth, Divisor, NarrowShape, Strided, Triple, number_pixels
+
+_MOST_NARROW_CHANNELS = 4
+_THREADS_WANTED = 4096  # of the narrow kernel, on a multiprocessor
+_LEAST_SHARE = 3  # of samples, that repays a thread's start
+
+# Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
+_LAUNCHES_NS, _SAMPLE_NS, _ENTRY_BYTE_NS, _OUTPUT_NS = 5500, 0.5, 0.17, 0.8
+_MULTIPLY_ADD_NS = {2: 0.0005, 4: 0.007}  # by the bytes of a value
+
+
+def is_narrow(problem: Deformation, image: View) -> bool:
+    reach = sum(abs(step) * size for step, size in zip(image.used_strides[2:], image.shape[2:], strict=True))
+    fits = max(reach, image.longest_step, problem.batch * math.prod(problem.window.out_size)) < INDEX_LIMIT
+    return problem.channels <= _MOST_NARROW_CHANNELS * problem.offset_groups and image.dtype != "float64" and fits
+
+
+def narrow_nanoseconds(problem: Deformation, convolution: Convolution) -> float:
+    """An estimate for the whole explicit path."""
+    card, window, product, image, *_, output = convolution
+    entry_ns = _ENTRY_BYTE_NS * image.item_bytes + _MULTIPLY_ADD_NS[image.item_bytes] * product.filters / product.groups
+    pixel_ns = window.taps * (problem.offset_groups * _SAMPLE_NS + problem.channels * entry_ns)
+    return _LAUNCHES_NS + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS) / card.multiprocessors
+
+
+def im2col(
+    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: Box, columns: View
+) -> Launch:
+    """Fills the `columns` (N, C, *kernel, *size) of a box of the output."""
+    window, (items, *patch) = problem.window, box
+    image, offset = image[items,], offset[items, range(offset.shape[1]), *patch]
+    mask = mask and mask[items, range(mask.shape[1]), *patch]
+    padding, group_channels = explicit.padding_before(window, box), problem.channels // problem.offset_groups
+
+    if is_narrow(problem, image):
+        return _narrow(card, window._replace(padding=padding), image, offset, mask, columns)
+
+    # Threads share a sample where its channels are adjacent, or where samples alone cannot fill the card.
+    samples, most_sharing = math.prod(offset.shape) // 2, 1 << max(group_channels // 8, 1).bit_length() - 1
+    lanes = min(most_sharing, 16) if columns.byte_strides[1] == columns.item_bytes else 1
+    blocks = ceil_div(samples, 256 // lanes)
+    grid = min(blocks, 2**20), min(ceil_div(8 * card.multiprocessors, blocks), most_sharing // lanes)
+    mask = mask or replace(offset, shape=(0, 0, 0, 0))
+    arguments = image, offset, mask, columns, window.stride, padding, window.dilation
+    return Launch(Kernel("deform_im2col"), grid, (lanes, 256 // lanes), arguments)
+
+
+def _narrow(card: Card, window: Window, image: View, offset: View, mask: View | None, columns: View) -> Launch:
+    (item_bytes, channel_bytes, *steps), samples = image.used_strides, offset.shape[1] // 2
+    offsets, masks, groups = Strided.of(offset), Strided.of(mask or offset), samples // window.taps
+    geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
+    source = Deformed(image.start, item_bytes, Triple.of(steps), 0, offsets, masks, Divisor.of(1), *geometry)
+
+    share = ceil_div(samples, ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels))
+    share = max(share, ceil_div(samples, 2**15), min(samples, _LEAST_SHARE))
+    item_bytes, entries_bytes, _, tap_bytes, *steps = columns.byte_strides
+    target, shape = (
+        Strided(columns.start, item_bytes, tap_bytes, 0, *steps),
+        NarrowShape(share, channel_bytes, entries_bytes),
+    )
+    kernel = Kernel("narrow_im2col", (image.dtype, offset.dtype, mask and mask.dtype, image.shape[1] // groups))
+    arguments = source, Depth.of(window, groups, 1), number_pixels(offset), target, shape
+    return Launch(kernel, (ceil_div(offset.pixels, 256), ceil_div(samples, share)), (256, 1), arguments)
