@@ -1,7 +1,6 @@
 """Measures numbadcn beside its peers and rewrites the tables of docs/benchmarks.md.
 
-python scripts/benchmark.py gpu cpu start
-python scripts/benchmark.py training_gpu training_cpu family_gpu plain_gpu plain_cpu layers_gpu layers_cpu
+python scripts/benchmark.py gpu cpu
 """
 
 import argparse
@@ -10,26 +9,15 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+SUITES = [
+    *(f"{topic}{place}" for topic in ("", "training_", "random_", "plain_", "layers_") for place in ("gpu", "cpu")),
+    *("floor_gpu", "family_gpu", "threads_cpu", "start"),
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "suites",
-        nargs="+",
-        choices=[
-            "gpu",
-            "cpu",
-            "start",
-            "training_gpu",
-            "training_cpu",
-            "family_gpu",
-            "plain_gpu",
-            "plain_cpu",
-            "layers_gpu",
-            "layers_cpu",
-        ],
-    )
+    parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite")
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT))

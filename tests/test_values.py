@@ -6,6 +6,18 @@ from cases import assert_close, exact, layer
 from scipy import signal
 
 import numbadcn as nd
+from numbadcn.cuda import deform, deform_columns
+
+
+@pytest.fixture(params=["narrow", "plain"], autouse=True)
+def _each_im2col_kernel(request, runner, monkeypatch):
+    """These few channels would never reach the plain kernel."""
+    if request.param == "plain":
+        if runner.path != "explicit":
+            pytest.skip("no im2col kernel")
+        monkeypatch.setattr(deform_columns, "_MOST_NARROW_CHANNELS", 0)
+        monkeypatch.setattr(deform, "plan", deform.plan.__wrapped__)
+
 
 ONE = np.ones((1, 1, 1, 1), np.float32)
 

@@ -26,6 +26,7 @@ SPAN = 64  # the channels that are sampled together
 COPY_BYTES = 16 * 2**20  # an input is re-laid in slices of about this size, which stay in cache
 TABLE_BYTES = 80 * 2**10
 _SUMS_BYTES = 16 * 2**20  # of one thread
+_PLACING_COST = 20  # of an entry, from which on a sampler is a deformed one
 _WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
 
@@ -134,12 +135,12 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
     """
     channels, taps = source.channels, math.prod(source.kernel)
     tile, parts, width, sums_pitch = TILE, 1, 1, filters.sums_pitch if filters else 0
-    if filters and filters.depthwise:
-        tile = ROWS  # with no weights to reuse, columns had best stay in L1
+    most = TILE if TILE * sums_pitch < _SUMS_BYTES else ROWS
+    if filters and filters.depthwise:  # columns had best stay in L1, unless placing the samples needs long runs
+        tile = most if source.cost >= _PLACING_COST else ROWS
     elif filters:
         width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, PANEL_BYTES)
         threads = threads_for(len(pixels) * channels * taps * (source.cost + width))
-        most = TILE if TILE * sums_pitch < _SUMS_BYTES else ROWS
         tile, parts = _cut(len(pixels), most, panels, width, source.cost, threads)
     block_channels = min(channels, max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN)
     block_taps = ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))

@@ -68,7 +68,8 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     depth = Depth.of(window, group_pieces, next(fill_a_line, group_pieces))
     steps = ceil_div(depth.slots * channels.slot_bytes, STEP_BYTES)
     split = dtype == "float32" and product.precision != "tf32"
-    work = tiling.Work(dtype, split, output.pixels, groups, group_filters, steps, channels.slot_bytes, sampling.corners)
+    samples = channels.slot_bytes, sampling.corners, image.pixels // batch
+    work = tiling.Work(dtype, split, output.pixels, groups, group_filters, steps, *samples)
     tile, parts = tiling.choose(card, instruction, work)
     block_steps = ceil_div(steps, parts)
     per_group = ceil_div(group_filters, tile.filters)

@@ -21,6 +21,7 @@ _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident 
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
 _PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
 _MOST_PARTS = 32
+_MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
 
 
 class Work(NamedTuple):
@@ -34,6 +35,7 @@ class Work(NamedTuple):
     steps: int
     slot_bytes: int
     corners: int
+    item_pixels: int
 
     def tiles(self, tile: Tile) -> int:
         return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
@@ -44,26 +46,25 @@ def _widths(work: Work, widest: int) -> list[int]:
     return sorted({round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits})
 
 
-def _shapes(work: Work, filters: int, hopper: bool, blackwell: bool) -> list[tuple[int, int, bool]]:
+def _mma_shapes(work: Work, filters: int, blackwell: bool) -> list[tuple[int, int, bool]]:
     """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
-    halves, small = work.dtype != "float32", filters <= 64 and not blackwell
-    lines, chunks = (work.corners == 4 and work.slot_bytes == size for size in (STEP_BYTES, CHUNK_BYTES))
-    if not hopper:
-        if not halves or blackwell:
-            return [(8, 1, False)]
-        if small:
-            return [(8, 1, False)] + [(4, 3, False)] * (work.corners < 8 and work.slot_bytes > CHUNK_BYTES)
-        return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
-    if chunks and halves and small:  # one large patch keeps far samples in L1; three small ones gain little
-        return [(8, 1, True)]
-    shapes = [(8, 1, work.corners == 1 or (lines and filters <= (128 if halves else 64)))]
-    if (
-        small
-        and (halves or work.slot_bytes > CHUNK_BYTES)
-        and (work.corners < 8 or (halves and work.slot_bytes > CHUNK_BYTES))
-    ):
-        shapes.append((4, 4 if lines and halves else 3, work.corners == 1))
-    return shapes
+    if work.dtype == "float32" or blackwell or work.corners == 8:
+        return [(8, 1, False)]
+    if filters <= 64:
+        return [(8, 1, False), (4, 3, False)]
+    return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
+
+
+def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
+    halves, lines, chunks = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == CHUNK_BYTES
+    leads = filters <= (128 if halves else 64) if lines else halves and filters <= 64
+    large = 8, 1, work.corners == 1 or (work.corners == 4 and leads)
+    if filters > 64 or chunks + (not halves) + (work.corners == 8) > 1:  # each of these takes more registers
+        return [large]
+    small = 4, 4 if halves and lines and work.corners == 4 else 3, work.corners == 1
+    if chunks and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
+        return [small if work.item_pixels <= _MOST_SMALL_PIXELS else large]
+    return [large, small]
 
 
 def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
@@ -82,14 +83,10 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     else:
         widest = (96 if blackwell else 128) if halves and work.slot_bytes > CHUNK_BYTES else 64
     for filters in _widths(work, widest):
-        for warps, blocks, lead in _shapes(work, filters, hopper, blackwell):
+        for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(work, filters, blackwell):
             tile = make(warps, filters, 3, blocks, lead)
-            share = blocks * tile.shared_bytes / card.shared_bytes  # the rest is L1
-            yield (
-                tile
-                if share <= (2 / 3 if blocks == 1 else 0.4) and work.slot_bytes > CHUNK_BYTES
-                else tile._replace(stages=2)
-            )
+            most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > CHUNK_BYTES else 0.25  # the rest is L1
+            yield tile if blocks * tile.shared_bytes <= most * card.shared_bytes else tile._replace(stages=2)
 
 
 def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:

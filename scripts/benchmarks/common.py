@@ -1,8 +1,6 @@
 """Layers, their operands, checks and tables."""
 
-import math
 import platform
-import random
 import re
 import statistics
 import time
@@ -59,23 +57,6 @@ class Layer(NamedTuple):
         return {name: tensor.to(dtype) for name, tensor in tensors.items()} | options
 
 
-def random_layers(count: int, seed: int, most_entries: float) -> list[Layer]:
-    """Layers such as models have, from stems to last stages, with up to `most_entries` in the column matrix."""
-    pick, layers = random.Random(seed), []
-    while len(layers) < count:
-        channels = pick.choice([1, 3, 4, 16, 18, 24, 32, 40, 48, 64, 67, 96, 100, 128, 144, 192, 256, 320, 512, 1024])
-        divisors = [number for number in (2, 3, 4, 8, 16, 32) if channels % number == 0] or [1]
-        groups = pick.choice([1, 1, 1, 1, pick.choice(divisors), channels])
-        offset_groups = pick.choice([1, 1, 1, pick.choice(divisors), pick.choice(divisors), groups])
-        filters = channels if groups > 1 else pick.choice([3, 18, 32, 45, 64, 200, channels, channels, 2 * channels])
-        size = (round(pick.uniform(60, 700) / channels**0.5) + 4 for _ in range(2))
-        window = pick.choice([1, 2, 3, 3, 3, 3, 4, 5, 5, 6, 7, 7]), pick.choice([1, 1, 1, 2]), pick.choice([1, 1, 1, 2])
-        layer = Layer(pick.choice([1, 1, 2, 3, 4, 8, 16]), channels, filters, *size, offset_groups, *window, groups)
-        if layer.batch * math.prod(layer.out_size) * channels * layer.kernel**2 <= most_entries:
-            layers.append(layer)
-    return layers
-
-
 def channels_last(operands: dict[str, Any]) -> dict[str, Any]:
     return operands | {
         name: operands[name].contiguous(memory_format=torch.channels_last) for name in ("input", "weight")
@@ -88,14 +69,19 @@ def exact(operands: dict[str, Any]) -> torch.Tensor:
     )
 
 
-def training(function: Callable[..., torch.Tensor], operands: dict[str, Any]) -> Callable[[], tuple[torch.Tensor, ...]]:
-    """A forward and a backward pass, which give every gradient. The output's has the input's layout."""
+def training(
+    function: Callable[..., torch.Tensor], operands: dict[str, Any], forward: bool = True
+) -> Callable[[], tuple[torch.Tensor, ...]]:
+    """A backward pass, after a `forward` one, which gives every gradient. The output's has the input's layout."""
     leaves = {name: value.detach().requires_grad_() for name, value in operands.items() if torch.is_tensor(value)}
     image, shape = leaves["input"], (len(leaves["input"]), len(leaves["weight"]), *leaves["offset"].shape[2:])
     torch.manual_seed(1)
     grad = torch.randn(shape, device=image.device).bfloat16().to(image.dtype)  # the same values in every type
     grad = grad if image.is_contiguous() else grad.contiguous(memory_format=torch.channels_last)
-    return lambda: torch.autograd.grad(function(**operands | leaves), list(leaves.values()), grad)
+    if forward:
+        return lambda: torch.autograd.grad(function(**operands | leaves), list(leaves.values()), grad)
+    result = function(**operands | leaves)
+    return lambda: torch.autograd.grad(result, list(leaves.values()), grad, retain_graph=True)
 
 
 def exact_gradients(operands: dict[str, Any]) -> tuple[torch.Tensor, ...]:

@@ -12,7 +12,9 @@ from numbadcn.cuda.records import Finish, Sampler, Tile
 
 def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
     code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[ending.placement].locate
-    (request_words, sample_words, fetched_words), anchor, begin, prepare, fetch, blend = gather.build(code, sampler)
+    (request_words, round_words, step_words, fetched_words), anchor, begin, prepare, fetch, blend = gather.build(
+        code, sampler
+    )
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
     bias_of, target_of, store = fused_store.build(tile, ending)
     tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
@@ -35,8 +37,8 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         own = locate(pixels, number), locate(pixels, number + 8)
         work = source, depth, group, anchor(source, own), first_step
 
-        requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(sample_words, uint32)
-        tables = requests, samples, cuda.local.array(fetched_words, uint32)
+        requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(round_words, uint32)
+        tables = requests, samples, cuda.local.array(step_words, uint32), cuda.local.array(fetched_words, uint32)
         columns, sums = cuda.local.array((2, 2, 4), uint32), cuda.local.array(sum_count, float32)
         for index in range(sum_count):
             sums[index] = 0
@@ -58,26 +60,26 @@ def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
         step = int32(0)
         prepare(tables, work, step, steps)
         if lead:
-            fetch(0, tables, source, step)
-            fetch(1, tables, source, step)
+            fetch(0, tables, source)
+            fetch(1, tables, source)
             prepare(tables, work, step + 1, steps)
         while step < steps:
-            following = int32(step + 1)
+            leads = lead and int32(step + 1) < steps
             if not lead:
-                fetch(0, tables, source, step)
-                fetch(1, tables, source, step)
+                fetch(0, tables, source)
+                fetch(1, tables, source)
             blend(0, columns, tables)
-            if lead and following < steps:
-                fetch(0, tables, source, following)
+            if leads:
+                fetch(0, tables, source)
             blend(1, columns, tables)
-            if lead and not blends and following < steps:
-                fetch(1, tables, source, following)
+            if leads and not blends:
+                fetch(1, tables, source)
             multiply(sums, columns, ring_smem, weights, step, steps)
-            if lead and blends and following < steps:  # so many loads would hold the product up
-                fetch(1, tables, source, following)
+            if leads and blends:  # so many loads would hold the product up
+                fetch(1, tables, source)
             prepare(tables, work, step + (2 if lead else 1), steps)
             complete(sums)
-            step = following
+            step = int32(step + 1)
 
         store(sums, (upper, lower), (group, first_filter, ring_smem, first_pixel), pixels, output, parts)
 

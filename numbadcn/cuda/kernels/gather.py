@@ -8,7 +8,7 @@ reads offsets in longer runs, and needs fewer registers.
 
 from typing import NamedTuple
 
-from numba import cuda, int32, uint32
+from numba import cuda, int32
 
 from numbadcn.cuda.kernels import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
@@ -17,10 +17,13 @@ from numbadcn.cuda.records import CHUNK_BYTES, STEP_BYTES, Sampler
 
 
 class Gather(NamedTuple):
-    """The functions take `tables`, which are (requests, samples, fetched), and `work`, which is (source, depth,
-    group, what `anchor` gave, the block's first step). A `row` is 0 or 1, for one of the quad's pixels."""
+    """The functions take `tables`, which are (requests, a round's samples, a step's samples, what was fetched),
+    and `work`, which is (source, depth, group, what `anchor` gave, the block's first step).
 
-    table_words: tuple[int, int, int]
+    A `row` is 0 or 1, for one of the quad's pixels.
+    """
+
+    table_words: tuple[int, int, int, int]
     anchor: Function
     begin: Function
     prepare: Function
@@ -75,41 +78,49 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
         request_round(0, tables, work, 0)
 
     @device
-    def prepare(tables: Value, work: Value, step: Value, steps: Value) -> None:
-        """If `step` starts a round, resolve that round and request the next."""
-        if (int32(step & round_steps - 1) == 0) & (int32(step) < steps):
-            resolve_round(0, tables, work, step)
-            request_round(0, tables, work, step + round_steps)
-
-    @device
     def first_chunk() -> Value:
         """L1 serves two quads at once if they read different banks, so odd quads start with chunk q + 4."""
         return int32(cuda.threadIdx.x & (7 if alternates else 3))
 
     @device
-    def share(row: Value, tables: Value, chunk: Value) -> Value:
-        """The sample that has a `chunk` of the round, from the lane that resolved it."""
-        slot = chunk // slot_chunks
+    def sample_of(row: Value, tables: Value, step: Value, chunk: Value) -> Value:
+        """From the lane that resolved it."""
+        slot = (step & round_steps - 1) * step_slots + chunk // slot_chunks
         owner, index = (2 * slot + row, 0) if takes_one_pixel else (slot, row)
         return shuffle(take_sample(tables[1], index), (cuda.threadIdx.x & 28) + owner)
 
     @device
-    def fetch_row(row: Value, tables: Value, source: Value, step: Value) -> None:
-        chunk = uint32((step & round_steps - 1) * (STEP_BYTES // CHUNK_BYTES) + first_chunk())
-        other = uint32(chunk ^ 4)
+    def share_row(row: Value, tables: Value, step: Value) -> None:
         if shared_slots:
-            first = share(row, tables, chunk)
-            second = first if step_slots == 1 else share(row, tables, other)
+            first = sample_of(row, tables, step, first_chunk())
+            second = first if step_slots == 1 else sample_of(row, tables, step, first_chunk() ^ 4)
         else:
             first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
-        put(tables[2], fetched_words * 2 * row, fetch(source, first, chunk % slot_chunks * CHUNK_BYTES))
-        put(tables[2], fetched_words * (2 * row + 1), fetch(source, second, other % slot_chunks * CHUNK_BYTES))
+        put(tables[2], 2 * sample_words * row, first + second)
+
+    @device
+    def prepare(tables: Value, work: Value, step: Value, steps: Value) -> None:
+        """Get a step's samples ready to fetch. If it starts a round, resolve that round and request the next.
+
+        Shuffles queue behind every warp's loads, so they are done well before they are needed.
+        """
+        if (int32(step & round_steps - 1) == 0) & (int32(step) < steps):
+            resolve_round(0, tables, work, step)
+            request_round(0, tables, work, step + round_steps)
+        share_row(0, tables, step)
+        share_row(1, tables, step)
+
+    @device
+    def fetch_row(row: Value, tables: Value, source: Value) -> None:
+        for half in range(2):
+            sample, chunk = take_sample(tables[2], 2 * row + half), first_chunk() ^ 4 * half
+            put(tables[3], fetched_words * (2 * row + half), fetch(source, sample, chunk % slot_chunks * CHUNK_BYTES))
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:
         """Fill `columns[row, half]` with chunk q + 4 * half."""
-        both = blend(take_fetched(tables[2], 2 * row)) + blend(take_fetched(tables[2], 2 * row + 1))
+        both = blend(take_fetched(tables[3], 2 * row)) + blend(take_fetched(tables[3], 2 * row + 1))
         put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if alternates else both)
 
-    sizes = lane_samples * request_words, lane_samples * sample_words, 4 * fetched_words
+    sizes = lane_samples * request_words, lane_samples * sample_words, 4 * sample_words, 4 * fetched_words
     return Gather(sizes, anchor_own if takes_one_pixel else anchor_both, begin, prepare, fetch_row, blend_row)
