@@ -96,8 +96,8 @@ def _in_a_child():
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_child_forked_after_a_gpu_call_is_told_why_it_has_no_gpu(cupy):
     nd.deform_conv2d(**ARGUMENTS, backend="cuda")
-    child = multiprocessing.get_context("fork").Process(target=_in_a_child)
+    child = multiprocessing.get_context("fork").Process(target=_in_a_child, daemon=True)
     child.start()
-    child.join(200)
+    child.join(100)
     assert child.exitcode == 0
     assert_close(nd.deform_conv2d(**ARGUMENTS, backend="cuda"), exact(nd.deform_conv2d, ARGUMENTS))

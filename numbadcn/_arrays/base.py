@@ -79,8 +79,8 @@ class GpuLibrary(Library):
         """A new array of any type beside `like`."""
 
     @abstractmethod
-    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
-        """A new output beside `like`, the address of scratch, and the object that keeps scratch alive."""
+    def scratch(self, like: Array, nbytes: int) -> tuple[int, object]:
+        """The address of new memory beside `like`, and the object that keeps it alive."""
 
 
 @functools.cache

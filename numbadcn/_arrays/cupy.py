@@ -55,13 +55,12 @@ class CupyLibrary(GpuLibrary):
         with like.device:
             return cupy.ndarray(spec.shape, numpy_dtype(spec.dtype), cupy.cuda.alloc(spec.nbytes), spec.byte_strides)
 
-    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+    def scratch(self, like: Array, nbytes: int) -> tuple[int, object]:
         with like.device:
             # The pool would hand a graph's scratch to others while the graph still replays into it.
             capturing = cupy.cuda.get_current_stream().is_capturing()
-            scratch = (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(scratch_bytes)
-            result = cupy.ndarray(output.shape, like.dtype, cupy.cuda.alloc(output.nbytes), output.byte_strides)
-        return result, scratch.ptr, scratch
+            scratch = (cupy.cuda.malloc_async if capturing else cupy.cuda.alloc)(nbytes)
+        return scratch.ptr, scratch
 
 
 class NumbaLibrary(CupyLibrary):
@@ -112,7 +111,6 @@ class NumbaLibrary(CupyLibrary):
         with self._on_stream(like):
             return self._wrap(super().empty(self._view(like), spec), like.stream)
 
-    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
+    def scratch(self, like: Array, nbytes: int) -> tuple[int, object]:
         with self._on_stream(like):
-            result, address, scratch = super().allocate(self._view(like), output, scratch_bytes)
-        return self._wrap(result, like.stream), address, scratch
+            return super().scratch(self._view(like), nbytes)

@@ -73,6 +73,6 @@ class TorchLibrary(GpuLibrary):
     def empty(self, like: Array, spec: Spec) -> Array:
         return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
-    def allocate(self, like: Array, output: Spec, scratch_bytes: int) -> tuple[Array, int, object]:
-        scratch = like.new_empty_strided((scratch_bytes // like.itemsize,), (1,))  # the cheapest way to ask
-        return like.new_empty_strided(output.shape, output.strides), scratch.data_ptr(), scratch
+    def scratch(self, like: Array, nbytes: int) -> tuple[int, object]:
+        scratch = like.new_empty_strided((nbytes // like.itemsize,), (1,))  # the cheapest way to ask
+        return scratch.data_ptr(), scratch

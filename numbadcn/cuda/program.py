@@ -1,5 +1,6 @@
 """A plan for the GPU as plain data, and how its arguments become a kernel's parameters."""
 
+import functools
 import importlib
 import math
 from collections.abc import Iterator, Sequence
@@ -281,10 +282,14 @@ class Program:
         return cls(last.path, last.instruction, steps, scratch_bytes, sum(each.nanoseconds for each in programs))
 
 
+@functools.cache
+def _narrow_fields(kind: type) -> list[bool]:
+    return [hint == Int32 for hint in getattr(kind, "__annotations__", {}).values()]
+
+
 def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:
     """The members of a tuple or record, each with whether it is an `Int32`."""
-    hints = getattr(type(value), "__annotations__", {})
-    return zip(value, [hint == Int32 for hint in hints.values()] or [False] * len(value), strict=True)
+    return zip(value, _narrow_fields(type(value)) or [False] * len(value), strict=True)
 
 
 def parameters(value: Any, narrow: bool = False) -> Iterator[tuple[str, Any]]:

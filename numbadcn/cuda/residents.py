@@ -33,7 +33,7 @@ def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Array) -> Ar
     array = source = library.from_numpy(values, gpu.number)
     if packing:
         dtype = library.describe("input", like).dtype
-        array = library.allocate(like, Spec.dense((nbytes // ITEM_BYTES[dtype],), dtype), 0)[0]
+        array = library.empty(like, Spec.dense((nbytes // ITEM_BYTES[dtype],), dtype))
         stream = library.stream(like, gpu.number)
         gpu.run(Program("", None, [packing], 0), [library.address(array), 0, library.address(source)], [stream])
         gpu.wait(stream)  # before `source` is freed

@@ -93,10 +93,11 @@ class Graph:
             Spec.dense(spec.shape, spec.dtype, spec.channels_last)._replace(device=spec.device) for spec in specs
         )
         self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
-        self._inputs = [library.allocate(array, spec, 0)[0] for array, spec in zip(arrays, self._specs, strict=True)]
+        self._inputs = [library.empty(array, spec) for array, spec in zip(arrays, self._specs, strict=True)]
         problem = layer._networks(self._specs, precision)
         program = network.plan(problem, self._specs, gpu.card, None)
-        self._output, scratch, self._scratch = library.allocate(arrays[0], problem.output, program.scratch_bytes)
+        self._output = library.empty(arrays[0], problem.output)
+        scratch, self._scratch = library.scratch(arrays[0], program.scratch_bytes)
         self._output_spec = problem.output
         addresses = [library.address(self._output), scratch, *map(library.address, self._inputs)]
         addresses += residents.addresses(program, gpu, library, arrays[0])
@@ -126,7 +127,7 @@ class Graph:
                     f"{type(self._output).__name__} of shape {needs.shape} on GPU {self._device}, as was captured"
                 )
         library, first = self._library, arrays[0]
-        result = library.allocate(first, self._output_spec, 0)[0]
+        result = library.empty(first, self._output_spec)
         with self._graph.turn(library.stream(first, self._device)) as replay:
             for held, array in zip(self._inputs, arrays, strict=True):
                 library.assign(held, array, first)

@@ -180,14 +180,16 @@ def _run_on_gpu(
 ) -> Any:
     library, device, several = libraries[0], specs[0].device, isinstance(problem, Backward)
     gpu = _module("cuda", "driver").gpu(device)
-    program = _module("cuda", family).plan(problem, specs, gpu.card, path)
+    plan = _module("cuda", family).plan
     if _explaining.get():
+        program = plan(problem, specs, gpu.card, path)
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
-    output = Spec((0,), (1,), specs[0].dtype) if several else problem.output
-    result, scratch, _owner = library.allocate(arrays[0], output, program.scratch_bytes)
-    addresses, streams = [library.address(result), scratch], [library.stream(arrays[0], device)]
-    if several:
-        result = _each(functools.partial(library.empty, arrays[0]), problem.outputs)
+    # The result comes first, as the plan of one that is far too large would take hours.
+    empty = functools.partial(library.empty, arrays[0])
+    result = _each(empty, problem.outputs) if several else empty(problem.output)
+    program = plan(problem, specs, gpu.card, path)
+    scratch, _owner = library.scratch(arrays[0], program.scratch_bytes)
+    addresses, streams = [0 if several else library.address(result), scratch], [library.stream(arrays[0], device)]
     if program.steps:
         for owner, array in zip(libraries, arrays, strict=True):
             addresses.append(owner.address(array) if owner else 0)
