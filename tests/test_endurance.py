@@ -82,6 +82,7 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
     def held():
         return torch.cuda.memory_allocated(), len(driver.gpu(0)._functions)
 
+    call(8, 1, 1)  # a result of one pixel is also channels-last, whose kernels are others, and is seldom drawn
     early, late = changing_calls(call, 10_000, held)
     assert early == late
 

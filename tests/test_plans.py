@@ -206,6 +206,20 @@ def test_a_layer_needs_few_kernels_however_its_input_changes(card):
     assert all(kernel.bounds[1] * (kernel.shared_bytes + 1024) <= card.shared_bytes for kernel in used)
 
 
+def training_kernels(shape, last):
+    programs = (plan_family("deform", backward=each, shape=shape, last=last)[0] for each in (None, False))
+    return {kernel for program in programs for kernel in kernels(program)}
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_new_sizes_stop_adding_kernels(last):
+    """A result of one pixel is channels-last whatever its input, so it has kernels of its own."""
+    sizes = [(8, 1, 1), *np.random.default_rng(0).integers(1, (9, 81, 81), (300, 3)).tolist(), (3, 1, 1), (1, 1, 2)]
+    used = [training_kernels((batch, 64, *size), last) for batch, *size in sizes]
+    assert set().union(*used[:150]) == set().union(*used)
+    assert len(set().union(*used)) < 20
+
+
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 9, 49, 641, 2**16, 2**16 + 1, 2**31 - 1])
 def test_divisors(value):
     _, multiplier, shift = Divisor.of(value)
