@@ -52,7 +52,16 @@ def test_processes_share_a_cold_cache_and_mend_a_truncated_one(run, tmp_path):
 
 def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place")
-    run("work(); read()", NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator")
+    program = """
+from numba.core import event
+with event.install_recorder("numba:compile") as compiles:
+    list(ThreadPoolExecutor(8).map(work, range(8)))
+read()
+print(*(each.data["dispatcher"].py_func.__qualname__ for _, each in compiles.buffer if each.is_start))
+"""
+    names = run(program, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator").split()
+    runs = [name for name in names if name.startswith("_run_")]
+    assert 0 < len(runs) == len(set(runs)), "threads that came together each compiled"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")

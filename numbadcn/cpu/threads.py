@@ -17,6 +17,7 @@ from types import FunctionType
 from typing import Any
 
 from numba import typeof, types
+from numba.core.compiler_lock import global_compiler_lock
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._jit import compiled
@@ -162,11 +163,15 @@ class Kernel:
 
     def _entry(self, arguments: Any) -> Callable[..., None]:
         if (key := (type(arguments[0]), type(arguments[1]))) not in self._entries:
-            kinds, word = typeof(arguments), types.int64
-            body, run = _compiled(self._body, *kinds, *[word] * 3), _compiled(_run, word, kinds, *[word] * 6)
-            address = body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
-            self._entries.setdefault(key, (functools.partial(run.entry_point, address), (body, run)))
+            with global_compiler_lock:  # threads that come together compile once
+                self._entries[key] = self._entries.get(key) or self._compile(typeof(arguments))
         return self._entries[key][0]
+
+    def _compile(self, kinds: Any) -> tuple[Callable[..., None], Any]:
+        word = types.int64
+        body, run = _compiled(self._body, *kinds, *[word] * 3), _compiled(_run, word, kinds, *[word] * 6)
+        address = body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
+        return functools.partial(run.entry_point, address), (body, run)
 
     def spread(self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = 1024) -> None:
         """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
