@@ -1,4 +1,4 @@
-"""Seeded random problems against the reference. `pytest -m large tests/test_random.py` runs 2,000 on each backend."""
+"""Seeded random problems against the reference. `pytest -m '' tests/test_random.py` runs 2,000 on each backend."""
 
 import pytest
 from problems import SIZES_A_LAYER, check_problem, problem
