@@ -3,7 +3,9 @@
 import multiprocessing
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from cases import check, for_columns, layer, random_array
 from runners import RUNNERS
 
 import numbadcn as nd
-from numbadcn.cpu import tiles
+from numbadcn.cpu import threads, tiles
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
 
@@ -34,6 +36,18 @@ def test_threads_do_not_change_a_bit():
 def test_bad_thread_counts(count, error):
     with pytest.raises(error, match="threads has"):
         nd.set_num_threads(count)
+
+
+def test_a_helper_at_the_end_of_its_watch_does_not_sleep_through_a_job(monkeypatch):
+    begun, may_end = threading.Semaphore(0), threading.Event()
+    watcher = SimpleNamespace(entry_point=lambda board, number: (begun.release(), may_end.wait()))
+    monkeypatch.setattr(threads, "_watcher", lambda: watcher)
+    pool = threads._Pool()
+    pool.wake(1)
+    assert begun.acquire(timeout=30)
+    pool.wake(1)
+    may_end.set()
+    assert begun.acquire(timeout=30)
 
 
 def test_several_callers_at_once():

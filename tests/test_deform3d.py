@@ -8,8 +8,7 @@ from runners import H100, Emulated, OnGpu, runner_params
 
 import numbadcn as nd
 from numbadcn._geometry import frozen, make_window
-from numbadcn.cpu import backward as cpu_backward
-from numbadcn.cpu import tiles
+from numbadcn.cpu import tiles, waves
 from numbadcn.cuda import backward, boxes, deform, scatter
 
 pytestmark = pytest.mark.slow_emulation
@@ -208,7 +207,7 @@ def test_problems_in_many_parts(runner, monkeypatch):
     for module, name, nbytes in (
         (boxes, "BOX_BYTES", 900),
         (tiles, "COPY_BYTES", 100),
-        (cpu_backward, "SLICE_BYTES", 100),
+        (waves, "SLICE_BYTES", 100),
     ):
         monkeypatch.setattr(module, name, nbytes)
     for module in (deform, backward):

@@ -10,6 +10,7 @@ from test_plans import T4, kernels
 
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
+from numbadcn.cpu import backward_buffers, waves
 from numbadcn.cuda import backward as cuda_backward
 from numbadcn.cuda import backward_filters, boxes
 
@@ -56,8 +57,8 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     """Parts of a row, of an image and of the batch."""
     arguments = layer(**case, batch=3, channels=8, filters=8, size=(3, 5), kernel=(2, 2), padding=((1, 0), (0, 1)))
     monkeypatch.setattr(boxes, "BOX_BYTES", pixels * 40 * arguments["input"].itemsize)
-    monkeypatch.setattr(cpu_backward, "CHUNK_BYTES", 1)
-    monkeypatch.setattr(cpu_backward, "SLICE_BYTES", pixels * 32)
+    monkeypatch.setattr(backward_buffers, "CHUNK_BYTES", 1)
+    monkeypatch.setattr(waves, "SLICE_BYTES", pixels * 32)
     cuda_backward.plan.cache_clear()
     check_gradients(mover, nd.deform_conv2d, arguments, deterministic=pixels == 14)
     cuda_backward.plan.cache_clear()

@@ -8,7 +8,7 @@ from cases import LAYOUTS, assert_close, check_gradients, with_grad
 from test_grid import volume
 
 import numbadcn as nd
-from numbadcn.cpu import backward as cpu_backward
+from numbadcn.cpu import waves
 from numbadcn.cuda import boxes
 
 pytestmark = pytest.mark.slow_emulation
@@ -71,7 +71,7 @@ def test_ragged_convolution(mover, case):
 
 def test_a_ragged_batch_in_many_parts_with_a_flat_weight(mover, monkeypatch):
     monkeypatch.setattr(boxes, "BOX_BYTES", 3000)
-    monkeypatch.setattr(cpu_backward, "SLICE_BYTES", 100)
+    monkeypatch.setattr(waves, "SLICE_BYTES", 100)
     arguments = test_ragged.layer(
         kernel=(2, 3), kernel_size=(2, 3), sizes=[(0, 1), (5, 7), (0, 0), (9, 3), (2, 2), (3, 0)]
     )

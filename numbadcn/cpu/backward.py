@@ -1,110 +1,77 @@
-"""The gradients of any convolution, a slice of the batch and a chunk of its output at a time."""
+"""The gradients of any convolution, a wave of the batch at a time."""
 
 from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div, round_up
+from numbadcn._geometry import ceil_div
 from numbadcn._problem import Backward, Wanted, sum_type
-from numbadcn._settings import get_num_threads
-from numbadcn.cpu import backward_kernels as kernels
-from numbadcn.cpu.backward_kernels import PIECE_BYTES, Chunk
-from numbadcn.cpu.batch import Batch, Rows, count_corners, new_array
-from numbadcn.cpu.corners import TABLE_BYTES, Samples
-from numbadcn.cpu.memory import Strided
-from numbadcn.cpu.product import PANEL_BYTES
-from numbadcn.cpu.runs import RUNS_BYTES
-from numbadcn.cpu.threads import COPY_COST, threads_for
-from numbadcn.cpu.vectors import ROWS, TILE
+from numbadcn.cpu.backward_buffers import Buffers, Shapes
+from numbadcn.cpu.backward_kernels import Operands, Part
+from numbadcn.cpu.batch import Batch, Rows
+from numbadcn.cpu.lanes import work_in_lanes, work_together
+from numbadcn.cpu.threads import threads_for
+from numbadcn.cpu.vectors import TILE
+from numbadcn.cpu.waves import WAVE_BYTES, Wave, has_terms, plan_waves, slice_bytes
 
-CHUNK_BYTES = 3 * 2**18  # of a chunk's buffers, for each thread and three more
-SLICE_BYTES = 8 * 2**20  # of a slice's copy of the input, and of its gradient's sums
-_MOST_CHUNK_BYTES = 64 * 2**20
-_SUMS_BYTES = 32 * 2**20  # of the input's gradient, beyond the size of the operands
-_BUNDLE_CHANNELS = 16
-_CORNER_COST, _CHANNEL_COST = 150, 6  # in multiply-adds
+_SUMS_BYTES = WAVE_BYTES  # of the input's gradient, beyond the size of the operands
 
 
-class _Buffers:
-    """A chunk's memory, and the weights and their gradient as matrices in the order of the columns."""
+def _parts(wave: Wave, buffers: Buffers, bias: np.ndarray) -> list[Part]:
+    """Each slice has its own rows of `bias`, and its own term if there are terms."""
+    matrix, row, parts = buffers.grad_weights.ctypes.data, bias.ctypes.data, []
+    for pixels in wave.outputs:
+        matrix += buffers.weights.nbytes if buffers.terms else 0
+        parts.append(Part(pixels.start, len(pixels), matrix, int(buffers.terms > 0 or not pixels.start), row))
+        row += ceil_div(len(pixels), TILE) * bias[0].nbytes
+    return parts
 
-    def __init__(self, problem: Backward, like: np.floating, pixels: int) -> None:
-        wanted, taps, size = problem.outputs, problem.taps, like.itemsize
-        self.problem, self.like, bundles = problem, like, problem.bundles(_BUNDLE_CHANNELS)
-        self.spreads, self.gathers = any(wanted[:3]), bool(wanted.weight)
-        channels, filters, corners = problem.channels // bundles, problem.filters // bundles, count_corners(problem)
-        tap_bytes = size * round_up(channels, 16 if channels > 48 else 8 if channels > 12 else 4 if channels > 2 else 1)
-        tap_bytes = 0 if problem.spread else tap_bytes  # all taps then have the same gradient
-        bundle_bytes = round_up(max(tap_bytes * taps, channels * size), PANEL_BYTES if problem.product else 1)
-        row_bytes = round_up(bundles * bundle_bytes, PANEL_BYTES) * (self.spreads or self.gathers)
-        tasks, panel = (
-            taps * problem.offset_groups * bool(row_bytes),
-            (row_bytes // PANEL_BYTES, TILE, PANEL_BYTES // size),
-        )
 
-        tile_bytes = TILE * (2 * row_bytes + tasks * corners * (4 + size) + problem.filters * size)
-        room = min(CHUNK_BYTES * (get_num_threads() + 3), _MOST_CHUNK_BYTES)
-        self.tiles = min(max(room // tile_bytes, 1), ceil_div(pixels, TILE))
-        self.grads = new_array(like, self.tiles, problem.filters + ROWS, TILE)
-        self.columns = new_array(like, self.tiles, *panel)
-        self.grad_columns = new_array(like, self.tiles, *panel) if self.spreads else self.columns
-        self.weights = new_array(like, 2, panel[0] * bool(problem.product), round_up(filters, ROWS), panel[2])
-        self.corners = [new_array(kind, self.tiles, tasks, corners, TILE) for kind in (np.int32(0), like)]
-        self.reach = np.empty((self.tiles * tasks, 2), np.int64)
-        self.chunk = Chunk(  # type: ignore[call-arg]
-            *(0, 0, self.grads.ctypes.data, self.grads.strides[0]),
-            *(self.grad_columns.ctypes.data, self.columns.ctypes.data, row_bytes),
-            *(bundles, bundle_bytes, tap_bytes, channels, filters, self.weights.shape[2]),
-            *(array.ctypes.data for array in (*self.corners, self.reach)),
-            *(corners, taps, tasks, problem.channels // problem.offset_groups),
-        )
-        # What is multiplied and then dropped could be subnormal, and so slow.
-        self.grads[:, problem.filters :] = 0
-        if self.gathers and (bundle_bytes > channels * taps * size or not self.spreads):
-            self.columns[...] = 0
+def _work(shapes: Shapes, buffers: Buffers, lanes: int, parts: list[Part], given: Operands, gathers: bool) -> None:
+    chunks, step = buffers.chunks(lanes)
+    if lanes:
+        work_in_lanes(shapes.like, chunks, step, parts, given, shapes.stages(given, gathers))
+    elif parts:
+        given = given._replace(shares=threads_for(min(step, max(part.pixels for part in parts)) * shapes.sample_cost))
+        work_together(shapes.like, chunks[0], step, parts, given, shapes.stages(given, gathers))
 
-    def move_weights(self, weight: np.ndarray, stores: bool) -> None:
-        """Read the weights, or store their gradient."""
-        flat = weight.reshape(*weight.shape[:2], 1, -1)
-        arguments = (
-            self.like,
-            self.chunk,
-            self.weights[int(stores)].ctypes.data,
-            Strided.of(flat),
-            weight.shape[1],
-            stores,
-        )
-        kernels.move_weights.spread(arguments, len(weight), COPY_COST * weight[0].size, self.chunk.bundle_bytes)
 
-    def work(self, pixels: range, samples: Samples, image: Rows, sums: Rows, band: range) -> None:
-        """Do one chunk. The `sums` are of a `band` of the slice's input pixels."""
-        problem, like = self.problem, self.like
-        chunk, count = self.chunk._replace(first_pixel=pixels.start, pixels=len(pixels)), len(pixels)
-        tiles, panels = ceil_div(count, TILE), chunk.bundles * chunk.bundle_bytes // PANEL_BYTES
-        panel_cost = count * chunk.bundle_filters * PANEL_BYTES // like.itemsize
-        task_cost = min(count, TILE) * chunk.corners * (_CORNER_COST + _CHANNEL_COST * chunk.group_channels)
+def _fill(shapes: Shapes, outputs: Wanted, given: Wanted, grad: np.ndarray, tables: Any) -> None:
+    problem, like = shapes.problem, shapes.like
+    batch = Batch(problem, like, given, grad, tables, slice_bytes(shapes, given.input.size, grad.size))
+    waves = list(plan_waves(shapes, batch.slices))
+    inputs, pixels = max(len(wave.inputs) for wave in waves), max(sum(map(len, wave.outputs)) for wave in waves)
+    terms = max(len(wave.outputs) for wave in waves) * (shapes.gathers and has_terms(shapes) and len(batch.slices) > 1)
+    samples, buffers = batch.samples(*outputs[1:3]), Buffers(shapes, pixels, {wave.lanes for wave in waves}, terms)
+    reader = batch.relay(given.input if any(problem.outputs[1:4]) else None, inputs)
+    # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
+    operands = sum(array.nbytes for array in (*given[:3], grad) if array is not None)
+    room = (_SUMS_BYTES + max(operands - reader.copy_bytes, 0)) // (problem.channels * like.itemsize)
+    writer = batch.relay(outputs.input, min(max(room, 1), inputs))
+    if problem.product and shapes.spreads:
+        buffers.move_weights(given.weight, stores=False)
 
-        arguments: Any = like, chunk, samples.output, problem.filters
-        kernels.read_grads.spread(arguments, tiles, COPY_COST * TILE * problem.filters, RUNS_BYTES)
-        if not problem.product:
-            for number, first in enumerate(range(0, problem.filters, self.columns.shape[-1])):
-                rows = self.grads[:, first : min(first + self.columns.shape[-1], problem.filters)]
-                self.grad_columns[:, number, :, : rows.shape[1]] = rows.swapaxes(1, 2)
-        elif self.spreads:
-            kernels.multiply.spread((like, chunk, self.weights[0].ctypes.data, False, True), panels, panel_cost)
-        kernels.resample.spread(
-            (like, chunk, samples, image), tiles * chunk.tasks, 2 * task_cost, PIECE_BYTES + TABLE_BYTES
-        )
-        if self.gathers and not band.start:
-            arguments = like, chunk, self.weights[1].ctypes.data, True, not pixels.start
-            kernels.multiply.spread(arguments, panels, panel_cost)
-        if sums.pixel_bytes:
-            reach, cost = self.reach[: tiles * chunk.tasks], tiles * chunk.tasks * task_cost
-            reached = range(max(int(reach[:, 0].min()), band.start), min(int(reach[:, 1].max()) + 1, band.stop))
-            if reached:
-                sums, shares = sums._replace(start=sums.start - band.start * sums.pixel_bytes), threads_for(cost)
-                arguments = like, chunk, sums, (reached.start, len(reached), shares)
-                kernels.scatter.spread(arguments, shares, cost / shares, PIECE_BYTES)
+    weights, biases = buffers.weights.ctypes.data if problem.product else 0, []
+    for wave in waves:
+        tiles, skipped = sum(ceil_div(len(each), TILE) for each in wave.outputs), wave.inputs.start
+        biases.append(np.empty((tiles, problem.filters * (outputs.bias is not None)), like.dtype))
+        parts, bias_bytes = _parts(wave, buffers, biases[-1]), biases[-1][:1].nbytes
+        reader.move(wave.inputs, stores=False)
+        for band in writer.bands(wave.inputs):  # the passes after the first are for the input's gradient alone
+            own, sums = (band.start - skipped, band.stop - skipped), writer.rows(band)
+            wanted = (batch.samples() if own[0] else samples)._replace(skipped=skipped)
+            image = Rows(0, 0) if own[0] else reader.rows(wave.inputs)
+            sums = sums._replace(start=sums.start - own[0] * sums.pixel_bytes)
+            passed = Operands(wanted, image, sums, own, 1, weights, problem.filters, 0 if own[0] else bias_bytes)
+            writer.clear(band)
+            _work(shapes, buffers, wave.lanes, parts, passed, shapes.gathers and not own[0])
+            writer.move(band, stores=True)
+        buffers.add_terms(len(parts) if terms else 0)
+
+    if shapes.gathers:
+        buffers.move_weights(outputs.weight, stores=True)
+    if outputs.bias is not None:
+        outputs.bias[...] = np.concatenate(biases).sum(axis=0, dtype=np.float64)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -124,33 +91,7 @@ def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
         each if each is None or each.itemsize in (2, like.itemsize) else np.zeros_like(each, like.dtype)
         for each in outputs[1:4]
     ]
-    batch = Batch(problem, like, given, grad, tables, SLICE_BYTES)
-    samples, buffers = batch.samples(*written[:2]), _Buffers(problem, like, batch.most_outputs)
-    reader = batch.relay(given.input if any(problem.outputs[1:4]) else None)
-    # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
-    operands = sum(array.nbytes for array in (*given[:3], grad) if array is not None)
-    writer = batch.relay(outputs.input, _SUMS_BYTES + max(operands - reader.copy_bytes, 0))
-    if problem.product and buffers.spreads:
-        buffers.move_weights(given.weight, stores=False)
-
-    step, bias = buffers.tiles * TILE, []
-    for inputs, pixels in batch.slices:
-        reader.move(inputs, stores=False)
-        for band in writer.bands(inputs):
-            writer.clear(band)
-            own = range(band.start - inputs.start, band.stop - inputs.start)
-            wanted = (batch.samples() if own.start else samples)._replace(skipped=inputs.start)
-            image = Rows(0, 0) if own.start else reader.rows(inputs)
-            for first in range(0, len(pixels), step):
-                buffers.work(part := pixels[first : first + step], wanted, image, writer.rows(band), own)
-                if outputs.bias is not None and not own.start:
-                    bias.append(buffers.grads[: ceil_div(len(part), TILE), : problem.filters].sum(axis=2))
-            writer.move(band, stores=True)
-
-    if outputs.weight is not None:
-        buffers.move_weights(written[2], stores=True)
+    _fill(Shapes(problem, like), Wanted._make([outputs.input, *written, outputs.bias]), given, grad, tables)
     for output, values in zip(outputs[1:4], written, strict=True):
         if output is not values:
             output[...] = values
-    if outputs.bias is not None:
-        outputs.bias[...] = np.concatenate(bias).sum(axis=0, dtype=np.float64)

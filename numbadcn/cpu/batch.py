@@ -9,10 +9,10 @@ import numpy as np
 
 from numbadcn._problem import Backward, Wanted
 from numbadcn.cpu.corners import Samples
-from numbadcn.cpu.memory import Strided, aligned
+from numbadcn.cpu.memory import Strided, aligned, fill
 from numbadcn.cpu.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
-from numbadcn.cpu.threads import COPY_COST, Kernel
-from numbadcn.cpu.vectors import TILE, Value, bytes_of
+from numbadcn.cpu.threads import COPY_COST, Kernel, threads_for
+from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert
 
 
 def new_array(like: np.number, *shape: int) -> np.ndarray:
@@ -46,6 +46,19 @@ def _relay(
             load(like, runs, array.array, channels, at, rows.pixel_bytes, False)
 
 
+@Kernel
+def _clear(like: Value, rows: Value, _: Value, first: Value, stop: Value) -> None:
+    count = (stop - first) * rows.pixel_bytes // bytes_of(like)
+    fill(like, rows.start + first * rows.pixel_bytes, count, convert(like, 0))
+
+
+class Slice(NamedTuple):
+    """The pixels of some whole items."""
+
+    inputs: range
+    outputs: range
+
+
 class Relay:
     """An input, or its gradient, as rows: in place, or else in a copy of one slice."""
 
@@ -76,7 +89,11 @@ class Relay:
         return Rows(self._of(pixels).ctypes.data, self._rows.shape[1] * self._like.itemsize)
 
     def clear(self, pixels: range) -> None:
-        self._of(pixels)[...] = 0
+        cost = COPY_COST * self._rows.shape[1]
+        if threads_for(len(pixels) * cost) > 1:
+            _clear.spread((self._like, self.rows(pixels)), len(pixels), cost)
+        else:
+            self._of(pixels)[...] = 0
 
     def move(self, pixels: range, stores: bool) -> None:
         if not self._in_place:
@@ -85,7 +102,7 @@ class Relay:
 
 
 class Batch:
-    """`slices` has the input's and the output's pixels for runs of whole items, whose rows take about `slice_bytes`."""
+    """The input's rows take about `slice_bytes` in each of the `slices`."""
 
     def __init__(
         self,
@@ -105,12 +122,8 @@ class Batch:
         else:
             starts = [np.arange(problem.items + 1) * math.prod(array.shape[2:]) for array in (given.input, output)]
         cuts = item_cuts(starts[0], slice_bytes // (problem.channels * like.itemsize))
-        inputs, outputs = (list(itertools.starmap(range, itertools.pairwise(each[cuts].tolist()))) for each in starts)
-        self.slices, self._most_inputs, self.most_outputs = (
-            zip(inputs, outputs, strict=True),
-            max(map(len, inputs)),
-            max(map(len, outputs)),
-        )
+        inputs, outputs = (itertools.starmap(range, itertools.pairwise(each[cuts].tolist())) for each in starts)
+        self.slices = list(map(Slice, inputs, outputs))
 
     def _target(self, array: np.ndarray | None, channels: int, table: int = 1) -> Target:
         if array is None:
@@ -121,11 +134,11 @@ class Batch:
             else Target.of(array)
         )
 
-    def relay(self, array: np.ndarray | None, most_bytes: int | None = None) -> Relay:
+    def relay(self, array: np.ndarray | None, pixels: int | None = None) -> Relay:
+        """A copy holds so many `pixels`, or else the largest slice."""
         channels = self._problem.channels
-        most = self._most_inputs if most_bytes is None else max(most_bytes // (channels * self._like.itemsize), 1)
-        target = self._target(array, channels, table=0)
-        return Relay(array, target, self._like, channels, min(most, self._most_inputs))
+        pixels = max(len(each.inputs) for each in self.slices) if pixels is None else pixels
+        return Relay(array, self._target(array, channels, table=0), self._like, channels, pixels)
 
     def samples(self, grad_offset: np.ndarray | None = None, grad_mask: np.ndarray | None = None) -> Samples:
         problem, given, spread = self._problem, self._given, self._problem.spread

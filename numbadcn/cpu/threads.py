@@ -1,7 +1,7 @@
 """Shares a kernel's tasks among threads.
 
 A caller posts a job on a board, and it and the helpers take its tasks, all without the GIL. A helper
-watches the board for about a millisecond before it sleeps, as waking it costs more than a small layer.
+watches the board for a millisecond or two before it sleeps, as waking it costs more than a small layer.
 Numba's `prange` would not do: under OpenMP it kills a forked child, and under its fallback it aborts
 when a second thread calls it.
 """
@@ -30,7 +30,7 @@ from numbadcn.cpu.vectors import Value, helper, pointer
 # Costs are in multiply-adds.
 COPY_COST = 30  # of one element
 _THREAD_COST = 1e6  # the least work that is worth a thread
-_MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
+MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
 _SCRATCH_BYTES = 128 * 2**20  # of all threads together
 _KEPT_BYTES = 16 * 2**20  # of scratch that is kept for the next job
 _WATCHES = 20_000 if atomics.HAS_PAUSE else 500_000
@@ -107,6 +107,7 @@ class _Pool:
         self._board[:] = 0
         self.board = self._board.ctypes.data
         self._awake: list[threading.Event] = []
+        self._watching: set[int] = set()
 
     def scratch(self, nbytes: int) -> Any:
         if len(self._scratch) < nbytes <= _KEPT_BYTES:
@@ -114,7 +115,7 @@ class _Pool:
         return self._scratch if nbytes <= _KEPT_BYTES else aligned(nbytes)
 
     def wake(self, helpers: int) -> None:
-        """A helper that misses a job only leaves its tasks to the others."""
+        """Each will begin a new watch: the one that it is on may be over, but for getting the GIL back."""
         while len(self._awake) < helpers:
             arguments = _watcher().entry_point, len(self._awake) + 1, threading.Event()
             self._awake.append(arguments[2])
@@ -125,13 +126,15 @@ class _Pool:
 
     def _help(self, watch: Callable[[int, int], None], number: int, awake: threading.Event) -> None:
         while awake.wait():
-            watch(self.board, number)
+            self._watching.add(number)
             awake.clear()
+            watch(self.board, number)
+            self._watching.remove(number)
 
     def settle(self) -> None:
         """Give helpers time to leave compiled code before the interpreter ends."""
         deadline = time.monotonic() + 1
-        while any(awake.is_set() for awake in self._awake) and time.monotonic() < deadline:
+        while (any(awake.is_set() for awake in self._awake) or self._watching) and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -150,6 +153,27 @@ def threads_for(cost: float) -> int:
     return max(min(get_num_threads(), int(cost / _THREAD_COST)), 1)
 
 
+@functools.cache
+def _runner(kinds: Any) -> Any:
+    return _compiled(_run, types.int64, kinds, *[types.int64] * 6)
+
+
+class _Build:
+    """A kernel for one signature. Kernels with the same signature share the code that posts their jobs."""
+
+    def __init__(self, body: Callable[..., None], kinds: Any) -> None:
+        self._kinds, self._body = kinds, _compiled(body, *kinds, *[types.int64] * 3)
+        self.address: int = self._body.library.get_pointer_to_function(self._body.fndesc.llvm_func_name)
+        self._entry: Callable[..., None] | None = None
+
+    @property
+    def entry(self) -> Callable[..., None]:
+        if self._entry is None:
+            with global_compiler_lock:
+                self._entry = functools.partial(_runner(self._kinds).entry_point, self.address)
+        return self._entry
+
+
 class Kernel:
     """Decorates `body(*arguments, scratch, first, stop)`, which does some units of work with a thread's scratch.
 
@@ -159,27 +183,25 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self._body = body
-        self._entries: dict[tuple[type, type], tuple[Callable[..., None], Any]] = {}
+        self._builds: dict[tuple[type, type], _Build] = {}
 
-    def _entry(self, arguments: Any) -> Callable[..., None]:
-        if (key := (type(arguments[0]), type(arguments[1]))) not in self._entries:
+    def _build(self, arguments: Any) -> _Build:
+        if (key := (type(arguments[0]), type(arguments[1]))) not in self._builds:
             with global_compiler_lock:  # threads that come together compile once
-                self._entries[key] = self._entries.get(key) or self._compile(typeof(arguments))
-        return self._entries[key][0]
+                self._builds[key] = self._builds.get(key) or _Build(self._body, typeof(arguments))
+        return self._builds[key]
 
-    def _compile(self, kinds: Any) -> tuple[Callable[..., None], Any]:
-        word = types.int64
-        body, run = _compiled(self._body, *kinds, *[word] * 3), _compiled(_run, word, kinds, *[word] * 6)
-        address = body.library.get_pointer_to_function(body.fndesc.llvm_func_name)
-        return functools.partial(run.entry_point, address), (body, run)
+    def address(self, arguments: Any) -> int:
+        """Of the body for such `arguments`, as `atomics.make_task` takes it."""
+        return self._build(arguments).address
 
     def spread(self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = 1024) -> None:
         """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
         if not units:
             return
-        entry, pool, nbytes = self._entry(arguments), _pool, round_up(scratch_bytes, 64)
+        entry, pool, nbytes = self._build(arguments).entry, _pool, round_up(scratch_bytes, 64)
         threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
-        step = ceil_div(units, ceil_div(units, threads * max(int(_MOST_COST / cost), 1)))
+        step = ceil_div(units, ceil_div(units, threads * max(int(MOST_COST / cost), 1)))
         for first in range(0, units, step):
             if pool.lock.locked():
                 scratch = aligned(nbytes)
