@@ -59,6 +59,7 @@ def test_3d_modules_are_pytorchs():
     ("make", "message"),
     [
         (lambda: ours.DeformConv2d(3, 4, 3, groups=2), "in_channels must be divisible by groups"),
+        (lambda: ours.ConvTranspose3d(3, 4, 3, padding="same"), "padding is 'same'; expected numbers"),
         (lambda: ours.DeformConv2d(2, 4, 3, padding="full"), "padding has 'full'"),
         (lambda: ours.DCN(4, 4, 3, deformable_groups=3), "deformable_groups is 3"),
         (lambda: ours.DCN(4, 4, 3, 2, "same"), "padding is 'same'"),
@@ -223,14 +224,60 @@ def test_export_to_onnx_at_one_batch_runs_at_another(dynamo, options):
     np.testing.assert_allclose(found, model(images).detach(), atol=1e-5)
 
 
+class Moved(nn.Module):
+    """A deformable layer, with offsets from a plain one of the same geometry."""
+
+    def __init__(self, layer, offsets):
+        super().__init__()
+        self.layer, self.predictor = layer, nn.Parameter(torch.empty(offsets, *layer.weight.shape[1:]))
+
+    def forward(self, input):
+        plain = ours.conv2d if input.dim() == 4 else ours.conv3d
+        return self.layer(input, plain(input, self.predictor, None, self.layer.stride, self.layer.padding))
+
+
+class Doubled(nn.ConvTranspose3d):
+    def forward(self, input):
+        return ours.conv_transpose3d(input, self.weight, self.bias, 2, "same")
+
+
+EXPORTED = {
+    "plain volumes": lambda: (
+        nn.Sequential(
+            ours.Conv3d(2, 4, 3, 1, 1, activation="relu"),
+            ours.ConvTranspose3d(4, 2, 3, 2, 1, 1),
+            Doubled(2, 2, (3, 1, 2)),
+        ),
+        (2, 3, 4, 5),
+    ),
+    "same at a stride": lambda: (Moved(ours.DeformConv2d(2, 3, (3, 2), (2, 3), "same"), 12), (2, 6, 7)),
+    "deformed volumes": lambda: (Moved(ours.DeformConv3d(2, 3, (2, 1, 2), axes="x"), 4), (2, 3, 4, 5)),
+    "dcnv4": lambda: (ours.DCNv4(4, groups=2), (5, 6, 4)),
+}
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_volumes_export_as_pytorchs_own_nodes():
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("name", EXPORTED)
+def test_an_export_to_onnx_runs_at_other_sizes(name, dynamo):
     runtime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
-    model = nn.Sequential(ours.Conv3d(2, 4, 3, 1, 1, activation="relu"), ours.ConvTranspose3d(4, 2, 3, 2, 1, 1)).eval()
-    volume = torch.randn(1, 2, 3, 4, 5)
-    exported = torch.onnx.export(model, (volume,), verbose=False).model_proto
-    (found,) = runtime.InferenceSession(exported.SerializeToString()).run(None, {"input": volume.numpy()})
-    np.testing.assert_allclose(found, model(volume).detach(), atol=1e-5)
+    (model, shape), file = EXPORTED[name](), io.BytesIO()
+    for parameter in model.eval().parameters():
+        nn.init.normal_(parameter, std=0.3, generator=torch.Generator().manual_seed(0))
+    example, axes = torch.randn(2, *shape), (0, 2, 3)
+    if name in ("deformed volumes", "dcnv4"):
+        axes = (0,) if dynamo else ()
+    if dynamo:
+        dynamic = [{axis: f"axis{axis}" for axis in axes}]
+        options = {"input_names": ["input"], "dynamic_shapes": dynamic, "verbose": False}
+        torch.onnx.export(model, (example,), **options).save(file)
+    else:
+        options = {"opset_version": 19, "input_names": ["input"], "dynamic_axes": {"input": list(axes)}}
+        torch.onnx.export(model, (example,), file, dynamo=False, **options)
+    session = runtime.InferenceSession(file.getvalue())
+    for more in (0, 1, 2):
+        input = torch.randn([side + more * (axis in axes) for axis, side in enumerate(example.shape)])
+        np.testing.assert_allclose(session.run(None, {"input": input.numpy()})[0], model(input).detach(), atol=1e-5)
 
 
 def test_an_exported_program_is_saved_loaded_and_trained():

@@ -76,7 +76,7 @@ def deformed(
     )
     if mask is not None:
         samples = samples * mask.to(kind).unflatten(1, (-1, 1, window.taps)).flatten(3)
-    columns = samples.reshape(len(input), groups, math.prod(weight.shape[1:]), math.prod(window.out_size))
+    columns = samples.reshape(input.shape[0], groups, math.prod(weight.shape[1:]), math.prod(window.out_size))
     sums = weight.to(kind).flatten(1).unflatten(0, (groups, -1)) @ columns
     return _finish(sums.flatten(1, 2).unflatten(2, window.out_size), bias, input)
 
@@ -125,20 +125,20 @@ def packed(offset_mask: Tensor, **rest: Any) -> Tensor:
 
 
 def pads(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:
-    """Each axis's padding, before and after. Only "same" at a stride looks at the input's size."""
-    axes = enumerate(zip(stride, padding, dilation, strict=True), 2)
-    return [
-        axis_padding(
-            pad,
-            int(input.shape[axis]) if pad == "same" and step > 1 else 1,
-            gap * (int(weight.shape[axis]) - 1) + 1,
-            step,
-        )
-        for axis, (step, pad, gap) in axes
-    ]
+    """Each axis's padding, before and after. Only "same" at a stride looks at the input's size, which may be traced."""
+    pairs = []
+    for axis, (step, pad, gap) in enumerate(zip(stride, padding, dilation, strict=True), 2):
+        extent = gap * (int(weight.shape[axis]) - 1) + 1
+        if pad == "same" and step > 1:
+            lacking = extent - 1 - (input.shape[axis] + step - 1) % step
+            total = (lacking + abs(lacking)) // 2  # a trace would keep just one branch of `max`
+            pairs.append((total // 2, total - total // 2))
+        else:
+            pairs.append(axis_padding(pad, 1, extent, step))
+    return pairs
 
 
-def _padded(input: Tensor, pairs: list[tuple[int, int]]) -> Tensor:
+def padded(input: Tensor, pairs: list[tuple[int, int]]) -> Tensor:
     return functional.pad(input, [side for pair in reversed(pairs) for side in pair])
 
 
@@ -146,8 +146,8 @@ def plain(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any
 ) -> Tensor:
     convolve = functional.conv2d if len(stride) == 2 else functional.conv3d
-    padded = _padded(input, pads(input, weight, stride, padding, dilation))
-    return _finish(convolve(padded, weight.to(input.dtype), None, stride, 0, dilation, groups), bias, input)
+    whole = padded(input, pads(input, weight, stride, padding, dilation))
+    return _finish(convolve(whole, weight.to(input.dtype), None, stride, 0, dilation, groups), bias, input)
 
 
 def transposed(
@@ -161,11 +161,11 @@ def transposed(
     output_padding: Any,
     **_: Any,
 ) -> Tensor:
-    size, kernel = (tuple(map(int, each.shape[2:])) for each in (input, weight))
+    size, kernel = tuple(input.shape[2:]), tuple(map(int, weight.shape[2:]))
     window = transposed_window(size, kernel, tuple(stride), padding, tuple(dilation), tuple(output_padding))
     whole = functional.conv_transpose3d(input, weight.to(input.dtype), None, stride, 0, 0, groups, dilation)
     ends = zip(window.padding, window.size, whole.shape[2:], strict=True)
-    return _finish(_padded(whole, [(-before, before + side - has) for before, side, has in ends]), bias, input)
+    return _finish(padded(whole, [(-before, before + side - has) for before, side, has in ends]), bias, input)
 
 
 def ragged_moves(weight: Tensor, offset_groups: int, **_: Any) -> tuple[int, int]:

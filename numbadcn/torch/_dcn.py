@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from numbadcn._geometry import Padding, PerAxis, whole_number
 from numbadcn.torch._modules import DeformConv2d
 
-_PREDICTORS = "conv_offset", "conv_offset_mask"  # by whether there is a mask
+# By whether there is a mask. PyTorch 2.11's compiler cannot index a tuple with a bool.
+_PREDICTORS = {False: "conv_offset", True: "conv_offset_mask"}
 
 
 class DCN(DeformConv2d):

@@ -181,6 +181,8 @@ class ConvTranspose3d(nn.ConvTranspose3d):
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        if {*map(type, self.padding)} == {str}:  # PyTorch has taken it apart
+            raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of conv_transpose3d")
         self.activation = finish_options(activation, None)[0]
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:

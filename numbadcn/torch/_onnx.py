@@ -35,6 +35,8 @@ def _deform_conv(
 ) -> Tensor:
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # these sizes are constants
         kernel, pairs = list(map(int, weight.shape[2:])), _composites.pads(input, weight, stride, padding, dilation)
+        if not all(type(side) is int for pair in pairs for side in pair):  # an attribute cannot follow the input's size
+            input, pairs = _composites.padded(input, pairs), [(0, 0)] * 2
         attributes = {
             "kernel_shape": kernel,
             "strides": list(stride),
