@@ -68,14 +68,16 @@ def test_a_ragged_batch_past_2_31_elements(torch, device, channels):
     torch.testing.assert_close(nd.var_conv2d(batch, weight)[-1], nd.var_conv2d(batch[-1:], weight)[0])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    ("device", "deterministic"),
+    [("cpu", False), *(pytest.param("cuda", each, marks=pytest.mark.gpu) for each in (False, True))],
+)
 @pytest.mark.parametrize("last", [False, True])
-def test_gradients_past_2_31_elements(torch, deterministic, last):
+def test_gradients_past_2_31_elements(torch, device, deterministic, last):
     layout = torch.channels_last if last else torch.contiguous_format
-    image = torch.empty((130, 64, 512, 512), dtype=torch.float16, device="cuda", memory_format=layout).zero_()
+    image = torch.empty((130, 64, 512, 512), dtype=torch.float16, device=device, memory_format=layout).zero_()
     image[-1].normal_()
-    offset, weight = torch.randn(130, 2, 512, 512, device="cuda"), torch.randn(64, 64, 1, 1, device="cuda") / 8
+    offset, weight = torch.randn(130, 2, 512, 512, device=device), torch.randn(64, 64, 1, 1, device=device) / 8
     together, alone = (
         nd.deform_conv2d_backward(image[at:], image[at:], offset[at:], weight, deterministic=deterministic)
         for at in (0, -1)
