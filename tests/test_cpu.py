@@ -9,11 +9,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from cases import check, for_columns, layer, random_array
+from cases import CASES, channels_last, check, for_columns, layer, random_array
 from runners import RUNNERS
 
 import numbadcn as nd
-from numbadcn.cpu import threads, tiles
+from numbadcn._problem import sum_type
+from numbadcn.cpu import few_pixels, threads, tiles
+from numbadcn.cpu.product import Packed
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
 
@@ -97,6 +99,24 @@ def test_threads_share_the_filters_of_a_few_pixels(count):
     nd.set_num_threads(count)
     for _ in range(20):
         np.testing.assert_array_equal(nd.conv2d(image, weight, bias, padding=1, groups=2), alone)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_table_of_layers_by_dot_products(monkeypatch, name):
+    monkeypatch.setattr(few_pixels, "suits", lambda *_: True)
+    arguments = layer(**CASES[name])
+    check(RUNNERS["cpu"], arguments | {"weight": arguments["weight"].astype(sum_type(arguments["input"].dtype.name))})
+
+
+@pytest.mark.parametrize("layout", [np.asarray, channels_last, np.flip])
+@pytest.mark.parametrize(("channels", "filters", "groups"), [(243, 125, 1), (486, 250, 2)])
+def test_large_weights_that_meet_few_pixels_are_not_packed(monkeypatch, layout, channels, filters, groups):
+    arguments = layer(batch=2, channels=channels, filters=filters, size=(3, 5), groups=groups, offset_groups=3)
+    arguments["weight"] = layout(arguments["weight"])
+    monkeypatch.delattr(Packed, "filters")
+    several = check(RUNNERS["cpu"], arguments)
+    nd.set_num_threads(1)
+    np.testing.assert_array_equal(nd.deform_conv2d(**arguments), several)
 
 
 def test_a_batch_in_slices_and_short_tiles(monkeypatch):

@@ -70,16 +70,6 @@ def _samples(builder: Any, scalar: Any, piece: Any, corners: Any) -> Iterator[_S
     builder.position_at_end(end)
 
 
-def _totals(v: Emitter, vectors: list[Any]) -> list[Any]:
-    """The sum of each vector. Each turn halves the vectors, or else their length."""
-    count = len(vectors)
-    while (lanes := vectors[0].type.count) * len(vectors) > count:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True) if len(vectors) > 1 else [(vectors[0], vectors[0])]
-        both = 2 * lanes if len(vectors) > 1 else lanes
-        vectors = [v.builder.fadd(*(v.shuffle(*pair, [*range(odd, both, 2)]) for odd in (0, 1))) for pair in pairs]
-    return [v.builder.extract_element(each, cgutils.int32_t(at)) for each in vectors for at in range(each.type.count)]
-
-
 @intrinsic
 def blend_and_dot(
     typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, zeros: Any, columns: Any, fresh: Any, dots: Any
@@ -102,7 +92,7 @@ def blend_and_dot(
                     blend = v.fma(corner := v.load(source, skip), weight, blend)
                     builder.store(v.fma(corner, grad, builder.load(total)), total)
                 v.store(blend, columns, place)
-            for total, at in zip(_totals(v, list(map(builder.load, sums))), sample.places, strict=True):
+            for total, at in zip(v.totals(list(map(builder.load, sums))), sample.places, strict=True):
                 dot_at = v.at(dots, builder.mul(at, _long(v.item_bytes)))
                 v.store(builder.fadd(total, v.load(dot_at, kind=v.scalar)), dot_at)
 

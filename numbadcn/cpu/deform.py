@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from numbadcn._problem import Deformation, Wanted, sum_type
-from numbadcn.cpu import corner_sampler, layout, tiles
+from numbadcn.cpu import corner_sampler, few_pixels, layout, tiles
 from numbadcn.cpu.batch import Batch
 from numbadcn.cpu.deform_sampler import Source
 from numbadcn.cpu.memory import Strided
@@ -26,8 +26,17 @@ def run(
     packed: Packed | None = None,
 ) -> None:
     like, window, packed = np.dtype(sum_type(problem.output.dtype)).type(0), problem.window, packed or Packed()
-    filters = packed.filters(weight, bias, problem.product, like) if problem.product and weight is not None else None
-    if problem.spread or not problem.on_images:
+    product, pixels = problem.product, problem.batch * math.prod(window.out_size)
+    general = problem.spread or not problem.on_images
+    if product and weight is not None and not general and few_pixels.suits(product, weight, like, pixels):
+        columns = few_pixels.new_columns(like, pixels, problem.channels * window.taps)
+        by_item = columns.reshape(problem.batch, -1, columns.shape[1]).swapaxes(1, 2)
+        run(problem._replace(product=None), by_item, image, offset, mask)
+        few_pixels.multiply(product, result, columns, weight, bias)
+        return
+
+    filters = packed.filters(weight, bias, product, like) if product and weight is not None else None
+    if general:
         _run_generally(problem, like, Wanted(image, offset, mask), result, tables, filters)
         return
 

@@ -1,4 +1,4 @@
-"""Vector instructions for Numba's CPU target. Only this, `corner_vectors` and `atomics` know llvmlite.
+"""Vector instructions for Numba's CPU target. Only this, `corner_vectors`, `few_pixels` and `atomics` know llvmlite.
 
 They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
 argument of each is any value of the type to compute in.
@@ -60,6 +60,22 @@ class Emitter:
         name = f"llvm.fmuladd.v{self.vector.count}f{8 * self.item_bytes}"
         kind = ir.FunctionType(self.vector, [self.vector] * 3)
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), operands)
+
+    def totals(self, vectors: list[Any]) -> list[Any]:
+        """The sum of each vector. Each turn halves the vectors, or else their length."""
+        count = len(vectors)
+        while (lanes := vectors[0].type.count) * len(vectors) > count:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True) if len(vectors) > 1 else [(vectors[0], vectors[0])]
+            both = 2 * lanes if len(vectors) > 1 else lanes
+            vectors = [
+                self.builder.fadd(*(self.shuffle(*pair, [*range(odd, both, 2)]) for odd in (0, 1))) for pair in pairs
+            ]
+        return [
+            self.builder.extract_element(each, cgutils.int32_t(at)) for each in vectors for at in range(each.type.count)
+        ]
+
+    def prefetch(self, *where: Any) -> None:
+        _prefetch(self.builder, self.at(*where))
 
 
 @intrinsic
@@ -161,7 +177,7 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
                 )
                 weights = [v.load(weight, index * VECTOR_BYTES) for index in range(vectors)]
                 turn = builder.add(builder.mul(i.index, inner[0]), j.index)
-                _prefetch(builder, v.at(ahead, builder.mul(turn, cgutils.intp_t(AHEAD_BYTES))))
+                v.prefetch(ahead, builder.mul(turn, cgutils.intp_t(AHEAD_BYTES)))
                 for row in range(ROWS):
                     sample = v.splat(v.load(column, row * column_pitch * v.item_bytes, kind=v.scalar))
                     for factor, total in zip(weights, totals[row * vectors :], strict=False):
