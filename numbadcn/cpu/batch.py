@@ -92,7 +92,7 @@ class Relay:
         cost = COPY_COST * self._rows.shape[1]
         if threads_for(len(pixels) * cost) > 1:
             _clear.spread((self._like, self.rows(pixels)), len(pixels), cost)
-        else:
+        else:  # a small problem need not wait for the kernel to compile
             self._of(pixels)[...] = 0
 
     def move(self, pixels: range, stores: bool) -> None:

@@ -90,5 +90,5 @@ def work_together(
         for done in range(0, part.pixels, step):
             piece = _cut.py_func(part, given, done, step)
             for kernel, tile_units, fixed_units, pixel_cost in stages:
-                if units := ceil_div(piece.pixels, TILE) * tile_units + fixed_units:
-                    kernel.spread((like, chunk, piece, given), units, piece.pixels * pixel_cost / units, _SCRATCH_BYTES)
+                units = ceil_div(piece.pixels, TILE) * tile_units + fixed_units
+                kernel.spread((like, chunk, piece, given), units, piece.pixels * pixel_cost / units, _SCRATCH_BYTES)

@@ -53,7 +53,8 @@ def _wave(shapes: Shapes, slices: list[Slice]) -> Wave:
 def plan_waves(shapes: Shapes, slices: list[Slice]) -> Iterator[Wave]:
     """Past SLICE_BYTES, a wave ends as soon as it would keep all the threads equally busy."""
     threads, pixel_bytes = get_num_threads(), shapes.problem.channels * shapes.like.itemsize
-    most, wave, longest = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1, slices[:1], 0
+    most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
+    wave, longest = slices[:1], 0
     for each in slices[1:]:
         longest, nbytes = max(longest, len(wave[-1].outputs)), (each.inputs.stop - wave[0].inputs.start) * pixel_bytes
         even = len(wave) % threads == 0 and each.outputs.start - wave[0].outputs.start >= threads * longest
