@@ -21,6 +21,7 @@ _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes
 _BUNDLE_CHANNELS = 64
 _MOST_LANE_BITS = 3
 _TASK_BYTES = 128  # of a row of the columns that a warp takes together, as L2 is bound by requests
+_MOST_NARROW_CHANNELS = 4  # of a group whose offsets and mask outweigh its columns
 _WARPS_WANTED = 32  # on a multiprocessor
 _NOWHERE = Strided(0, 0, 0, 0, 0, 0)
 
@@ -157,7 +158,10 @@ class Boxes:
         turns, teams = 1 << lane_bits, 32 >> lane_bits
         while turns > 1 and pixels.total * tasks < turns * teams * wanted:
             turns //= 2
-        task_bits = min(ceil_div(_TASK_BYTES, samples.group_channels * size), tasks, teams * turns).bit_length() - 1
+        together = ceil_div(_TASK_BYTES, samples.group_channels * size)
+        if samples.group_channels <= _MOST_NARROW_CHANNELS and width * size < CHUNK_BYTES:
+            together = 2 if samples.groups.value == 1 else 4  # each task has its own planes, read best at many pixels
+        task_bits = min(together, tasks, teams * turns).bit_length() - 1
         task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels.total, teams * turns >> task_bits)
         run_warps = next(
             (count for count in range(ceil_div(wanted, runs), task_sets) if task_sets % count == 0), task_sets
