@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from cases import check, layer
-from runners import H100, Emulated
+from runners import H100, TINY, Emulated, runner_params
 
 from numbadcn._geometry import centred_window
 from numbadcn._parts import boxes
@@ -144,6 +144,13 @@ def test_few_pixels_and_many_filters_are_staged():
         plan((1, 512, 20, 20), 512, "float32", path="staged")
 
 
+@pytest.mark.parametrize(("dtype", "last"), [("float16", False), ("float32", False), ("float32", True)])
+def test_large_weights_are_not_packed_for_few_pixels(dtype, last):
+    few, many = (plan((1, 1024, side, side), 1024, dtype, last=last)[0] for side in (7, 70))
+    assert [kernel.name for kernel in kernels(few)] == ["deform_im2col", "finish_sums"]
+    assert many.path == "fused"
+
+
 def test_channels_last_is_read_in_place():
     assert [kernel.name for kernel in kernels(plan((16, 64, 128, 128), 64)[0])] == ["pack_weights", "fused"]
 
@@ -244,6 +251,15 @@ def test_the_explicit_path_in_boxes(monkeypatch, last, pixels):
     runner = Emulated("explicit")
     check(runner, layer(batch=3, size=(6, 21), stride=2, last=last))
     assert len(runner.program.steps) > 3
+
+
+@pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("dtype", "channels", "parts"), [("float16", 256, 2), ("float32", 1024, 8)])
+def test_the_explicit_path_shares_a_deep_sum(runner, last, dtype, channels, parts):
+    program, _ = plan((1, channels, 3, 3), 3, dtype, TINY, "explicit", kernel=1, last=last)
+    assert program.steps[-2].sums.shape[0] == parts
+    check(runner, layer(dtype, channels=channels, size=(3, 3), kernel=(1, 1), padding=0, last=last))
 
 
 def test_the_fused_path_in_slices_of_the_batch(monkeypatch):

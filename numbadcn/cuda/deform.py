@@ -46,16 +46,15 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
     convolution = Convolution(
         card, window, problem.product, image, weight.in_groups(problem.product.groups), bias, output
     )
+    together = problem.on_images and specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
 
     def explicitly() -> Program:
         if not problem.on_images:
             return by_rows.convolve(sampled, card, given, output)
-        together = specs[0].channels_last and sampling.channels >= _LEAST_SHARED_CHANNELS
         program = explicit.plan(convolution, im2col, together)
         if problem.logits:  # the plain im2col kernel knows no sigmoid
             program.steps = [launches.over_elements("sigmoid_array", math.prod(mask.shape), mask), *program.steps]
         return program
 
-    narrow = problem.on_images and deform_columns.is_narrow(problem, image)
-    explicit_ns = deform_columns.narrow_nanoseconds(problem, convolution) if narrow else math.inf
+    explicit_ns = deform_columns.nanoseconds(problem, convolution, together) if problem.on_images else math.inf
     return paths.choose(convolution, sampling, explicitly, path, explicit_ns)

@@ -15,8 +15,10 @@ _THREADS_WANTED = 4096  # of the narrow kernel, on a multiprocessor
 _LEAST_SHARE = 3  # of samples, that repays a thread's start
 
 # Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
-_LAUNCHES_NS, _SAMPLE_NS, _ENTRY_BYTE_NS, _OUTPUT_NS = 5500, 0.5, 0.17, 0.8
-_MULTIPLY_ADD_NS = {2: 0.0005, 4: 0.007}  # by the bytes of a value
+_LAUNCHES_NS, _ENTRY_NS, _SAMPLE_NS, _OUTPUT_NS = 14000, 1.0, 0.5, 0.8
+_NARROW_LAUNCHES_NS, _NARROW_BYTE_NS = 5500, 0.17
+_MULTIPLY_ADD_NS = {2: 0.0004, 4: 0.006}  # by the bytes of a value
+_LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weights does
 
 
 def is_narrow(problem: Deformation, image: View) -> bool:
@@ -25,12 +27,18 @@ def is_narrow(problem: Deformation, image: View) -> bool:
     return problem.channels <= _MOST_NARROW_CHANNELS * problem.offset_groups and image.dtype != "float64" and fits
 
 
-def narrow_nanoseconds(problem: Deformation, convolution: Convolution) -> float:
-    """An estimate for the whole explicit path."""
-    card, window, product, image, *_, output = convolution
-    entry_ns = _ENTRY_BYTE_NS * image.item_bytes + _MULTIPLY_ADD_NS[image.item_bytes] * product.filters / product.groups
+def nanoseconds(problem: Deformation, convolution: Convolution, channels_together: bool) -> float:
+    """An estimate for the whole explicit path. It wins with narrow groups, or where large weights meet few pixels."""
+    card, window, product, image, weight, _, output = convolution
+    if is_narrow(problem, image):
+        launches, entry_ns = _NARROW_LAUNCHES_NS, _NARROW_BYTE_NS * image.item_bytes
+    elif image.dtype == "float64" or explicit.weight_copy(convolution, channels_together):
+        return math.inf
+    else:
+        launches, entry_ns = _LAUNCHES_NS, _ENTRY_NS
     pixel_ns = window.taps * (problem.offset_groups * _SAMPLE_NS + problem.channels * entry_ns)
-    return _LAUNCHES_NS + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS) / card.multiprocessors
+    products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * _MULTIPLY_ADD_NS[image.item_bytes]
+    return launches + (products + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS)) / card.multiprocessors
 
 
 def im2col(

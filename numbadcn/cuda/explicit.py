@@ -10,7 +10,23 @@ from numbadcn._problem import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda import launches
 from numbadcn.cuda.finishing import describe_output, finish_sums
 from numbadcn.cuda.program import SCRATCH_LIMIT, Convolution, Launch, Matmul, Program, Scratch, View
-from numbadcn.cuda.records import OCTET, Sums, number_pixels
+from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Sums, number_pixels
+
+# By the bytes of a value. cuBLAS cuts a lone float32 product by itself, which few parts do not beat.
+_PARTS = {2: (8, 4, 2), 4: (16, 8), 8: ()}
+_MOST_TILES = {2: 2, 4: 8}  # of 64x64 sums, on a multiprocessor
+_LEAST_PART_DEPTH = 128
+
+
+def _parts(convolution: Convolution, depth: int) -> int:
+    """How many ways to cut the depth, so that a small product still fills the card."""
+    card, _, product, image, *_, output = convolution
+    tiles, item = ceil_div(output.pixels, 64) * ceil_div(product.filters, 64), image.item_bytes
+    for parts in _PARTS[item] if product.groups == 1 else ():
+        aligned = depth * item % (parts * CHUNK_BYTES) == 0
+        if aligned and depth >= parts * _LEAST_PART_DEPTH and parts * tiles <= _MOST_TILES[item] * card.multiprocessors:
+            return parts
+    return 1
 
 
 def padding_before(window: Window, box: Box) -> tuple[int, ...]:
@@ -20,14 +36,13 @@ def padding_before(window: Window, box: Box) -> tuple[int, ...]:
     )
 
 
-def _dense_weight(weight: View, dtype: str, by_pixel: bool, scratch: Scratch, steps: list[Launch | Matmul]) -> View:
-    shape = (weight.shape[0] * weight.shape[1], *weight.shape[2:])
-    wanted = View.of(weight.start, Spec.dense(shape, dtype, by_pixel)).in_groups(weight.shape[0])
-    if weight.dtype == dtype and weight.used_strides == wanted.used_strides:
-        return weight
-    copy = replace(wanted, start=scratch.take(wanted.nbytes, packed=True))
-    steps.append(launches.copy(weight, copy)._replace(packs=copy.nbytes))
-    return copy
+def weight_copy(convolution: Convolution, channels_together: bool) -> View | None:
+    """The weight as cuBLAS needs it, or `None` if it is so already."""
+    weight, dtype = convolution.weight, convolution.image.dtype
+    groups, filters, *rest = weight.shape
+    dense = Spec.dense((groups * filters, *rest), dtype, channels_together and groups == 1)
+    wanted = View.of(weight.start, dense).in_groups(groups)
+    return None if weight.dtype == dtype and weight.used_strides == wanted.used_strides else wanted
 
 
 def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channels_together: bool) -> Program:
@@ -43,31 +58,37 @@ def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channe
     scratch = Scratch()
     steps: list[Launch | Matmul] = []
 
-    weight = _dense_weight(weight, dtype, by_pixel, scratch, steps)
-    weights = View.of(weight.start, Spec.dense((groups, group_filters, depth), dtype))
+    if copy := weight_copy(convolution, channels_together):
+        weight = replace(copy, start=scratch.take(copy.nbytes, packed=True))
+        steps.append(launches.copy(convolution.weight, weight)._replace(packs=copy.nbytes))
+    parts = _parts(convolution, depth)
+    stack, part_depth = groups * parts, depth // parts  # of matrices, and what each sums over
+    apart = (part_depth if parts > 1 else group_filters * depth) * item
+    weights = View(weight.start, (stack, group_filters, part_depth), (apart, depth * item, item), dtype)
 
-    pixel_bytes = groups * depth * item + filters * sum_item
+    pixel_bytes = groups * depth * item + parts * filters * sum_item
     cover = list(boxes((output.shape[0], *output.shape[2:]), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
     pitch = math.prod(map(len, cover[0]))
-    pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned rows let cuBLAS use its best kernels
-    columns_at, sums_at = (scratch.take(pitch * groups * depth * item), scratch.take(pitch * filters * sum_item))
+    pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned sizes let cuBLAS use its best kernels
+    part_bytes = pitch * filters * sum_item
+    columns_at, sums_at = scratch.take(pitch * groups * depth * item), scratch.take(parts * part_bytes)
     workspace = scratch.workspace(pitch * filters)
 
     for box in cover:
         items, *size = map(len, box)
-        count = items * math.prod(size)
+        count = min(round_up(items * math.prod(size), 8), pitch)  # the sums of the spare pixels are never read
         if by_pixel:
             pixel, channel, tap = depth * item, item, channels * item
-            left = View(columns_at, (1, count, depth), (0, pixel, item), dtype)
-            right = replace(weights, shape=(1, depth, filters), byte_strides=(0, item, depth * item))
-            sums = View(sums_at, (1, count, filters), (0, filters * sum_item, sum_item), sum_type(dtype))
-            unfinished = Sums(sums_at, 1, 0, filters * sum_item, sum_item)
+            left = View(columns_at, (parts, count, part_depth), (part_depth * item, pixel, item), dtype)
+            right, row = weights.swapped(1, 2), filters * sum_item
+            sums = View(sums_at, (parts, count, filters), (part_bytes, row, sum_item), sum_type(dtype))
+            unfinished = Sums(sums_at, parts, part_bytes, row, sum_item)
         else:
             pixel, channel, tap = item, window.taps * pitch * item, pitch * item
-            left, right = weights, View(columns_at, (groups, depth, count), (depth * tap, tap, item), dtype)
+            left, right = weights, View(columns_at, (stack, part_depth, count), (part_depth * tap, tap, item), dtype)
             row = pitch * sum_item
-            sums = View(sums_at, (groups, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype))
-            unfinished = Sums(sums_at, 1, 0, sum_item, row)
+            sums = View(sums_at, (stack, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype))
+            unfinished = Sums(sums_at, parts, part_bytes, sum_item, row)
         strides = math.prod(size) * pixel, channel, tap, pixel
         columns = View(columns_at, (items, channels, window.taps, math.prod(size)), strides, dtype)
         part = output[box[0], range(filters), *box[1:]]

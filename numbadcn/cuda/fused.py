@@ -105,4 +105,5 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
                 finish_sums(sums, "fused", pixels, ending, target, groups, per_group * tile.filters // OCTET)
             )
     nanoseconds = tiling.nanoseconds(card, work, tile, parts) + (0 if product.stored else tiling.packing(card, work))
+    nanoseconds += tiling.relaying(card, not channels.in_place, output.nbytes if ending.planar else 0)
     return Program("fused", instruction, launches, scratch.nbytes, nanoseconds)

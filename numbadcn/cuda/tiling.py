@@ -20,6 +20,7 @@ _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte 
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
 _PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
+_COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that re-lays an image; storing a byte in a plane
 _MOST_PARTS = 32
 _MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
 
@@ -99,7 +100,13 @@ def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
 
 def packing(card: Card, work: Work) -> float:
     """The nanoseconds to pack the weights."""
-    return _PACK_NS + _PACK_BYTE_NS * work.groups * work.group_filters * work.steps * STEP_BYTES / card.multiprocessors
+    nbytes = work.groups * work.group_filters * work.steps * STEP_BYTES * (1 + work.split)
+    return _PACK_NS + _PACK_BYTE_NS * nbytes / card.multiprocessors
+
+
+def relaying(card: Card, copies_image: bool, planar_bytes: int) -> float:
+    """The nanoseconds that other layouts than channels-last add. `planar_bytes` are of such an output."""
+    return _COPY_NS * copies_image + _PLANAR_BYTE_NS * planar_bytes / card.multiprocessors
 
 
 def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:

@@ -12,7 +12,7 @@ from numbadcn.cuda.records import CHUNK_BYTES, OCTET, Finish
 
 
 def build(config: Finish, layout: str) -> Function:
-    """The sums' `layout` is "strided", in one part; or float32 in whole octets, as "rows" or as "fused".
+    """The sums' `layout` is "strided", or float32 in whole octets, as "rows" or as "fused".
 
     Of each four octets, the fused kernel stores the first chunks and then the second.
     """
@@ -23,7 +23,13 @@ def build(config: Finish, layout: str) -> Function:
     (locate, place, _, _), (bias_of, finish_octet) = PLACEMENTS[config.placement], finish.build(config)
 
     @device
-    def add_parts(values: Value, sums: Value, address: Value, octet: Value) -> None:
+    def add_strided(values: Value, sums: Value, address: Value, count: Value) -> None:
+        for part in range(sums.parts):
+            for index in range(OCTET):
+                values[index] += load(address + part * sums.part + index * sums.filter) if index < count else real(0)
+
+    @device
+    def add_chunks(values: Value, sums: Value, address: Value, octet: Value) -> None:
         address -= (octet & 3) * skew_bytes
         words = cuda.local.array(OCTET, uint32)
         for part in range(sums.parts):
@@ -51,10 +57,10 @@ def build(config: Finish, layout: str) -> Function:
         for index in range(OCTET):
             bias[0, index], bias[1, index] = bias_of(output, group, first + index)
             values[index] = 0
-            if strided and first + index < output.group_filters:
-                values[index] = load(address + index * sums.filter)
-        if not strided:
-            add_parts(values, sums, address, octet)
+        if strided:
+            add_strided(values, sums, address, output.group_filters - first)
+        else:
+            add_chunks(values, sums, address, octet)
         finish_octet(output, place(output.array, locate(pixels, number)), group, first, values, bias)
 
     return finish_sums
