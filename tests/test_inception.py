@@ -95,6 +95,15 @@ def timms_input():
     return transform(Image.open(PHOTO))[None]
 
 
+@pytest.mark.large
+def test_the_trained_network_sees_what_timm_sees():
+    peer = pytest.importorskip("timm").create_model("inception_v4.tf_in1k", pretrained=True)
+    image = timms_input()
+    logits = models.InceptionV4(peer.state_dict())(image).numpy()
+    assert logits.argmax() == 652  # a military uniform
+    assert_close(logits, peer.eval().double()(image.double()).detach().numpy())
+
+
 def test_a_photograph_is_prepared_as_timm_does():
     ours = _classify.prepare(_photograph.read(None)[0])
     np.testing.assert_allclose(ours, timms_input(), atol=2.01 / 255)
