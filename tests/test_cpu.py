@@ -3,9 +3,7 @@
 import multiprocessing
 import os
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from runners import RUNNERS
 
 import numbadcn as nd
 from numbadcn._problem import sum_type
-from numbadcn.cpu import few_pixels, threads, tiles
+from numbadcn.cpu import atomics, few_pixels, threads, tiles
 from numbadcn.cpu.product import Packed
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
@@ -40,16 +38,30 @@ def test_bad_thread_counts(count, error):
         nd.set_num_threads(count)
 
 
-def test_a_helper_at_the_end_of_its_watch_does_not_sleep_through_a_job(monkeypatch):
-    begun, may_end = threading.Semaphore(0), threading.Event()
-    watcher = SimpleNamespace(entry_point=lambda board, number: (begun.release(), may_end.wait()))
-    monkeypatch.setattr(threads, "_watcher", lambda: watcher)
-    pool = threads._Pool()
-    pool.wake(1)
-    assert begun.acquire(timeout=30)
-    pool.wake(1)
-    may_end.set()
-    assert begun.acquire(timeout=30)
+@threads.Kernel
+def _meet(arrived, places, scratch, first, stop):
+    """Wait, for some seconds at most, until three tasks have begun. Then note whose scratch this one had."""
+    atomics.add(arrived, 1)
+    for turn in range(2 * 10**9):
+        if atomics.load(arrived) == 3:
+            atomics.add(places + 8 * first, scratch)
+            return
+        atomics.pause(turn)
+
+
+def test_helpers_sleep_and_wake_for_the_next_job():
+    for _ in range(3):
+        assert any(threads._pool.settle() or threads._pool.asleep() for _ in range(30))
+        arrived, places = np.zeros(1, np.int64), np.zeros(3, np.int64)
+        _meet.spread((arrived.ctypes.data, places.ctypes.data), 3, 1e8, scratch_bytes=64)
+        assert np.diff(np.sort(places)).tolist() == [64, 64]
+
+
+def test_a_call_works_when_no_thread_can_be_started(monkeypatch):
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
+    monkeypatch.setattr(threads, "_start_thread", lambda *_: -1)
+    check(RUNNERS["cpu"], layer(**LARGE))
+    assert threads._pool.asleep()
 
 
 def test_several_callers_at_once():

@@ -1,4 +1,4 @@
-"""What threads need to pass tasks without the GIL: atomic words, and a call through a pointer."""
+"""What threads need to pass tasks without the GIL: atomic words, locks, and a call through a pointer."""
 
 import platform
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 
 _WORD = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_WORD] * 4)  # the arguments' address, scratch, first and stop
+_WAIT = ir.IntType(32)(1)
 HAS_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
 
 
@@ -31,10 +32,14 @@ def _at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _WORD.as_pointer())
 
 
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _pause(builder: Any, word: Any) -> Any:
     if HAS_PAUSE:
-        kind = ir.FunctionType(ir.VoidType(), [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     return word
 
 
@@ -47,6 +52,11 @@ add = _on_words(2, lambda builder, address, value: builder.atomic_rmw("add", _at
 swap_if = _on_words(3, _swap_if)  # gives what was there
 pause = _on_words(1, _pause)
 call_task = _on_words(5, lambda builder, task, *rest: builder.call(builder.inttoptr(task, _TASK.as_pointer()), rest))
+
+# Python's own locks, by their addresses. Any thread may release one.
+new_lock = _on_words(0, lambda builder: _call(builder, "PyThread_allocate_lock", _WORD))
+acquire = _on_words(1, lambda builder, lock: _call(builder, "PyThread_acquire_lock", _WAIT.type, lock, _WAIT))
+release = _on_words(1, lambda builder, lock: _call(builder, "PyThread_release_lock", ir.VoidType(), lock))
 
 
 @intrinsic

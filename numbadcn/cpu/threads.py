@@ -1,12 +1,15 @@
 """Shares a kernel's tasks among threads.
 
 A caller posts a job on a board, and it and the helpers take its tasks, all without the GIL. A helper
-watches the board for a millisecond or two before it sleeps, as waking it costs more than a small layer.
+watches the board for a fraction of a millisecond before it sleeps: waking it costs more than a small layer,
+but a longer watch would keep PyTorch's threads, which run the layers between ours, off the cores.
+Helpers never run Python, not even to sleep: they would hold up the caller by queuing for the GIL.
 Numba's `prange` would not do: under OpenMP it kills a forked child, and under its fallback it aborts
 when a second thread calls it.
 """
 
 import atexit
+import ctypes
 import functools
 import hashlib
 import os
@@ -33,10 +36,16 @@ _THREAD_COST = 1e6  # the least work that is worth a thread
 MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
 _SCRATCH_BYTES = 128 * 2**20  # of all threads together
 _KEPT_BYTES = 16 * 2**20  # of scratch that is kept for the next job
-_WATCHES = 20_000 if atomics.HAS_PAUSE else 500_000
+_WATCHES = 5_000 if atomics.HAS_PAUSE else 125_000
+_MOST_THREADS = 1024
 
-# The board's three cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
-_TICKET, _DONE, _JOB = 0, 64, 128
+# The board's cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
+# A thread's bed is a word: the lock that it sleeps on, or 0 while it is awake.
+_TICKET, _DONE, _JOB, _HELPERS, _BEDS = 0, 64, 128, 192, 256
+
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
 
 
 @helper
@@ -59,11 +68,25 @@ def _take_tasks(board: Value, number: Value) -> Value:
             worked = True
 
 
-def _watch(board: Value, number: Value) -> None:
-    idle = 0
-    while idle < _WATCHES:
-        idle = 0 if _take_tasks(board, number) else idle + 1
-        atomics.pause(idle)
+def _help(board: Value) -> None:
+    """Never returns. A job that comes just as the helper lies down is left to the others."""
+    number, lock = atomics.add(board + _HELPERS, 1) + 1, atomics.new_lock()
+    while lock:
+        atomics.acquire(lock)
+        idle = 0
+        while idle < _WATCHES:
+            idle = 0 if _take_tasks(board, number) else idle + 1
+            atomics.pause(idle)
+        atomics.add(board + _BEDS + 8 * number, lock)
+
+
+@helper
+def _wake(board: Value, threads: Value) -> None:
+    for bed in range(board + _BEDS + 8, board + _BEDS + 8 * threads, 8):
+        lock = atomics.load(bed)
+        if lock:
+            atomics.add(bed, -lock)
+            atomics.release(lock)
 
 
 def _run(
@@ -84,57 +107,50 @@ def _run(
     job[0], job[1], job[2], job[3], job[4], job[5], job[6] = task, held, scratch, nbytes, first, count, tasks
     pointer(board, board + _DONE)[0] = 0
     atomics.add(board + _TICKET, (threads << 32) + tasks - atomics.load(board + _TICKET))
+    _wake(board, threads)
     _take_tasks(board, 0)
     while atomics.load(board + _DONE) < tasks:
         atomics.pause(tasks)
 
 
-def _compiled(function: Any, *kinds: Any) -> Any:
+def _compiled(function: Any, *kinds: Any, for_c: bool = False) -> Any:
     """Each signature gets its own name in Numba's cache: processes that add to one name can mix up its files."""
     copy = FunctionType(function.__code__, function.__globals__)
     copy.__qualname__ += "_" + hashlib.sha256(f"{source_digest('cpu')} {kinds}".encode()).hexdigest()[:16]
-    return compiled(copy, kinds, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
+    return compiled(copy, kinds, error_model="numpy", no_cfunc_wrapper=not for_c, _nrt=False)
 
 
 @functools.cache
-def _watcher() -> Any:
-    return _compiled(_watch, types.int64, types.int64)
+def _helper() -> Any:
+    return _compiled(_help, types.int64, for_c=True)
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock, self._board, self._scratch = threading.Lock(), aligned(192), aligned(0)
+        self.lock, self._board, self._scratch = threading.Lock(), aligned(_BEDS + 8 * _MOST_THREADS), aligned(0)
         self._board[:] = 0
-        self.board = self._board.ctypes.data
-        self._awake: list[threading.Event] = []
-        self._watching: set[int] = set()
+        self.board, self._threads = self._board.ctypes.data, 1
 
     def scratch(self, nbytes: int) -> Any:
         if len(self._scratch) < nbytes <= _KEPT_BYTES:
             self._scratch = aligned(nbytes)
         return self._scratch if nbytes <= _KEPT_BYTES else aligned(nbytes)
 
-    def wake(self, helpers: int) -> None:
-        """Each will begin a new watch: the one that it is on may be over, but for getting the GIL back."""
-        while len(self._awake) < helpers:
-            arguments = _watcher().entry_point, len(self._awake) + 1, threading.Event()
-            self._awake.append(arguments[2])
-            threading.Thread(target=self._help, args=arguments, name="numbadcn", daemon=True).start()
-        for awake in self._awake[:helpers]:
-            if not awake.is_set():
-                awake.set()
+    def grow(self, threads: int) -> None:
+        """Start helpers until, with the caller, there are so many `threads`, or the system refuses."""
+        while self._threads < threads:
+            address = _helper().library.get_pointer_to_function(_helper().fndesc.llvm_cfunc_wrapper_name)
+            if _start_thread(address, self.board) == -1:
+                return
+            self._threads += 1
 
-    def _help(self, watch: Callable[[int, int], None], number: int, awake: threading.Event) -> None:
-        while awake.wait():
-            self._watching.add(number)
-            awake.clear()
-            watch(self.board, number)
-            self._watching.remove(number)
+    def asleep(self) -> bool:
+        return bool(self._board[_BEDS:].view("int64")[1 : self._threads].all())
 
     def settle(self) -> None:
-        """Give helpers time to leave compiled code before the interpreter ends."""
+        """Give helpers time to stop running compiled code before the interpreter ends."""
         deadline = time.monotonic() + 1
-        while (any(awake.is_set() for awake in self._awake) or self._watching) and time.monotonic() < deadline:
+        while not self.asleep() and time.monotonic() < deadline:
             time.sleep(0.001)
 
 
@@ -195,7 +211,9 @@ class Kernel:
         """Of the body for such `arguments`, as `atomics.make_task` takes it."""
         return self._build(arguments).address
 
-    def spread(self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = 1024) -> None:
+    def spread(
+        self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = _MOST_THREADS
+    ) -> None:
         """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
         if not units:
             return
@@ -209,5 +227,5 @@ class Kernel:
                 continue
             with pool.lock:
                 scratch = pool.scratch(threads * nbytes)
-                pool.wake(threads - 1)
+                pool.grow(threads)
                 entry(arguments, pool.board, threads, scratch.ctypes.data, nbytes, first, min(step, units - first))
