@@ -9,6 +9,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from numbadcn.cpu.vectors import emit_call
+
 _WORD = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_WORD] * 4)  # the arguments' address, scratch, first and stop
 _WAIT = ir.IntType(32)(1)
@@ -32,14 +34,9 @@ def _at(builder: Any, address: Any) -> Any:
     return builder.inttoptr(address, _WORD.as_pointer())
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
-
-
 def _pause(builder: Any, word: Any) -> Any:
     if HAS_PAUSE:
-        _call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     return word
 
 
@@ -54,9 +51,9 @@ pause = _on_words(1, _pause)
 call_task = _on_words(5, lambda builder, task, *rest: builder.call(builder.inttoptr(task, _TASK.as_pointer()), rest))
 
 # Python's own locks, by their addresses. Any thread may release one.
-new_lock = _on_words(0, lambda builder: _call(builder, "PyThread_allocate_lock", _WORD))
-acquire = _on_words(1, lambda builder, lock: _call(builder, "PyThread_acquire_lock", _WAIT.type, lock, _WAIT))
-release = _on_words(1, lambda builder, lock: _call(builder, "PyThread_release_lock", ir.VoidType(), lock))
+new_lock = _on_words(0, lambda builder: emit_call(builder, "PyThread_allocate_lock", _WORD))
+acquire = _on_words(1, lambda builder, lock: emit_call(builder, "PyThread_acquire_lock", _WAIT.type, lock, _WAIT))
+release = _on_words(1, lambda builder, lock: emit_call(builder, "PyThread_release_lock", ir.VoidType(), lock))
 
 
 @intrinsic

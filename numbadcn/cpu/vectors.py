@@ -29,6 +29,12 @@ HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_
 helper = njit(**HELPER_OPTIONS)
 
 
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Call a function of LLVM's or of C's by its `name`. `result` is the type that it returns."""
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 class Emitter:
     """Emits operations on vectors of `lanes` values at byte addresses."""
 
@@ -58,8 +64,7 @@ class Emitter:
 
     def fma(self, *operands: Any) -> Any:
         name = f"llvm.fmuladd.v{self.vector.count}f{8 * self.item_bytes}"
-        kind = ir.FunctionType(self.vector, [self.vector] * 3)
-        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), operands)
+        return emit_call(self.builder, name, self.vector, *operands)
 
     def totals(self, vectors: list[Any]) -> list[Any]:
         """The sum of each vector. Each turn halves the vectors, or else their length."""
@@ -111,11 +116,8 @@ def bits_float(typing_context: Any, bits: Any) -> Any:
 
 
 def _prefetch(builder: Any, place: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [place.type, *[cgutils.int32_t] * 3])
     reading, into_l2, data = map(cgutils.int32_t, (0, 2, 1))
-    builder.call(
-        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [place, reading, into_l2, data]
-    )
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, reading, into_l2, data)
 
 
 @intrinsic
