@@ -1,9 +1,9 @@
 import os
 
 import pytest
-from runners import RUNNERS, runner_params
 
 import numbadcn as nd
+from tests.runners import RUNNERS, runner_params
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

@@ -6,10 +6,10 @@ import random
 from typing import Any, NamedTuple
 
 import numpy as np
-from cases import LAYOUTS, TOLERANCE, assert_close, channels_last, check_gradients, flat, mapped
 
 import numbadcn as nd
 from numbadcn._geometry import make_window
+from tests.cases import LAYOUTS, TOLERANCE, assert_close, channels_last, check_gradients, flat, mapped
 
 SIZES_A_LAYER = 5  # consecutive seeds differ only in sizes and values, so that they share kernels
 _MOST_ENTRIES = 1.5e6  # of a column matrix, for the reference's sake

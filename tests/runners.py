@@ -14,7 +14,7 @@ from numbadcn._arrays.base import NumpyLibrary
 from numbadcn._problem import Backward, Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.memory import POISON, span
-from numbadcn.cuda.program import Card
+from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops import dispatch
 
 H100 = Card(90, 132, 228 * 1024)
@@ -60,7 +60,7 @@ class Emulated(OnPath):
 
     def emulate(self, family, problem, output, *arrays):
         operands = [array for array in arrays if array is None or array.dtype != np.int64]  # the rest are tables
-        plan = importlib.import_module(f"numbadcn.cuda.{family}").plan
+        plan = importlib.import_module(f"numbadcn.cuda.plans.{family}").plan
         plan = getattr(plan, "__wrapped__", plan)
         self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
         if isinstance(problem, Backward):

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from numbadcn._problem import Deformation, Wanted, sum_type
-from numbadcn.cpu import corner_sampler, few_pixels, layout, tiles
-from numbadcn.cpu.batch import Batch
-from numbadcn.cpu.deform_sampler import Source
-from numbadcn.cpu.memory import Strided
-from numbadcn.cpu.product import Filters, Packed
-from numbadcn.cpu.runs import Target
+from numbadcn.cpu.forward import few_pixels, tiles
+from numbadcn.cpu.forward.product import Filters, Packed
+from numbadcn.cpu.runtime.memory import Strided
+from numbadcn.cpu.samplers import deformed, layout
+from numbadcn.cpu.samplers.batch import Batch
+from numbadcn.cpu.samplers.deform_sampler import Source
+from numbadcn.cpu.samplers.runs import Target
 
 
 def run(
@@ -65,6 +66,6 @@ def _run_generally(
     sizes = problem.channels, problem.channels // problem.offset_groups, (samples.taps,)
     for inputs, pixels in batch.slices:
         reader.move(inputs, stores=False)
-        source = corner_sampler.Source(samples._replace(skipped=inputs.start), reader.rows(inputs), *sizes)
+        source = deformed.Source(samples._replace(skipped=inputs.start), reader.rows(inputs), *sizes)
         if pixels:
             tiles.run(like, source, samples.output, pixels, filters)

@@ -10,10 +10,11 @@ from numbadcn import _parts
 from numbadcn._geometry import Window, tap_spans
 from numbadcn._parts import slices
 from numbadcn._problem import CLAMPS, Grid, sum_type
-from numbadcn.cpu import depthwise, layout, tiles
-from numbadcn.cpu.grid_sampler import Source
-from numbadcn.cpu.product import Packed
-from numbadcn.cpu.runs import Target
+from numbadcn.cpu.forward import depthwise, tiles
+from numbadcn.cpu.forward.product import Packed
+from numbadcn.cpu.samplers import layout
+from numbadcn.cpu.samplers.grid import Source
+from numbadcn.cpu.samplers.runs import Target
 
 _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 

@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 
 from numbadcn._network import Network
-from numbadcn.cpu.product import Packed
+from numbadcn.cpu.forward.product import Packed
 
 
 def run(problem: Network, output: np.ndarray, *inputs: np.ndarray) -> None:

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from numbadcn._problem import Pooling, sum_type
-from numbadcn.cpu import layout, tiles
-from numbadcn.cpu.memory import fill
-from numbadcn.cpu.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
-from numbadcn.cpu.threads import Kernel
-from numbadcn.cpu.vectors import TILE, Value, bytes_of, convert, helper, pointer, vectorise_freely
+from numbadcn.cpu.forward import tiles
+from numbadcn.cpu.runtime.memory import fill
+from numbadcn.cpu.runtime.threads import Kernel
+from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, helper, pointer, vectorise_freely
+from numbadcn.cpu.samplers import layout
+from numbadcn.cpu.samplers.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
 
 _SPAN = 256  # the channels that are pooled together
 _PITCH = 8 * _SPAN + 64

@@ -3,11 +3,11 @@
 import numpy as np
 
 from numbadcn._problem import Backward, RaggedGrid, Wanted, sum_type
-from numbadcn.cpu import tiles
-from numbadcn.cpu.batch import Batch
-from numbadcn.cpu.grid_sampler import Source
-from numbadcn.cpu.layout import Image
-from numbadcn.cpu.product import Packed
+from numbadcn.cpu.forward import tiles
+from numbadcn.cpu.forward.product import Packed
+from numbadcn.cpu.samplers.batch import Batch
+from numbadcn.cpu.samplers.grid import Source
+from numbadcn.cpu.samplers.layout import Image
 
 
 def run(

@@ -3,9 +3,9 @@
 import numpy as np
 
 from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, sum_type
-from numbadcn.cpu.memory import Strided, read_run, write_run
-from numbadcn.cpu.threads import Kernel
-from numbadcn.cpu.vectors import Value, pointer
+from numbadcn.cpu.runtime.memory import Strided, read_run, write_run
+from numbadcn.cpu.runtime.threads import Kernel
+from numbadcn.cpu.runtime.vectors import Value, pointer
 
 _RUN = 1024  # values moved at a time
 _FROM, _TO = SOURCE.start, DESTINATION.start

@@ -86,7 +86,8 @@ class Graph:
         arrays, libraries, specs = take_in(self._named(example))
         if specs[0].device is None:
             raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
-        from numbadcn.cuda import driver, network, residents
+        from numbadcn.cuda.plans import network
+        from numbadcn.cuda.runtime import driver, residents
 
         self._library = library = libraries[0]
         self._specs = tuple(

@@ -69,7 +69,7 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Rout
 def cuda_available() -> bool:
     """Whether there is a supported GPU, and numba-cuda to compile for it."""
     try:
-        _module("cuda", "driver").gpu(0)
+        _module("cuda.runtime", "driver").gpu(0)
     except RuntimeError:
         return False
     return True
@@ -153,7 +153,7 @@ def execute(
             _module(backend, family).run(problem, result, *hosted, *(table.host for table in tables))
         return _each(lambda array: library.from_numpy(array, device), result)
 
-    _module("cuda", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
+    _module("cuda.runtime", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))
     there = [None if array is None else carrier.from_numpy(array, carrier.current_device()) for array in hosted]
     specs = tuple(None if array is None else carrier.describe("operand", array) for array in there)
@@ -179,8 +179,8 @@ def _run_on_gpu(
     tables: tuple[Table, ...],
 ) -> Any:
     library, device, several = libraries[0], specs[0].device, isinstance(problem, Backward)
-    gpu = _module("cuda", "driver").gpu(device)
-    plan = _module("cuda", family).plan
+    gpu = _module("cuda.runtime", "driver").gpu(device)
+    plan = _module("cuda.plans", family).plan
     if _explaining.get():
         program = plan(problem, specs, gpu.card, path)
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
@@ -200,7 +200,7 @@ def _run_on_gpu(
         if several:
             addresses += _each(library.address, result)
         if program.residents:
-            addresses += _module("cuda", "residents").addresses(program, gpu, library, arrays[0])
+            addresses += _module("cuda.runtime", "residents").addresses(program, gpu, library, arrays[0])
         gpu.run(program, addresses, streams)
     if (calls := _gpu_calls.get()) is not None:
         calls.append(GpuCall(gpu, program, [*arrays, *tables], result))

@@ -13,8 +13,8 @@ from numbadcn._problem import Spec, sum_type
 from numbadcn.cuda.emulator.memory import POISON, Memory, span
 from numbadcn.cuda.emulator.rebinding import rebind
 from numbadcn.cuda.emulator.threads import Block
-from numbadcn.cuda.program import Clear, Launch, Pointer, Program, Resident, View, members
-from numbadcn.cuda.records import STAGED_SLOT_BYTES
+from numbadcn.cuda.records.forward import STAGED_SLOT_BYTES
+from numbadcn.cuda.runtime.program import Clear, Launch, Pointer, Program, Resident, View, members
 
 _ZEROS_ADDRESS = 4096  # where no array can be
 

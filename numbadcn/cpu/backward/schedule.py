@@ -1,0 +1,65 @@
+"""How the backward pass shares a batch among threads.
+
+The shapes alone cut the batch into slices. Each has its own input pixels and its own term of the weights' gradient,
+and the terms are added in order. So the number of threads decides only the waves, which are the runs of
+slices that are in hand at once.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numbadcn._geometry import ceil_div
+from numbadcn._settings import get_num_threads
+from numbadcn.cpu.backward.buffers import Shapes
+from numbadcn.cpu.runtime.threads import threads_for
+from numbadcn.cpu.samplers.batch import Slice
+
+SLICE_BYTES = 8 * 2**20  # of a slice's copy of the input, and of its gradient's sums
+WAVE_BYTES = 64 * 2**20  # likewise, unless one slice takes more
+_SLICE_PIXELS = 1024  # of the output, which are worth a term
+_TERMS_BYTES = 48 * 2**20
+_TERM_BYTES = 3 * 2**20  # a lane goes through the weights and its term for each chunk, so they must stay in cache
+_TOGETHER_POWER = 0.6  # n threads that work together gain about n to this power
+
+
+class Wave(NamedTuple):
+    inputs: range
+    outputs: list[range]  # of the slices that have any
+    lanes: int  # or 0, if the threads work together
+
+
+def has_terms(shapes: Shapes) -> bool:
+    """If not, the slices take turns to add to the weights' gradient itself."""
+    return shapes.weight_bytes <= _TERM_BYTES
+
+
+def slice_bytes(shapes: Shapes, inputs: int, outputs: int) -> int:
+    """For a batch whose input and output have so many values."""
+    problem = shapes.problem
+    items = ceil_div(_SLICE_PIXELS * problem.filters * problem.items, outputs)
+    nbytes = items * inputs // problem.items * shapes.like.itemsize
+    return min(nbytes, SLICE_BYTES) if has_terms(shapes) else SLICE_BYTES
+
+
+def _wave(shapes: Shapes, slices: list[Slice]) -> Wave:
+    outputs = [each.outputs for each in slices if each.outputs]
+    pixels, longest = sum(map(len, outputs)), max(map(len, outputs), default=0)
+    threads = threads_for(pixels * shapes.pixel_cost)
+    lanes = min(threads, len(outputs), shapes.most_tiles)
+    alone = min(lanes * longest, pixels) >= longest * threads**_TOGETHER_POWER
+    return Wave(range(slices[0].inputs.start, slices[-1].inputs.stop), outputs, lanes if alone else 0)
+
+
+def plan_waves(shapes: Shapes, slices: list[Slice]) -> Iterator[Wave]:
+    """Past SLICE_BYTES, a wave ends as soon as it would keep all the threads equally busy."""
+    threads, pixel_bytes = get_num_threads(), shapes.problem.channels * shapes.like.itemsize
+    most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
+    wave, longest = slices[:1], 0
+    for each in slices[1:]:
+        longest, nbytes = max(longest, len(wave[-1].outputs)), (each.inputs.stop - wave[0].inputs.start) * pixel_bytes
+        even = len(wave) % threads == 0 and each.outputs.start - wave[0].outputs.start >= threads * longest
+        if len(wave) == most or nbytes > (SLICE_BYTES if even else WAVE_BYTES):
+            yield _wave(shapes, wave)
+            wave, longest = [], 0
+        wave.append(each)
+    yield _wave(shapes, wave)

@@ -1,0 +1,270 @@
+"""The backward pass's stages, each of which works on one chunk of the output's pixels.
+
+Every sum has one owner and one order, whatever the threads: `scatter` shares out the input's pixels, and
+the products the panels of their results.
+"""
+
+from typing import NamedTuple
+
+from numba import int32, njit, uint32
+
+from numbadcn.cpu.backward.inner_loops import blend_and_dot, spread, widest
+from numbadcn.cpu.forward.product import PANEL_BYTES
+from numbadcn.cpu.runtime.memory import fill, read_matrix, write_matrix
+from numbadcn.cpu.runtime.threads import Kernel
+from numbadcn.cpu.runtime.vectors import (
+    AHEAD_BYTES,
+    HELPER_OPTIONS,
+    ROWS,
+    TILE,
+    VECTORS,
+    Value,
+    bytes_of,
+    convert,
+    helper,
+    mover,
+    multiplier,
+    pointer,
+)
+from numbadcn.cpu.samplers import corners
+from numbadcn.cpu.samplers.batch import Rows
+from numbadcn.cpu.samplers.corners import DOTS, Samples
+from numbadcn.cpu.samplers.runs import list_runs, load
+
+PIECE_BYTES = 4096  # of a pixel's channels that are taken together, at most
+_BLOCK_FILTERS = 128  # whose part of a panel stays in L1
+_multiply_pixels, _multiply_filters = multiplier(VECTORS, 1), multiplier(VECTORS, TILE)
+_move_panel = mover(PANEL_BYTES)
+
+
+class Chunk(NamedTuple):
+    """The buffers for some tiles of the output.
+
+    A row of `columns`, or of their gradient, has each bundle's taps, and each tap's channels. It is cut
+    into panels, and a tile has (panels, TILE, PANEL_BYTES). So are the weights, with a row for each filter.
+    """
+
+    grads: int  # for each tile, the output's gradient as (filters, TILE)
+    grads_bytes: int
+    grad_columns: int
+    columns: int
+    row_bytes: int
+    bundles: int
+    bundle_bytes: int
+    tap_bytes: int
+    bundle_channels: int
+    bundle_filters: int
+    weight_rows: int
+    numbers: int  # for each tile and task, the corners' pixels as (corners, TILE)
+    weights: int
+    reach: int  # and the least and the greatest of those pixels
+    corners: int
+    taps: int
+    tasks: int
+    group_channels: int
+
+
+class Part(NamedTuple):
+    """Some pixels of the output, and where their share of the parameters' gradients goes."""
+
+    first_pixel: int
+    pixels: int
+    grad_weights: int  # a matrix like the weights', to add to
+    fresh: int  # or, if 1, to overwrite
+    grad_bias: int  # a row for each tile
+
+
+class Operands(NamedTuple):
+    """What is the same for all the chunks of a pass."""
+
+    samples: Samples
+    image: Rows
+    sums: Rows  # of the input's gradient
+    band: tuple[int, int]  # the first of the input's pixels that have sums, and the stop
+    shares: int  # into which `scatter` cuts the pixels that it reaches
+    weights: int  # the matrix, or 0 if the columns' gradient is the output's own
+    filters: int
+    bias_bytes: int  # of a tile's row, or 0
+
+
+@helper
+def count_tiles(part: Value) -> Value:
+    return -(-part.pixels // TILE)
+
+
+@helper
+def _pixels_of(part: Value, tile: Value) -> Value:
+    return min(TILE, part.pixels - tile * TILE)
+
+
+@njit(**HELPER_OPTIONS, fastmath={"reassoc"})
+def _sum_rows(totals: Value, rows: Value, count: Value) -> None:
+    for row in range(count):
+        total = convert(rows[0], 0)
+        for pixel in range(TILE):
+            total += rows[row * TILE + pixel]
+        totals[row] = total
+
+
+@Kernel
+def read_grads(like: Value, chunk: Value, part: Value, given: Value, runs: Value, first: Value, stop: Value) -> None:
+    """Read some tiles of the output's gradient, and sum them for the bias. Without weights, they are the columns'."""
+    size, grad, filters = bytes_of(like), given.samples.output, given.filters
+    for tile in range(first, stop):
+        target, pixels = chunk.grads + tile * chunk.grads_bytes, _pixels_of(part, tile)
+        list_runs(runs, grad, part.first_pixel + tile * TILE, pixels)
+        if pixels < TILE:
+            fill(like, target, filters * TILE, convert(like, 0))
+        load(like, runs, grad.array, filters, target, TILE * size, True)
+        if given.bias_bytes:
+            _sum_rows(pointer(like, part.grad_bias + tile * given.bias_bytes), pointer(like, target), filters)
+        for place in range(0, 0 if given.weights else filters * size, PANEL_BYTES):
+            panel = chunk.grad_columns + (tile * chunk.row_bytes + place) * TILE
+            shape = pixels, min(filters * size - place, PANEL_BYTES) // size
+            read_matrix(like, panel, PANEL_BYTES, target + place * TILE, (size, TILE * size), shape, size)
+
+
+@Kernel
+def move_weights(
+    like: Value,
+    chunk: Value,
+    matrix: Value,
+    weight: Value,
+    channels: Value,
+    stores: Value,
+    row: Value,
+    first: Value,
+    stop: Value,
+) -> None:
+    """Copy filters from a `weight` (filters, `channels`, taps) to their rows of `matrix`, or back if it `stores`."""
+    size, group_filters = bytes_of(like), chunk.bundle_filters * channels // chunk.bundle_channels
+    steps, shape = (weight.x, weight.channel), (chunk.taps, channels)
+    for number in range(first, stop):
+        bundle, own = divmod(number, chunk.bundle_filters)
+        block, address = row + own // group_filters * channels * size, weight.start + number * weight.item
+        if not stores:
+            fill(like, row, chunk.bundle_bytes // size, convert(like, 0))
+            read_matrix(like, block, chunk.tap_bytes, address, steps, shape, weight.kind)
+        for place in range(0, chunk.bundle_bytes, PANEL_BYTES):
+            panel = matrix + (bundle * chunk.bundle_bytes + place) * chunk.weight_rows + own * PANEL_BYTES
+            _move_panel(row + place if stores else panel, panel if stores else row + place, 0)
+        if stores:
+            write_matrix(like, address, steps, weight.kind, block, chunk.tap_bytes, shape)
+
+
+@helper
+def _factors(like: Value, chunk: Value, tile: Value, place: Value) -> Value:
+    """For the panel at `place` bytes into a row: the bytes into the columns, and its bundle's part of `grads`."""
+    skipped = place // chunk.bundle_bytes * chunk.bundle_filters * TILE * bytes_of(like)
+    return (tile * chunk.row_bytes + place) * TILE, chunk.grads + tile * chunk.grads_bytes + skipped
+
+
+@Kernel
+def find_grad_columns(
+    like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value
+) -> None:
+    """For some panels: the output's gradient times the weights."""
+    size, once, filters = bytes_of(like), (1, 0, 0), chunk.bundle_filters
+    for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
+        weights = given.weights + place * chunk.weight_rows
+        for tile in range(count_tiles(part)):
+            panel, grads = _factors(like, chunk, tile, place)
+            for row in range(0, filters, _BLOCK_FILTERS):
+                right, depth = weights + row * PANEL_BYTES, min(filters - row, _BLOCK_FILTERS)
+                for pixel in range(0, _pixels_of(part, tile), ROWS):
+                    sums, left = chunk.grad_columns + panel + pixel * PANEL_BYTES, grads + (row * TILE + pixel) * size
+                    ahead = right + PANEL_BYTES * chunk.weight_rows + pixel // ROWS * depth * AHEAD_BYTES
+                    loop = depth, TILE * size, PANEL_BYTES
+                    _multiply_pixels(like, sums, PANEL_BYTES, not row, left, right, ahead, once, loop)
+
+
+@Kernel
+def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value) -> None:
+    """For some panels: the transpose of the output's gradient times the columns."""
+    size, once = bytes_of(like), (1, 0, 0)
+    for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
+        for tile in range(count_tiles(part)):
+            (panel, grads), fresh = _factors(like, chunk, tile, place), part.fresh != 0 and not tile
+            right, loop = chunk.columns + panel, (_pixels_of(part, tile), size, PANEL_BYTES)
+            for row in range(0, chunk.bundle_filters, ROWS):
+                sums = part.grad_weights + place * chunk.weight_rows + row * PANEL_BYTES
+                left, ahead = grads + row * TILE * size, sums + PANEL_BYTES * chunk.weight_rows
+                _multiply_filters(like, sums, PANEL_BYTES, fresh, left, right, ahead, once, loop)
+
+
+@helper
+def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
+    """The next adjacent channels of a tile's task: their bytes into a pixel, and the piece of the columns' gradient."""
+    tile, task = divmod(unit, chunk.tasks)
+    group, tap = divmod(task, chunk.taps)
+    channel = group * chunk.group_channels + done
+    bundle, own = divmod(channel, chunk.bundle_channels)
+    place = bundle * chunk.bundle_bytes + tap * chunk.tap_bytes + own * bytes_of(like)
+    count = min(chunk.group_channels - done, chunk.bundle_channels - own, PIECE_BYTES // bytes_of(like))
+    lanes = widest(like, place, count)
+    return channel * bytes_of(like), (chunk.grad_columns + tile * TILE * chunk.row_bytes, place, lanes, count // lanes)
+
+
+@helper
+def _corners_of(like: Value, chunk: Value, part: Value, unit: Value, first: Value) -> Value:
+    """Up to four corners of a tile's task."""
+    skipped, pixels = (unit * chunk.corners + first) * TILE, _pixels_of(part, unit // chunk.tasks)
+    return chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped, min(chunk.corners, 4), pixels
+
+
+@helper
+def _note_reach(reach: Value, numbers: Value, corners: Value, pixels: Value) -> None:
+    least, greatest = uint32(2**32 - 1), int32(-1)
+    for corner in range(corners):
+        row = pointer(int32(0), numbers + 4 * corner * TILE)
+        for pixel in range(pixels):
+            least, greatest = min(least, uint32(row[pixel])), max(greatest, row[pixel])
+    pointer(reach, reach)[0], pointer(reach, reach)[1] = least, greatest
+
+
+@Kernel
+def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value, first: Value, stop: Value) -> None:
+    """Find the corners of a tile's task, fill its columns, and store the offsets' and the mask's gradients."""
+    samples, image, table, size = given.samples, given.image, zeros + PIECE_BYTES, bytes_of(like)
+    fill(like, zeros, PIECE_BYTES // size, convert(like, 0))
+    for unit in range(first, stop):
+        (tile, task), (numbers, weights, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
+        if unit == first or not task:
+            corners.begin_tile(like, table, samples, part.first_pixel + tile * TILE, pixels)
+        corners.resolve(like, table, samples, task, numbers, weights, pixels, True)
+        _note_reach(chunk.reach + 16 * unit, numbers, chunk.corners, pixels)
+
+        done, columns = 0, chunk.columns + tile * TILE * chunk.row_bytes
+        fill(like, table + DOTS, chunk.corners * TILE, convert(like, 0))
+        while done < (chunk.group_channels if image.pixel_bytes else 0):
+            skip_bytes, piece = _piece(like, chunk, unit, done)
+            for corner in range(0, chunk.corners, 4):
+                rows, dots = (image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
+                blend_and_dot(
+                    like, piece, _corners_of(like, chunk, part, unit, corner), rows, zeros, columns, not corner, dots
+                )
+            done += piece[2] * piece[3]
+        if samples.grad_offset.array.kind | samples.grad_mask.array.kind:
+            corners.store_slopes(like, table, samples, task, pixels)
+
+
+@Kernel
+def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, first: Value, stop: Value) -> None:
+    """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
+    units, sums, reach = count_tiles(part) * chunk.tasks, given.sums, pointer(first, chunk.reach)
+    least, greatest = given.band[1], -1
+    for unit in range(units):
+        least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])
+    least = max(least, given.band[0])
+    reached = max(min(greatest + 1, given.band[1]) - least, 0)
+    low, high = reached * first // given.shares, reached * stop // given.shares
+    band = least + low, high - low
+    fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
+    for unit in range(units):
+        done = 0 if reach[2 * unit] < band[0] + band[1] and reach[2 * unit + 1] >= band[0] else chunk.group_channels
+        while done < chunk.group_channels:
+            skip_bytes, piece = _piece(like, chunk, unit, done)
+            for corner in range(0, chunk.corners, 4):
+                rows = sums.start + skip_bytes, sums.pixel_bytes
+                spread(like, piece, _corners_of(like, chunk, part, unit, corner), rows, band, spare)
+            done += piece[2] * piece[3]

@@ -1,0 +1,160 @@
+"""Strided arrays of any float type as kernels see them, and copies between them."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import float32, float64, uint16, uint32
+
+from numbadcn._arrays.base import dtype_name
+from numbadcn.cpu.runtime.vectors import (
+    TRANSPOSED,
+    Value,
+    bits_float,
+    bytes_of,
+    float_bits,
+    helper,
+    pointer,
+    transpose_block,
+)
+
+FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
+_KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
+
+
+class Strided(NamedTuple):
+    """An array of images or volumes: its address, the bytes from one index to the next, and its type."""
+
+    start: int
+    item: int
+    channel: int
+    z: int
+    y: int
+    x: int
+    kind: int
+
+    @classmethod
+    def of(cls, array: np.ndarray | None) -> "Strided":
+        if array is None:
+            return cls(0, 0, 0, 0, 0, 0, 0)
+        item, channel, *plane, y, x = array.strides
+        return cls(array.ctypes.data, item, channel, sum(plane), y, x, _KINDS[dtype_name(array.dtype)])
+
+
+def aligned(nbytes: int) -> np.ndarray:
+    """New memory that starts on a cache line."""
+    raw = np.empty(nbytes + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:nbytes]
+
+
+@helper
+def _widen(bits: Value, kind: Value) -> Value:
+    if kind == BFLOAT16:
+        return bits_float(bits << 16)
+    rest = uint32((bits & 0x7FFF) << 13)
+    # Scaling moves the exponent's bias, and makes subnormal values normal.
+    size = bits_float(rest | 0x7F800000) if rest >= 0x0F800000 else bits_float(rest) * float32(2.0**112)
+    return -size if bits & 0x8000 else size
+
+
+@helper
+def _narrow(value: Value, kind: Value) -> Value:
+    """Round to nearest even."""
+    bits = float_bits(value)
+    if value != value:
+        return uint16(0x7FFF)
+    if kind == BFLOAT16:
+        return uint16((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    size, sign = bits & 0x7FFFFFFF, bits >> 16 & 0x8000
+    if size < 0x38800000:  # subnormal: beside 0.5, float32 has just float16's bits left
+        return uint16(sign | float_bits(abs(float32(value)) + float32(0.5)) - 0x3F000000)
+    return uint16(sign | min((size - 0x38000000 + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00))
+
+
+@helper
+def read_run(like: Value, target: Value, source: Value, step: Value, count: Value, kind: Value) -> None:
+    """Read `count` values, `step` bytes apart, into a dense run of the type of `like`."""
+    values = pointer(like, target)
+    if kind == step == bytes_of(like):
+        for index in range(count):
+            values[index] = pointer(like, source)[index]
+    elif kind == FLOAT64:
+        for index in range(count):
+            values[index] = pointer(float64(0), source + index * step)[0]
+    elif kind == FLOAT32:
+        for index in range(count):
+            values[index] = pointer(float32(0), source + index * step)[0]
+    else:
+        for index in range(count):
+            values[index] = _widen(pointer(uint16(0), source + index * step)[0], kind)
+
+
+@helper
+def write_run(like: Value, target: Value, step: Value, kind: Value, source: Value, count: Value) -> None:
+    """Write a dense run as values `step` bytes apart, of its own type or of half precision."""
+    values = pointer(like, source)
+    if kind == step == bytes_of(like):
+        for index in range(count):
+            pointer(like, target)[index] = values[index]
+    elif kind == bytes_of(like):
+        for index in range(count):
+            pointer(like, target + index * step)[0] = values[index]
+    else:
+        for index in range(count):
+            pointer(uint16(0), target + index * step)[0] = _narrow(values[index], kind)
+
+
+@helper
+def _transpose(
+    like: Value, target: Value, target_pitch: Value, source: Value, source_pitch: Value, rows: Value, columns: Value
+) -> None:
+    """Transpose a source of `rows` by `columns`. Blocks at the edges overlap their neighbours."""
+    size = bytes_of(like)
+    for column in range(0, columns, TRANSPOSED):
+        j = min(column, columns - TRANSPOSED)
+        for row in range(0, rows, TRANSPOSED):
+            i = min(row, rows - TRANSPOSED)
+            transpose_block(
+                like,
+                target + j * target_pitch + i * size,
+                target_pitch,
+                source + i * source_pitch + j * size,
+                source_pitch,
+            )
+
+
+@helper
+def read_matrix(
+    like: Value, target: Value, pitch: Value, source: Value, steps: Value, shape: Value, kind: Value
+) -> None:
+    """Read a matrix with any byte `steps` into dense rows that are `pitch` bytes apart."""
+    rows, columns = shape
+    if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
+        _transpose(like, target, pitch, source, steps[1], columns, rows)
+    else:
+        for row in range(rows):
+            read_run(like, target + row * pitch, source + row * steps[0], steps[1], columns, kind)
+
+
+@helper
+def write_matrix(
+    like: Value, target: Value, steps: Value, kind: Value, source: Value, pitch: Value, shape: Value
+) -> None:
+    """The reverse of `read_matrix`."""
+    rows, columns = shape
+    if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
+        _transpose(like, target, steps[1], source, pitch, rows, columns)
+    elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
+        for column in range(columns):
+            for row in range(rows):
+                pointer(like, target + row * steps[0] + column * steps[1])[0] = pointer(like, source + row * pitch)[
+                    column
+                ]
+    else:
+        for row in range(rows):
+            write_run(like, target + row * steps[0], steps[1], kind, source + row * pitch, columns)
+
+
+@helper
+def fill(like: Value, target: Value, count: Value, value: Value) -> None:
+    for index in range(count):
+        pointer(like, target)[index] = value

@@ -1,0 +1,109 @@
+"""The grid sampler, for volumes and ragged batches: fills a block of a tile with whole pixels, or padding.
+
+Along a run of outputs, one tap is a strided copy. If a kernel row's taps are adjacent, so is the whole row.
+"""
+
+from typing import NamedTuple
+
+from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
+from numbadcn.cpu.runtime.memory import fill
+from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert, helper, mover
+from numbadcn.cpu.samplers.layout import Image
+from numbadcn.cpu.samplers.runs import COUNT, ITEM, X, Y, Z, count_runs, item_row, run_at
+
+_move64, _move32, _move16, _move8, _move4 = map(mover, (64, 32, 16, 8, 4))
+
+
+class Source(NamedTuple):
+    image: Image  # of a ragged batch, `start` is where pixel 0 would be
+    table: int  # of a ragged batch, or 0
+    channels: int
+    size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def cost(self) -> int:
+        return 6
+
+
+@helper
+def begin_tile(like: Value, zeros: Value, runs: Value, source: Value, first: Value, pixels: Value) -> None:
+    fill(like, zeros, BLOCK_DEPTH, convert(like, 0))
+
+
+@helper
+def _copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: Value, count: Value) -> None:
+    """The last move of a row overlaps the one before, so that none passes its end."""
+    for row in range(count):
+        to, at = target + row * pitch, source + row * step
+        if nbytes >= 64:
+            for skipped in range(0, nbytes - 64, 64):
+                _move64(to, at, skipped)
+            _move64(to, at, nbytes - 64)
+        elif nbytes >= 32:
+            _move32(to, at, 0)
+            _move32(to, at, nbytes - 32)
+        elif nbytes >= 16:
+            _move16(to, at, 0)
+            _move16(to, at, nbytes - 16)
+        elif nbytes >= 8:
+            _move8(to, at, 0)
+            _move8(to, at, nbytes - 8)
+        else:
+            _move4(to, at, 0)
+
+
+@helper
+def _copy_taps(
+    target: Value, pitch: Value, row_at: Value, zeros: Value, source: Value, x: Value, width: Value, shape: Value
+) -> None:
+    """Copy some adjacent taps, the first at `x`, for a run of pixels. `shape` is (pixels, taps, a tap's bytes)."""
+    (count, taps, nbytes), stride, dilation, step = shape, source.stride[2], source.dilation[2], source.image.x
+    low, high = 0, count  # the pixels between have all their taps inside
+    while low < count and x + low * stride < 0:
+        low += 1
+    while high > low and x + (high - 1) * stride + (taps - 1) * dilation >= width:
+        high -= 1
+    _copy_rows(
+        target + low * pitch, pitch, row_at + (x + low * stride) * step, stride * step, taps * nbytes, high - low
+    )
+    for edge in range(count - high + low):
+        pixel = edge if edge < low else edge + high - low
+        for tap in range(taps):
+            column = x + pixel * stride + tap * dilation
+            at = row_at + column * step if 0 <= column < width else zeros
+            _copy_rows(target + pixel * pitch + tap * nbytes, 0, at, 0, nbytes, 1)
+
+
+@helper
+def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
+    first_channel, channels, first_tap, taps = block
+    image, stride, padding, dilation = source.image, source.stride, source.padding, source.dilation
+    nbytes, pitch, (depth, height, width) = channels * bytes_of(like), PITCH * bytes_of(like), source.size
+    row, tap_x = divmod(first_tap, source.kernel[2])
+    tap_z, tap_y = divmod(row, source.kernel[1])
+    done = 0
+    while done < taps:
+        together = min(source.kernel[2] - tap_x, taps - done) if dilation[2] * image.x == nbytes else 1
+        target = columns + done * nbytes
+        for number in range(count_runs(runs)):
+            run = run_at(runs, number)
+            item_at, row_bytes = image.start + run[ITEM] * image.item, image.y
+            if source.table:
+                first, height, width = item_row(source.table, run[ITEM])
+                item_at, row_bytes = image.start + first * image.x, width * image.x
+            z = run[Z] * stride[0] - padding[0] + tap_z * dilation[0]
+            y = run[Y] * stride[1] - padding[1] + tap_y * dilation[1]
+            x = run[X] * stride[2] - padding[2] + tap_x * dilation[2]
+            if 0 <= z < depth and 0 <= y < height:
+                row_at = item_at + z * image.z + y * row_bytes + first_channel * bytes_of(like)
+                _copy_taps(target, pitch, row_at, zeros, source, x, width, (run[COUNT], together, nbytes))
+            else:
+                _copy_rows(target, pitch, zeros, 0, together * nbytes, run[COUNT])
+            target += run[COUNT] * pitch
+        done, tap_x = done + together, tap_x + together
+        if tap_x == source.kernel[2]:
+            tap_z, tap_y, tap_x = (tap_z, tap_y + 1, 0) if tap_y + 1 < source.kernel[1] else (tap_z + 1, 0, 0)

@@ -1,0 +1,1 @@
+"""The kernels of the backward pass."""

@@ -1,0 +1,197 @@
+"""col2im for any operation: adds each entry of the columns' gradient to the corners of its sample.
+
+Atomic additions are what it costs, so a block first sorts its samples by cell, the pixels that they fall between.
+A thread then sums a cell's samples in registers, and two of its corners carry over to the cell beside it.
+The sort only saves additions: any order is right. Samples that are `presorted` come from `sort_samples`.
+"""
+
+import numba
+from numba import cuda, int32, uint16, uint32
+
+from numbadcn._problem import ITEM_BYTES
+from numbadcn.cuda.kernels.backward import totals
+from numbadcn.cuda.kernels.backward.count_earlier import sum_of_earlier_lanes
+from numbadcn.cuda.kernels.backward.sort_samples import sample_at
+from numbadcn.cuda.kernels.instructions import adjacent, ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.samplers import corners
+from numbadcn.cuda.kernels.samplers.corners import column_of
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.records.backward import RECORD_BYTES, THREADS, Corners, Tally
+
+# A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
+_BIN_SHIFT, _RANK_SHIFT = 8, 18
+_AHEAD = 2  # samples whose loads are under way together
+
+
+@device
+def _counter(tag: Value) -> Value:
+    """Rows of counters are padded, so that a lane can sum each from its own bank."""
+    number = tag >> _BIN_SHIFT & 1023
+    return uint32(number + (number >> 5))
+
+
+@device
+def _rank_in_order(records: Value, counts: Value, held: Value) -> None:
+    """One warp ranks the samples in their own order, where atomics would rank them in any."""
+    lane = cuda.threadIdx.x
+    for first in range(0, held, 32):
+        index = uint32(first + lane)
+        tag = records[index, 3]
+        peers, earlier = ptx.match_any(tag >> _BIN_SHIFT), counts[_counter(tag)]
+        cuda.syncwarp()  # all have read their counts
+        if tag:
+            records[index, 3] = tag | earlier + cuda.popc(uint32(peers & (1 << lane) - 1)) << _RANK_SHIFT
+            if peers >> lane == 1:
+                counts[_counter(tag)] = earlier + cuda.popc(peers)
+        cuda.syncwarp()  # and see the new ones
+
+
+@device
+def _count_earlier(counts: Value) -> None:
+    """One warp turns each count into the sum of those before it. The last counter gets the total."""
+    lane, own = cuda.threadIdx.x, int32(0)
+    for index in range(32):
+        own = int32(own + counts[uint32(33 * lane + index)])
+    running = sum_of_earlier_lanes(own)
+    for index in range(33):
+        at = uint32(33 * lane + index)
+        counts[at], running = running, int32(running + counts[at])
+
+
+def build(config: Corners, tally: Tally, presorted: bool) -> Function:
+    real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.total
+    (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
+    fetch, unpack = adjacent.reader(config.dtype, width)
+    most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
+    take, queue_words = table_row(4), 4 * _AHEAD
+    lefts = 0x55 & 2**count - 1  # the corners that have another beside them
+    slides, ragged = 2 in config.moved, config.placement == "ragged"
+
+    @device
+    def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
+        """Fill a sample's record and weights."""
+        (first_sample, group), (records, weights, counts) = work, tables
+        (number, tap), fractions = sample_at(samples, first_sample + index), cuda.local.array(room, real)
+        _, column, cell, scale, _, low = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
+        tag = int32(0)
+        if (number < pixels.total) & (cell[2] != 0):
+            place = cell[0] & 1023 if ragged else (11 * low[0] + low[1] & 31) << 5 | low[2] & 31
+            tag = int32(cell[2] | place << _BIN_SHIFT)
+            if stable:
+                tag = int32(tag | 1 << 30)  # tells a sample in bin 0 from none
+            else:
+                tag = int32(tag | cuda.atomic.add(counts, _counter(tag), 1) << _RANK_SHIFT)
+        records[index, 0], records[index, 1], records[index, 2], records[index, 3] = column, cell[0], cell[1], tag
+        for corner in range(count):
+            weights[index, corner] = weight(fractions, corner, -1) * scale
+
+    @device
+    def sort(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+        """Gives the number of samples that have corners."""
+        (records, weights, counts, order), held, thread = tables, work[2], int32(cuda.threadIdx.x)
+        for index in range(thread, 32 * 33, THREADS):
+            counts[uint32(index)] = 0
+        cuda.syncthreads()  # the counts start at zero
+        for index in range(thread, held, THREADS):
+            note(samples, columns, pixels, work[:2], uint32(index), (records, weights, counts))
+        cuda.syncthreads()  # every sample is noted
+        if thread < 32:
+            if stable:
+                _rank_in_order(records, counts, held)
+            _count_earlier(counts)
+        cuda.syncthreads()  # every bin knows where it starts
+        for index in range(thread, held, THREADS):
+            tag = records[uint32(index), 3]
+            if tag:
+                order[uint32(counts[_counter(tag)] + (tag >> _RANK_SHIFT & 4095))] = index
+        cuda.syncthreads()  # the order is whole
+        return int32(counts[32 * 33 - 1])
+
+    @device
+    def load(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+        (first, group, held), (records, weights, _, order), fractions = work, tables, cuda.local.array(3, real)
+        found = int32(ptx.load_word(sorted_box.counts + 4 * (group * (sorted_box.bins + 1) + sorted_box.bins)))
+        total = int32(max(min(found - first, held), 0))
+        for index in range(cuda.threadIdx.x, total, THREADS):
+            at, own = sorted_box.records + (group * sorted_box.room + first + index) * RECORD_BYTES, uint32(index)
+            (column, start, row, present), (scale, z, y, x) = ptx.load_chunk(at), ptx.load_chunk(at + 16)
+            records[own, 0], records[own, 1], records[own, 2], records[own, 3] = column, int32(start), row, present
+            fractions[0], fractions[1], fractions[2], order[own] = (
+                ptx.bits_float(z),
+                ptx.bits_float(y),
+                ptx.bits_float(x),
+                own,
+            )
+            for corner in range(count):
+                weights[own, corner] = weight(fractions, corner, -1) * ptx.bits_float(scale)
+        cuda.syncthreads()  # every record is there
+        return total
+
+    take_in = load if presorted else sort
+
+    @device
+    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
+        for corner in range(count):
+            if (cell[2] & chosen) >> corner & 1:
+                add(target[0], target[1], corner_pixel(samples, cell, corner), target[2], sums, corner)
+
+    def scatter(
+        samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_box: Value, shares: Value
+    ) -> None:
+        """A block takes `held` samples of one offset group, and one of `slices` of its channels.
+
+        A team of lanes shares these channels, and takes a stretch of the sorted samples.
+        """
+        held, lane_bits, slices = shares
+        records = cuda.shared.array((most, 4), int32, alignment=16)
+        weights = cuda.shared.array((most, count), real, alignment=16)
+        order, counts = cuda.shared.array(most, uint16), cuda.shared.array(32 * 33, int32)
+        rest, own_slice = divide(cuda.blockIdx.x, slices)
+        part, group = divide(rest, samples.groups)
+        skipped, thread = int32((own_slice << lane_bits) * width), int32(cuda.threadIdx.x)
+        first_channel = int32(group * samples.group_channels + skipped)
+
+        work, tables = (int32(part * held), group, held), (records, weights, counts, order)
+        total = take_in(samples, columns, pixels, sorted_box, work, tables)
+
+        own = int32((thread & (1 << lane_bits) - 1) * width)
+        if skipped + own >= samples.group_channels:
+            return
+        share = int32(total * (1 << lane_bits))
+        position, stop = (
+            int32(share * (thread >> lane_bits)) // THREADS,
+            int32(share * ((thread >> lane_bits) + 1)) // THREADS,
+        )
+        target = gradient, scales_of(gradient), int32(first_channel + own)
+        columns_at = columns.start + column_of(columns, first_channel + own) * size
+        sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
+        for index in range(sum_count):
+            sums[index] = 0
+        last, queue, queued = (int32(0), int32(0), int32(0)), cuda.local.array(queue_words, uint32), int32(0)
+        while position < stop:
+            if not queued:
+                for index in range(_AHEAD):
+                    later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
+                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at), True))
+                queued = int32(_AHEAD)
+            sample = uint32(order[uint32(position)])
+            cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)
+            if (cell[0] != last[0]) | (cell[1] != last[1]) | (cell[2] != last[2]):
+                beside = (
+                    (cell[0] == int32(last[0] + 1)) & (cell[1] == last[1]) & ((cell[2] ^ last[2] >> 1) & lefts == 0)
+                )
+                flush(samples, target, last, lefts if slides & beside else 255, sums)
+                for index in range(sum_count):
+                    carries = slides & beside & (index // width % 2 == 0)
+                    sums[index] = sums[(index + width) % sum_count] if carries else real(0)
+                last = cell
+            unpack(values, take(queue, 0))
+            for index in range(queue_words - 4):
+                queue[index] = queue[index + 4]
+            for index in range(sum_count):
+                sums[index] += weights[sample, index // width] * values[index % width]
+            position, queued = int32(position + 1), int32(queued - 1)
+        flush(samples, target, last, 255, sums)
+
+    return scatter

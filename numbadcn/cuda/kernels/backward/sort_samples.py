@@ -1,0 +1,40 @@
+"""Sorts a whole box's samples by cell, where a block's own are too scattered to share cells, as in a volume.
+
+It runs twice: to count each bin's samples and, after `count_earlier`, to write each one's record in its place.
+"""
+
+from numba import cuda, float32, int32, uint32
+
+from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.samplers import corners
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.records.backward import PIXEL_RUN, RECORD_BYTES, Corners
+
+
+@device
+def sample_at(samples: Value, number: Value) -> Value:
+    """The pixel's number and the tap. Samples are numbered by pixel in a run, then by tap, then by run."""
+    run, tap = divide(int32(uint32(number) // PIXEL_RUN), samples.taps)
+    return int32(run * PIXEL_RUN + uint32(number) % PIXEL_RUN), tap
+
+
+def build(config: Corners, places: bool) -> Function:
+    begin, find, *_ = corners.build(config)
+
+    def sort_samples(samples: Value, pixels: Value, columns: Value, order: Value) -> None:
+        """A record is the sample's place in the columns, its cell, its mask and its fractions."""
+        (number, tap), group = sample_at(samples, cuda.grid(1)), int32(cuda.blockIdx.y)
+        fractions = cuda.local.array(3, float32)
+        fractions[0] = fractions[1] = fractions[2] = 0
+        _, column, cell, scale, _, _ = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
+        if number >= pixels.total or not cell[2]:
+            return
+        place = ptx.atom_add(order.counts + 4 * (group * (order.bins + 1) + (cell[0] & order.bins - 1)), 1)
+        if places:
+            record = order.records + (group * order.room + place) * RECORD_BYTES
+            ptx.store_chunk(record, (uint32(column), uint32(cell[0]), uint32(cell[1]), uint32(cell[2])))
+            z, y, x = ptx.float_bits(fractions[0]), ptx.float_bits(fractions[1]), ptx.float_bits(fractions[2])
+            ptx.store_chunk(record + 16, (ptx.float_bits(scale), z, y, x))
+
+    return sort_samples

@@ -1,0 +1,1 @@
+"""The forward kernels that use no tensor cores, and the finish that all share."""

@@ -1,0 +1,118 @@
+"""DCNv3 and DCNv4: each channel is the sum of its group's samples, times their mask."""
+
+import math
+
+import numba
+from numba import cuda, int32, uint32
+
+from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.samplers import corners
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.records.backward import THREADS, Corners
+
+
+def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Function:
+    """A thread takes `width` channels. Pairs of halves are blended as they are, and the taps are summed in float32."""
+    kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
+    real, (begin, find, corner_pixel, weight, _) = getattr(numba, kind), corners.build(config)
+    (fetch, unpack), write = adjacent.reader(config.dtype, width), adjacent.writer(config.dtype, width)
+    paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
+    halves = config.dtype if paired else "float16"
+    pair, blend = elements.pack_pair(halves), elements.blend(halves)
+
+    @device
+    def add_pairs(sums: Value, fetched: Value, weights: Value, owner: Value) -> None:
+        shared, words = (
+            shuffle((pair(weights[0], weights[1]), pair(weights[2], weights[3])), owner),
+            cuda.local.array(4, uint32),
+        )
+        for word in range(4):
+            words[word] = blend((fetched[word], fetched[4 + word], fetched[8 + word], fetched[12 + word]), shared)
+        values = cuda.local.array(width, real)
+        unpack(values, take(words, 0))
+        for index in range(width):
+            sums[index] += values[index]
+
+    @device
+    def add_values(sums: Value, fetched: Value, weights: Value, owner: Value) -> None:
+        values = cuda.local.array(width, real)
+        for corner in range(4):
+            shared = butterfly(weights[corner], owner ^ cuda.threadIdx.x & 31)
+            unpack(values, take(fetched, corner))
+            for index in range(width):
+                sums[index] += shared * values[index]
+
+    add_sample = add_pairs if paired else add_values
+
+    @device
+    def over_team(value: Value, lanes: Value, largest: Value) -> Value:
+        flipped = int32(1)
+        while flipped < lanes:
+            other = butterfly(value, flipped)
+            value, flipped = max(value, other) if largest else value + other, int32(2 * flipped)
+        return value
+
+    @device
+    def sum_taps(samples: Value, pixels: Value, arrays: Value, lanes: Value, task: Value, sums: Value) -> Value:
+        """Each lane of a team finds one tap, and the team takes these in turn. Gives the pixel's place in `output`."""
+        (output, image, image_at), (number, group), taps = arrays, task, samples.taps.value
+        lane, begun = int32(cuda.threadIdx.x & 31), begin(samples, pixels, number)
+        own, fractions, weights = int32(lane & lanes - 1), cuda.local.array(2, real), cuda.local.array(4, real)
+        most, total, first, place = real(-math.inf), real(0), int32(0), int32(0)
+        if softmax:
+            for tap in range(own, taps, lanes):
+                most = max(most, find(samples, output, begun, (int32(tap), group), fractions)[3])
+            most = over_team(most, lanes, True)
+
+        while first < taps:
+            tap = min(int32(first + own), int32(taps - 1))
+            _, place, cell, scale, (undefined, outside), _ = find(samples, output, begun, (tap, group), fractions)
+            if softmax:
+                scale = real(math.exp(scale - most))
+                total += scale if first + own < taps else real(0)
+            for corner in range(4):
+                weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
+            fetched = cuda.local.array(16, uint32)
+            for turn in range(min(lanes, int32(taps - first))):  # the same for the whole warp
+                owner = int32(lane - own + turn)
+                start, present = shuffle((cell[0], 0 if outside else cell[2]), owner)
+                top = ptx.mad_wide(start, image.pixel_bytes, image_at)
+                for corner in range(4):
+                    address = top + corner_pixel(samples, (0, cell[1]), corner) * image.pixel_bytes
+                    put(fetched, 4 * corner, fetch(address, present & 1 << corner))
+                add_sample(sums, fetched, weights, owner)
+            first = int32(first + lanes)
+
+        if softmax:
+            inverse = real(1) / over_team(total, lanes, False)
+            for index in range(width):
+                sums[index] *= inverse
+        return place
+
+    def aggregate(samples: Value, pixels: Value, output: Value, image: Value, teams: Value) -> None:
+        """A team of lanes shares a slice of one group's channels at one pixel, and takes `turns` pixels.
+
+        A block takes a patch of pixels for the groups in one cache line.
+        """
+        lanes, team = int32(1 << lane_bits), int32(cuda.threadIdx.x >> lane_bits)
+        patch, group_set = divide(cuda.blockIdx.x, teams.run_warps)
+        group = int32((group_set << teams.task_bits) + (team & (1 << teams.task_bits) - 1))
+        skipped = int32((cuda.blockIdx.y * lanes + (cuda.threadIdx.x & lanes - 1)) * width)
+        exists = (group < samples.groups.value) & (skipped < samples.group_channels)
+        group = min(group, int32(samples.groups.value - 1))
+        channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
+
+        together, sums = int32(THREADS >> lane_bits + teams.task_bits), cuda.local.array(width, real)
+        for turn in range(teams.turns):
+            number = int32((patch * teams.turns + turn) * together + (team >> teams.task_bits))
+            for index in range(width):
+                sums[index] = 0
+            place = sum_taps(
+                samples, pixels, (output, image, image.start + channel * size), lanes, (number, group), sums
+            )
+            if exists and number < pixels.total:
+                write(ptx.mad_wide(place + channel, size, output.start), sums)
+
+    return aggregate

@@ -1,0 +1,1 @@
+"""The tensor-core convolution. Start with `convolve`."""

@@ -1,0 +1,89 @@
+"""The fused kernel's product from sm_80 on: `mma.sync`, with weights copied ahead into a ring of stages."""
+
+from numba import cuda, float32, int32, uint32
+
+from numbadcn.cuda.kernels.fused import operands
+from numbadcn.cuda.kernels.instructions import ptx, tensor_cores
+from numbadcn.cuda.kernels.lowering import Function, Value, device, unrolled
+from numbadcn.cuda.kernels.samplers.indexing import swizzled
+from numbadcn.cuda.records.forward import STEP_BYTES, Tile
+from numbadcn.cuda.records.indexing import CHUNK_BYTES
+
+
+def build(tile: Tile) -> tuple[Function, Function, Function]:
+    stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
+    split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * CHUNK_BYTES
+    main, cross = (
+        operands.fragments(operands.column_main_term(tile.dtype, split)),
+        operands.fragments(operands.column_cross_terms),
+    )
+    wait, wait_next = ptx.cp_async_wait(stages - 1), ptx.cp_async_wait(stages - 2)
+
+    def adder(dtype: str) -> Function:
+        mma = tensor_cores.mma(dtype)
+
+        @device
+        def add(sums: Value, first: Value, left: Value, rows_smem: Value) -> None:
+            """Add one step of eight filters to four sums."""
+            lane = cuda.threadIdx.x & 31
+            early = tensor_cores.ldmatrix(rows_smem + swizzled(lane & 7, lane >> 3))
+            late = tensor_cores.ldmatrix(rows_smem + swizzled(lane & 7, 4 + (lane >> 3)))
+            mma(sums, first, left[0], early[:2])
+            mma(sums, first, left[1], early[2:])
+            mma(sums, first, left[2], late[:2])
+            mma(sums, first, left[3], late[2:])
+
+        return add
+
+    add_main, add_cross = adder(tile.dtype), adder("bfloat16")
+
+    @device
+    def add_block(block: Value, sums: Value, left: Value, small: Value, stage_smem: Value) -> None:
+        rows_smem = stage_smem + block * 8 * STEP_BYTES
+        if split:  # tensor cores truncate as they add, so only one step is summed in them
+            fresh = cuda.local.array(4, float32)
+            for index in range(4):
+                fresh[index] = 0
+            add_cross(fresh, 0, small, rows_smem + plane_bytes)
+            add_main(fresh, 0, left, rows_smem)
+            for index in range(4):
+                sums[4 * block + index] += fresh[index]
+        else:
+            add_main(sums, 4 * block, left, rows_smem)
+
+    add_blocks = unrolled(blocks, add_block)
+
+    @device
+    def stage_of(ring_smem: Value, step: Value) -> Value:
+        return ring_smem + uint32(uint32(step) % uint32(stages)) * stage_bytes
+
+    @device
+    def load_stage(ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+        if step < steps:
+            own = cuda.threadIdx.x * CHUNK_BYTES
+            target, source = stage_of(ring_smem, step) + own, ptx.mad_wide(step, stage_bytes, weights + own)
+            for turn in range(stage_bytes // pass_bytes):
+                ptx.cp_async(target + turn * pass_bytes, source + turn * pass_bytes)
+        ptx.cp_async_commit()
+
+    @device
+    def start(ring_smem: Value, weights: Value, steps: Value) -> None:
+        for step in range(stages):
+            load_stage(ring_smem, weights, step, steps)
+        wait()
+
+    @device
+    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+        if step > 0:
+            wait_next()
+            cuda.syncthreads()  # this step's weights have arrived, and everyone is done with the last step's
+            load_stage(ring_smem, weights, int32(step - 1 + stages), steps)
+        left = main(columns)
+        small = cross(columns) if split else left
+        add_blocks(0, sums, left, small, stage_of(ring_smem, step))
+
+    @device
+    def complete(sums: Value) -> None:
+        """Nothing is ever in flight."""
+
+    return start, multiply, complete

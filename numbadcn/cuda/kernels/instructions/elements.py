@@ -1,0 +1,179 @@
+"""Instructions on each float type, with their twins. Half-precision values travel as bits, two a word."""
+
+import functools
+
+import numpy as np
+
+from numbadcn._problem import ITEM_BYTES
+from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction
+
+PTX_TYPE = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+
+
+def as_floats(words: Value, dtype: str) -> np.ndarray:
+    """For twins: the values in some words."""
+    return np.array(words, np.uint32, ndmin=1).view(dtype).astype(np.float32)
+
+
+def as_word(values: Value, dtype: str) -> int:
+    return np.array(values, dtype, ndmin=1).view(np.uint32).item()
+
+
+@functools.cache
+def load_bits(dtype: str, once: bool = False) -> Function:
+    """Loading is apart from `widen` so that a thread can work while the load is under way.
+
+    What is read only `once` is the first to leave L1.
+    """
+    if dtype == "float64":
+
+        @instruction("{.reg .f64 t; ld.global.nc.f64 t, [$1]; cvt.rn.f32.f64 $0, t;}", "r", "l", pure=True)
+        def load_narrowed(thread: Value, address: int) -> int:
+            return as_word(thread.memory.read(address, "d"), "float32")
+
+        return load_narrowed
+
+    @instruction(f"ld.global.nc{'.L1::evict_first' * once}.u{8 * ITEM_BYTES[dtype]} $0, [$1];", "r", "l", pure=True)
+    def load(thread: Value, address: int) -> int:
+        return thread.memory.read(address, "I" if dtype == "float32" else "H")[0]
+
+    return load
+
+
+@functools.cache
+def widen(dtype: str) -> Function:
+    """The float32 of what `load_bits` gave."""
+    if ITEM_BYTES[dtype] > 2:
+        return ptx.bits_float
+    half = "{.reg .b16 a,b; mov.b32 {a,b}, $1; cvt.f32.f16 $0, a;}"
+
+    @instruction(half if dtype == "float16" else "shl.b32 $0, $1, 16;", "f", "r", pure=True)
+    def cvt(thread: Value, bits: int) -> np.float32:
+        return as_floats(bits, dtype)[0]
+
+    return cvt
+
+
+@functools.cache
+def widen_high(dtype: str) -> Function:
+    """The float32 of a word's second half-precision value."""
+    half = "{.reg .b16 a,b; mov.b32 {a,b}, $1; cvt.f32.f16 $0, b;}"
+
+    @instruction(half if dtype == "float16" else "and.b32 $0, $1, 0xffff0000;", "f", "r", pure=True)
+    def cvt(thread: Value, bits: int) -> np.float32:
+        return as_floats(bits, dtype)[1]
+
+    return cvt
+
+
+@instruction("ld.global.nc.f64 $0, [$1];", "d", "l", pure=True)
+def _load_float64(thread: Value, address: int) -> np.float64:
+    return np.float64(thread.memory.read(address, "d")[0])
+
+
+@functools.cache
+def load(dtype: str, as_type: str = "float32") -> Function:
+    """One element's value."""
+    if dtype == as_type == "float64":
+        return _load_float64
+    read, to_float = load_bits(dtype), widen(dtype)
+
+    @device
+    def load_value(address: Value) -> Value:
+        return to_float(read(address))
+
+    return load_value
+
+
+@functools.cache
+def store(dtype: str) -> Function:
+    """Round one value and store it."""
+    text = {
+        "float64": "st.global.f64 [$0], $1;",
+        "float32": "st.global.f32 [$0], $1;",
+        "float16": "{.reg .b16 t; cvt.rn.f16.f32 t, $1; st.global.b16 [$0], t;}",
+        # To nearest even by hand, as sm_75 has no conversion. A GPU's NaN would overflow into the sign.
+        "bfloat16": "{.reg .b32 t,odd; .reg .pred nan; mov.b32 t, $1; bfe.u32 odd, t, 16, 1; add.u32 t, t, odd;"
+        "add.u32 t, t, 0x7fff; shr.u32 t, t, 16; setp.nan.f32 nan, $1, $1; @nan mov.b32 t, 0x7fff;"
+        "st.global.b16 [$0], t;}",
+    }
+
+    @instruction(text[dtype], takes="ld" if dtype == "float64" else "lf")
+    def st(thread: Value, address: int, value: float) -> None:
+        thread.memory.view(address, ITEM_BYTES[dtype]).view(dtype)[0] = value
+
+    return st
+
+
+@functools.cache
+def pack_pair(dtype: str) -> Function:
+    @instruction(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
+    def cvt(thread: Value, first: float, second: float) -> int:
+        return as_word([first, second], dtype)
+
+    return cvt
+
+
+@instruction("cvt.rna.tf32.f32 $0, $1;", "r", "f", pure=True)
+def round_tf32(thread: Value, value: float) -> int:
+    """The bits of the nearest value with a 10-bit fraction; tensor cores would truncate."""
+    bits = as_word(value, "float32")
+    return 0x7FFFE000 if np.isnan(value) else bits + 0x1000 & 0xFFFFE000
+
+
+@instruction("{.reg .f32 t; max.NaN.f32 t, $1, $2; min.NaN.f32 $0, t, $3;}", "f", "fff", pure=True)
+def clamp(thread: Value, value: float, low: float, high: float) -> np.float32:
+    """NaN passes. It needs sm_80."""
+    return np.clip(np.float32(value), low, high)
+
+
+@instruction(
+    "{.reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000;"  # -log2(e), and 1
+    "rcp.approx.ftz.f32 $0, t;}",
+    "f",
+    "f",
+    pure=True,
+)
+def sigmoid(thread: Value, value: float) -> np.float32:
+    return 1 / (1 + np.exp(-np.float32(value)))
+
+
+@functools.cache
+def add(dtype: str) -> Function:
+    """The sum of two words."""
+    one = {"float16": "0x3c003c00", "bfloat16": "0x3f803f80"}.get(dtype)
+    text = (
+        f"{{.reg .b32 t; mov.b32 t, {one}; fma.rn.{PTX_TYPE[dtype]}x2 $0, $1, t, $2;}}"
+        if one
+        else "add.f32 $0, $1, $2;"
+    )
+
+    @instruction(text, "r", "rr", pure=True)
+    def add_words(thread: Value, first: int, second: int) -> int:
+        return as_word(as_floats(first, dtype) + as_floats(second, dtype), dtype)
+
+    return add_words
+
+
+@functools.cache
+def blend(dtype: str) -> Function:
+    """One word of the weighted sum of four corners. The weights are of `dtype` too, in words."""
+    if dtype == "float32":
+        takes, text = "r" * 8, "{.reg .f32 t; mul.f32 t, $1, $5;"
+        text += "fma.rn.f32 t, $2, $6, t; fma.rn.f32 t, $3, $7, t; fma.rn.f32 $0, $4, $8, t;}"
+    else:
+        fma = f"fma.rn.{PTX_TYPE[dtype]}x2"
+        takes, text = "r" * 6, "{.reg .b16 a,b,c,d; .reg .b32 w,t; mov.b32 {a,b}, $5; mov.b32 {c,d}, $6;"
+        text += f"mov.b32 t, 0x80008000; mov.b32 w, {{a,a}}; {fma} t, $1, w, t; mov.b32 w, {{b,b}}; {fma} t, $2, w, t;"
+        text += f"mov.b32 w, {{c,c}}; {fma} t, $3, w, t; mov.b32 w, {{d,d}}; {fma} $0, $4, w, t;}}"
+
+    @instruction(text, "r", takes, pure=True)
+    def fma4(thread: Value, corners: tuple[int, ...], weights: tuple[int, ...]) -> int:
+        values = as_floats(corners + weights, dtype)
+        total = np.zeros(4 // ITEM_BYTES[dtype], dtype)
+        for term in values[:-4].reshape(4, -1) * values[-4:, None]:
+            total = (total + term).astype(dtype)
+        return total.view(np.uint32).item()
+
+    return fma4

@@ -1,0 +1,250 @@
+"""Memory, shuffle and integer instructions that numba.cuda lacks, each above its twin.
+
+A twin says in Python what the instruction does; the emulator runs it in the instruction's place.
+"""
+
+import functools
+
+import numpy as np
+
+from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
+from numbadcn.cuda.records.forward import STAGED_SLOT_BYTES
+
+
+@instruction("{.reg .b32 t; mul.hi.u32 t, $1, $2; shr.u32 $0, t, $3;}", "r", "rrr", pure=True)
+def mul_hi_shift(thread: Value, a: int, b: int, shift: int) -> int:
+    return (a % 2**32) * (b % 2**32) >> 32 + shift
+
+
+@instruction("div.u32 $0, $1, $2;", "r", "rr", pure=True)
+def quotient(thread: Value, number: int, divisor: int) -> int:
+    return number // divisor
+
+
+@instruction("{.reg .f32 t; max.f32 t, $1, 0fCF000000; cvt.rmi.s32.f32 $0, t;}", "r", "f", pure=True)
+def floor_or_far(thread: Value, value: float) -> int:
+    """The floor, within the range of an int32. NaN gives the least."""
+    return int(np.floor(min(max(-(2**31), float(value)), 2**31 - 1))) % 2**32
+
+
+@instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
+def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
+    return address + count * stride
+
+
+@instruction("mov.b64 {$0,$1}, $2;", "rr", "l", pure=True)
+def split_address(thread: Value, address: int) -> tuple[int, int]:
+    return address % 2**32, (address >> 32) % 2**32
+
+
+@instruction("mov.b64 $0, {$1,$2};", "l", "rr", pure=True)
+def join_address(thread: Value, low: int, high: int) -> int:
+    return high << 32 | low % 2**32
+
+
+@instruction("mov.b64 $0, $1;", "l", "l")
+def keep(thread: Value, value: int) -> int:
+    """Work a value out here. The compiler would rather keep all its ingredients until it is used."""
+    return value
+
+
+@instruction("mov.b32 $0, $1;", "r", "f", pure=True)
+def float_bits(thread: Value, value: float) -> int:
+    return int(np.float32(value).view(np.uint32))
+
+
+@instruction("mov.b64 $0, $1;", "d", "l", pure=True)
+def bits_double(thread: Value, bits: int) -> np.float64:
+    return np.uint64(bits % 2**64).view(np.float64)
+
+
+@instruction("mov.b32 $0, $1;", "f", "r", pure=True)
+def bits_float(thread: Value, bits: int) -> np.float32:
+    return np.uint32(bits).view(np.float32)
+
+
+@instruction(
+    "{.reg .b32 pick; mad.lo.u32 pick, $16, 0x4444, 0x3210;"
+    + "".join(f"prmt.b32 ${i}, ${8 + i}, ${8 + (i ^ 4)}, pick;" for i in range(8))
+    + "}",
+    "r" * 8,
+    "r" * 9,
+    pure=True,
+)
+def swap_chunks(thread: Value, words: tuple[int, ...], swaps: int) -> tuple[int, ...]:
+    """Two chunks, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
+    return words[4:] + words[:4] if swaps else words
+
+
+@functools.cache
+def shuffle(count: int) -> Function:
+    text = "".join(f"shfl.sync.idx.b32 ${i}, ${count + i}, ${2 * count}, 31, -1;" for i in range(count))
+
+    @instruction(text, "r" * count, "r" * (count + 1))
+    def shfl(thread: Value, words: tuple[int, ...], lane: int) -> tuple[int, ...]:
+        """The `words` of another lane of the warp."""
+        return thread.meet_warp(words, list)[lane]
+
+    return shfl
+
+
+@functools.cache
+def butterfly(dtype: str) -> Function:
+    single = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    double = "{.reg .b32 a,b; mov.b64 {a,b}, $1; shfl.sync.bfly.b32 a, a, $2, 31, -1;"
+    double += "shfl.sync.bfly.b32 b, b, $2, 31, -1; mov.b64 $0, {a,b};}"
+    text, letter = (double, "d") if dtype == "float64" else (single, "f")
+
+    @instruction(text, letter, letter + "r")
+    def shfl(thread: Value, value: float, flipped: int) -> float:
+        """The `value` of the lane whose number differs in the `flipped` bits."""
+        return thread.meet_warp(value, list)[thread.lane ^ flipped]
+
+    return shfl
+
+
+@instruction("match.any.sync.b32 $0, $1, -1;", "r", "r")
+def match_any(thread: Value, word: int) -> int:
+    """A bit for each lane of the warp that has the same word."""
+    return sum(1 << lane for lane, other in enumerate(thread.meet_warp(word, list)) if other == word)
+
+
+@instruction("prefetch.global.L2 [$0];", takes="l")
+def prefetch(thread: Value, address: int) -> None:
+    thread.memory.view(address, 1)
+
+
+@instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
+def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
+    return thread.memory.read(address, "4I")
+
+
+@instruction(
+    "{.reg .b64 at,step; cvt.u64.u32 step, $5; ld.global.nc.u32 $0, [$4]; mov.b64 at, $4;"
+    + "".join(f"add.s64 at, at, step; ld.global.nc.u32 ${index}, [at];" for index in (1, 2, 3))
+    + "}",
+    "rrrr",
+    "lr",
+    pure=True,
+)
+def load_spaced_words(thread: Value, address: int, step: int) -> tuple[int, ...]:
+    return tuple(thread.memory.read(address + index * step, "I")[0] for index in range(4))
+
+
+@instruction("ld.global.nc.s64 $0, [$1];", "l", "l", pure=True)
+def load_long(thread: Value, address: int) -> int:
+    return thread.memory.read(address, "q")[0]
+
+
+@instruction(f"{{.global .align 128 .b8 zeros[{STAGED_SLOT_BYTES}]; mov.u64 $0, zeros;}}", "l", pure=True)
+def zeros(thread: Value) -> int:
+    """The address of a slot's worth of zeros, which come with the kernel."""
+    return thread.memory.start
+
+
+@instruction(f"st.global.v4.u32 [$0], {registers(1, 4)};", "", "lrrrr")
+def store_chunk(thread: Value, address: int, words: tuple[int, ...]) -> None:
+    thread.memory.write(address, "4I", *words)
+
+
+@instruction("ld.global.u32 $0, [$1];", "r", "l")
+def load_word(thread: Value, address: int) -> int:
+    return thread.memory.read(address, "I")[0]
+
+
+@instruction("atom.global.add.u32 $0, [$1], $2;", "r", "lr")
+def atom_add(thread: Value, address: int, term: int) -> int:
+    """Gives the count from before."""
+    (count,) = thread.memory.read(address, "I")
+    thread.memory.write(address, "I", count + term)
+    return count
+
+
+@instruction("st.global.u32 [$0], $1;", "", "lr")
+def store_word(thread: Value, address: int, word: int) -> None:
+    thread.memory.write(address, "I", word)
+
+
+@instruction("{.reg .u64 t; cvta.to.shared.u64 t, $1; cvt.u32.u64 $0, t;}", "r", "l", pure=True)
+def shared_address(thread: Value, array: Value) -> int:
+    return thread.shared.start
+
+
+@instruction("st.shared.u32 [$0], $1;", "", "rr")
+def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
+    thread.shared.write(word_smem, "I", word)
+
+
+@instruction(f"st.shared.v4.f32 [$0], {registers(1, 4)};", "", "rffff")
+def store_shared_floats(thread: Value, chunk_smem: int, values: tuple[float, ...]) -> None:
+    thread.shared.view(chunk_smem, 16).view(np.float32)[:] = values
+
+
+@instruction(f"ld.shared.v4.f32 {registers(0, 4)}, [$4];", "ffff", "r")
+def load_shared_floats(thread: Value, chunk_smem: int) -> tuple[np.float32, ...]:
+    return tuple(thread.shared.view(chunk_smem, 16).view(np.float32))
+
+
+@instruction("atom.shared.inc.u32 $0, [$1], $2;", "r", "rr")
+def atom_inc(thread: Value, counter_smem: int, last: int) -> int:
+    """Count up, back to 0 after `last`, and return the count from before."""
+    (count,) = thread.shared.read(counter_smem, "I")
+    thread.shared.write(counter_smem, "I", 0 if count >= last else count + 1)
+    return count
+
+
+# An asynchronous copy's twin poisons its target and delivers at the wait, so a missing wait gives NaN.
+
+
+@instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl")
+def cp_async(thread: Value, target_smem: int, source: int) -> None:
+    thread.issued.append(thread.start_copy(target_smem, source, 16))
+
+
+@instruction("cp.async.commit_group;")
+def cp_async_commit(thread: Value) -> None:
+    thread.commit()
+
+
+@functools.cache
+def cp_async_wait(pending: int) -> Function:
+    @instruction(f"cp.async.wait_group {pending};")
+    def wait_group(thread: Value) -> None:
+        for deliver in thread.retire(pending):
+            deliver()
+
+    return wait_group
+
+
+@instruction("mbarrier.init.shared.b64 [$0], 1;", "", "r")
+def mbarrier_init(thread: Value, barrier_smem: int) -> None:
+    """A barrier that completes a phase for each bulk copy."""
+    thread.shared.write(barrier_smem, "Q", 0)
+
+
+@instruction("fence.mbarrier_init.release.cluster;")
+def fence_mbarrier_init(thread: Value) -> None:
+    """Show new barriers to the copy engine; the emulator has nothing to order."""
+
+
+@instruction(
+    "mbarrier.arrive.expect_tx.shared.b64 _, [$3], $2;"
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
+    takes="rlrr",
+)
+def cp_async_bulk(thread: Value, target_smem: int, source: int, nbytes: int, barrier_smem: int) -> None:
+    assert barrier_smem not in thread.bulk_copies, "nobody waited for this barrier's last copy"
+    thread.bulk_copies[barrier_smem] = thread.start_copy(target_smem, source, nbytes)
+
+
+@instruction(
+    "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [$0], $1; @!done bra AGAIN;}", "", "rr"
+)
+def mbarrier_wait(thread: Value, barrier_smem: int, parity: int) -> None:
+    """Wait until the barrier's phase of this `parity` is over."""
+    while (phase := thread.shared.read(barrier_smem, "Q")[0]) % 2 == parity:
+        if barrier_smem in thread.bulk_copies:
+            thread.bulk_copies.pop(barrier_smem)()
+            thread.shared.write(barrier_smem, "Q", phase + 1)
+        else:
+            thread.pause()

@@ -1,0 +1,103 @@
+"""The tensor-core instructions, with their twins.
+
+All of them multiply 16 rows of a warp by 32 bytes of depth. Lane 4 * r + q gives four words: word q
+of rows r and r + 8, then word q + 4 of the same rows. Of each 8 columns it gets 2 * q and 2 * q + 1,
+for row r and then for row r + 8.
+"""
+
+import functools
+
+import numpy as np
+
+from numbadcn._problem import ITEM_BYTES
+from numbadcn.cuda.kernels.instructions.elements import PTX_TYPE, as_floats
+from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
+
+
+def _operands(dtype: str) -> tuple[int, str]:
+    """The depth of one instruction, and its types."""
+    name = "tf32" if dtype == "float32" else PTX_TYPE[dtype]
+    return 32 // ITEM_BYTES[dtype], f"f32.{name}.{name}"
+
+
+def _product(fragments: Value, right_words: np.ndarray, dtype: str) -> np.ndarray:
+    """For twins: each lane's sums, from the lanes' left words and the right matrix (columns, 8 words)."""
+    left_words = np.array(fragments, np.uint32).reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
+    kept = np.uint32(0xFFFFE000 if dtype == "float32" else 0xFFFFFFFF)
+    sums = as_floats(left_words & kept, dtype) @ as_floats(right_words & kept, dtype).T
+    return sums.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4).reshape(32, -1)
+
+
+@instruction(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4];", "rrrr", "r")
+def ldmatrix(thread: Value, row_smem: int) -> tuple[int, ...]:
+    """Lanes 8 * m to 8 * m + 7 name the rows of matrix m. Lane 4 * r + q gets word q of each row r."""
+    rows = thread.meet_warp(thread.shared.read(row_smem, "4I"), list)
+    return tuple(rows[8 * matrix + thread.lane // 4][thread.lane % 4] for matrix in range(4))
+
+
+@functools.cache
+def mma(dtype: str) -> Function:
+    depth, kinds = _operands(dtype)
+    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{kinds}.f32 {registers(0, 4)}, {registers(8, 4)}, "
+
+    def multiply(lanes: list[Value]) -> np.ndarray:
+        left, right = zip(*lanes, strict=True)
+        return _product(left, np.array(right, np.uint32).reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8), dtype)
+
+    @instruction(f"{text}{registers(12, 2)}, {registers(0, 4)};", takes="r" * 6, updates=4)
+    def mma_sync(thread: Value, sums: Value, first: int, left: Value, right: Value) -> None:
+        """Add to 8 columns. Lane 4 * c + q gives words q and q + 4 of the right matrix's column c."""
+        sums[first : first + 4] += thread.meet_warp((left, right), multiply)[thread.lane]
+
+    return mma_sync
+
+
+@functools.cache
+def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
+    depth, kinds = _operands(dtype)
+    count = columns // 2
+    text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {registers(0, count)}, "
+    text += f"{registers(2 * count, 4)}, ${2 * count + 4}, {int(adds)}, 1, 1{'' if dtype == 'float32' else ', 0'};"
+
+    @instruction(text, takes="rrrrl", updates=count)
+    def mma_async(thread: Value, sums: Value, first: int, left: Value, descriptor: int) -> None:
+        """Start a product with a matrix in shared memory: columns 128 bytes apart, swizzled."""
+        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 1, "the twin knows one layout"
+
+        def multiply(lanes: list[Value]) -> np.ndarray:
+            at = (descriptor & 0x3FFF) * 16 + np.arange(columns)[:, None] * 128 + np.arange(0, 32, 4)
+            return _product(lanes, thread.shared.words(at ^ (at >> 3 & 0x70)), dtype)
+
+        def complete() -> None:
+            product = thread.meet_warp(left, multiply)[thread.lane]
+            sums[first : first + count] = product + (sums[first : first + count] if adds else 0)
+
+        thread.issued.append(complete)
+
+    return mma_async
+
+
+@functools.cache
+def wgmma_fence(count: int, words: int) -> Function:
+    @instruction("wgmma.fence.sync.aligned;", takes="r" * words, updates=count)
+    def fence(thread: Value, sums: Value, first: int, left: Value) -> None:
+        """Order register writes before the products. Naming them keeps the compiler from moving them."""
+
+    return fence
+
+
+@instruction("wgmma.commit_group.sync.aligned;")
+def wgmma_commit(thread: Value) -> None:
+    thread.commit()
+
+
+@functools.cache
+def wgmma_wait(columns: int) -> Function:
+    @instruction("wgmma.wait_group.sync.aligned 0;", updates=columns // 2)
+    def wait_group(thread: Value, sums: Value, first: int) -> None:
+        """Wait for the warpgroup's products. It names `sums` so that the compiler keeps their readers behind it."""
+        for complete in thread.retire(0):
+            complete()
+        thread.meet_warpgroup()
+
+    return wait_group

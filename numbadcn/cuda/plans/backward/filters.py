@@ -1,0 +1,188 @@
+"""Plans the products between columns in rows and the weights, and the bias's gradient.
+
+A large float32 product is split for the tensor cores: each value is a high and a low bfloat16 part, good to
+17 bits. The output's gradient is stored as (high, low, high) and the weights as (high, high, low), so one product
+of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from numbadcn._geometry import ceil_div
+from numbadcn._problem import ITEM_BYTES, Backward, Spec, sum_type
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans.chunks import Boxes
+from numbadcn.cuda.records.backward import Columns, Rows
+from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
+
+_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
+_PARTS_BYTES = 48 * 2**20  # of the weight's gradient
+_LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as they add, so a split sum must be short
+_TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
+
+
+def is_split(problem: Backward, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
+    weights = problem.filters * problem.channels * problem.window.taps
+    exact = dtype == "float32" and problem.product is not None and problem.product.precision is None
+    sized = problem.filters % 8 == 0 and pixels * weights >= _LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
+    return exact and sized and bundles == 1 and card.capability >= 80
+
+
+class Filters:
+    """The weights and their gradient as a matrix (filters, depth) for each bundle, in the columns' order."""
+
+    def __init__(
+        self, problem: Backward, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
+    ) -> None:
+        assert problem.product
+        self._problem, self._dtype, self._split, self._columns, self._scratch = problem, dtype, split, columns, scratch
+        self._shape = bundles, problem.filters // bundles, columns.bundle_depth
+        self._groups, self._tf32 = problem.product.groups, problem.product.precision == "tf32"
+        self._workspace = scratch.workspace(min(problem.filters * columns.bundle_depth, 2**17))
+        self._sums: View | None = None
+        self._split_rows: Pointer | None = None
+
+    def _blocks(self, matrices: View) -> View:
+        """The diagonal blocks, with the axes of `_grouped` weights."""
+        (bundles, filters, _), (bundle, row, item) = self._shape, matrices.byte_strides
+        count, kernel = self._groups // bundles, self._problem.window.kernel
+        channels = self._problem.channels // self._groups
+        shape = bundles, count, filters // count, channels, self._problem.window.taps
+        strides = bundle, filters // count * row + channels * item, row, item, count * channels * item
+        return replace(matrices, shape=shape, byte_strides=strides).split(4, kernel)
+
+    def _grouped(self, weight: View) -> View:
+        bundles = self._shape[0]
+        return weight.with_axes(5, 2).split(0, (bundles, self._groups // bundles, weight.shape[0] // self._groups))
+
+    def _as_matrices(self, weight: View) -> View | None:
+        """A weight that is laid out as its matrices already."""
+        dense = weight.is_laid_out_as(Spec.dense(weight.shape, weight.dtype, True)) and weight.aligned
+        alone = self._shape[0] == self._groups and not self._split
+        return View.of(weight.start, Spec.dense(self._shape, weight.dtype)) if dense and alone else None
+
+    def read(self, weight: View) -> list[Any]:
+        if weight.dtype == self._dtype and (matrices := self._as_matrices(weight)):
+            self._weights = matrices
+            return []
+        bundles, filters, depth = self._shape
+        self._weights = self._scratch.array(
+            *(((1, 3 * filters, depth), "bfloat16") if self._split else (self._shape, self._dtype))
+        )
+        source, target = self._grouped(weight), self._blocks(self._weights)
+        zeros = [Clear(self._weights.start, self._weights.nbytes)] * (bundles < self._groups)
+        if self._split:
+            return [
+                *zeros,
+                launches.over_arrays("arrays.split_array", (weight.dtype, 2), source, target, 2 * filters * depth),
+            ]
+        return [*zeros, launches.copy(source, target)]
+
+    def take(self, grad: Rows, pixels: int) -> list[Launch]:
+        """Start on a box, given its rows of the output's gradient. The first box is the largest."""
+        (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
+        self._grad = rows = View(
+            grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype
+        )
+        if not self._split:
+            return []
+        self._split_rows = self._split_rows or self._scratch.take(6 * pixels * filters)
+        self._grad = View.of(self._split_rows, Spec.dense((1, pixels, 3 * filters), "bfloat16"))
+        return [launches.over_arrays("arrays.split_array", (self._dtype, 1), rows, self._grad, 2 * filters)]
+
+    def convolve(self, sums: View) -> Matmul:
+        """The forward product, into `sums` (pixels, filters)."""
+        by_bundle = sums.split(1, self._shape[:2]).swapped(0, 1)
+        return Matmul(
+            self._matrices(sums.shape[0]), self._weights.swapped(1, 2), by_bundle, self._tf32, self._workspace
+        )
+
+    def _matrices(self, pixels: int) -> View:
+        (bundles, _, depth), item = self._shape, ITEM_BYTES[self._dtype]
+        strides = depth * item, self._columns.pitch * item, item
+        return View(self._columns.start, (bundles, pixels, depth), strides, self._dtype)
+
+    def spread(self) -> Matmul:
+        """The columns' gradient."""
+        return Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
+
+    def gather(self, card: Card, target: View, boxes: int) -> list[Matmul]:
+        """Add the box to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
+        grad, columns, (bundles, filters, depth), pixels = (
+            self._grad,
+            self._matrices(self._grad.shape[1]),
+            self._shape,
+            self._grad.shape[1],
+        )
+        if self._split:
+            filters, depth = 2 * filters, 2 * depth
+            grad = grad[range(1), range(pixels), range(filters)]
+            columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
+        adds, kind = self._sums is not None, sum_type(self._dtype)
+        if not self._sums:
+            wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
+            wanted = max(wanted, ceil_div(pixels, _MOST_SPLIT_PART) * self._split)
+            parts = max(min(wanted, _PARTS_BYTES // (filters * depth * ITEM_BYTES[kind])), 1) if bundles == 1 else 1
+            parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
+            rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and boxes == 1))
+            in_place = self._as_matrices(target) if rounds_once else None
+            self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
+        if bundles > 1:
+            return [Matmul(grad.swapped(1, 2), columns, self._sums, self._tf32, self._workspace, adds)]
+
+        steps, parts = [], self._sums.shape[0]
+        for first, count, length in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
+            if length:
+                left, right = (
+                    each.first()[range(first, first + count * length),].split(0, (count, length))
+                    for each in (grad, columns)
+                )
+                steps.append(
+                    Matmul(left.swapped(1, 2), right, self._sums[range(count),], self._tf32, self._workspace, adds)
+                )
+                adds = True
+        return steps
+
+    def store(self, target: View) -> list[Launch]:
+        assert self._sums
+        if self._sums.start == target.start:
+            return []
+        (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
+        source = self._blocks(replace(self._sums, byte_strides=(bundle, row, terms * item)))
+        parts = self._sums.shape[0] // self._shape[0] * terms, bundle // terms
+        return [
+            launches.over_arrays(
+                "arrays.sum_arrays", (source.dtype, target.dtype, terms), source, self._grouped(target), *parts
+            )
+        ]
+
+
+class BiasGradient:
+    """Blocks keep partial sums from box to box, and one more launch adds those."""
+
+    def __init__(self, boxes: Boxes) -> None:
+        card, filters, dtype, pixels, scratch = (
+            boxes.card,
+            boxes.problem.filters,
+            boxes.output.dtype,
+            boxes.box_pixels,
+            boxes.scratch,
+        )
+        self._dtype, self._adds, self._tiles = dtype, False, ceil_div(filters, 32)
+        parts = min(ceil_div(4 * card.multiprocessors, self._tiles), ceil_div(pixels, 128))
+        self._parts = scratch.array((parts, filters), sum_type(dtype))
+
+    def _launch(
+        self, config: tuple[str, str], source: Rows, rows: int, target: Pointer, parts: int, adds: bool
+    ) -> Launch:
+        arguments = source, rows, self._parts.shape[1], target, int(adds)
+        return Launch(Kernel("arrays.sum_rows", config, (512, 1)), (self._tiles, parts), (32, 16), arguments)
+
+    def add(self, grad: Rows, pixels: int) -> Launch:
+        parts, adds, self._adds = self._parts, self._adds, True
+        return self._launch((self._dtype, parts.dtype), grad, pixels, parts.start, parts.shape[0], adds)
+
+    def store(self, target: View) -> Launch:
+        parts = self._parts
+        rows = Rows(parts.start, parts.byte_strides[0])
+        return self._launch((parts.dtype, target.dtype), rows, parts.shape[0], target.start, 1, False)

@@ -1,0 +1,63 @@
+"""Plans the finish, which all paths share."""
+
+from numbadcn._geometry import ceil_div
+from numbadcn._parts import boxes
+from numbadcn._problem import CLAMPS, ITEM_BYTES, Product
+from numbadcn.cuda.records.forward import OCTET, Finish, Output, Phased, Sums
+from numbadcn.cuda.records.indexing import Divisor, Pixels, RaggedPixels, Strided, number_pixels
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Matmul, PhasedView, View
+
+
+def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:
+    """How to finish `view`, a part of the output whose sums come in `groups`."""
+    group_filters = product.filters // groups
+    recent = card.capability >= 80 and view.dtype != "float64"
+    packs = recent or view.dtype == "float32"
+    dense = packs and group_filters % OCTET == 0 and view.has_whole_chunks(group_filters)
+    planar = not dense and view.byte_strides[-1] == view.item_bytes
+    bias_at = bias.start if bias else 0
+    scale_bytes, bias_stride = bias.with_axes(2, 0).byte_strides if bias else (0, 0)
+    low, high = CLAMPS[product.activation]
+    array = Phased.of(view, group_filters) if isinstance(view, PhasedView) else Strided.of(view)
+    output = Output(array, group_filters, bias_at, bias_stride, scale_bytes, bool(product.activation), low, high)
+    return Finish(
+        view.dtype, bias.dtype if bias else None, product.scaled, dense, planar, view.placement, recent
+    ), output
+
+
+def finish_sums(
+    sums: Sums,
+    layout: str,
+    pixels: Pixels | RaggedPixels,
+    ending: Finish,
+    output: Output,
+    groups: int,
+    group_octets: int,
+) -> Launch:
+    """See the kernel for each `layout` of the sums."""
+    octets = groups * group_octets
+    grid, block, columns = over_octets(pixels, ending, output, octets)
+    arguments = sums, pixels, output, columns, Divisor.of(group_octets), octets
+    return Launch(Kernel("forward.finish_sums", (ending, layout)), grid, block, arguments)
+
+
+def over_octets(
+    pixels: Pixels | RaggedPixels, ending: Finish, output: Output, octets: int
+) -> tuple[tuple[int, int], tuple[int, int], Divisor]:
+    """A grid and block with a thread for each octet of each pixel, and how many blocks span a pixel's octets."""
+    array = output.array.items if isinstance(output.array, Phased) else output.array
+    channels_last = array.channel == ITEM_BYTES[ending.dtype]
+    lanes = min(8, 1 << (octets - 1).bit_length()) if channels_last else 1
+    columns, rows = ceil_div(octets, lanes), 128 // lanes
+    return (ceil_div(pixels.total, rows) * columns, 1), (lanes, rows), Divisor.of(columns)
+
+
+def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
+    """Finish every output as a sum of no parts."""
+    output, octets = convolution.output, ceil_div(convolution.product.filters, OCTET)
+    steps: list[Launch | Matmul] = []
+    for items, *sides in boxes((output.shape[0], *output.shape[2:]), INDEX_LIMIT // octets):
+        part = output[items, range(output.shape[1]), *sides]
+        ending, target = describe_output(*convolution.finish, part, 1)
+        steps.append(finish_sums(Sums(0, 0, 0, 0, 0), "rows", number_pixels(part), ending, target, 1, octets))
+    return steps

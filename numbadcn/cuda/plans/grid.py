@@ -1,0 +1,110 @@
+"""Plans plain and transposed convolution: gives the paths the grid sampler and the im2col kernel, part by part."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from numbadcn import _parts
+from numbadcn._geometry import Window
+from numbadcn._parts import Box, Line
+from numbadcn._problem import Grid
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans.finishing import fill_with_bias
+from numbadcn.cuda.plans.paths import choice, explicit, fused
+from numbadcn.cuda.plans.paths.channels import Channels
+from numbadcn.cuda.records.forward import Gridded, Sampling
+from numbadcn.cuda.records.indexing import Triple
+from numbadcn.cuda.runtime.program import (
+    OUTPUT,
+    Card,
+    Convolution,
+    Launch,
+    PhasedView,
+    Pointer,
+    Program,
+    View,
+    operand_views,
+)
+
+_COPY_BYTES = 160 * 2**20  # of a slab that is re-laid, which leaves room for the weights
+_SLAB_PIXELS = 2**26  # of one that is not; kernels count in 32 bits
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(problem: Grid, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+    """The launches for a problem. `specs` are of the image or columns, then any weight and bias."""
+    image, *filters = operand_views(specs)
+    output, window, product = View.of(Pointer(OUTPUT), problem.output), problem.window.in_3d(), problem.product
+    if product is None:
+        plan_columns = _col2im if problem.transposed else functools.partial(_im2col, card)
+        volumes, columns = (output, image) if problem.transposed else (image, output)
+        columns = columns.split(2, window.out_size).split(1, (volumes.shape[1], *window.kernel))
+        whole = tuple(map(range, (volumes.shape[0], *window.out_size)))
+        return Program("explicit", None, [plan_columns(window, volumes, whole, columns)] if output.nbytes else [], 0)
+
+    weight = filters[0].with_axes(5, 2).in_groups(product.groups)
+    if problem.transposed:
+        weight = weight.swapped(1, 2)
+    image, output = image.with_axes(5, 2), output.with_axes(5, 2)
+    return _convolve(Convolution(card, window, product, image, weight, filters[1], output), problem.transposed, path)
+
+
+def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program:
+    choice.check(whole, path)
+    if not whole.output.nbytes:
+        return Program("explicit", None, [], 0)
+    axes, unit, filling = _parts.phases(whole.window, transposed), whole.weight.shape[2], []
+    if _parts.leave_gaps(axes, whole.output.shape[2:]):
+        filling.append(Program("explicit", None, fill_with_bias(whole), 0))
+
+    channels, tensor_cores = (
+        Channels.of(whole.image, unit, 1, whole.window.taps),
+        choice.tries_tensor_cores(whole, unit, 1, path),
+    )
+    pixel_bytes = channels.pieces(whole.image.shape[1]) * channels.slot_bytes
+    most = max(_COPY_BYTES // pixel_bytes, 1) if tensor_cores and not channels.in_place else _SLAB_PIXELS
+    if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples
+        parts = _cut(whole, _parts.phases(whole.window, transposed, merge=True), most)
+        merged = [fused.plan(part, _sampling(part), unit, choice.instruction(whole, path)) for part in parts]
+        if all(merged):
+            return Program.join([*filling, *filter(None, merged)])
+    return Program.join([*filling, *(_plan_part(part, path) for part in _cut(whole, axes, most))])
+
+
+def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Convolution]:
+    *_, image, weight, _, output = whole
+    for items, inputs, parts in _parts.slabs(axes, image.shape[0], image.shape[2:], most):
+        slab = image[items, range(image.shape[1]), *inputs]
+        for window, taps, outputs, merged in parts:
+            weights = weight[*map(range, weight.shape[:3]), *taps]
+            target = output[items, range(output.shape[1]), *outputs]
+            if max(merged) > 1:
+                target = PhasedView(**vars(target), merged=merged, outputs=outputs, whole=whole)
+            yield whole._replace(window=window, image=slab, weight=weights, output=target)
+
+
+def _sampling(part: Convolution) -> Sampling:
+    window = part.window
+
+    def source(items: range, readable: View, pieces: int) -> Gridded:
+        item_bytes, channel_bytes, *steps = readable.used_strides
+        geometry = map(Triple.of, (steps, window.size, window.stride, window.padding, window.dilation))
+        return Gridded(readable.start, item_bytes, channel_bytes, *geometry)
+
+    return Sampling("samplers.grid", (), part.image.shape[1], 1, source)
+
+
+def _plan_part(part: Convolution, path: str | None) -> Program:
+    im2col = functools.partial(_im2col, part.card, part.window, part.image)
+    return choice.choose(part, _sampling(part), lambda: explicit.plan(part, im2col, False), path)
+
+
+def _im2col(card: Card, window: Window, image: View, box: Box, columns: View) -> Launch:
+    arguments = image[box[0],], columns, window.stride, explicit.padding_before(window, box), window.dilation
+    return launches.over_pixels("im2col3d", card, math.prod(map(len, box)), image.shape[1], *arguments)
+
+
+def _col2im(window: Window, image: View, box: Box, columns: View) -> Launch:
+    arguments = columns, image, window.stride, window.padding, window.dilation
+    return launches.over_elements("col2im3d", math.prod(image.shape), *arguments)

@@ -1,0 +1,54 @@
+"""Launches of the kernels whose threads stride over their work."""
+
+import math
+
+from numbadcn._geometry import ceil_div
+from numbadcn.cuda.records.indexing import Axis, Divisor
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
+
+_RANKS = 1, 4, 7  # for which the kernels that walk an array are built
+
+
+def over_elements(name: str, elements: int, *arguments: object, config: tuple[object, ...] = ()) -> Launch:
+    return Launch(Kernel(name, config), (min(ceil_div(elements, 256), 2**20), 1), (256, 1), arguments)
+
+
+def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: object) -> Launch:
+    """Pixels along x. Channels go along y as far as it takes to fill the card."""
+    blocks = min(ceil_div(pixels, 128), 2**20)
+    return Launch(
+        Kernel(name), (blocks, min(ceil_div(32 * card.multiprocessors, blocks), channels)), (128, 1), arguments
+    )
+
+
+def _axes(source: View, target: View) -> tuple[Axis, ...]:
+    """From the inside out in the target's memory, and merged where both arrays allow."""
+    axes: list[tuple[int, ...]] = []
+    given = zip(source.shape, source.byte_strides, target.byte_strides, strict=True)
+    for side, *steps in sorted((axis for axis in given if axis[0] > 1), key=lambda axis: abs(axis[2])):
+        if axes and [axes[-1][0] * step for step in axes[-1][1:]] == steps and axes[-1][0] * side < INDEX_LIMIT:
+            side, steps = side * axes[-1][0], list(axes.pop()[1:])
+        axes.append((side, *steps))
+    axes = [(1, 0, 0)] * (next(rank for rank in _RANKS if rank >= len(axes)) - len(axes)) + axes
+    return tuple(Axis(Divisor.of(min(side, INDEX_LIMIT)), *steps) for side, *steps in axes)  # the last is not divided
+
+
+def over_arrays(name: str, config: tuple[object, ...], source: View, target: View, *arguments: object) -> Launch:
+    """A thread for each element of two arrays of one shape."""
+    axes, total = _axes(source, target), math.prod(source.shape)
+    config = *config, len(axes), total > INDEX_LIMIT
+    threads = max(ceil_div(total, 4), min(total, 2**18))
+    return over_elements(name, threads, source.start, target.start, axes, total, *arguments, config=config)
+
+
+def copy(source: View, target: View) -> Launch:
+    return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target)
+
+
+def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:
+    axes, total = _axes(source, source), math.prod(source.shape)
+    threads, config = (
+        min(ceil_div(total, 8), 2048 * card.multiprocessors),
+        (source.dtype, len(axes), total > INDEX_LIMIT),
+    )
+    return over_elements("arrays.largest", threads, source.start, exponent_at, axes, total, config=config)

@@ -1,0 +1,119 @@
+"""Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time.
+
+The constants are nanoseconds on an H100, fitted to a sweep over tiles and deformable layers; the model
+is within about 7% of it. The one-corner gathers are estimates, whose choices came within 10% of the
+best in a sweep of plain layers. Other cards use the same constants, and have not been measured.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn.cuda.records.forward import STEP_BYTES, Tile
+from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.runtime.program import Card
+
+# A warp's step, by a sample's corners and by the bytes in a slot.
+GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
+GATHER_NS[8] = {slot_bytes: 2 * time for slot_bytes, time in GATHER_NS[4].items()}
+_MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
+_BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
+_FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
+_PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
+_COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that re-lays an image; storing a byte in a plane
+_MOST_PARTS = 32
+_MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
+
+
+class Work(NamedTuple):
+    """The matrix product to be tiled."""
+
+    dtype: str
+    split: bool
+    pixels: int
+    groups: int
+    group_filters: int
+    steps: int
+    slot_bytes: int
+    corners: int
+    item_pixels: int
+
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
+
+
+def _widths(work: Work, widest: int) -> list[int]:
+    limits = [min(limit, widest) for limit in (64, 128, 256)]
+    return sorted({round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits})
+
+
+def _mma_shapes(work: Work, filters: int, blackwell: bool) -> list[tuple[int, int, bool]]:
+    """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
+    if work.dtype == "float32" or blackwell or work.corners == 8:
+        return [(8, 1, False)]
+    if filters <= 64:
+        return [(8, 1, False), (4, 3, False)]
+    return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
+
+
+def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
+    halves, lines, chunks = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == CHUNK_BYTES
+    leads = filters <= (128 if halves else 64) if lines else halves and filters <= 64
+    large = 8, 1, work.corners == 1 or (work.corners == 4 and leads)
+    if filters > 64 or chunks + (not halves) + (work.corners == 8) > 1:  # each of these takes more registers
+        return [large]
+    small = 4, 4 if halves and lines and work.corners == 4 else 3, work.corners == 1
+    if chunks and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
+        return [small if work.item_pixels <= _MOST_SMALL_PIXELS else large]
+    return [large, small]
+
+
+def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
+    """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
+    hopper, halves, blends = instruction == "wgmma", work.dtype != "float32", work.corners > 1
+    make = functools.partial(Tile, instruction, work.dtype, work.split)
+    if hopper and not blends and not work.split:  # with registers to spare, many small blocks hide the most
+        for filters in _widths(work, 256):
+            warps, blocks = (8, 1) if filters > 128 else (4, {32: 5, 64: 4}.get(filters, 3))
+            yield make(warps, filters, 3, blocks, True)
+        return
+
+    blackwell = card.capability >= 100  # whose code for the same kernel takes more registers
+    if hopper:
+        widest = 256 if halves else 128
+    else:
+        widest = (96 if blackwell else 128) if halves and work.slot_bytes > CHUNK_BYTES else 64
+    for filters in _widths(work, widest):
+        for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(work, filters, blackwell):
+            tile = make(warps, filters, 3, blocks, lead)
+            most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > CHUNK_BYTES else 0.25  # the rest is L1
+            yield tile if blocks * tile.shared_bytes <= most * card.shared_bytes else tile._replace(stages=2)
+
+
+def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
+    blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
+    waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
+    warp_step = GATHER_NS[work.corners][work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
+    sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
+    return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+
+
+def packing(card: Card, work: Work) -> float:
+    """The nanoseconds to pack the weights."""
+    nbytes = work.groups * work.group_filters * work.steps * STEP_BYTES * (1 + work.split)
+    return _PACK_NS + _PACK_BYTE_NS * nbytes / card.multiprocessors
+
+
+def relaying(card: Card, copies_image: bool, planar_bytes: int) -> float:
+    """The nanoseconds that other layouts than channels-last add. `planar_bytes` are of such an output."""
+    return _COPY_NS * copies_image + _PLANAR_BYTE_NS * planar_bytes / card.multiprocessors
+
+
+def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
+    """The tile, and the number of parts into which the depth is cut."""
+    options = []
+    for tile in candidates(card, instruction, work):
+        most = min(3 * tile.blocks * card.multiprocessors // work.tiles(tile), work.steps // 2, _MOST_PARTS)
+        options += [(tile, parts) for parts in range(1, max(most, 1) + 1)]
+    return min(options, key=lambda option: nanoseconds(card, work, *option))

@@ -1,0 +1,56 @@
+"""Plans variable-size convolution: gives the paths the ragged sampler and the LoD im2col kernel."""
+
+import functools
+from typing import Any
+
+from numbadcn._parts import Box
+from numbadcn._problem import RaggedGrid, Spec
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans.paths import choice, explicit
+from numbadcn.cuda.records.forward import Jagged, Sampling
+from numbadcn.cuda.records.indexing import Triple
+from numbadcn.cuda.runtime.program import (
+    OUTPUT,
+    Card,
+    Convolution,
+    Launch,
+    Pointer,
+    Program,
+    RaggedView,
+    View,
+    operand_views,
+    table_view,
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(problem: RaggedGrid, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+    """The launches for a problem. `specs` are of the data, then any weight and bias."""
+    data, *filters = operand_views(specs)
+    output, window, product = View.of(Pointer(OUTPUT), problem.output), problem.window, problem.product
+    items, out_items = (table_view(specs, number, (problem.items, 3)) for number in range(2))
+
+    def im2col(pixels: range, columns: View, pitch: int) -> Launch:
+        geometry = (problem.channels, *window.kernel), window.stride, window.dilation
+        arguments = data, items, columns, out_items, *geometry, (pixels.start, pixels.stop), pitch
+        return launches.over_pixels("var_im2col", card, len(pixels), problem.channels, *arguments)
+
+    if product is None:
+        return Program("explicit", None, [im2col(range(problem.out_pixels), output, 0)] if output.nbytes else [], 0)
+
+    def im2col_box(box: Box, columns: View) -> Launch:
+        pitch = columns.byte_strides[3] // columns.item_bytes
+        flat = Spec.dense((problem.channels * window.taps * pitch,), data.dtype)
+        return im2col(box[1], View.of(columns.start, flat), pitch)
+
+    def source(_: range, readable: View, pieces: int) -> Jagged:
+        pixel_bytes = readable.byte_strides[2]
+        earlier_bytes = readable.byte_strides[0] if isinstance(readable, RaggedView) else pixel_bytes
+        geometry = map(Triple.of, (window.stride, window.padding, window.dilation))
+        return Jagged(readable.start, items.start, earlier_bytes, pixel_bytes, *geometry)
+
+    image = RaggedView.over(data, problem.channels, items)
+    target = RaggedView.over(output, product.filters, out_items)
+    convolution = Convolution(card, window, product, image, filters[0].in_groups(product.groups), filters[1], target)
+    sampling = Sampling("samplers.ragged", (), problem.channels, 1, source)
+    return choice.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col_box, False), path)

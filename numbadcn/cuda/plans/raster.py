@@ -1,0 +1,42 @@
+"""Plans a list of strided copies."""
+
+import functools
+import math
+
+from numbadcn._geometry import ceil_div
+from numbadcn._problem import REGION_FIELDS, Raster, Spec, sum_type
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.runtime.program import (
+    OUTPUT,
+    Card,
+    Clear,
+    Kernel,
+    Launch,
+    Pointer,
+    Program,
+    Scratch,
+    View,
+    operand_views,
+    table_view,
+)
+
+_MOST_BLOCKS = 2**16 - 1
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> Program:
+    (source,), scratch, elements = operand_views(specs), Scratch(), math.prod(problem.output.shape)
+    if not elements:
+        return Program("explicit", None, [], 0)
+    output = sums = View.of(Pointer(OUTPUT), Spec.dense((elements,), source.dtype))
+    if problem.accumulate and source.dtype != sum_type(source.dtype):
+        sums = scratch.array(output.shape, sum_type(source.dtype))
+    steps: list[Clear | Launch] = [Clear(sums.start, sums.nbytes)]
+    if problem.largest:
+        rows = min(problem.regions, _MOST_BLOCKS)
+        grid = min(ceil_div(problem.largest, 1024), max(_MOST_BLOCKS // rows, 32)), rows
+        arguments = source, sums, table_view(specs, 0, (problem.regions, REGION_FIELDS))
+        steps.append(Launch(Kernel("raster", (problem.accumulate,)), grid, (256, 1), arguments))
+    if sums is not output:
+        steps.append(launches.copy(sums, output))
+    return Program("explicit", None, steps, scratch.nbytes)

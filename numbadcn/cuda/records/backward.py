@@ -1,0 +1,125 @@
+"""The values that the general sampler's plans and kernels share: configuration, then run-time arguments."""
+
+from typing import NamedTuple
+
+from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
+from numbadcn.cuda.runtime.program import Address, Int32
+
+THREADS = 256
+PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
+RECORD_BYTES = 32  # of a sample that is sorted with its whole box
+_SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
+
+
+class Corners(NamedTuple):
+    """How samples are placed. A sample has a corner for each choice of low or high along the `moved` axes."""
+
+    dtype: str
+    placement: str
+    moved: tuple[int, ...]
+    offset_dtype: str | None
+    mask_dtype: str | None
+    spread: bool
+
+    @property
+    def total(self) -> int:
+        return 2 ** len(self.moved)
+
+    @property
+    def most_samples(self) -> int:
+        """That a scattering block can hold."""
+        fit = _SHARED_BYTES // (18 + self.total * ITEM_BYTES[sum_type(self.dtype)])
+        return fit // 128 * 128
+
+
+class Tally(NamedTuple):
+    """How the input's gradient is summed in memory.
+
+    Floats are added in whatever order they come. Fixed-point `limbs` are integers, whose sum has no order.
+    """
+
+    dtype: str  # of the terms
+    width: int  # the adjacent channels that a thread adds
+    whole: bool  # one instruction adds them all; otherwise they lie apart, so that a warp's atomics are adjacent
+    limbs: int
+    banded: bool = False  # the sums are of some of the pixels only
+
+    @property
+    def item_bytes(self) -> int:
+        return 8 if self.limbs else ITEM_BYTES[self.dtype]
+
+    @property
+    def channel_bytes(self) -> int:
+        return self.item_bytes * max(self.limbs, 1)
+
+
+class Samples(NamedTuple):
+    """Where the samples of a box of the output lie."""
+
+    offset: Strided
+    mask: Strided
+    table: Address  # of a ragged input
+    size: Triple
+    out_size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    taps: Divisor
+    kernel_height: Divisor
+    kernel_width: Divisor
+    groups: Divisor
+    group_channels: Int32
+    offset_group: Int32  # the channels from one group's offsets to the next
+    mask_group: Int32
+    skipped_tap: Int32  # this and the rest are for a `Spread`
+    centre: Triple
+    scale_bits: int  # in the type of the sums
+
+
+class Columns(NamedTuple):
+    """A row for each pixel of a box, in row order. It has each bundle's taps, and each tap's channels."""
+
+    start: Address
+    pitch: Int32  # in elements
+    tap_pitch: Int32  # 0 where all taps share their entries
+    bundle_channels: Divisor
+    bundle_depth: Int32
+
+
+class Rows(NamedTuple):
+    """An array with each pixel's channels adjacent, and pixels evenly spaced."""
+
+    start: Address
+    pixel_bytes: Int32
+
+
+class Totals(NamedTuple):
+    """The input's gradient while it is summed: a row for each pixel."""
+
+    start: Address
+    first: Int32  # this and `pixels` give the band
+    pixels: Int32
+    pixel_bytes: Int32
+    apart_bytes: Int32  # between a thread's channels, unless they are added whole
+    exponents: Address  # of the largest gradient, weight and mask, which scale fixed-point sums
+    limb_bits: Int32  # of a term, so that no sum of them overflows
+    spare_bits: Int32  # by which a term can pass the product of the three largest values
+
+
+class Order(NamedTuple):
+    """A box's samples, sorted by cell. Each offset group has a count for each bin and their total, and its records."""
+
+    counts: Address
+    bins: Int32
+    records: Address
+    room: Int32
+
+
+class Teams(NamedTuple):
+    """A warp's lanes are in teams, which share a sample's channels. Each takes `turns` samples."""
+
+    turns: Int32
+    task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
+    task_sets: Int32
+    run_warps: Divisor  # that share a run of pixels, and so its sets of tasks

@@ -1,0 +1,85 @@
+"""How a kernel finds its way in an array: strides, numbered pixels, and division by a constant."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from numbadcn.cuda.runtime.program import Address, Int32, RaggedView, View
+
+CHUNK_BYTES = 16  # what a thread loads at once
+STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
+
+
+class Divisor(NamedTuple):
+    """Divides any number under 2**31 with a multiplication and a shift."""
+
+    value: Int32
+    multiplier: Int32
+    shift: Int32
+
+    @classmethod
+    def of(cls, value: int) -> "Divisor":
+        shift = (value - 1).bit_length()
+        return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
+
+
+class Axis(NamedTuple):
+    """An axis of two arrays that are walked together."""
+
+    side: Divisor
+    source_bytes: int
+    target_bytes: int
+
+
+class Triple(NamedTuple):
+    z: Int32
+    y: Int32
+    x: Int32
+
+    @classmethod
+    def of(cls, values: Sequence[int], missing: int = 0) -> "Triple":
+        return cls(*[missing] * (3 - len(values)), *values)
+
+
+class Strided(NamedTuple):
+    """An array of images or volumes: its address and the bytes from one index to the next."""
+
+    start: Address
+    item: int
+    channel: int
+    z: int
+    y: int
+    x: int
+
+    @classmethod
+    def of(cls, view: View) -> "Strided":
+        return cls(view.start, *view.with_axes(5, 2).byte_strides)
+
+
+class Pixels(NamedTuple):
+    """The pixels of a batch, numbered plane by plane in strips. The last strip may be narrower."""
+
+    total: Int32
+    item_planes: Divisor
+    plane: Divisor
+    strip: Divisor
+    strip_width: Divisor
+    last_width: Divisor
+    whole_strips: Int32
+
+
+class RaggedPixels(NamedTuple):
+    """Some pixels of a ragged batch, numbered item by item in rows."""
+
+    total: Int32
+    skipped: int
+    table: Address
+    marks: Address  # the items of evenly spaced pixels
+
+
+def number_pixels(view: View, in_strips: bool = False) -> Pixels | RaggedPixels:
+    if isinstance(view, RaggedView):
+        return RaggedPixels(view.pixels, view.skipped, view.table.start, view.table.start + view.table.nbytes)
+    planes, height, width = view.with_axes(5, 2).shape[2:]
+    strip_width = min(STRIP_WIDTH, width) if in_strips else width
+    sizes = planes, height * width, height * strip_width, strip_width, width % strip_width or 1
+    return Pixels(view.pixels, *map(Divisor.of, sizes), width // strip_width)  # type: ignore[call-arg, arg-type]

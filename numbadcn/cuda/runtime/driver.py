@@ -1,0 +1,240 @@
+"""Runs programs on a GPU. The only module that knows the CUDA driver."""
+
+import array
+import contextlib
+import functools
+import importlib.util
+import itertools
+import math
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from numbadcn._network import Fork
+from numbadcn.cuda.runtime.compiler import cached_cubin
+from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Pointer, Program, parameters, type_tree
+
+_INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
+
+try:
+    from cuda.bindings import driver
+except ImportError as error:
+    raise RuntimeError(f"backend 'cuda' needs an NVIDIA GPU and numba-cuda: {_INSTALL}") from error
+
+Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
+
+_DEFAULT_STREAMS = {0, 1}  # two names of the same stream
+
+
+def _checked(reply: tuple[Any, ...]) -> Any:
+    """The value in a reply of the driver."""
+    if reply[0]:
+        raise RuntimeError(f"the CUDA driver reported {reply[0].name}")
+    return reply[-1]
+
+
+@functools.cache
+def gpu(number: int) -> "Gpu":
+    try:
+        _checked(driver.cuInit(0))
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"backend 'cuda' found no usable GPU ({error}). It needs an NVIDIA GPU and its driver; "
+            f"then {_INSTALL}. A process forked after CUDA started has none: spawn it instead. "
+            "backend='cpu' works everywhere."
+        ) from None
+    if importlib.util.find_spec("numba_cuda") is None:
+        raise RuntimeError(f"backend 'cuda' needs numba-cuda: {_INSTALL}")
+    return Gpu(number)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=gpu.cache_clear)
+
+
+class Gpu:
+    """One device, in the primary context that PyTorch, CuPy and Numba share."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self._device = _checked(driver.cuDeviceGet(number))
+        names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
+        major, minor, multiprocessors = map(self._attribute, names)
+        self.card = Card(10 * major + minor, multiprocessors, self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"))
+        if self.card.capability < 75:
+            raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
+        self._functions: dict[tuple[Kernel, Any], Any] = {}
+        self._loading = threading.Lock()
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return _checked(driver.cuDeviceGetAttribute(attribute, self._device))
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return _checked(driver.cuDevicePrimaryCtxRetain(self._device))
+
+    @functools.cached_property
+    def _cublas(self) -> Any:
+        from numbadcn.cuda.runtime.cublas import Cublas
+
+        return Cublas()
+
+    def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
+        """Queue a program on the first of its operands' `streams`, in order with the others."""
+        stream, *others = streams
+        if others:
+            others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
+        _checked(driver.cuCtxPushCurrent(self._context))  # not `current()`, as every call pays for this
+        try:
+            steps = program.loaded.get(self.number) or self._load(program)
+            for other in others:
+                _order(other, stream)
+            for step in steps:
+                step(addresses, stream)
+            for other in others:
+                _order(stream, other)
+        finally:
+            driver.cuCtxPopCurrent()
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        _checked(driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def wait(self, stream: int) -> None:
+        with self.current():
+            _checked(driver.cuStreamSynchronize(stream))
+
+    def _load(self, program: Program) -> list[Step]:
+        with self._loading:
+            steps = program.loaded[self.number] = list(map(self._step, program.steps))
+        return steps
+
+    def _step(self, step: Any) -> Step:
+        if isinstance(step, Fork):
+            return functools.partial(_run_branches, [list(map(self._step, branch)) for branch in step.branches])
+        if isinstance(step, Clear):
+            return functools.partial(_clear, step)
+        return self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
+
+    def _function(self, kernel: Kernel, signature: Any) -> Any:
+        if (kernel, signature) not in self._functions:
+            entry, cubin = cached_cubin(kernel, signature, self.card.architecture)
+            module = _checked(driver.cuModuleLoadData(cubin))
+            function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
+            if kernel.shared_bytes:
+                # Ask for no more shared memory than the resident blocks need: the rest is L1.
+                needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
+                percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
+                settings = {
+                    "MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes,
+                    "PREFERRED_SHARED_MEMORY_CARVEOUT": percent,
+                }
+                for name, value in settings.items():
+                    _checked(
+                        driver.cuFuncSetAttribute(
+                            function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value
+                        )
+                    )
+            self._functions[kernel, signature] = function
+        return self._functions[kernel, signature]
+
+    def _launcher(self, launch: Launch) -> Step:
+        """Pack a launch's parameters once, so that a call only fills in addresses.
+
+        The words are the driver's `extra` list (1, the parameters' address, 2, their size's address,
+        0), then that size, then the parameters.
+        """
+        layout, values, pointers = "6q", [1, 0, 2, 0, 0, 0], []
+        for code, value in parameters(launch.arguments):
+            layout += code
+            if isinstance(value, Pointer):
+                pointers.append((struct.calcsize(layout) // 8 - 1, value.buffer, value.offset_bytes))
+            values.append(0 if isinstance(value, Pointer) else value)
+        values[5] = struct.calcsize(layout) - 48
+        template = array.array("q", struct.pack(layout + "0q", *values))
+        function = self._function(launch.kernel, type_tree(launch.arguments))
+        shape = (function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
+
+        def start(addresses: Sequence[int], stream: int) -> None:
+            words = template[:]
+            extra = words.buffer_info()[0]
+            words[1], words[3] = extra + 48, extra + 40
+            for index, buffer, offset_bytes in pointers:
+                words[index] = addresses[buffer] + offset_bytes
+            _checked(driver.cuLaunchKernel(*shape, stream, 0, extra))
+
+        return start
+
+
+def _clear(step: Clear, addresses: Sequence[int], stream: int) -> None:
+    _checked(driver.cuMemsetD8Async(addresses[step.start.buffer] + step.start.offset_bytes, 0, step.nbytes, stream))
+
+
+@contextlib.contextmanager
+def _new_stream() -> Iterator[int]:
+    stream = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        yield int(stream)
+    finally:
+        driver.cuStreamDestroy(stream)
+
+
+def _run_branches(branches: list[list[Step]], addresses: Sequence[int], stream: int) -> None:
+    """In a graph, branches run side by side. Otherwise ordering streams would cost the host more than it saves."""
+    with contextlib.ExitStack() as stack:
+        capturing = _checked(driver.cuStreamIsCapturing(stream))
+        others = [stack.enter_context(_new_stream()) for _ in branches[1:]] if capturing else []
+        for other in others:
+            _order(stream, other)
+        for branch, own in zip(branches, itertools.chain([stream], others or itertools.repeat(stream)), strict=False):
+            for step in branch:
+                step(addresses, own)
+        for other in others:
+            _order(other, stream)
+
+
+class Graph:
+    """A program on fixed addresses, as one launch."""
+
+    def __init__(self, gpu: Gpu, program: Program, addresses: Sequence[int]) -> None:
+        self._gpu = gpu
+        with gpu.current(), _new_stream() as stream:
+            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            try:
+                gpu.run(program, addresses, [stream])
+            finally:
+                reply = driver.cuStreamEndCapture(stream)
+            self._executable = _checked(driver.cuGraphInstantiate(_checked(reply), 0))
+            driver.cuGraphDestroy(reply[-1])
+            self._used = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
+        weakref.finalize(self, driver.cuEventDestroy, self._used).atexit = False
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def turn(self, stream: int) -> Iterator[Callable[[], None]]:
+        """Have the graph's buffers to oneself, among threads and streams. Gives the function that launches it."""
+        with self._lock, self._gpu.current():
+            _checked(driver.cuStreamWaitEvent(stream, self._used, 0))
+            try:
+                yield lambda: _checked(driver.cuGraphLaunch(self._executable, stream))
+            finally:
+                driver.cuEventRecord(self._used, stream)
+
+
+def _order(earlier: int, later: int) -> None:
+    """Make one stream wait for what is queued on another, without blocking the host."""
+    event = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    try:
+        _checked(driver.cuEventRecord(event, earlier))
+        _checked(driver.cuStreamWaitEvent(later, event, 0))
+    finally:
+        driver.cuEventDestroy(event)

@@ -1,0 +1,315 @@
+"""A plan for the GPU as plain data, and how its arguments become a kernel's parameters."""
+
+import functools
+import importlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
+
+from numbadcn._geometry import Window, round_up
+from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Stored
+from numbadcn._problem import ITEM_BYTES, Product, Spec
+
+SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
+INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
+
+# The buffers of a call, in order: its result, its scratch, its operands, its tables, then any gradients.
+OUTPUT, SCRATCH, FIRST_OPERAND = RESULT, ARENA, FIRST_INPUT
+
+Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
+Address = Any  # a `Pointer` in a plan, and an int64 in a kernel
+
+
+class Card(NamedTuple):
+    """What planning needs to know about a GPU."""
+
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # of one multiprocessor
+
+    @property
+    def architecture(self) -> str:
+        return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A place in one of a call's buffers, whose addresses change from call to call."""
+
+    buffer: int
+    offset_bytes: int = 0
+    packed: bool = False  # scratch that holds re-laid weights, which a layer keeps elsewhere
+
+    def __add__(self, offset_bytes: int) -> "Pointer":
+        return replace(self, offset_bytes=self.offset_bytes + offset_bytes)
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided array in a buffer. A kernel receives it as a Numba array."""
+
+    start: Pointer
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    dtype: str
+    aligned: bool = True  # whether its buffer starts on a 16-byte boundary
+
+    placement: ClassVar[str] = "strided"  # how a kernel finds its pixels
+
+    @classmethod
+    def of(cls, start: Pointer, spec: Spec) -> "View":
+        return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
+
+    def __getitem__(self, box: tuple[range, ...]) -> Self:
+        """A part, cut along the first axes."""
+        cut = list(zip(box, self.byte_strides, strict=False))
+        start = self.start + sum(side.start * stride for side, stride in cut)
+        strides = (*(side.step * stride for side, stride in cut), *self.byte_strides[len(box) :])
+        return replace(self, start=start, shape=(*map(len, box), *self.shape[len(box) :]), byte_strides=strides)
+
+    def _with(self, axes: list[tuple[int, int]]) -> Self:
+        shape, strides = zip(*axes, strict=True)
+        return replace(self, shape=shape, byte_strides=strides)
+
+    @property
+    def _axes(self) -> list[tuple[int, int]]:
+        return list(zip(self.shape, self.byte_strides, strict=True))
+
+    def with_axes(self, count: int, at: int) -> Self:
+        """With axes of one index put in `at`, to make `count`."""
+        return self._with(self._axes[:at] + [(1, 0)] * (count - len(self.shape)) + self._axes[at:])
+
+    def split(self, axis: int, shape: tuple[int, ...]) -> Self:
+        strides = (step * self.byte_strides[axis] for step in Spec.dense(shape, "float32").strides)
+        return self._with([*self._axes[:axis], *zip(shape, strides, strict=True), *self._axes[axis + 1 :]])
+
+    def in_groups(self, groups: int) -> Self:
+        return self.split(0, (groups, self.shape[0] // groups))
+
+    def swapped(self, first: int, second: int) -> Self:
+        axes = self._axes
+        axes[first], axes[second] = axes[second], axes[first]
+        return self._with(axes)
+
+    def first(self) -> Self:
+        """Index 0 of the first axis."""
+        return self._with(self._axes[1:])
+
+    @property
+    def item_bytes(self) -> int:
+        return 8 if self.dtype == "int64" else ITEM_BYTES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+    @property
+    def pixels(self) -> int:
+        return self.shape[0] * math.prod(self.shape[2:])
+
+    @property
+    def used_strides(self) -> tuple[int, ...]:
+        """The byte strides, with 0 for an axis that has no second index."""
+        return tuple(stride if size > 1 else 0 for size, stride in self._axes)
+
+    @property
+    def longest_step(self) -> int:
+        """In bytes, within an item."""
+        return max(map(abs, self.used_strides[1:]))
+
+    def is_laid_out_as(self, spec: Spec) -> bool:
+        axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
+        return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
+
+    def has_whole_chunks(self, unit: int) -> bool:
+        """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
+        item, _, *steps = self.used_strides
+        whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, item, *steps))
+        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and self.longest_step < 2**31
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaggedView(View):
+    """A ragged batch, or a run of its pixels, as one item of shape (1, C, pixels).
+
+    The first stride is the bytes for each pixel of the earlier items. A channel's depends on the item.
+    """
+
+    placement: ClassVar[str] = "ragged"
+    table: View
+    skipped: int = 0  # pixels
+
+    @classmethod
+    def over(cls, data: View, channels: int, table: View) -> "RaggedView":
+        shape, (step,) = (1, channels, data.shape[0] // channels), data.byte_strides
+        return cls(data.start, shape, (channels * step, 0, step), data.dtype, table=table)
+
+    def __getitem__(self, box: tuple[range, ...]) -> Self:
+        pixels = box[2] if len(box) > 2 else range(self.shape[2])
+        return replace(self, shape=(*self.shape[:2], len(pixels)), skipped=self.skipped + pixels.start)
+
+    @property
+    def longest_step(self) -> int:
+        return self.shape[2] * max(abs(self.byte_strides[2]), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhasedView(View):
+    """The first of a transposed convolution's merged phases. At the ends, its pixels may be outside the output."""
+
+    placement: ClassVar[str] = "phased"
+    merged: tuple[int, ...]
+    outputs: tuple[range, ...]
+    whole: "Convolution"
+
+
+class Convolution(NamedTuple):
+    """What a path is given, besides a way to sample."""
+
+    card: Card
+    window: Window
+    product: Product
+    image: View
+    weight: View  # (groups, a group's filters, its channels, *kernel)
+    bias: View | None
+    output: View
+
+    @property
+    def finish(self) -> tuple[Card, Product, View | None]:
+        return self.card, self.product, self.bias
+
+
+def operand_views(specs: tuple[Spec | None, ...]) -> list[Any]:
+    return [spec and View.of(Pointer(FIRST_OPERAND + index), spec) for index, spec in enumerate(specs)]
+
+
+def table_view(specs: tuple[Spec | None, ...], number: int, shape: tuple[int, int]) -> View:
+    return View(Pointer(FIRST_OPERAND + len(specs) + number), shape, (8 * shape[1], 8), "int64")
+
+
+class Scratch:
+    """Hands out parts of a call's one scratch buffer."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def take(self, nbytes: int, packed: bool = False) -> Pointer:
+        start = Pointer(SCRATCH, self.nbytes, packed)
+        self.nbytes += round_up(nbytes, 256)
+        return start
+
+    def array(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False, packed: bool = False) -> View:
+        spec = Spec.dense(shape, dtype, channels_last)
+        return View.of(self.take(spec.nbytes, packed), spec)
+
+    def workspace(self, sums: int) -> View:
+        """Room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
+        nbytes = min(32 * 2**20, round_up(64 * sums, 2**20))
+        return View(self.take(nbytes), (nbytes // 4,), (4,), "float32")
+
+
+class Kernel(NamedTuple):
+    """Names a kernel without importing it: `build(*config)` in the module `kernels.<name>`."""
+
+    name: str
+    config: tuple[Any, ...] = ()
+    bounds: tuple[int, int] = (256, 1)  # the most threads in a block; the blocks that must fit an SM
+    shared_bytes: int = 0
+
+    def source(self) -> Any:
+        module = importlib.import_module(f"numbadcn.cuda.kernels.{self.name}")
+        return module.build(*self.config) if self.config else getattr(module, self.name.rpartition(".")[2])
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    grid: tuple[int, int]
+    block: tuple[int, int]
+    arguments: tuple[Any, ...]
+    packs: int = 0  # the bytes that it writes, if it only re-lays the weights
+
+
+class Matmul(NamedTuple):
+    """`sums = left @ right`, or `+=` if it `adds`, by cuBLAS on stacks of matrices. `sums` has contiguous rows."""
+
+    left: View
+    right: View
+    sums: View
+    tf32: bool
+    workspace: View
+    adds: bool = False
+
+
+class Clear(NamedTuple):
+    """Fills some memory with zeros."""
+
+    start: Pointer
+    nbytes: int
+
+
+class Resident(NamedTuple):
+    """A layer's constant, which stays on the GPU: as it is, or as the `nbytes` that a launch packs it into."""
+
+    stored: Stored
+    packing: Launch | None = None  # from its first operand to its output
+    nbytes: int = 0
+
+
+@dataclass(eq=False)
+class Program:
+    path: str
+    instruction: str | None
+    steps: Sequence[Any]  # each a Launch, a Matmul, a Clear or a Fork
+    scratch_bytes: int
+    nanoseconds: float = math.inf  # an estimate, to choose between paths
+    residents: Sequence[Resident] = ()  # the last buffers
+
+    def __post_init__(self) -> None:
+        self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
+        self.resident_addresses: dict[Any, list[int]] = {}
+
+    @classmethod
+    def join(cls, programs: list["Program"]) -> "Program":
+        """One after another, in the same scratch. An image that the last one re-laid is not re-laid again."""
+        steps: list[Launch | Matmul] = []
+        held: list[Launch | Matmul] = []
+        for program in programs:
+            copies = [
+                step for step in program.steps if isinstance(step, Launch) and step.kernel.name == "fused.pack_image"
+            ]
+            steps += [step for step in program.steps if not (copies == held == [step])]
+            held = [*copies]
+        last, scratch_bytes = programs[-1], max(program.scratch_bytes for program in programs)
+        return cls(last.path, last.instruction, steps, scratch_bytes, sum(each.nanoseconds for each in programs))
+
+
+@functools.cache
+def _narrow_fields(kind: type) -> list[bool]:
+    return [hint == Int32 for hint in getattr(kind, "__annotations__", {}).values()]
+
+
+def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:
+    """The members of a tuple or record, each with whether it is an `Int32`."""
+    return zip(value, _narrow_fields(type(value)) or [False] * len(value), strict=True)
+
+
+def parameters(value: Any, narrow: bool = False) -> Iterator[tuple[str, Any]]:
+    """Flatten an argument as Numba does, into `struct` codes and values."""
+    if isinstance(value, tuple):
+        for member in members(value):
+            yield from parameters(*member)
+    elif isinstance(value, View):
+        fields = 0, 0, math.prod(value.shape), value.item_bytes, value.start, *value.shape, *value.byte_strides
+        yield from parameters(fields)  # the zeros are Numba's owner and parent
+    else:
+        yield "f" if isinstance(value, float) else "i" if narrow else "q", value
+
+
+def type_tree(value: Any, narrow: bool = False) -> Any:
+    """An argument's type, in a form that needs no Numba and can key the cache."""
+    if isinstance(value, tuple):
+        return type(value), tuple(type_tree(*member) for member in members(value))
+    if isinstance(value, View):
+        return View, (value.dtype, len(value.shape))
+    return "float32" if isinstance(value, float) else "int32" if narrow else "int64"

@@ -1,0 +1,41 @@
+"""Puts layers' constants on a GPU, once for each library, device, type and packing."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays.base import Array, GpuLibrary
+from numbadcn._problem import ITEM_BYTES, Spec, numpy_dtype
+from numbadcn.cuda.runtime.program import Program, Resident
+
+_lock = threading.Lock()
+
+
+def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Array) -> list[int]:
+    """Where a program's residents are. The first call waits for them, so that any stream may then use them."""
+    key = library, gpu.number
+    if key not in program.resident_addresses:
+        with _lock:
+            found = [library.address(_array(resident, gpu, library, like)) for resident in program.residents]
+            gpu.wait(library.stream(like, gpu.number))
+            program.resident_addresses[key] = found
+    return program.resident_addresses[key]
+
+
+def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Array) -> Array:
+    (constant, spec), packing, nbytes = resident
+    key = library, gpu.number, spec.dtype, packing
+    if key in constant.derived:
+        return constant.derived[key]
+    with np.errstate(over="ignore"):
+        values = constant.values.astype(numpy_dtype(spec.dtype), order="K")
+    array = source = library.from_numpy(values, gpu.number)
+    if packing:
+        dtype = library.describe("input", like).dtype
+        array = library.empty(like, Spec.dense((nbytes // ITEM_BYTES[dtype],), dtype))
+        stream = library.stream(like, gpu.number)
+        gpu.run(Program("", None, [packing], 0), [library.address(array), 0, library.address(source)], [stream])
+        gpu.wait(stream)  # before `source` is freed
+    constant.derived[key] = array
+    return array

@@ -1,0 +1,187 @@
+"""Kernels compile and link for real cards, with no GPU at hand; and the disk cache."""
+
+import functools
+import importlib.util
+import re
+
+import numpy as np
+import pytest
+
+from numbadcn import layers
+from numbadcn._problem import Raster, Spec
+from numbadcn.cuda.plans import grid, network, raster
+from numbadcn.cuda.runtime import compiler
+from numbadcn.cuda.runtime.program import Kernel, Launch, parameters, type_tree
+from numbadcn.ops.grid import _check_fold
+from tests.cases import batch_norm
+from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
+from tests.runners import H100
+
+MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
+
+# Between them: each type, slot, instruction, tile shape, layout and ending.
+VARIANTS = [
+    (T4, "float16", MANY, 64, 64, {}),
+    (T4, "bfloat16", FEW, 64, 64, {"last": False, "groups": 2}),
+    (T4, "float32", MANY, 64, 64, {"last": False}),
+    (A100, "float64", FEW, 64, 64, {}),
+    (A100, "float16", MANY, 128, 128, {}),
+    (A100, "bfloat16", MANY, 64, 64, {"offset_groups": 8, "last": False}),
+    (A100, "float32", FEW, 256, 64, {}),
+    (RTX, "float16", FEW, 256, 64, {"offset_groups": 8}),
+    (RTX, "bfloat16", MANY, 64, 256, {"offset_groups": 4, "last": False}),
+    (RTX, "float16", MANY, 64, 192, {"offset_groups": 2}),
+    (RTX, "float32", MANY, 3, 20, {"last": False, "path": "fused"}),
+    (H100, "float16", MANY, 64, 64, {}),
+    (H100, "float16", MANY, 64, 64, {"offset_groups": 8, "last": False}),
+    (H100, "float16", MANY, 64, 256, {"last": False}),
+    (H100, "bfloat16", MANY, 128, 128, {}),
+    (H100, "bfloat16", MANY, 96, 192, {"offset_groups": 6}),
+    (H100, "float32", MANY, 128, 128, {}),
+    (H100, "float32", MANY, 64, 64, {"offset_groups": 8}),
+    (H100, "float32", FEW, 256, 64, {"last": False}),
+    (H100, "float16", MANY, 64, 64, {"path": "mma"}),
+    (H100, "float16", MANY, 64, 64, {"groups": 64}),
+    (A100, "float32", MANY, 24, 24, {"groups": 24, "offset_groups": 2, "last": False}),
+    (T4, "bfloat16", MANY, 6, 16, {"offset_groups": 3}),
+    (H100, "float16", FEW, 512, 256, {"path": "staged"}),
+    (A100, "bfloat16", FEW, 512, 256, {"path": "staged"}),
+]
+
+
+PLAIN_VARIANTS = [
+    (H100, "float16", plan_volume, (2, 32, 40, 40, 40), 32, {}),
+    (H100, "bfloat16", plan_volume, (8, 3, 16, 56, 56), 96, {"last": False}),
+    (H100, "float16", plan_volume, (2, 128, 16, 16, 16), 64, {"transposed": True}),
+    (H100, "float32", plan_volume, (2, 128, 16, 32, 32), 128, {}),
+    (H100, "float16", plan_volume, (2, 64, 8, 8, 8), 64, {"groups": 64}),
+    (H100, "float32", plan_ragged, 500, 64, {"precision": "tf32"}),
+    (H100, "float32", plan_ragged, 500, 64, {}),
+    (A100, "float16", plan_volume, (1, 256, 2, 2, 2), 16, {"transposed": True}),
+    (RTX, "float16", plan_ragged, 500, 64, {}),
+    (RTX, "float32", plan_ragged, 500, 64, {"groups": 64}),
+    (T4, "bfloat16", plan_volume, (2, 16, 8, 8, 8), 16, {"groups": 16}),
+    (T4, "float16", plan_volume, (2, 16, 8, 8, 8), 16, {}),
+    (T4, "float64", plan_ragged, 5, 64, {}),
+]
+needs_compiler = pytest.mark.skipif(not importlib.util.find_spec("numba_cuda"), reason="needs a cuda extra")
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "sizes", "channels", "filters", "options"), VARIANTS, ids=str)
+def test_kernels_link_cleanly(card, dtype, sizes, channels, filters, options):
+    check_builds(plan((sizes[0], channels, *sizes[1:]), filters, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "planner", "size", "filters", "options"), PLAIN_VARIANTS)
+def test_plain_kernels_link_cleanly(card, dtype, planner, size, filters, options):
+    check_builds(planner(size, filters, dtype, card, **options), card, dtype)
+
+
+VOLUME = {"shape": (2, 64, 16, 32, 32)}
+FAMILY_VARIANTS = [
+    (H100, "float16", "deform", {"backward": False}),
+    (H100, "float32", "deform", {"backward": True, "last": False, **VOLUME}),
+    (T4, "bfloat16", "ragged", {"backward": False}),
+    (RTX, "float64", "dcnv4", {"backward": True}),
+    (H100, "float16", "deform", VOLUME),
+    (H100, "float32", "deform", VOLUME),
+    (A100, "bfloat16", "deform", VOLUME),
+    (H100, "float16", "ragged", {}),
+    (RTX, "float32", "ragged", {}),
+    (H100, "bfloat16", "dcnv4", {}),
+    (T4, "float16", "dcnv4", {}),
+]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "name", "options"), FAMILY_VARIANTS)
+def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
+    check_builds(plan_family(name, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_col2im_and_the_raster_link_cleanly(dtype):
+    specs = (Spec.dense((1, 8, 8), dtype),)
+    check_builds(grid.plan(_check_fold(specs, 3, 2, 1, 0, 1), specs, T4, None), T4, dtype)
+    specs = (Spec.dense((8,), dtype),)
+    for accumulate in (False, True):
+        check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "batch"), [(H100, "float16", 8), (T4, "float32", 1), (RTX, "float64", 1)])
+def test_layers_link_cleanly(card, dtype, batch):
+    dcn = layers.DCN(np.ones((128, 64, 3, 3)), None, np.ones((27, 64, 3, 3)), batch_norm=batch_norm(128))
+    model = layers.Sequential(dcn, layers.MaxPool2d(2), layers.GlobalAvgPool2d())
+    specs = (Spec.dense((batch, 64, 66, 66), dtype, True),)
+    check_builds(network.plan(model._networks(specs, None), specs, card, None), card, dtype)
+
+
+build_once = functools.cache(compiler.build)
+
+
+def trades_a_spill_for_a_block(kernel):
+    """Three `mma.sync` blocks on 16-byte slots spill a few registers, and are still a sixth faster than one."""
+    tile, sampler, _ = kernel.config if kernel.name == "fused.convolve" else (None,) * 3
+    return tile and (tile.instruction, tile.blocks, sampler.slot_bytes) == ("mma", 3, 16)
+
+
+def check_builds(program, card, dtype):
+    launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
+    assert launches
+    for kernel, arguments in launches.items():
+        built = build_once(kernel, type_tree(arguments), card.architecture)
+        spilled_bytes = max(map(int, re.findall(r"(\d+) bytes stack frame", built.log)))
+        assert spilled_bytes <= (32 if trades_a_spill_for_a_block(kernel) else 0), kernel
+        assert not re.search("serialized|injected", built.log), kernel
+        assert dtype == "float64" or ".f64" not in built.ptx, kernel
+        declared = re.findall(
+            r"\.param \.[a-z](\d+) (?:\.ptr \.align 1 )?\w+_param_\d+", built.ptx.partition(".entry")[2]
+        )
+        assert declared == ["64" if code == "q" else "32" for code, _ in parameters(arguments)], kernel
+
+
+@pytest.fixture
+def builds(monkeypatch, tmp_path):
+    """The kernels that were built rather than found in a new cache."""
+    made = []
+
+    def build(kernel, signature, architecture):
+        made.append(kernel)
+        return compiler.Build("entry", f"\0{kernel} {architecture}".encode(), "", "")
+
+    monkeypatch.setattr(compiler, "build", build)
+    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
+    return made
+
+
+def fetch(config=(1,), signature="int64", architecture="sm_80"):
+    return compiler.cached_cubin(Kernel("fused.convolve", config), signature, architecture)
+
+
+def test_the_cache_is_keyed_on_everything(builds, monkeypatch):
+    assert fetch() == fetch()
+    assert len(builds) == 1
+    fetch(config=(2,))
+    fetch(signature="int32")
+    fetch(architecture="sm_90a")
+    monkeypatch.setattr(compiler, "_toolchain", lambda: "edited source, or another compiler")
+    fetch()
+    assert len(builds) == 5
+
+
+@pytest.mark.parametrize("kept", [0, 10, -1])
+def test_a_truncated_file_is_rebuilt(builds, kept):
+    whole = fetch()
+    (file,) = compiler.cache_directory().iterdir()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert fetch() == fetch() == whole
+    assert len(builds) == 2
+
+
+def test_an_unwritable_cache_is_done_without(builds):
+    compiler.cache_directory().write_text("a file in the folder's place")
+    assert fetch()[0] == "entry"
