@@ -80,7 +80,7 @@ def checked_shape(name: str, value: Any) -> tuple[int, ...]:
     return sides
 
 
-def _spread(name: str, value: Any, axes: int) -> tuple[Any, ...]:
+def _broadcast(name: str, value: Any, axes: int) -> tuple[Any, ...]:
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, axes):
         raise ValueError(f"{name} is {value}; expected one value, or one for each of {axes} axes")
@@ -89,7 +89,7 @@ def _spread(name: str, value: Any, axes: int) -> tuple[Any, ...]:
 
 def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
     """A number for each axis."""
-    return tuple(whole_number(name, item, least) for item in _spread(name, frozen(name, value), axes))
+    return tuple(whole_number(name, item, least) for item in _broadcast(name, frozen(name, value), axes))
 
 
 def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
@@ -114,7 +114,7 @@ def make_window(
     stride = per_axis("stride", stride, axes)
     dilation = per_axis("dilation", dilation, axes)
     before, out_size = [], []
-    for axis, pad in enumerate(_spread("padding", padding, axes)):
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
         extent = dilation[axis] * (kernel[axis] - 1) + 1
         pads = axis_padding(pad, size[axis], extent, stride[axis])
         padded = size[axis] + sum(pads)
@@ -134,7 +134,7 @@ def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
     """A (before, after) pair for each axis, or "same" where that depends on the input."""
     return tuple(
         pad if pad == "same" else axis_padding(pad, 0, 1, 1)
-        for pad in _spread("padding", frozen("padding", padding), axes)
+        for pad in _broadcast("padding", frozen("padding", padding), axes)
     )
 
 
@@ -152,7 +152,7 @@ def pooling_window(
     axes, stretched, padded = len(size), [], []
     names = "kernel_size", "stride", "dilation"
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
-    for axis, pad in enumerate(_spread("padding", padding, axes)):
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
         side, step, extent = size[axis], stride[axis], dilation[axis] * (kernel[axis] - 1) + 1
         before, after = axis_padding(pad, side, extent, step)
         if 2 * max(before, after) > extent:
@@ -170,7 +170,7 @@ def transposed_window(
     axes = len(in_size)
     stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     added, before, size = per_axis("output_padding", output_padding, axes, least=0), [], []
-    for axis, pad in enumerate(_spread("padding", padding, axes)):
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
         extent = dilation[axis] * (kernel[axis] - 1) + 1
         if added[axis] >= (1 if pad == "same" else max(stride[axis], dilation[axis])):
             raise ValueError(
@@ -223,7 +223,7 @@ def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: An
     axes, size = len(out_size), []
     names = "kernel_size", "stride", "dilation"
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
-    for axis, pad in enumerate(_spread("padding", padding, axes)):
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
         extent, usual = dilation[axis] * (kernel[axis] - 1) + 1, out_size[axis] * stride[axis]
         if pad == "same" and stride[axis] > 1:
             raise ValueError(

@@ -110,8 +110,8 @@ class Network:
                 return np.empty(spec.shape, spec.dtype)
             if operand.buffer == ARENA:
                 return np.ndarray(spec.shape, spec.dtype, whole, operand.offset_bytes, spec.byte_strides)
-            box = tuple(slice(first, first + count) for first, count in zip(operand.corner, spec.shape, strict=False))
-            return whole[box].reshape(spec.shape)
+            part = tuple(slice(first, first + count) for first, count in zip(operand.corner, spec.shape, strict=False))
+            return whole[part].reshape(spec.shape)
 
         for call in in_order(self.steps):
             yield call, [*map(array, (call.output, *call.operands)), *(buffers[table] for table in call.tables)]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numbadcn._geometry import Window, ceil_div
 
-Box = tuple[range, ...]
+Ranges = tuple[range, ...]
 
 _MOST_OVERLAP = 4  # slabs overlap by the kernel's reach; past this many times the input, cutting does not pay
 
@@ -37,14 +37,14 @@ class Line(NamedTuple):
 
 class Part(NamedTuple):
     window: Window  # over the slab; its padding may be negative
-    taps: Box
-    outputs: Box
+    taps: Ranges
+    outputs: Ranges
     merged: tuple[int, ...]
 
 
 class Slab(NamedTuple):
     items: range
-    inputs: Box
+    inputs: Ranges
     parts: list[Part]
 
 
@@ -102,10 +102,10 @@ def _counts(axes: list[list[Line]], sizes: tuple[int, ...], most: int) -> list[i
     return counts if overlap <= _MOST_OVERLAP else whole
 
 
-def _part(inputs: Box, lines: tuple[Line, ...]) -> Part:
+def _part(inputs: Ranges, lines: tuple[Line, ...]) -> Part:
     taps, outputs, firsts, stride, dilation, merged = zip(*lines, strict=True)
     padding = tuple(side.start - first for side, first in zip(inputs, firsts, strict=True))
-    size, kernel, out_size = (tuple(map(len, box)) for box in (inputs, taps, outputs))
+    size, kernel, out_size = (tuple(map(len, chunk)) for chunk in (inputs, taps, outputs))
     return Part(Window(size, kernel, stride, padding, dilation, out_size), taps, outputs, merged)
 
 
@@ -116,14 +116,14 @@ def slabs(axes: list[list[Line]], batch: int, size: tuple[int, ...], most: int) 
     runs = list(map(_cut_axis, axes, size, _counts(axes, size, most)))
     step = ceil_div(batch, ceil_div(batch, max(most // max(math.prod(size), 1), 1)))
     for first in range(0, batch, step):
-        for box in itertools.product(*runs):
-            inputs, lines = zip(*box, strict=True)
+        for chunk in itertools.product(*runs):
+            inputs, lines = zip(*chunk, strict=True)
             parts = [_part(inputs, each) for each in itertools.product(*lines)]
             yield Slab(range(batch)[first : first + step], inputs, parts)
 
 
-def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
-    """Cover `shape` with boxes of at most `most` elements, cutting the outer axes first."""
+def chunks_of(shape: tuple[int, ...], most: int) -> Iterator[Ranges]:
+    """Cover `shape` with chunks of at most `most` elements, cutting the outer axes first."""
     sides: list[int] = []
     for size in reversed(shape):
         fits = max(most // math.prod(sides), 1)
@@ -135,6 +135,6 @@ def boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
     return itertools.product(*cuts)
 
 
-def slices(*box: range) -> tuple[slice, ...]:
-    """A box as a NumPy index."""
-    return tuple(slice(side.start, None if side.stop < 0 else side.stop, side.step) for side in box)
+def slices(*chunk: range) -> tuple[slice, ...]:
+    """A chunk as a NumPy index."""
+    return tuple(slice(side.start, None if side.stop < 0 else side.stop, side.step) for side in chunk)

@@ -117,13 +117,13 @@ class Deformation(NamedTuple):
         return len(self.window.size) == 2
 
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (a record is a value)
-    def backward(self, outputs: "Wanted", deterministic: bool = False) -> "Backward":
+    def backward(self, outputs: "Operands", deterministic: bool = False) -> "Backward":
         """With no `outputs`, it still says where the samples lie."""
         moves = self.moved, self.offset_groups, self.ragged, self.spread
         return Backward(self.batch, self.channels, self.window.in_3d(), self.product, outputs, deterministic, *moves)
 
 
-class Wanted(NamedTuple):
+class Operands(NamedTuple):
     """A convolution's gradients, in the order of its operands. Those not asked for are `None`."""
 
     input: Any = None
@@ -136,14 +136,14 @@ class Wanted(NamedTuple):
 class Backward(NamedTuple):
     """The gradients of any convolution or `spread` sum; or, with neither, the adjoint of taking the columns.
 
-    A backend gets the operands in the order of `Wanted`, the output's gradient, and a ragged batch's two tables.
+    A backend gets the operands in the order of `Operands`, the output's gradient, and a ragged batch's two tables.
     """
 
     items: int
     channels: int
     window: Window  # in 3D; over a ragged batch it has no sizes
     product: Product | None
-    outputs: Wanted  # of specs
+    outputs: Operands  # of specs
     deterministic: bool
     moved: tuple[int, ...] = ()  # this and the rest are as in `Deformation`
     offset_groups: int = 1

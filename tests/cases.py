@@ -28,7 +28,7 @@ def normalised(array, norm):
 
 def layer(
     dtype="float32", batch=1, channels=4, filters=3, size=(5, 6), kernel=(3, 3), groups=1, offset_groups=1,
-    masked=True, biased=True, last=False, spread=2.0, seed=0, types=None, **options,
+    masked=True, biased=True, last=False, sigma=2.0, seed=0, types=None, **options,
 ):  # fmt: skip
     """Random arguments for `deform_conv2d`."""
     random, options = np.random.default_rng(seed), {"padding": 1, **options}
@@ -37,7 +37,7 @@ def layer(
     samples, depth = offset_groups * window.taps, channels // groups * window.taps
     arrays = {
         "input": random.normal(size=(batch, channels, *size)),
-        "offset": random.normal(0, spread, (batch, 2 * samples, *window.out_size)),
+        "offset": random.normal(0, sigma, (batch, 2 * samples, *window.out_size)),
         "weight": random.normal(0, depth**-0.5, (filters, channels // groups, *kernel)),
     }
     if masked:
@@ -86,9 +86,9 @@ CASES = {
     "RGB, channels-last": {"dtype": "float16", "channels": 3, "filters": 8, "last": True},
     "odd channels past a CPU block": {"dtype": "bfloat16", "channels": 67, "filters": 5, "kernel": (1, 2)},
     "groups that cut each other": {"channels": 12, "filters": 6, "groups": 2, "offset_groups": 3, "kernel": (2, 2)},
-    "weight groups, whole octets": {"dtype": "float16", "channels": 16, "filters": 16, "groups": 2, "last": True},
+    "weight groups, whole fragments": {"dtype": "float16", "channels": 16, "filters": 16, "groups": 2, "last": True},
     "depthwise": {"channels": 3, "filters": 6, "groups": 3, "offset_groups": 3, "kernel": (2, 2)},
-    "items of one channel and one pixel": {"batch": 8, "channels": 1, "filters": 1, "size": (1, 1), "spread": 0.4},
+    "items of one channel and one pixel": {"batch": 8, "channels": 1, "filters": 1, "size": (1, 1), "sigma": 0.4},
     "1x1, filters past a panel": {"dtype": "float16", "channels": 8, "filters": 264, "kernel": (1, 1), "padding": 0},
     "filters past a panel, float32": {"filters": 136, "kernel": (1, 1), "padding": 0, "last": True},
     "pixels past a tile and a strip": {"dtype": "float16", "batch": 2, "size": (2, 19), "kernel": (1, 3)},

@@ -40,14 +40,14 @@ class Draw:
             self.groups, self.filters = self.channels, self.channels * pick([1, 1, 2])
         self.batch = self.call.choice([0, 1, 1, 1, 1, 2, 2, 2, 3, 5])
 
-    def array(self, *shape, spread=1.0, main=False):
+    def array(self, *shape, sigma=1.0, main=False):
         dtype = self.dtype if main or self.layer.random() < 0.85 else self.layer.choice(list(TOLERANCE))
-        layout, array = self.layer.choice(_LAYOUTS), self.values.normal(0, spread, shape).astype(dtype)
+        layout, array = self.layer.choice(_LAYOUTS), self.values.normal(0, sigma, shape).astype(dtype)
         return layout(array) if len(shape) > 2 and array.size else array
 
     def moves(self, *shape):
         """Mostly near. Sometimes whole, and sometimes with a few that are far or infinite."""
-        kind, array = self.call.random(), self.array(*shape, spread=self.call.choice([0.5, 2, 2, 4]))
+        kind, array = self.call.random(), self.array(*shape, sigma=self.call.choice([0.5, 2, 2, 4]))
         if array.flags.writeable and kind < 0.3:
             chosen = self.values.random(shape) < (1 if kind < 0.1 else 0.03)
             array[chosen] = np.round(array[chosen]) if kind < 0.1 else self.call.choice([np.inf, -np.inf, 6e4, -3e4])
@@ -74,8 +74,8 @@ class Draw:
         ends = (self.channels, self.filters) if transposed else (self.filters, self.channels)
         depth = self.channels // self.groups * math.prod(kernel)
         return {
-            "weight": self.array(ends[0], ends[1] // self.groups, *kernel, spread=depth**-0.5),
-            "bias": self.layer.choice([None, self.array(self.filters, spread=0.2)]),
+            "weight": self.array(ends[0], ends[1] // self.groups, *kernel, sigma=depth**-0.5),
+            "bias": self.layer.choice([None, self.array(self.filters, sigma=0.2)]),
             "activation": self.layer.choice([None, None, None, "relu", "relu6"]),
         }
 
@@ -129,7 +129,7 @@ def _ragged(draw, deformed=False, columns=False):
     return nd.var_conv2d, options | draw.product(kernel)
 
 
-def _spread(draw):
+def _dcnv3(draw):
     size, kernel, out_size, options = draw.window(2)
     skips = draw.layer.random() < 0.5 and kernel[0] * kernel[1] % 2 == 1 and kernel != (1, 1)
     samples, pixels = draw.offset_groups * (math.prod(kernel) - skips), (draw.batch, *out_size)
@@ -177,7 +177,7 @@ def _raster(draw):
 
 _MAKERS = [
     *[functools.partial(_deformed, axes=2)] * 7,
-    *[functools.partial(_deformed, axes=3), functools.partial(_ragged, deformed=True), _spread] * 2,
+    *[functools.partial(_deformed, axes=3), functools.partial(_ragged, deformed=True), _dcnv3] * 2,
     *(functools.partial(_plain, axes=axes) for axes in (2, 3)),
     *(functools.partial(_fold, deformed=deformed) for deformed in (False, True)),
     functools.partial(_deformed, axes=2, columns=True),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numbadcn._problem import Backward, Deformation, Product, Wanted, sum_type
+from numbadcn._problem import Backward, Deformation, Operands, Product, sum_type
 from numbadcn.cpu import backward, deform
 
 _SLICE_BYTES = 16 * 2**20  # of the copies of a slice's mask and gradients
@@ -41,16 +41,16 @@ def _normalised(problem: Backward, image: np.ndarray, *moves: Any) -> list[Any]:
 
 
 def _forward(problem: Deformation, output: np.ndarray, given: Sequence[Any]) -> None:
-    sampled, depthwise = problem.backward(Wanted()), Product(problem.channels, problem.channels, None, None)
+    sampled, depthwise = problem.backward(Operands()), Product(problem.channels, problem.channels, None, None)
     operands = *_arranged(sampled, *_normalised(sampled, *given)), np.ones((problem.channels, 1, sampled.taps, 1))
     deform.run(problem._replace(product=depthwise, batch=len(output)), np.moveaxis(output, 3, 1), *operands)
 
 
-def _backward(problem: Backward, outputs: Wanted, given: Sequence[Any], grad: np.ndarray) -> None:
+def _backward(problem: Backward, outputs: Operands, given: Sequence[Any], grad: np.ndarray) -> None:
     """A packed gradient is written through two views, so the kernels get one of their own type."""
     given = _normalised(problem, *given)
     slopes = [None if each is None else np.zeros(each.shape, sum_type(grad.dtype.name)) for each in outputs[1:3]]
-    found, operands = Wanted(*_arranged(problem, outputs.input, *slopes)), _arranged(problem, *given)
+    found, operands = Operands(*_arranged(problem, outputs.input, *slopes)), _arranged(problem, *given)
     backward.run(problem._replace(items=len(grad)), found, *operands, None, None, np.moveaxis(grad, 3, 1))
     if problem.spread and problem.spread.softmax and (grad_masks := _masks(problem, *slopes)) is not None:
         masks = _masks(problem, *given[1:])
@@ -70,6 +70,6 @@ def run(problem: Deformation | Backward, result: Any, *arrays: Any) -> None:
             for group in ((*arrays, None), result if isinstance(problem, Backward) else [result])
         )
         if isinstance(problem, Backward):
-            _backward(problem, Wanted(*outputs), given[:3], np.asarray(given[5]))
+            _backward(problem, Operands(*outputs), given[:3], np.asarray(given[5]))
         else:
             _forward(problem, np.asarray(outputs[0]), given[:3])

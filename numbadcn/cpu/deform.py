@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numbadcn._problem import Deformation, Wanted, sum_type
+from numbadcn._problem import Deformation, Operands, sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Filters, Packed
 from numbadcn.cpu.runtime.memory import Strided
@@ -38,7 +38,7 @@ def run(
 
     filters = packed.filters(weight, bias, product, like) if product and weight is not None else None
     if general:
-        _run_generally(problem, like, Wanted(image, offset, mask), result, tables, filters)
+        _run_generally(problem, like, Operands(image, offset, mask), result, tables, filters)
         return
 
     output = result.reshape(*result.shape[:2], *window.out_size)
@@ -56,13 +56,13 @@ def run(
 def _run_generally(
     problem: Deformation,
     like: np.floating,
-    given: Wanted,
+    given: Operands,
     result: np.ndarray,
     tables: Sequence[np.ndarray],
     filters: Filters | None,
 ) -> None:
-    batch = Batch(problem.backward(Wanted()), like, given, result, tables, tiles.COPY_BYTES)
-    samples, reader = batch.samples(), batch.relay(given.input)
+    batch = Batch(problem.backward(Operands()), like, given, result, tables, tiles.COPY_BYTES)
+    samples, reader = batch.samples(), batch.pixel_rows(given.input)
     sizes = problem.channels, problem.channels // problem.offset_groups, (samples.taps,)
     for inputs, pixels in batch.slices:
         reader.move(inputs, stores=False)

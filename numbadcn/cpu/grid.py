@@ -23,7 +23,7 @@ _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
     """One strided addition for each tap, on a few planes at a time."""
     kind, step = sum_type(output.dtype.name), max(_PLANES_BYTES // output[0, 0].nbytes, 1)
-    chunks = [slices(*box) for box in _parts.boxes(output.shape[:2], step)]
+    chunks = [slices(*chunk) for chunk in _parts.chunks_of(output.shape[:2], step)]
     by_tap = np.moveaxis(columns.reshape(*output.shape[:2], window.taps, *window.out_size), 2, 0)
     planes = slice(None), slice(None)
 

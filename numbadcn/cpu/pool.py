@@ -79,4 +79,4 @@ def run(problem: Pooling, output: np.ndarray, image: np.ndarray) -> None:
             (like, pool, Target.of(output[items]), channels),
             len(output[items]) * math.prod(window.out_size),
         )
-        _pool.spread(arguments, pixels, _TAP_COST * channels * window.taps, RUNS_BYTES + (TILE + 1) * _PITCH)
+        _pool.parallel_for(arguments, pixels, _TAP_COST * channels * window.taps, RUNS_BYTES + (TILE + 1) * _PITCH)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numbadcn._problem import Backward, RaggedGrid, Wanted, sum_type
+from numbadcn._problem import Backward, Operands, RaggedGrid, sum_type
 from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers.batch import Batch
@@ -18,9 +18,9 @@ def run(
     like, tables, window = np.dtype(sum_type(problem.output.dtype)).type(0), rest[-2:], window.in_3d()
     packed = packed or Packed()
     filters = packed.filters(rest[0], rest[1], product, like) if product else None
-    sampled = Backward(items, channels, window, product, Wanted(), False, ragged=(pixels, out_pixels))
-    batch = Batch(sampled, like, Wanted(data), output, tables, tiles.COPY_BYTES)
-    reader, target = batch.relay(data), batch.samples().output
+    sampled = Backward(items, channels, window, product, Operands(), False, ragged=(pixels, out_pixels))
+    batch = Batch(sampled, like, Operands(data), output, tables, tiles.COPY_BYTES)
+    reader, target = batch.pixel_rows(data), batch.samples().output
     for inputs, outputs in batch.slices:
         reader.move(inputs, stores=False)
         start, pixel_bytes = reader.rows(inputs)

@@ -41,6 +41,6 @@ def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.nda
     if problem.largest:
         ends = (Strided.of(flat[None, None, None]) for flat in (source, sums.reshape(-1)))
         arguments = like, *ends, regions.ctypes.data, int(problem.accumulate)
-        _move.spread(arguments, problem.regions, 30 * problem.largest, 8 * _RUN, most_threads=1)
+        _move.parallel_for(arguments, problem.regions, 30 * problem.largest, 8 * _RUN, most_threads=1)
     with np.errstate(over="ignore"):
         output[...] = sums

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import checked_shape
 from numbadcn._network import FIRST_INPUT, RESULT, Network, Place
-from numbadcn._parts import boxes
+from numbadcn._parts import chunks_of
 from numbadcn._problem import Spec
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import finish_options
@@ -67,7 +67,7 @@ class Layer(ABC):
         self._trace(tracer, *places)
         if tracer.arena_bytes > _ARENA_BYTES:  # the batch goes in slices
             most, tracer = shape[0] * _ARENA_BYTES // tracer.arena_bytes, Tracer(precision)
-            for (items,) in boxes(shape[:1], most):
+            for (items,) in chunks_of(shape[:1], most):
                 self._trace(tracer, *(place.items(items.start, items.stop) for place in places))
         return Network(tracer.steps, output, tracer.arena_bytes, 0)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, per_axis
-from numbadcn._problem import Backward, Grid, Spec, Wanted
+from numbadcn._problem import Backward, Grid, Operands, Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops import deform, grid, ragged
 from numbadcn.ops.checks import check_pixels, finish_options, flag
@@ -115,7 +115,7 @@ def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], de
             f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset"
         )
     check_pixels(shape[2] * shape[3])
-    return forward.backward(Wanted(input=image), deterministic)
+    return forward.backward(Operands(input=image), deterministic)
 
 
 def var_conv2d_backward(
@@ -159,7 +159,7 @@ def var_conv2d_backward(
     found = call.run("backward", problem, ALL, backend, path, (sizes.table, out_sizes.table))
     if not isinstance(found, Route):
         pairs = zip((batch, offset, mask), found, strict=False)
-        found = Wanted(
+        found = Operands(
             *(None if like is None or data is None else like.with_data(data) for like, data in pairs), *found[3:]
         )
         if found.weight is not None and whole is not weight:
@@ -260,17 +260,19 @@ def _on_a_grid(call: Pass, backend: str | None, path: str | None, deterministic:
     (window, transposed, product, _), wanted = call.forward, call.outputs
     image, grad = (GRAD, INPUT) if transposed else (INPUT, GRAD)
 
-    def of_the_filters(outputs: Wanted, image: int, grad: int, window: Any) -> Any:
+    def of_the_filters(outputs: Operands, image: int, grad: int, window: Any) -> Any:
         (items, channels), filters = call.specs[image].shape[:2], call.specs[grad].shape[1]
         problem = Backward(items, channels, window.in_3d(), product._replace(filters=filters), outputs, True)
         return call.run("backward", problem, (image, None, None, WEIGHT, BIAS, grad), backend, path)
 
-    found = of_the_filters(Wanted(weight=wanted.weight, bias=None if transposed else wanted.bias), image, grad, window)
+    found = of_the_filters(
+        Operands(weight=wanted.weight, bias=None if transposed else wanted.bias), image, grad, window
+    )
     if isinstance(found, Route):
         return found
     if transposed and wanted.bias:
         over_output = window._replace(out_size=window.size)
-        found = found._replace(bias=of_the_filters(Wanted(bias=wanted.bias), GRAD, GRAD, over_output).bias)
+        found = found._replace(bias=of_the_filters(Operands(bias=wanted.bias), GRAD, GRAD, over_output).bias)
     if wanted.input and 0 in call.specs[GRAD].shape:
         found = found._replace(input=call.libraries[INPUT].compute(lambda xp, x: xp.zeros_like(x), call.arrays[INPUT]))
     elif wanted.input:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._arrays.table import Table
-from numbadcn._problem import ITEM_BYTES, Backward, Spec, Wanted
+from numbadcn._problem import ITEM_BYTES, Backward, Operands, Spec
 from numbadcn._settings import BACKENDS, get_backend, one_of
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
@@ -26,7 +26,7 @@ class Route:
     backend: str
     path: str | None = None  # "fused", "staged", "direct" or "explicit"; a layer's are joined by "+"
     instruction: str | None = None  # "wgmma" or "mma", on the fused path
-    scratch_bytes: int | None = None  # device memory beyond the result, re-laid operands included
+    scratch_bytes: int | None = None  # device memory beyond the result, repacked operands included
 
 
 class GpuCall(NamedTuple):
@@ -134,7 +134,7 @@ def execute(
     path: str | None = None,
     tables: tuple[Table, ...] = (),
 ) -> Any:
-    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Wanted`, and any other one array."""
+    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Operands`, and any other one array."""
     library, device = libraries[0], specs[0].device
     backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
     backend = backend or ("cpu" if device is None else "cuda")
@@ -164,8 +164,8 @@ def execute(
 
 
 def _each(function: Callable[[Any], Any], result: Any) -> Any:
-    if isinstance(result, Wanted):
-        return Wanted(*[None if member is None else function(member) for member in result])
+    if isinstance(result, Operands):
+        return Operands(*[None if member is None else function(member) for member in result])
     return function(result)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._arrays.table import Table
-from numbadcn._problem import CLAMPS, Backward, Deformation, Grid, RaggedGrid, Wanted
+from numbadcn._problem import CLAMPS, Backward, Deformation, Grid, Operands, RaggedGrid
 from numbadcn.ops.checks import check_pixels
 from numbadcn.ops.dispatch import Route, execute, take_in
 
 INPUT, WEIGHT, BIAS, GRAD, ALL = 0, 3, 4, 5, range(6)  # places in a pass's lists
-_PLACES = {name: at for at, name in enumerate(Wanted._fields)} | {"batch": INPUT, "offset_mask": 1}
+_PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1}
 _GRADIENTS = {"batch": "input"}
 
 Only = str | Iterable[str] | None
@@ -41,9 +41,9 @@ def _names(only: Only) -> tuple[str, ...] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _outputs(specs: tuple[Any, ...], operands: tuple[str, ...], only: tuple[str, ...] | None) -> Wanted:
+def _outputs(specs: tuple[Any, ...], operands: tuple[str, ...], only: tuple[str, ...] | None) -> Operands:
     wanted = {_PLACES[name] for name in operands if only is None or _GRADIENTS.get(name, name) in only}
-    return Wanted(*(specs[at] and specs[at].like() if at in wanted else None for at in range(GRAD)))
+    return Operands(*(specs[at] and specs[at].like() if at in wanted else None for at in range(GRAD)))
 
 
 def gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
@@ -53,7 +53,7 @@ def gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
 
 
 class Pass:
-    """A checked backward call. Its lists have the operands in the order of `Wanted`, then the sums' gradient."""
+    """A checked backward call. Its lists have the operands in the order of `Operands`, then the sums' gradient."""
 
     def __init__(
         self,
@@ -111,5 +111,5 @@ class Pass:
         return execute(family, problem, arrays, libraries, tuple(specs), backend, path, tables)
 
 
-def gradients(found: Wanted | Route) -> Any:
+def gradients(found: Operands | Route) -> Any:
     return found if isinstance(found, Route) else Gradients(**found._asdict())

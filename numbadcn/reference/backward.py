@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import Window
-from numbadcn._problem import Backward, Wanted
+from numbadcn._problem import Backward, Operands
 from numbadcn.reference import deform, ragged
 
 
-def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.ndarray) -> Wanted:
+def item_gradients(problem: Backward, window: Window, given: Operands, grad: np.ndarray) -> Operands:
     """The gradients of one item, from float64 arrays."""
     (image, offset, mask, weight, _), pixels = given, math.prod(window.out_size)
     groups, samples = problem.offset_groups, window.taps * pixels
@@ -36,7 +36,7 @@ def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.nd
         by_sample.append(np.where(undefined | np.diff(matrices[-1].indptr).astype(bool), sums, 0))
     by_tap = np.reshape(by_sample, (groups, len(by_sample[0]), window.taps, pixels)).swapaxes(1, 2)
 
-    found = Wanted(np.array(grad_image), by_tap[:, :, 1:], by_tap[:, :, 0], None, grad.sum(axis=1))
+    found = Operands(np.array(grad_image), by_tap[:, :, 1:], by_tap[:, :, 0], None, grad.sum(axis=1))
     if problem.product:
         by_group = np.reshape(columns, (split[0], weight[0].size, pixels))
         found = found._replace(weight=grad.reshape(*split, pixels) @ by_group.swapaxes(1, 2))
@@ -44,7 +44,7 @@ def item_gradients(problem: Backward, window: Window, given: Wanted, grad: np.nd
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
+def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
     image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
     if not problem.product:
         image = np.zeros(outputs.input.shape)
@@ -62,12 +62,12 @@ def run(problem: Backward, outputs: Wanted, *arrays: Any) -> None:
     found = []
     if problem.filters:
         for item, window in enumerate(windows):
-            given = Wanted(*(each[item] for each in operands))._replace(weight=weight)
+            given = Operands(*(each[item] for each in operands))._replace(weight=weight)
             if all(output is None for output in outputs[:4]):
-                found.append(Wanted(bias=grads[item].reshape(problem.filters, -1).sum(axis=1)))
+                found.append(Operands(bias=grads[item].reshape(problem.filters, -1).sum(axis=1)))
             else:
                 found.append(item_gradients(problem, window, given, grads[item]))
-    for number, (name, output) in enumerate(zip(Wanted._fields, outputs, strict=True)):
+    for number, (name, output) in enumerate(zip(Operands._fields, outputs, strict=True)):
         if output is not None:
             parts = [each[number].ravel() for each in found]
             whole = sum(parts) if name in ("weight", "bias") or not parts else np.concatenate(parts)

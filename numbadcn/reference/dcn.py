@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numbadcn._problem import Backward, Deformation, Product, Wanted
+from numbadcn._problem import Backward, Deformation, Operands, Product
 from numbadcn.reference import backward, deform
 
 
@@ -45,7 +45,7 @@ def run(
     *rest: np.ndarray,
 ) -> None:
     """`rest` is any mask and, for gradients, the other operands of a `Backward`."""
-    spread, sampled = problem.spread, problem if isinstance(problem, Backward) else problem.backward(Wanted())
+    spread, sampled = problem.spread, problem if isinstance(problem, Backward) else problem.backward(Operands())
     assert spread
     moves, masks = unpacked(sampled, offset, rest[0] if rest else None)
     masks = special.softmax(masks, axis=-1) if spread.softmax and masks.size else masks
@@ -59,7 +59,7 @@ def run(
         deform.run(depthwise, np.moveaxis(result, 3, 1), *arrays, None)
         return
 
-    found = Wanted(*(np.empty(each.shape) for each in arrays[:3]))
+    found = Operands(*(np.empty(each.shape) for each in arrays[:3]))
     backward.run(depthwise, found, *arrays, None, np.moveaxis(rest[3], 3, 1))
     taps, shape = _kernel_places(sampled)[0], (*masks.shape[:4], problem.window.taps)
     grad_moves = np.moveaxis(found.offset, 1, 3).reshape(*shape, 2)[..., taps, ::-1] * spread.scale

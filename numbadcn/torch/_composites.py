@@ -81,7 +81,7 @@ def deformed(
     return _finish(sums.flatten(1, 2).unflatten(2, window.out_size), bias, input)
 
 
-def spread(
+def dcnv3(
     input: Tensor,
     offset: Tensor,
     mask: Tensor,
@@ -118,10 +118,10 @@ def spread(
     return (samples * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
 
 
-def packed(offset_mask: Tensor, **rest: Any) -> Tensor:
+def dcnv4(offset_mask: Tensor, **rest: Any) -> Tensor:
     groups, taps = rest["groups"], math.prod(rest["kernel_size"]) - rest["remove_center"]
     offset, mask = offset_mask[..., : 3 * groups * taps].unflatten(3, (groups, -1)).split([2 * taps, taps], 4)
-    return spread(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
+    return dcnv3(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
 
 
 def pads(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:

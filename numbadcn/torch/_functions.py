@@ -120,7 +120,7 @@ def deform_conv3d(
     return _call(_operators.DEFORM_CONV3D, tensors, options, (*finish.values(),))
 
 
-def _spread(
+def _dcnv3_options(
     kernel_size: Any, stride: Any, padding: Any, dilation: Any, groups: Any, scale: Any, *flags: Any
 ) -> tuple[Any, ...]:
     geometry = per_axis("kernel_size", kernel_size, 2), *_steps(2, stride, padding, dilation)
@@ -152,7 +152,7 @@ def dcnv3(
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
     if has_torch_function_unary(input):
         return handle_torch_function(dcnv3, (input,), input, offset, mask, *options, softmax=softmax, backend=backend)
-    return _call(_operators.DCNV3, (_computed_as(input), offset, mask), _spread(*options, softmax), (backend,))
+    return _call(_operators.DCNV3, (_computed_as(input), offset, mask), _dcnv3_options(*options, softmax), (backend,))
 
 
 def dcnv4(
@@ -173,7 +173,7 @@ def dcnv4(
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
     if has_torch_function_unary(input):
         return handle_torch_function(dcnv4, (input,), input, offset_mask, *options, softmax=softmax, backend=backend)
-    return _call(_operators.DCNV4, (_computed_as(input), offset_mask), _spread(*options, softmax), (backend,))
+    return _call(_operators.DCNV4, (_computed_as(input), offset_mask), _dcnv3_options(*options, softmax), (backend,))
 
 
 def conv2d(

@@ -194,14 +194,14 @@ class RaggedConvolution(Convolution):
 
 
 _FILTERED, _STEPS = ("input", "weight", "bias"), ("stride", "padding", "dilation")
-_MOVED, _SPREAD = (
+_MOVED, _DCNV3_OPTIONS = (
     ("input", "offset", "weight", "bias", "mask"),
     ("kernel_size", *_STEPS, "groups", "offset_scale", "remove_center", "softmax"),
 )
 DEFORM_CONV2D = Convolution("deform_conv2d", _MOVED, _STEPS, _shapes.deformed, _composites.deformed)
 DEFORM_CONV3D = Convolution("deform_conv3d", _MOVED, (*_STEPS, "axes"), _shapes.deformed, _composites.deformed)
-DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _SPREAD, _shapes.spread, _composites.spread)
-DCNV4 = Convolution("dcnv4", ("input", "offset_mask"), _SPREAD, _shapes.spread, _composites.packed)
+DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv3)
+DCNV4 = Convolution("dcnv4", ("input", "offset_mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv4)
 CONV2D, CONV3D = (
     Convolution(name, _FILTERED, (*_STEPS, "groups"), _shapes.plain, _composites.plain) for name in ("conv2d", "conv3d")
 )

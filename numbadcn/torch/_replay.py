@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numbadcn._arrays import library_of
-from numbadcn._problem import Wanted
+from numbadcn._problem import Operands
 from numbadcn._settings import get_backend
 from numbadcn.ops.dispatch import GpuCall, watching_gpu_calls
 
@@ -28,7 +28,7 @@ def _place(wanted: Any, among: Sequence[Any]) -> int | None:
 def _replay(call: GpuCall, tensors: Sequence[Any], returned: Any) -> Callable[[Sequence[Any]], Any] | None:
     """What `call` did, for other tensors like these. `None` unless it was all that `run` did."""
     gpu, program, arrays, result = call
-    several = isinstance(result, Wanted)
+    several = isinstance(result, Operands)
     results, given = list(result) if several else [result], [each for each in tensors if each is not None]
     returned = returned if several else [returned]
     sources, picks = [_place(each, tensors) for each in arrays], [_place(each, results) for each in returned]

@@ -30,7 +30,7 @@ def deformed(input: Tensor, offset: Tensor, weight: Tensor, stride: Any, **_: An
     return _result(input, len(stride), weight.shape[0], offset.shape[2:])
 
 
-def spread(input: Tensor, **rest: Any) -> Tensor:
+def dcnv3(input: Tensor, **rest: Any) -> Tensor:
     moves = rest["offset"] if "offset" in rest else rest["offset_mask"]
     return input.new_empty(*moves.shape[:3], input.shape[-1])
 

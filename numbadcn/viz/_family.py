@@ -17,7 +17,7 @@ from numbadcn._geometry import (
     per_axis,
     size_behind,
 )
-from numbadcn._problem import Spec, Wanted
+from numbadcn._problem import Operands, Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops import dcn
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
@@ -28,7 +28,7 @@ from numbadcn.viz._grid import checked_index, frozen_geometry
 from numbadcn.viz._layer import Layer
 
 
-def _spread_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
+def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
     arrays, (geometry, groups, _) = [to_host(*each) for each in moves.items()], options
     if arrays[0].ndim != 4:
         raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
@@ -36,7 +36,7 @@ def _spread_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size:
     specs = (
         Spec.dense(shape, "float32") for shape in ((len(arrays[0]), *size, groups), *(each.shape for each in arrays))
     )
-    problem = dcn.check(tuple(specs), *options).backward(Wanted())
+    problem = dcn.check(tuple(specs), *options).backward(Operands())
     offsets, masks = as_2d.unpacked(problem, *arrays)
     masks = special.softmax(masks, axis=-1) if options[2][2] and masks.size else masks
     offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(problem, offsets, masks, removed=0))
@@ -61,7 +61,7 @@ def dcnv3_layer(
 ) -> Layer:
     """The `Layer` that reads where `dcnv3` does. Its taps are in row order, and a removed centre has a mask of 0."""
     options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return _spread_layer({"offset": offset, "mask": mask}, options, input_size, name)
+    return _dcn_layer({"offset": offset, "mask": mask}, options, input_size, name)
 
 
 def dcnv4_layer(
@@ -80,7 +80,7 @@ def dcnv4_layer(
 ) -> Layer:
     """`dcnv3_layer` for `dcnv4`."""
     options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return _spread_layer({"offset_mask": offset_mask}, options, input_size, name)
+    return _dcn_layer({"offset_mask": offset_mask}, options, input_size, name)
 
 
 def ragged_layer(

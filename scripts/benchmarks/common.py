@@ -43,13 +43,13 @@ class Layer(NamedTuple):
         spare = 2 * self.padding - self.dilation * (self.kernel - 1) - 1
         return tuple((side + spare) // self.stride + 1 for side in (self.height, self.width))
 
-    def operands(self, dtype: torch.dtype, device: str, spread: float = 2) -> dict[str, Any]:
+    def operands(self, dtype: torch.dtype, device: str, sigma: float = 2) -> dict[str, Any]:
         torch.manual_seed(0)
         samples = self.offset_groups * self.kernel**2
         weight = torch.randn(self.filters, self.channels // self.groups, self.kernel, self.kernel, device=device)
         tensors = {
             "input": torch.randn(self.batch, self.channels, self.height, self.width, device=device),
-            "offset": spread * torch.randn(self.batch, 2 * samples, *self.out_size, device=device),
+            "offset": sigma * torch.randn(self.batch, 2 * samples, *self.out_size, device=device),
             "weight": weight / weight[0].numel() ** 0.5,
             "mask": torch.rand(self.batch, samples, *self.out_size, device=device),
         }

@@ -22,8 +22,8 @@ def _floors_us(layer: Layer, multiply_adds_per_us: float, bytes_per_us: float) -
     return [pixels * depth * layer.filters / multiply_adds_per_us, near_bytes / near_rate, far_bytes / bytes_per_us]
 
 
-def _time_us(layer: Layer, spread: float) -> float:
-    operands = layer.operands(torch.float16, "cuda", spread)
+def _time_us(layer: Layer, sigma: float) -> float:
+    operands = layer.operands(torch.float16, "cuda", sigma)
     call = functools.partial(ours, **channels_last(operands))
     checked_error(call(), exact(operands), TOLERANCE[torch.float16])
     return device_us(call)

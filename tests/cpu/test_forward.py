@@ -50,11 +50,11 @@ def _meet(arrived, places, scratch, first, stop):
         atomics.pause(turn)
 
 
-def test_helpers_sleep_and_wake_for_the_next_job():
+def test_workers_sleep_and_wake_for_the_next_job():
     for _ in range(3):
         assert any(threads._pool.settle() or threads._pool.asleep() for _ in range(30))
         arrived, places = np.zeros(1, np.int64), np.zeros(3, np.int64)
-        _meet.spread((arrived.ctypes.data, places.ctypes.data), 3, 1e8, scratch_bytes=64)
+        _meet.parallel_for((arrived.ctypes.data, places.ctypes.data), 3, 1e8, scratch_bytes=64)
         assert np.diff(np.sort(places)).tolist() == [64, 64]
 
 

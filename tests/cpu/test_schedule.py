@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._problem import Wanted
+from numbadcn._problem import Operands
 from numbadcn.cpu import backward
 from numbadcn.cpu.backward import buffers, schedule
 from numbadcn.cpu.runtime import threads
-from numbadcn.cpu.samplers.batch import Relay
+from numbadcn.cpu.samplers.batch import PixelRows
 from tests.cases import check_gradients, flat, layer, with_grad
 from tests.ops import test_dcnv3, test_deform3d, test_grid
 from tests.runners import RUNNERS
@@ -23,10 +23,10 @@ PROBLEMS = {
     "dcnv3": lambda: test_dcnv3.operands(3, batch=5, size=(9, 12), channels=20),
 }
 LIMITS = {
-    "one wave": [],
-    "several waves": [(schedule, "WAVE_BYTES", 20_000), (schedule, "_TERMS_BYTES", 50_000)],
+    "one microbatch": [],
+    "several microbatches": [(schedule, "MICROBATCH_BYTES", 20_000), (schedule, "_TERMS_BYTES", 50_000)],
     "no terms": [(schedule, "_TERM_BYTES", -1), (schedule, "SLICE_BYTES", 2000)],
-    "bands": [(Relay, "bands", lambda self, pixels: [pixels[:50], pixels[50:150], pixels[150:]])],
+    "input_chunks": [(PixelRows, "input_chunks", lambda self, pixels: [pixels[:50], pixels[50:150], pixels[150:]])],
 }
 
 
@@ -38,29 +38,31 @@ def _every_core_again():
 
 @pytest.fixture
 def planned(monkeypatch):
-    """The waves of every backward pass."""
+    """The microbatches of every backward pass."""
     found = []
 
-    def plan_waves(*arguments):
-        found.extend(planned := list(schedule.plan_waves(*arguments)))
+    def plan_microbatches(*arguments):
+        found.extend(planned := list(schedule.plan_microbatches(*arguments)))
         return planned
 
-    monkeypatch.setattr(backward, "plan_waves", plan_waves)
+    monkeypatch.setattr(backward, "plan_microbatches", plan_microbatches)
     return found
 
 
 def bits(gradients):
-    return [flat(getattr(gradients, name)).tobytes() for name in Wanted._fields if getattr(gradients, name) is not None]
+    return [
+        flat(getattr(gradients, name)).tobytes() for name in Operands._fields if getattr(gradients, name) is not None
+    ]
 
 
 @pytest.mark.parametrize(
     ("name", "limits"),
     [
-        *((name, "one wave") for name in PROBLEMS),
+        *((name, "one microbatch") for name in PROBLEMS),
         *((name, limits) for name in ("deformable", "ragged") for limits in list(LIMITS)[1:]),
     ],
 )
-def test_lanes_and_working_together_agree(monkeypatch, planned, name, limits):
+def test_workers_and_working_together_agree(monkeypatch, planned, name, limits):
     for limit in (schedule, "_SLICE_PIXELS", 5), (threads, "_THREAD_COST", 1), *LIMITS[limits]:
         monkeypatch.setattr(*limit)
     operation, arguments = PROBLEMS[name]()
@@ -73,12 +75,12 @@ def test_lanes_and_working_together_agree(monkeypatch, planned, name, limits):
         nd.set_num_threads(count)
         planned.clear()
         assert bits(call(**arguments)) == expected
-        most = max(wave.lanes for wave in planned)
+        most = max(microbatch.workers for microbatch in planned)
         assert most == 0 if power else most == 1 if limits == "no terms" else most > 1
 
 
 @pytest.mark.parametrize(
-    ("count", "batch", "channels", "side", "lanes"),
+    ("count", "batch", "channels", "side", "workers"),
     [
         (1, 3, 16, 32, [1]),
         (4, 1, 16, 32, [0]),
@@ -89,9 +91,9 @@ def test_lanes_and_working_together_agree(monkeypatch, planned, name, limits):
         (2, 2, 512, 32, [0]),
     ],
 )
-def test_enough_slices_get_lanes(planned, count, batch, channels, side, lanes):
+def test_enough_slices_get_workers(planned, count, batch, channels, side, workers):
     nd.set_num_threads(count)
     image, weight = np.ones((batch, channels, side, side), np.float32), np.ones((channels, channels, 3, 3), np.float32)
     found = nd.conv2d_backward(image, image, weight, padding=1, only="weight").weight
     assert (found == batch * np.outer(*[[side - 1, side, side - 1]] * 2)).all()
-    assert [wave.lanes for wave in planned] == lanes
+    assert [microbatch.workers for microbatch in planned] == workers

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from numbadcn._geometry import centred_window
-from numbadcn._parts import boxes
-from numbadcn._problem import Spec, Wanted
+from numbadcn._parts import chunks_of
+from numbadcn._problem import Operands, Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.plans import backward as gradients
@@ -71,7 +71,7 @@ def plan_family(name, dtype="float16", card=H100, backward=None, shape=(8, 64, 9
         return module.plan(problem, specs, card, options.get("path")), specs
     operands = *specs, *[None] * (5 - len(specs)), problem.output
     module = dcn if name == "dcnv4" else gradients
-    return module.plan(problem.backward(Wanted(*specs), backward), operands, card, None), specs
+    return module.plan(problem.backward(Operands(*specs), backward), operands, card, None), specs
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -242,17 +242,17 @@ def test_divisors(value):
 
 
 @pytest.mark.parametrize("most", [0, 1, 4, 7, 20, 35, 1000])
-def test_boxes_cover_every_element_once(most):
+def test_chunks_cover_every_element_once(most):
     covered = np.zeros((3, 5, 7), int)
-    for box in boxes(covered.shape, most):
-        assert math.prod(map(len, box)) <= max(most, 1)
-        covered[np.ix_(*box)] += 1
+    for chunk in chunks_of(covered.shape, most):
+        assert math.prod(map(len, chunk)) <= max(most, 1)
+        covered[np.ix_(*chunk)] += 1
     assert (covered == 1).all()
 
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("pixels", [8, 24, 80])
-def test_the_explicit_path_in_boxes(monkeypatch, last, pixels):
+def test_the_explicit_path_in_chunks(monkeypatch, last, pixels):
     monkeypatch.setattr(explicit, "SCRATCH_LIMIT", 2**20 + pixels * (4 * 9 + 3) * 4)
     runner = Emulated("explicit")
     check(runner, layer(batch=3, size=(6, 21), stride=2, last=last))

@@ -67,7 +67,7 @@ def test_other_cards(card):
 @pytest.mark.parametrize("version", [3, 4])
 def test_any_strides_in_many_parts(mover, monkeypatch, version):
     for module, name, value in (
-        (chunks, "BOX_BYTES", 3),
+        (chunks, "CHUNK_BYTES", 3),
         (cpu_dcn, "_SLICE_BYTES", 1),
         (dcn, "plan", dcn.plan.__wrapped__),
     ):

@@ -39,7 +39,7 @@ def test_any_strides(runner, name):
 
 @pytest.mark.parametrize("batch", [0, 33, 37, 64])
 def test_a_batch_equals_a_loop(runner, batch):
-    arguments = layer(batch=batch, size=(1, 2), kernel=(1, 2), padding=0, spread=0.5)
+    arguments = layer(batch=batch, size=(1, 2), kernel=(1, 2), padding=0, sigma=0.5)
     result = check(runner, arguments)
     assert result.shape == (batch, 3, 1, 1)
     last = {name: arguments[name][-1:] for name in ("input", "offset", "mask")}

@@ -28,7 +28,7 @@ def runner(request):
 
 def volume(
     dtype="float32", batch=1, channels=4, filters=3, size=(3, 2, 4), kernel=(2, 1, 2), groups=1, offset_groups=1,
-    masked=True, last=False, spread=0.8, **options,
+    masked=True, last=False, sigma=0.8, **options,
 ):  # fmt: skip
     random, options = np.random.default_rng(0), {"padding": (1, 0, 0), **options}
     window = make_window(
@@ -37,7 +37,7 @@ def volume(
     samples = offset_groups * window.taps
     arrays = {
         "input": random.normal(size=(batch, channels, *size)),
-        "offset": random.normal(0, spread, (batch, len(options.get("axes", "zyx")) * samples, *window.out_size)),
+        "offset": random.normal(0, sigma, (batch, len(options.get("axes", "zyx")) * samples, *window.out_size)),
         "weight": random.normal(0, (channels // groups * window.taps) ** -0.5, (filters, channels // groups, *kernel)),
         "bias": random.normal(0, 0.2, filters),
     } | ({"mask": random.random((batch, samples, *window.out_size))} if masked else {})
@@ -100,7 +100,7 @@ def test_volumes_of_any_strides(runner, name):
 
 @pytest.mark.parametrize("axes", ["zyx", "yx", "zy", "y"])
 def test_the_reference_against_grid_sample(torch, axes):
-    arguments = volume("float64", 2, 6, 4, (4, 5, 6), (2, 3, 2), 2, 3, axes=axes, stride=(1, 2, 1), padding=1, spread=2)
+    arguments = volume("float64", 2, 6, 4, (4, 5, 6), (2, 3, 2), 2, 3, axes=axes, stride=(1, 2, 1), padding=1, sigma=2)
     arguments = with_grad(nd.deform_conv3d, arguments)
     grad = arguments.pop("grad_output")
     image, offset, weight, bias, mask = leaves = [
@@ -207,7 +207,7 @@ def test_a_sample_never_crosses_into_another_item(runner):
 @pytest.mark.parametrize("runner", runner_params("cpu", "emulated-explicit", "gpu-explicit"))
 def test_problems_in_many_parts(runner, monkeypatch):
     for module, name, nbytes in (
-        (chunks, "BOX_BYTES", 900),
+        (chunks, "CHUNK_BYTES", 900),
         (tiles, "COPY_BYTES", 100),
         (schedule, "SLICE_BYTES", 100),
     ):

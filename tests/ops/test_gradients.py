@@ -67,7 +67,7 @@ def test_other_cards(card):
 def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     """Parts of a row, of an image and of the batch."""
     arguments = layer(**case, batch=3, channels=8, filters=8, size=(3, 5), kernel=(2, 2), padding=((1, 0), (0, 1)))
-    monkeypatch.setattr(chunks, "BOX_BYTES", pixels * 40 * arguments["input"].itemsize)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", pixels * 40 * arguments["input"].itemsize)
     monkeypatch.setattr(buffers, "CHUNK_BYTES", 1)
     monkeypatch.setattr(schedule, "SLICE_BYTES", pixels * 32)
     cuda_backward.plan.cache_clear()
@@ -77,7 +77,7 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_the_inputs_gradient_in_bands(mover, monkeypatch, deterministic, ragged):
+def test_the_inputs_gradient_in_input_chunks(mover, monkeypatch, deterministic, ragged):
     """Its sums would take more than the operands do."""
     monkeypatch.setattr(chunks, "_SLICE_BYTES", 300)
     monkeypatch.setattr(cpu_backward, "_SUMS_BYTES", 700)
@@ -98,7 +98,7 @@ def test_the_products_of_large_layers(runner, monkeypatch, case):
     """float32 is split for the tensor cores, and the weight's gradient is summed in parts, with a rest."""
     monkeypatch.setattr(backward_filters, "_LEAST_SPLIT", 0)
     monkeypatch.setattr(backward_filters, "_LEAST_PART", 4)
-    monkeypatch.setattr(chunks, "BOX_BYTES", 3000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
     cuda_backward.plan.cache_clear()
     check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
     cuda_backward.plan.cache_clear()
@@ -147,7 +147,7 @@ def test_far_offsets_have_no_gradient(mover, far, deterministic):
 
 
 def test_a_nan_offset_spoils_its_own_sample(mover):
-    arguments = with_grad(nd.deform_conv2d, layer(channels=2, size=(7, 7), spread=0.3))
+    arguments = with_grad(nd.deform_conv2d, layer(channels=2, size=(7, 7), sigma=0.3))
     arguments["offset"][0, 8, 3, 2] = np.nan
     found = mover(backward, **arguments)
     assert np.argwhere(np.isnan(found.offset)).tolist() == [[0, 8, 3, 2], [0, 9, 3, 2]]
@@ -159,7 +159,7 @@ def test_a_nan_offset_spoils_its_own_sample(mover):
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_an_infinite_gradient_reaches_only_its_own_corners(mover, deterministic):
     """Loss scaling depends on seeing it."""
-    arguments = with_grad(nd.deform_conv2d, layer("float16", size=(6, 6), spread=0.3))
+    arguments = with_grad(nd.deform_conv2d, layer("float16", size=(6, 6), sigma=0.3))
     arguments["grad_output"][0, 1, 0, 0] = np.inf
     found, expected = (
         mover(backward, **arguments, deterministic=deterministic),

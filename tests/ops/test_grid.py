@@ -43,7 +43,7 @@ CASES = {
     "float32 planes, read in place": {"channels": 32, "filters": 40, "kernel": (1, 2, 2), "padding": (0, 1, 0)},
     "an RGB stem": {"dtype": "float16", "channels": 3, "filters": 8, "size": (2, 5, 9), "stride": (1, 2, 2)},
     "one channel": {"channels": 1, "filters": 2, "stride": 2, "padding": "same"},
-    "depthwise, whole octets": {
+    "depthwise, whole fragments": {
         "dtype": "float16", "channels": 8, "filters": 8, "groups": 8, "kernel": (2, 1, 2), "stride": 3, "last": True,
     },
     "depthwise, two filters each": {"channels": 3, "filters": 6, "groups": 3, "stride": 3},
@@ -129,7 +129,7 @@ def test_volumes_in_slabs(monkeypatch, runner, options, voxels):
     assert runner.path is None or [step.kernel.name for step in runner.program.steps].count("pack_image") > 1
 
 
-def test_the_explicit_path_in_boxes(monkeypatch):
+def test_the_explicit_path_in_chunks(monkeypatch):
     monkeypatch.setattr(explicit, "SCRATCH_LIMIT", 2**20 + 8 * (4 * 12 + 3) * 4)
     runner = Emulated("explicit")
     check_volume(runner, batch=2, stride=(2, 1, 1))

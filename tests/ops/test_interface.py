@@ -67,7 +67,7 @@ def test_spellings_of_one_padding(padding):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_integers_are_computed_as_float32(backend):
-    arguments = layer(spread=2, types={"offset": "int64", "mask": "bool"})
+    arguments = layer(sigma=2, types={"offset": "int64", "mask": "bool"})
     arguments["input"] = np.arange(120, dtype=np.uint8).reshape(1, 4, 5, 6)
     result = nd.deform_conv2d(**arguments, backend=backend)
     assert result.dtype == np.float32

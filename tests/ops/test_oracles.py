@@ -64,13 +64,13 @@ def test_onnxruntime(backend, case):
 
 
 def test_columns_are_in_the_order_of_unfold(backend, torch):
-    arguments = for_columns(layer("float64", batch=2, kernel=(2, 3), spread=0, masked=False, stride=2, dilation=2))
+    arguments = for_columns(layer("float64", batch=2, kernel=(2, 3), sigma=0, masked=False, stride=2, dilation=2))
     expected = torch.nn.functional.unfold(torch.from_numpy(arguments["input"]), (2, 3), dilation=2, padding=1, stride=2)
     np.testing.assert_array_equal(nd.deform_im2col(**arguments, backend=backend), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 def test_same_padding_is_pytorchs(backend, torch):
-    arguments = layer("float64", kernel=(2, 4), spread=0, masked=False, padding="same")
+    arguments = layer("float64", kernel=(2, 4), sigma=0, masked=False, padding="same")
     tensors = (torch.from_numpy(arguments[name]) for name in ("input", "weight", "bias"))
     assert_close(nd.deform_conv2d(**arguments, backend=backend), torch.conv2d(*tensors, padding="same").numpy())

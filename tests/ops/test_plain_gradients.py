@@ -69,7 +69,7 @@ def test_ragged_convolution(mover, case):
 
 
 def test_a_ragged_batch_in_many_parts_with_a_flat_weight(mover, monkeypatch):
-    monkeypatch.setattr(chunks, "BOX_BYTES", 3000)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(schedule, "SLICE_BYTES", 100)
     arguments = test_ragged.layer(
         kernel=(2, 3), kernel_size=(2, 3), sizes=[(0, 1), (5, 7), (0, 0), (9, 3), (2, 2), (3, 0)]

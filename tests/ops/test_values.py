@@ -42,7 +42,7 @@ def test_samples_fade_at_the_border(runner, axis):
 
 
 def test_zero_offsets_give_the_plain_convolution(runner):
-    arguments = layer(spread=0, masked=False, biased=False)
+    arguments = layer(sigma=0, masked=False, biased=False)
     padded = np.pad(arguments["input"][0].astype(np.float64), ((0, 0), (1, 1), (1, 1)))
     plain = np.concatenate([signal.correlate(padded, kernel, "valid", "direct") for kernel in arguments["weight"]])
     assert_close(runner(nd.deform_conv2d, **arguments), plain[None])
@@ -78,7 +78,7 @@ def test_a_nan_offset_spoils_only_its_outputs(runner, dtype, activation):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("pixel", [(0, 0), (2, 3), (4, 5)])
 def test_an_infinite_pixel_touches_only_samples_with_it_as_a_corner(runner, dtype, pixel):
-    arguments = layer(dtype, batch=2, channels=2, filters=2, groups=2, kernel=(1, 1), padding=0, spread=1)
+    arguments = layer(dtype, batch=2, channels=2, filters=2, groups=2, kernel=(1, 1), padding=0, sigma=1)
     places = np.random.default_rng(1).choice([-1.5, -1, -0.5, 0, 0.5, 1], (2, 2, 5, 6)) + np.reshape(pixel, (2, 1, 1))
     arguments["offset"] = (places - np.indices((5, 6))).astype(dtype)
     arguments["input"][(1, 0, *pixel)] = np.inf

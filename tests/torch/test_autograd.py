@@ -327,7 +327,7 @@ def test_a_network_learns_as_it_does_with_torchvision(device):
 @pytest.mark.parametrize("dtype", TOLERANCE)
 def test_deterministic_algorithms_give_identical_bits(device, dtype):
     """Every tap is aimed near one pixel, and the channels are many enough to be summed by many blocks."""
-    arguments = layer(dtype, batch=4, channels=16, filters=16, size=(32, 32), spread=0.7)
+    arguments = layer(dtype, batch=4, channels=16, filters=16, size=(32, 32), sigma=0.7)
     aim = 16 - nd.viz.sampling_points(np.zeros((1, 18, 32, 32)), 3, padding=1)[0, 0].transpose(0, 3, 1, 2).reshape(
         18, 32, 32
     )

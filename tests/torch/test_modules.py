@@ -189,8 +189,8 @@ def test_a_pretrained_resnet_sees_the_same_photograph_when_deformable():
     timm = pytest.importorskip("timm")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     picture = torch.from_numpy(photograph.read(None)[0]).permute(2, 0, 1)[None]
-    mean, spread = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
-    image = (nn.functional.interpolate(picture, (262, 224), mode="bilinear", antialias=True) - mean) / spread
+    mean, sigma = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
+    image = (nn.functional.interpolate(picture, (262, 224), mode="bilinear", antialias=True) - mean) / sigma
     expected = model(image)
     assert expected.argmax() == 652  # a military uniform
     ours.make_deformable(model, modulated=True)

@@ -46,7 +46,7 @@ def test_positional_arguments_are_torchvisions(device):
 
 @everywhere
 def test_autocast_gives_its_type_and_leaves_offsets_alone(device):
-    arguments = layer(size=(3, 90), spread=0.3)
+    arguments = layer(size=(3, 90), sigma=0.3)
     arguments["offset"][:, 1::2] += 40
     with torch.autocast(device, torch.bfloat16):
         result = deform_conv2d(**tensors(arguments, device))

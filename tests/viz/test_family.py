@@ -42,7 +42,7 @@ def test_a_ragged_layer_reads_where_the_operation_does():
 def test_a_volumes_points_are_where_the_operation_reads(axes):
     """Trilinear samples of the coordinates are the coordinates."""
     geometry = {"stride": (1, 2, 1), "padding": 0, "axes": axes}
-    offset = volume(size=(5, 6, 6), kernel=(2, 1, 2), spread=0.2, **geometry)["offset"]
+    offset = volume(size=(5, 6, 6), kernel=(2, 1, 2), sigma=0.2, **geometry)["offset"]
     view, pick = viz.Volume(offset, (2, 1, 2), **geometry, input_size=(5, 6, 6)), np.zeros((3, 1, 2, 1, 2))
     pick[:, 0, 1, 0, 0] = 1
     read = nd.deform_conv3d(np.indices((5, 6, 6), float)[None], offset, pick, **geometry)

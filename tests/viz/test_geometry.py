@@ -44,7 +44,7 @@ def test_three_plain_layers_give_729_points_on_a_7x7_lattice():
     assert set(map(tuple, points)) == {(y, x) for y in range(4, 11) for x in range(3, 10)}
 
 
-def random_stack(spread):
+def random_stack(sigma):
     """Three layers with stride, dilation and groups, as arguments and as `Layer`s."""
     shapes = [((33, 30), 1, 1, 2), ((33, 30), 2, 1, 1), ((17, 15), 1, 2, 2)]
     stack = [
@@ -55,7 +55,7 @@ def random_stack(spread):
             padding=gap,
             dilation=gap,
             offset_groups=groups,
-            spread=spread,
+            sigma=sigma,
             seed=gap,
         )
         for size, stride, gap, groups in shapes
@@ -84,10 +84,10 @@ def splat(points, weights, size):
     return (weights[:, None] * rows).T @ columns
 
 
-@pytest.mark.parametrize("spread", [0, 1.5])
+@pytest.mark.parametrize("sigma", [0, 1.5])
 @pytest.mark.parametrize("pixel", [(8, 7), (0, 14)])
-def test_a_trace_is_the_input_gradient(spread, pixel):
-    stack, layers = random_stack(spread)
+def test_a_trace_is_the_input_gradient(sigma, pixel):
+    stack, layers = random_stack(sigma)
     expected = gradient(stack, pixel)
     np.testing.assert_allclose(splat(*viz.trace(layers, pixel, exact=True), (33, 30)), expected, atol=1e-10)
     for group in (None, 1, [0, 0, 1]):
@@ -140,7 +140,7 @@ def test_maps():
 
 
 def test_a_quarter_turn_is_a_turned_kernel():
-    arguments = layer("float64", size=(7, 8), spread=0, masked=False)
+    arguments = layer("float64", size=(7, 8), sigma=0, masked=False)
     turned = nd.deform_conv2d(**arguments | {"offset": fields.rotate_and_scale((7, 8), 3, padding=1, angle=90)})
     clockwise = np.rot90(arguments["weight"], -1, axes=(2, 3))
     np.testing.assert_allclose(turned, nd.deform_conv2d(**arguments | {"weight": clockwise}), atol=1e-6)

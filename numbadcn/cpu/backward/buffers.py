@@ -8,7 +8,7 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Backward
 from numbadcn._settings import get_num_threads
 from numbadcn.cpu.backward import stages as kernels
-from numbadcn.cpu.backward.stages import Chunk, Operands
+from numbadcn.cpu.backward.stages import Chunk, Shared
 from numbadcn.cpu.backward.workers import Stage
 from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.memory import Strided
@@ -16,7 +16,7 @@ from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import count_corners, new_array
 
-CHUNK_BYTES = 3 * 2**18  # of a lane's tiles. Threads that work together have as much each, and three shares more
+CHUNK_BYTES = 3 * 2**18  # of a worker's tiles. Threads that work together have as much each, and three shares more
 _MOST_CHUNK_BYTES = 64 * 2**20
 _BUNDLE_CHANNELS = 16
 _CORNER_COST, _CHANNEL_COST = 150, 6  # in multiply-adds
@@ -39,14 +39,16 @@ class Shapes:
     def __init__(self, problem: Backward, like: np.floating) -> None:
         taps, size, bundles = problem.taps, like.itemsize, problem.bundles(_BUNDLE_CHANNELS)
         self.problem, self.like = problem, like
-        self.spreads, self.gathers = any(problem.outputs[:3]), bool(problem.outputs.weight)
+        self.needs_grad_columns, self.needs_grad_weights = any(problem.outputs[:3]), bool(problem.outputs.weight)
         channels, filters, corners = problem.channels // bundles, problem.filters // bundles, count_corners(problem)
         tap_bytes = size * round_up(channels, 16 if channels > 48 else 8 if channels > 12 else 4 if channels > 2 else 1)
         tap_bytes = 0 if problem.spread else tap_bytes  # all taps then have the same gradient
         bundle_bytes = round_up(max(tap_bytes * taps, channels * size), PANEL_BYTES if problem.product else 1)
         row_bytes = round_up(bundles * bundle_bytes, PANEL_BYTES)
         self.weight_bytes = row_bytes * round_up(filters, ROWS) * bool(problem.product)
-        row_bytes, tasks = (row_bytes, taps * problem.offset_groups) if self.spreads or self.gathers else (0, 0)
+        row_bytes, tasks = (
+            (row_bytes, taps * problem.offset_groups) if self.needs_grad_columns or self.needs_grad_weights else (0, 0)
+        )
 
         self.chunk = Chunk(
             *(0, (problem.filters + ROWS) * TILE * size, 0, 0, row_bytes),
@@ -59,30 +61,30 @@ class Shapes:
         self.sample_cost = tasks * corners * (_CORNER_COST + _CHANNEL_COST * self.chunk.group_channels)
         self.pixel_cost = COPY_COST * problem.filters + 2 * self.product_cost + 3 * self.sample_cost
 
-    def stages(self, given: Operands, gathers: bool) -> list[Stage]:
-        """Of a pass that adds to the weights' gradient if it `gathers`."""
+    def stages(self, given: Shared, needs_grad_weights: bool) -> list[Stage]:
+        """Of a pass that adds to the weights' gradient if it `needs_grad_weights`."""
         panels = self.chunk.row_bytes // PANEL_BYTES
         stages = (
             (True, Stage(kernels.read_grads, 1, 0, COPY_COST * given.filters)),
-            (given.weights and self.spreads, Stage(kernels.find_grad_columns, 0, panels, self.product_cost)),
+            (given.weights and self.needs_grad_columns, Stage(kernels.find_grad_columns, 0, panels, self.product_cost)),
             (panels, Stage(kernels.resample, self.chunk.tasks, 0, 2 * self.sample_cost)),
-            (gathers, Stage(kernels.add_grad_weights, 0, panels, self.product_cost)),
+            (needs_grad_weights, Stage(kernels.add_grad_weights, 0, panels, self.product_cost)),
             (given.sums.pixel_bytes, Stage(kernels.scatter, 0, given.shares, self.sample_cost)),
         )
         return [stage for needed, stage in stages if needed]
 
 
 class Buffers:
-    """Tiles for waves of up to `pixels`, each in one of these numbers of `lanes`.
+    """Tiles for microbatches of up to `pixels`, each in one of these numbers of `workers`.
 
     The weights are a matrix in the order of the columns. So is their gradient, and each of some `terms` of it.
     """
 
-    def __init__(self, shapes: Shapes, pixels: int, lanes: set[int], terms: int) -> None:
+    def __init__(self, shapes: Shapes, pixels: int, workers: set[int], terms: int) -> None:
         problem, like, chunk = shapes.problem, shapes.like, shapes.chunk
         self._like, self._chunk, self.terms = like, chunk, terms
         self._counts = {}  # of the tiles in a chunk
-        for count in lanes:
+        for count in workers:
             fitting = CHUNK_BYTES * (1 if count else get_num_threads() + 3) // shapes.tile_bytes
             self._counts[count] = max(min(fitting, shapes.most_tiles // (count or 1), ceil_div(pixels, TILE)), 1)
         tiles = max((count or 1) * each for count, each in self._counts.items())
@@ -92,7 +94,7 @@ class Buffers:
         self._tiles = {
             "grads": grads,
             "columns": columns,
-            "grad_columns": new_array(like, *columns.shape) if shapes.spreads else columns,
+            "grad_columns": new_array(like, *columns.shape) if shapes.needs_grad_columns else columns,
             "numbers": new_array(np.int32(0), tiles, chunk.tasks, chunk.corners, TILE),
             "weights": new_array(like, tiles, chunk.tasks, chunk.corners, TILE),
             "reach": np.empty((tiles, chunk.tasks, 2), np.int64),
@@ -100,21 +102,21 @@ class Buffers:
         # What is multiplied and then dropped could be subnormal, and so slow.
         grads[:, problem.filters :] = 0
         padded = chunk.bundle_bytes > chunk.bundle_channels * chunk.taps * like.itemsize
-        if shapes.gathers and (padded or not shapes.spreads):
+        if shapes.needs_grad_weights and (padded or not shapes.needs_grad_columns):
             columns[...] = 0
 
-        matrices = new_array(like, 1 + (1 + terms) * shapes.gathers, shapes.weight_bytes // like.itemsize)
+        matrices = new_array(like, 1 + (1 + terms) * shapes.needs_grad_weights, shapes.weight_bytes // like.itemsize)
         self.weights, self.grad_weights = matrices[0], matrices[1:]
         if terms:
             self.grad_weights[0] = 0
 
-    def chunks(self, lanes: int) -> tuple[list[Chunk], int]:
-        """One for each lane, or one for all the threads; and the pixels that each holds."""
-        tiles = self._counts[lanes]
+    def chunks(self, workers: int) -> tuple[list[Chunk], int]:
+        """One for each worker, or one for all the threads; and the pixels that each holds."""
+        tiles = self._counts[workers]
         arrays = [(name, array.ctypes.data, array[0].nbytes) for name, array in self._tiles.items()]
         chunks = [
             self._chunk._replace(**{name: start + tile * nbytes for name, start, nbytes in arrays})
-            for tile in range(0, (lanes or 1) * tiles, tiles)
+            for tile in range(0, (workers or 1) * tiles, tiles)
         ]
         return chunks, tiles * TILE
 
@@ -123,7 +125,7 @@ class Buffers:
         flat, matrix = weight.reshape(*weight.shape[:2], 1, -1), self.grad_weights if stores else self.weights
         arguments = self._like, self._chunk, matrix.ctypes.data, Strided.of(flat), weight.shape[1], stores
         cost = COPY_COST * math.prod(weight.shape[1:])
-        kernels.move_weights.spread(arguments, len(weight), cost, self._chunk.bundle_bytes)
+        kernels.move_weights.parallel_for(arguments, len(weight), cost, self._chunk.bundle_bytes)
 
     def add_terms(self, count: int) -> None:
         """Add the first terms to the weights' gradient."""
@@ -131,4 +133,4 @@ class Buffers:
         if count:
             arguments = self._like, (self.grad_weights.ctypes.data, matrix_bytes, panel_bytes, count)
             cost = COPY_COST * count * panel_bytes // self._like.itemsize
-            _add_matrices.spread(arguments, matrix_bytes // panel_bytes, cost)
+            _add_matrices.parallel_for(arguments, matrix_bytes // panel_bytes, cost)

@@ -100,19 +100,24 @@ def blend_and_dot(
 
 
 @intrinsic
-def spread(typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, band: Any, spare: Any) -> Any:
-    """Add the piece, times their weights, to the corners in a `band` of (first pixel, count). Others go to `spare`."""
+def scatter_add(
+    typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, input_chunk: Any, spare: Any
+) -> Any:
+    """Add the piece, times their weights, to the corners in a `input_chunk` of (first pixel, count). Others go to `spare`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        like_value, piece, corners, rows, band, spare = values
-        rows, band, grads = (
-            *(cgutils.unpack_tuple(builder, each) for each in (rows, band)),
+        like_value, piece, corners, rows, input_chunk, spare = values
+        rows, input_chunk, grads = (
+            *(cgutils.unpack_tuple(builder, each) for each in (rows, input_chunk)),
             builder.extract_value(piece, 0),
         )
         for sample in _samples(builder, like_value.type, piece, corners):
             v, inside = (
                 sample.v,
-                [builder.icmp_unsigned("<", builder.sub(each, band[0]), band[1]) for each in sample.numbers],
+                [
+                    builder.icmp_unsigned("<", builder.sub(each, input_chunk[0]), input_chunk[1])
+                    for each in sample.numbers
+                ],
             )
             with builder.if_then(functools.reduce(builder.or_, inside)):
                 targets = sample.pixels(rows, inside, spare)

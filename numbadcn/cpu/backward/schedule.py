@@ -1,7 +1,7 @@
 """How the backward pass shares a batch among threads.
 
 The shapes alone cut the batch into slices. Each has its own input pixels and its own term of the weights' gradient,
-and the terms are added in order. So the number of threads decides only the waves, which are the runs of
+and the terms are added in order. So the number of threads decides only the microbatches, which are the runs of
 slices that are in hand at once.
 """
 
@@ -15,17 +15,17 @@ from numbadcn.cpu.runtime.threads import threads_for
 from numbadcn.cpu.samplers.batch import Slice
 
 SLICE_BYTES = 8 * 2**20  # of a slice's copy of the input, and of its gradient's sums
-WAVE_BYTES = 64 * 2**20  # likewise, unless one slice takes more
+MICROBATCH_BYTES = 64 * 2**20  # likewise, unless one slice takes more
 _SLICE_PIXELS = 1024  # of the output, which are worth a term
 _TERMS_BYTES = 48 * 2**20
-_TERM_BYTES = 3 * 2**20  # a lane goes through the weights and its term for each chunk, so they must stay in cache
+_TERM_BYTES = 3 * 2**20  # a worker goes through the weights and its term for each chunk, so they must stay in cache
 _TOGETHER_POWER = 0.6  # n threads that work together gain about n to this power
 
 
-class Wave(NamedTuple):
+class Microbatch(NamedTuple):
     inputs: range
     outputs: list[range]  # of the slices that have any
-    lanes: int  # or 0, if the threads work together
+    workers: int  # or 0, if the threads work together
 
 
 def has_terms(shapes: Shapes) -> bool:
@@ -41,25 +41,28 @@ def slice_bytes(shapes: Shapes, inputs: int, outputs: int) -> int:
     return min(nbytes, SLICE_BYTES) if has_terms(shapes) else SLICE_BYTES
 
 
-def _wave(shapes: Shapes, slices: list[Slice]) -> Wave:
+def _microbatch(shapes: Shapes, slices: list[Slice]) -> Microbatch:
     outputs = [each.outputs for each in slices if each.outputs]
     pixels, longest = sum(map(len, outputs)), max(map(len, outputs), default=0)
     threads = threads_for(pixels * shapes.pixel_cost)
-    lanes = min(threads, len(outputs), shapes.most_tiles)
-    alone = min(lanes * longest, pixels) >= longest * threads**_TOGETHER_POWER
-    return Wave(range(slices[0].inputs.start, slices[-1].inputs.stop), outputs, lanes if alone else 0)
+    workers = min(threads, len(outputs), shapes.most_tiles)
+    alone = min(workers * longest, pixels) >= longest * threads**_TOGETHER_POWER
+    return Microbatch(range(slices[0].inputs.start, slices[-1].inputs.stop), outputs, workers if alone else 0)
 
 
-def plan_waves(shapes: Shapes, slices: list[Slice]) -> Iterator[Wave]:
-    """Past SLICE_BYTES, a wave ends as soon as it would keep all the threads equally busy."""
+def plan_microbatches(shapes: Shapes, slices: list[Slice]) -> Iterator[Microbatch]:
+    """Past SLICE_BYTES, a microbatch ends as soon as it would keep all the threads equally busy."""
     threads, pixel_bytes = get_num_threads(), shapes.problem.channels * shapes.like.itemsize
     most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
-    wave, longest = slices[:1], 0
+    microbatch, longest = slices[:1], 0
     for each in slices[1:]:
-        longest, nbytes = max(longest, len(wave[-1].outputs)), (each.inputs.stop - wave[0].inputs.start) * pixel_bytes
-        even = len(wave) % threads == 0 and each.outputs.start - wave[0].outputs.start >= threads * longest
-        if len(wave) == most or nbytes > (SLICE_BYTES if even else WAVE_BYTES):
-            yield _wave(shapes, wave)
-            wave, longest = [], 0
-        wave.append(each)
-    yield _wave(shapes, wave)
+        longest, nbytes = (
+            max(longest, len(microbatch[-1].outputs)),
+            (each.inputs.stop - microbatch[0].inputs.start) * pixel_bytes,
+        )
+        even = len(microbatch) % threads == 0 and each.outputs.start - microbatch[0].outputs.start >= threads * longest
+        if len(microbatch) == most or nbytes > (SLICE_BYTES if even else MICROBATCH_BYTES):
+            yield _microbatch(shapes, microbatch)
+            microbatch, longest = [], 0
+        microbatch.append(each)
+    yield _microbatch(shapes, microbatch)

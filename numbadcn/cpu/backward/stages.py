@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numba import int32, njit, uint32
 
-from numbadcn.cpu.backward.inner_loops import blend_and_dot, spread, widest
+from numbadcn.cpu.backward.inner_loops import blend_and_dot, scatter_add, widest
 from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.runtime.threads import Kernel
@@ -74,13 +74,13 @@ class Part(NamedTuple):
     grad_bias: int  # a row for each tile
 
 
-class Operands(NamedTuple):
+class Shared(NamedTuple):
     """What is the same for all the chunks of a pass."""
 
     samples: Samples
     image: Rows
     sums: Rows  # of the input's gradient
-    band: tuple[int, int]  # the first of the input's pixels that have sums, and the stop
+    input_chunk: tuple[int, int]  # the first of the input's pixels that have sums, and the stop
     shares: int  # into which `scatter` cuts the pixels that it reaches
     weights: int  # the matrix, or 0 if the columns' gradient is the output's own
     filters: int
@@ -252,19 +252,23 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
 def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, first: Value, stop: Value) -> None:
     """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
     units, sums, reach = count_tiles(part) * chunk.tasks, given.sums, pointer(first, chunk.reach)
-    least, greatest = given.band[1], -1
+    least, greatest = given.input_chunk[1], -1
     for unit in range(units):
         least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])
-    least = max(least, given.band[0])
-    reached = max(min(greatest + 1, given.band[1]) - least, 0)
+    least = max(least, given.input_chunk[0])
+    reached = max(min(greatest + 1, given.input_chunk[1]) - least, 0)
     low, high = reached * first // given.shares, reached * stop // given.shares
-    band = least + low, high - low
+    input_chunk = least + low, high - low
     fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
     for unit in range(units):
-        done = 0 if reach[2 * unit] < band[0] + band[1] and reach[2 * unit + 1] >= band[0] else chunk.group_channels
+        done = (
+            0
+            if reach[2 * unit] < input_chunk[0] + input_chunk[1] and reach[2 * unit + 1] >= input_chunk[0]
+            else chunk.group_channels
+        )
         while done < chunk.group_channels:
             skip_bytes, piece = _piece(like, chunk, unit, done)
             for corner in range(0, chunk.corners, 4):
                 rows = sums.start + skip_bytes, sums.pixel_bytes
-                spread(like, piece, _corners_of(like, chunk, part, unit, corner), rows, band, spare)
+                scatter_add(like, piece, _corners_of(like, chunk, part, unit, corner), rows, input_chunk, spare)
             done += piece[2] * piece[3]

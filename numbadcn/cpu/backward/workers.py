@@ -1,7 +1,7 @@
 """Two ways for threads to take pixels through the backward pass's stages. Both give the same bits.
 
 Together, they share each stage of one chunk, wait for one another and pass their columns from core to core.
-In lanes, each takes whole slices of the batch through every stage alone, with a part of the buffers to itself.
+In workers, each takes whole slices of the batch through every stage alone, with a part of the buffers to itself.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cpu.backward.stages import PIECE_BYTES, Chunk, Operands, Part, count_tiles
+from numbadcn.cpu.backward.stages import PIECE_BYTES, Chunk, Part, Shared, count_tiles
 from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.threads import MOST_COST, Kernel
 from numbadcn.cpu.runtime.vectors import TILE, Value, helper, pointer
@@ -31,7 +31,7 @@ class Stage(NamedTuple):
 class _Queue(NamedTuple):
     """Tables of int64, and their lengths."""
 
-    chunks: int  # a `Chunk` for each lane
+    chunks: int  # a `Chunk` for each worker
     chunk_pixels: int
     stages: int  # rows of a body's address and its two kinds of unit
     stage_count: int
@@ -50,40 +50,40 @@ def _cut(part: Value, given: Value, done: Value, most: Value) -> Value:
 
 @Kernel
 def _work_alone(
-    like: Value, chunk: Value, part: Value, given: Value, queue: Value, scratch: Value, lane: Value, _: Value
+    like: Value, chunk: Value, part: Value, given: Value, queue: Value, scratch: Value, worker: Value, _: Value
 ) -> None:
     """`chunk` and `part` only give the types of the queue's rows."""
-    own, number = pointer(chunk, queue.chunks)[lane], atomics.add(queue.taken, 1)
+    own, number = pointer(chunk, queue.chunks)[worker], atomics.add(queue.taken, 1)
     while number < queue.part_count:
         whole = pointer(part, queue.parts)[number]
         for done in range(0, whole.pixels, queue.chunk_pixels):
             piece = _cut(whole, given, done, queue.chunk_pixels)
             for stage in range(queue.stage_count):
-                row = pointer(lane, queue.stages + 24 * stage)
+                row = pointer(worker, queue.stages + 24 * stage)
                 task, held = atomics.make_task(row[0], (like, own, piece, given))
                 atomics.call_task(task, held, scratch, 0, count_tiles(piece) * row[1] + row[2])
         number = atomics.add(queue.taken, 1)
 
 
-def work_in_lanes(
-    like: np.floating, chunks: Sequence[Chunk], step: int, parts: Sequence[Part], given: Operands, stages: list[Stage]
+def work_apart(
+    like: np.floating, chunks: Sequence[Chunk], step: int, parts: Sequence[Part], given: Shared, stages: list[Stage]
 ) -> None:
     """Each of the `chunks` holds `step` pixels. No two `parts` may add to the same sums."""
-    arguments, lanes = (like, chunks[0], parts[0], given), len(chunks)
+    arguments, workers = (like, chunks[0], parts[0], given), len(chunks)
     buffers = np.array(chunks, np.int64)
     steps = np.array([(stage.kernel.address(arguments), *stage[1:3]) for stage in stages], np.int64)
-    parts = sorted(parts, key=lambda part: -part.pixels)  # so that the lanes end together
-    cost = step * sum(stage.pixel_cost for stage in stages) * ceil_div(len(parts), lanes)
+    parts = sorted(parts, key=lambda part: -part.pixels)  # so that the workers end together
+    cost = step * sum(stage.pixel_cost for stage in stages) * ceil_div(len(parts), workers)
     most = step * max(int(MOST_COST / cost), 1)
     for done in range(0, parts[0].pixels, most):
         rows = np.array([_cut.py_func(part, given, done, most) for part in parts if done < part.pixels], np.int64)
         taken = np.zeros(1, np.int64)
         tables = buffers.ctypes.data, step, steps.ctypes.data, len(steps), rows.ctypes.data, len(rows)
-        _work_alone.spread((*arguments, _Queue(*tables, taken.ctypes.data)), lanes, MOST_COST, _SCRATCH_BYTES)
+        _work_alone.parallel_for((*arguments, _Queue(*tables, taken.ctypes.data)), workers, MOST_COST, _SCRATCH_BYTES)
 
 
 def work_together(
-    like: np.floating, chunk: Chunk, step: int, parts: Sequence[Part], given: Operands, stages: list[Stage]
+    like: np.floating, chunk: Chunk, step: int, parts: Sequence[Part], given: Shared, stages: list[Stage]
 ) -> None:
     """The `chunk` holds `step` pixels."""
     for part in parts:
@@ -91,4 +91,6 @@ def work_together(
             piece = _cut.py_func(part, given, done, step)
             for kernel, tile_units, fixed_units, pixel_cost in stages:
                 units = ceil_div(piece.pixels, TILE) * tile_units + fixed_units
-                kernel.spread((like, chunk, piece, given), units, piece.pixels * pixel_cost / units, _SCRATCH_BYTES)
+                kernel.parallel_for(
+                    (like, chunk, piece, given), units, piece.pixels * pixel_cost / units, _SCRATCH_BYTES
+                )

@@ -68,4 +68,4 @@ def suits(filters: Filters, like: np.floating) -> bool:
 def run(like: np.floating, source: Source, target: Target, pixels: int, filters: Filters) -> None:
     tile = min(max(_SUMS_BYTES // filters.row_bytes, 8), TILE)
     cost = _TAP_COST * source.channels * math.prod(source.kernel)
-    _convolve.spread((like, source, target, filters, tile), pixels, cost, RUNS_BYTES + tile * filters.row_bytes)
+    _convolve.parallel_for((like, source, target, filters, tile), pixels, cost, RUNS_BYTES + tile * filters.row_bytes)

@@ -125,7 +125,7 @@ def multiply(
     addresses = (array.ctypes.data for array in (weight, columns, sums))
     factors = _Factors._make([*addresses, weight[0].nbytes, columns.strides[0], filters // groups, pixels])
     units, cost = groups * ceil_div(filters // groups, _FILTERS), _FILTERS * weight[0].size * (pixels + COPY_COST)
-    _multiply.spread((sums.dtype.type(0), factors), units, cost, _FILTERS * _PIXELS * sums.itemsize)
+    _multiply.parallel_for((sums.dtype.type(0), factors), units, cost, _FILTERS * _PIXELS * sums.itemsize)
 
     if bias is not None:
         sums += bias.astype(sums.dtype)[:, None]

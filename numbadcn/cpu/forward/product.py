@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn._parts import Box, slices
+from numbadcn._parts import Ranges, slices
 from numbadcn._problem import CLAMPS, Product
 from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runtime.threads import Kernel
@@ -95,7 +95,7 @@ def _pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: n
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
     filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation], depthwise)
     panels = groups * ceil_div(row_bytes, PANEL_BYTES)
-    _pack_panels.spread((like, filters, Strided.of(flat)), panels, 8 * PANEL_BYTES * filters.depth)
+    _pack_panels.parallel_for((like, filters, Strided.of(flat)), panels, 8 * PANEL_BYTES * filters.depth)
     return filters, (memory, shift)
 
 
@@ -103,10 +103,15 @@ class Packed:
     """Packs one weight and bias, once for each type and phase."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[np.dtype, Box | None], tuple[Filters, object]] = {}
+        self._kept: dict[tuple[np.dtype, Ranges | None], tuple[Filters, object]] = {}
 
     def filters(
-        self, weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating, phase: Box | None = None
+        self,
+        weight: np.ndarray,
+        bias: np.ndarray | None,
+        product: Product,
+        like: np.floating,
+        phase: Ranges | None = None,
     ) -> Filters:
         """A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...)."""
         if (like.dtype, phase) not in self._kept:

@@ -23,7 +23,7 @@ from numbadcn.cpu.runtime.vectors import HELPER_OPTIONS, ROWS, TILE, Value, byte
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, store
 
 SPAN = 64  # the channels that are sampled together
-COPY_BYTES = 16 * 2**20  # an input is re-laid in slices of about this size, which stay in cache
+COPY_BYTES = 16 * 2**20  # an input is repacked in slices of about this size, which stay in cache
 TABLE_BYTES = 80 * 2**10
 _SUMS_BYTES = 16 * 2**20  # of one thread
 _PLACING_COST = 20  # of an entry, from which on a sampler is a deformed one
@@ -152,6 +152,6 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
     )
     scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
     if filters:
-        _convolve.spread((like, source, target, blocking, filters), units, cost, scratch_bytes)
+        _convolve.parallel_for((like, source, target, blocking, filters), units, cost, scratch_bytes)
     else:
-        _im2col.spread((like, source, target, blocking), units, cost, scratch_bytes)
+        _im2col.parallel_for((like, source, target, blocking), units, cost, scratch_bytes)

@@ -1,9 +1,9 @@
 """Shares a kernel's tasks among threads.
 
-A caller posts a job on a board, and it and the helpers take its tasks, all without the GIL. A helper
-watches the board for a fraction of a millisecond before it sleeps: waking it costs more than a small layer,
+A caller posts a job on a queue, and it and the workers take its tasks, all without the GIL. A worker
+watches the queue for a fraction of a millisecond before it sleeps: waking it costs more than a small layer,
 but a longer watch would keep PyTorch's threads, which run the layers between ours, off the cores.
-Helpers never run Python, not even to sleep: they would hold up the caller by queuing for the GIL.
+Workers never run Python, not even to sleep: they would hold up the caller by queuing for the GIL.
 Numba's `prange` would not do: under OpenMP it kills a forked child, and under its fallback it aborts
 when a second thread calls it.
 """
@@ -36,12 +36,12 @@ _THREAD_COST = 1e6  # the least work that is worth a thread
 MOST_COST = 2e9  # of a thread's share of a job, so that Ctrl-C is soon heard
 _SCRATCH_BYTES = 128 * 2**20  # of all threads together
 _KEPT_BYTES = 16 * 2**20  # of scratch that is kept for the next job
-_WATCHES = 5_000 if atomics.HAS_PAUSE else 125_000
+_SPINS = 5_000 if atomics.HAS_PAUSE else 125_000
 _MOST_THREADS = 1024
 
-# The board's cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
-# A thread's bed is a word: the lock that it sleeps on, or 0 while it is awake.
-_TICKET, _DONE, _JOB, _HELPERS, _BEDS = 0, 64, 128, 192, 256
+# The queue's cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
+# A thread's slot is a word: the lock that it sleeps on, or 0 while it is awake.
+_TICKET, _DONE, _JOB, _WORKERS, _LOCKS = 0, 64, 128, 192, 256
 
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
@@ -49,50 +49,50 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_
 
 
 @helper
-def _take_tasks(board: Value, number: Value) -> Value:
+def _take_tasks(queue: Value, number: Value) -> Value:
     """As thread `number`. The job cannot change between the taking of a task and its being done."""
-    worked, job = False, pointer(board, board + _JOB)
+    worked, job = False, pointer(queue, queue + _JOB)
     while True:
-        ticket = atomics.load(board + _TICKET)
+        ticket = atomics.load(queue + _TICKET)
         left = ticket & 0xFFFFFFFF
         if not left or number >= ticket >> 32:
             return worked
-        if atomics.swap_if(board + _TICKET, ticket, ticket - 1) == ticket:
+        if atomics.swap_if(queue + _TICKET, ticket, ticket - 1) == ticket:
             task, arguments, scratch, scratch_bytes, first, count = job[0], job[1], job[2], job[3], job[4], job[5]
             turn, stretch = divmod(job[6] - left, ticket >> 32)  # threads work far apart, and so on their own pages
             share = stretch * (job[6] // (ticket >> 32)) + turn
             start, stop = first + count * share // job[6], first + count * (share + 1) // job[6]
             if start < stop:
                 atomics.call_task(task, arguments, scratch + number * scratch_bytes, start, stop)
-            atomics.add(board + _DONE, 1)
+            atomics.add(queue + _DONE, 1)
             worked = True
 
 
-def _help(board: Value) -> None:
-    """Never returns. A job that comes just as the helper lies down is left to the others."""
-    number, lock = atomics.add(board + _HELPERS, 1) + 1, atomics.new_lock()
+def _work(queue: Value) -> None:
+    """Never returns. A job that comes just as the worker lies down is left to the others."""
+    number, lock = atomics.add(queue + _WORKERS, 1) + 1, atomics.new_lock()
     while lock:
         atomics.acquire(lock)
         idle = 0
-        while idle < _WATCHES:
-            idle = 0 if _take_tasks(board, number) else idle + 1
+        while idle < _SPINS:
+            idle = 0 if _take_tasks(queue, number) else idle + 1
             atomics.pause(idle)
-        atomics.add(board + _BEDS + 8 * number, lock)
+        atomics.add(queue + _LOCKS + 8 * number, lock)
 
 
 @helper
-def _wake(board: Value, threads: Value) -> None:
-    for bed in range(board + _BEDS + 8, board + _BEDS + 8 * threads, 8):
-        lock = atomics.load(bed)
+def _wake(queue: Value, threads: Value) -> None:
+    for slot in range(queue + _LOCKS + 8, queue + _LOCKS + 8 * threads, 8):
+        lock = atomics.load(slot)
         if lock:
-            atomics.add(bed, -lock)
+            atomics.add(slot, -lock)
             atomics.release(lock)
 
 
 def _run(
     body: Value,
     arguments: Value,
-    board: Value,
+    queue: Value,
     threads: Value,
     scratch: Value,
     nbytes: Value,
@@ -103,13 +103,13 @@ def _run(
     if threads == 1:
         atomics.call_task(task, held, scratch, first, first + count)
         return
-    job, tasks = pointer(board, board + _JOB), threads * min(-(-count // threads), 16)
+    job, tasks = pointer(queue, queue + _JOB), threads * min(-(-count // threads), 16)
     job[0], job[1], job[2], job[3], job[4], job[5], job[6] = task, held, scratch, nbytes, first, count, tasks
-    pointer(board, board + _DONE)[0] = 0
-    atomics.add(board + _TICKET, (threads << 32) + tasks - atomics.load(board + _TICKET))
-    _wake(board, threads)
-    _take_tasks(board, 0)
-    while atomics.load(board + _DONE) < tasks:
+    pointer(queue, queue + _DONE)[0] = 0
+    atomics.add(queue + _TICKET, (threads << 32) + tasks - atomics.load(queue + _TICKET))
+    _wake(queue, threads)
+    _take_tasks(queue, 0)
+    while atomics.load(queue + _DONE) < tasks:
         atomics.pause(tasks)
 
 
@@ -121,15 +121,15 @@ def _compiled(function: Any, *kinds: Any, for_c: bool = False) -> Any:
 
 
 @functools.cache
-def _helper() -> Any:
-    return _compiled(_help, types.int64, for_c=True)
+def _worker() -> Any:
+    return _compiled(_work, types.int64, for_c=True)
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock, self._board, self._scratch = threading.Lock(), aligned(_BEDS + 8 * _MOST_THREADS), aligned(0)
-        self._board[:] = 0
-        self.board, self._threads = self._board.ctypes.data, 1
+        self.lock, self._queue, self._scratch = threading.Lock(), aligned(_LOCKS + 8 * _MOST_THREADS), aligned(0)
+        self._queue[:] = 0
+        self.queue, self._threads = self._queue.ctypes.data, 1
 
     def scratch(self, nbytes: int) -> Any:
         if len(self._scratch) < nbytes <= _KEPT_BYTES:
@@ -137,18 +137,18 @@ class _Pool:
         return self._scratch if nbytes <= _KEPT_BYTES else aligned(nbytes)
 
     def grow(self, threads: int) -> None:
-        """Start helpers until, with the caller, there are so many `threads`, or the system refuses."""
+        """Start workers until, with the caller, there are so many `threads`, or the system refuses."""
         while self._threads < threads:
-            address = _helper().library.get_pointer_to_function(_helper().fndesc.llvm_cfunc_wrapper_name)
-            if _start_thread(address, self.board) == -1:
+            address = _worker().library.get_pointer_to_function(_worker().fndesc.llvm_cfunc_wrapper_name)
+            if _start_thread(address, self.queue) == -1:
                 return
             self._threads += 1
 
     def asleep(self) -> bool:
-        return bool(self._board[_BEDS:].view("int64")[1 : self._threads].all())
+        return bool(self._queue[_LOCKS:].view("int64")[1 : self._threads].all())
 
     def settle(self) -> None:
-        """Give helpers time to stop running compiled code before the interpreter ends."""
+        """Give workers time to stop running compiled code before the interpreter ends."""
         deadline = time.monotonic() + 1
         while not self.asleep() and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -211,10 +211,10 @@ class Kernel:
         """Of the body for such `arguments`, as `atomics.make_task` takes it."""
         return self._build(arguments).address
 
-    def spread(
+    def parallel_for(
         self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = _MOST_THREADS
     ) -> None:
-        """Do `units` of work, of `cost` each. While the helpers serve another caller, this one works alone."""
+        """Do `units` of work, of `cost` each. While the workers serve another caller, this one works alone."""
         if not units:
             return
         entry, pool, nbytes = self._build(arguments).entry, _pool, round_up(scratch_bytes, 64)
@@ -228,4 +228,4 @@ class Kernel:
             with pool.lock:
                 scratch = pool.scratch(threads * nbytes)
                 pool.grow(threads)
-                entry(arguments, pool.board, threads, scratch.ctypes.data, nbytes, first, min(step, units - first))
+                entry(arguments, pool.queue, threads, scratch.ctypes.data, nbytes, first, min(step, units - first))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._problem import Backward, Wanted
+from numbadcn._problem import Backward, Operands
 from numbadcn.cpu.runtime.memory import Strided, aligned, fill
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
 
 @Kernel
-def _relay(
+def _repack(
     like: Value, rows: Value, array: Value, skipped: Value, stores: Value, runs: Value, first: Value, stop: Value
 ) -> None:
     """Copy pixels from an array to `rows`, or back if it `stores`."""
@@ -59,7 +59,7 @@ class Slice(NamedTuple):
     outputs: range
 
 
-class Relay:
+class PixelRows:
     """An input, or its gradient, as rows: in place, or else in a copy of one slice."""
 
     def __init__(self, array: np.ndarray | None, target: Target, like: np.floating, channels: int, most: int) -> None:
@@ -77,7 +77,7 @@ class Relay:
     def copy_bytes(self) -> int:
         return 0 if self._in_place else self._rows.nbytes
 
-    def bands(self, pixels: range) -> list[range]:
+    def input_chunks(self, pixels: range) -> list[range]:
         """The parts of a slice that the copy holds in turn. There is at least one."""
         step = len(self._rows)
         return [pixels[at : at + step] for at in range(0, len(pixels), step)] if pixels and step else [pixels]
@@ -91,14 +91,14 @@ class Relay:
     def clear(self, pixels: range) -> None:
         cost = COPY_COST * self._rows.shape[1]
         if threads_for(len(pixels) * cost) > 1:
-            _clear.spread((self._like, self.rows(pixels)), len(pixels), cost)
+            _clear.parallel_for((self._like, self.rows(pixels)), len(pixels), cost)
         else:  # a small problem need not wait for the kernel to compile
             self._of(pixels)[...] = 0
 
     def move(self, pixels: range, stores: bool) -> None:
         if not self._in_place:
             arguments = self._like, self.rows(pixels), self._target, pixels.start, stores
-            _relay.spread(arguments, len(pixels), COPY_COST * self._rows.shape[1], RUNS_BYTES)
+            _repack.parallel_for(arguments, len(pixels), COPY_COST * self._rows.shape[1], RUNS_BYTES)
 
 
 class Batch:
@@ -108,7 +108,7 @@ class Batch:
         self,
         problem: Backward,
         like: np.floating,
-        given: Wanted,
+        given: Operands,
         output: np.ndarray,
         tables: Sequence[np.ndarray],
         slice_bytes: int,
@@ -134,11 +134,11 @@ class Batch:
             else Target.of(array)
         )
 
-    def relay(self, array: np.ndarray | None, pixels: int | None = None) -> Relay:
+    def pixel_rows(self, array: np.ndarray | None, pixels: int | None = None) -> PixelRows:
         """A copy holds so many `pixels`, or else the largest slice."""
         channels = self._problem.channels
         pixels = max(len(each.inputs) for each in self.slices) if pixels is None else pixels
-        return Relay(array, self._target(array, channels, table=0), self._like, channels, pixels)
+        return PixelRows(array, self._target(array, channels, table=0), self._like, channels, pixels)
 
     def samples(self, grad_offset: np.ndarray | None = None, grad_mask: np.ndarray | None = None) -> Samples:
         problem, given, spread = self._problem, self._given, self._problem.spread

@@ -1,4 +1,4 @@
-"""Re-lays an input so that the channels of a sample are adjacent."""
+"""Repacks an input so that the channels of a sample are adjacent."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Image(NamedTuple):
 
 
 @Kernel
-def _relay_rows(
+def _repack_rows(
     like: Value, image: Value, source: Value, spans: Value, size: Value, _: Value, first: Value, stop: Value
 ) -> None:
     for line in range(first, stop):
@@ -68,5 +68,5 @@ class Reader:
         image = Image(self._memory.ctypes.data, *strides, span_channels)  # type: ignore[call-arg]
         if array.size:
             arguments = like, image, source, shape[1], shape[2:5]
-            _relay_rows.spread(arguments, math.prod(shape[:4]), COPY_COST * math.prod(shape[4:]))
+            _repack_rows.parallel_for(arguments, math.prod(shape[:4]), COPY_COST * math.prod(shape[4:]))
         return image

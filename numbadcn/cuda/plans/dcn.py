@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import ceil_div
-from numbadcn._parts import Box
-from numbadcn._problem import ITEM_BYTES, Backward, Deformation, Spec, Wanted, sum_type
+from numbadcn._parts import Ranges
+from numbadcn._problem import ITEM_BYTES, Backward, Deformation, Operands, Spec, sum_type
 from numbadcn.cuda.plans import backward, launches
-from numbadcn.cuda.plans.chunks import Boxes, cut
+from numbadcn.cuda.plans.chunks import Chunks, cut
 from numbadcn.cuda.records.backward import THREADS, Columns, Rows, Teams
 from numbadcn.cuda.records.indexing import Divisor, Strided
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Clear, Kernel, Launch, Pointer, Program, View, operand_views
@@ -23,16 +23,16 @@ _BLOCKS_WANTED = 8  # on a multiprocessor
 def plan(problem: Deformation | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     views = operand_views(specs)
     if isinstance(problem, Deformation):
-        sampled, output = problem.backward(Wanted()), _channels_first(View.of(Pointer(OUTPUT), problem.output))
-        return _forward(Boxes(sampled, card, _arranged(sampled, Wanted(*views)), output))
+        sampled, output = problem.backward(Operands()), _channels_first(View.of(Pointer(OUTPUT), problem.output))
+        return _forward(Chunks(sampled, card, _arranged(sampled, Operands(*views)), output))
 
     grads = backward.gradient_views(problem, specs)
     if not (views[5].nbytes and any(grads)):
         return backward.all_zero(grads)
     assert problem.spread
-    given, grad = _arranged(problem, Wanted(*views[:3])), _channels_first(views[5])
+    given, grad = _arranged(problem, Operands(*views[:3])), _channels_first(views[5])
     planner = (_ThroughSoftmax if problem.spread.softmax else backward.Planner)(
-        Boxes(problem, card, given, grad), _arranged(problem, grads)
+        Chunks(problem, card, given, grad), _arranged(problem, grads)
     )
     if grads.offset and grads.offset.shape[3] > problem.offset_groups * problem.group_steps[0]:
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
@@ -43,12 +43,12 @@ def _channels_first(view: Any) -> Any:
     return view and view.swapped(2, 3).swapped(1, 2).with_axes(5, 2)
 
 
-def _arranged(problem: Backward, views: Wanted) -> Wanted:
+def _arranged(problem: Backward, views: Operands) -> Operands:
     """A packed mask starts after the first group's offsets."""
     image, offset, mask = map(_channels_first, views[:3])
     if offset and problem.spread and problem.spread.packed:
         mask = offset[range(offset.shape[0]), range(2 * problem.taps, offset.shape[1])]
-    return Wanted(image, offset, mask)
+    return Operands(image, offset, mask)
 
 
 def _by_tap(problem: Backward, mask: View, group_step: int = 0) -> View:
@@ -58,69 +58,71 @@ def _by_tap(problem: Backward, mask: View, group_step: int = 0) -> View:
     return replace(mask, shape=(items, *size, problem.offset_groups, problem.taps), byte_strides=strides)
 
 
-def _forward(boxes: Boxes) -> Program:
-    problem, card, output, width = boxes.problem, boxes.card, boxes.output, boxes.width
+def _forward(chunks: Chunks) -> Program:
+    problem, card, output, width = chunks.problem, chunks.card, chunks.output, chunks.width
     if not output.nbytes:
         return Program("direct", None, [], 0)
     assert problem.spread
-    boxes.lay_out(
+    chunks.lay_out(
         has_columns=False, reads_image=True, output_bytes=ceil_div(problem.channels, 16)
     )  # for 32-bit indices
-    vectors = boxes.unit // width
+    vectors = chunks.unit // width
     lane_bits = min((vectors - 1).bit_length(), 4)
     group_bits = (
         min(
-            ceil_div(_LINE_BYTES, boxes.unit * output.item_bytes), problem.offset_groups, THREADS >> lane_bits
+            ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes), problem.offset_groups, THREADS >> lane_bits
         ).bit_length()
         - 1
     )
     group_sets, slices = ceil_div(problem.offset_groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
     kernel = Kernel(
         "forward.aggregate",
-        (boxes.corners, width, problem.spread.softmax, lane_bits),
-        boxes.bounds(4),
+        (chunks.corners, width, problem.spread.softmax, lane_bits),
+        chunks.bounds(4),
     )
 
     steps: list[Any] = []
-    for _, image, own in boxes.slices(steps):
-        for box in own:
-            (samples, pixels), together = boxes.samples(box), THREADS >> lane_bits + group_bits
+    for _, image, own in chunks.slices(steps):
+        for chunk in own:
+            (samples, pixels), together = chunks.samples(chunk), THREADS >> lane_bits + group_bits
             runs = ceil_div(pixels.total, together)
-            turns = max(
+            iterations = max(
                 min(_PATCH_PIXELS // together, runs * group_sets * slices // (_BLOCKS_WANTED * card.multiprocessors)), 1
             )
-            rows = boxes.columns._replace(start=cut(output, box).start, pitch=problem.channels)
+            rows = chunks.columns._replace(start=cut(output, chunk).start, pitch=problem.channels)
             arguments = (
                 samples,
                 pixels,
                 rows,
                 image,
-                Teams(turns, group_bits, group_sets, Divisor.of(group_sets)),
+                Teams(iterations, group_bits, group_sets, Divisor.of(group_sets)),
             )
-            steps.append(Launch(kernel, (ceil_div(runs, turns) * group_sets, slices), (THREADS, 1), arguments))
-    return Program("direct", None, steps, boxes.scratch.nbytes)
+            steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
+    return Program("direct", None, steps, chunks.scratch.nbytes)
 
 
 class _ThroughSoftmax(backward.Planner):
-    """Keeps a box's mask, and its gradient, in scratch."""
+    """Keeps a chunk's mask, and its gradient, in scratch."""
 
-    def __init__(self, boxes: Boxes, grads: Wanted) -> None:
-        self._kind, self._channels = sum_type(boxes.output.dtype), boxes.problem.offset_groups * boxes.problem.taps
-        boxes.corners = boxes.corners._replace(mask_dtype=self._kind)
-        super().__init__(boxes, grads, more_bytes=2 * self._channels * ITEM_BYTES[self._kind])
-        self._rooms = [boxes.scratch.take(boxes.box_pixels * self._channels * ITEM_BYTES[self._kind]) for _ in range(2)]
+    def __init__(self, chunks: Chunks, grads: Operands) -> None:
+        self._kind, self._channels = sum_type(chunks.output.dtype), chunks.problem.offset_groups * chunks.problem.taps
+        chunks.corners = chunks.corners._replace(mask_dtype=self._kind)
+        super().__init__(chunks, grads, more_bytes=2 * self._channels * ITEM_BYTES[self._kind])
+        self._rooms = [
+            chunks.scratch.take(chunks.chunk_pixels * self._channels * ITEM_BYTES[self._kind]) for _ in range(2)
+        ]
 
-    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Wanted) -> None:
+    def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
         problem, spec = (
-            self.boxes.problem,
-            Spec.dense((len(box[0]), self._channels, *map(len, box[1:])), self._kind, True),
+            self.chunks.problem,
+            Spec.dense((len(chunk[0]), self._channels, *map(len, chunk[1:])), self._kind, True),
         )
         mask, grad_mask = (View.of(room, spec) for room in self._rooms)
         masks, grad_masks = (_by_tap(problem, each, problem.taps) for each in (mask, grad_mask))
-        count, logits = math.prod(masks.shape[:4]), _by_tap(problem, cut(self.boxes.given.mask, box))
+        count, logits = math.prod(masks.shape[:4]), _by_tap(problem, cut(self.chunks.given.mask, chunk))
         self.steps.append(launches.over_elements("backward.softmax_taps", count, logits, masks))
         samples = samples._replace(mask=Strided.of(mask), mask_group=problem.taps)
-        super().sample(box, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
+        super().sample(chunk, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
         if grads.mask:
             self.steps.append(
                 launches.over_elements(

@@ -4,11 +4,11 @@ import functools
 import math
 from typing import Any
 
-from numbadcn._problem import Deformation, Spec, Wanted
+from numbadcn._problem import Deformation, Operands, Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.chunks import arranged, arranged_output
 from numbadcn.cuda.plans.paths import by_rows, choice, deform_columns, explicit
-from numbadcn.cuda.records.forward import Deformed, Sampling
+from numbadcn.cuda.records.forward import DeformedSource, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, View, operand_views
 
@@ -18,7 +18,7 @@ _LEAST_SHARED_CHANNELS = 32  # with fewer, im2col does better with its threads o
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
-    given, output, window = Wanted(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output), problem.window
+    given, output, window = Operands(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output), problem.window
     im2col = functools.partial(deform_columns.im2col, problem, *given[:3], card)
     if problem.product is None:
         sizes = (problem.batch, problem.channels, *window.kernel, *window.out_size)
@@ -26,18 +26,20 @@ def plan(problem: Deformation, specs: tuple[Any, ...], card: Card, path: str | N
         columns = View.of(output.start, Spec.dense(sizes, output.dtype))
         return Program("explicit", None, [im2col(whole, columns)] if problem.output.nbytes else [], 0)
 
-    sampled = problem.backward(Wanted())
+    sampled = problem.backward(Operands())
     if problem.ragged:
         given, output = arranged(sampled, specs, given), arranged_output(sampled, specs, output)
     image, offset, mask, weight, bias = given
 
-    def source(items: range, readable: View, pieces: int) -> Deformed:
+    def source(items: range, readable: View, pieces: int) -> DeformedSource:
         item_bytes, _, *steps = readable.used_strides
         steps = [readable.byte_strides[2]] if problem.ragged else steps
         offsets, masks = Strided.of(offset[items,]), Strided.of((mask or offset)[items,])
         table, group_pieces = image.table.start if problem.ragged else 0, Divisor.of(pieces // problem.offset_groups)
         geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
-        return Deformed(readable.start, item_bytes, Triple.of(steps), table, offsets, masks, group_pieces, *geometry)
+        return DeformedSource(
+            readable.start, item_bytes, Triple.of(steps), table, offsets, masks, group_pieces, *geometry
+        )
 
     kind = "ragged" if problem.ragged else "image" if problem.on_images else "volume"
     config, corners = (

@@ -1,9 +1,9 @@
 """Plans the finish, which all paths share."""
 
 from numbadcn._geometry import ceil_div
-from numbadcn._parts import boxes
+from numbadcn._parts import chunks_of
 from numbadcn._problem import CLAMPS, ITEM_BYTES, Product
-from numbadcn.cuda.records.forward import OCTET, Finish, Output, Phased, Sums
+from numbadcn.cuda.records.forward import FRAGMENT, Finish, Output, Phased, Sums
 from numbadcn.cuda.records.indexing import Divisor, Pixels, RaggedPixels, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Matmul, PhasedView, View
 
@@ -13,7 +13,7 @@ def describe_output(card: Card, product: Product, bias: View | None, view: View,
     group_filters = product.filters // groups
     recent = card.capability >= 80 and view.dtype != "float64"
     packs = recent or view.dtype == "float32"
-    dense = packs and group_filters % OCTET == 0 and view.has_whole_chunks(group_filters)
+    dense = packs and group_filters % FRAGMENT == 0 and view.has_whole_vectors(group_filters)
     planar = not dense and view.byte_strides[-1] == view.item_bytes
     bias_at = bias.start if bias else 0
     scale_bytes, bias_stride = bias.with_axes(2, 0).byte_strides if bias else (0, 0)
@@ -29,35 +29,35 @@ def finish_sums(
     sums: Sums,
     layout: str,
     pixels: Pixels | RaggedPixels,
-    ending: Finish,
+    finishing: Finish,
     output: Output,
     groups: int,
-    group_octets: int,
+    group_fragments: int,
 ) -> Launch:
     """See the kernel for each `layout` of the sums."""
-    octets = groups * group_octets
-    grid, block, columns = over_octets(pixels, ending, output, octets)
-    arguments = sums, pixels, output, columns, Divisor.of(group_octets), octets
-    return Launch(Kernel("forward.finish_sums", (ending, layout)), grid, block, arguments)
+    fragments = groups * group_fragments
+    grid, block, columns = over_fragments(pixels, finishing, output, fragments)
+    arguments = sums, pixels, output, columns, Divisor.of(group_fragments), fragments
+    return Launch(Kernel("forward.finish_sums", (finishing, layout)), grid, block, arguments)
 
 
-def over_octets(
-    pixels: Pixels | RaggedPixels, ending: Finish, output: Output, octets: int
+def over_fragments(
+    pixels: Pixels | RaggedPixels, finishing: Finish, output: Output, fragments: int
 ) -> tuple[tuple[int, int], tuple[int, int], Divisor]:
-    """A grid and block with a thread for each octet of each pixel, and how many blocks span a pixel's octets."""
+    """A grid and block with a thread for each fragment of each pixel, and how many blocks span a pixel's fragments."""
     array = output.array.items if isinstance(output.array, Phased) else output.array
-    channels_last = array.channel == ITEM_BYTES[ending.dtype]
-    lanes = min(8, 1 << (octets - 1).bit_length()) if channels_last else 1
-    columns, rows = ceil_div(octets, lanes), 128 // lanes
+    channels_last = array.channel == ITEM_BYTES[finishing.dtype]
+    lanes = min(8, 1 << (fragments - 1).bit_length()) if channels_last else 1
+    columns, rows = ceil_div(fragments, lanes), 128 // lanes
     return (ceil_div(pixels.total, rows) * columns, 1), (lanes, rows), Divisor.of(columns)
 
 
 def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
     """Finish every output as a sum of no parts."""
-    output, octets = convolution.output, ceil_div(convolution.product.filters, OCTET)
+    output, fragments = convolution.output, ceil_div(convolution.product.filters, FRAGMENT)
     steps: list[Launch | Matmul] = []
-    for items, *sides in boxes((output.shape[0], *output.shape[2:]), INDEX_LIMIT // octets):
+    for items, *sides in chunks_of((output.shape[0], *output.shape[2:]), INDEX_LIMIT // fragments):
         part = output[items, range(output.shape[1]), *sides]
-        ending, target = describe_output(*convolution.finish, part, 1)
-        steps.append(finish_sums(Sums(0, 0, 0, 0, 0), "rows", number_pixels(part), ending, target, 1, octets))
+        finishing, target = describe_output(*convolution.finish, part, 1)
+        steps.append(finish_sums(Sums(0, 0, 0, 0, 0), "rows", number_pixels(part), finishing, target, 1, fragments))
     return steps

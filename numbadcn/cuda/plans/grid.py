@@ -7,13 +7,13 @@ from typing import Any
 
 from numbadcn import _parts
 from numbadcn._geometry import Window
-from numbadcn._parts import Box, Line
+from numbadcn._parts import Line, Ranges
 from numbadcn._problem import Grid
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import fill_with_bias
 from numbadcn.cuda.plans.paths import choice, explicit, fused
 from numbadcn.cuda.plans.paths.channels import Channels
-from numbadcn.cuda.records.forward import Gridded, Sampling
+from numbadcn.cuda.records.forward import GridSource, Sampling
 from numbadcn.cuda.records.indexing import Triple
 from numbadcn.cuda.runtime.program import (
     OUTPUT,
@@ -27,7 +27,7 @@ from numbadcn.cuda.runtime.program import (
     operand_views,
 )
 
-_COPY_BYTES = 160 * 2**20  # of a slab that is re-laid, which leaves room for the weights
+_COPY_BYTES = 160 * 2**20  # of a slab that is repacked, which leaves room for the weights
 _SLAB_PIXELS = 2**26  # of one that is not; kernels count in 32 bits
 
 
@@ -87,10 +87,10 @@ def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Conv
 def _sampling(part: Convolution) -> Sampling:
     window = part.window
 
-    def source(items: range, readable: View, pieces: int) -> Gridded:
+    def source(items: range, readable: View, pieces: int) -> GridSource:
         item_bytes, channel_bytes, *steps = readable.used_strides
         geometry = map(Triple.of, (steps, window.size, window.stride, window.padding, window.dilation))
-        return Gridded(readable.start, item_bytes, channel_bytes, *geometry)
+        return GridSource(readable.start, item_bytes, channel_bytes, *geometry)
 
     return Sampling("samplers.grid", (), part.image.shape[1], 1, source)
 
@@ -100,11 +100,11 @@ def _plan_part(part: Convolution, path: str | None) -> Program:
     return choice.choose(part, _sampling(part), lambda: explicit.plan(part, im2col, False), path)
 
 
-def _im2col(card: Card, window: Window, image: View, box: Box, columns: View) -> Launch:
-    arguments = image[box[0],], columns, window.stride, explicit.padding_before(window, box), window.dilation
-    return launches.over_pixels("im2col3d", card, math.prod(map(len, box)), image.shape[1], *arguments)
+def _im2col(card: Card, window: Window, image: View, chunk: Ranges, columns: View) -> Launch:
+    arguments = image[chunk[0],], columns, window.stride, explicit.padding_before(window, chunk), window.dilation
+    return launches.over_pixels("im2col3d", card, math.prod(map(len, chunk)), image.shape[1], *arguments)
 
 
-def _col2im(window: Window, image: View, box: Box, columns: View) -> Launch:
+def _col2im(window: Window, image: View, chunk: Ranges, columns: View) -> Launch:
     arguments = columns, image, window.stride, window.padding, window.dilation
     return launches.over_elements("col2im3d", math.prod(image.shape), *arguments)

@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from numbadcn._parts import Box
+from numbadcn._parts import Ranges
 from numbadcn._problem import RaggedGrid, Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.paths import choice, explicit
-from numbadcn.cuda.records.forward import Jagged, Sampling
+from numbadcn.cuda.records.forward import RaggedSource, Sampling
 from numbadcn.cuda.records.indexing import Triple
 from numbadcn.cuda.runtime.program import (
     OUTPUT,
@@ -38,19 +38,19 @@ def plan(problem: RaggedGrid, specs: tuple[Any, ...], card: Card, path: str | No
     if product is None:
         return Program("explicit", None, [im2col(range(problem.out_pixels), output, 0)] if output.nbytes else [], 0)
 
-    def im2col_box(box: Box, columns: View) -> Launch:
+    def im2col_chunk(chunk: Ranges, columns: View) -> Launch:
         pitch = columns.byte_strides[3] // columns.item_bytes
         flat = Spec.dense((problem.channels * window.taps * pitch,), data.dtype)
-        return im2col(box[1], View.of(columns.start, flat), pitch)
+        return im2col(chunk[1], View.of(columns.start, flat), pitch)
 
-    def source(_: range, readable: View, pieces: int) -> Jagged:
+    def source(_: range, readable: View, pieces: int) -> RaggedSource:
         pixel_bytes = readable.byte_strides[2]
         earlier_bytes = readable.byte_strides[0] if isinstance(readable, RaggedView) else pixel_bytes
         geometry = map(Triple.of, (window.stride, window.padding, window.dilation))
-        return Jagged(readable.start, items.start, earlier_bytes, pixel_bytes, *geometry)
+        return RaggedSource(readable.start, items.start, earlier_bytes, pixel_bytes, *geometry)
 
     image = RaggedView.over(data, problem.channels, items)
     target = RaggedView.over(output, product.filters, out_items)
     convolution = Convolution(card, window, product, image, filters[0].in_groups(product.groups), filters[1], target)
     sampling = Sampling("samplers.ragged", (), problem.channels, 1, source)
-    return choice.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col_box, False), path)
+    return choice.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col_chunk, False), path)

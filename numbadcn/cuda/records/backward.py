@@ -8,7 +8,7 @@ from numbadcn.cuda.runtime.program import Address, Int32
 
 THREADS = 256
 PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
-RECORD_BYTES = 32  # of a sample that is sorted with its whole box
+RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
@@ -33,7 +33,7 @@ class Corners(NamedTuple):
         return fit // 128 * 128
 
 
-class Tally(NamedTuple):
+class Accumulation(NamedTuple):
     """How the input's gradient is summed in memory.
 
     Floats are added in whatever order they come. Fixed-point `limbs` are integers, whose sum has no order.
@@ -43,7 +43,7 @@ class Tally(NamedTuple):
     width: int  # the adjacent channels that a thread adds
     whole: bool  # one instruction adds them all; otherwise they lie apart, so that a warp's atomics are adjacent
     limbs: int
-    banded: bool = False  # the sums are of some of the pixels only
+    partial: bool = False  # the sums are of some of the pixels only
 
     @property
     def item_bytes(self) -> int:
@@ -55,7 +55,7 @@ class Tally(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Where the samples of a box of the output lie."""
+    """Where the samples of a chunk of the output lie."""
 
     offset: Strided
     mask: Strided
@@ -78,7 +78,7 @@ class Samples(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A row for each pixel of a box, in row order. It has each bundle's taps, and each tap's channels."""
+    """A row for each pixel of a chunk, in row order. It has each bundle's taps, and each tap's channels."""
 
     start: Address
     pitch: Int32  # in elements
@@ -98,7 +98,7 @@ class Totals(NamedTuple):
     """The input's gradient while it is summed: a row for each pixel."""
 
     start: Address
-    first: Int32  # this and `pixels` give the band
+    first: Int32  # this and `pixels` give the input_chunk
     pixels: Int32
     pixel_bytes: Int32
     apart_bytes: Int32  # between a thread's channels, unless they are added whole
@@ -108,7 +108,7 @@ class Totals(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A box's samples, sorted by cell. Each offset group has a count for each bin and their total, and its records."""
+    """A chunk's samples, sorted by cell. Each offset group has a count for each bin and their total, and its records."""
 
     counts: Address
     bins: Int32
@@ -117,9 +117,9 @@ class Order(NamedTuple):
 
 
 class Teams(NamedTuple):
-    """A warp's lanes are in teams, which share a sample's channels. Each takes `turns` samples."""
+    """A warp's lanes are in teams, which share a sample's channels. Each takes `iterations` samples."""
 
-    turns: Int32
+    iterations: Int32
     task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
     task_sets: Int32
     run_warps: Divisor  # that share a run of pixels, and so its sets of tasks

@@ -8,9 +8,9 @@ from numbadcn._geometry import Window, round_up
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
 
-STEP_BYTES = 128  # of each column, multiplied in one step: eight chunks
+STEP_BYTES = 128  # of each column, multiplied in one step: eight vectors
 EXCHANGE_PITCH = 36 * 4  # a pixel's run of 32 sums, padded so that neighbours fall in other banks
-OCTET = 8  # the filters that a thread finishes together
+FRAGMENT = 8  # the filters that a thread finishes together
 STAGED_SLOT_BYTES = 256  # the widest slot, and so the length of the zeros that outside samples read
 
 
@@ -85,14 +85,14 @@ class Finish(NamedTuple):
     dtype: str
     bias_dtype: str | None
     scaled: bool
-    dense: bool  # every octet of filters is whole, contiguous and aligned
+    dense: bool  # every fragment of filters is whole, contiguous and aligned
     planar: bool  # a channel's pixels are adjacent instead
     placement: str
     fast_clamp: bool  # sums are float32, on sm_80 or later
 
 
 class Phases(NamedTuple):
-    """A group's filters, once for each merged phase of a transposed convolution, and padded to whole octets."""
+    """A group's filters, once for each merged phase of a transposed convolution, and padded to whole fragments."""
 
     total: Int32
     filters: Divisor
@@ -102,7 +102,7 @@ class Phases(NamedTuple):
     @classmethod
     def of(cls, output: View, group_filters: int) -> "Phases":
         merged = output.merged if isinstance(output, PhasedView) else (1, 1, 1)
-        return cls(math.prod(merged), *map(Divisor.of, (round_up(group_filters, OCTET), *merged[1:])))
+        return cls(math.prod(merged), *map(Divisor.of, (round_up(group_filters, FRAGMENT), *merged[1:])))
 
 
 class Phased(NamedTuple):
@@ -145,10 +145,10 @@ class Depth(NamedTuple):
 
 
 class Units(NamedTuple):
-    """Channels come in units that no group boundary cuts. Each is padded to whole chunks."""
+    """Channels come in units that no group boundary cuts. Each is padded to whole vectors."""
 
     channels: Int32
-    chunks: Divisor
+    vectors: Divisor
 
 
 class Panels(NamedTuple):
@@ -162,8 +162,8 @@ class Panels(NamedTuple):
 
 
 class PackShape(NamedTuple):
-    row_chunks: Divisor  # of one filter, over all steps
-    slot_chunks: Divisor
+    row_vectors: Divisor  # of one filter, over all steps
+    slot_vectors: Divisor
     tile_filters: Divisor
     group_filters: Int32
     group_bytes: int  # from one group's weights to the next
@@ -209,7 +209,7 @@ class Sums(NamedTuple):
     filter: int
 
 
-class Gridded(NamedTuple):
+class GridSource(NamedTuple):
     """What the grid sampler reads."""
 
     image: Address
@@ -235,7 +235,7 @@ class Pool(NamedTuple):
     divisor: int
 
 
-class Jagged(NamedTuple):
+class RaggedSource(NamedTuple):
     """What the ragged sampler reads: Paddle's layout, or a copy with each pixel's channels together."""
 
     image: Address
@@ -247,7 +247,7 @@ class Jagged(NamedTuple):
     dilation: Triple
 
 
-class Deformed(NamedTuple):
+class DeformedSource(NamedTuple):
     """What the deformed sampler reads. The image is channels-last."""
 
     image: Address

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numbadcn.cuda.runtime.program import Address, Int32, RaggedView, View
 
-CHUNK_BYTES = 16  # what a thread loads at once
+VECTOR_BYTES = 16  # what a thread loads at once
 STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
 
 

@@ -11,7 +11,7 @@ from numbadcn._geometry import Window, round_up
 from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Stored
 from numbadcn._problem import ITEM_BYTES, Product, Spec
 
-SCRATCH_LIMIT = 192 * 2**20  # beyond one re-laid copy of each operand; leaves room for cuBLAS under 256 MB
+SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
 # The buffers of a call, in order: its result, its scratch, its operands, its tables, then any gradients.
@@ -39,7 +39,7 @@ class Pointer:
 
     buffer: int
     offset_bytes: int = 0
-    packed: bool = False  # scratch that holds re-laid weights, which a layer keeps elsewhere
+    packed: bool = False  # scratch that holds repacked weights, which a layer keeps elsewhere
 
     def __add__(self, offset_bytes: int) -> "Pointer":
         return replace(self, offset_bytes=self.offset_bytes + offset_bytes)
@@ -61,12 +61,12 @@ class View:
     def of(cls, start: Pointer, spec: Spec) -> "View":
         return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
 
-    def __getitem__(self, box: tuple[range, ...]) -> Self:
+    def __getitem__(self, chunk: tuple[range, ...]) -> Self:
         """A part, cut along the first axes."""
-        cut = list(zip(box, self.byte_strides, strict=False))
+        cut = list(zip(chunk, self.byte_strides, strict=False))
         start = self.start + sum(side.start * stride for side, stride in cut)
-        strides = (*(side.step * stride for side, stride in cut), *self.byte_strides[len(box) :])
-        return replace(self, start=start, shape=(*map(len, box), *self.shape[len(box) :]), byte_strides=strides)
+        strides = (*(side.step * stride for side, stride in cut), *self.byte_strides[len(chunk) :])
+        return replace(self, start=start, shape=(*map(len, chunk), *self.shape[len(chunk) :]), byte_strides=strides)
 
     def _with(self, axes: list[tuple[int, int]]) -> Self:
         shape, strides = zip(*axes, strict=True)
@@ -122,7 +122,7 @@ class View:
         axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
         return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
 
-    def has_whole_chunks(self, unit: int) -> bool:
+    def has_whole_vectors(self, unit: int) -> bool:
         """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
         item, _, *steps = self.used_strides
         whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, item, *steps))
@@ -145,8 +145,8 @@ class RaggedView(View):
         shape, (step,) = (1, channels, data.shape[0] // channels), data.byte_strides
         return cls(data.start, shape, (channels * step, 0, step), data.dtype, table=table)
 
-    def __getitem__(self, box: tuple[range, ...]) -> Self:
-        pixels = box[2] if len(box) > 2 else range(self.shape[2])
+    def __getitem__(self, chunk: tuple[range, ...]) -> Self:
+        pixels = chunk[2] if len(chunk) > 2 else range(self.shape[2])
         return replace(self, shape=(*self.shape[:2], len(pixels)), skipped=self.skipped + pixels.start)
 
     @property
@@ -227,7 +227,7 @@ class Launch(NamedTuple):
     grid: tuple[int, int]
     block: tuple[int, int]
     arguments: tuple[Any, ...]
-    packs: int = 0  # the bytes that it writes, if it only re-lays the weights
+    packs: int = 0  # the bytes that it writes, if it only repacks the weights
 
 
 class Matmul(NamedTuple):
@@ -271,7 +271,7 @@ class Program:
 
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":
-        """One after another, in the same scratch. An image that the last one re-laid is not re-laid again."""
+        """One after another, in the same scratch. An image that the last one repacked is not repacked again."""
         steps: list[Launch | Matmul] = []
         held: list[Launch | Matmul] = []
         for program in programs:

@@ -25,8 +25,8 @@ def build(dtype: str, rank: int, wide: bool) -> Function:
     def largest(source: Value, exponent_at: Value, axes: Value, total: Value) -> None:
         most, step = real(0), cuda.gridsize(1)
         for first in range(cuda.grid(1), total, 8 * step):
-            for turn in range(8):  # loads that overlap
-                size = abs(load(source + walk(axes, min(first + turn * step, total - 1))[0]))
+            for iteration in range(8):  # loads that overlap
+                size = abs(load(source + walk(axes, min(first + iteration * step, total - 1))[0]))
                 most = size if (size > most) & (size < real(math.inf)) else most
         for shift in range(5):
             most = max(most, butterfly(most, 1 << shift))

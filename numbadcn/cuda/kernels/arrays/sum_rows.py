@@ -21,8 +21,8 @@ def build(dtype: str, target_dtype: str) -> Function:
         x, y, total = uint32(cuda.threadIdx.x), uint32(cuda.threadIdx.y), real(0)
         column, step = cuda.blockIdx.x * COLUMNS + cuda.threadIdx.x, cuda.gridDim.y * ROWS
         for first in range(cuda.blockIdx.y * ROWS + cuda.threadIdx.y, rows if column < columns else 0, 8 * step):
-            for turn in range(8):  # loads that overlap
-                row = first + turn * step
+            for iteration in range(8):  # loads that overlap
+                row = first + iteration * step
                 value = load(source.start + min(row, rows - 1) * source.pixel_bytes + column * size)
                 total += value if row < rows else real(0)
         sums[y, x] = total

@@ -9,34 +9,38 @@ from numbadcn.cuda.kernels.instructions import adjacent
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
-from numbadcn.cuda.records.backward import Tally
-from numbadcn.cuda.records.forward import OCTET, Finish
+from numbadcn.cuda.records.backward import Accumulation
+from numbadcn.cuda.records.forward import FRAGMENT, Finish
 
 
-def build(config: Finish, tally: Tally) -> Function:
-    real, (locate, place, _, _) = getattr(numba, tally.dtype), PLACEMENTS[config.placement]
-    (_, finish_octet), (scales_of, _, read) = finish.build(config), totals.build(tally)
-    (fetch, unpack), chunked = adjacent.reader("float32", 4), tally.whole and tally.width == 4
+def build(config: Finish, accumulation: Accumulation) -> Function:
+    real, (locate, place, _, _) = getattr(numba, accumulation.dtype), PLACEMENTS[config.placement]
+    (_, finish_fragment), (scales_of, _, read) = finish.build(config), totals.build(accumulation)
+    (fetch, unpack), vectorised = adjacent.reader("float32", 4), accumulation.whole and accumulation.width == 4
 
     def finish_totals(gradient: Value, pixels: Value, output: Value, columns: Value) -> None:
-        """A thread takes one octet of one pixel. `columns` of blocks span a pixel's octets."""
+        """A thread takes one fragment of one pixel. `columns` of blocks span a pixel's fragments."""
         row, column = divide(cuda.blockIdx.x, columns)
         number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)
-        first = int32((column * cuda.blockDim.x + cuda.threadIdx.x) * OCTET)
+        first = int32((column * cuda.blockDim.x + cuda.threadIdx.x) * FRAGMENT)
         if number >= pixels.total:
             return
-        values, bias, scales = cuda.local.array(OCTET, real), cuda.local.array((2, OCTET), real), scales_of(gradient)
-        for index in range(OCTET):
+        values, bias, scales = (
+            cuda.local.array(FRAGMENT, real),
+            cuda.local.array((2, FRAGMENT), real),
+            scales_of(gradient),
+        )
+        for index in range(FRAGMENT):
             bias[0, index] = values[index] = 0
-        for index in range(0, OCTET, 4 if chunked else 1):
+        for index in range(0, FRAGMENT, 4 if vectorised else 1):
             if first + index < output.group_filters:
-                if chunked:
+                if vectorised:
                     unpack(
                         values[index:],
                         fetch(gradient.start + number * gradient.pixel_bytes + 4 * (first + index), True),
                     )
                 else:
                     values[index] = read(gradient, scales, number, first + index)
-        finish_octet(output, place(output.array, locate(pixels, number)), 0, first, values, bias)
+        finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, values, bias)
 
     return finish_totals

@@ -72,11 +72,11 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
 
     @device
     def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
-        """Each of a team's first `turns` lanes finds one sample. The team shares each one's channels in turn."""
+        """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
         lane = int32(cuda.threadIdx.x & 31)
         own = int32(lane & lanes - 1)
-        exists = (own < teams.turns) & (number < pixels.total) & (tap < samples.taps.value)
+        exists = (own < teams.iterations) & (number < pixels.total) & (tap < samples.taps.value)
 
         fractions, weights, dots = (
             cuda.local.array(room, real),
@@ -89,15 +89,15 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         )
         cell = cell[0], cell[1], int32(0) if outside and not reads else cell[2]  # only a slope reads the image at -1
         first_channel = int32(group * samples.group_channels)
-        if reads and exists and teams.turns > 1:
+        if reads and exists and teams.iterations > 1:
             ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
         for corner in range(count):
             weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
             dots[corner] = real(math.nan) if undefined else real(0)
 
         sums = cuda.local.array(count, real)
-        for turn in range(teams.turns):
-            owner = int32(lane - own + turn)
+        for iteration in range(teams.iterations):
+            owner = int32(lane - own + iteration)
             for corner in range(count):
                 sums[corner] = 0
             words = shuffle((column if exists else -1, cell[0], cell[1], cell[2], first_channel), owner)
@@ -105,7 +105,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
             for corner in range(count if reads else 0):
                 for shift in range(lane_bits):
                     sums[corner] += butterfly(sums[corner], 1 << shift)
-                dots[corner] = sums[corner] if (own == turn) & (cell[2] != 0) else dots[corner]
+                dots[corner] = sums[corner] if (own == iteration) & (cell[2] != 0) else dots[corner]
         if reads and exists:
             store_slopes(samples, grads, (pixel, tap, group, scale), fractions, dots)
 
@@ -115,9 +115,9 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         A warp keeps a run of adjacent pixels, whose offsets are adjacent too, through several sets of tasks.
         """
         lane = int32(cuda.threadIdx.x & 31)
-        index = int32((lane >> lane_bits) * teams.turns + (lane & (1 << lane_bits) - 1))
+        index = int32((lane >> lane_bits) * teams.iterations + (lane & (1 << lane_bits) - 1))
         run, task_set = divide(int32(cuda.blockIdx.x * (THREADS // 32) + (cuda.threadIdx.x >> 5)), teams.run_warps)
-        number = int32(run * ((32 >> lane_bits) * teams.turns >> teams.task_bits) + (index >> teams.task_bits))
+        number = int32(run * ((32 >> lane_bits) * teams.iterations >> teams.task_bits) + (index >> teams.task_bits))
         while task_set < teams.task_sets:
             task = int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1))
             take_samples(samples, pixels, (columns, image, grads), teams, number, task)

@@ -17,7 +17,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_r
 from numbadcn.cuda.kernels.samplers import corners
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
-from numbadcn.cuda.records.backward import RECORD_BYTES, THREADS, Corners, Tally
+from numbadcn.cuda.records.backward import RECORD_BYTES, THREADS, Accumulation, Corners
 
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
@@ -59,11 +59,21 @@ def _count_earlier(counts: Value) -> None:
         counts[at], running = running, int32(running + counts[at])
 
 
-def build(config: Corners, tally: Tally, presorted: bool) -> Function:
-    real, width, size, count = getattr(numba, tally.dtype), tally.width, ITEM_BYTES[config.dtype], config.total
-    (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(tally)
+def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Function:
+    real, width, size, count = (
+        getattr(numba, accumulation.dtype),
+        accumulation.width,
+        ITEM_BYTES[config.dtype],
+        config.total,
+    )
+    (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(accumulation)
     fetch, unpack = adjacent.reader(config.dtype, width)
-    most, room, stable, sum_count = config.most_samples, max(len(config.moved), 1), tally.limbs > 0, count * width
+    most, room, stable, sum_count = (
+        config.most_samples,
+        max(len(config.moved), 1),
+        accumulation.limbs > 0,
+        count * width,
+    )
     take, queue_words = table_row(4), 4 * _AHEAD
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged = 2 in config.moved, config.placement == "ragged"
@@ -87,7 +97,7 @@ def build(config: Corners, tally: Tally, presorted: bool) -> Function:
             weights[index, corner] = weight(fractions, corner, -1) * scale
 
     @device
-    def sort(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+    def sort(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
         """Gives the number of samples that have corners."""
         (records, weights, counts, order), held, thread = tables, work[2], int32(cuda.threadIdx.x)
         for index in range(thread, 32 * 33, THREADS):
@@ -109,13 +119,13 @@ def build(config: Corners, tally: Tally, presorted: bool) -> Function:
         return int32(counts[32 * 33 - 1])
 
     @device
-    def load(samples: Value, columns: Value, pixels: Value, sorted_box: Value, work: Value, tables: Value) -> Value:
+    def load(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
         (first, group, held), (records, weights, _, order), fractions = work, tables, cuda.local.array(3, real)
-        found = int32(ptx.load_word(sorted_box.counts + 4 * (group * (sorted_box.bins + 1) + sorted_box.bins)))
+        found = int32(ptx.load_word(sorted_chunk.counts + 4 * (group * (sorted_chunk.bins + 1) + sorted_chunk.bins)))
         total = int32(max(min(found - first, held), 0))
         for index in range(cuda.threadIdx.x, total, THREADS):
-            at, own = sorted_box.records + (group * sorted_box.room + first + index) * RECORD_BYTES, uint32(index)
-            (column, start, row, present), (scale, z, y, x) = ptx.load_chunk(at), ptx.load_chunk(at + 16)
+            at, own = sorted_chunk.records + (group * sorted_chunk.room + first + index) * RECORD_BYTES, uint32(index)
+            (column, start, row, present), (scale, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
             records[own, 0], records[own, 1], records[own, 2], records[own, 3] = column, int32(start), row, present
             fractions[0], fractions[1], fractions[2], order[own] = (
                 ptx.bits_float(z),
@@ -137,7 +147,7 @@ def build(config: Corners, tally: Tally, presorted: bool) -> Function:
                 add(target[0], target[1], corner_pixel(samples, cell, corner), target[2], sums, corner)
 
     def scatter(
-        samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_box: Value, shares: Value
+        samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_chunk: Value, shares: Value
     ) -> None:
         """A block takes `held` samples of one offset group, and one of `slices` of its channels.
 
@@ -153,7 +163,7 @@ def build(config: Corners, tally: Tally, presorted: bool) -> Function:
         first_channel = int32(group * samples.group_channels + skipped)
 
         work, tables = (int32(part * held), group, held), (records, weights, counts, order)
-        total = take_in(samples, columns, pixels, sorted_box, work, tables)
+        total = take_in(samples, columns, pixels, sorted_chunk, work, tables)
 
         own = int32((thread & (1 << lane_bits) - 1) * width)
         if skipped + own >= samples.group_channels:

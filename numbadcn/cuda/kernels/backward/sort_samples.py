@@ -1,4 +1,4 @@
-"""Sorts a whole box's samples by cell, where a block's own are too scattered to share cells, as in a volume.
+"""Sorts a whole chunk's samples by cell, where a block's own are too scattered to share cells, as in a volume.
 
 It runs twice: to count each bin's samples and, after `count_earlier`, to write each one's record in its place.
 """
@@ -33,8 +33,8 @@ def build(config: Corners, places: bool) -> Function:
         place = ptx.atom_add(order.counts + 4 * (group * (order.bins + 1) + (cell[0] & order.bins - 1)), 1)
         if places:
             record = order.records + (group * order.room + place) * RECORD_BYTES
-            ptx.store_chunk(record, (uint32(column), uint32(cell[0]), uint32(cell[1]), uint32(cell[2])))
+            ptx.store_vector(record, (uint32(column), uint32(cell[0]), uint32(cell[1]), uint32(cell[2])))
             z, y, x = ptx.float_bits(fractions[0]), ptx.float_bits(fractions[1]), ptx.float_bits(fractions[2])
-            ptx.store_chunk(record + 16, (ptx.float_bits(scale), z, y, x))
+            ptx.store_vector(record + 16, (ptx.float_bits(scale), z, y, x))
 
     return sort_samples

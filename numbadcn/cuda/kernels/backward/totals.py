@@ -15,7 +15,7 @@ from numbadcn.cuda.kernels.arrays.largest import EXPONENT_BIAS, raise_long
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers, table_row
 from numbadcn.cuda.kernels.samplers.indexing import is_below
-from numbadcn.cuda.records.backward import Tally
+from numbadcn.cuda.records.backward import Accumulation
 
 _NOT_FINITE = 2**62
 
@@ -47,12 +47,24 @@ def _nearest(dtype: str) -> Function:
     return cvt
 
 
-def build(tally: Tally) -> tuple[Function, Function, Function]:
+def build(accumulation: Accumulation) -> tuple[Function, Function, Function]:
     """`scales(totals)`, `add(totals, scales, pixel, channel, terms, row)` and `read`, which has no terms."""
-    real, width, limbs, size = getattr(numba, tally.dtype), tally.width, tally.limbs, tally.item_bytes
-    whole, most, take = tally.whole, 1000 if tally.dtype == "float64" else 120, table_row(tally.width)
-    add_floats, load = _add_floats(tally.dtype, width if whole else 1), elements.load(tally.dtype, tally.dtype)
-    nearest, banded = _nearest(tally.dtype), tally.banded
+    real, width, limbs, size = (
+        getattr(numba, accumulation.dtype),
+        accumulation.width,
+        accumulation.limbs,
+        accumulation.item_bytes,
+    )
+    whole, most, take = (
+        accumulation.whole,
+        1000 if accumulation.dtype == "float64" else 120,
+        table_row(accumulation.width),
+    )
+    add_floats, load = (
+        _add_floats(accumulation.dtype, width if whole else 1),
+        elements.load(accumulation.dtype, accumulation.dtype),
+    )
+    nearest, partial = _nearest(accumulation.dtype), accumulation.partial
 
     @device
     def scales(totals: Value) -> Value:
@@ -85,7 +97,7 @@ def build(tally: Tally) -> tuple[Function, Function, Function]:
     @device
     def add(totals: Value, scales: Value, pixel: Value, channel: Value, terms: Value, row: Value) -> None:
         """Add a row of `width` terms."""
-        if banded:
+        if partial:
             pixel = int32(pixel - totals.first)
             if not is_below(pixel, totals.pixels):
                 return

@@ -75,8 +75,8 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Functio
             for corner in range(4):
                 weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
             fetched = cuda.local.array(16, uint32)
-            for turn in range(min(lanes, int32(taps - first))):  # the same for the whole warp
-                owner = int32(lane - own + turn)
+            for iteration in range(min(lanes, int32(taps - first))):  # the same for the whole warp
+                owner = int32(lane - own + iteration)
                 start, present = shuffle((cell[0], 0 if outside else cell[2]), owner)
                 top = ptx.mad_wide(start, image.pixel_bytes, image_at)
                 for corner in range(4):
@@ -92,7 +92,7 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Functio
         return place
 
     def aggregate(samples: Value, pixels: Value, output: Value, image: Value, teams: Value) -> None:
-        """A team of lanes shares a slice of one group's channels at one pixel, and takes `turns` pixels.
+        """A team of lanes shares a slice of one group's channels at one pixel, and takes `iterations` pixels.
 
         A block takes a patch of pixels for the groups in one cache line.
         """
@@ -105,8 +105,8 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Functio
         channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
 
         together, sums = int32(THREADS >> lane_bits + teams.task_bits), cuda.local.array(width, real)
-        for turn in range(teams.turns):
-            number = int32((patch * teams.turns + turn) * together + (team >> teams.task_bits))
+        for iteration in range(teams.iterations):
+            number = int32((patch * teams.iterations + iteration) * together + (team >> teams.task_bits))
             for index in range(width):
                 sums[index] = 0
             place = sum_taps(

@@ -6,21 +6,21 @@ from numba import cuda, int32
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.forward import finish
 from numbadcn.cuda.kernels.instructions import elements, ptx
-from numbadcn.cuda.kernels.instructions.octets import octet_reader
+from numbadcn.cuda.kernels.instructions.adjacent import fragment_reader
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
 from numbadcn.cuda.kernels.samplers.protocol import sampler_module
-from numbadcn.cuda.records.forward import OCTET, Finish
+from numbadcn.cuda.records.forward import FRAGMENT, Finish
 
 
-def build(sampler_name: str, dtype: str, ending: Finish, dense: bool) -> Function:
-    """`dense` is a depthwise layer whose octets of channels are adjacent and aligned."""
+def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Function:
+    """`dense` is a depthwise layer whose fragments of channels are adjacent and aligned."""
     sampler, kind = sampler_module(sampler_name), sum_type(dtype)
     anchor, reach, between_channels = sampler.anchor, sampler.reach, sampler.between_channels
     real, load = getattr(numba, kind), elements.load(dtype, kind)
-    read_pixel, read_weights = octet_reader(dtype), octet_reader(kind)
-    (locate, place, _, _), (bias_of, finish_octet) = PLACEMENTS[ending.placement], finish.build(ending)
+    read_pixel, read_weights = fragment_reader(dtype), fragment_reader(kind)
+    (locate, place, _, _), (bias_of, finish_fragment) = PLACEMENTS[finishing.placement], finish.build(finishing)
 
     @device
     def add_tap(sums: Value, source: Value, anchored: Value, tap: Value, channels: Value, weights: Value) -> None:
@@ -28,37 +28,37 @@ def build(sampler_name: str, dtype: str, ending: Finish, dense: bool) -> Functio
         inside, address = reach(source, anchored, tap)
         step = between_channels(source, anchored) if inside else int32(0)
         address = address if inside else ptx.zeros()
-        values = cuda.local.array(OCTET, real)
+        values = cuda.local.array(FRAGMENT, real)
         if dense:
             read_pixel(values, ptx.mad_wide(channels[0], step, address))
-        for index in range(OCTET):
+        for index in range(FRAGMENT):
             value = values[index] if dense else load(ptx.mad_wide(channels[index], step, address))
             sums[index] += value * weights[index]
 
     @device
     def store(sums: Value, output: Value, pixels: Value, number: Value, first: Value, bias: Value) -> None:
         if number < pixels.total:
-            finish_octet(output, place(output.array, locate(pixels, number)), 0, first, sums, bias)
+            finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, sums, bias)
 
     def convolve_directly(source: Value, filters: Value, pixels: Value, output: Value, columns: Value) -> None:
-        """A thread takes an octet of filters at four pixels, which are `blockDim.y` apart.
+        """A thread takes a fragment of filters at four pixels, which are `blockDim.y` apart.
 
-        A block is `blockDim.x` octets wide, and `columns` of them span a pixel's filters.
+        A block is `blockDim.x` fragments wide, and `columns` of them span a pixel's filters.
         """
         row, column = divide(cuda.blockIdx.x, columns)
-        first, apart = int32(OCTET * (column * cuda.blockDim.x + cuda.threadIdx.x)), cuda.blockDim.y
+        first, apart = int32(FRAGMENT * (column * cuda.blockDim.x + cuda.threadIdx.x)), cuda.blockDim.y
         number = int32(4 * row * apart + cuda.threadIdx.y)
         if first >= output.group_filters or number >= pixels.total:
             return
         near = anchor(source, locate(pixels, number)), anchor(source, locate(pixels, number + apart))
         far = anchor(source, locate(pixels, number + 2 * apart)), anchor(source, locate(pixels, number + 3 * apart))
-        sums, channels = cuda.local.array((4, OCTET), real), cuda.local.array(OCTET, int32)
-        for index in range(OCTET):
+        sums, channels = cuda.local.array((4, FRAGMENT), real), cuda.local.array(FRAGMENT, int32)
+        for index in range(FRAGMENT):
             sums[0, index] = sums[1, index] = sums[2, index] = sums[3, index] = 0
             group = divide(min(int32(first + index), int32(output.group_filters - 1)), filters.group_filters)[0]
             channels[index] = group * filters.group_channels
 
-        weights, weights_at = cuda.local.array(OCTET, real), filters.start + first * filters.item_bytes
+        weights, weights_at = cuda.local.array(FRAGMENT, real), filters.start + first * filters.item_bytes
         for _ in range(filters.group_channels):
             tap = int32(0), int32(0), int32(0)
             while tap[0] < filters.kernel.z:
@@ -68,11 +68,11 @@ def build(sampler_name: str, dtype: str, ending: Finish, dense: bool) -> Functio
                 add_tap(sums[2], source, far[0], tap, channels, weights)
                 add_tap(sums[3], source, far[1], tap, channels, weights)
                 tap, weights_at = _next_tap(tap, filters.kernel), weights_at + filters.row_bytes
-            for index in range(OCTET):
+            for index in range(FRAGMENT):
                 channels[index] += 1
 
-        bias = cuda.local.array((2, OCTET), real)
-        for index in range(OCTET):
+        bias = cuda.local.array((2, FRAGMENT), real)
+        for index in range(FRAGMENT):
             bias[0, index], bias[1, index] = bias_of(output, 0, first + index)
         store(sums[0], output, pixels, number, first, bias)
         store(sums[1], output, pixels, number + apart, first, bias)

@@ -1,4 +1,4 @@
-"""The end of every GPU convolution: scale, bias, activation and the store, for an octet of filters."""
+"""The end of every GPU convolution: scale, bias, activation and the store, for a fragment of filters."""
 
 import numba
 from numba import int32
@@ -7,8 +7,8 @@ from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
-from numbadcn.cuda.records.forward import OCTET, Finish
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.forward import FRAGMENT, Finish
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 @device
@@ -37,9 +37,9 @@ def build(config: Finish) -> tuple[Function, Function]:
     @device
     def store_dense(address: Value, v: Value) -> None:
         if halves:
-            ptx.store_chunk(address, (pair(v[0], v[1]), pair(v[2], v[3]), pair(v[4], v[5]), pair(v[6], v[7])))
+            ptx.store_vector(address, (pair(v[0], v[1]), pair(v[2], v[3]), pair(v[4], v[5]), pair(v[6], v[7])))
         else:
-            store_floats(address, CHUNK_BYTES, v)
+            store_floats(address, VECTOR_BYTES, v)
 
     @device
     def finish(output: Value, place: Value, group: Value, first: Value, values: Value, bias: Value) -> None:
@@ -48,19 +48,19 @@ def build(config: Finish) -> tuple[Function, Function]:
         left = output.group_filters - own
         if left <= 0 or not pixel_at:
             return
-        for index in range(OCTET):
+        for index in range(FRAGMENT):
             values[index] = (values[index] * bias[1, index] if scaled else values[index]) + bias[0, index]
         if output.clamps:
-            for index in range(OCTET):
+            for index in range(FRAGMENT):
                 values[index] = clamp(values[index], output.low, output.high)
         address = pixel_at + int32(group * output.group_filters + own) * step
         if dense:
             store_dense(address, values)
-        elif left >= OCTET:
-            for index in range(OCTET):
+        elif left >= FRAGMENT:
+            for index in range(FRAGMENT):
                 store(address + index * step, values[index])
         else:
-            for index in range(OCTET):
+            for index in range(FRAGMENT):
                 if index < left:
                     store(address + index * step, values[index])
 
@@ -69,8 +69,8 @@ def build(config: Finish) -> tuple[Function, Function]:
 
 @device
 def store_floats(address: Value, apart_bytes: Value, values: Value) -> None:
-    """Store an octet as float32, in two chunks."""
+    """Store a fragment as float32, in two vectors."""
     for half in range(2):
         a, b, c, d = values[4 * half], values[4 * half + 1], values[4 * half + 2], values[4 * half + 3]
         words = ptx.float_bits(a), ptx.float_bits(b), ptx.float_bits(c), ptx.float_bits(d)
-        ptx.store_chunk(address + half * apart_bytes, words)
+        ptx.store_vector(address + half * apart_bytes, words)

@@ -11,22 +11,22 @@ from numbadcn.cuda.kernels.samplers.protocol import sampler_code
 from numbadcn.cuda.records.forward import Finish, Sampler, Tile
 
 
-def build(tile: Tile, sampler: Sampler, ending: Finish) -> Function:
-    code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[ending.placement].locate
+def build(tile: Tile, sampler: Sampler, finishing: Finish) -> Function:
+    code, locate = sampler_code(tile.dtype, sampler), PLACEMENTS[finishing.placement].locate
     (request_words, round_words, step_words, fetched_words), anchor, begin, prepare, fetch, blend = gather.build(
         code, sampler
     )
     start, multiply, complete = (product_wgmma if tile.instruction == "wgmma" else product_mma).build(tile)
-    bias_of, target_of, store = epilogue.build(tile, ending)
+    bias_of, target_of, store = epilogue.build(tile, finishing)
     tile_pixels, tile_filters, lead = tile.pixels, tile.filters, tile.lead
-    stage_bytes, ring_bytes, scaled, blends = tile.stage_bytes, tile.ring_bytes, ending.scaled, code.holds_corners
+    stage_bytes, ring_bytes, scaled, blends = tile.stage_bytes, tile.ring_bytes, finishing.scaled, code.holds_corners
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
     def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
         """A matrix product with M = pixels, N = a group's filters and K = its channels times taps.
 
         A block owns a patch of pixels, a panel of filters and, when there are few such tiles, a part
-        of K. A warp owns 16 pixels; lane 4 * r + q owns pixels r and r + 8, and octet q of every 32
+        of K. A warp owns 16 pixels; lane 4 * r + q owns pixels r and r + 8, and fragment q of every 32
         filters. Shared memory holds a ring of weights and then the bias and scale; the rest is L1, for samples.
         """
         patch, panel = divide(cuda.blockIdx.x, panels.total)

@@ -1,6 +1,6 @@
 """How a fused block's sums leave it: finished, or as a part for `finish_sums` to add up.
 
-Lane 4 * r + q of a warp holds octet q of each run of 32 filters, at the warp's pixels r and r + 8. That
+Lane 4 * r + q of a warp holds fragment q of each run of 32 filters, at the warp's pixels r and r + 8. That
 suits a channels-last output. For a planar one, threads exchange sums so that a warp stores 32 adjacent
 pixels: L2 is slow to write parts of its 32-byte sectors.
 """
@@ -11,24 +11,24 @@ from numbadcn.cuda.kernels.forward import finish
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
-from numbadcn.cuda.records.forward import EXCHANGE_PITCH, OCTET, Finish, Tile
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.forward import EXCHANGE_PITCH, FRAGMENT, Finish, Tile
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 @device
-def _take_octet(values: Value, sums: Value, run: Value, row: Value) -> None:
-    for index in range(OCTET):
+def _take_fragment(values: Value, sums: Value, run: Value, row: Value) -> None:
+    for index in range(FRAGMENT):
         values[index] = sums[16 * run + 4 * (index // 2) + 2 * row + index % 2]
 
 
 @device
-def _load_octet(values: Value, octet_smem: Value) -> None:
-    put(values, 0, ptx.load_shared_floats(octet_smem) + ptx.load_shared_floats(octet_smem + CHUNK_BYTES))
+def _load_fragment(values: Value, fragment_smem: Value) -> None:
+    put(values, 0, ptx.load_shared_floats(fragment_smem) + ptx.load_shared_floats(fragment_smem + VECTOR_BYTES))
 
 
 def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     """`block` is (the group, its first filter here, the ring's address, the first pixel's number)."""
-    (bias_of, finish_octet), (locate, place, _, _) = finish.build(config), PLACEMENTS[config.placement]
+    (bias_of, finish_fragment), (locate, place, _, _) = finish.build(config), PLACEMENTS[config.placement]
     tile_filters, tile_pixels, ring_bytes, planar = tile.filters, tile.pixels, tile.ring_bytes, config.planar
     scaled = config.scaled
 
@@ -43,38 +43,38 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     @device
     def finish_own(values: Value, first: Value, target: Value, block: Value, output: Value) -> None:
         group, first_filter, ring_smem, _ = block
-        bias = cuda.local.array((2, OCTET), float32)
-        _load_octet(bias[0], ring_smem + ring_bytes + 4 * first)
+        bias = cuda.local.array((2, FRAGMENT), float32)
+        _load_fragment(bias[0], ring_smem + ring_bytes + 4 * first)
         if scaled:
-            _load_octet(bias[1], ring_smem + ring_bytes + 4 * (tile_filters + first))
-        finish_octet(output, target, group, int32(first_filter + first), values, bias)
+            _load_fragment(bias[1], ring_smem + ring_bytes + 4 * (tile_filters + first))
+        finish_fragment(output, target, group, int32(first_filter + first), values, bias)
 
     @device
     def store_run(
         run: Value, sums: Value, row: Value, target: Value, block: Value, output: Value, parts: Value
     ) -> None:
-        values, octet = cuda.local.array(OCTET, float32), cuda.threadIdx.x & 3
-        _take_octet(values, sums, run, row)
+        values, fragment = cuda.local.array(FRAGMENT, float32), cuda.threadIdx.x & 3
+        _take_fragment(values, sums, run, row)
         if parts.parts == 1 and not planar:
-            finish_own(values, int32(32 * run + OCTET * octet), target, block, output)
+            finish_own(values, int32(32 * run + FRAGMENT * fragment), target, block, output)
         else:
-            finish.store_floats(target[0] + (8 * run + octet) * CHUNK_BYTES, 4 * CHUNK_BYTES, values)
+            finish.store_floats(target[0] + (8 * run + fragment) * VECTOR_BYTES, 4 * VECTOR_BYTES, values)
 
     @device
     def exchange_run(run: Value, sums: Value, target: Value, exists: Value, block: Value, output: Value) -> None:
         """A block has two threads for each pixel, and each takes half of the run."""
-        values, thread, ring_smem = cuda.local.array(OCTET, float32), cuda.threadIdx.x, block[2]
+        values, thread, ring_smem = cuda.local.array(FRAGMENT, float32), cuda.threadIdx.x, block[2]
         cuda.syncthreads()  # everyone is done with the weights, or with the last run
         for row in range(2):
-            _take_octet(values, sums, run, row)
+            _take_fragment(values, sums, run, row)
             at = ring_smem + ((thread >> 5) * 16 + 8 * row + (thread >> 2 & 7)) * EXCHANGE_PITCH + (thread & 3) * 32
             ptx.store_shared_floats(at, (values[0], values[1], values[2], values[3]))
-            ptx.store_shared_floats(at + CHUNK_BYTES, (values[4], values[5], values[6], values[7]))
+            ptx.store_shared_floats(at + VECTOR_BYTES, (values[4], values[5], values[6], values[7]))
         cuda.syncthreads()  # the run is whole
         if exists:
-            for octet in range(2):
-                first = int32(16 * (thread >= tile_pixels) + OCTET * octet)
-                _load_octet(values, ring_smem + (thread & tile_pixels - 1) * EXCHANGE_PITCH + 4 * first)
+            for fragment in range(2):
+                first = int32(16 * (thread >= tile_pixels) + FRAGMENT * fragment)
+                _load_fragment(values, ring_smem + (thread & tile_pixels - 1) * EXCHANGE_PITCH + 4 * first)
                 finish_own(values, int32(32 * run + first), target, block, output)
 
     store_row, exchange = unrolled(tile_filters // 32, store_run), unrolled(tile_filters // 32, exchange_run)

@@ -1,6 +1,6 @@
 """Runs a sampler to fill the tensor cores' left operand, in registers.
 
-In a step, a quad (four lanes) holds eight chunks of each of two pixels: lane q has chunks q and q + 4.
+In a step, a quad (four lanes) holds eight vectors of each of two pixels: lane q has vectors q and q + 4.
 Slots are resolved a round at a time, and are passed around the quad by shuffles. A lane resolves every
 fourth slot for both pixels. If it `takes_one_pixel`, it resolves every second slot for that one: a warp then
 reads offsets in longer runs, and needs fewer registers.
@@ -14,7 +14,7 @@ from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.kernels.samplers.protocol import SamplerCode
 from numbadcn.cuda.records.forward import STEP_BYTES, Sampler
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 class Gather(NamedTuple):
@@ -38,11 +38,11 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     take_request, take_sample, take_fetched = map(table_row, widths)
     shuffle = ptx.shuffle(sample_words)
 
-    slot_chunks, step_slots = sampler.slot_bytes // CHUNK_BYTES, STEP_BYTES // sampler.slot_bytes
+    slot_vectors, step_slots = sampler.slot_bytes // VECTOR_BYTES, STEP_BYTES // sampler.slot_bytes
     takes_one_pixel = code.holds_corners and step_slots == 1
     round_slots = 2 if takes_one_pixel else max(4, step_slots)
     round_steps, lane_samples = round_slots // step_slots, round_slots // 2
-    shared_slots = slot_chunks > 1
+    shared_slots = slot_vectors > 1
     alternates = shared_slots and not sampler.planar
 
     @device
@@ -79,22 +79,22 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
         request_round(0, tables, work, 0)
 
     @device
-    def first_chunk() -> Value:
-        """L1 serves two quads at once if they read different banks, so odd quads start with chunk q + 4."""
+    def first_vector() -> Value:
+        """L1 serves two quads at once if they read different banks, so odd quads start with vector q + 4."""
         return int32(cuda.threadIdx.x & (7 if alternates else 3))
 
     @device
-    def sample_of(row: Value, tables: Value, step: Value, chunk: Value) -> Value:
+    def sample_of(row: Value, tables: Value, step: Value, vector: Value) -> Value:
         """From the lane that resolved it."""
-        slot = (step & round_steps - 1) * step_slots + chunk // slot_chunks
+        slot = (step & round_steps - 1) * step_slots + vector // slot_vectors
         owner, index = (2 * slot + row, 0) if takes_one_pixel else (slot, row)
         return shuffle(take_sample(tables[1], index), (cuda.threadIdx.x & 28) + owner)
 
     @device
     def share_row(row: Value, tables: Value, step: Value) -> None:
         if shared_slots:
-            first = sample_of(row, tables, step, first_chunk())
-            second = first if step_slots == 1 else sample_of(row, tables, step, first_chunk() ^ 4)
+            first = sample_of(row, tables, step, first_vector())
+            second = first if step_slots == 1 else sample_of(row, tables, step, first_vector() ^ 4)
         else:
             first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
         put(tables[2], 2 * sample_words * row, first + second)
@@ -114,14 +114,16 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     @device
     def fetch_row(row: Value, tables: Value, source: Value) -> None:
         for half in range(2):
-            sample, chunk = take_sample(tables[2], 2 * row + half), first_chunk() ^ 4 * half
-            put(tables[3], fetched_words * (2 * row + half), fetch(source, sample, chunk % slot_chunks * CHUNK_BYTES))
+            sample, vector = take_sample(tables[2], 2 * row + half), first_vector() ^ 4 * half
+            put(
+                tables[3], fetched_words * (2 * row + half), fetch(source, sample, vector % slot_vectors * VECTOR_BYTES)
+            )
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:
-        """Fill `columns[row, half]` with chunk q + 4 * half."""
+        """Fill `columns[row, half]` with vector q + 4 * half."""
         both = blend(take_fetched(tables[3], 2 * row)) + blend(take_fetched(tables[3], 2 * row + 1))
-        put(columns, 8 * row, ptx.swap_chunks(both, first_chunk() >> 2) if alternates else both)
+        put(columns, 8 * row, ptx.swap_vectors(both, first_vector() >> 2) if alternates else both)
 
     sizes = lane_samples * request_words, lane_samples * sample_words, 4 * sample_words, 4 * fetched_words
     return Gather(sizes, anchor_own if takes_one_pixel else anchor_both, begin, prepare, fetch_row, blend_row)

@@ -57,7 +57,7 @@ def column_main_term(dtype: str, split: bool) -> Function:
 
 
 def fragments(convert: Function) -> Function:
-    """The left operands of each of a step's four instructions: one word of each of a thread's chunks."""
+    """The left operands of each of a step's four instructions: one word of each of a thread's vectors."""
 
     @device
     def words(columns: Value, part: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Re-lays weights of any type and strides as the stages that the fused kernel copies whole."""
+"""Repacks weights of any type and strides as the stages that the fused kernel copies whole."""
 
 from numba import cuda, float32, int32, uint32
 
@@ -8,14 +8,14 @@ from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers.indexing import divide, filter_row, locate_phase, locate_slot, swizzled
 from numbadcn.cuda.records.forward import STEP_BYTES
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
-def chunk_reader(source_dtype: str, dtype: str) -> Function:
-    """`read(words, address, stride, count)`: a chunk of `dtype` from `count` strided values, then zeros."""
+def vector_reader(source_dtype: str, dtype: str) -> Function:
+    """`read(words, address, stride, count)`: a vector of `dtype` from `count` strided values, then zeros."""
     load, pair = elements.load(source_dtype), elements.pack_pair(dtype if ITEM_BYTES[dtype] == 2 else "float16")
     load_bits = elements.load_bits(source_dtype)
-    halves, channels = dtype != "float32", CHUNK_BYTES // ITEM_BYTES[dtype]
+    halves, channels = dtype != "float32", VECTOR_BYTES // ITEM_BYTES[dtype]
 
     @device
     def read_halves(words: Value, address: Value, stride: Value, count: Value) -> None:
@@ -41,18 +41,18 @@ def chunk_reader(source_dtype: str, dtype: str) -> Function:
 
 
 def build(weight_dtype: str, dtype: str, split: bool, dense: bool, phased: bool) -> Function:
-    """`dense` weights are of `dtype`, with whole and aligned chunks of channels."""
-    read, main_term = chunk_reader(weight_dtype, dtype), operands.weight_main_term(dtype)
-    chunk_channels, planes = CHUNK_BYTES // ITEM_BYTES[dtype], 2 if split else 1
+    """`dense` weights are of `dtype`, with whole and aligned vectors of channels."""
+    read, main_term = vector_reader(weight_dtype, dtype), operands.weight_main_term(dtype)
+    vector_channels, planes = VECTOR_BYTES // ITEM_BYTES[dtype], 2 if split else 1
 
     def pack_weights(weight: Value, panels: Value, depth: Value, units: Value, shape: Value) -> None:
-        """A thread moves one chunk of one filter.
+        """A thread moves one vector of one filter.
 
-        A gathering lane holds word w of chunk c where the tensor cores expect word 8 * w + c of the
-        step, so a row of a stage is the transpose of its eight chunks.
+        A gathering lane holds word w of vector c where the tensor cores expect word 8 * w + c of the
+        step, so a row of a stage is the transpose of its eight vectors.
         """
         number = int32(cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x)
-        row, chunk = divide(number, shape.row_chunks)
+        row, vector = divide(number, shape.row_vectors)
         panel, own_filter = divide(row, shape.tile_filters)
         if panel >= panels.total.value:
             return
@@ -61,25 +61,25 @@ def build(weight_dtype: str, dtype: str, split: bool, dense: bool, phased: bool)
         if phased:
             (z, y, x), group_filter = locate_phase(shape.phases, group_filter)
             skip_bytes = z * shape.phase_bytes[0] + y * shape.phase_bytes[1] + x * shape.phase_bytes[2]
-        slot, slot_chunk = divide(chunk, shape.slot_chunks)
+        slot, slot_vector = divide(vector, shape.slot_vectors)
         _, (tap_z, tap_y, tap_x), piece = locate_slot(depth, slot)
-        unit, unit_chunk = divide(int32(piece * shape.slot_chunks.value + slot_chunk), units.chunks)
+        unit, unit_vector = divide(int32(piece * shape.slot_vectors.value + slot_vector), units.vectors)
 
         words = cuda.local.array(4, uint32)
         exists = (slot < depth.slots) & (group_filter < shape.group_filters)
-        count = int32(units.channels - unit_chunk * chunk_channels if exists else 0)
+        count = int32(units.channels - unit_vector * vector_channels if exists else 0)
         address = weight.start + skip_bytes + group * shape.group_bytes + group_filter * weight.item
-        address += (unit * units.channels + unit_chunk * chunk_channels) * weight.channel
+        address += (unit * units.channels + unit_vector * vector_channels) * weight.channel
         address += tap_z * weight.z + tap_y * weight.y + tap_x * weight.x
         if dense and count > 0:
-            words[0], words[1], words[2], words[3] = ptx.load_chunk(address)
+            words[0], words[1], words[2], words[3] = ptx.load_vector(address)
         else:
             read(words, address, weight.channel, 0 if dense else count)
 
         plane_bytes = shape.tile_filters.value * STEP_BYTES
-        stage = panels.start + (panel * panels.steps + (chunk >> 3)) * planes * plane_bytes
+        stage = panels.start + (panel * panels.steps + (vector >> 3)) * planes * plane_bytes
         for word in range(4):
-            target = stage + swizzled(filter_row(own_filter), 2 * word + (chunk >> 2 & 1)) + 4 * (chunk & 3)
+            target = stage + swizzled(filter_row(own_filter), 2 * word + (vector >> 2 & 1)) + 4 * (vector & 3)
             ptx.store_word(target, main_term(words[word]))
             if split:
                 ptx.store_word(target + plane_bytes, operands.weight_cross_terms(words[word]))

@@ -7,12 +7,12 @@ from numbadcn.cuda.kernels.instructions import ptx, tensor_cores
 from numbadcn.cuda.kernels.lowering import Function, Value, device, unrolled
 from numbadcn.cuda.kernels.samplers.indexing import swizzled
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
-    split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * CHUNK_BYTES
+    split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * VECTOR_BYTES
     main, cross = (
         operands.fragments(operands.column_main_term(tile.dtype, split)),
         operands.fragments(operands.column_cross_terms),
@@ -60,10 +60,10 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
     @device
     def load_stage(ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
         if step < steps:
-            own = cuda.threadIdx.x * CHUNK_BYTES
+            own = cuda.threadIdx.x * VECTOR_BYTES
             target, source = stage_of(ring_smem, step) + own, ptx.mad_wide(step, stage_bytes, weights + own)
-            for turn in range(stage_bytes // pass_bytes):
-                ptx.cp_async(target + turn * pass_bytes, source + turn * pass_bytes)
+            for iteration in range(stage_bytes // pass_bytes):
+                ptx.cp_async(target + iteration * pass_bytes, source + iteration * pass_bytes)
         ptx.cp_async_commit()
 
     @device

@@ -3,7 +3,7 @@
 After the ring's stages come 16 bytes for each: a barrier that tells when the stage has arrived, and
 a count of the warpgroups that are done with it. Warpgroups never wait for one another.
 
-`complete` must follow `multiply` in the same turn of the loop, with no write to the columns between
+`complete` must follow `multiply` in the same iteration of the loop, with no write to the columns between
 them. Otherwise the assembler reuses registers that the tensor cores are still reading, and says nothing.
 """
 

@@ -9,6 +9,8 @@ from numba import cuda, uint32
 from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, registers, table_row
+from numbadcn.cuda.records.forward import FRAGMENT
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def _operands(nbytes: int, first: int) -> tuple[int, str, str]:
@@ -89,3 +91,29 @@ def writer(dtype: str, width: int) -> Function:
         store(address, take(words, 0))
 
     return write if width > 1 else write_one
+
+
+def fragment_reader(dtype: str) -> Function:
+    """`read(values, address)`: eight adjacent values, 16 bytes at a time."""
+    vectors, widen, widen_high = (
+        FRAGMENT * ITEM_BYTES[dtype] // VECTOR_BYTES,
+        elements.widen(dtype),
+        elements.widen_high(dtype),
+    )
+    doubles, load = dtype == "float64", elements.load(dtype, sum_type(dtype))
+
+    @device
+    def read_words(values: Value, address: Value) -> None:
+        words = cuda.local.array(FRAGMENT, uint32)
+        for vector in range(vectors):
+            put(words, 4 * vector, ptx.load_vector(address + vector * VECTOR_BYTES))
+        for index in range(FRAGMENT):
+            word = words[index * vectors // 2]
+            values[index] = widen_high(word) if vectors == 1 and index % 2 else widen(word)
+
+    @device
+    def read_doubles(values: Value, address: Value) -> None:
+        for index in range(FRAGMENT):
+            values[index] = load(address + 8 * index)
+
+    return read_doubles if doubles else read_words

@@ -71,8 +71,8 @@ def bits_float(thread: Value, bits: int) -> np.float32:
     "r" * 9,
     pure=True,
 )
-def swap_chunks(thread: Value, words: tuple[int, ...], swaps: int) -> tuple[int, ...]:
-    """Two chunks, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
+def swap_vectors(thread: Value, words: tuple[int, ...], swaps: int) -> tuple[int, ...]:
+    """Two vectors, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
     return words[4:] + words[:4] if swaps else words
 
 
@@ -115,7 +115,7 @@ def prefetch(thread: Value, address: int) -> None:
 
 
 @instruction(f"ld.global.nc.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
-def load_chunk(thread: Value, address: int) -> tuple[int, ...]:
+def load_vector(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")
 
 
@@ -143,7 +143,7 @@ def zeros(thread: Value) -> int:
 
 
 @instruction(f"st.global.v4.u32 [$0], {registers(1, 4)};", "", "lrrrr")
-def store_chunk(thread: Value, address: int, words: tuple[int, ...]) -> None:
+def store_vector(thread: Value, address: int, words: tuple[int, ...]) -> None:
     thread.memory.write(address, "4I", *words)
 
 
@@ -176,13 +176,13 @@ def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
 
 
 @instruction(f"st.shared.v4.f32 [$0], {registers(1, 4)};", "", "rffff")
-def store_shared_floats(thread: Value, chunk_smem: int, values: tuple[float, ...]) -> None:
-    thread.shared.view(chunk_smem, 16).view(np.float32)[:] = values
+def store_shared_floats(thread: Value, vector_smem: int, values: tuple[float, ...]) -> None:
+    thread.shared.view(vector_smem, 16).view(np.float32)[:] = values
 
 
 @instruction(f"ld.shared.v4.f32 {registers(0, 4)}, [$4];", "ffff", "r")
-def load_shared_floats(thread: Value, chunk_smem: int) -> tuple[np.float32, ...]:
-    return tuple(thread.shared.view(chunk_smem, 16).view(np.float32))
+def load_shared_floats(thread: Value, vector_smem: int) -> tuple[np.float32, ...]:
+    return tuple(thread.shared.view(vector_smem, 16).view(np.float32))
 
 
 @instruction("atom.shared.inc.u32 $0, [$1], $2;", "r", "rr")

@@ -10,7 +10,7 @@ from numbadcn.cuda.kernels.samplers.indexing import divide, is_below, locate_slo
 from numbadcn.cuda.kernels.samplers.placement import item_row, place_strided
 from numbadcn.cuda.kernels.samplers.protocol import SamplerCode, keep
 from numbadcn.cuda.records.forward import Sampler
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 @device
@@ -115,7 +115,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         _mover(moved.index(axis), offset_dtype) if axis in moved else still for axis in range(3)
     )
     inner, middle, outer = (*moved[::-1], 3, 3)[:3]  # axis 3 stands for none
-    many = slot_bytes == CHUNK_BYTES  # offsets, which would crowd the image out of L1
+    many = slot_bytes == VECTOR_BYTES  # offsets, which would crowd the image out of L1
     load_offset, load_mask = (elements.load_bits(each or dtype, once=many) for each in (offset_dtype, mask_dtype))
     widen_mask, weigh, pair, add = (
         elements.widen(mask_dtype or dtype),
@@ -189,8 +189,8 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         row_bytes = int32(sample[-1]) if ragged else source.step_bytes.y
         steps, beside = (source.step_bytes.z, row_bytes, source.step_bytes.x, int32(0)), sample[0] & 1
         bottom = ptx.mad_wide(sample[0] >> 1 & 1, steps[middle], top)
-        upper = ptx.load_chunk(top) + ptx.load_chunk(ptx.mad_wide(beside, steps[inner], top))
-        return upper + ptx.load_chunk(bottom) + ptx.load_chunk(ptx.mad_wide(beside, steps[inner], bottom))
+        upper = ptx.load_vector(top) + ptx.load_vector(ptx.mad_wide(beside, steps[inner], top))
+        return upper + ptx.load_vector(bottom) + ptx.load_vector(ptx.mad_wide(beside, steps[inner], bottom))
 
     @device
     def fetch(source: Value, sample: Value, skip_bytes: Value) -> Value:

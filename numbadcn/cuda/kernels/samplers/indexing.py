@@ -5,7 +5,7 @@ from numba import int32, uint32
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.records.forward import STEP_BYTES
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import INDEX_LIMIT
 
 
@@ -64,12 +64,12 @@ def pixel_address(array: Value, pixel: Value) -> Value:
 
 
 @device
-def swizzled(row: Value, chunk: Value) -> Value:
-    """Where a chunk lies in a stage, in bytes. Eight rows keep the same chunk in eight different banks."""
-    return int32(row * STEP_BYTES + (chunk ^ (row & 7)) * CHUNK_BYTES)
+def swizzled(row: Value, vector: Value) -> Value:
+    """Where a vector lies in a stage, in bytes. Eight rows keep the same vector in eight different banks."""
+    return int32(row * STEP_BYTES + (vector ^ (row & 7)) * VECTOR_BYTES)
 
 
 @device
 def filter_row(number: Value) -> Value:
-    """A filter's row in a stage, such that the sums of a thread are octets of consecutive filters."""
+    """A filter's row in a stage, such that the sums of a thread are fragments of consecutive filters."""
     return int32((number & ~30) | (number & 6) << 2 | (number & 24) >> 2)

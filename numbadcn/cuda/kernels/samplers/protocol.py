@@ -3,8 +3,8 @@
 anchor(source, pixel)                                       what is worked out once for a pixel
 request(source, depth, anchored, group, slot)               start loading what places the sample
 resolve(source, depth, anchored, group, slot, requested)    a few words that describe the sample
-fetch(source, sample, skip_bytes)                           start loading one chunk of its channels
-blend(fetched)                                              that chunk
+fetch(source, sample, skip_bytes)                           start loading one vector of its channels
+blend(fetched)                                              that vector
 """
 
 import importlib
@@ -29,7 +29,7 @@ class SamplerCode(NamedTuple):
 
     @property
     def holds_corners(self) -> bool:
-        """Whether `fetch` leaves several chunks in registers for `blend`."""
+        """Whether `fetch` leaves several vectors in registers for `blend`."""
         return self.widths[2] > 4
 
 
@@ -48,7 +48,7 @@ def _request_nothing(source: Value, depth: Value, anchored: Value, group: Value,
 
 @device
 def _fetch_pixel(source: Value, sample: Value, skip_bytes: Value) -> Value:
-    return ptx.load_chunk(ptx.join_address(sample[0], sample[1]) + skip_bytes)
+    return ptx.load_vector(ptx.join_address(sample[0], sample[1]) + skip_bytes)
 
 
 @device

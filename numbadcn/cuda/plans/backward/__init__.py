@@ -1,4 +1,4 @@
-"""Plans the gradients of any convolution, a box of the output at a time, in one buffer of columns:
+"""Plans the gradients of any convolution, a chunk of the output at a time, in one buffer of columns:
 
 1. cuBLAS multiplies the output's gradient by the weights, which gives the columns' gradient.
 2. `scatter` adds that to the input's gradient.
@@ -12,13 +12,13 @@ import functools
 from typing import Any
 
 from numbadcn._geometry import round_up
-from numbadcn._parts import Box
-from numbadcn._problem import Backward, Wanted
+from numbadcn._parts import Ranges
+from numbadcn._problem import Backward, Operands
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
-from numbadcn.cuda.plans.chunks import Boxes, RowReader, arranged, arranged_output, cut, in_rows
+from numbadcn.cuda.plans.chunks import Chunks, RowReader, arranged, arranged_output, cut, in_rows
 from numbadcn.cuda.records.backward import Columns, Rows
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, Program, View, operand_views
 
 
@@ -28,83 +28,83 @@ def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None
     (*operands, grad), grads = operand_views(specs), gradient_views(problem, specs)
     if not (grad.nbytes and problem.channels and any(grads)):
         return all_zero(grads)
-    given = Wanted(*operands)
+    given = Operands(*operands)
     if not problem.product:
         given, grad = given._replace(input=grads.input), grad.split(2, problem.window.out_size)
-    boxes = Boxes(problem, card, arranged(problem, specs, given), arranged_output(problem, specs, grad))
-    return Planner(boxes, arranged(problem, specs, grads)).program([grad, given.weight, given.mask])
+    chunks = Chunks(problem, card, arranged(problem, specs, given), arranged_output(problem, specs, grad))
+    return Planner(chunks, arranged(problem, specs, grads)).program([grad, given.weight, given.mask])
 
 
-def gradient_views(problem: Backward, specs: tuple[Any, ...]) -> Wanted:
+def gradient_views(problem: Backward, specs: tuple[Any, ...]) -> Operands:
     """Their buffers come after the operands and tables."""
     first = FIRST_OPERAND + len(specs) + len(problem.ragged)
-    return Wanted(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(problem.outputs)))
+    return Operands(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(problem.outputs)))
 
 
-def all_zero(grads: Wanted) -> Program:
+def all_zero(grads: Operands) -> Program:
     return Program("staged", None, [Clear(view.start, view.nbytes) for view in grads if view and view.nbytes], 0)
 
 
 class Planner:
-    def __init__(self, boxes: Boxes, grads: Wanted, more_bytes: int = 0) -> None:
-        """The `boxes` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
-        problem, card, grad = boxes.problem, boxes.card, boxes.output
-        self.boxes, self.grads = boxes, (grads := grads if boxes.given.input.pixels else grads._replace(input=None))
+    def __init__(self, chunks: Chunks, grads: Operands, more_bytes: int = 0) -> None:
+        """The `chunks` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
+        problem, card, grad = chunks.problem, chunks.card, chunks.output
+        self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
         self.steps: list[Any] = []
-        self._split = is_split(problem, card, grad.dtype, boxes.bundles, grad.pixels)
-        multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(boxes)
-        row_bytes = round_up(problem.filters * grad.item_bytes, CHUNK_BYTES) * (1 + 2 * self._split) + more_bytes
+        self._split = is_split(problem, card, grad.dtype, chunks.bundles, grad.pixels)
+        multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(chunks)
+        row_bytes = round_up(problem.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += self._scatter.output_bytes * bool(grads.input)
-        row_bytes += problem.taps // 8  # so that a box's samples are counted in 32 bits
-        boxes.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
-        self._rows = RowReader(card, grad, in_rows(grad, CHUNK_BYTES), boxes.box_pixels, boxes.scratch)
+        row_bytes += problem.taps // 8  # so that a chunk's samples are counted in 32 bits
+        chunks.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
+        self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters = (
-            Filters(problem, boxes.bundles, grad.dtype, self._split, boxes.columns, boxes.scratch)
+            Filters(problem, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
             if multiplies
             else None
         )
 
     def program(self, factors: list[View | None]) -> Program:
         """The input's gradient is made of products of the three `factors`."""
-        boxes, grads, steps, scatter, filters = self.boxes, self.grads, self.steps, self._scatter, self._filters
+        chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
-            steps += scatter.begin(boxes, factors)
+            steps += scatter.begin(chunks, factors)
         if filters and any(grads[:3]):
-            steps += filters.read(boxes.given.weight)
-        bias = BiasGradient(boxes) if grads.bias else None
+            steps += filters.read(chunks.given.weight)
+        bias = BiasGradient(chunks) if grads.bias else None
 
-        for items, image, own in boxes.slices(steps):
-            for number, band in enumerate(scatter.bands(grads.input[items,]) if grads.input else [None]):
-                wanted = Wanted(grads.input) if number else grads
-                for box in own:
-                    self._work(box, image, wanted, bias, band if box is own[0] else None)
-                steps += [scatter.finish(band)] if band else []
+        for items, image, own in chunks.slices(steps):
+            for number, input_chunk in enumerate(scatter.input_chunks(grads.input[items,]) if grads.input else [None]):
+                wanted = Operands(grads.input) if number else grads
+                for chunk in own:
+                    self._work(chunk, image, wanted, bias, input_chunk if chunk is own[0] else None)
+                steps += [scatter.finish(input_chunk)] if input_chunk else []
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
-        return Program("staged", None, steps, boxes.scratch.nbytes)
+        return Program("staged", None, steps, chunks.scratch.nbytes)
 
-    def _work(self, box: Box, image: Rows, grads: Wanted, bias: BiasGradient | None, fresh: View | None) -> None:
-        """Add a box to some `grads`. It may be the first to add to a `fresh` band of the input's."""
-        boxes, steps, filters, part = self.boxes, self.steps, self._filters, cut(self.boxes.output, box)
-        rows, columns = self._rows.read(part, steps), boxes.columns
+    def _work(self, chunk: Ranges, image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None) -> None:
+        """Add a chunk to some `grads`. It may be the first to add to a `fresh` input_chunk of the input's."""
+        chunks, steps, filters, part = self.chunks, self.steps, self._filters, cut(self.chunks.output, chunk)
+        rows, columns = self._rows.read(part, steps), chunks.columns
         if bias and grads.bias:
             steps.append(bias.add(rows, part.pixels))
         if filters:
-            steps += filters.take(rows, part.pixels) + ([filters.spread()] if any(grads[:3]) else [])
+            steps += filters.take(rows, part.pixels) + ([filters.grad_columns()] if any(grads[:3]) else [])
         else:
             columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
         if fresh:
             steps.append(self._scatter.clear(fresh))  # late, so that the zeros stay in L2
-        offset, mask = (view and cut(view, box) for view in grads[1:3])
-        self.sample(box, *boxes.samples(box), columns, image, grads._replace(offset=offset, mask=mask))
+        offset, mask = (view and cut(view, chunk) for view in grads[1:3])
+        self.sample(chunk, *chunks.samples(chunk), columns, image, grads._replace(offset=offset, mask=mask))
         if filters and grads.weight:
-            steps += filters.gather(boxes.card, grads.weight, len(boxes.cover))
+            steps += filters.grad_weights(chunks.card, grads.weight, len(chunks.cover))
 
-    def sample(self, box: Box, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Wanted) -> None:
-        """The offsets' and the mask's `grads` are those of the box."""
+    def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
+        """The offsets' and the mask's `grads` are those of the chunk."""
         if grads.input:
             self.steps += self._scatter.launch(samples, pixels, columns)
         if any(grads[1:4]):
             arguments = samples, pixels, columns, image
-            self.steps.append(self.boxes.resample(arguments, grads[1:3], bool(grads.weight), self._split))
+            self.steps.append(self.chunks.resample(arguments, grads[1:3], bool(grads.weight), self._split))

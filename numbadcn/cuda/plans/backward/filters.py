@@ -11,7 +11,7 @@ from typing import Any
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import ITEM_BYTES, Backward, Spec, sum_type
 from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.chunks import Boxes
+from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.records.backward import Columns, Rows
 from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
@@ -79,7 +79,7 @@ class Filters:
         return [*zeros, launches.copy(source, target)]
 
     def take(self, grad: Rows, pixels: int) -> list[Launch]:
-        """Start on a box, given its rows of the output's gradient. The first box is the largest."""
+        """Start on a chunk, given its rows of the output's gradient. The first chunk is the largest."""
         (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
         self._grad = rows = View(
             grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype
@@ -102,12 +102,12 @@ class Filters:
         strides = depth * item, self._columns.pitch * item, item
         return View(self._columns.start, (bundles, pixels, depth), strides, self._dtype)
 
-    def spread(self) -> Matmul:
+    def grad_columns(self) -> Matmul:
         """The columns' gradient."""
         return Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
 
-    def gather(self, card: Card, target: View, boxes: int) -> list[Matmul]:
-        """Add the box to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
+    def grad_weights(self, card: Card, target: View, chunks: int) -> list[Matmul]:
+        """Add the chunk to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
         grad, columns, (bundles, filters, depth), pixels = (
             self._grad,
             self._matrices(self._grad.shape[1]),
@@ -124,7 +124,7 @@ class Filters:
             wanted = max(wanted, ceil_div(pixels, _MOST_SPLIT_PART) * self._split)
             parts = max(min(wanted, _PARTS_BYTES // (filters * depth * ITEM_BYTES[kind])), 1) if bundles == 1 else 1
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
-            rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and boxes == 1))
+            rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
             in_place = self._as_matrices(target) if rounds_once else None
             self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
         if bundles > 1:
@@ -158,15 +158,15 @@ class Filters:
 
 
 class BiasGradient:
-    """Blocks keep partial sums from box to box, and one more launch adds those."""
+    """Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
 
-    def __init__(self, boxes: Boxes) -> None:
+    def __init__(self, chunks: Chunks) -> None:
         card, filters, dtype, pixels, scratch = (
-            boxes.card,
-            boxes.problem.filters,
-            boxes.output.dtype,
-            boxes.box_pixels,
-            boxes.scratch,
+            chunks.card,
+            chunks.problem.filters,
+            chunks.output.dtype,
+            chunks.chunk_pixels,
+            chunks.scratch,
         )
         self._dtype, self._adds, self._tiles = dtype, False, ceil_div(filters, 32)
         parts = min(ceil_div(4 * card.multiprocessors, self._tiles), ceil_div(pixels, 128))

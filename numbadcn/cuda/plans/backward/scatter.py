@@ -8,10 +8,19 @@ from numbadcn import _parts
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Product, sum_type
 from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.chunks import Boxes, cut
-from numbadcn.cuda.plans.finishing import describe_output, over_octets
-from numbadcn.cuda.records.backward import PIXEL_RUN, RECORD_BYTES, THREADS, Columns, Order, Samples, Tally, Totals
-from numbadcn.cuda.records.forward import OCTET
+from numbadcn.cuda.plans.chunks import Chunks, cut
+from numbadcn.cuda.plans.finishing import describe_output, over_fragments
+from numbadcn.cuda.records.backward import (
+    PIXEL_RUN,
+    RECORD_BYTES,
+    THREADS,
+    Accumulation,
+    Columns,
+    Order,
+    Samples,
+    Totals,
+)
+from numbadcn.cuda.records.forward import FRAGMENT
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
 
@@ -24,62 +33,62 @@ _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
 
 
 class Scatter:
-    def __init__(self, boxes: Boxes) -> None:
-        problem, card, corners, unit = boxes.problem, boxes.card, boxes.corners, boxes.unit
-        self._problem, self._card, self._corners, self._bounds = problem, card, corners, boxes.bounds(_RESIDENT_BLOCKS)
+    def __init__(self, chunks: Chunks) -> None:
+        problem, card, corners, unit = chunks.problem, chunks.card, chunks.corners, chunks.unit
+        self._problem, self._card, self._corners, self._bounds = problem, card, corners, chunks.bounds(_RESIDENT_BLOCKS)
         kind, window = sum_type(corners.dtype), problem.window
         width = math.gcd(unit, 2 if kind == "float64" else 4)
         # Deformed samples may all land on one pixel. Of the others, one does for each tap.
         outputs = problem.ragged[1] if problem.ragged else math.prod(window.out_size)
         self._limb_bits = _SUM_BITS - (problem.taps * (outputs if problem.moved else 1)).bit_length()
-        self._spare_bits = (problem.filters // boxes.bundles - 1).bit_length() if problem.product else 0
+        self._spare_bits = (problem.filters // chunks.bundles - 1).bit_length() if problem.product else 0
         limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
         whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
-        self._tally = Tally(kind, width, whole, limbs if problem.deterministic else 0)
+        self._accumulation = Accumulation(kind, width, whole, limbs if problem.deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
-        wide = problem.channels // problem.offset_groups * boxes.output.item_bytes >= RECORD_BYTES
-        many = boxes.output.pixels * problem.taps >= _LEAST_PRESORTED and corners.total == 8
+        wide = problem.channels // problem.offset_groups * chunks.output.item_bytes >= RECORD_BYTES
+        many = chunks.output.pixels * problem.taps >= _LEAST_PRESORTED and corners.total == 8
         self._presorts = (
             wide and many and kind == "float32" and not problem.deterministic and problem.offset_groups < 2**16
         )
         self.output_bytes = self._presorts * problem.taps * problem.offset_groups * (RECORD_BYTES + 1)
         self._order = Order(0, 0, 0, 0)
-        self.pixel_bytes = problem.channels * self._tally.channel_bytes
+        self.pixel_bytes = problem.channels * self._accumulation.channel_bytes
 
-    def begin(self, boxes: Boxes, factors: list[View | None]) -> list[Any]:
+    def begin(self, chunks: Chunks, factors: list[View | None]) -> list[Any]:
         """Take room. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
-        scratch, pixels, groups = boxes.scratch, boxes.slice_pixels, self._problem.offset_groups
+        scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._problem.offset_groups
         if self._presorts:
-            room = boxes.box_pixels * self._problem.taps
+            room = chunks.chunk_pixels * self._problem.taps
             bins = max(1 << min(pixels, room // 8).bit_length(), 256)
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * room * RECORD_BYTES), room
             )
-        self._band_pixels = min(pixels, max(boxes.spare_bytes // self.pixel_bytes, 1))
-        self._tally = tally = self._tally._replace(banded=self._band_pixels < pixels)
-        apart_bytes = self._problem.channels // tally.width * tally.item_bytes
-        exponents, start = scratch.take(24), scratch.take(self._band_pixels * self.pixel_bytes)
+        self._input_chunk_pixels = min(pixels, max(chunks.spare_bytes // self.pixel_bytes, 1))
+        self._accumulation = accumulation = self._accumulation._replace(partial=self._input_chunk_pixels < pixels)
+        apart_bytes = self._problem.channels // accumulation.width * accumulation.item_bytes
+        exponents, start = scratch.take(24), scratch.take(self._input_chunk_pixels * self.pixel_bytes)
         self._totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
-        if not tally.limbs:
+        if not accumulation.limbs:
             return []
         found = [launches.largest(self._card, view, exponents + 8 * at) for at, view in enumerate(factors) if view]
         return [Clear(exponents, 24), *found]
 
-    def bands(self, gradient: View) -> Iterator[View]:
+    def input_chunks(self, gradient: View) -> Iterator[View]:
         """The parts of a slice's gradient that are summed in turn. Only a huge item has several."""
         first = 0
-        for box in _parts.boxes((gradient.shape[0], *gradient.shape[2:]), self._band_pixels):
-            band = cut(gradient, box)
-            self._totals = self._totals._replace(first=first, pixels=band.pixels)
-            yield band
-            first += band.pixels
+        for chunk in _parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
+            input_chunk = cut(gradient, chunk)
+            self._totals = self._totals._replace(first=first, pixels=input_chunk.pixels)
+            yield input_chunk
+            first += input_chunk.pixels
 
     def clear(self, gradient: View) -> Clear:
         return Clear(self._totals.start, gradient.pixels * self.pixel_bytes)
 
     def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
         """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
-        vectors = samples.group_channels // self._tally.width
+        vectors = samples.group_channels // self._accumulation.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, count = ceil_div(vectors, 1 << lane_bits), round_up(pixels.total, PIXEL_RUN) * samples.taps.value
         copies, wave = samples.groups.value * slices, _RESIDENT_BLOCKS * self._card.multiprocessors
@@ -87,7 +96,7 @@ class Scatter:
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
         arguments = samples, pixels, columns, self._totals, self._order, (held, lane_bits, Divisor.of(slices))
-        kernel = Kernel("backward.scatter", (self._corners, self._tally, self._presorts), self._bounds)
+        kernel = Kernel("backward.scatter", (self._corners, self._accumulation, self._presorts), self._bounds)
         scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
         if not self._presorts:
             return [scatter]
@@ -105,11 +114,11 @@ class Scatter:
         return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, scatter]
 
     def finish(self, gradient: View) -> Launch:
-        ending, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
+        finishing, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
         pixels = number_pixels(gradient)
-        grid, block, columns = over_octets(pixels, ending, output, ceil_div(gradient.shape[1], OCTET))
+        grid, block, columns = over_fragments(pixels, finishing, output, ceil_div(gradient.shape[1], FRAGMENT))
         return Launch(
-            Kernel("backward.finish_totals", (ending, self._tally)),
+            Kernel("backward.finish_totals", (finishing, self._accumulation)),
             grid,
             block,
             (self._totals, pixels, output, columns),

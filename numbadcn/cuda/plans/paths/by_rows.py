@@ -1,29 +1,29 @@
 """Plans the explicit path of deformed volumes and ragged batches: the general sampler, cuBLAS and the finish."""
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import ITEM_BYTES, Backward, Wanted, sum_type
+from numbadcn._problem import ITEM_BYTES, Backward, Operands, sum_type
 from numbadcn.cuda.plans.backward.filters import Filters
-from numbadcn.cuda.plans.chunks import Boxes, cut
+from numbadcn.cuda.plans.chunks import Chunks, cut
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
-from numbadcn.cuda.records.forward import OCTET, Sums
+from numbadcn.cuda.records.forward import FRAGMENT, Sums
 from numbadcn.cuda.records.indexing import number_pixels
 from numbadcn.cuda.runtime.program import Card, Program, View
 
 
-def convolve(problem: Backward, card: Card, given: Wanted, output: View) -> Program:
+def convolve(problem: Backward, card: Card, given: Operands, output: View) -> Program:
     assert problem.product
-    boxes, kind = Boxes(problem, card, given, output), sum_type(output.dtype)
-    boxes.lay_out(has_columns=True, reads_image=True, output_bytes=problem.filters * ITEM_BYTES[kind])
-    filters = Filters(problem, boxes.bundles, output.dtype, False, boxes.columns, boxes.scratch)
-    steps, sums = filters.read(given.weight), boxes.scratch.array((boxes.box_pixels, problem.filters), kind)
-    for _, image, own in boxes.slices(steps):
-        for box in own:
-            part = cut(output, box)
-            ending, target = describe_output(card, problem.product, given.bias, part, 1)
-            rows, octets = Sums(sums.start, 1, 0, *sums.byte_strides), ceil_div(problem.filters, OCTET)
+    chunks, kind = Chunks(problem, card, given, output), sum_type(output.dtype)
+    chunks.lay_out(has_columns=True, reads_image=True, output_bytes=problem.filters * ITEM_BYTES[kind])
+    filters = Filters(problem, chunks.bundles, output.dtype, False, chunks.columns, chunks.scratch)
+    steps, sums = filters.read(given.weight), chunks.scratch.array((chunks.chunk_pixels, problem.filters), kind)
+    for _, image, own in chunks.slices(steps):
+        for chunk in own:
+            part = cut(output, chunk)
+            finishing, target = describe_output(card, problem.product, given.bias, part, 1)
+            rows, fragments = Sums(sums.start, 1, 0, *sums.byte_strides), ceil_div(problem.filters, FRAGMENT)
             steps += [
-                boxes.resample((*boxes.samples(box), boxes.columns, image), (None, None), writes=True),
+                chunks.resample((*chunks.samples(chunk), chunks.columns, image), (None, None), writes=True),
                 filters.convolve(sums[range(part.pixels),]),
-                finish_sums(rows, "strided", number_pixels(part), ending, target, 1, octets),
+                finish_sums(rows, "strided", number_pixels(part), finishing, target, 1, fragments),
             ]
-    return Program("explicit", None, steps, boxes.scratch.nbytes)
+    return Program("explicit", None, steps, chunks.scratch.nbytes)

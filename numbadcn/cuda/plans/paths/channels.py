@@ -1,4 +1,4 @@
-"""How the fused kernel sees an image's channels, and the launches that re-lay an image to match."""
+"""How the fused kernel sees an image's channels, and the launches that repack an image to match."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Spec
 from numbadcn.cuda.plans.paths.tiling import GATHER_NS
 from numbadcn.cuda.records.forward import Units
-from numbadcn.cuda.records.indexing import CHUNK_BYTES, Divisor, Strided, number_pixels
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
 
 _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
@@ -24,10 +24,10 @@ class Channels(NamedTuple):
     @classmethod
     def of(cls, image: View, unit: int, corners: int, taps: int) -> "Channels":
         """Take the widest slots that divide a unit or, if it is copied anyway, the cheapest padding."""
-        nbytes, in_place = unit * image.item_bytes, image.has_whole_chunks(unit)
+        nbytes, in_place = unit * image.item_bytes, image.has_whole_vectors(unit)
         planes = image.dtype == "float32" and image.byte_strides[-1] == 4 and image.byte_strides[1] >= 0
-        can = planes and corners == 1 and nbytes % CHUNK_BYTES == 0 and image.longest_step < INDEX_LIMIT
-        planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * CHUNK_BYTES)
+        can = planes and corners == 1 and nbytes % VECTOR_BYTES == 0 and image.longest_step < INDEX_LIMIT
+        planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * VECTOR_BYTES)
         in_place = in_place or planar
         gather_ns = GATHER_NS[corners]
         slots = [slot for slot in gather_ns if not in_place or nbytes % slot == 0]
@@ -36,17 +36,17 @@ class Channels(NamedTuple):
 
     @property
     def units(self) -> Units:
-        return Units(self.unit, Divisor.of(self.unit_bytes // CHUNK_BYTES))
+        return Units(self.unit, Divisor.of(self.unit_bytes // VECTOR_BYTES))
 
     def pieces(self, channels: int) -> int:
         return channels // self.unit * self.unit_bytes // self.slot_bytes
 
     def pack_image(self, image: View, packed: View, card: Card) -> Launch:
-        pixels, chunks = number_pixels(image), packed.byte_strides[-1] // CHUNK_BYTES
-        lanes = min(chunks, 2)
+        pixels, vectors = number_pixels(image), packed.byte_strides[-1] // VECTOR_BYTES
+        lanes = min(vectors, 2)
         rows = ceil_div(pixels.total, 256 // lanes)
-        columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(chunks, lanes))
-        arguments = Strided.of(image), packed.start, pixels, self.units, chunks, Divisor.of(columns)
+        columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(vectors, lanes))
+        arguments = Strided.of(image), packed.start, pixels, self.units, vectors, Divisor.of(columns)
         kernel = Kernel("fused.pack_image", (image.dtype, image.placement))
         return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)
 
@@ -62,7 +62,7 @@ class Slices:
         padded = 0 if channels.in_place else channels.pieces(image.shape[1]) * channels.slot_bytes // image.item_bytes
         self._copy = Spec.dense((1, padded, *image.shape[2:]), image.dtype, channels_last=True)
         item_bytes = self._copy.nbytes
-        item_indices = max(item_indices, item_bytes // CHUNK_BYTES)
+        item_indices = max(item_indices, item_bytes // VECTOR_BYTES)
         longest_step = View.of(image.start, self._copy).longest_step if item_bytes else 0
         self.fit = max(item_indices, longest_step) <= INDEX_LIMIT and room >= max(item_bytes - image.nbytes // batch, 0)
         self._items = max(min(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1)

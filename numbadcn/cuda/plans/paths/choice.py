@@ -7,7 +7,7 @@ from numbadcn.cuda.plans.paths import depthwise, direct, fused, staged
 from numbadcn.cuda.records.forward import Sampling
 from numbadcn.cuda.runtime.program import Convolution, Program
 
-_LEAST_FUSED_UNIT = 3  # with many groups of fewer channels than this, chunks would be mostly padding
+_LEAST_FUSED_UNIT = 3  # with many groups of fewer channels than this, vectors would be mostly padding
 _MOST_DIRECT_PRODUCTS = 8  # of a group's channels and filters; more are worth a tile of the tensor cores
 
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 
 from numbadcn._geometry import Window, ceil_div
-from numbadcn._parts import Box
+from numbadcn._parts import Ranges
 from numbadcn._problem import Deformation
 from numbadcn.cuda.plans.paths import explicit
-from numbadcn.cuda.records.forward import Deformed, Depth, NarrowShape
+from numbadcn.cuda.records.forward import DeformedSource, Depth, NarrowShape
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, View
 
@@ -43,13 +43,13 @@ def nanoseconds(problem: Deformation, convolution: Convolution, channels_togethe
 
 
 def im2col(
-    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, box: Box, columns: View
+    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, chunk: Ranges, columns: View
 ) -> Launch:
-    """Fills the `columns` (N, C, *kernel, *size) of a box of the output."""
-    window, (items, *patch) = problem.window, box
+    """Fills the `columns` (N, C, *kernel, *size) of a chunk of the output."""
+    window, (items, *patch) = problem.window, chunk
     image, offset = image[items,], offset[items, range(offset.shape[1]), *patch]
     mask = mask and mask[items, range(mask.shape[1]), *patch]
-    padding, group_channels = explicit.padding_before(window, box), problem.channels // problem.offset_groups
+    padding, group_channels = explicit.padding_before(window, chunk), problem.channels // problem.offset_groups
 
     if is_narrow(problem, image):
         return _narrow(card, window._replace(padding=padding), image, offset, mask, columns)
@@ -68,7 +68,7 @@ def _narrow(card: Card, window: Window, image: View, offset: View, mask: View | 
     (item_bytes, channel_bytes, *steps), samples = image.used_strides, offset.shape[1] // 2
     offsets, masks, groups = Strided.of(offset), Strided.of(mask or offset), samples // window.taps
     geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
-    source = Deformed(image.start, item_bytes, Triple.of(steps), 0, offsets, masks, Divisor.of(1), *geometry)
+    source = DeformedSource(image.start, item_bytes, Triple.of(steps), 0, offsets, masks, Divisor.of(1), *geometry)
 
     share = ceil_div(samples, ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels))
     share = max(share, ceil_div(samples, 2**15), min(samples, _LEAST_SHARE))

@@ -1,4 +1,4 @@
-"""Plans the direct path, for small weight groups: re-lay the weights, then sum on the ordinary cores."""
+"""Plans the direct path, for small weight groups: repack the weights, then sum on the ordinary cores."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output
-from numbadcn.cuda.records.forward import OCTET, DirectFilters, Sampling
+from numbadcn.cuda.records.forward import FRAGMENT, DirectFilters, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch
 
@@ -17,12 +17,12 @@ _THREADS, _THREAD_PIXELS = 128, 4
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     _, window, product, image, weight, _, output = convolution
-    (groups, group_filters, group_channels), octets = weight.shape[:3], ceil_div(product.filters, OCTET)
+    (groups, group_filters, group_channels), fragments = weight.shape[:3], ceil_div(product.filters, FRAGMENT)
     scratch = Scratch()
     rows = scratch.array(
-        (group_channels, *window.kernel, round_up(product.filters, OCTET)), sum_type(image.dtype), packed=True
+        (group_channels, *window.kernel, round_up(product.filters, FRAGMENT)), sum_type(image.dtype), packed=True
     )
-    too_long = output.pixels * ceil_div(octets, 32) > INDEX_LIMIT or image.longest_step > INDEX_LIMIT
+    too_long = output.pixels * ceil_div(fragments, 32) > INDEX_LIMIT or image.longest_step > INDEX_LIMIT
     if too_long or scratch.nbytes > SCRATCH_LIMIT:
         return None
     *depth_strides, item_bytes = rows.byte_strides
@@ -32,14 +32,14 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         rows.start, item_bytes, depth_strides[-1], Divisor.of(group_filters), group_channels, kernel_size
     )
 
-    dense = group_filters == group_channels == 1 and groups % OCTET == 0 and image.has_whole_chunks(groups)
-    lanes = min(8, 1 << (octets - 1).bit_length()) if image.byte_strides[1] == image.item_bytes else 1
-    pixels, columns = number_pixels(output, in_strips=lanes > 1), ceil_div(octets, lanes)
-    ending, target = describe_output(*convolution.finish, output, 1)
+    dense = group_filters == group_channels == 1 and groups % FRAGMENT == 0 and image.has_whole_vectors(groups)
+    lanes = min(8, 1 << (fragments - 1).bit_length()) if image.byte_strides[1] == image.item_bytes else 1
+    pixels, columns = number_pixels(output, in_strips=lanes > 1), ceil_div(fragments, lanes)
+    finishing, target = describe_output(*convolution.finish, output, 1)
     arguments = sampling.source(range(image.shape[0]), image, 0), filters, pixels, target, Divisor.of(columns)
     grid = ceil_div(pixels.total, _THREAD_PIXELS * _THREADS // lanes) * columns, 1
     kernel = Kernel(
-        "forward.direct", (sampling.name, image.dtype, ending, dense), (_THREADS, 4 if item_bytes == 4 else 2)
+        "forward.direct", (sampling.name, image.dtype, finishing, dense), (_THREADS, 4 if item_bytes == 4 else 2)
     )
     packing = launches.copy(weight, packed)._replace(packs=rows.nbytes)
     steps = packing, Launch(kernel, grid, (lanes, _THREADS // lanes), arguments)

@@ -1,16 +1,16 @@
-"""Plans the explicit path: an im2col kernel, cuBLAS and the finish, over boxes of bounded size."""
+"""Plans the explicit path: an im2col kernel, cuBLAS and the finish, over chunks of bounded size."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 
 from numbadcn._geometry import Window, ceil_div, round_up
-from numbadcn._parts import Box, boxes
+from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
-from numbadcn.cuda.records.forward import OCTET, Sums
-from numbadcn.cuda.records.indexing import CHUNK_BYTES, number_pixels
+from numbadcn.cuda.records.forward import FRAGMENT, Sums
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, number_pixels
 from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Convolution, Launch, Matmul, Program, Scratch, View
 
 # By the bytes of a value. cuBLAS cuts a lone float32 product by itself, which few parts do not beat.
@@ -24,16 +24,16 @@ def _parts(convolution: Convolution, depth: int) -> int:
     card, _, product, image, *_, output = convolution
     tiles, item = ceil_div(output.pixels, 64) * ceil_div(product.filters, 64), image.item_bytes
     for parts in _PARTS[item] if product.groups == 1 else ():
-        aligned = depth * item % (parts * CHUNK_BYTES) == 0
+        aligned = depth * item % (parts * VECTOR_BYTES) == 0
         if aligned and depth >= parts * _LEAST_PART_DEPTH and parts * tiles <= _MOST_TILES[item] * card.multiprocessors:
             return parts
     return 1
 
 
-def padding_before(window: Window, box: Box) -> tuple[int, ...]:
-    """The padding that puts a box's first output at 0."""
+def padding_before(window: Window, chunk: Ranges) -> tuple[int, ...]:
+    """The padding that puts a chunk's first output at 0."""
     return tuple(
-        pad - side.start * stride for pad, side, stride in zip(window.padding, box[1:], window.stride, strict=True)
+        pad - side.start * stride for pad, side, stride in zip(window.padding, chunk[1:], window.stride, strict=True)
     )
 
 
@@ -46,8 +46,8 @@ def weight_copy(convolution: Convolution, channels_together: bool) -> View | Non
     return None if weight.dtype == dtype and weight.used_strides == wanted.used_strides else wanted
 
 
-def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channels_together: bool) -> Program:
-    """`im2col(box, columns)` fills the columns (N, C, *kernel, *size) of a box (items, *sides) of the output.
+def plan(convolution: Convolution, im2col: Callable[[Ranges, View], Launch], channels_together: bool) -> Program:
+    """`im2col(chunk, columns)` fills the columns (N, C, *kernel, *size) of a chunk (items, *sides) of the output.
 
     It would rather write a sample's `channels_together`, or else a channel's pixels.
     """
@@ -68,15 +68,15 @@ def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channe
     weights = View(weight.start, (stack, group_filters, part_depth), (apart, depth * item, item), dtype)
 
     pixel_bytes = groups * depth * item + parts * filters * sum_item
-    cover = list(boxes((output.shape[0], *output.shape[2:]), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
+    cover = list(chunks_of((output.shape[0], *output.shape[2:]), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
     pitch = math.prod(map(len, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned sizes let cuBLAS use its best kernels
     part_bytes = pitch * filters * sum_item
     columns_at, sums_at = scratch.take(pitch * groups * depth * item), scratch.take(parts * part_bytes)
     workspace = scratch.workspace(pitch * filters)
 
-    for box in cover:
-        items, *size = map(len, box)
+    for chunk in cover:
+        items, *size = map(len, chunk)
         count = min(round_up(items * math.prod(size), 8), pitch)  # the sums of the spare pixels are never read
         if by_pixel:
             pixel, channel, tap = depth * item, item, channels * item
@@ -92,12 +92,12 @@ def plan(convolution: Convolution, im2col: Callable[[Box, View], Launch], channe
             unfinished = Sums(sums_at, parts, part_bytes, sum_item, row)
         strides = math.prod(size) * pixel, channel, tap, pixel
         columns = View(columns_at, (items, channels, window.taps, math.prod(size)), strides, dtype)
-        part = output[box[0], range(filters), *box[1:]]
-        ending, target = describe_output(*convolution.finish, part, 1)
-        layout, pixels = "rows" if by_pixel and ending.dense else "strided", number_pixels(part)
+        part = output[chunk[0], range(filters), *chunk[1:]]
+        finishing, target = describe_output(*convolution.finish, part, 1)
+        layout, pixels = "rows" if by_pixel and finishing.dense else "strided", number_pixels(part)
         steps += [
-            im2col(box, columns.split(3, tuple(size)).split(2, window.kernel)),
+            im2col(chunk, columns.split(3, tuple(size)).split(2, window.kernel)),
             Matmul(left, right, sums, product.precision == "tf32", workspace),
-            finish_sums(unfinished, layout, pixels, ending, target, 1, ceil_div(filters, OCTET)),
+            finish_sums(unfinished, layout, pixels, finishing, target, 1, ceil_div(filters, FRAGMENT)),
         ]
     return Program("explicit", None, steps, scratch.nbytes)

@@ -1,4 +1,4 @@
-"""Plans the fused path: pack the weights, re-lay the image if need be, convolve, and add up shared sums."""
+"""Plans the fused path: pack the weights, repack the image if need be, convolve, and add up shared sums."""
 
 import math
 
@@ -6,8 +6,8 @@ from numbadcn._geometry import ceil_div
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.paths import tiling
 from numbadcn.cuda.plans.paths.channels import Channels, Slices
-from numbadcn.cuda.records.forward import OCTET, STEP_BYTES, Depth, PackShape, Panels, Phases, Sampling, Sums, Tile
-from numbadcn.cuda.records.indexing import CHUNK_BYTES, Divisor, Strided, number_pixels
+from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Depth, PackShape, Panels, Phases, Sampling, Sums, Tile
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import (
     INDEX_LIMIT,
     SCRATCH_LIMIT,
@@ -28,13 +28,13 @@ def _pack_weights(convolution: Convolution, channels: Channels, tile: Tile, pane
     weight, output = convolution.weight.first(), convolution.output
     phase_bytes = output.whole.weight.used_strides[3:] if isinstance(output, PhasedView) else (0, 0, 0)
     group_bytes, phases = convolution.weight.used_strides[0], Phases.of(output, weight.shape[0])
-    dense = weight.dtype == tile.dtype and weight.has_whole_chunks(channels.unit)
-    dense = dense and math.gcd(CHUNK_BYTES, group_bytes, *phase_bytes) == CHUNK_BYTES
-    row_chunks = panels.steps * STEP_BYTES // CHUNK_BYTES
-    sizes = Divisor.of(row_chunks), Divisor.of(channels.slot_bytes // CHUNK_BYTES), Divisor.of(tile.filters)
+    dense = weight.dtype == tile.dtype and weight.has_whole_vectors(channels.unit)
+    dense = dense and math.gcd(VECTOR_BYTES, group_bytes, *phase_bytes) == VECTOR_BYTES
+    row_vectors = panels.steps * STEP_BYTES // VECTOR_BYTES
+    sizes = Divisor.of(row_vectors), Divisor.of(channels.slot_bytes // VECTOR_BYTES), Divisor.of(tile.filters)
     shape = PackShape(*sizes, weight.shape[0], group_bytes, phases, phase_bytes)
     kernel = Kernel("fused.pack_weights", (weight.dtype, tile.dtype, tile.split, dense, phases.total > 1))
-    grid = ceil_div(panels.total.value * tile.filters * row_chunks, 256), 1
+    grid = ceil_div(panels.total.value * tile.filters * row_vectors, 256), 1
     arguments = Strided.of(weight), panels._replace(block_steps=0), depth, channels.units, shape
     nbytes = panels.total.value * panels.steps * tile.stage_bytes
     return Launch(kernel, grid, (256, 1), arguments, nbytes)
@@ -67,7 +67,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
 
     room = SCRATCH_LIMIT + weight.nbytes - packed_bytes - parts * part_bytes
     slices = Slices(channels, image, output.pixels // batch * ceil_div(panel_count, 16), room)
-    if not slices.fit or packed_bytes // CHUNK_BYTES > INDEX_LIMIT:
+    if not slices.fit or packed_bytes // VECTOR_BYTES > INDEX_LIMIT:
         return None
 
     scratch = Scratch()
@@ -79,18 +79,18 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
 
     launches: list[Launch | Matmul] = [_pack_weights(convolution, channels, tile, panels, depth)]
     for items, readable in slices.read(copy_at, card, launches):
-        ending, target = describe_output(*convolution.finish, output[items,], groups)
-        in_rows = sampling.corners == 1 and (ending.planar or channels.planar)  # long runs gain more than patches
+        finishing, target = describe_output(*convolution.finish, output[items,], groups)
+        in_rows = sampling.corners == 1 and (finishing.planar or channels.planar)  # long runs gain more than patches
         pixels = number_pixels(output[items,], in_strips=not in_rows)
-        config = tile, sampling.sampler(channels.slot_bytes, channels.planar), ending
+        config = tile, sampling.sampler(channels.slot_bytes, channels.planar), finishing
         kernel = Kernel("fused.convolve", config, (tile.threads, tile.blocks), tile.shared_bytes)
         grid = ceil_div(pixels.total, tile.pixels) * panel_count, parts
         arguments = sampling.source(items, readable, pieces), depth, pixels, panels, target, sums
         launches.append(Launch(kernel, grid, (tile.threads, 1), arguments))
         if parts > 1:
             launches.append(
-                finish_sums(sums, "fused", pixels, ending, target, groups, per_group * tile.filters // OCTET)
+                finish_sums(sums, "fused", pixels, finishing, target, groups, per_group * tile.filters // FRAGMENT)
             )
     nanoseconds = tiling.nanoseconds(card, work, tile, parts) + (0 if product.stored else tiling.packing(card, work))
-    nanoseconds += tiling.relaying(card, not channels.in_place, output.nbytes if ending.planar else 0)
+    nanoseconds += tiling.repacking(card, not channels.in_place, output.nbytes if finishing.planar else 0)
     return Program("fused", instruction, launches, scratch.nbytes, nanoseconds)

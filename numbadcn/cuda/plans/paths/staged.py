@@ -9,7 +9,7 @@ import math
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import Spec
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
-from numbadcn.cuda.records.forward import OCTET, STAGED_SLOT_BYTES, Depth, Sampling, Sums
+from numbadcn.cuda.records.forward import FRAGMENT, STAGED_SLOT_BYTES, Depth, Sampling, Sums
 from numbadcn.cuda.records.indexing import Strided, number_pixels
 from numbadcn.cuda.runtime.program import Convolution, Kernel, Launch, Matmul, Program, Scratch, View
 
@@ -38,23 +38,29 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     card, window, product, image, weight, bias, output = convolution
     dtype, filters, depth = image.dtype, product.filters, math.prod(weight.shape[2:])
     count, row_bytes, weight = output.pixels, 2 * depth, weight.first()
-    laid_out = weight.is_laid_out_as(Spec.dense(weight.shape, dtype, True)) and weight.has_whole_chunks(OCTET)
+    laid_out = weight.is_laid_out_as(Spec.dense(weight.shape, dtype, True)) and weight.has_whole_vectors(FRAGMENT)
     laid_out = laid_out and output.is_laid_out_as(Spec.dense(output.shape, dtype, True))
-    sized = product.groups == 1 and filters % OCTET == 0 and 2 * sampling.channels % STAGED_SLOT_BYTES == 0
+    sized = product.groups == 1 and filters % FRAGMENT == 0 and 2 * sampling.channels % STAGED_SLOT_BYTES == 0
     small = count * max(row_bytes, 4 * filters) <= _MOST_BYTES
-    if not (image.item_bytes == 2 and image.has_whole_chunks(sampling.channels) and laid_out and sized and small):
+    if not (image.item_bytes == 2 and image.has_whole_vectors(sampling.channels) and laid_out and sized and small):
         return None
 
     scratch = Scratch()
     columns = scratch.array((output.shape[0], depth, *output.shape[2:]), dtype, channels_last=True)
     pieces = 2 * image.shape[1] // STAGED_SLOT_BYTES
     pixels, order = number_pixels(output, in_strips=True), Depth.of(window, pieces, pieces)
-    turns = ceil_div(count * window.taps, _BLOCK_SAMPLES)
-    block_turns = ceil_div(turns * pieces, 8 * card.multiprocessors)
-    arguments = sampling.source(range(image.shape[0]), image, pieces), order, pixels, Strided.of(columns), block_turns
+    iterations = ceil_div(count * window.taps, _BLOCK_SAMPLES)
+    block_iterations = ceil_div(iterations * pieces, 8 * card.multiprocessors)
+    arguments = (
+        sampling.source(range(image.shape[0]), image, pieces),
+        order,
+        pixels,
+        Strided.of(columns),
+        block_iterations,
+    )
     kernel = Kernel("forward.stage_columns", (dtype, sampling.sampler(STAGED_SLOT_BYTES)), (256, 4))
     steps: list[Launch | Matmul] = [
-        Launch(kernel, (ceil_div(turns, block_turns), pieces), (8, _BLOCK_SAMPLES), arguments)
+        Launch(kernel, (ceil_div(iterations, block_iterations), pieces), (8, _BLOCK_SAMPLES), arguments)
     ]
 
     parts = _parts(card.multiprocessors, count, filters, depth // 64)
@@ -71,7 +77,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
 
     sums = scratch.array((parts, count, filters), "float32")
     steps.append(Matmul(left, right, sums, False, scratch.workspace(count * filters)))
-    ending, target = describe_output(*convolution.finish, output, 1)
+    finishing, target = describe_output(*convolution.finish, output, 1)
     rows, flat = Sums(sums.start, parts, *sums.byte_strides), number_pixels(output)
-    steps.append(finish_sums(rows, "rows", flat, ending, target, 1, filters // OCTET))
+    steps.append(finish_sums(rows, "rows", flat, finishing, target, 1, filters // FRAGMENT))
     return Program("staged", None, steps, scratch.nbytes, nanoseconds + _FINISH_NS + share * filters * _SUM_NS)

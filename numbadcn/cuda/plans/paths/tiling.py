@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
-from numbadcn.cuda.records.indexing import CHUNK_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import Card
 
 # A warp's step, by a sample's corners and by the bytes in a slot.
@@ -21,7 +21,7 @@ _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte 
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
 _PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
-_COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that re-lays an image; storing a byte in a plane
+_COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that repacks an image; storing a byte in a plane
 _MOST_PARTS = 32
 _MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
 
@@ -58,13 +58,13 @@ def _mma_shapes(work: Work, filters: int, blackwell: bool) -> list[tuple[int, in
 
 
 def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
-    halves, lines, chunks = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == CHUNK_BYTES
+    halves, lines, vectors = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == VECTOR_BYTES
     leads = filters <= (128 if halves else 64) if lines else halves and filters <= 64
     large = 8, 1, work.corners == 1 or (work.corners == 4 and leads)
-    if filters > 64 or chunks + (not halves) + (work.corners == 8) > 1:  # each of these takes more registers
+    if filters > 64 or vectors + (not halves) + (work.corners == 8) > 1:  # each of these takes more registers
         return [large]
     small = 4, 4 if halves and lines and work.corners == 4 else 3, work.corners == 1
-    if chunks and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
+    if vectors and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
         return [small if work.item_pixels <= _MOST_SMALL_PIXELS else large]
     return [large, small]
 
@@ -83,11 +83,11 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     if hopper:
         widest = 256 if halves else 128
     else:
-        widest = (96 if blackwell else 128) if halves and work.slot_bytes > CHUNK_BYTES else 64
+        widest = (96 if blackwell else 128) if halves and work.slot_bytes > VECTOR_BYTES else 64
     for filters in _widths(work, widest):
         for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(work, filters, blackwell):
             tile = make(warps, filters, 3, blocks, lead)
-            most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > CHUNK_BYTES else 0.25  # the rest is L1
+            most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > VECTOR_BYTES else 0.25  # the rest is L1
             yield tile if blocks * tile.shared_bytes <= most * card.shared_bytes else tile._replace(stages=2)
 
 
@@ -105,7 +105,7 @@ def packing(card: Card, work: Work) -> float:
     return _PACK_NS + _PACK_BYTE_NS * nbytes / card.multiprocessors
 
 
-def relaying(card: Card, copies_image: bool, planar_bytes: int) -> float:
+def repacking(card: Card, copies_image: bool, planar_bytes: int) -> float:
     """The nanoseconds that other layouts than channels-last add. `planar_bytes` are of such an output."""
     return _COPY_NS * copies_image + _PLANAR_BYTE_NS * planar_bytes / card.multiprocessors
 
