@@ -1,6 +1,5 @@
 """Checked descriptions of work: what `ops` hands to a backend. They hold no data and key the caches."""
 
-import functools
 import importlib
 import math
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbadcn._geometry import Window
+from numbadcn.sampling.taps import Taps
 
 ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -85,46 +85,55 @@ class Product(NamedTuple):
     stored: bool = False  # the weights are packed only once
 
 
-class Spread(NamedTuple):
-    """How DCNv3 and DCNv4 differ: shapes are channels-last, taps run down the kernel's columns, moves are (dx, dy),
-    and each channel's samples are summed with no weights."""
+class Operation(NamedTuple):
+    """Locate, sample and combine, for the forward and the backward pass alike.
 
-    scale: float  # of the taps' places about the kernel's centre, and of their moves
-    skips_centre: bool
-    softmax: bool
-    packed: bool  # one operand has each group's offsets and then its mask
-
-
-class Deformation(NamedTuple):
-    """A deformable convolution or, with no `product`, its columns alone or their `spread` sum.
-
-    A backend gets the input, offset and mask, then any weight and bias, then a ragged batch's two tables.
+    The samples meet a `product`'s weights, or are summed over the taps, or else are the result, as columns.
     """
 
-    batch: int
+    taps: Taps
     channels: int
-    offset_groups: int
-    window: Window  # over a ragged batch it has no sizes
-    product: Product | None
-    output: Spec
-    logits: bool = False  # the mask still needs its sigmoid, and may be overwritten
-    moved: tuple[int, ...] = (1, 2)  # the axes, of z, y and x, that have offsets
-    ragged: tuple[int, ...] = ()  # the pixels of a ragged input and of its output
-    spread: Spread | None = None
+    product: Product | None = None
+    sums_taps: bool = False
 
     @property
-    def on_images(self) -> bool:
-        return len(self.window.size) == 2
+    def filters(self) -> int:
+        """The result's channels."""
+        return self.product.filters if self.product else self.channels * (1 if self.sums_taps else self.taps.total)
 
-    @functools.lru_cache(maxsize=1024)  # noqa: B019 (a record is a value)
-    def backward(self, outputs: "Operands", deterministic: bool = False) -> "Backward":
-        """With no `outputs`, it still says where the samples lie."""
-        moves = self.moved, self.offset_groups, self.ragged, self.spread
-        return Backward(self.batch, self.channels, self.window.in_3d(), self.product, outputs, deterministic, *moves)
+    @property
+    def group_channels(self) -> int:
+        """That share their offsets."""
+        return self.channels // self.taps.groups
+
+    def bundles(self, most_channels: int) -> int:
+        """How many matrix products lie between the columns and the result, each on its own run of a column.
+
+        Small weight groups are bundled into one block-diagonal matrix. Bare columns have a run for each channel.
+        """
+        if not self.product:
+            return 1 if self.sums_taps else self.channels
+        groups = self.product.groups
+        most = min(most_channels * groups // self.channels, 4 * most_channels * groups // max(self.filters, 1))
+        return groups // max(count for count in range(1, max(most, 1) + 1) if groups % count == 0)
+
+
+class Forward(NamedTuple):
+    """A backend gets the input, any offset and mask, any weight and bias, then a ragged batch's two tables."""
+
+    operation: Operation
+    output: Spec
+
+    @property
+    def product(self) -> Product | None:
+        return self.operation.product
+
+    def with_product(self, product: Product | None) -> "Forward":
+        return self._replace(operation=self.operation._replace(product=product))
 
 
 class Operands(NamedTuple):
-    """A convolution's gradients, in the order of its operands. Those not asked for are `None`."""
+    """Something for each operand of an `Operation`, such as its array or its gradient; or `None`."""
 
     input: Any = None
     offset: Any = None
@@ -134,56 +143,11 @@ class Operands(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The gradients of any convolution or `spread` sum; or, with neither, the adjoint of taking the columns.
+    """A backend gets all five `Operands`, the result's gradient, then a ragged batch's two tables."""
 
-    A backend gets the operands in the order of `Operands`, the output's gradient, and a ragged batch's two tables.
-    """
-
-    items: int
-    channels: int
-    window: Window  # in 3D; over a ragged batch it has no sizes
-    product: Product | None
-    outputs: Operands  # of specs
+    operation: Operation
+    outputs: Operands  # the spec of each gradient that is asked for
     deterministic: bool
-    moved: tuple[int, ...] = ()  # this and the rest are as in `Deformation`
-    offset_groups: int = 1
-    ragged: tuple[int, ...] = ()
-    spread: Spread | None = None
-
-    @property
-    def filters(self) -> int:
-        return self.product.filters if self.product else self.channels * (1 if self.spread else self.window.taps)
-
-    @property
-    def taps(self) -> int:
-        return self.window.taps - bool(self.spread and self.spread.skips_centre)
-
-    @property
-    def skipped_tap(self) -> int:
-        """From this number on, a tap is the kernel's next."""
-        return self.taps // 2 if self.taps < self.window.taps else self.taps
-
-    @property
-    def centre(self) -> tuple[int, ...]:
-        """From a window's first tap."""
-        return tuple(gap * (side - 1) // 2 for side, gap in zip(self.window.kernel, self.window.dilation, strict=True))
-
-    @property
-    def group_steps(self) -> tuple[int, int]:
-        """The channels from one offset group to the next, in the offsets and in the mask."""
-        packed = self.spread and self.spread.packed
-        return (3 * self.taps,) * 2 if packed else (len(self.moved) * self.taps, self.taps)
-
-    def bundles(self, most_channels: int) -> int:
-        """How many products make the columns' gradient, each with its own run of a column.
-
-        Small weight groups are bundled into one with zeros between them. Bare columns have a run for each channel.
-        """
-        if not self.product:
-            return 1 if self.spread else self.channels
-        groups = self.product.groups
-        most = min(most_channels * groups // self.channels, 4 * most_channels * groups // max(self.filters, 1))
-        return groups // max(count for count in range(1, max(most, 1) + 1) if groups % count == 0)
 
 
 class Pooling(NamedTuple):
@@ -204,17 +168,8 @@ class Grid(NamedTuple):
     product: Product | None
     output: Spec
 
-
-class RaggedGrid(NamedTuple):
-    """A variable-size convolution or its columns. The items' sizes come in two tables, the input's and the output's."""
-
-    items: int
-    channels: int
-    pixels: int
-    out_pixels: int
-    window: Window  # with no sizes
-    product: Product | None
-    output: Spec
+    def with_product(self, product: Product) -> "Grid":
+        return self._replace(product=product)
 
 
 class Raster(NamedTuple):

@@ -75,7 +75,7 @@ def run(
             if product and weight is not None:
                 filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None)
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])
-            source, pixels = Source(readable, 0, channels, *part[:5]), len(items) * math.prod(part.out_size)
+            source, pixels = Source.of(readable, 0, channels, part), len(items) * math.prod(part.out_size)
             if filters and depthwise.suits(filters, like):
                 depthwise.run(like, source, target, pixels, filters)
             else:

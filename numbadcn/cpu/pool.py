@@ -6,9 +6,10 @@ import numpy as np
 
 from numbadcn._problem import Pooling, sum_type
 from numbadcn.cpu.forward import tiles
+from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import fill
 from numbadcn.cpu.runtime.threads import Kernel
-from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, helper, pointer, vectorise_freely
+from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, pointer, vectorise_freely
 from numbadcn.cpu.samplers import layout
 from numbadcn.cpu.samplers.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
 
@@ -35,20 +36,20 @@ def _pool_window(
 ) -> None:
     """Each row has a sum of its own, so that a large window keeps its accuracy."""
     (top, left), (image, window, largest, counted, divisor) = top_left, pool
+    (kernel_y, kernel_x), (dilation_y, dilation_x), (height, width) = window.kernel, window.dilation, window.size
     nothing = convert(like, -np.inf if largest else 0.0)
     fill(like, totals, count, nothing)
-    for y in range(top, min(top + window.kernel[0] * window.dilation[0], window.size[0]), window.dilation[0]):
+    for y in range(top, min(top + kernel_y * dilation_y, height), dilation_y):
         if y >= 0:
             fill(like, row, count, nothing)
-            for x in range(left, min(left + window.kernel[1] * window.dilation[1], window.size[1]), window.dilation[1]):
+            for x in range(left, min(left + kernel_x * dilation_x, width), dilation_x):
                 if x >= 0:
                     _combine(pointer(like, row), pointer(like, item_at + y * image.y + x * image.x), count, largest)
             _combine(pointer(like, totals), pointer(like, row), count, largest)
     if not largest:
-        rows = min(top + window.kernel[0], counted[1]) - max(top, counted[0])
-        share = convert(
-            like, 1 / (divisor or rows * (min(left + window.kernel[1], counted[3]) - max(left, counted[2])))
-        )
+        first_row, stop_row, first_column, stop_column = counted
+        rows = min(top + kernel_y, stop_row) - max(top, first_row)
+        share = convert(like, 1 / (divisor or rows * (min(left + kernel_x, stop_column) - max(left, first_column))))
         for index in range(count):
             pointer(like, totals)[index] *= share
 

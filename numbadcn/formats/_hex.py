@@ -1,9 +1,12 @@
 """Reads hex words, of which a `.wts` file has tens of millions."""
 
-import numpy as np
-from numba import types, uint64
+import ctypes
 
-from numbadcn._jit import compiled
+import numpy as np
+from numba import uint8, uint32
+
+from numbadcn.cpu.runtime.compiler import compiled
+from numbadcn.cpu.runtime.vectors import Value, pointer
 
 _SPACE, _OTHER = 16, 17
 _MEANING = np.full(256, _OTHER, np.uint8)
@@ -11,38 +14,45 @@ _MEANING[list(b" \t\r\n\v\f")] = _SPACE
 _MEANING[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 
-def _read_words(text: np.ndarray, at: int, words: np.ndarray) -> tuple[int, int, int, int]:
-    """Fill `words` from `text[at:]`, and stop early at what is not a word of 1 to 8 digits, after any 0x.
-
-    Returns how many were read, where they end, how many had under 8 digits, and the last one's digits.
-    """
-    short = digits = 0
-    for index in range(len(words)):
-        if at + 9 < len(text):  # nearly every word is a space and eight digits: take those without a branch
-            word, seen = 0, _MEANING[text[uint64(at)]] ^ _SPACE | _MEANING[text[uint64(at + 9)]] ^ _SPACE
+def _read_words(text_at: Value, length: Value, at: Value, words_at: Value, count: Value, results_at: Value) -> None:
+    text, words, results = pointer(uint8(0), text_at), pointer(uint32(0), words_at), pointer(at, results_at)
+    index = short = digits = 0
+    while index < count:
+        if at + 9 < length:  # nearly every word is a space and eight digits: take those without a branch
+            word, seen = 0, _MEANING[text[at]] ^ _SPACE | _MEANING[text[at + 9]] ^ _SPACE
             for place in range(1, 9):
-                meaning = _MEANING[text[uint64(at + place)]]
+                meaning = _MEANING[text[at + place]]
                 word, seen = word << 4 | meaning, seen | meaning & _SPACE
             if not seen:
-                words[index], at, digits = word, at + 9, 8
+                words[index], index, at, digits = word, index + 1, at + 9, 8
                 continue
         start = at
-        while at < len(text) and _MEANING[text[uint64(at)]] == _SPACE:
+        while at < length and _MEANING[text[at]] == _SPACE:
             at += 1
-        if at + 1 < len(text) and text[uint64(at)] == 48 and text[uint64(at + 1)] | 32 == 120:
+        if at + 1 < length and text[at] == 48 and text[at + 1] | 32 == 120:
             at += 2
         first, word, meaning = at, 0, _SPACE
-        while at < len(text):
-            meaning = _MEANING[text[uint64(at)]]
+        while at < length:
+            meaning = _MEANING[text[at]]
             if meaning >= _SPACE:
                 break
             word, at = word << 4 | meaning, at + 1
         digits = at - first
         if meaning == _OTHER or not 1 <= digits <= 8:
-            return index, start, short, digits
-        words[index], short = word, short + (digits < 8)
-    return len(words), at, short, digits
+            at = start
+            break
+        words[index], index, short = word, index + 1, short + (digits < 8)
+    results[0], results[1], results[2], results[3] = index, at, short, digits
 
 
-_TEXT, _WORDS = types.Array(types.uint8, 1, "C", readonly=True), types.uint32[::1]
-read_words = compiled(_read_words, (_TEXT, types.int64, _WORDS)).entry_point
+_compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled(_read_words))
+
+
+def read_words(text: np.ndarray, at: int, words: np.ndarray) -> list[int]:
+    """Fill uint32 `words` from the bytes `text[at:]`, and stop early at what is not 1 to 8 digits, after any 0x.
+
+    Returns how many were read, where they end, how many had under 8 digits, and the last one's digits.
+    """
+    results = np.empty(4, np.int64)
+    _compiled(text.ctypes.data, len(text), at, words.ctypes.data, len(words), results.ctypes.data)
+    return results.tolist()

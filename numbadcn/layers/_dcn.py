@@ -9,7 +9,7 @@ import numpy as np
 from numbadcn._arrays import Array, library_of, to_host
 from numbadcn._geometry import Padding, PerAxis, checked_geometry, per_axis, whole_number
 from numbadcn._network import Place
-from numbadcn._problem import Deformation, Spec, sum_type
+from numbadcn._problem import Forward, Spec, sum_type
 from numbadcn.formats import _tkdnn
 from numbadcn.formats._files import FilePath
 from numbadcn.layers import _checkpoints
@@ -156,9 +156,11 @@ class DCN(Layer):
         )
         return library.compute(lambda _, both: both[:, :cut], predicted), mask
 
-    def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Deformation:
+    def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Forward:
         specs = image, offset, mask, self._filters.weight.stored(image.dtype).spec, None
-        return check_convolution(specs, *self._geometry, None, None)._replace(logits=self._modulated)
+        operation, output = check_convolution(specs, *self._geometry, None, None)
+        taps = operation.taps._replace(mask_activation="sigmoid" if self._modulated else None)
+        return Forward(operation._replace(taps=taps), output)
 
     def _shape(self, shape: Shape) -> Shape:
         return shape[0], len(self._filters.weight.values), *self._predictor._shape(shape)[2:]

@@ -72,9 +72,7 @@ class Filters:
     def finishing(self, problem: Any, precision: str | None) -> Any:
         """A problem that was checked without a bias, with this layer's finish."""
         filters, groups = problem.product[:2]
-        return problem._replace(
-            product=Product(filters, groups, self.activation, precision, bool(self.batch_norm), True)
-        )
+        return problem.with_product(Product(filters, groups, self.activation, precision, bool(self.batch_norm), True))
 
     def settings(self, channels: int, filters: int, **geometry: Any) -> list[str]:
         """For a repr. Geometry at its default is left out."""

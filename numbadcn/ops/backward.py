@@ -5,12 +5,14 @@ from typing import Any
 
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, per_axis
-from numbadcn._problem import Backward, Grid, Operands, Spec
+from numbadcn._problem import Backward, Grid, Operands, Operation, Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops import deform, grid, ragged
 from numbadcn.ops.checks import check_pixels, finish_options, flag
-from numbadcn.ops.dispatch import Route, execute, take_in
-from numbadcn.ops.gradients import ALL, BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, gradients
+from numbadcn.ops.dispatch import Route, check_path, chosen_backend, execute, joined_route, take_in
+from numbadcn.ops.gradients import BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, gradients
+from numbadcn.sampling import rules
+from numbadcn.sampling.taps import Taps
 
 
 def deform_conv2d_backward(
@@ -43,8 +45,7 @@ def deform_conv2d_backward(
     options = *frozen_steps(stride, padding, dilation), *finish_options(activation, precision)
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
-    problem = call.forward.backward(call.outputs, flag("deterministic", deterministic))
-    return gradients(call.run("backward", problem, ALL, backend, path))
+    return gradients(call.differentiate("backward", deterministic, backend, path))
 
 
 def deform_conv3d_backward(
@@ -76,8 +77,7 @@ def deform_conv3d_backward(
     )
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
-    problem = call.forward.backward(call.outputs, flag("deterministic", deterministic))
-    return gradients(call.run("backward", problem, ALL, backend, path))
+    return gradients(call.differentiate("backward", deterministic, backend, path))
 
 
 def deform_col2im(
@@ -93,7 +93,7 @@ def deform_col2im(
     backend: str | None = None,
     deterministic: bool = False,
 ) -> Array:
-    """The adjoint of `deform_im2col`: spreads each entry of `columns` over its corners in (N, C, *output_size)."""
+    """The adjoint of `deform_im2col`: adds each entry of `columns` to its corners in (N, C, *output_size)."""
     geometry = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
     arrays, libraries, specs = take_in({"columns": columns, "offset": offset, "mask": mask})
     problem = _check_fold(specs, frozen("output_size", output_size), geometry, flag("deterministic", deterministic))
@@ -114,8 +114,8 @@ def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], de
         raise ValueError(
             f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset"
         )
-    check_pixels(shape[2] * shape[3])
-    return forward.backward(Operands(input=image), deterministic)
+    check_pixels(forward.operation.taps)
+    return Backward(forward.operation, Operands(input=image), deterministic)
 
 
 def var_conv2d_backward(
@@ -154,9 +154,7 @@ def var_conv2d_backward(
     call = Pass(
         lambda specs: check(specs, *options), operands, grad_output.data, None if output is None else output.data, only
     )
-    shared = window.in_3d(), call.forward.product, call.outputs, flag("deterministic", deterministic)
-    problem = Backward(len(batch), batch.channels, *shared, () if plain else (1, 2), offset_groups, counts[2:])
-    found = call.run("backward", problem, ALL, backend, path, (sizes.table, out_sizes.table))
+    found = call.differentiate("backward", deterministic, backend, path, sizes.table, out_sizes.table)
     if not isinstance(found, Route):
         pairs = zip((batch, offset, mask), found, strict=False)
         found = Operands(
@@ -257,26 +255,32 @@ def conv_transpose3d_backward(
 def _on_a_grid(call: Pass, backend: str | None, path: str | None, deterministic: bool) -> Any:
     """A plain convolution and its transpose give each other's input gradient, and share their weight's."""
     flag("deterministic", deterministic)
+    check_path(path, chosen_backend(backend, call.specs[INPUT].device))
     (window, transposed, product, _), wanted = call.forward, call.outputs
     image, grad = (GRAD, INPUT) if transposed else (INPUT, GRAD)
 
     def of_the_filters(outputs: Operands, image: int, grad: int, window: Any) -> Any:
         (items, channels), filters = call.specs[image].shape[:2], call.specs[grad].shape[1]
-        problem = Backward(items, channels, window.in_3d(), product._replace(filters=filters), outputs, True)
+        operation = Operation(Taps(rules.PLAIN, items, window), channels, product._replace(filters=filters))
+        problem = Backward(operation, outputs, True)
         return call.run("backward", problem, (image, None, None, WEIGHT, BIAS, grad), backend, path)
 
-    found = of_the_filters(
-        Operands(weight=wanted.weight, bias=None if transposed else wanted.bias), image, grad, window
-    )
-    if isinstance(found, Route):
-        return found
+    calls = []
     if transposed and wanted.bias:
-        over_output = window._replace(out_size=window.size)
-        found = found._replace(bias=of_the_filters(Operands(bias=wanted.bias), GRAD, GRAD, over_output).bias)
-    if wanted.input and 0 in call.specs[GRAD].shape:
-        found = found._replace(input=call.libraries[INPUT].compute(lambda xp, x: xp.zeros_like(x), call.arrays[INPUT]))
-    elif wanted.input:
-        adjoint = product._replace(filters=wanted.input.shape[1], activation=None)
-        problem = Grid(window, not transposed, adjoint, wanted.input)
-        found = found._replace(input=call.run("grid", problem, (GRAD, WEIGHT, None), backend, None))
-    return gradients(found)
+        calls.append(of_the_filters(Operands(bias=wanted.bias), GRAD, GRAD, window._replace(out_size=window.size)))
+    if wanted.input and 0 not in call.specs[GRAD].shape:
+        adjoint = Grid(
+            window, not transposed, product._replace(filters=wanted.input.shape[1], activation=None), wanted.input
+        )
+        result = call.run("grid", adjoint, (GRAD, WEIGHT, None), backend, None)
+        calls.append(result if isinstance(result, Route) else Operands(input=result))
+    rest = Operands(weight=wanted.weight, bias=None if transposed else wanted.bias)
+    if any(rest) or not calls:
+        calls.append(of_the_filters(rest, image, grad, window))
+    if isinstance(calls[0], Route):
+        return joined_route(calls)
+
+    found = {name: each for result in calls for name, each in result._asdict().items() if each is not None}
+    if wanted.input and "input" not in found:
+        found["input"] = call.libraries[INPUT].compute(lambda xp, x: xp.zeros_like(x), call.arrays[INPUT])
+    return Gradients(**found)

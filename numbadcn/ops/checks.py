@@ -5,6 +5,7 @@ from typing import Any
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import CLAMPS, Spec
 from numbadcn._settings import one_of
+from numbadcn.sampling.taps import Taps
 
 _ACTIVATIONS = tuple(CLAMPS)
 _PRECISIONS = (None, "tf32")
@@ -50,8 +51,9 @@ def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = Non
     return found
 
 
-def check_pixels(pixels: int, whole: str = "item") -> None:
+def check_pixels(taps: Taps) -> None:
     """For the kernels that number an item's pixels, or a whole ragged batch's, in 32 bits."""
+    pixels, whole = taps.item_pixels[0], "ragged batch" if taps.ragged else "item"
     if pixels >= SIDE_LIMIT:
         raise ValueError(f"input has {pixels} pixels in one {whole}; expected less than 2**30 for this operation")
 

@@ -7,10 +7,12 @@ from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._geometry import Padding, PerAxis, frozen, frozen_steps, make_window, round_up, whole_number
-from numbadcn._problem import Deformation, Spec, Spread
+from numbadcn._problem import Forward, Operation, Spec
 from numbadcn.ops.checks import check_pixels, flag
 from numbadcn.ops.dispatch import Route, dispatch
-from numbadcn.ops.gradients import ALL, Gradients, Only, Pass, gradients
+from numbadcn.ops.gradients import Gradients, Only, Pass, gradients
+from numbadcn.sampling import rules
+from numbadcn.sampling.taps import Taps
 
 
 def dcnv3(
@@ -92,8 +94,7 @@ def dcnv3_backward(
     options = frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
     operands = {"input": input, "offset": offset, "mask": mask}
     call = Pass(lambda specs: check(specs, *options), operands, grad_output, output, only)
-    problem = call.forward.backward(call.outputs, flag("deterministic", deterministic))
-    return gradients(call.run("dcn", problem, ALL, backend, None))
+    return gradients(call.differentiate("dcn", deterministic, backend))
 
 
 def dcnv4_backward(
@@ -119,9 +120,7 @@ def dcnv4_backward(
     call = Pass(
         lambda specs: check(specs, *options), {"input": input, "offset_mask": offset_mask}, grad_output, output, only
     )
-    found = call.run(
-        "dcn", call.forward.backward(call.outputs, flag("deterministic", deterministic)), ALL, backend, None
-    )
+    found = call.differentiate("dcn", deterministic, backend)
     return found if isinstance(found, Route) else Gradients(input=found.input, offset_mask=found.offset)  # type: ignore[return-value]
 
 
@@ -144,8 +143,8 @@ def frozen_options(
     softmax: Any,
 ) -> tuple[Any, ...]:
     geometry = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
-    spread = checked_scale(scale), flag("remove_center", remove_center), flag("softmax", softmax)
-    return geometry, whole_number("groups", groups, least=1), spread
+    options = checked_scale(scale), flag("remove_center", remove_center), flag("softmax", softmax)
+    return geometry, whole_number("groups", groups, least=1), options
 
 
 def count_taps(kernel: tuple[int, ...], remove_center: bool) -> int:
@@ -155,25 +154,25 @@ def count_taps(kernel: tuple[int, ...], remove_center: bool) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def check(specs: tuple[Any, ...], geometry: Any, groups: int, options: tuple[float, bool, bool]) -> Deformation:
-    (image, *moves), spread = specs, Spread(*options, packed=len(specs) == 2)
+def check(specs: tuple[Any, ...], geometry: Any, groups: int, options: tuple[float, bool, bool]) -> Forward:
+    (image, *moves), (scale, remove_center, softmax), packed = specs, options, len(specs) == 2
     if len(image.shape) != 4 or not image.shape[3] or image.shape[3] % groups:
         raise ValueError(f"input has shape {image.shape}; expected (N, H, W, C), with C a multiple of {groups} groups")
     window = make_window(image.shape[1:3], *geometry)
-    check_pixels(math.prod(window.size))
-    taps, pixels = count_taps(window.kernel, spread.skips_centre), (image.shape[0], *window.out_size)
+    taps = Taps(rules.DEFAULT, image.shape[0], window, moved=(2, 1), groups=groups, order=(0, 2, 1), scale=scale)
+    taps = taps._replace(skips_centre=remove_center, packed=packed, mask_activation="softmax" if softmax else None)
+    check_pixels(taps)
+    count, pixels = count_taps(window.kernel, remove_center), (image.shape[0], *window.out_size)
     if None in moves:
         raise TypeError("mask is None; expected an array")
-    for (name, each), spec in zip(
-        [("offset_mask", 3)] if spread.packed else [("offset", 2), ("mask", 1)], moves, strict=True
-    ):
-        least, most = each * groups * taps, round_up(each * groups * taps, 8 if spread.packed else 1)
+    for (name, each), spec in zip([("offset_mask", 3)] if packed else [("offset", 2), ("mask", 1)], moves, strict=True):
+        least, most = each * groups * count, round_up(each * groups * count, 8 if packed else 1)
         if spec.shape not in ((*pixels, least), (*pixels, most)):
             raise ValueError(
                 f"{name} has shape {spec.shape}; expected {(*pixels, most)}: the input's batch, the output's size, "
-                f"and {each} for each of {taps} taps in {groups} groups"
+                f"and {each} for each of {count} taps in {groups} groups"
                 + ", rounded up to a multiple of 8"
                 * (most > least)
             )
-    output = Spec.dense((*pixels, image.shape[3]), image.dtype)
-    return Deformation(image.shape[0], image.shape[3], groups, window, None, output, spread=spread)
+    channels = image.shape[3]
+    return Forward(Operation(taps, channels, sums_taps=True), Spec.dense((*pixels, channels), image.dtype))

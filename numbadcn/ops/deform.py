@@ -6,10 +6,12 @@ from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._geometry import Padding, PerAxis, Window, frozen, frozen_steps, make_window
-from numbadcn._problem import Deformation, Product, Spec
+from numbadcn._problem import Forward, Operation, Product, Spec
 from numbadcn._settings import one_of
 from numbadcn.ops.checks import check_bias, check_input, check_pixels, check_weight, count_groups, finish_options
 from numbadcn.ops.dispatch import dispatch
+from numbadcn.sampling import rules
+from numbadcn.sampling.taps import Taps
 
 _MOVED = {"zyx": (0, 1, 2), "yx": (1, 2), "zy": (0, 1), "zx": (0, 2), "z": (0,), "y": (1,), "x": (2,)}
 
@@ -114,14 +116,14 @@ def deform_im2col(
 
 def _check_sampling(
     image: Spec, offset: Spec, mask: Spec | None, geometry: Any, axes: int = 2, moved: tuple[int, ...] = (1, 2)
-) -> tuple[int, Window]:
+) -> Taps:
     check_input(image.shape, axes)
     window = make_window(image.shape[2:], *geometry)
     groups = check_offset(offset.shape, image.shape[0], window, moved)
     check_offset_groups(offset.shape[1], groups, image.shape[1])
     if mask:
         check_mask(mask.shape, offset.shape, len(moved))
-    return groups, window
+    return Taps(rules.DEFAULT, image.shape[0], window, moved, groups)
 
 
 def check_offset_groups(offset_channels: int, groups: int, channels: int) -> None:
@@ -150,12 +152,11 @@ def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...], axes: int 
 
 
 @functools.lru_cache(maxsize=1024)
-def check_columns(specs: tuple[Any, ...], *geometry: Any) -> Deformation:
+def check_columns(specs: tuple[Any, ...], *geometry: Any) -> Forward:
     image, offset, mask = specs
-    offset_groups, window = _check_sampling(image, offset, mask, geometry)
-    batch, channels = image.shape[:2]
-    output = Spec.dense((batch, channels * window.taps, math.prod(window.out_size)), image.dtype)
-    return Deformation(batch, channels, offset_groups, window, None, output)
+    operation = Operation(_check_sampling(image, offset, mask, geometry), image.shape[1])
+    shape = image.shape[0], operation.filters, math.prod(offset.shape[2:])
+    return Forward(operation, Spec.dense(shape, image.dtype))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -168,16 +169,15 @@ def check_convolution(
     precision: str | None,
     axes: int = 2,
     moved: tuple[int, ...] = (1, 2),
-) -> Deformation:
+) -> Forward:
     image, offset, mask, weight, bias = specs
     check_weight(weight.shape, axes)
     geometry = weight.shape[2:], stride, padding, dilation
-    offset_groups, window = _check_sampling(image, offset, mask, geometry, axes, moved)
+    taps = _check_sampling(image, offset, mask, geometry, axes, moved)
     if axes == 3:
-        check_pixels(math.prod(window.size))
+        check_pixels(taps)
     batch, channels = image.shape[:2]
     filters, groups = weight.shape[0], count_groups(weight.shape, channels)
     check_bias(bias, filters)
-    output = Spec.dense((batch, filters, *window.out_size), image.dtype, image.channels_last)
-    product = Product(filters, groups, activation, precision)
-    return Deformation(batch, channels, offset_groups, window, product, output, moved=moved)
+    output = Spec.dense((batch, filters, *taps.window.out_size), image.dtype, image.channels_last)
+    return Forward(Operation(taps, channels, Product(filters, groups, activation, precision)), output)

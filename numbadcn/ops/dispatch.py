@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
@@ -24,26 +24,58 @@ class Route:
     """How a call would run. The fields after `backend` are `None` off the GPU."""
 
     backend: str
-    path: str | None = None  # "fused", "staged", "direct" or "explicit"; a layer's are joined by "+"
+    path: str | None = None  # "fused", "staged", "direct" or "explicit"; several are joined by "+"
     instruction: str | None = None  # "wgmma" or "mma", on the fused path
     scratch_bytes: int | None = None  # device memory beyond the result, repacked operands included
 
 
+def joined_route(routes: Sequence[Route]) -> Route:
+    """Of calls that run one after another."""
+    if routes[0].backend != "cuda":
+        return routes[0]
+    paths = "+".join(sorted({str(route.path) for route in routes}))
+    instruction = next((route.instruction for route in routes if route.instruction), None)
+    return Route("cuda", paths, instruction, max(route.scratch_bytes or 0 for route in routes))
+
+
 class GpuCall(NamedTuple):
+    """A planned call, which can be repeated on other arrays of the same specs."""
+
     gpu: Any
     program: Any
-    arrays: list[Array]
+    library: GpuLibrary
+    outputs: Spec | Operands
+
+    def run(self, like: Array, inputs: list[int], streams: list[int], result: Any = None) -> Any:
+        """On the operands and tables at the addresses `inputs`. The result is allocated beside `like`, if not given."""
+        gpu, program, library, outputs = self
+        result = _allocate(library, like, outputs) if result is None else result
+        if program.steps:
+            scratch, _owner = library.scratch(like, program.scratch_bytes)
+            if isinstance(result, Operands):
+                addresses = [0, scratch, *inputs, *_each(library.address, result)]
+            else:
+                addresses = [library.address(result), scratch, *inputs]
+            if program.residents:
+                addresses += _module("cuda.runtime", "residents").addresses(program, gpu, library, like)
+            gpu.run(program, addresses, streams)
+        return result
+
+
+class WatchedCall(NamedTuple):
+    call: GpuCall
+    inputs: list[Array]  # the operands, then the tables
     result: Any
 
 
 _explaining = ContextVar("numbadcn_explaining", default=False)
-_gpu_calls: ContextVar[list[GpuCall] | None] = ContextVar("numbadcn_gpu_calls", default=None)
+_gpu_calls: ContextVar[list[WatchedCall] | None] = ContextVar("numbadcn_gpu_calls", default=None)
 
 
 @contextlib.contextmanager
-def watching_gpu_calls() -> Iterator[list[GpuCall]]:
+def watching_gpu_calls() -> Iterator[list[WatchedCall]]:
     """Lists the programs that are run on a GPU."""
-    calls: list[GpuCall] = []
+    calls: list[WatchedCall] = []
     token = _gpu_calls.set(calls)
     try:
         yield calls
@@ -124,6 +156,16 @@ def dispatch(
     return execute(family, check(specs, *options), arrays, libraries, specs, backend, path, tables)
 
 
+def chosen_backend(backend: str | None, device: int | None) -> str:
+    backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
+    return backend or ("cpu" if device is None else "cuda")
+
+
+def check_path(path: str | None, backend: str) -> None:
+    if path is not None and one_of("path", path, PATHS) and backend != "cuda":
+        raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda'")
+
+
 def execute(
     family: str,
     problem: Any,
@@ -134,12 +176,10 @@ def execute(
     path: str | None = None,
     tables: tuple[Table, ...] = (),
 ) -> Any:
-    """Run a checked problem on what `take_in` gave. A `Backward` gives a `Operands`, and any other one array."""
+    """Run a checked problem on what `take_in` gave. A `Backward` gives `Operands`, and any other one array."""
     library, device = libraries[0], specs[0].device
-    backend = get_backend() if backend is None else one_of("backend", backend, BACKENDS)
-    backend = backend or ("cpu" if device is None else "cuda")
-    if path is not None and one_of("path", path, PATHS) and backend != "cuda":
-        raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda'")
+    backend = chosen_backend(backend, device)
+    check_path(path, backend)
     if backend == "cuda" and device is not None:
         return _run_on_gpu(family, problem, arrays, libraries, specs, path, tables)
     if backend != "cuda" and _explaining.get():
@@ -169,6 +209,10 @@ def _each(function: Callable[[Any], Any], result: Any) -> Any:
     return function(result)
 
 
+def _allocate(library: GpuLibrary, like: Array, outputs: Spec | Operands) -> Any:
+    return _each(functools.partial(library.empty, like), outputs)
+
+
 def _run_on_gpu(
     family: str,
     problem: Any,
@@ -178,30 +222,23 @@ def _run_on_gpu(
     path: str | None,
     tables: tuple[Table, ...],
 ) -> Any:
-    library, device, several = libraries[0], specs[0].device, isinstance(problem, Backward)
+    library, like, device = libraries[0], arrays[0], specs[0].device
     gpu = _module("cuda.runtime", "driver").gpu(device)
     plan = _module("cuda.plans", family).plan
     if _explaining.get():
         program = plan(problem, specs, gpu.card, path)
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
-    # The result comes first, as the plan of one that is far too large would take hours.
-    empty = functools.partial(library.empty, arrays[0])
-    result = _each(empty, problem.outputs) if several else empty(problem.output)
-    program = plan(problem, specs, gpu.card, path)
-    scratch, _owner = library.scratch(arrays[0], program.scratch_bytes)
-    addresses, streams = [0 if several else library.address(result), scratch], [library.stream(arrays[0], device)]
-    if program.steps:
+    outputs = problem.outputs if isinstance(problem, Backward) else problem.output
+    result = _allocate(library, like, outputs)  # first, as planning one that is far too large would take hours
+    call = GpuCall(gpu, plan(problem, specs, gpu.card, path), library, outputs)
+    inputs, streams = [], [library.stream(like, device)]
+    if call.program.steps:
         for owner, array in zip(libraries, arrays, strict=True):
-            addresses.append(owner.address(array) if owner else 0)
+            inputs.append(owner.address(array) if owner else 0)
             if owner and (owner is not library or owner.arrays_own_streams):
                 streams.append(owner.stream(array, device))
-        for table in tables:
-            addresses.append(table.address(library, device))
-        if several:
-            addresses += _each(library.address, result)
-        if program.residents:
-            addresses += _module("cuda.runtime", "residents").addresses(program, gpu, library, arrays[0])
-        gpu.run(program, addresses, streams)
+        inputs += [table.address(library, device) for table in tables]
+    call.run(like, inputs, streams, result)
     if (calls := _gpu_calls.get()) is not None:
-        calls.append(GpuCall(gpu, program, [*arrays, *tables], result))
+        calls.append(WatchedCall(call, [*arrays, *tables], result))
     return result

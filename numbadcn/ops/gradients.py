@@ -1,18 +1,17 @@
 """What every convolution's backward pass does: check the output's gradient, undo the activation, pick the gradients."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from numbadcn._arrays import Array
 from numbadcn._arrays.table import Table
-from numbadcn._problem import CLAMPS, Backward, Deformation, Grid, Operands, RaggedGrid
-from numbadcn.ops.checks import check_pixels
+from numbadcn._problem import CLAMPS, Backward, Forward, Grid, Operands
+from numbadcn.ops.checks import check_pixels, flag
 from numbadcn.ops.dispatch import Route, execute, take_in
 
-INPUT, WEIGHT, BIAS, GRAD, ALL = 0, 3, 4, 5, range(6)  # places in a pass's lists
+INPUT, WEIGHT, BIAS, GRAD = 0, 3, 4, 5  # places in a pass's lists
 _PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1}
 _GRADIENTS = {"batch": "input"}
 
@@ -57,7 +56,7 @@ class Pass:
 
     def __init__(
         self,
-        check: Callable[[tuple[Any, ...]], Deformation | Grid | RaggedGrid],
+        check: Callable[[tuple[Any, ...]], Forward | Grid],
         operands: dict[str, Array],
         grad_output: Array,
         output: Array,
@@ -104,11 +103,17 @@ class Pass:
     ) -> Any:
         """Run a problem on the operands at some `places` in the lists."""
         if isinstance(problem, Backward) and any(problem.outputs[:BIAS]):
-            pixels = problem.ragged[0] if problem.ragged else math.prod(problem.window.size)
-            check_pixels(pixels, "ragged batch" if problem.ragged else "item")
+            check_pixels(problem.operation.taps)
         lists = self.arrays, self.libraries, self.specs
         arrays, libraries, specs = ([None if at is None else each[at] for at in places] for each in lists)
         return execute(family, problem, arrays, libraries, tuple(specs), backend, path, tables)
+
+    def differentiate(
+        self, family: str, deterministic: bool, backend: str | None, path: str | None = None, *tables: Table
+    ) -> Any:
+        """Run the backward pass of the forward call's `Operation`."""
+        problem = Backward(self.forward.operation, self.outputs, flag("deterministic", deterministic))
+        return self.run(family, problem, range(GRAD + 1), backend, path, tables)
 
 
 def gradients(found: Operands | Route) -> Any:

@@ -8,11 +8,13 @@ from typing import Any
 from numbadcn._arrays import Array, library_of
 from numbadcn._geometry import PerAxis, Window, centred_window, frozen, per_axis, whole_number
 from numbadcn._lod import Sizes
-from numbadcn._problem import Deformation, Product, RaggedGrid, Spec
+from numbadcn._problem import Forward, Operation, Product, Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import check_bias, check_pixels, check_weight, count_groups, finish_options
 from numbadcn.ops.deform import check_offset_groups
 from numbadcn.ops.dispatch import Route, dispatch
+from numbadcn.sampling import rules
+from numbadcn.sampling.taps import Taps
 
 
 def var_conv2d(
@@ -145,26 +147,28 @@ def unfolded(shape: tuple[int, ...], kernel_size: Any) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, *options: Any) -> RaggedGrid:
+def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, *options: Any) -> Forward:
     data, *filters = specs
-    _, channels, pixels, out_pixels = counts
+    items, channels, pixels, out_pixels = counts
     if data.shape != (channels * pixels,):
         raise ValueError(f"batch has data of shape {data.shape}; expected ({channels * pixels},), as when it was made")
-    if not filters:
-        return RaggedGrid(*counts, window, None, Spec.dense((channels * window.taps * out_pixels,), data.dtype))
-    (weight, bias), (groups, *finish) = filters, options
-    product = Product(weight.shape[0], count_groups(weight.shape, channels, groups), *finish)
-    check_bias(bias, product.filters)
-    return RaggedGrid(*counts, window, product, Spec.dense((product.filters * out_pixels,), data.dtype))
+    operation = Operation(Taps(rules.PLAIN, items, window, ragged=(pixels, out_pixels)), channels)
+    if filters:
+        (weight, bias), (groups, *finish) = filters, options
+        product = Product(weight.shape[0], count_groups(weight.shape, channels, groups), *finish)
+        check_bias(bias, product.filters)
+        operation = operation._replace(product=product)
+    return Forward(operation, Spec.dense((operation.filters * out_pixels,), data.dtype))
 
 
 @functools.lru_cache(maxsize=1024)
 def check_deformed(
     specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, groups: int, *options: Any
-) -> Deformation:
-    plain = check((specs[0], *specs[3:]), counts, window, *options)
+) -> Forward:
+    plain, output = check((specs[0], *specs[3:]), counts, window, *options)
     for name, spec, each in zip(("offset", "mask"), specs[1:], (2, 1), strict=False):
-        if spec and spec.shape != (expected := (each * groups * window.taps * plain.out_pixels,)):
+        if spec and spec.shape != (expected := (each * groups * window.taps * counts[3],)):
             raise ValueError(f"{name} has data of shape {spec.shape}; expected {expected}, as when it was made")
-    check_pixels(plain.pixels, "ragged batch")
-    return Deformation(*counts[:2], groups, window, plain.product, plain.output, ragged=counts[2:])
+    taps = plain.taps._replace(rule=rules.DEFAULT, moved=(1, 2), groups=groups)
+    check_pixels(taps)
+    return Forward(plain._replace(taps=taps), output)

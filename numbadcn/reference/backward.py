@@ -6,28 +6,28 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import Window
-from numbadcn._problem import Backward, Operands
+from numbadcn._problem import Backward, Operands, Operation
 from numbadcn.reference import deform, ragged
 
 
-def item_gradients(problem: Backward, window: Window, given: Operands, grad: np.ndarray) -> Operands:
+def item_gradients(operation: Operation, window: Window, given: Operands, grad: np.ndarray) -> Operands:
     """The gradients of one item, from float64 arrays."""
     (image, offset, mask, weight, _), pixels = given, math.prod(window.out_size)
-    groups, samples = problem.offset_groups, window.taps * pixels
-    grad = grad_columns = grad.reshape(problem.filters, pixels)
-    if problem.product:
-        split = problem.product.groups, problem.filters // problem.product.groups
+    groups, moved, samples = operation.taps.groups, operation.taps.moved, window.taps * pixels
+    grad = grad_columns = grad.reshape(operation.filters, pixels)
+    if operation.product:
+        split = operation.product.groups, operation.filters // operation.product.groups
         grad_columns = weight.reshape(*split, -1).swapaxes(1, 2) @ grad.reshape(*split, pixels)
-    planes = image.reshape(groups, problem.channels // groups, math.prod(window.size))
+    planes = image.reshape(groups, operation.channels // groups, math.prod(window.size))
     grad_columns = grad_columns.reshape(*planes.shape[:2], samples)
     scales = np.ones((groups, samples)) if mask is None else mask.reshape(groups, samples)
 
-    axes = len(problem.moved)
+    axes = len(moved)
     moves = deform.group_moves(np.empty(0) if offset is None else offset, groups, window, axes)
     columns, grad_image, by_sample = [], [], []
     for group, (own, grad_own, scale) in enumerate(zip(planes, grad_columns, scales, strict=True)):
-        matrix, undefined = deform.sampling_matrix(window, moves[group], moved=problem.moved)
-        matrices = [matrix, *(deform.sampling_matrix(window, moves[group], by, problem.moved)[0] for by in range(axes))]
+        matrix, undefined = deform.sampling_matrix(window, moves[group], moved=moved)
+        matrices = [matrix, *(deform.sampling_matrix(window, moves[group], by, moved)[0] for by in range(axes))]
         values = np.where(undefined, np.nan, [own @ matrix.T for matrix in matrices])
         columns.append(values[0] * scale)
         grad_image.append(grad_own * scale @ matrices[0])
@@ -37,7 +37,7 @@ def item_gradients(problem: Backward, window: Window, given: Operands, grad: np.
     by_tap = np.reshape(by_sample, (groups, len(by_sample[0]), window.taps, pixels)).swapaxes(1, 2)
 
     found = Operands(np.array(grad_image), by_tap[:, :, 1:], by_tap[:, :, 0], None, grad.sum(axis=1))
-    if problem.product:
+    if operation.product:
         by_group = np.reshape(columns, (split[0], weight[0].size, pixels))
         found = found._replace(weight=grad.reshape(*split, pixels) @ by_group.swapaxes(1, 2))
     return found
@@ -45,28 +45,26 @@ def item_gradients(problem: Backward, window: Window, given: Operands, grad: np.
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
+    operation, taps = problem.operation, problem.operation.taps
     image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
-    if not problem.product:
+    if not operation.product:
         image = np.zeros(outputs.input.shape)
-    windows, samples = (
-        ragged.item_windows(problem.window, arrays[6:], problem.items),
-        problem.offset_groups * problem.taps,
-    )
+    windows, samples = ragged.item_windows(taps.window, arrays[6:], taps.items), taps.groups * taps.total
     operands = (
-        ragged.items(image, problem.channels, windows, inputs=True),
+        ragged.items(image, operation.channels, windows, inputs=True),
         ragged.items(offset, 2 * samples, windows),
         ragged.items(mask, samples, windows),
     )
-    grads = ragged.items(grad, problem.filters, windows)
+    grads = ragged.items(grad, operation.filters, windows)
 
     found = []
-    if problem.filters:
+    if operation.filters:
         for item, window in enumerate(windows):
             given = Operands(*(each[item] for each in operands))._replace(weight=weight)
             if all(output is None for output in outputs[:4]):
-                found.append(Operands(bias=grads[item].reshape(problem.filters, -1).sum(axis=1)))
+                found.append(Operands(bias=grads[item].reshape(operation.filters, -1).sum(axis=1)))
             else:
-                found.append(item_gradients(problem, window, given, grads[item]))
+                found.append(item_gradients(operation, window, given, grads[item]))
     for number, (name, output) in enumerate(zip(Operands._fields, outputs, strict=True)):
         if output is not None:
             parts = [each[number].ravel() for each in found]

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse, special
 
 from numbadcn._geometry import Window
-from numbadcn._problem import Deformation
+from numbadcn._problem import Forward, Operation
 from numbadcn.reference import ragged
 from numbadcn.reference.grid import plain_grid
 from numbadcn.reference.product import multiply
@@ -56,33 +56,31 @@ def group_moves(offset: np.ndarray, groups: int, window: Window, axes: int) -> n
 
 
 def item_columns(
-    problem: Deformation, window: Window, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None
+    operation: Operation, window: Window, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None
 ) -> np.ndarray:
     """One item's column matrix, (C * taps, pixels)."""
-    groups, columns = problem.offset_groups, []
-    moves = group_moves(offset, groups, window, len(problem.moved))
+    groups, moved, columns = operation.taps.groups, operation.taps.moved, []
+    moves = group_moves(offset, groups, window, len(moved))
     for group, planes in enumerate(np.split(image.astype(np.float64), groups)):
-        matrix, undefined = sampling_matrix(window, moves[group], moved=problem.moved)
+        matrix, undefined = sampling_matrix(window, moves[group], moved=moved)
         samples = planes.reshape(len(planes), -1) @ matrix.T
         samples[:, undefined] = np.nan
         if mask is not None:
             samples *= np.split(mask, groups)[group].astype(np.float64).ravel()
         columns.append(samples)
-    return np.concatenate(columns).reshape(problem.channels * window.taps, math.prod(window.out_size))
+    return np.concatenate(columns).reshape(operation.channels * window.taps, math.prod(window.out_size))
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Deformation, output: np.ndarray, image: np.ndarray, offset: np.ndarray, mask: Any, *rest: Any) -> None:
+def run(problem: Forward, output: np.ndarray, image: np.ndarray, offset: np.ndarray, mask: Any, *rest: Any) -> None:
     """`rest` is any weight and bias, then a ragged batch's tables."""
-    if problem.logits and mask is not None:
+    operation, taps = problem.operation, problem.operation.taps
+    if taps.mask_activation == "sigmoid" and mask is not None:
         mask = special.expit(mask.astype(np.float64))
-    windows, results = ragged.item_windows(problem.window, rest[2:], problem.batch), []
-    images, samples = (
-        ragged.items(image, problem.channels, windows, inputs=True),
-        problem.offset_groups * problem.window.taps,
-    )
+    windows, results = ragged.item_windows(taps.window, rest[2:], taps.items), []
+    images, samples = ragged.items(image, operation.channels, windows, inputs=True), taps.groups * taps.total
     offsets, masks = ragged.items(offset, 2 * samples, windows), ragged.items(mask, samples, windows)
     for item in zip(windows, images, offsets, masks, strict=True):
-        values = item_columns(problem, *item)
+        values = item_columns(operation, *item)
         results.append((multiply(values, rest[0], rest[1], problem.product) if problem.product else values).ravel())
     output[...] = np.concatenate(results).reshape(output.shape)

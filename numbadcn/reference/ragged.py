@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import Window
-from numbadcn._problem import RaggedGrid
+from numbadcn._problem import Forward
 from numbadcn.reference.grid import im2col
 from numbadcn.reference.product import multiply
 
@@ -34,10 +34,11 @@ def items(array: np.ndarray | None, channels: int, windows: list[Window], inputs
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: RaggedGrid, output: np.ndarray, data: np.ndarray, *rest: np.ndarray) -> None:
+def run(problem: Forward, output: np.ndarray, data: np.ndarray, *rest: np.ndarray) -> None:
     """`rest` is any weight and bias, then the two tables."""
-    filters, windows = rest[:-2], item_windows(problem.window, rest[-2:], problem.items)
-    results = map(im2col, windows, items(data, problem.channels, windows, inputs=True))
+    taps, channels = problem.operation[:2]
+    filters, windows = rest[:-2], item_windows(taps.window, rest[-2:], taps.items)
+    results = map(im2col, windows, items(data, channels, windows, inputs=True))
     output[...] = np.concatenate(
         [
             (multiply(each, filters[0], filters[1], problem.product) if problem.product else each).ravel()

@@ -1,7 +1,9 @@
 """Each convolution, before its activation, in PyTorch's own operations. They are slow, but have every derivative."""
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from numbadcn._geometry import (
-    SIDE_LIMIT,
     Window,
     axis_padding,
     ceil_div,
@@ -19,10 +20,18 @@ from numbadcn._geometry import (
     make_window,
     transposed_window,
 )
+from numbadcn.sampling import corners, rules
+from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
+from numbadcn.sampling.tracing import trace
 
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
     return (sums if bias is None else sums + bias.view(-1, *[1] * (sums.dim() - 2))).to(like.dtype)
+
+
+@functools.cache
+def _unmoved_graph(rule: rules.Rule) -> Graph:
+    return trace("unmoved", lambda position, _, size: corners.unmoved(rule, position, size), INT32, REAL, INT32)
 
 
 def _samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int]) -> Tensor:
@@ -30,26 +39,29 @@ def _samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int]
 
     The `moved` axes count from the end.
     """
-    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
-    places, axes, corners = torch.meshgrid(*ranges, indexing="ij"), len(window.size), []
-    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
-        move = moves[:, :, :, moved.index(axis - axes)] if axis - axes in moved else torch.zeros_like(moves[:, :, :, 0])
-        move, plain = (
-            move.flatten(2).clamp(-SIDE_LIMIT, SIDE_LIMIT),
-            places[axes + axis] * stride - padding + places[axis] * dilation,
-        )
-        low, fraction = plain.flatten() + move.floor().nan_to_num().long(), move - move.floor()
-        pair, step = (
-            [(low, 1 - fraction), (low + 1, fraction)][: 1 + (axis - axes in moved)],
-            math.prod(window.size[axis + 1 :]),
-        )
-        corners.append([(at.clamp(0, size - 1) * step, share, (at >= 0) & (at < size)) for at, share in pair])
+    types = {BOOL: torch.bool, INT32: torch.int64, INT64: torch.int64, REAL: moves.dtype}
 
-    total: Any = 0
-    for corner in itertools.product(*corners):
-        steps, shares, inside = (torch.stack(each)[:, :, :, None] for each in zip(*corner, strict=True))
-        values = planes.gather(3, steps.sum(0).expand(*planes.shape[:3], -1))
-        total = total + torch.where(inside.all(0), values, 0) * math.prod(shares.unbind())
+    def cast(value: Any, kind: str) -> Tensor:
+        return value.to(types[kind]) if isinstance(value, Tensor) else moves.new_full((), +value, dtype=types[kind])
+
+    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
+    places, axes, choices = torch.meshgrid(*ranges, indexing="ij"), len(window.size), []
+    undefined, reached = cast(False, BOOL), cast(True, BOOL)
+    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
+        is_moved, step = axis - axes in moved, math.prod(window.size[axis + 1 :])
+        move = moves[:, :, :, moved.index(axis - axes) if is_moved else 0].flatten(2)[:, :, None]
+        position = (places[axes + axis] * stride - padding + places[axis] * dilation).flatten()
+        graph = (corners.neighbours_graph if is_moved else _unmoved_graph)(rules.DEFAULT)
+        around = graph.on_arrays(torch, cast, position, move, cast(size, INT32))
+        ends = (around.low, around.has_low, around.low_weight), (around.high, around.has_high, around.high_weight)
+        choices.append([(at.clamp(0, size - 1) * step, inside, weight) for at, inside, weight in ends[: 1 + is_moved]])
+        undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
+
+    total = torch.where(undefined & reached, cast(math.nan, REAL), cast(0, REAL))
+    for corner in itertools.product(*choices):
+        steps, inside, weights = zip(*corner, strict=True)
+        values = planes.gather(3, functools.reduce(operator.add, steps).expand(*planes.shape[:3], -1))
+        total = total + torch.where(functools.reduce(operator.and_, inside), values, 0) * math.prod(weights)
     return total
 
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numbadcn._arrays import library_of
 from numbadcn._problem import Operands
 from numbadcn._settings import get_backend
-from numbadcn.ops.dispatch import GpuCall, watching_gpu_calls
+from numbadcn.ops.dispatch import WatchedCall, watching_gpu_calls
 
 _MOST_KNOWN = 1024
 
@@ -25,28 +24,22 @@ def _place(wanted: Any, among: Sequence[Any]) -> int | None:
     return next((at for at, each in enumerate(among) if each is wanted and each is not None), None)
 
 
-def _replay(call: GpuCall, tensors: Sequence[Any], returned: Any) -> Callable[[Sequence[Any]], Any] | None:
-    """What `call` did, for other tensors like these. `None` unless it was all that `run` did."""
-    gpu, program, arrays, result = call
+def _replay(watched: WatchedCall, tensors: Sequence[Any], returned: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """What a call did, for other tensors like these. `None` unless it was all that `run` did."""
+    call, arrays, result = watched
     several = isinstance(result, Operands)
     results, given = list(result) if several else [result], [each for each in tensors if each is not None]
     returned = returned if several else [returned]
     sources, picks = [_place(each, tensors) for each in arrays], [_place(each, results) for each in returned]
     took = all(each is None or at is not None for each, at in zip(arrays, sources, strict=True))
     gave = all(at is not None or each.shape == (0,) for each, at in zip(returned, picks, strict=True))
-    if not (took and gave and program.steps) or len(set(map(id, given))) < len(given):
+    if not (took and gave and call.program.steps) or len(set(map(id, given))) < len(given):
         return None
-    layouts = [None if each is None else (each.shape, each.stride(), each.dtype) for each in results]
-    library: Any = library_of("input", given[0])
 
     def replay(tensors: Sequence[Any]) -> Any:
-        like = tensors[0]
-        results = [layout and like.new_empty_strided(layout[0], layout[1], dtype=layout[2]) for layout in layouts]
-        scratch = like.new_empty_strided((program.scratch_bytes // like.itemsize,), (1,))
-        made = [0 if each is None else each.data_ptr() for each in results]
-        operands = [0 if at is None else tensors[at].data_ptr() for at in sources]
-        gpu.run(program, [made[0], scratch.data_ptr(), *operands, *made], [library.stream(like, gpu.number)])
-        return tuple([None if at is None else results[at] for at in picks]) if several else results[0]
+        like, inputs = tensors[0], [0 if at is None else tensors[at].data_ptr() for at in sources]
+        result = call.run(like, inputs, [call.library.stream(like, call.gpu.number)])
+        return tuple([None if at is None else result[at] for at in picks]) if several else result
 
     return replay
 

@@ -11,6 +11,9 @@ from typing import Any
 
 from numbadcn import layers as inference
 from numbadcn._geometry import whole_number
+from numbadcn.sampling import rules
+from numbadcn.sampling.corners import neighbours_graph
+from numbadcn.sampling.source import as_javascript
 from numbadcn.viz._layer import Layer, as_list, chain
 from numbadcn.viz._page_data import page_data
 from numbadcn.viz._pictures import pictures
@@ -33,7 +36,8 @@ class Explorer:
         )
         # With no "<" left in it, no name can end the element that holds the data.
         payload = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-        page = page.replace("/* style */", style).replace("/* script */", "\n".join(scripts))
+        rule = f"const neighbours = {as_javascript(neighbours_graph(rules.DEFAULT))};"
+        page = page.replace("/* style */", style).replace("/* script */", "\n".join([rule, *scripts]))
         self._page = page.replace("/* data */", payload)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from numbadcn._arrays import Array, to_host
 from numbadcn._geometry import (
@@ -17,7 +16,7 @@ from numbadcn._geometry import (
     per_axis,
     size_behind,
 )
-from numbadcn._problem import Operands, Spec
+from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops import dcn
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
@@ -36,10 +35,8 @@ def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: Pe
     specs = (
         Spec.dense(shape, "float32") for shape in ((len(arrays[0]), *size, groups), *(each.shape for each in arrays))
     )
-    problem = dcn.check(tuple(specs), *options).backward(Operands())
-    offsets, masks = as_2d.unpacked(problem, *arrays)
-    masks = special.softmax(masks, axis=-1) if options[2][2] and masks.size else masks
-    offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(problem, offsets, masks, removed=0))
+    taps = dcn.check(tuple(specs), *options).operation.taps
+    offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *arrays), 0))
     kernel, stride, padding, dilation = geometry
     return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, name=name)
 

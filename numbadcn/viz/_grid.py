@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import Window, frozen
+from numbadcn.sampling import rules
+from numbadcn.sampling.corners import Neighbours, neighbours_graph
 
 
 def frozen_geometry(*geometry: Any) -> tuple[Any, ...]:
@@ -33,14 +35,36 @@ def nearest_pixel(points: np.ndarray, size: Any) -> np.ndarray:
     return np.clip(np.floor(points + 0.5), 0, np.subtract(size, 1)).astype(np.intp)
 
 
+def _neighbours(points: np.ndarray, size: Any) -> Neighbours:
+    """Under the operations' own rule. Each field has the shape of `points`."""
+    found = neighbours_graph(rules.DEFAULT)(0, np.asarray(points, np.float64), np.asarray(size))
+    return Neighbours(*np.broadcast_arrays(*found))
+
+
 def is_outside(points: np.ndarray, size: Any) -> np.ndarray:
     """Whether a sample is zero. One with a NaN coordinate is not, unless the other is outside."""
-    return ((points <= -1) | (points >= size)).any(axis=-1)
+    around = _neighbours(points, size)
+    return ~(around.touches | around.is_nan).all(axis=-1)
+
+
+def corners(points: np.ndarray, size: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The four pixels (..., 4, 2) that each sample reads, and their weights. One that is not read is (0, 0), at 0."""
+    around, is_high = _neighbours(points[..., None, :], size), np.indices((2, 2), bool).reshape(2, 4).T
+    inside = np.where(is_high, around.has_high, around.has_low).all(axis=-1, keepdims=True)
+    weights = np.where(inside, np.where(is_high, around.high_weight, around.low_weight), 0).prod(axis=-1)
+    return np.where(inside, np.where(is_high, around.high, around.low), 0), weights
+
+
+def nearest_read(points: np.ndarray, size: Any) -> np.ndarray:
+    """Of the pixels that each sample reads, the nearest."""
+    around = _neighbours(points, size)
+    return np.where(around.has_high & ((around.fraction >= 0.5) | ~around.has_low), around.high, around.low)
 
 
 def coverage(points: np.ndarray, size: Any) -> np.ndarray:
-    """The share of a sample's bilinear weight that falls on the map; none for NaN."""
-    return np.nan_to_num(np.clip(np.minimum(points + 1, size - points), 0, 1)).prod(axis=-1)
+    """The share of a sample's weight that falls on the map; none for NaN."""
+    around = _neighbours(points, size)
+    return (around.has_low * around.low_weight + around.has_high * around.high_weight).prod(axis=-1)
 
 
 def checked_index(name: str, value: Any, count: int) -> int:

@@ -1,13 +1,11 @@
 """Follows samples through a stack of layers, backward from a unit and forward from a pixel."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn.ops.deform import deform_conv2d
-from numbadcn.viz._grid import checked_pixel, coverage, nearest_pixel, rescale
+from numbadcn.viz._grid import checked_pixel, corners, coverage, nearest_pixel, nearest_read, plain_grid, rescale
 from numbadcn.viz._layer import Layer, chain
 
 Layers = Layer | Sequence[Layer]
@@ -39,10 +37,9 @@ def _pixels_behind(traced: Trace, size: tuple[int, ...], exact: bool) -> tuple[n
     inside = coverage(traced.points, size) > 0
     points, weights = traced.points[inside], traced.weights[inside]
     if not exact:
-        return nearest_pixel(points, size), weights * coverage(points, size)
-    corners = np.floor(points)[:, None] + list(itertools.product((0, 1), repeat=2))
-    shares = (1 - np.abs(points[:, None] - corners)).prod(axis=-1) * coverage(corners, size)
-    return corners[shares > 0].astype(np.intp), (weights[:, None] * shares)[shares > 0]
+        return nearest_read(points, size), weights * coverage(points, size)
+    pixels, shares = corners(points, size)
+    return pixels[shares > 0], (weights[:, None] * shares)[shares > 0]
 
 
 def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, exact: bool = False) -> Trace:
@@ -87,12 +84,9 @@ def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Group
         places = np.moveaxis(np.indices(layer.input_size), 0, -1)
         y, x = np.moveaxis(nearest_pixel(rescale(places, layer.input_size, response.shape), response.shape), -1, 0)
         moves, masks = (layer._pick(values, item, own_group, None) for values in (layer._moves(), layer._masks()))
-        offset = np.moveaxis(np.nan_to_num(moves, nan=np.inf), -1, 2).reshape(1, -1, *layer.output_size)
-        mask = np.nan_to_num(np.abs(masks)).reshape(1, -1, *layer.output_size)
-        weight = _strengths(layer, own_group).reshape(1, -1, *layer._window.kernel)
-        image = np.broadcast_to(response[y, x], (1, len(moves), *layer.input_size))
-        stride, padding, dilation = layer._geometry[1:]
-        response = deform_conv2d(image, offset, weight, None, stride, padding, dilation, mask, backend="reference")[
-            0, 0
-        ]
+        image, plain, response = response[y, x], plain_grid(layer._window), np.zeros(layer.output_size)
+        for (own, tap), strength in np.ndenumerate(_strengths(layer, own_group)):
+            pixels, shares = corners(plain[tap] + moves[own, tap], layer.input_size)
+            samples = (image[pixels[..., 0], pixels[..., 1]] * shares).sum(axis=-1)
+            response += strength * np.nan_to_num(np.abs(masks[own, tap])) * samples
     return response

@@ -25,6 +25,12 @@ def read():
     assert nd.formats.read_weights(sys.argv[1])["a"].tolist() == [1.5, 2]
 """
 
+LOGGED = """
+from numbadcn.cpu.runtime import compiler
+build = compiler._build
+compiler._build = lambda function, kinds: print(function.__name__) or build(function, kinds)
+"""
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -38,30 +44,22 @@ def run(tmp_path):
     return run
 
 
-def test_processes_share_a_cold_cache_and_mend_a_truncated_one(run, tmp_path):
+def test_processes_share_a_cold_cache_and_mend_a_damaged_one(run, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(run, ["work()", "work()", "list(ThreadPoolExecutor(8).map(work, range(32))); read()"]))
-    for pattern, share in (("*.nbc", 0.5), ("*.nbi", 0)):
-        files = list(tmp_path.rglob(pattern))
-        assert files
+    files = list(tmp_path.glob("cache/*/*.bin"))
+    assert files
+    for damage in (lambda data: data[: len(data) // 2], lambda data: data[:600] + bytes(4096) + data[4696:]):
         for file in files:
-            os.truncate(file, int(share * file.stat().st_size))
+            file.write_bytes(damage(file.read_bytes()))
         run("work(); read()")
-    assert "saved" not in run("work(); read()", NUMBA_DEBUG_CACHE="1")
+    assert not run(LOGGED + "work(); read()")
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place")
-    program = """
-from numba.core import event
-with event.install_recorder("numba:compile") as compiles:
-    list(ThreadPoolExecutor(8).map(work, range(8)))
-read()
-print(*(each.data["dispatcher"].py_func.__qualname__ for _, each in compiles.buffer if each.is_start))
-"""
-    names = run(program, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator").split()
-    runs = [name for name in names if name.startswith("_run_")]
-    assert 0 < len(runs) == len(set(runs)), "threads that came together each compiled"
+    names = run(LOGGED + "list(ThreadPoolExecutor(8).map(work, range(8))); read()").split()
+    assert 0 < len(names) == len(set(names)), "threads that came together each compiled"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")

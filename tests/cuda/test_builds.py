@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 
 from numbadcn import layers
+from numbadcn._cache import cache_directory
 from numbadcn._problem import Raster, Spec
 from numbadcn.cuda.plans import grid, network, raster
 from numbadcn.cuda.runtime import compiler
-from numbadcn.cuda.runtime.program import Kernel, Launch, parameters, type_tree
+from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
 from numbadcn.ops.grid import _check_fold
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
 from tests.runners import H100
+from tests.sampling.test_one_rule import changed_rule
 
 MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
 
-# Between them: each type, slot, instruction, tile shape, layout and ending.
+# Between them: each type, slot, instruction, tile shape, layout and finish.
 VARIANTS = [
     (T4, "float16", MANY, 64, 64, {}),
     (T4, "bfloat16", FEW, 64, 64, {"last": False, "groups": 2}),
@@ -92,6 +94,7 @@ FAMILY_VARIANTS = [
     (RTX, "float32", "ragged", {}),
     (H100, "bfloat16", "dcnv4", {}),
     (T4, "float16", "dcnv4", {}),
+    (H100, "float16", "deform", {"backward": False, "moved": (1, 2), **VOLUME}),
 ]
 
 
@@ -99,6 +102,21 @@ FAMILY_VARIANTS = [
 @pytest.mark.parametrize(("card", "dtype", "name", "options"), FAMILY_VARIANTS)
 def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
     check_builds(plan_family(name, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("options", [{}, {"backward": False}], ids=["forward", "backward"])
+def test_another_rule_links(options):
+    """Launch bounds are chosen for adjacent corners, so a border that remaps them spills a few registers."""
+    with changed_rule("wrap"):
+        check_builds(plan_family("deform", **options)[0], H100, "float16", spare_bytes=48)
+
+
+@needs_compiler
+def test_the_readable_kernel_links_cleanly():
+    image, columns = (View.of(Pointer(0, 0), Spec.dense((2,) * axes, "float32")) for axes in (4, 6))
+    launch = Launch(Kernel("deform_im2col"), (1, 1), (1, 1), (image, image, image, columns, *[(1, 1)] * 3))
+    check_builds(Program("explicit", None, [launch], 0), T4, "float32")
 
 
 @needs_compiler
@@ -129,13 +147,13 @@ def trades_a_spill_for_a_block(kernel):
     return tile and (tile.instruction, tile.blocks, sampler.slot_bytes) == ("mma", 3, 16)
 
 
-def check_builds(program, card, dtype):
+def check_builds(program, card, dtype, spare_bytes=0):
     launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
     assert launches
     for kernel, arguments in launches.items():
         built = build_once(kernel, type_tree(arguments), card.architecture)
         spilled_bytes = max(map(int, re.findall(r"(\d+) bytes stack frame", built.log)))
-        assert spilled_bytes <= (32 if trades_a_spill_for_a_block(kernel) else 0), kernel
+        assert spilled_bytes <= (32 if trades_a_spill_for_a_block(kernel) else spare_bytes), kernel
         assert not re.search("serialized|injected", built.log), kernel
         assert dtype == "float64" or ".f64" not in built.ptx, kernel
         declared = re.findall(
@@ -176,12 +194,12 @@ def test_the_cache_is_keyed_on_everything(builds, monkeypatch):
 @pytest.mark.parametrize("kept", [0, 10, -1])
 def test_a_truncated_file_is_rebuilt(builds, kept):
     whole = fetch()
-    (file,) = compiler.cache_directory().iterdir()
+    (file,) = cache_directory("cuda").iterdir()
     file.write_bytes(file.read_bytes()[:kept])
     assert fetch() == fetch() == whole
     assert len(builds) == 2
 
 
 def test_an_unwritable_cache_is_done_without(builds):
-    compiler.cache_directory().write_text("a file in the folder's place")
+    cache_directory("cuda").write_text("a file in the folder's place")
     assert fetch()[0] == "entry"

@@ -30,6 +30,8 @@ def test_numpy_arrays_go_there_and_back(cupy, dtype):
     assert result.transpose(0, 2, 3, 1).flags.c_contiguous
     assert_right(result, arguments)
     assert nd.explain(nd.deform_conv2d, **arguments, backend="cuda", path="explicit").path == "explicit"
+    grad = nd.deform_conv2d(**arguments, backend="reference")
+    assert nd.explain(nd.deform_conv2d_backward, grad, **arguments, backend="cuda").path == "explicit"
 
 
 @pytest.mark.parametrize("backend", [None, "cpu"])

@@ -7,7 +7,7 @@ import pytest
 
 from numbadcn._geometry import centred_window
 from numbadcn._parts import chunks_of
-from numbadcn._problem import Operands, Spec
+from numbadcn._problem import Backward, Operands, Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.plans import backward as gradients
@@ -15,7 +15,7 @@ from numbadcn.cuda.plans import dcn, deform, grid, ragged
 from numbadcn.cuda.plans.paths import explicit, fused, tiling
 from numbadcn.cuda.records.forward import Tile
 from numbadcn.cuda.records.indexing import Divisor
-from numbadcn.cuda.runtime.program import Card, Launch
+from numbadcn.cuda.runtime.program import Card, Launch, Matmul
 from numbadcn.ops.dcn import check as check_dcn
 from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
@@ -63,15 +63,16 @@ def plan_family(name, dtype="float16", card=H100, backward=None, shape=(8, 64, 9
         problem = check_deformed(specs, (batch, channels, pixels, pixels), centred_window(3, 1, 1), 1, None, None, None)
     else:
         axes, filters = len(size), options.get("filters", channels)
-        moves = (Spec.dense((batch, each * 3**axes, *size), dtype) for each in (axes, 1))
+        moved = options.get("moved", (0, 1, 2)[-axes:])
+        moves = (Spec.dense((batch, each * 3**axes, *size), dtype) for each in (len(moved), 1))
         weight = Spec.dense((filters, channels, *[3] * axes), dtype, last)
         specs = Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype)
-        problem = check_convolution(specs, 1, 1, 1, None, None, axes, (0, 1, 2)[-axes:])
+        problem = check_convolution(specs, 1, 1, 1, None, None, axes, moved)
     if backward is None:
         return module.plan(problem, specs, card, options.get("path")), specs
     operands = *specs, *[None] * (5 - len(specs)), problem.output
     module = dcn if name == "dcnv4" else gradients
-    return module.plan(problem.backward(Operands(*specs), backward), operands, card, None), specs
+    return module.plan(Backward(problem.operation, Operands(*specs), backward), operands, card, None), specs
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -126,6 +127,14 @@ def test_the_path(options, instruction):
     assert (program.path, program.instruction) == ("fused" if instruction else "explicit", instruction)
 
 
+@pytest.mark.parametrize(("card", "dtype"), [(H100, "float16"), (T4, "float32"), (A100, "float64")])
+@pytest.mark.parametrize(("name", "path"), [("deform", "explicit"), ("ragged", "explicit"), ("dcnv4", "direct")])
+def test_a_backward_pass_names_the_path_that_it_runs(card, dtype, name, path):
+    program = plan_family(name, dtype, card, backward=False)[0]
+    assert program.path == path
+    assert any(isinstance(step, Matmul) for step in program.steps) == (path == "explicit")
+
+
 @pytest.mark.parametrize("channels", [5, 7, 67])
 def test_odd_channel_counts_are_fused(channels):
     assert plan((2, channels, 32, 32), 10)[0].path == "fused"
@@ -150,7 +159,10 @@ def test_few_pixels_and_many_filters_are_staged():
 @pytest.mark.parametrize(("dtype", "last"), [("float16", False), ("float32", False), ("float32", True)])
 def test_large_weights_are_not_packed_for_few_pixels(dtype, last):
     few, many = (plan((1, 1024, side, side), 1024, dtype, last=last)[0] for side in (7, 70))
-    assert [kernel.name for kernel in kernels(few)] == ["deform_im2col", "forward.finish_sums"]
+    assert [kernel.name for kernel in kernels(few)] == [
+        "backward.resample" if last else "forward.planar_im2col",
+        "forward.finish_sums",
+    ]
     assert many.path == "fused"
 
 

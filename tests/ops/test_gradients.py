@@ -77,7 +77,7 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_the_inputs_gradient_in_input_chunks(mover, monkeypatch, deterministic, ragged):
+def test_the_inputs_gradient_in_chunks(mover, monkeypatch, deterministic, ragged):
     """Its sums would take more than the operands do."""
     monkeypatch.setattr(chunks, "_SLICE_BYTES", 300)
     monkeypatch.setattr(cpu_backward, "_SUMS_BYTES", 700)
@@ -89,7 +89,7 @@ def test_the_inputs_gradient_in_input_chunks(mover, monkeypatch, deterministic, 
     check_gradients(mover, nd.var_conv2d if ragged else nd.deform_conv2d, arguments, deterministic=deterministic)
     cuda_backward.plan.cache_clear()
     if isinstance(mover, Emulated):
-        assert [kernel.name for kernel in kernels(mover.program)].count("finish_totals") > 2
+        assert [kernel.name for kernel in kernels(mover.program)].count("backward.finish_totals") > 2
 
 
 @pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))

@@ -126,7 +126,7 @@ def test_volumes_in_slabs(monkeypatch, runner, options, voxels):
     check_volume(
         runner, channels=3, batch=1 + voxels // 40, size=(4, 2, 3), kernel=(3, 1, 2), padding=(1, 0, 0), **options
     )
-    assert runner.path is None or [step.kernel.name for step in runner.program.steps].count("pack_image") > 1
+    assert runner.path is None or [step.kernel.name for step in runner.program.steps].count("fused.pack_image") > 1
 
 
 def test_the_explicit_path_in_chunks(monkeypatch):

@@ -10,13 +10,15 @@ from numbadcn.cuda.plans.paths import deform_columns
 from tests.cases import assert_close, exact, layer
 
 
-@pytest.fixture(params=["narrow", "plain"], autouse=True)
+@pytest.fixture(params=["narrow", "planar", "resample"], autouse=True)
 def _each_im2col_kernel(request, runner, monkeypatch):
-    """These few channels would never reach the plain kernel."""
-    if request.param == "plain":
+    """These few channels would only reach the first."""
+    if request.param != "narrow":
         if runner.path != "explicit":
             pytest.skip("no im2col kernel")
         monkeypatch.setattr(deform_columns, "_MOST_NARROW_CHANNELS", 0)
+        by_pixel = request.param == "resample"
+        monkeypatch.setattr(deform_columns, "_by_pixel", lambda _, layer: by_pixel and layer.product.groups == 1)
         monkeypatch.setattr(deform, "plan", deform.plan.__wrapped__)
 
 

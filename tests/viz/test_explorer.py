@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from numbadcn import viz
+from tests.sampling.test_one_rule import RULES, changed_rule
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.random((2, 3, 48, 64)) * 0.2
@@ -145,6 +146,19 @@ def test_pins_stay_and_follow_the_steps(show):
         np.testing.assert_allclose(viewer.points(), layer.points()[0, 0, :, 30, 41], atol=1e-6)
     viewer.frame.click("#clear")
     assert not viewer.painted()["pinned"]
+
+
+@pytest.mark.parametrize("mode", RULES)
+def test_the_trace_follows_a_changed_rule(show, mode):
+    layers = [random_layer((48, 64)), random_layer((48, 64))]
+    usual = viz.trace(layers, (0, 63))
+    with changed_rule(mode):
+        viewer, (points, weights) = show(viz.explore(IMAGE, layers)), viz.trace(layers, (0, 63))
+    viewer.frame.check("#trace")
+    viewer.hover((0, 63))
+    assert not np.array_equal(weights, usual.weights)
+    drawn = points if mode != "constant" else points[((points > -1) & (points < (48, 64))).all(axis=1)]
+    np.testing.assert_allclose(np.sort(viewer.points("traced"), axis=0), np.sort(drawn, axis=0), atol=1e-6)
 
 
 @pytest.mark.parametrize("group", [None, 1])

@@ -1,4 +1,4 @@
-"""The gradients of any convolution, a microbatch of the batch at a time."""
+"""The gradients of any convolution, a microbatch at a time."""
 
 from typing import Any
 
@@ -7,12 +7,18 @@ import numpy as np
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import Backward, Operands, sum_type
 from numbadcn.cpu.backward.buffers import Buffers, Shapes
+from numbadcn.cpu.backward.inner_loops import Span
 from numbadcn.cpu.backward.schedule import MICROBATCH_BYTES, Microbatch, has_terms, plan_microbatches, slice_bytes
+from numbadcn.cpu.backward.slopes import Slopes
 from numbadcn.cpu.backward.stages import Part, Shared
 from numbadcn.cpu.backward.workers import work_apart, work_together
 from numbadcn.cpu.runtime.threads import threads_for
 from numbadcn.cpu.runtime.vectors import TILE
 from numbadcn.cpu.samplers.batch import Batch, Rows
+from numbadcn.cpu.samplers.corners import Locator
+from numbadcn.cpu.samplers.layout import Image
+from numbadcn.cpu.samplers.rule import slopes_code
+from numbadcn.sampling.taps import Taps
 
 _SUMS_BYTES = MICROBATCH_BYTES  # of the input's gradient, beyond the size of the operands
 
@@ -38,46 +44,59 @@ def _work(
         work_together(shapes.like, chunks[0], step, parts, given, shapes.stages(given, needs_grad_weights))
 
 
+def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> Slopes:
+    wanted = outputs.offset is not None or outputs.mask is not None
+    return Slopes(slopes_code(taps, like.itemsize) if wanted else 0, *batch.moves(outputs.offset, outputs.mask))
+
+
+def _locator(taps: Taps, like: np.floating, batch: Batch, given: Operands, tables: Any, first_pixel: int) -> Locator:
+    """It numbers the input's pixels in row order, from `first_pixel` of the batch on."""
+    depth, height, width = (1, 1, 1) if tables else taps.window.in_3d().size
+    numbering = Image(-first_pixel, depth * height * width, 0, height * width, width, 1, 0)
+    return Locator.of(taps, like, numbering, tables[0].ctypes.data if tables else 0, *batch.moves(*given[1:3]), True)
+
+
 def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, tables: Any) -> None:
-    problem, like = shapes.problem, shapes.like
-    batch = Batch(problem, like, given, grad, tables, slice_bytes(shapes, given.input.size, grad.size))
+    operation, taps, like = shapes.operation, shapes.operation.taps, shapes.like
+    batch = Batch(operation, like, given.input, grad, tables, slice_bytes(shapes, given.input.size, grad.size))
     microbatches = list(plan_microbatches(shapes, batch.slices))
-    inputs, pixels = (
-        max(len(microbatch.inputs) for microbatch in microbatches),
-        max(sum(map(len, microbatch.outputs)) for microbatch in microbatches),
-    )
-    terms = max(len(microbatch.outputs) for microbatch in microbatches) * (
-        shapes.needs_grad_weights and has_terms(shapes) and len(batch.slices) > 1
-    )
-    samples, buffers = (
-        batch.samples(*outputs[1:3]),
-        Buffers(shapes, pixels, {microbatch.workers for microbatch in microbatches}, terms),
-    )
-    reader = batch.pixel_rows(given.input if any(problem.outputs[1:4]) else None, inputs)
+    inputs = max(len(each.inputs) for each in microbatches)
+    pixels = max(sum(map(len, each.outputs)) for each in microbatches)
+    has_many = shapes.needs_grad_weights and has_terms(shapes) and len(batch.slices) > 1
+    terms = max(len(each.outputs) for each in microbatches) * has_many
+    buffers = Buffers(shapes, pixels, {each.workers for each in microbatches}, terms)
+    reader = batch.pixel_rows(given.input if any(each is not None for each in outputs[1:4]) else None, inputs)
     # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
     operands = sum(array.nbytes for array in (*given[:3], grad) if array is not None)
-    room = (_SUMS_BYTES + max(operands - reader.copy_bytes, 0)) // (problem.channels * like.itemsize)
-    writer = batch.pixel_rows(outputs.input, min(max(room, 1), inputs))
-    if problem.product and shapes.needs_grad_columns:
+    capacity = (_SUMS_BYTES + max(operands - reader.copy_bytes, 0)) // (operation.channels * like.itemsize)
+    writer = batch.pixel_rows(outputs.input, min(max(capacity, 1), inputs))
+    if operation.product and shapes.needs_grad_columns:
         buffers.move_weights(given.weight, stores=False)
 
-    weights, biases = buffers.weights.ctypes.data if problem.product else 0, []
+    weights, biases = buffers.weights.ctypes.data if operation.product else 0, []
     for microbatch in microbatches:
         tiles, skipped = sum(ceil_div(len(each), TILE) for each in microbatch.outputs), microbatch.inputs.start
-        biases.append(np.empty((tiles, problem.filters * (outputs.bias is not None)), like.dtype))
-        parts, bias_bytes = _parts(microbatch, buffers, biases[-1]), biases[-1][:1].nbytes
+        biases.append(np.empty((tiles, operation.filters * (outputs.bias is not None)), like.dtype))
+        parts, locator = _parts(microbatch, buffers, biases[-1]), _locator(taps, like, batch, given, tables, skipped)
         reader.move(microbatch.inputs, stores=False)
-        for input_chunk in writer.input_chunks(
-            microbatch.inputs
-        ):  # the passes after the first are for the input's gradient alone
-            own, sums = (input_chunk.start - skipped, input_chunk.stop - skipped), writer.rows(input_chunk)
-            wanted = (batch.samples() if own[0] else samples)._replace(skipped=skipped)
-            image = Rows(0, 0) if own[0] else reader.rows(microbatch.inputs)
-            sums = sums._replace(start=sums.start - own[0] * sums.pixel_bytes)
-            passed = Shared(wanted, image, sums, own, 1, weights, problem.filters, 0 if own[0] else bias_bytes)
-            writer.clear(input_chunk)
-            _work(shapes, buffers, microbatch.workers, parts, passed, shapes.needs_grad_weights and not own[0])
-            writer.move(input_chunk, stores=True)
+        for pixels_held in writer.input_chunks(microbatch.inputs):
+            own, sums = Span(pixels_held.start - skipped, pixels_held.stop - skipped), writer.rows(pixels_held)
+            first = not own.start  # later passes are for the input's gradient alone
+            shared = Shared(
+                locator,
+                _slopes(taps, like, batch, outputs if first else Operands()),
+                batch.output,
+                image=reader.rows(microbatch.inputs) if first else Rows(0, 0),
+                sums=sums._replace(start=sums.start - own.start * sums.pixel_bytes),
+                summed=own,
+                shares=1,
+                weights=weights,
+                filters=operation.filters,
+                bias_bytes=biases[-1][:1].nbytes * first,
+            )
+            writer.clear(pixels_held)
+            _work(shapes, buffers, microbatch.workers, parts, shared, shapes.needs_grad_weights and first)
+            writer.move(pixels_held, stores=True)
         buffers.add_terms(len(parts) if terms else 0)
 
     if shapes.needs_grad_weights:
@@ -88,15 +107,18 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
-    given, grad, tables = Operands(*arrays[:5]), arrays[5], arrays[6:]
-    if not (grad.size and problem.channels and any(problem.outputs)):
+    operation, given, grad, tables = problem.operation, Operands(*arrays[:5]), arrays[5], arrays[6:]
+    if not (grad.size and operation.channels and any(problem.outputs)):
         for output in outputs:
             if output is not None:
                 output[...] = 0
         return
     like = np.dtype(sum_type(grad.dtype.name)).type(0)
-    if not (problem.product or problem.spread):
-        given, grad = given._replace(input=outputs.input), grad.reshape(*grad.shape[:2], *problem.window.out_size[1:])
+    if not (operation.product or operation.sums_taps):
+        given, grad = (
+            given._replace(input=outputs.input),
+            grad.reshape(*grad.shape[:2], *operation.taps.window.out_size),
+        )
 
     # Kernels write their own type or half precision.
     written = [

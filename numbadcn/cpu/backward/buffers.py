@@ -14,7 +14,8 @@ from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.memory import Strided
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of, pointer
-from numbadcn.cpu.samplers.batch import count_corners, new_array
+from numbadcn.cpu.samplers.batch import new_array
+from numbadcn.cpu.samplers.rule import count_corners
 
 CHUNK_BYTES = 3 * 2**18  # of a worker's tiles. Threads that work together have as much each, and three shares more
 _MOST_CHUNK_BYTES = 64 * 2**20
@@ -37,29 +38,33 @@ class Shapes:
     """The rows of a problem's columns, and what follows from them."""
 
     def __init__(self, problem: Backward, like: np.floating) -> None:
-        taps, size, bundles = problem.taps, like.itemsize, problem.bundles(_BUNDLE_CHANNELS)
-        self.problem, self.like = problem, like
+        self.operation = operation = problem.operation
+        self.like, taps, size, bundles = like, operation.taps.total, like.itemsize, operation.bundles(_BUNDLE_CHANNELS)
         self.needs_grad_columns, self.needs_grad_weights = any(problem.outputs[:3]), bool(problem.outputs.weight)
-        channels, filters, corners = problem.channels // bundles, problem.filters // bundles, count_corners(problem)
+        channels, filters, corners = (
+            operation.channels // bundles,
+            operation.filters // bundles,
+            count_corners(operation.taps),
+        )
         tap_bytes = size * round_up(channels, 16 if channels > 48 else 8 if channels > 12 else 4 if channels > 2 else 1)
-        tap_bytes = 0 if problem.spread else tap_bytes  # all taps then have the same gradient
-        bundle_bytes = round_up(max(tap_bytes * taps, channels * size), PANEL_BYTES if problem.product else 1)
+        tap_bytes = 0 if operation.sums_taps else tap_bytes  # all taps then have the same gradient
+        bundle_bytes = round_up(max(tap_bytes * taps, channels * size), PANEL_BYTES if operation.product else 1)
         row_bytes = round_up(bundles * bundle_bytes, PANEL_BYTES)
-        self.weight_bytes = row_bytes * round_up(filters, ROWS) * bool(problem.product)
+        self.weight_bytes = row_bytes * round_up(filters, ROWS) * bool(operation.product)
         row_bytes, tasks = (
-            (row_bytes, taps * problem.offset_groups) if self.needs_grad_columns or self.needs_grad_weights else (0, 0)
+            (row_bytes, taps * operation.taps.groups) if self.needs_grad_columns or self.needs_grad_weights else (0, 0)
         )
 
         self.chunk = Chunk(
-            *(0, (problem.filters + ROWS) * TILE * size, 0, 0, row_bytes),
+            *(0, (operation.filters + ROWS) * TILE * size, 0, 0, row_bytes),
             *(bundles, bundle_bytes, tap_bytes, channels, filters, round_up(filters, ROWS), 0, 0, 0),
-            *(corners, taps, tasks, problem.channels // problem.offset_groups),
+            *(corners, taps, tasks, operation.group_channels),
         )
-        self.tile_bytes = TILE * (2 * row_bytes + tasks * corners * (4 + size) + problem.filters * size)
+        self.tile_bytes = TILE * (2 * row_bytes + tasks * corners * (4 + size) + operation.filters * size)
         self.most_tiles = max(_MOST_CHUNK_BYTES // self.tile_bytes, 1)
-        self.product_cost = row_bytes // size * filters * bool(problem.product)  # of a pixel, like the next
+        self.product_cost = row_bytes // size * filters * bool(operation.product)  # of a pixel, like the next
         self.sample_cost = tasks * corners * (_CORNER_COST + _CHANNEL_COST * self.chunk.group_channels)
-        self.pixel_cost = COPY_COST * problem.filters + 2 * self.product_cost + 3 * self.sample_cost
+        self.pixel_cost = COPY_COST * operation.filters + 2 * self.product_cost + 3 * self.sample_cost
 
     def stages(self, given: Shared, needs_grad_weights: bool) -> list[Stage]:
         """Of a pass that adds to the weights' gradient if it `needs_grad_weights`."""
@@ -81,7 +86,7 @@ class Buffers:
     """
 
     def __init__(self, shapes: Shapes, pixels: int, workers: set[int], terms: int) -> None:
-        problem, like, chunk = shapes.problem, shapes.like, shapes.chunk
+        operation, like, chunk = shapes.operation, shapes.like, shapes.chunk
         self._like, self._chunk, self.terms = like, chunk, terms
         self._counts = {}  # of the tiles in a chunk
         for count in workers:
@@ -89,7 +94,7 @@ class Buffers:
             self._counts[count] = max(min(fitting, shapes.most_tiles // (count or 1), ceil_div(pixels, TILE)), 1)
         tiles = max((count or 1) * each for count, each in self._counts.items())
 
-        grads = new_array(like, tiles, problem.filters + ROWS, TILE)
+        grads = new_array(like, tiles, operation.filters + ROWS, TILE)
         columns = new_array(like, tiles, TILE * chunk.row_bytes // like.itemsize)
         self._tiles = {
             "grads": grads,
@@ -100,7 +105,7 @@ class Buffers:
             "reach": np.empty((tiles, chunk.tasks, 2), np.int64),
         }
         # What is multiplied and then dropped could be subnormal, and so slow.
-        grads[:, problem.filters :] = 0
+        grads[:, operation.filters :] = 0
         padded = chunk.bundle_bytes > chunk.bundle_channels * chunk.taps * like.itemsize
         if shapes.needs_grad_weights and (padded or not shapes.needs_grad_columns):
             columns[...] = 0

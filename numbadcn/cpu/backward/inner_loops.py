@@ -1,23 +1,48 @@
 """The backward pass's two inner loops in vector instructions: over a tile's pixels, and a piece of their channels.
 
-A tile's columns are panels of (TILE, PANEL_BYTES). A `piece` is (the tile's address, the bytes into a row, the
-values in a vector, the vectors). `corners` is (their pixels' numbers, their weights, how many, the tile's pixels),
-with a row of TILE for each corner. `rows` is (the piece's address in pixel 0, the bytes from one pixel to the next).
+A tile's columns are panels of (TILE, PANEL_BYTES). `rows` are the piece's channels in each of the input's pixels.
 """
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbadcn.cpu.forward.product import PANEL_BYTES
-from numbadcn.cpu.runtime.vectors import TILE, VECTOR_BYTES, Emitter, Value, bytes_of, helper
+from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
+from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, bytes_of
+from numbadcn.cpu.samplers.batch import Rows
 
-_QUAD, _PAIR = types.UniTuple(types.int64, 4), types.UniTuple(types.int64, 2)
 _long = cgutils.intp_t
+
+
+class Piece(NamedTuple):
+    """Some adjacent channels in the columns' gradient."""
+
+    tile: int  # its address
+    place: int  # the bytes into a row
+    lanes: int  # of a vector
+    vectors: int
+
+
+class Corners(NamedTuple):
+    """Of a tile's samples. Each corner has a row of TILE in the first two."""
+
+    numbers: int  # of the input's pixels
+    weights: int
+    used: int  # 1 or 4
+    pixels: int
+
+
+class Span(NamedTuple):
+    """Some of the input's pixels, by number."""
+
+    start: int
+    stop: int
 
 
 @helper
@@ -29,42 +54,46 @@ def widest(like: Value, place_bytes: Value, count: Value) -> Value:
     return lanes
 
 
+def _members(builder: Any, *records: tuple[Any, Any]) -> list[Any]:
+    """For each (class, LLVM tuple), that class with LLVM values in its fields."""
+    return [kind(*cgutils.unpack_tuple(builder, value)) for kind, value in records]
+
+
 class _Sample:
     """Emits the loops' bodies, for one width of vector and a number of corners."""
 
-    def __init__(self, v: Emitter, piece: list[Any], corners: list[Any], count: int, pixel: Any) -> None:
+    def __init__(self, v: Emitter, piece: Piece, corners: Corners, count: int, pixel: Any) -> None:
         self.v, self._piece, self.pixel, builder = v, piece, pixel, v.builder
         self.places = [builder.add(pixel, _long(corner * TILE)) for corner in range(count)]
-        numbers = (v.load(corners[0], builder.mul(at, _long(4)), kind=cgutils.int32_t) for at in self.places)
+        numbers = (v.load(corners.numbers, builder.mul(at, _long(4)), kind=cgutils.int32_t) for at in self.places)
         self.numbers = [builder.sext(number, _long) for number in numbers]
-        weights = (v.load(corners[1], builder.mul(at, _long(v.item_bytes)), kind=v.scalar) for at in self.places)
+        weights = (v.load(corners.weights, builder.mul(at, _long(v.item_bytes)), kind=v.scalar) for at in self.places)
         self.weights = list(map(v.splat, weights))
 
-    def pixels(self, rows: list[Any], exists: list[Any], otherwise: Any) -> list[Any]:
+    def pixels(self, rows: Rows, exists: list[Any], otherwise: Any) -> list[Any]:
         builder = self.v.builder
-        found = (builder.add(rows[0], builder.mul(number, rows[1])) for number in self.numbers)
+        found = (builder.add(rows.start, builder.mul(number, rows.pixel_bytes)) for number in self.numbers)
         return [builder.select(*each, otherwise) for each in zip(exists, found, strict=True)]
 
     def vectors(self) -> Iterator[tuple[Any, Any]]:
         """The bytes into a pixel's piece, and into the tile."""
         builder = self.v.builder
-        with cgutils.for_range(builder, self._piece[3]) as step:
+        with cgutils.for_range(builder, self._piece.vectors) as step:
             skip = builder.mul(step.index, _long(self.v.vector.count * self.v.item_bytes))
-            place = builder.add(self._piece[1], skip)
+            place = builder.add(self._piece.place, skip)
             panel = builder.mul(builder.and_(place, _long(-PANEL_BYTES)), _long(TILE - 1))
             yield skip, builder.add(builder.add(panel, place), builder.mul(self.pixel, _long(PANEL_BYTES)))
 
 
-def _samples(builder: Any, scalar: Any, piece: Any, corners: Any) -> Iterator[_Sample]:
+def _samples(builder: Any, scalar: Any, piece: Piece, corners: Corners) -> Iterator[_Sample]:
     """Emit the caller's loop body for each width of vector and for 1 and 4 corners, and run the one that fits."""
-    piece, corners = (cgutils.unpack_tuple(builder, each) for each in (piece, corners))
     end, most = builder.append_basic_block(), VECTOR_BYTES // Emitter(builder, scalar, 1).item_bytes
-    switch = builder.switch(builder.add(builder.mul(piece[2], _long(8)), corners[2]), end)
+    switch = builder.switch(builder.add(builder.mul(piece.lanes, _long(8)), corners.used), end)
     for lanes in (lanes for lanes in (16, 8, 4, 1) if lanes <= most):
         for count in (1, 4):
             switch.add_case(_long(8 * lanes + count), block := builder.append_basic_block())
             builder.position_at_end(block)
-            with cgutils.for_range(builder, corners[3]) as pixel:
+            with cgutils.for_range(builder, corners.pixels) as pixel:
                 yield _Sample(Emitter(builder, scalar, lanes), piece, corners, count, pixel.index)
             builder.branch(end)
     builder.position_at_end(end)
@@ -78,13 +107,13 @@ def blend_and_dot(
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         like_value, piece, corners, rows, zeros, columns, fresh, dots = values
-        rows, grads = cgutils.unpack_tuple(builder, rows), builder.extract_value(piece, 0)
+        piece, corners, rows = _members(builder, (Piece, piece), (Corners, corners), (Rows, rows))
         for sample in _samples(builder, like_value.type, piece, corners):
             v, exists = sample.v, [builder.icmp_signed(">=", number, _long(0)) for number in sample.numbers]
             sources = sample.pixels(rows, exists, zeros)
             sums = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in sources]
             for skip, place in sample.vectors():
-                grad, blend = v.load(grads, place), cgutils.alloca_once_value(builder, v.vector(None))
+                grad, blend = v.load(piece.tile, place), cgutils.alloca_once_value(builder, v.vector(None))
                 with builder.if_then(builder.not_(fresh), likely=False):
                     builder.store(v.load(columns, place), blend)
                 blend = builder.load(blend)
@@ -96,34 +125,25 @@ def blend_and_dot(
                 dot_at = v.at(dots, builder.mul(at, _long(v.item_bytes)))
                 v.store(builder.fadd(total, v.load(dot_at, kind=v.scalar)), dot_at)
 
-    return types.void(like, _QUAD, _QUAD, _PAIR, types.int64, types.int64, types.boolean, types.int64), emit
+    return types.void(like, piece, corners, rows, types.int64, types.int64, types.boolean, types.int64), emit
 
 
 @intrinsic
-def scatter_add(
-    typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, input_chunk: Any, spare: Any
-) -> Any:
-    """Add the piece, times their weights, to the corners in a `input_chunk` of (first pixel, count). Others go to `spare`."""
+def scatter_add(typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, owned: Any, spare: Any) -> Any:
+    """Add the piece, times their weights, to the corners in the `owned` span. For the others it goes to `spare`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        like_value, piece, corners, rows, input_chunk, spare = values
-        rows, input_chunk, grads = (
-            *(cgutils.unpack_tuple(builder, each) for each in (rows, input_chunk)),
-            builder.extract_value(piece, 0),
-        )
+        like_value, *records, spare = values
+        piece, corners, rows, owned = _members(builder, *zip((Piece, Corners, Rows, Span), records, strict=True))
+        length = builder.sub(owned.stop, owned.start)
         for sample in _samples(builder, like_value.type, piece, corners):
-            v, inside = (
-                sample.v,
-                [
-                    builder.icmp_unsigned("<", builder.sub(each, input_chunk[0]), input_chunk[1])
-                    for each in sample.numbers
-                ],
-            )
+            v = sample.v
+            inside = [builder.icmp_unsigned("<", builder.sub(each, owned.start), length) for each in sample.numbers]
             with builder.if_then(functools.reduce(builder.or_, inside)):
                 targets = sample.pixels(rows, inside, spare)
                 for skip, place in sample.vectors():
-                    grad = v.load(grads, place)
+                    grad = v.load(piece.tile, place)
                     for target, weight in zip(targets, sample.weights, strict=True):
                         v.store(v.fma(grad, weight, v.load(target, skip)), target, skip)
 
-    return types.void(like, _QUAD, _QUAD, _PAIR, _PAIR, types.int64), emit
+    return types.void(like, piece, corners, rows, owned, types.int64), emit

@@ -35,9 +35,9 @@ def has_terms(shapes: Shapes) -> bool:
 
 def slice_bytes(shapes: Shapes, inputs: int, outputs: int) -> int:
     """For a batch whose input and output have so many values."""
-    problem = shapes.problem
-    items = ceil_div(_SLICE_PIXELS * problem.filters * problem.items, outputs)
-    nbytes = items * inputs // problem.items * shapes.like.itemsize
+    batch = shapes.operation.taps.items
+    items = ceil_div(_SLICE_PIXELS * shapes.operation.filters * batch, outputs)
+    nbytes = items * inputs // batch * shapes.like.itemsize
     return min(nbytes, SLICE_BYTES) if has_terms(shapes) else SLICE_BYTES
 
 
@@ -52,7 +52,7 @@ def _microbatch(shapes: Shapes, slices: list[Slice]) -> Microbatch:
 
 def plan_microbatches(shapes: Shapes, slices: list[Slice]) -> Iterator[Microbatch]:
     """Past SLICE_BYTES, a microbatch ends as soon as it would keep all the threads equally busy."""
-    threads, pixel_bytes = get_num_threads(), shapes.problem.channels * shapes.like.itemsize
+    threads, pixel_bytes = get_num_threads(), shapes.operation.channels * shapes.like.itemsize
     most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
     microbatch, longest = slices[:1], 0
     for each in slices[1:]:

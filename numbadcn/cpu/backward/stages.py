@@ -6,32 +6,35 @@ the products the panels of their results.
 
 from typing import NamedTuple
 
-from numba import int32, njit, uint32
+from numba import int32, uint32
 
-from numbadcn.cpu.backward.inner_loops import blend_and_dot, scatter_add, widest
+from numbadcn.cpu.backward import slopes
+from numbadcn.cpu.backward.inner_loops import Corners, Piece, Span, blend_and_dot, scatter_add, widest
+from numbadcn.cpu.backward.slopes import DOTS, Slopes
 from numbadcn.cpu.forward.product import PANEL_BYTES
+from numbadcn.cpu.runtime.compiler import helper, reassociating
 from numbadcn.cpu.runtime.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
     AHEAD_BYTES,
-    HELPER_OPTIONS,
     ROWS,
     TILE,
     VECTORS,
+    Loop,
     Value,
     bytes_of,
     convert,
-    helper,
     mover,
     multiplier,
     pointer,
 )
 from numbadcn.cpu.samplers import corners
 from numbadcn.cpu.samplers.batch import Rows
-from numbadcn.cpu.samplers.corners import DOTS, Samples
-from numbadcn.cpu.samplers.runs import list_runs, load
+from numbadcn.cpu.samplers.corners import Locator
+from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, load
 
 PIECE_BYTES = 4096  # of a pixel's channels that are taken together, at most
+SCRATCH_BYTES = PIECE_BYTES + RUNS_BYTES + slopes.TABLE_BYTES  # of a thread, for any stage
 _BLOCK_FILTERS = 128  # whose part of a panel stays in L1
 _multiply_pixels, _multiply_filters = multiplier(VECTORS, 1), multiplier(VECTORS, TILE)
 _move_panel = mover(PANEL_BYTES)
@@ -77,10 +80,12 @@ class Part(NamedTuple):
 class Shared(NamedTuple):
     """What is the same for all the chunks of a pass."""
 
-    samples: Samples
+    locator: Locator
+    slopes: Slopes
+    grad: Target  # the output's gradient
     image: Rows
     sums: Rows  # of the input's gradient
-    input_chunk: tuple[int, int]  # the first of the input's pixels that have sums, and the stop
+    summed: Span  # the input's pixels that have sums
     shares: int  # into which `scatter` cuts the pixels that it reaches
     weights: int  # the matrix, or 0 if the columns' gradient is the output's own
     filters: int
@@ -97,7 +102,8 @@ def _pixels_of(part: Value, tile: Value) -> Value:
     return min(TILE, part.pixels - tile * TILE)
 
 
-@njit(**HELPER_OPTIONS, fastmath={"reassoc"})
+@helper
+@reassociating
 def _sum_rows(totals: Value, rows: Value, count: Value) -> None:
     for row in range(count):
         total = convert(rows[0], 0)
@@ -109,7 +115,7 @@ def _sum_rows(totals: Value, rows: Value, count: Value) -> None:
 @Kernel
 def read_grads(like: Value, chunk: Value, part: Value, given: Value, runs: Value, first: Value, stop: Value) -> None:
     """Read some tiles of the output's gradient, and sum them for the bias. Without weights, they are the columns'."""
-    size, grad, filters = bytes_of(like), given.samples.output, given.filters
+    size, grad, filters = bytes_of(like), given.grad, given.filters
     for tile in range(first, stop):
         target, pixels = chunk.grads + tile * chunk.grads_bytes, _pixels_of(part, tile)
         list_runs(runs, grad, part.first_pixel + tile * TILE, pixels)
@@ -164,7 +170,7 @@ def find_grad_columns(
     like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value
 ) -> None:
     """For some panels: the output's gradient times the weights."""
-    size, once, filters = bytes_of(like), (1, 0, 0), chunk.bundle_filters
+    size, once, filters = bytes_of(like), Loop(1, 0, 0), chunk.bundle_filters
     for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
         weights = given.weights + place * chunk.weight_rows
         for tile in range(count_tiles(part)):
@@ -174,18 +180,18 @@ def find_grad_columns(
                 for pixel in range(0, _pixels_of(part, tile), ROWS):
                     sums, left = chunk.grad_columns + panel + pixel * PANEL_BYTES, grads + (row * TILE + pixel) * size
                     ahead = right + PANEL_BYTES * chunk.weight_rows + pixel // ROWS * depth * AHEAD_BYTES
-                    loop = depth, TILE * size, PANEL_BYTES
+                    loop = Loop(depth, TILE * size, PANEL_BYTES)
                     _multiply_pixels(like, sums, PANEL_BYTES, not row, left, right, ahead, once, loop)
 
 
 @Kernel
 def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value) -> None:
     """For some panels: the transpose of the output's gradient times the columns."""
-    size, once = bytes_of(like), (1, 0, 0)
+    size, once = bytes_of(like), Loop(1, 0, 0)
     for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
         for tile in range(count_tiles(part)):
             (panel, grads), fresh = _factors(like, chunk, tile, place), part.fresh != 0 and not tile
-            right, loop = chunk.columns + panel, (_pixels_of(part, tile), size, PANEL_BYTES)
+            right, loop = chunk.columns + panel, Loop(_pixels_of(part, tile), size, PANEL_BYTES)
             for row in range(0, chunk.bundle_filters, ROWS):
                 sums = part.grad_weights + place * chunk.weight_rows + row * PANEL_BYTES
                 left, ahead = grads + row * TILE * size, sums + PANEL_BYTES * chunk.weight_rows
@@ -202,14 +208,16 @@ def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
     place = bundle * chunk.bundle_bytes + tap * chunk.tap_bytes + own * bytes_of(like)
     count = min(chunk.group_channels - done, chunk.bundle_channels - own, PIECE_BYTES // bytes_of(like))
     lanes = widest(like, place, count)
-    return channel * bytes_of(like), (chunk.grad_columns + tile * TILE * chunk.row_bytes, place, lanes, count // lanes)
+    return channel * bytes_of(like), Piece(
+        chunk.grad_columns + tile * TILE * chunk.row_bytes, place, lanes, count // lanes
+    )
 
 
 @helper
 def _corners_of(like: Value, chunk: Value, part: Value, unit: Value, first: Value) -> Value:
     """Up to four corners of a tile's task."""
     skipped, pixels = (unit * chunk.corners + first) * TILE, _pixels_of(part, unit // chunk.tasks)
-    return chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped, min(chunk.corners, 4), pixels
+    return Corners(chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped, min(chunk.corners, 4), pixels)
 
 
 @helper
@@ -225,13 +233,17 @@ def _note_reach(reach: Value, numbers: Value, corners: Value, pixels: Value) -> 
 @Kernel
 def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value, first: Value, stop: Value) -> None:
     """Find the corners of a tile's task, fill its columns, and store the offsets' and the mask's gradients."""
-    samples, image, table, size = given.samples, given.image, zeros + PIECE_BYTES, bytes_of(like)
+    locator, image, runs, size = given.locator, given.image, zeros + PIECE_BYTES, bytes_of(like)
+    table = runs + RUNS_BYTES
     fill(like, zeros, PIECE_BYTES // size, convert(like, 0))
     for unit in range(first, stop):
         (tile, task), (numbers, weights, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
         if unit == first or not task:
-            corners.begin_tile(like, table, samples, part.first_pixel + tile * TILE, pixels)
-        corners.resolve(like, table, samples, task, numbers, weights, pixels, True)
+            start = part.first_pixel + tile * TILE
+            list_runs(runs, given.grad, start, pixels)
+            corners.begin_tile(like, table, runs, locator, start, pixels)
+            slopes.begin_tile(table, given.slopes, start, pixels)
+        corners.locate(like, table, locator, task, 0, -1, numbers, weights, pixels)
         _note_reach(chunk.reach + 16 * unit, numbers, chunk.corners, pixels)
 
         done, columns = 0, chunk.columns + tile * TILE * chunk.row_bytes
@@ -239,36 +251,32 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
         while done < (chunk.group_channels if image.pixel_bytes else 0):
             skip_bytes, piece = _piece(like, chunk, unit, done)
             for corner in range(0, chunk.corners, 4):
-                rows, dots = (image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
+                rows, dots = Rows(image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
                 blend_and_dot(
                     like, piece, _corners_of(like, chunk, part, unit, corner), rows, zeros, columns, not corner, dots
                 )
-            done += piece[2] * piece[3]
-        if samples.grad_offset.array.kind | samples.grad_mask.array.kind:
-            corners.store_slopes(like, table, samples, task, pixels)
+            done += piece.lanes * piece.vectors
+        if given.slopes.code:
+            slopes.store(like, table, given.slopes, locator, task, pixels)
 
 
 @Kernel
 def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, first: Value, stop: Value) -> None:
     """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
     units, sums, reach = count_tiles(part) * chunk.tasks, given.sums, pointer(first, chunk.reach)
-    least, greatest = given.input_chunk[1], -1
+    least, greatest = given.summed.stop, -1
     for unit in range(units):
         least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])
-    least = max(least, given.input_chunk[0])
-    reached = max(min(greatest + 1, given.input_chunk[1]) - least, 0)
+    least = max(least, given.summed.start)
+    reached = max(min(greatest + 1, given.summed.stop) - least, 0)
     low, high = reached * first // given.shares, reached * stop // given.shares
-    input_chunk = least + low, high - low
+    owned = Span(least + low, least + high)
     fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
     for unit in range(units):
-        done = (
-            0
-            if reach[2 * unit] < input_chunk[0] + input_chunk[1] and reach[2 * unit + 1] >= input_chunk[0]
-            else chunk.group_channels
-        )
+        done = 0 if reach[2 * unit] < owned.stop and reach[2 * unit + 1] >= owned.start else chunk.group_channels
         while done < chunk.group_channels:
             skip_bytes, piece = _piece(like, chunk, unit, done)
             for corner in range(0, chunk.corners, 4):
-                rows = sums.start + skip_bytes, sums.pixel_bytes
-                scatter_add(like, piece, _corners_of(like, chunk, part, unit, corner), rows, input_chunk, spare)
-            done += piece[2] * piece[3]
+                rows = Rows(sums.start + skip_bytes, sums.pixel_bytes)
+                scatter_add(like, piece, _corners_of(like, chunk, part, unit, corner), rows, owned, spare)
+            done += piece.lanes * piece.vectors

@@ -1,7 +1,7 @@
 """Two ways for threads to take pixels through the backward pass's stages. Both give the same bits.
 
-Together, they share each stage of one chunk, wait for one another and pass their columns from core to core.
-In workers, each takes whole slices of the batch through every stage alone, with a part of the buffers to itself.
+In `work_together` they share each stage of one chunk, wait for one another and pass columns from core to core.
+In `work_apart` each takes whole slices of the batch through every stage alone, with buffers of its own.
 """
 
 from collections.abc import Sequence
@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cpu.backward.stages import PIECE_BYTES, Chunk, Part, Shared, count_tiles
+from numbadcn.cpu.backward.stages import SCRATCH_BYTES, Chunk, Part, Shared, count_tiles
 from numbadcn.cpu.runtime import atomics
+from numbadcn.cpu.runtime.compiler import helper, hold
 from numbadcn.cpu.runtime.threads import MOST_COST, Kernel
-from numbadcn.cpu.runtime.vectors import TILE, Value, helper, pointer
-from numbadcn.cpu.samplers.corners import TABLE_BYTES
-
-_SCRATCH_BYTES = PIECE_BYTES + TABLE_BYTES  # enough for any stage
+from numbadcn.cpu.runtime.vectors import TILE, Value, call, pointer
 
 
 class Stage(NamedTuple):
@@ -58,10 +56,11 @@ def _work_alone(
         whole = pointer(part, queue.parts)[number]
         for done in range(0, whole.pixels, queue.chunk_pixels):
             piece = _cut(whole, given, done, queue.chunk_pixels)
+            held = hold((like, own, piece, given))
             for stage in range(queue.stage_count):
                 row = pointer(worker, queue.stages + 24 * stage)
-                task, held = atomics.make_task(row[0], (like, own, piece, given))
-                atomics.call_task(task, held, scratch, 0, count_tiles(piece) * row[1] + row[2])
+                task, tile_units, fixed_units = row[0], row[1], row[2]
+                call(task, (held, scratch, 0, count_tiles(piece) * tile_units + fixed_units))
         number = atomics.add(queue.taken, 1)
 
 
@@ -76,10 +75,10 @@ def work_apart(
     cost = step * sum(stage.pixel_cost for stage in stages) * ceil_div(len(parts), workers)
     most = step * max(int(MOST_COST / cost), 1)
     for done in range(0, parts[0].pixels, most):
-        rows = np.array([_cut.py_func(part, given, done, most) for part in parts if done < part.pixels], np.int64)
+        rows = np.array([_cut(part, given, done, most) for part in parts if done < part.pixels], np.int64)
         taken = np.zeros(1, np.int64)
         tables = buffers.ctypes.data, step, steps.ctypes.data, len(steps), rows.ctypes.data, len(rows)
-        _work_alone.parallel_for((*arguments, _Queue(*tables, taken.ctypes.data)), workers, MOST_COST, _SCRATCH_BYTES)
+        _work_alone.parallel_for((*arguments, _Queue(*tables, taken.ctypes.data)), workers, MOST_COST, SCRATCH_BYTES)
 
 
 def work_together(
@@ -88,9 +87,9 @@ def work_together(
     """The `chunk` holds `step` pixels."""
     for part in parts:
         for done in range(0, part.pixels, step):
-            piece = _cut.py_func(part, given, done, step)
+            piece = _cut(part, given, done, step)
             for kernel, tile_units, fixed_units, pixel_cost in stages:
                 units = ceil_div(piece.pixels, TILE) * tile_units + fixed_units
                 kernel.parallel_for(
-                    (like, chunk, piece, given), units, piece.pixels * pixel_cost / units, _SCRATCH_BYTES
+                    (like, chunk, piece, given), units, piece.pixels * pixel_cost / units, SCRATCH_BYTES
                 )

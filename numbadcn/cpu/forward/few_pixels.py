@@ -12,8 +12,10 @@ from numba.extending import intrinsic
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import CLAMPS, Product
+from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
-from numbadcn.cpu.runtime.vectors import ROWS, VECTOR_BYTES, Emitter, Value, bytes_of, helper, pointer
+from numbadcn.cpu.runtime.vectors import ROWS, Emitter, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import new_array
 
 _LEAST_WEIGHTS = 2**18  # of a group

@@ -12,17 +12,18 @@ import numpy as np
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, slices
 from numbadcn._problem import CLAMPS, Product
+from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
     AHEAD_BYTES,
     ROWS,
-    VECTOR_BYTES,
     VECTORS,
+    Loop,
     Value,
     bytes_of,
     convert,
-    helper,
     multiplier,
     pointer,
     weigh_taps,
@@ -34,6 +35,22 @@ PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in d
 PANEL_BYTES = VECTORS * VECTOR_BYTES
 
 _multiply_panel, _multiply_vector = multiplier(VECTORS, PITCH), multiplier(1, PITCH)
+
+
+class Block(NamedTuple):
+    """Part of the columns' depth."""
+
+    first_channel: int
+    channels: int
+    first_tap: int
+    taps: int
+
+
+class Panels(NamedTuple):
+    """Part of a group's filters, in bytes of a row."""
+
+    start: int
+    stop: int
 
 
 class Filters(NamedTuple):
@@ -155,10 +172,10 @@ def weigh_channels(
 def multiply(
     like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value, part: Value
 ) -> None:
-    """Add a block of the depth to each weight group that has channels in it: to a `part` of its sums, in bytes."""
+    """Add a `Block` to each weight group that has channels in it: to the `Panels` that are a `part` of its sums."""
     if filters.depthwise:
-        samples = columns, PITCH * bytes_of(like), block[1] * bytes_of(like)
-        weigh_channels(like, sums, pitch, samples, pixels, filters, block, block[2] == 0)
+        samples = columns, PITCH * bytes_of(like), block.channels * bytes_of(like)
+        weigh_channels(like, sums, pitch, samples, pixels, filters, block, block.first_tap == 0)
         return
     first_channel, channels, first_tap, taps = block
     size, stop = bytes_of(like), first_channel + channels
@@ -167,22 +184,23 @@ def multiply(
         low, high = max(start, first_channel), min(start + filters.group_channels, stop)
         fresh = low == start and first_tap == 0
         first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
-        for skipped in range(part[0], part[1], PANEL_BYTES):
+        for skipped in range(part.start, part.stop, PANEL_BYTES):
             width_bytes, place = (min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped)
             panel = filters.start + place * filters.depth + first_row * width_bytes
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
-            last = skipped + width_bytes == part[1]
+            last = skipped + width_bytes == part.stop
             following = (
-                filters.start + part[0] * filters.depth + (first_row + taps * (high - low)) * PANEL_BYTES
+                filters.start + part.start * filters.depth + (first_row + taps * (high - low)) * PANEL_BYTES
                 if last
                 else panel + width_bytes * filters.depth
             )
-            outer = high - low, size, filters.channel_rows * width_bytes
-            inner = taps, channels * size, filters.tap_rows * width_bytes
+            outer = Loop(high - low, size, filters.channel_rows * width_bytes)
+            inner = Loop(taps, channels * size, filters.tap_rows * width_bytes)
             if filters.channel_rows < filters.tap_rows:
                 outer, inner = inner, outer
-            if outer[1] == inner[0] * inner[1] and outer[2] == inner[0] * inner[2]:  # the two loops are one
-                outer, inner = (1, 0, 0), (outer[0] * inner[0], inner[1], inner[2])
+            count, column_bytes, filter_bytes = inner
+            if outer.column_bytes == count * column_bytes and outer.filter_bytes == count * filter_bytes:  # one loop
+                outer, inner = Loop(1, 0, 0), Loop(outer.iterations * count, column_bytes, filter_bytes)
             for pixel in range(0, pixels, ROWS):
                 rows = columns + (pixel * PITCH + low - first_channel) * size
                 ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
@@ -198,9 +216,9 @@ def finish(
 ) -> None:
     """Scale, add the bias, apply the activation and store."""
     size, low, high = bytes_of(like), convert(like, filters.low), convert(like, filters.high)
-    first, count = part[0] // size, (part[1] - part[0]) // size
+    first, count = part.start // size, (part.stop - part.start) // size
     for group in range(filters.groups):
-        place = group * filters.row_bytes + part[0]
+        place = group * filters.row_bytes + part.start
         bias = pointer(like, filters.bias + place)
         scale = pointer(like, filters.bias + filters.groups * filters.row_bytes + place)
         for pixel in range(pixels):

@@ -1,25 +1,31 @@
 """Joins any sampler to the product, a tile of pixels at a time, on all threads.
 
-A sampler is a module with a `Source` record and two helpers, which may use TABLE_BYTES of their own:
-
-    begin_tile(like, table, runs, source, first, pixels)            what is worked out once for a tile
-    gather(like, table, runs, source, pixels, columns, block)       fill one block of the tile's columns
+A sampler is a module with a `Source` record and the helpers `begin_tile` and `gather`, which may use TABLE_BYTES.
 """
 
 import functools
 import itertools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import overload
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cpu.forward.product import BLOCK_DEPTH, PANEL_BYTES, PITCH, Filters, clear_spare_rows, finish, multiply
+from numbadcn.cpu.forward.product import (
+    BLOCK_DEPTH,
+    PANEL_BYTES,
+    PITCH,
+    Block,
+    Filters,
+    Panels,
+    clear_spare_rows,
+    finish,
+    multiply,
+)
+from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.threads import Kernel, threads_for
-from numbadcn.cpu.runtime.vectors import HELPER_OPTIONS, ROWS, TILE, Value, bytes_of, helper
+from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, store
 
 SPAN = 64  # the channels that are sampled together
@@ -30,20 +36,23 @@ _PLACING_COST = 20  # of an entry, from which on a sampler is a deformed one
 _WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
 
-def _of_the_sampler(name: str) -> Callable[..., None]:
-    """Calls the helper `name` in the module of its `source` argument's type."""
+def _of_the_sampler(function: Callable[..., None]) -> Callable[..., None]:
+    """Stands for the helper of the same name in the module of its `source` argument's type."""
 
-    def generic(*arguments: Value) -> None:
-        raise TypeError(f"{name} can only be called from a kernel")
+    def choose(like: Any, table: Any, runs: Any, source: Any, *rest: Any) -> Callable[..., None]:
+        return getattr(sys.modules[source.instance_class.__module__], function.__name__)
 
-    @overload(generic, jit_options=HELPER_OPTIONS, strict=False)
-    def select(*arguments: Any) -> Callable[..., None]:
-        return getattr(sys.modules[arguments[3].instance_class.__module__], name).py_func
-
-    return generic
+    return helper(function, choose)
 
 
-_begin_tile, _gather = _of_the_sampler("begin_tile"), _of_the_sampler("gather")
+@_of_the_sampler
+def begin_tile(like: Value, table: Value, runs: Value, source: Value, first: Value, pixels: Value) -> None:
+    """Work out what all the blocks of a tile share."""
+
+
+@_of_the_sampler
+def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
+    """Fill one block of the tile's columns."""
 
 
 class Blocking(NamedTuple):
@@ -66,7 +75,7 @@ def _begin(like: Value, source: Value, target: Value, blocking: Value, scratch: 
     table, runs, start = scratch, scratch + TABLE_BYTES, blocking.first_pixel + tile * blocking.tile
     pixels = min(blocking.tile, blocking.stop_pixel - start)
     list_runs(runs, target, start, pixels)
-    _begin_tile(like, table, runs, source, start, pixels)
+    begin_tile(like, table, runs, source, start, pixels)
     return pixels, table, runs, runs + RUNS_BYTES
 
 
@@ -85,7 +94,7 @@ def _convolve(
     panels = -(-filters.row_bytes // PANEL_BYTES)
     for unit in range(first, stop):
         number, share = divmod(unit, parts)
-        part = (
+        part = Panels(
             panels * share // parts * PANEL_BYTES,
             min(panels * (share + 1) // parts * PANEL_BYTES, filters.row_bytes),
         )
@@ -94,8 +103,8 @@ def _convolve(
         clear_spare_rows(like, columns, pixels)
         for channel in range(0, channels, block_channels):
             for tap in range(0, taps, block_taps):
-                block = (channel, min(block_channels, channels - channel), tap, min(block_taps, taps - tap))
-                _gather(like, table, runs, source, pixels, columns, block)
+                block = Block(channel, min(block_channels, channels - channel), tap, min(block_taps, taps - tap))
+                gather(like, table, runs, source, pixels, columns, block)
                 multiply(like, sums, pitch, columns, pixels, filters, block, part)
         finish(like, sums, pitch, pixels, filters, part, runs, target.array)
 
@@ -110,7 +119,7 @@ def _im2col(
         for channel in range(0, channels, blocking.block_channels):
             count = min(blocking.block_channels, channels - channel)
             for tap in range(taps):
-                _gather(like, table, runs, source, pixels, columns, (channel, count, tap, 1))
+                gather(like, table, runs, source, pixels, columns, Block(channel, count, tap, 1))
                 store(like, runs, target.array, (channel * taps + tap, taps, count), columns, PITCH * bytes_of(like))
 
 
@@ -131,9 +140,9 @@ def _cut(pixels: int, most: int, panels: int, width: int, sample_cost: int, thre
 def run(like: np.floating, source: Any, target: Target, pixels: range, filters: Filters | None) -> None:
     """Convolve some `pixels` of the target or, with no `filters`, store their columns.
 
-    `source` also gives its `channels`, its `kernel` and the `cost` of one entry in multiply-adds.
+    `source` also gives its `channels`, its `taps` and the `cost` of one entry in multiply-adds.
     """
-    channels, taps = source.channels, math.prod(source.kernel)
+    channels, taps = source.channels, source.taps
     tile, parts, width, sums_pitch = TILE, 1, 1, filters.sums_pitch if filters else 0
     most = TILE if TILE * sums_pitch < _SUMS_BYTES else ROWS
     if filters and filters.depthwise:  # columns had best stay in L1, unless placing the samples needs long runs

@@ -1,4 +1,4 @@
-"""What threads need to pass tasks without the GIL: atomic words, locks, and a call through a pointer."""
+"""What threads need to pass tasks without the GIL: atomic words and locks."""
 
 import platform
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from numba.extending import intrinsic
 from numbadcn.cpu.runtime.vectors import emit_call
 
 _WORD = ir.IntType(64)
-_TASK = ir.FunctionType(ir.VoidType(), [_WORD] * 4)  # the arguments' address, scratch, first and stop
 _WAIT = ir.IntType(32)(1)
 HAS_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
 
@@ -48,37 +47,8 @@ load = _on_words(1, lambda builder, address: builder.load_atomic(_at(builder, ad
 add = _on_words(2, lambda builder, address, value: builder.atomic_rmw("add", _at(builder, address), value, "acq_rel"))
 swap_if = _on_words(3, _swap_if)  # gives what was there
 pause = _on_words(1, _pause)
-call_task = _on_words(5, lambda builder, task, *rest: builder.call(builder.inttoptr(task, _TASK.as_pointer()), rest))
 
 # Python's own locks, by their addresses. Any thread may release one.
 new_lock = _on_words(0, lambda builder: emit_call(builder, "PyThread_allocate_lock", _WORD))
 acquire = _on_words(1, lambda builder, lock: emit_call(builder, "PyThread_acquire_lock", _WAIT.type, lock, _WAIT))
 release = _on_words(1, lambda builder, lock: emit_call(builder, "PyThread_release_lock", ir.VoidType(), lock))
-
-
-@intrinsic
-def make_task(typing_context: Any, body: Any, arguments: Any) -> Any:
-    """The two addresses with which `call_task` runs `body(*arguments, scratch, first, stop)`.
-
-    `body` is the address of a function that Numba compiled. The task lasts until its maker returns.
-    """
-    kinds = (*arguments, *[types.int64] * 3)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        held = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values))
-        task = ir.Function(builder.module, _TASK, builder.module.get_unique_name("task"))
-        task.linkage = "internal"
-        inner = ir.IRBuilder(task.append_basic_block())
-        address, leading = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(task.args[0], held.type)))
-        flat = context.get_arg_packer(kinds).as_arguments(
-            inner, [*cgutils.unpack_tuple(inner, leading), *task.args[1:]]
-        )
-        function = context.call_conv.get_function_type(types.none, kinds)
-        result_and_error = [inner.alloca(pointer.pointee) for pointer in function.args[:2]]
-        inner.call(inner.inttoptr(address, function.as_pointer()), [*result_and_error, *flat])
-        inner.ret_void()
-        return context.make_tuple(
-            builder, signature.return_type, [builder.ptrtoint(each, _WORD) for each in (task, held)]
-        )
-
-    return types.UniTuple(types.int64, 2)(types.int64, arguments), emit

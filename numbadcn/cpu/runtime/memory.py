@@ -6,16 +6,8 @@ import numpy as np
 from numba import float32, float64, uint16, uint32
 
 from numbadcn._arrays.base import dtype_name
-from numbadcn.cpu.runtime.vectors import (
-    TRANSPOSED,
-    Value,
-    bits_float,
-    bytes_of,
-    float_bits,
-    helper,
-    pointer,
-    transpose_block,
-)
+from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, pointer, transpose_block
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
 _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}

@@ -11,24 +11,22 @@ when a second thread calls it.
 import atexit
 import ctypes
 import functools
-import hashlib
 import os
 import threading
 import time
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any
+from ctypes import c_int64
+from typing import Any, NamedTuple
 
-from numba import typeof, types
+from numba import typeof
 from numba.core.compiler_lock import global_compiler_lock
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn._jit import compiled
 from numbadcn._settings import get_num_threads
-from numbadcn._sources import source_digest
 from numbadcn.cpu.runtime import atomics
+from numbadcn.cpu.runtime.compiler import compiled, helper, holder
 from numbadcn.cpu.runtime.memory import aligned
-from numbadcn.cpu.runtime.vectors import Value, helper, pointer
+from numbadcn.cpu.runtime.vectors import Value, call, pointer
 
 # Costs are in multiply-adds.
 COPY_COST = 30  # of one element
@@ -40,7 +38,7 @@ _SPINS = 5_000 if atomics.HAS_PAUSE else 125_000
 _MOST_THREADS = 1024
 
 # The queue's cache lines. A ticket is the job's threads, times 2**32, plus the tasks left to take.
-# A thread's slot is a word: the lock that it sleeps on, or 0 while it is awake.
+# From _LOCKS on, each worker has a word: the lock that it sleeps on, or 0 while it is awake.
 _TICKET, _DONE, _JOB, _WORKERS, _LOCKS = 0, 64, 128, 192, 256
 
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
@@ -48,28 +46,38 @@ _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_
 )
 
 
+class _Job(NamedTuple):
+    body: int  # the addresses of a kernel and of its arguments
+    held: int
+    scratch: int
+    scratch_bytes: int  # of each thread
+    first: int  # of the units of work
+    units: int
+    tasks: int  # into which the units are cut
+
+
 @helper
 def _take_tasks(queue: Value, number: Value) -> Value:
     """As thread `number`. The job cannot change between the taking of a task and its being done."""
-    worked, job = False, pointer(queue, queue + _JOB)
+    worked = False
     while True:
         ticket = atomics.load(queue + _TICKET)
         left = ticket & 0xFFFFFFFF
         if not left or number >= ticket >> 32:
             return worked
         if atomics.swap_if(queue + _TICKET, ticket, ticket - 1) == ticket:
-            task, arguments, scratch, scratch_bytes, first, count = job[0], job[1], job[2], job[3], job[4], job[5]
-            turn, stretch = divmod(job[6] - left, ticket >> 32)  # threads work far apart, and so on their own pages
-            share = stretch * (job[6] // (ticket >> 32)) + turn
-            start, stop = first + count * share // job[6], first + count * (share + 1) // job[6]
+            job, threads = pointer(_Job(0, 0, 0, 0, 0, 0, 0), queue + _JOB)[0], ticket >> 32
+            later, owner = divmod(job.tasks - left, threads)  # threads work far apart, and so on their own pages
+            share = owner * (job.tasks // threads) + later
+            start, stop = job.first + job.units * share // job.tasks, job.first + job.units * (share + 1) // job.tasks
             if start < stop:
-                atomics.call_task(task, arguments, scratch + number * scratch_bytes, start, stop)
+                call(job.body, (job.held, job.scratch + number * job.scratch_bytes, start, stop))
             atomics.add(queue + _DONE, 1)
             worked = True
 
 
 def _work(queue: Value) -> None:
-    """Never returns. A job that comes just as the worker lies down is left to the others."""
+    """Never returns. A job that comes just as the worker goes to sleep is left to the others."""
     number, lock = atomics.add(queue + _WORKERS, 1) + 1, atomics.new_lock()
     while lock:
         atomics.acquire(lock)
@@ -89,22 +97,13 @@ def _wake(queue: Value, threads: Value) -> None:
             atomics.release(lock)
 
 
-def _run(
-    body: Value,
-    arguments: Value,
-    queue: Value,
-    threads: Value,
-    scratch: Value,
-    nbytes: Value,
-    first: Value,
-    count: Value,
+def _post(
+    body: Value, held: Value, queue: Value, threads: Value, scratch: Value, nbytes: Value, first: Value, count: Value
 ) -> None:
-    task, held = atomics.make_task(body, arguments)
-    if threads == 1:
-        atomics.call_task(task, held, scratch, first, first + count)
-        return
-    job, tasks = pointer(queue, queue + _JOB), threads * min(-(-count // threads), 16)
-    job[0], job[1], job[2], job[3], job[4], job[5], job[6] = task, held, scratch, nbytes, first, count, tasks
+    """Post a job, help with it, and wait until it is done."""
+    tasks = threads * min(-(-count // threads), 16)
+    job = _Job(body, held, scratch, nbytes, first, count, tasks)
+    pointer(job, queue + _JOB)[0] = job
     pointer(queue, queue + _DONE)[0] = 0
     atomics.add(queue + _TICKET, (threads << 32) + tasks - atomics.load(queue + _TICKET))
     _wake(queue, threads)
@@ -113,16 +112,14 @@ def _run(
         atomics.pause(tasks)
 
 
-def _compiled(function: Any, *kinds: Any, for_c: bool = False) -> Any:
-    """Each signature gets its own name in Numba's cache: processes that add to one name can mix up its files."""
-    copy = FunctionType(function.__code__, function.__globals__)
-    copy.__qualname__ += "_" + hashlib.sha256(f"{source_digest('cpu')} {kinds}".encode()).hexdigest()[:16]
-    return compiled(copy, kinds, error_model="numpy", no_cfunc_wrapper=not for_c, _nrt=False)
+@functools.cache
+def _worker() -> int:
+    return compiled(_work)
 
 
 @functools.cache
-def _worker() -> Any:
-    return _compiled(_work, types.int64, for_c=True)
+def _poster() -> Any:
+    return ctypes.CFUNCTYPE(None, c_int64, ctypes.c_char_p, *[c_int64] * 6)(compiled(_post))
 
 
 class _Pool:
@@ -139,8 +136,7 @@ class _Pool:
     def grow(self, threads: int) -> None:
         """Start workers until, with the caller, there are so many `threads`, or the system refuses."""
         while self._threads < threads:
-            address = _worker().library.get_pointer_to_function(_worker().fndesc.llvm_cfunc_wrapper_name)
-            if _start_thread(address, self.queue) == -1:
+            if _start_thread(_worker(), self.queue) == -1:
                 return
             self._threads += 1
 
@@ -169,32 +165,19 @@ def threads_for(cost: float) -> int:
     return max(min(get_num_threads(), int(cost / _THREAD_COST)), 1)
 
 
-@functools.cache
-def _runner(kinds: Any) -> Any:
-    return _compiled(_run, types.int64, kinds, *[types.int64] * 6)
-
-
 class _Build:
-    """A kernel for one signature. Kernels with the same signature share the code that posts their jobs."""
+    """A kernel for one signature."""
 
     def __init__(self, body: Callable[..., None], kinds: Any) -> None:
-        self._kinds, self._body = kinds, _compiled(body, *kinds, *[types.int64] * 3)
-        self.address: int = self._body.library.get_pointer_to_function(self._body.fndesc.llvm_func_name)
-        self._entry: Callable[..., None] | None = None
-
-    @property
-    def entry(self) -> Callable[..., None]:
-        if self._entry is None:
-            with global_compiler_lock:
-                self._entry = functools.partial(_runner(self._kinds).entry_point, self.address)
-        return self._entry
+        self.address, self.hold = compiled(body, kinds), holder(kinds)
+        self.call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, c_int64, c_int64, c_int64)(self.address)
 
 
 class Kernel:
     """Decorates `body(*arguments, scratch, first, stop)`, which does some units of work with a thread's scratch.
 
-    The types of the arguments must follow from those of the first two. Numba's dispatcher would work
-    them out on every call, which takes longer than many a job.
+    The arguments are numbers, or nested tuples of them. Their types must follow from those of the first two, as
+    working them all out would take longer than many a job.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -208,7 +191,7 @@ class Kernel:
         return self._builds[key]
 
     def address(self, arguments: Any) -> int:
-        """Of the body for such `arguments`, as `atomics.make_task` takes it."""
+        """Of `f(hold(arguments), scratch, first, stop)`, for `vectors.call`."""
         return self._build(arguments).address
 
     def parallel_for(
@@ -217,15 +200,20 @@ class Kernel:
         """Do `units` of work, of `cost` each. While the workers serve another caller, this one works alone."""
         if not units:
             return
-        entry, pool, nbytes = self._build(arguments).entry, _pool, round_up(scratch_bytes, 64)
+        build, pool, nbytes = self._build(arguments), _pool, round_up(scratch_bytes, 64)
         threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
         step = ceil_div(units, ceil_div(units, threads * max(int(MOST_COST / cost), 1)))
+        held = build.hold(arguments)
         for first in range(0, units, step):
+            count = min(step, units - first)
             if pool.lock.locked():
                 scratch = aligned(nbytes)
-                entry(arguments, 0, 1, scratch.ctypes.data, 0, first, min(step, units - first))
+                build.call(held, scratch.ctypes.data, first, first + count)
                 continue
             with pool.lock:
                 scratch = pool.scratch(threads * nbytes)
-                pool.grow(threads)
-                entry(arguments, pool.queue, threads, scratch.ctypes.data, nbytes, first, min(step, units - first))
+                if threads == 1:
+                    build.call(held, scratch.ctypes.data, first, first + count)
+                else:
+                    pool.grow(threads)
+                    _poster()(build.address, held, pool.queue, threads, scratch.ctypes.data, nbytes, first, count)

@@ -1,22 +1,21 @@
-"""Vector instructions for Numba's CPU target. Only this, `corner_vectors`, `few_pixels` and `atomics` know llvmlite.
+"""Vector instructions for Numba's CPU target.
 
 They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
 argument of each is any value of the type to compute in.
 """
 
 import platform
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import config, njit, types
-from numba.core import cgutils, codegen
+from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
+
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 
 Value = Any  # anything inside a kernel; Numba infers its type
 
-# Numba's cache is keyed on these same features, so a cached kernel always matches the constants.
-_FEATURES = (codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
-VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32 if "+avx" in _FEATURES else 16
 _REGISTERS = 32 if VECTOR_BYTES == 64 or platform.machine().lower() in ("arm64", "aarch64") else 16
 
 TILE = 96  # the pixels whose columns are gathered together
@@ -24,9 +23,6 @@ TILE = 96  # the pixels whose columns are gathered together
 ROWS, VECTORS = (12, 2) if _REGISTERS == 32 else (6, 2)
 AHEAD_BYTES = ROWS * VECTORS * VECTOR_BYTES // TILE  # a tile's blocks prefetch one panel between them
 TRANSPOSED = 8  # the side of `transpose_block`
-
-HELPER_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-helper = njit(**HELPER_OPTIONS)
 
 
 def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -40,7 +36,7 @@ class Emitter:
 
     def __init__(self, builder: Any, scalar: Any, lanes: int) -> None:
         self.builder, self.scalar, self.vector = builder, scalar, ir.VectorType(scalar, lanes)
-        self.item_bytes = 8 if scalar == ir.DoubleType() else 4
+        self.item_bytes = 8 if scalar in (ir.DoubleType(), ir.IntType(64)) else 4
 
     def at(self, address: Any, *steps: Any) -> Any:
         if not address.type.is_pointer:
@@ -67,7 +63,7 @@ class Emitter:
         return emit_call(self.builder, name, self.vector, *operands)
 
     def totals(self, vectors: list[Any]) -> list[Any]:
-        """The sum of each vector. Each turn halves the vectors, or else their length."""
+        """The sum of each vector. Each step halves the vectors, or else their length."""
         count = len(vectors)
         while (lanes := vectors[0].type.count) * len(vectors) > count:
             pairs = zip(vectors[::2], vectors[1::2], strict=True) if len(vectors) > 1 else [(vectors[0], vectors[0])]
@@ -106,6 +102,23 @@ def convert(typing_context: Any, like: Any, value: Any) -> Any:
 
 
 @intrinsic
+def call(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at an address. Nested tuples are flattened, and integers must be int64."""
+
+    def flattened(builder: Any, value: Any) -> list[Any]:
+        if not isinstance(value.type, ir.Aggregate):
+            return [value]
+        return [each for member in cgutils.unpack_tuple(builder, value) for each in flattened(builder, member)]
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        flat = flattened(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [each.type for each in flat])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), flat)
+
+    return types.void(types.int64, arguments), emit
+
+
+@intrinsic
 def float_bits(typing_context: Any, value: Any) -> Any:
     return types.uint32(types.float32), lambda context, builder, _, values: builder.bitcast(values[0], cgutils.int32_t)
 
@@ -132,26 +145,30 @@ def prefetch(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def vectorise_freely(typing_context: Any) -> Any:
-    """Promise that the calling function's pointer arguments do not overlap, and ask for whole vectors.
-
-    On Intel processors LLVM would otherwise keep to half of AVX-512.
-    """
+    """Promise that the calling function's pointer arguments do not overlap."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         for argument in builder.function.args:
             if argument.type.is_pointer:
                 argument.add_attribute("noalias")
-        set.add(builder.function.attributes, f'"prefer-vector-width"="{8 * VECTOR_BYTES}"')  # unknown to llvmlite
 
     return types.void(), emit
+
+
+class Loop(NamedTuple):
+    """Over part of a product's depth."""
+
+    iterations: int
+    column_bytes: int  # from one iteration to the next
+    filter_bytes: int
 
 
 def multiplier(vectors: int, column_pitch: int) -> Any:
     """`multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)` for one block of sums.
 
     It adds ROWS columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
-    or to zero if they are `fresh`. The depth is two loops, each (count, column step, filter step).
-    Each turn prefetches AHEAD_BYTES more from `ahead`.
+    or to zero if they are `fresh`. The depth is an `outer` and an `inner` `Loop`.
+    Each iteration prefetches AHEAD_BYTES more from `ahead`.
     """
 
     @intrinsic
@@ -169,17 +186,17 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
     ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
             like_value, sums, pitch, fresh, columns, filters, ahead = values[:7]
-            outer, inner = (cgutils.unpack_tuple(builder, loop) for loop in values[7:])
+            outer, inner = (Loop(*cgutils.unpack_tuple(builder, loop)) for loop in values[7:])
             v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
             totals = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in range(ROWS * vectors)]
-            with cgutils.for_range(builder, outer[0]) as i, cgutils.for_range(builder, inner[0]) as j:
+            with cgutils.for_range(builder, outer.iterations) as i, cgutils.for_range(builder, inner.iterations) as j:
                 column, weight = (
                     v.at(start, builder.mul(i.index, outer[axis]), builder.mul(j.index, inner[axis]))
                     for start, axis in ((columns, 1), (filters, 2))
                 )
                 weights = [v.load(weight, index * VECTOR_BYTES) for index in range(vectors)]
-                turn = builder.add(builder.mul(i.index, inner[0]), j.index)
-                v.prefetch(ahead, builder.mul(turn, cgutils.intp_t(AHEAD_BYTES)))
+                done = builder.add(builder.mul(i.index, inner.iterations), j.index)
+                v.prefetch(ahead, builder.mul(done, cgutils.intp_t(AHEAD_BYTES)))
                 for row in range(ROWS):
                     sample = v.splat(v.load(column, row * column_pitch * v.item_bytes, kind=v.scalar))
                     for factor, total in zip(weights, totals[row * vectors :], strict=False):
@@ -189,8 +206,8 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
                 earlier = builder.select(fresh, v.vector(None), v.load(place))
                 v.store(builder.fadd(earlier, builder.load(total)), place)
 
-        address, loop = types.int64, types.UniTuple(types.int64, 3)
-        return types.void(like, address, address, types.boolean, address, address, address, loop, loop), emit
+        address = types.int64
+        return types.void(like, address, address, types.boolean, address, address, address, outer, inner), emit
 
     return multiply
 

@@ -2,26 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn._problem import Backward, Operands
-from numbadcn.cpu.runtime.memory import Strided, aligned, fill
+from numbadcn._problem import Operation
+from numbadcn.cpu.runtime.memory import aligned, fill
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert
-from numbadcn.cpu.samplers.corners import Samples
+from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
 
 
 def new_array(like: np.number, *shape: int) -> np.ndarray:
     return aligned(math.prod(shape) * like.itemsize).view(like.dtype).reshape(shape)
-
-
-def count_corners(problem: Backward) -> int:
-    """Deformed samples are blended four corners at a time."""
-    return max(2 ** len(problem.moved), 4) if problem.moved else 1
 
 
 class Rows(NamedTuple):
@@ -102,51 +97,47 @@ class PixelRows:
 
 
 class Batch:
-    """The input's rows take about `slice_bytes` in each of the `slices`."""
+    """An operation's arrays, dense or ragged. The input's rows take about `slice_bytes` in each of the `slices`."""
 
     def __init__(
         self,
-        problem: Backward,
+        operation: Operation,
         like: np.floating,
-        given: Operands,
+        image: np.ndarray,
         output: np.ndarray,
         tables: Sequence[np.ndarray],
         slice_bytes: int,
     ) -> None:
-        self._problem, self._like, self._given, self._output, self._tables = problem, like, given, output, tables
+        self._taps, self._channels, self._like, self._tables = operation.taps, operation.channels, like, tables
+        self._image, self.output, items = image, self._target(output, operation.filters), operation.taps.items
         if tables:
-            starts = [
-                np.append(table[: 3 * problem.items : 3], end)
-                for table, end in zip(tables, problem.ragged, strict=True)
-            ]
+            ends = zip(tables, operation.taps.ragged, strict=True)
+            starts = [np.append(table[: 3 * items : 3], end) for table, end in ends]
         else:
-            starts = [np.arange(problem.items + 1) * math.prod(array.shape[2:]) for array in (given.input, output)]
-        cuts = item_cuts(starts[0], slice_bytes // (problem.channels * like.itemsize))
+            starts = [np.arange(items + 1) * math.prod(array.shape[2:]) for array in (image, output)]
+        cuts = item_cuts(starts[0], slice_bytes // (operation.channels * like.itemsize))
         inputs, outputs = (itertools.starmap(range, itertools.pairwise(each[cuts].tolist())) for each in starts)
         self.slices = list(map(Slice, inputs, outputs))
 
     def _target(self, array: np.ndarray | None, channels: int, table: int = 1) -> Target:
-        if array is None:
-            return Target(Strided.of(None), (1, 1, 2**40))
-        return (
-            Target.of_ragged(array, channels, self._tables[table], self._problem.items)
-            if self._tables
-            else Target.of(array)
-        )
+        if array is None or not self._tables:
+            return Target.of(array)
+        return Target.of_ragged(array, channels, self._tables[table], self._taps.items)
 
-    def pixel_rows(self, array: np.ndarray | None, pixels: int | None = None) -> PixelRows:
-        """A copy holds so many `pixels`, or else the largest slice."""
-        channels = self._problem.channels
-        pixels = max(len(each.inputs) for each in self.slices) if pixels is None else pixels
-        return PixelRows(array, self._target(array, channels, table=0), self._like, channels, pixels)
+    def moves(self, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple[Target, Target]:
+        """The offsets and the mask, or their gradients."""
+        offset_step, mask_step = self._taps.group_steps
+        return self._target(offset, self._taps.groups * offset_step), self._target(mask, self._taps.groups * mask_step)
 
-    def samples(self, grad_offset: np.ndarray | None = None, grad_mask: np.ndarray | None = None) -> Samples:
-        problem, given, spread = self._problem, self._given, self._problem.spread
-        counts = [problem.offset_groups * step for step in problem.group_steps] * 2
-        moves = map(self._target, (given.offset, given.mask, grad_offset, grad_mask), counts)
-        axes = int(self._output.ndim < 5), sum(1 << axis for axis in problem.moved), len(problem.moved)
-        taps = problem.taps, problem.group_steps, bool(spread), problem.skipped_tap, problem.centre
-        fields: Any = *moves, 0, *axes, *taps, spread.scale if spread else 1.0, *problem.window[1:5]
-        return Samples(
-            self._target(given.input, problem.channels, table=0), self._target(self._output, problem.filters), *fields
-        )
+    def pixel_rows(self, array: np.ndarray | None, pixels: int) -> PixelRows:
+        """Of the input or its gradient. A copy holds so many `pixels`."""
+        return PixelRows(array, self._target(array, self._channels, table=0), self._like, self._channels, pixels)
+
+    def ragged_images(self) -> Iterator[tuple[Image, range]]:
+        """Each slice of a ragged input as a sampler reads it, with its output pixels."""
+        reader = self.pixel_rows(self._image, max(len(each.inputs) for each in self.slices))
+        for inputs, outputs in self.slices:
+            if outputs:
+                reader.move(inputs, stores=False)
+                start, pixel_bytes = reader.rows(inputs)
+                yield Image(start - inputs.start * pixel_bytes, 0, 0, 0, 0, pixel_bytes, self._channels), outputs

@@ -1,68 +1,84 @@
-"""Joins the general sampler to the tiles, for deformed volumes and ragged batches, and for DCNv3 and DCNv4."""
+"""The deformed sampler: fills a block of a tile's columns with interpolated samples.
+
+For each tap of each offset group, `corners.locate` works in vectors over the pixels. The corners are then blended
+in vectors over the channels.
+"""
 
 from typing import NamedTuple
 
-from numba import int32
-
-from numbadcn.cpu.forward.product import BLOCK_DEPTH
+from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
+from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import fill
-from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, helper, pointer
+from numbadcn.cpu.runtime.vectors import TILE, Value, blender, bytes_of, convert, pointer
 from numbadcn.cpu.samplers import corners
-from numbadcn.cpu.samplers.batch import Rows
-from numbadcn.cpu.samplers.corners import ROW_BYTES, Samples
-from numbadcn.cpu.samplers.deform_sampler import blend_pixels
+from numbadcn.cpu.samplers.corners import ROW_BYTES, Locator
 
-_NUMBERS, _WEIGHTS, _ADDRESSES, _ZEROS = (corners.TABLE_BYTES + row * ROW_BYTES for row in (0, 4, 12, 16))
+# After the table of `corners`: a row for each corner, and the zeros that an absent corner reads.
+_ADDRESSES, _WEIGHTS, _ZEROS = (corners.TABLE_BYTES + row * ROW_BYTES for row in (0, 8, 16))
+
+_blend64, _blend16, _blend8, _blend4, _blend1 = map(blender, (64, 16, 8, 4, 1))
 
 
 class Source(NamedTuple):
-    samples: Samples
-    image: Rows
+    locator: Locator
     channels: int
     group_channels: int
-    kernel: tuple[int]  # the taps
+
+    @property
+    def taps(self) -> int:
+        return self.locator.taps
 
     @property
     def cost(self) -> int:
-        return 20 if self.samples.axes < 3 else 40
+        return 20 if self.locator.axes < 3 else 40
 
 
 @helper
 def begin_tile(like: Value, table: Value, runs: Value, source: Value, first: Value, pixels: Value) -> None:
-    corners.begin_tile(like, table, source.samples, first, pixels)
+    corners.begin_tile(like, table, runs, source.locator, first, pixels)
     fill(like, table + _ZEROS, BLOCK_DEPTH, convert(like, 0))
 
 
 @helper
-def _blend_quad(
-    like: Value, table: Value, rows: Value, first: Value, target: Value, count: Value, pixels: Value
-) -> None:
-    """Blend `count` channels of four corners, from the `first` on."""
-    addresses, numbers = pointer(table, table + _ADDRESSES), pointer(int32(0), table + _NUMBERS + 4 * first * TILE)
-    for row in range(0, 4 * TILE, TILE):
-        for at in range(row, row + pixels):
-            addresses[at] = rows[0] + numbers[at] * rows[1] if numbers[at] >= 0 else table + _ZEROS
-    blend_pixels(
-        like,
-        target,
-        addresses,
-        pointer(like, table + _WEIGHTS + first * TILE * bytes_of(like)),
-        count,
-        pixels,
-        first > 0,
+def _blend_pixels(like: Value, columns: Value, table: Value, first: Value, channels: Value, pixels: Value) -> None:
+    """Blend four corners, from the `first` on. Later ones are added to the columns."""
+    size, done, adds = bytes_of(like), 0, first > 0
+    at, weights = (
+        pointer(table, table + _ADDRESSES + first * ROW_BYTES),
+        pointer(like, table + _WEIGHTS + first * TILE * size),
     )
+    while done < channels:
+        left = channels - done
+        lanes = 64 if left >= 64 else 16 if left >= 16 else 8 if left >= 8 else 4 if left >= 4 else 1
+        for pixel in range(pixels):
+            places = (at[pixel], at[TILE + pixel], at[2 * TILE + pixel], at[3 * TILE + pixel])
+            factors = (weights[pixel], weights[TILE + pixel], weights[2 * TILE + pixel], weights[3 * TILE + pixel])
+            target = columns + pixel * PITCH * size
+            if lanes == 64:
+                _blend64(target, places, done * size, factors, adds)
+            elif lanes == 16:
+                _blend16(target, places, done * size, factors, adds)
+            elif lanes == 8:
+                _blend8(target, places, done * size, factors, adds)
+            elif lanes == 4:
+                _blend4(target, places, done * size, factors, adds)
+            else:
+                _blend1(target, places, done * size, factors, adds)
+        done += lanes
 
 
 @helper
 def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
-    (first_channel, channels, first_tap, taps), samples, size, done = block, source.samples, bytes_of(like), 0
+    """Fill a block of the tile that `begin_tile` began."""
+    (first_channel, channels, first_tap, taps), locator, size, done = block, source.locator, bytes_of(like), 0
     while done < channels:
-        group, skipped = divmod(first_channel + done, source.group_channels)
-        count = min(channels - done, source.group_channels - skipped)
-        rows = source.image.start + (first_channel + done) * size, source.image.pixel_bytes
+        span, skipped = divmod(first_channel + done, locator.image.span_channels)
+        group, own = divmod(first_channel + done, source.group_channels)
+        count = min(channels - done, locator.image.span_channels - skipped, source.group_channels - own)
+        start = span * locator.image.span + skipped * size
         for tap in range(taps):
-            task = group * samples.taps + first_tap + tap
-            corners.resolve(like, table, samples, task, table + _NUMBERS, table + _WEIGHTS, pixels, False)
-            for first in range(0, 1 << samples.axes, 4):
-                _blend_quad(like, table, rows, first, columns + (tap * channels + done) * size, count, pixels)
+            task, addresses, weights = group * locator.taps + first_tap + tap, table + _ADDRESSES, table + _WEIGHTS
+            corners.locate(like, table, locator, task, start, table + _ZEROS, addresses, weights, pixels)
+            for first in range(0, 1 << locator.axes, 4):
+                _blend_pixels(like, columns + (tap * channels + done) * size, table, first, count, pixels)
         done += count

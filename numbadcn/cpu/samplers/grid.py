@@ -3,26 +3,43 @@
 Along a run of outputs, one tap is a strided copy. If a kernel row's taps are adjacent, so is the whole row.
 """
 
+import math
 from typing import NamedTuple
 
+from numbadcn._geometry import Window
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
+from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import fill
-from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert, helper, mover
+from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert, mover
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import COUNT, ITEM, X, Y, Z, count_runs, item_row, run_at
 
 _move64, _move32, _move16, _move8, _move4 = map(mover, (64, 32, 16, 8, 4))
 
 
+class Zyx(NamedTuple):
+    z: int
+    y: int
+    x: int
+
+
 class Source(NamedTuple):
     image: Image  # of a ragged batch, `start` is where pixel 0 would be
     table: int  # of a ragged batch, or 0
     channels: int
-    size: tuple[int, ...]
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
+    size: Zyx
+    kernel: Zyx
+    stride: Zyx
+    padding: Zyx
+    dilation: Zyx
+
+    @classmethod
+    def of(cls, image: Image, table: int, channels: int, window: Window) -> "Source":
+        return cls(image, table, channels, *map(Zyx._make, window[:5]))
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
 
     @property
     def cost(self) -> int:
@@ -61,7 +78,7 @@ def _copy_taps(
     target: Value, pitch: Value, row_at: Value, zeros: Value, source: Value, x: Value, width: Value, shape: Value
 ) -> None:
     """Copy some adjacent taps, the first at `x`, for a run of pixels. `shape` is (pixels, taps, a tap's bytes)."""
-    (count, taps, nbytes), stride, dilation, step = shape, source.stride[2], source.dilation[2], source.image.x
+    (count, taps, nbytes), stride, dilation, step = shape, source.stride.x, source.dilation.x, source.image.x
     low, high = 0, count  # the pixels between have all their taps inside
     while low < count and x + low * stride < 0:
         low += 1
@@ -83,11 +100,11 @@ def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value,
     first_channel, channels, first_tap, taps = block
     image, stride, padding, dilation = source.image, source.stride, source.padding, source.dilation
     nbytes, pitch, (depth, height, width) = channels * bytes_of(like), PITCH * bytes_of(like), source.size
-    row, tap_x = divmod(first_tap, source.kernel[2])
-    tap_z, tap_y = divmod(row, source.kernel[1])
+    row, tap_x = divmod(first_tap, source.kernel.x)
+    tap_z, tap_y = divmod(row, source.kernel.y)
     done = 0
     while done < taps:
-        together = min(source.kernel[2] - tap_x, taps - done) if dilation[2] * image.x == nbytes else 1
+        together = min(source.kernel.x - tap_x, taps - done) if dilation.x * image.x == nbytes else 1
         target = columns + done * nbytes
         for number in range(count_runs(runs)):
             run = run_at(runs, number)
@@ -95,9 +112,9 @@ def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value,
             if source.table:
                 first, height, width = item_row(source.table, run[ITEM])
                 item_at, row_bytes = image.start + first * image.x, width * image.x
-            z = run[Z] * stride[0] - padding[0] + tap_z * dilation[0]
-            y = run[Y] * stride[1] - padding[1] + tap_y * dilation[1]
-            x = run[X] * stride[2] - padding[2] + tap_x * dilation[2]
+            z = run[Z] * stride.z - padding.z + tap_z * dilation.z
+            y = run[Y] * stride.y - padding.y + tap_y * dilation.y
+            x = run[X] * stride.x - padding.x + tap_x * dilation.x
             if 0 <= z < depth and 0 <= y < height:
                 row_at = item_at + z * image.z + y * row_bytes + first_channel * bytes_of(like)
                 _copy_taps(target, pitch, row_at, zeros, source, x, width, (run[COUNT], together, nbytes))
@@ -105,5 +122,5 @@ def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value,
                 _copy_rows(target, pitch, zeros, 0, together * nbytes, run[COUNT])
             target += run[COUNT] * pitch
         done, tap_x = done + together, tap_x + together
-        if tap_x == source.kernel[2]:
-            tap_z, tap_y, tap_x = (tap_z, tap_y + 1, 0) if tap_y + 1 < source.kernel[1] else (tap_z + 1, 0, 0)
+        if tap_x == source.kernel.x:
+            tap_z, tap_y, tap_x = (tap_z, tap_y + 1, 0) if tap_y + 1 < source.kernel.y else (tap_z + 1, 0, 0)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import Strided, read_matrix, write_matrix
-from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, helper, pointer
+from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, pointer
 
 # The list is a count, then a row of int64 for each run.
 COUNT, ITEM, Z, Y, X, ADDRESS, CHANNEL_BYTES = range(7)
@@ -22,8 +23,8 @@ class Target(NamedTuple):
     items: int = 0
 
     @classmethod
-    def of(cls, array: np.ndarray) -> "Target":
-        return cls(Strided.of(array), (1, *array.shape[2:])[-3:])
+    def of(cls, array: np.ndarray | None) -> "Target":
+        return cls(Strided.of(array), (1, 1, 1) if array is None else (1, *array.shape[2:])[-3:])
 
     @classmethod
     def of_ragged(cls, data: np.ndarray, channels: int, table: np.ndarray, items: int) -> "Target":
@@ -93,6 +94,25 @@ def list_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
             z, y = (z, y + 1) if y + 1 < height else (z + 1, 0)
         item += 1
     pointer(runs, runs)[0] = number
+
+
+@helper
+def list_joined_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
+    """`list_runs`, where runs that follow one another in memory are one. An absent array has none."""
+    joined, step = 0, target.array.x
+    if target.array.kind:
+        list_runs(runs, target, first, pixels)
+        for number in range(count_runs(runs)):
+            last, run = run_at(runs, max(joined - 1, 0)), run_at(runs, number)
+            if joined and (run[ADDRESS], run[CHANNEL_BYTES]) == (
+                last[ADDRESS] + last[COUNT] * step,
+                last[CHANNEL_BYTES],
+            ):
+                last[COUNT] += run[COUNT]
+            else:
+                last, joined = run_at(runs, joined), joined + 1
+                last[COUNT], last[ADDRESS], last[CHANNEL_BYTES] = run[COUNT], run[ADDRESS], run[CHANNEL_BYTES]
+    pointer(runs, runs)[0] = joined
 
 
 @helper

@@ -11,6 +11,8 @@ import numpy as np
 from greenlet import getcurrent
 from numba import cuda
 
+from numbadcn.sampling.graph import MATH
+
 
 class _Words(np.ndarray):
     """A local array of integers, whose elements are Python's so that arithmetic on them widens."""
@@ -76,7 +78,7 @@ def _wrapping(bits: int, signed: bool) -> Callable[[Any], int]:
 
 _STAND_INS = {
     id(cuda): _Cuda(),
-    id(math): SimpleNamespace(**{**vars(math), "floor": np.floor, "exp": np.exp}),  # a GPU's keep the type of a float
+    id(math): SimpleNamespace(**vars(math) | {name: getattr(np, name) for name in MATH}),  # they keep a float's type
     id(numba.float32): np.float32,
     id(numba.float64): np.float64,
     id(numba.int32): _wrapping(32, True),

@@ -1,4 +1,4 @@
-"""Device code. Start with `deform_im2col`, then `fused`."""
+"""Device code. Start with `deform_im2col`, then `fused.convolve`."""
 
 import numpy as np
 

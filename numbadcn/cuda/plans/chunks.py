@@ -2,19 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
-from numbadcn._problem import Backward, Operands, Spec, sum_type
-from numbadcn.cuda.plans.paths import explicit
-from numbadcn.cuda.plans.paths.channels import Channels
-from numbadcn.cuda.records.backward import THREADS, Columns, Corners, Rows, Samples, Teams
+from numbadcn._problem import Operands, Operation, sum_type
+from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, padding_before
+from numbadcn.cuda.records.backward import THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, Triple, number_pixels
-from numbadcn.cuda.runtime.program import Card, Kernel, Launch, RaggedView, Scratch, View, table_view
+from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Scratch, View
 
 CHUNK_BYTES = 100 * 10**6  # of a chunk's columns and its rows of the output
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
@@ -26,82 +24,40 @@ _WARPS_WANTED = 32  # on a multiprocessor
 _NOWHERE = Strided(0, 0, 0, 0, 0, 0)
 
 
-def _arranged(problem: Backward, specs: tuple[Any, ...], view: View | None, channels: int, table: int = 1) -> Any:
-    """As (N, C, D, H, W), or as a ragged batch of `channels`."""
-    if view and problem.ragged:
-        return RaggedView.over(view, channels, table_view(specs, table, (problem.items, 3)))
-    return view and view.with_axes(5, 2)
-
-
-def arranged(problem: Backward, specs: tuple[Any, ...], views: Operands) -> Operands:
-    """A problem's operands, or their gradients."""
-    offsets, masks = (problem.offset_groups * step for step in problem.group_steps)
-    moves = _arranged(problem, specs, views.offset, offsets), _arranged(problem, specs, views.mask, masks)
-    return Operands(_arranged(problem, specs, views.input, problem.channels, table=0), *moves, *views[3:])
-
-
-def arranged_output(problem: Backward, specs: tuple[Any, ...], view: View) -> View:
-    return _arranged(problem, specs, view, problem.filters)
-
-
-def cut(view: View, chunk: Ranges) -> View:
-    return view[chunk[0], range(view.shape[1]), *chunk[1:]]
-
-
 def _strided(view: View | None) -> Strided:
     return Strided.of(view) if view else _NOWHERE
 
 
-def in_rows(view: View, alignment: int = 1) -> bool:
-    """Whether the pixels are evenly spaced rows of adjacent channels, as in a dense channels-last array."""
-    dense = not isinstance(view, RaggedView) and view.is_laid_out_as(Spec.dense(view.shape, view.dtype, True))
-    return dense and view.aligned and view.shape[1] * view.item_bytes % alignment == 0
-
-
-class RowReader:
-    """Gives parts of an array as rows: in place, or else copied. A part has at most `most` pixels."""
-
-    def __init__(self, card: Card, view: View, in_place: bool, most: int, scratch: Scratch) -> None:
-        self._card, nbytes = card, view.shape[1] * view.item_bytes
-        self._pixel_bytes = nbytes if in_place else round_up(nbytes, VECTOR_BYTES)
-        self._copy = None if in_place else scratch.take(most * self._pixel_bytes)
-
-    def read(self, part: View, steps: list[Any]) -> Rows:
-        if self._copy and part.pixels:
-            packed = View(self._copy, (part.pixels,), (self._pixel_bytes,), part.dtype)
-            channels = Channels(False, part.shape[1], self._pixel_bytes, VECTOR_BYTES, False)
-            steps.append(channels.pack_image(part, packed, self._card))
-        return Rows(self._copy or part.start, self._pixel_bytes)
-
-
 class Chunks:
-    """A slice of the batch has its own copy of the image, and is covered with chunks that share one room for columns.
+    """Cuts the output into chunks, whose columns fit one buffer, and describes each one's samples.
 
-    `given` and `output` are `arranged`. A pixel of a chunk needs `output_bytes` beside its columns, and one of a slice
-    needs `input_bytes` beside its copy.
+    The chunks of the same items are a slice of the batch, and share any copy of its input. `given` and `output` are
+    as `layout.arranged` gives them.
     """
 
-    def __init__(self, problem: Backward, card: Card, given: Operands, output: View) -> None:
-        self.problem, self.card, self.given, self.output, self.scratch = problem, card, given, output, Scratch()
-        offset, mask = (view and view.dtype for view in (given.offset, given.mask))
-        self.corners = Corners(output.dtype, output.placement, problem.moved, offset, mask, bool(problem.spread))
-        self.bundles = problem.bundles(_BUNDLE_CHANNELS)
-        self.unit = math.gcd(problem.channels // self.bundles, problem.channels // problem.offset_groups)
+    def __init__(self, operation: Operation, card: Card, given: Operands, output: View) -> None:
+        self.operation, self.card, self.given, self.output, self.scratch = operation, card, given, output, Scratch()
+        taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask))
+        locating = taps.rule, taps.moved, taps.order, len(taps.window.kernel)
+        self.corners = Corners._make(
+            [output.dtype, output.placement, *locating, *dtypes, taps.mask_activation == "sigmoid"]
+        )
+        self.bundles = operation.bundles(_BUNDLE_CHANNELS)
+        self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
+        self._held: tuple[range, Rows] | None = None
 
     def lay_out(self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int = 0) -> None:
-        problem, image, output = self.problem, self.given.input, self.output
-        pitch = round_up(problem.channels * problem.taps, VECTOR_BYTES // output.item_bytes) * has_columns
-        copies, most = (
+        """An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`."""
+        operation, image, output, taps = self.operation, self.given.input, self.output, self.operation.taps.total
+        pitch = round_up(operation.channels * taps, VECTOR_BYTES // output.item_bytes) * has_columns
+        copies, copy_bytes = (
             reads_image and not in_rows(image),
-            max(CHUNK_BYTES // (pitch * output.item_bytes + output_bytes), 1),
+            round_up(operation.channels * image.item_bytes, VECTOR_BYTES),
         )
-        copy_bytes = round_up(problem.channels * image.item_bytes, VECTOR_BYTES)
-        input_bytes += copies * copy_bytes
         item_pixels, item_outputs = (math.prod(view.shape[2:]) for view in (image, output))
-        slice_items = _SLICE_BYTES // max(item_pixels * max(input_bytes, 1), 1)
-        self.cover = list(
-            chunks_of((output.shape[0], *output.shape[2:]), min(most, max(slice_items, 1) * item_outputs))
-        )
+        slice_items = max(_SLICE_BYTES // max(item_pixels * max(input_bytes + copies * copy_bytes, 1), 1), 1)
+        most = min(max(CHUNK_BYTES // (pitch * output.item_bytes + output_bytes), 1), slice_items * item_outputs)
+        self.cover = list(chunks_of((output.shape[0], *output.shape[2:]), most))
         self.chunk_pixels, self.slice_pixels = math.prod(map(len, self.cover[0])), len(self.cover[0][0]) * item_pixels
 
         # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
@@ -109,30 +65,34 @@ class Chunks:
         self.spare_bytes = _SLICE_BYTES + max(operands - copies * self.slice_pixels * copy_bytes, 0)
 
         self._images = RowReader(self.card, image, not copies, self.slice_pixels, self.scratch)
-        room, channels = (
+        start, channels = (
             self.scratch.take(self.chunk_pixels * pitch * output.item_bytes),
-            problem.channels // self.bundles,
+            operation.channels // self.bundles,
         )
         self.columns = Columns(
-            room, pitch, 0 if problem.spread else channels, Divisor.of(channels), channels * problem.taps
+            start, pitch, 0 if operation.sums_taps else channels, Divisor.of(channels), channels * taps
         )
 
-    def slices(self, steps: list[Any]) -> Iterator[tuple[range, Rows, list[Ranges]]]:
-        """Each slice's items, its image, and its chunks."""
-        for items, own in itertools.groupby(self.cover, key=lambda chunk: chunk[0]):
-            yield items, self._images.read(self.given.input[items,], steps), list(own)
+    def slices(self) -> list[list[Ranges]]:
+        return [list(own) for _, own in itertools.groupby(self.cover, key=lambda chunk: chunk[0])]
+
+    def image(self, chunk: Ranges, steps: list[Any]) -> Rows:
+        """The input of a chunk's items. If it is a new slice and must be copied, that launch is added to `steps`."""
+        if not self._held or self._held[0] != chunk[0]:
+            self._held = chunk[0], self._images.read(self.given.input[chunk[0],], steps)
+        return self._held[1]
 
     def samples(self, chunk: Ranges) -> tuple[Samples, Any]:
         """The chunk's samples, and its pixels."""
-        problem, window, image = self.problem, self.problem.window, self.given.input
+        taps, window, image = self.operation.taps, self.operation.taps.window.in_3d(), self.given.input
         offset, mask = (_strided(view and cut(view, chunk)) for view in (self.given.offset, self.given.mask))
-        padding = window.padding if problem.ragged else explicit.padding_before(window, chunk)
+        padding = window.padding if taps.ragged else padding_before(window, chunk)
         geometry = map(Triple.of, (window.size, [*map(len, chunk[1:])], window.stride, padding, window.dilation))
-        divisors = map(Divisor.of, (problem.taps, *window.kernel[1:], problem.offset_groups))
-        scale = np.array(problem.spread.scale if problem.spread else 1, sum_type(image.dtype))
-        spread = problem.skipped_tap, Triple.of(problem.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
-        fields: Any = *geometry, *divisors, problem.channels // problem.offset_groups, *problem.group_steps, *spread
-        samples = Samples(offset, mask, image.table.start if problem.ragged else 0, *fields)
+        divisors = map(Divisor.of, (taps.total, *taps.shape[1:], taps.groups))
+        scale = np.array(taps.scale, sum_type(image.dtype))
+        scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
+        fields: Any = *geometry, *divisors, self.operation.group_channels, *taps.group_steps, taps.skipped, *scaling
+        samples = Samples(offset, mask, image.table.start if taps.ragged else 0, *fields)
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
     def bounds(self, blocks: int) -> tuple[int, int]:
@@ -147,10 +107,17 @@ class Chunks:
         return math.gcd(self.unit, VECTOR_BYTES // self.output.item_bytes if packs else 1)
 
     def resample(
-        self, arguments: tuple[Samples, Any, Columns, Rows], slopes: tuple[Any, Any], writes: bool, split: bool = False
+        self,
+        samples: Samples,
+        pixels: Any,
+        columns: Columns,
+        image: Rows,
+        grads: Operands,
+        writes: bool,
+        split: bool = False,
     ) -> Launch:
-        """`slopes` are the chunk's gradients of the offsets and of the mask, or `None`."""
-        (samples, pixels, *_), size, width = arguments, self.output.item_bytes, self.width
+        """It stores those of the chunk's offset and mask `grads` that are given, and the columns if it `writes`."""
+        size, width, slopes = self.output.item_bytes, self.width, (grads.offset, grads.mask)
         vectors, tasks = samples.group_channels // width, samples.taps.value * samples.groups.value
         wanted = _WARPS_WANTED * self.card.multiprocessors
 
@@ -171,5 +138,6 @@ class Chunks:
 
         config = self.corners, width, lane_bits, any(slopes), writes, writes and split
         kernel = Kernel("backward.resample", config, self.bounds(3))
-        more = Teams(iterations, task_bits, task_sets, Divisor.of(run_warps)), tuple(map(_strided, slopes))
-        return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), (*arguments, *more))
+        shares = Teams(iterations, task_bits, task_sets, Divisor.of(run_warps))
+        arguments = samples, pixels, columns, image, shares, Slopes(*map(_strided, slopes))
+        return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), arguments)

@@ -7,12 +7,14 @@ from typing import Any
 
 from numbadcn._geometry import ceil_div
 from numbadcn._parts import Ranges
-from numbadcn._problem import ITEM_BYTES, Backward, Deformation, Operands, Spec, sum_type
+from numbadcn._problem import ITEM_BYTES, Backward, Forward, Operands, Spec, sum_type
 from numbadcn.cuda.plans import backward, launches
-from numbadcn.cuda.plans.chunks import Chunks, cut
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import cut
 from numbadcn.cuda.records.backward import THREADS, Columns, Rows, Teams
 from numbadcn.cuda.records.indexing import Divisor, Strided
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Clear, Kernel, Launch, Pointer, Program, View, operand_views
+from numbadcn.sampling.taps import Taps
 
 _LINE_BYTES = 128  # of a pixel's groups that a block takes together
 _PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
@@ -20,112 +22,87 @@ _BLOCKS_WANTED = 8  # on a multiprocessor
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(problem: Deformation | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
-    views = operand_views(specs)
-    if isinstance(problem, Deformation):
-        sampled, output = problem.backward(Operands()), _channels_first(View.of(Pointer(OUTPUT), problem.output))
-        return _forward(Chunks(sampled, card, _arranged(sampled, Operands(*views)), output))
+def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+    views, operation, taps = operand_views(specs), problem.operation, problem.operation.taps
+    given = _arranged(taps, Operands(*views[:3]))
+    if isinstance(problem, Forward):
+        return _forward(Chunks(operation, card, given, _channels_first(View.of(Pointer(OUTPUT), problem.output))))
 
-    grads = backward.gradient_views(problem, specs)
-    if not (views[5].nbytes and any(grads)):
-        return backward.all_zero(grads)
-    assert problem.spread
-    given, grad = _arranged(problem, Operands(*views[:3])), _channels_first(views[5])
-    planner = (_ThroughSoftmax if problem.spread.softmax else backward.Planner)(
-        Chunks(problem, card, given, grad), _arranged(problem, grads)
+    grads, grad, softmax = (
+        backward.gradient_views(problem, specs),
+        _channels_first(views[5]),
+        bool(taps.mask_activation),
     )
-    if grads.offset and grads.offset.shape[3] > problem.offset_groups * problem.group_steps[0]:
+    if not (grad.nbytes and any(grads)):
+        return backward.all_zero(grads, "direct")
+    chunks = Chunks(operation, card, given, grad)
+    planner = (_ThroughSoftmax if softmax else backward.Planner)(chunks, _arranged(taps, grads), problem.deterministic)
+    if grads.offset and grads.offset.shape[3] > taps.groups * taps.group_steps[0]:
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
-    return planner.program([grad, None, None if problem.spread.softmax else _by_tap(problem, given.mask)])
+    return planner.program("direct", [grad, None, None if softmax else _by_tap(taps, given.mask)])
 
 
 def _channels_first(view: Any) -> Any:
-    return view and view.swapped(2, 3).swapped(1, 2).with_axes(5, 2)
+    return view and view.moved(3, 1).with_axes(5, 2)
 
 
-def _arranged(problem: Backward, views: Operands) -> Operands:
+def _arranged(taps: Taps, views: Operands) -> Operands:
     """A packed mask starts after the first group's offsets."""
     image, offset, mask = map(_channels_first, views[:3])
-    if offset and problem.spread and problem.spread.packed:
-        mask = offset[range(offset.shape[0]), range(2 * problem.taps, offset.shape[1])]
+    if offset and taps.packed:
+        mask = offset[range(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
     return Operands(image, offset, mask)
 
 
-def _by_tap(problem: Backward, mask: View, group_step: int = 0) -> View:
+def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
     """(N, Ho, Wo, groups, taps)."""
     (items, _, _, *size), (item, channel, _, *steps) = mask.shape, mask.byte_strides
-    strides = item, *steps, (group_step or problem.group_steps[1]) * channel, channel
-    return replace(mask, shape=(items, *size, problem.offset_groups, problem.taps), byte_strides=strides)
+    strides = item, *steps, (group_step or taps.group_steps[1]) * channel, channel
+    return replace(mask, shape=(items, *size, taps.groups, taps.total), byte_strides=strides)
 
 
 def _forward(chunks: Chunks) -> Program:
-    problem, card, output, width = chunks.problem, chunks.card, chunks.output, chunks.width
+    (taps, channels), output, width = chunks.operation[:2], chunks.output, chunks.width
     if not output.nbytes:
         return Program("direct", None, [], 0)
-    assert problem.spread
-    chunks.lay_out(
-        has_columns=False, reads_image=True, output_bytes=ceil_div(problem.channels, 16)
-    )  # for 32-bit indices
-    vectors = chunks.unit // width
+    chunks.lay_out(has_columns=False, reads_image=True, output_bytes=ceil_div(channels, 16))  # for 32-bit indices
+    vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
     lane_bits = min((vectors - 1).bit_length(), 4)
-    group_bits = (
-        min(
-            ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes), problem.offset_groups, THREADS >> lane_bits
-        ).bit_length()
-        - 1
-    )
-    group_sets, slices = ceil_div(problem.offset_groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
-    kernel = Kernel(
-        "forward.aggregate",
-        (chunks.corners, width, problem.spread.softmax, lane_bits),
-        chunks.bounds(4),
-    )
+    group_bits = min(line_groups, taps.groups, THREADS >> lane_bits).bit_length() - 1
+    group_sets, slices = ceil_div(taps.groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
+    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits
+    kernel, together = Kernel("forward.aggregate", config, chunks.bounds(4)), THREADS >> lane_bits + group_bits
 
     steps: list[Any] = []
-    for _, image, own in chunks.slices(steps):
-        for chunk in own:
-            (samples, pixels), together = chunks.samples(chunk), THREADS >> lane_bits + group_bits
-            runs = ceil_div(pixels.total, together)
-            iterations = max(
-                min(_PATCH_PIXELS // together, runs * group_sets * slices // (_BLOCKS_WANTED * card.multiprocessors)), 1
-            )
-            rows = chunks.columns._replace(start=cut(output, chunk).start, pitch=problem.channels)
-            arguments = (
-                samples,
-                pixels,
-                rows,
-                image,
-                Teams(iterations, group_bits, group_sets, Divisor.of(group_sets)),
-            )
-            steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
+    for chunk in chunks.cover:
+        image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
+        runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors
+        iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
+        rows = chunks.columns._replace(start=cut(output, chunk).start, pitch=channels)
+        arguments = samples, pixels, rows, image, Teams(iterations, group_bits, group_sets, Divisor.of(group_sets))
+        steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
     return Program("direct", None, steps, chunks.scratch.nbytes)
 
 
 class _ThroughSoftmax(backward.Planner):
     """Keeps a chunk's mask, and its gradient, in scratch."""
 
-    def __init__(self, chunks: Chunks, grads: Operands) -> None:
-        self._kind, self._channels = sum_type(chunks.output.dtype), chunks.problem.offset_groups * chunks.problem.taps
+    def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool) -> None:
+        self._kind, self._taps = sum_type(chunks.output.dtype), chunks.operation.taps
         chunks.corners = chunks.corners._replace(mask_dtype=self._kind)
-        super().__init__(chunks, grads, more_bytes=2 * self._channels * ITEM_BYTES[self._kind])
-        self._rooms = [
-            chunks.scratch.take(chunks.chunk_pixels * self._channels * ITEM_BYTES[self._kind]) for _ in range(2)
-        ]
+        mask_bytes = self._taps.groups * self._taps.total * ITEM_BYTES[self._kind]
+        super().__init__(chunks, grads, deterministic, more_bytes=2 * mask_bytes)
+        self._buffers = [chunks.scratch.take(chunks.chunk_pixels * mask_bytes) for _ in range(2)]
 
     def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
-        problem, spec = (
-            self.chunks.problem,
-            Spec.dense((len(chunk[0]), self._channels, *map(len, chunk[1:])), self._kind, True),
-        )
-        mask, grad_mask = (View.of(room, spec) for room in self._rooms)
-        masks, grad_masks = (_by_tap(problem, each, problem.taps) for each in (mask, grad_mask))
-        count, logits = math.prod(masks.shape[:4]), _by_tap(problem, cut(self.chunks.given.mask, chunk))
+        taps = self._taps
+        spec = Spec.dense((len(chunk[0]), taps.groups * taps.total, *map(len, chunk[1:])), self._kind, True)
+        mask, grad_mask = (View.of(start, spec) for start in self._buffers)
+        masks, grad_masks = (_by_tap(taps, each, taps.total) for each in (mask, grad_mask))
+        count, logits = math.prod(masks.shape[:4]), _by_tap(taps, cut(self.chunks.given.mask, chunk))
         self.steps.append(launches.over_elements("backward.softmax_taps", count, logits, masks))
-        samples = samples._replace(mask=Strided.of(mask), mask_group=problem.taps)
+        samples = samples._replace(mask=Strided.of(mask), mask_group=taps.total)
         super().sample(chunk, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
         if grads.mask:
-            self.steps.append(
-                launches.over_elements(
-                    "backward.softmax_slopes", count, masks, grad_masks, _by_tap(problem, grads.mask)
-                )
-            )
+            grad_logits = _by_tap(taps, grads.mask)
+            self.steps.append(launches.over_elements("backward.softmax_slopes", count, masks, grad_masks, grad_logits))

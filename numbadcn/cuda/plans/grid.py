@@ -11,6 +11,7 @@ from numbadcn._parts import Line, Ranges
 from numbadcn._problem import Grid
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import fill_with_bias
+from numbadcn.cuda.plans.layout import padding_before
 from numbadcn.cuda.plans.paths import choice, explicit, fused
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.forward import GridSource, Sampling
@@ -97,11 +98,13 @@ def _sampling(part: Convolution) -> Sampling:
 
 def _plan_part(part: Convolution, path: str | None) -> Program:
     im2col = functools.partial(_im2col, part.card, part.window, part.image)
-    return choice.choose(part, _sampling(part), lambda: explicit.plan(part, im2col, False), path)
+    return choice.choose(
+        part, _sampling(part), lambda: explicit.by_plane(part, lambda *arguments: [im2col(*arguments)]), path
+    )
 
 
 def _im2col(card: Card, window: Window, image: View, chunk: Ranges, columns: View) -> Launch:
-    arguments = image[chunk[0],], columns, window.stride, explicit.padding_before(window, chunk), window.dilation
+    arguments = image[chunk[0],], columns, window.stride, padding_before(window, chunk), window.dilation
     return launches.over_pixels("im2col3d", card, math.prod(map(len, chunk)), image.shape[1], *arguments)
 
 

@@ -6,7 +6,7 @@ from numbadcn._geometry import ceil_div
 from numbadcn._parts import chunks_of
 from numbadcn._problem import Pooling, Product, Spec
 from numbadcn.cuda.plans.finishing import describe_output
-from numbadcn.cuda.plans.paths.explicit import padding_before
+from numbadcn.cuda.plans.layout import padding_before
 from numbadcn.cuda.records.forward import FRAGMENT, Pool
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
 from numbadcn.cuda.runtime.program import (

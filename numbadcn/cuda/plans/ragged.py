@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from numbadcn._parts import Ranges
-from numbadcn._problem import RaggedGrid, Spec
+from numbadcn._problem import Forward, Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.paths import choice, explicit
 from numbadcn.cuda.records.forward import RaggedSource, Sampling
@@ -24,24 +24,25 @@ from numbadcn.cuda.runtime.program import (
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(problem: RaggedGrid, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. `specs` are of the data, then any weight and bias."""
     data, *filters = operand_views(specs)
-    output, window, product = View.of(Pointer(OUTPUT), problem.output), problem.window, problem.product
-    items, out_items = (table_view(specs, number, (problem.items, 3)) for number in range(2))
+    (taps, channels, product, _), output = problem.operation, View.of(Pointer(OUTPUT), problem.output)
+    window = taps.window
+    items, out_items = (table_view(specs, number, (taps.items, 3)) for number in range(2))
 
     def im2col(pixels: range, columns: View, pitch: int) -> Launch:
-        geometry = (problem.channels, *window.kernel), window.stride, window.dilation
+        geometry = (channels, *window.kernel), window.stride, window.dilation
         arguments = data, items, columns, out_items, *geometry, (pixels.start, pixels.stop), pitch
-        return launches.over_pixels("var_im2col", card, len(pixels), problem.channels, *arguments)
+        return launches.over_pixels("var_im2col", card, len(pixels), channels, *arguments)
 
     if product is None:
-        return Program("explicit", None, [im2col(range(problem.out_pixels), output, 0)] if output.nbytes else [], 0)
+        return Program("explicit", None, [im2col(range(taps.ragged[1]), output, 0)] if output.nbytes else [], 0)
 
-    def im2col_chunk(chunk: Ranges, columns: View) -> Launch:
+    def im2col_chunk(chunk: Ranges, columns: View) -> list[Launch]:
         pitch = columns.byte_strides[3] // columns.item_bytes
-        flat = Spec.dense((problem.channels * window.taps * pitch,), data.dtype)
-        return im2col(chunk[1], View.of(columns.start, flat), pitch)
+        flat = Spec.dense((channels * window.taps * pitch,), data.dtype)
+        return [im2col(chunk[1], View.of(columns.start, flat), pitch)]
 
     def source(_: range, readable: View, pieces: int) -> RaggedSource:
         pixel_bytes = readable.byte_strides[2]
@@ -49,8 +50,8 @@ def plan(problem: RaggedGrid, specs: tuple[Any, ...], card: Card, path: str | No
         geometry = map(Triple.of, (window.stride, window.padding, window.dilation))
         return RaggedSource(readable.start, items.start, earlier_bytes, pixel_bytes, *geometry)
 
-    image = RaggedView.over(data, problem.channels, items)
+    image = RaggedView.over(data, channels, items)
     target = RaggedView.over(output, product.filters, out_items)
     convolution = Convolution(card, window, product, image, filters[0].in_groups(product.groups), filters[1], target)
-    sampling = Sampling("samplers.ragged", (), problem.channels, 1, source)
-    return choice.choose(convolution, sampling, lambda: explicit.plan(convolution, im2col_chunk, False), path)
+    sampling = Sampling("samplers.ragged", (), channels, 1, source)
+    return choice.choose(convolution, sampling, lambda: explicit.by_plane(convolution, im2col_chunk), path)

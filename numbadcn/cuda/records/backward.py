@@ -5,6 +5,7 @@ from typing import NamedTuple
 from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32
+from numbadcn.sampling.rules import Rule
 
 THREADS = 256
 PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
@@ -17,10 +18,18 @@ class Corners(NamedTuple):
 
     dtype: str
     placement: str
+    rule: Rule  # this and the next two are as in `Taps`
     moved: tuple[int, ...]
+    order: tuple[int, ...]
+    axes: int  # 2 for images, 3 for volumes
     offset_dtype: str | None
     mask_dtype: str | None
-    spread: bool
+    sigmoid: bool  # the mask still needs one
+
+    @property
+    def step_words(self) -> int:
+        """The length of a cell's `steps`."""
+        return 3 if self.rule.remaps else 1
 
     @property
     def total(self) -> int:
@@ -29,7 +38,7 @@ class Corners(NamedTuple):
     @property
     def most_samples(self) -> int:
         """That a scattering block can hold."""
-        fit = _SHARED_BYTES // (18 + self.total * ITEM_BYTES[sum_type(self.dtype)])
+        fit = _SHARED_BYTES // (14 + 4 * self.step_words + self.total * ITEM_BYTES[sum_type(self.dtype)])
         return fit // 128 * 128
 
 
@@ -55,7 +64,7 @@ class Accumulation(NamedTuple):
 
 
 class Samples(NamedTuple):
-    """Where the samples of a chunk of the output lie."""
+    """`Taps`, with their operands, for a chunk of the output."""
 
     offset: Strided
     mask: Strided
@@ -66,13 +75,13 @@ class Samples(NamedTuple):
     padding: Triple
     dilation: Triple
     taps: Divisor
-    kernel_height: Divisor
-    kernel_width: Divisor
+    middle: Divisor  # the kernel's sides, in the order that taps are numbered
+    fastest: Divisor
     groups: Divisor
     group_channels: Int32
     offset_group: Int32  # the channels from one group's offsets to the next
     mask_group: Int32
-    skipped_tap: Int32  # this and the rest are for a `Spread`
+    skipped_tap: Int32
     centre: Triple
     scale_bits: int  # in the type of the sums
 
@@ -98,7 +107,7 @@ class Totals(NamedTuple):
     """The input's gradient while it is summed: a row for each pixel."""
 
     start: Address
-    first: Int32  # this and `pixels` give the input_chunk
+    first: Int32  # this and `pixels` give the chunk of the input that has sums
     pixels: Int32
     pixel_bytes: Int32
     apart_bytes: Int32  # between a thread's channels, unless they are added whole
@@ -108,12 +117,27 @@ class Totals(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A chunk's samples, sorted by cell. Each offset group has a count for each bin and their total, and its records."""
+    """A chunk's samples, sorted by cell. Each offset group has its bins' counts, their total, and its records."""
 
     counts: Address
     bins: Int32
     records: Address
-    room: Int32
+    capacity: Int32  # in records
+
+
+class Slopes(NamedTuple):
+    """Where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
+
+    offset: Strided
+    mask: Strided
+
+
+class Shares(NamedTuple):
+    """How `scatter` shares out its work."""
+
+    held: int  # samples, of a block
+    lane_bits: int  # a team has 2**lane_bits lanes
+    slices: Divisor  # of an offset group's channels, each with its own blocks
 
 
 class Teams(NamedTuple):

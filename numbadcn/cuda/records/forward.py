@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numbadcn._geometry import Window, round_up
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
+from numbadcn.sampling.rules import Rule
 
 STEP_BYTES = 128  # of each column, multiplied in one step: eight vectors
 EXCHANGE_PITCH = 36 * 4  # a pixel's run of 32 sums, padded so that neighbours fall in other banks
@@ -44,7 +45,7 @@ class Tile(NamedTuple):
 
     @property
     def stages_bytes(self) -> int:
-        """The stages, whose room afterwards serves to exchange sums."""
+        """The stages, whose memory afterwards serves to exchange sums."""
         return max(self.stages * self.stage_bytes, self.pixels * EXCHANGE_PITCH)
 
     @property
@@ -65,6 +66,17 @@ class Sampler(NamedTuple):
     config: tuple[Any, ...]
     slot_bytes: int  # the channels that one sample stands for: 16 to 128 in the fused kernel
     planar: bool = False  # float32 channels are read one by one from where they lie
+
+
+class Deforming(NamedTuple):
+    """The configuration of a sampler whose taps have offsets."""
+
+    rule: Rule
+    kind: str  # "image", "volume" or "ragged"
+    moved: tuple[int, ...]
+    offset_dtype: str
+    mask_dtype: str | None
+    sigmoid: bool  # the mask still needs one
 
 
 class Sampling(NamedTuple):
@@ -171,10 +183,21 @@ class PackShape(NamedTuple):
     phase_bytes: tuple[int, ...]
 
 
-class NarrowShape(NamedTuple):
+class PlanarSource(NamedTuple):
+    """What `planar_im2col` reads, and how its threads share the work."""
+
+    image: Strided
+    offset: Strided
+    mask: Strided
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+    group_channels: Int32
+    run_channels: Int32  # of each offset group, that one thread takes
+    runs: Divisor
     share: Int32  # of a pixel's samples, that one thread takes
-    channel_bytes: Int32  # in the image
-    entries_bytes: int  # from one channel to the next in the columns
+    column_channel_bytes: int  # from one channel to the next in the columns
 
 
 class DirectFilters(NamedTuple):

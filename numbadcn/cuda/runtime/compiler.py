@@ -2,16 +2,15 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import os
 import re
-import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from numbadcn._sources import source_digest
+from numbadcn._cache import cached
+from numbadcn._sources import PACKAGE, source_digest
 from numbadcn.cuda.runtime.program import Kernel, View
 
 
@@ -57,15 +56,10 @@ def build(kernel: Kernel, signature: Any, architecture: str) -> Build:
     return Build(re.findall(r"\.entry (\w+)", ptx)[0], cubin, ptx, linker.get_info_log())
 
 
-def cache_directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numbadcn")
-    return Path(os.path.expanduser(os.environ.get("NUMBADCN_CACHE_DIR") or default))
-
-
 @functools.cache
 def _toolchain() -> str:
     """The kernels' sources, and the versions of everything that compiles them."""
-    found = [source_digest("cuda"), os.environ.get("CUDA_HOME", "")]
+    found = [source_digest([Path(__file__), *PACKAGE.glob("cuda/kernels/**/*.py")]), os.environ.get("CUDA_HOME", "")]
     packages = "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
     for package in packages.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -74,21 +68,12 @@ def _toolchain() -> str:
 
 
 def cached_cubin(kernel: Kernel, signature: Any, architecture: str) -> tuple[str, bytes]:
-    """The entry's name and the cubin. A damaged file is rebuilt; an unwritable cache is done without."""
-    key = hashlib.sha256(repr((_toolchain(), kernel, signature, architecture)).encode()).hexdigest()
-    path = cache_directory() / f"{kernel.name}-{architecture}-{key[:32]}.bin"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            entry, cubin = stored[32:].split(b"\0", 1)
-            return entry.decode(), cubin
+    """The entry's name and the cubin."""
 
-    built = build(kernel, signature, architecture)
-    content = built.entry.encode() + b"\0" + built.cubin
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as private:  # other processes see all or nothing
-            draft = Path(private, path.name)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(path)
-    return built.entry, built.cubin
+    def content() -> bytes:
+        built = build(kernel, signature, architecture)
+        return built.entry.encode() + b"\0" + built.cubin
+
+    key = _toolchain(), kernel, signature
+    entry, cubin = cached("cuda", f"{kernel.name}-{architecture}", key, content).split(b"\0", 1)
+    return entry.decode(), cubin

@@ -92,6 +92,11 @@ class View:
         axes[first], axes[second] = axes[second], axes[first]
         return self._with(axes)
 
+    def moved(self, source: int, destination: int) -> Self:
+        axes = self._axes
+        axes.insert(destination, axes.pop(source))
+        return self._with(axes)
+
     def first(self) -> Self:
         """Index 0 of the first axis."""
         return self._with(self._axes[1:])

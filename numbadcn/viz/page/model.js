@@ -1,4 +1,5 @@
 // The geometry, as in _grid.py and _tracing.py. Points are [y, x]; a pixel's centre is at its index.
+// `neighbours(position, move, size)` comes before this script: it is written from the rule in numbadcn/sampling.
 const data = JSON.parse(document.getElementById("data").textContent);
 const MOST_TRACED = 40000;
 
@@ -18,9 +19,12 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const range = (count) => Array.from({ length: count }, (_, index) => index);
 const rescale = (point, size, newSize) => point.map((at, axis) => ((at + 0.5) * newSize[axis]) / size[axis] - 0.5);
 const nearestPixel = (point, size) => point.map((at, axis) => clamp(Math.floor(at + 0.5), 0, size[axis] - 1));
-const isOutside = (point, size) => point.some((at, axis) => at <= -1 || at >= size[axis]);
+const around = (point, size) => point.map((at, axis) => neighbours(0, at, size[axis]));
+const isOutside = (point, size) => around(point, size).some((axis) => !axis.touches && !axis.is_nan);
 const coverage = (point, size) =>
-  point.reduce((share, at, axis) => share * (clamp(Math.min(at + 1, size[axis] - at), 0, 1) || 0), 1);
+  around(point, size).reduce((share, axis) => share * (axis.has_low * axis.low_weight + axis.has_high * axis.high_weight), 1);
+const nearestRead = (point, size) =>
+  around(point, size).map((axis) => (axis.has_high && (axis.fraction >= 0.5 || !axis.has_low) ? axis.high : axis.low));
 
 function mean(values) {
   const known = values.filter((value) => !Number.isNaN(value));
@@ -78,7 +82,7 @@ function traceFrom(view, pixel) {
       .filter((point) => point.share > 0);
     if (!before || points.length * tapsOf(view, index - 1, [0, 0]).length > MOST_TRACED) return { index, points };
     units = points.map(({ moved, weight }) => {
-      const place = rescale(nearestPixel(moved, layer.inputSize), layer.inputSize, before.outputSize);
+      const place = rescale(nearestRead(moved, layer.inputSize), layer.inputSize, before.outputSize);
       return { pixel: nearestPixel(place, before.outputSize), weight };
     });
   }

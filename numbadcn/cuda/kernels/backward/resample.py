@@ -20,12 +20,15 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
 
     The kernel `reads` the columns' gradient, and `writes` the columns, each as two bfloat16 parts if they are `split`.
     """
-    kind, size, count, axes = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total, len(config.moved)
-    real, room = getattr(numba, kind), max(axes, 1)
-    corner_words, lanes = 4 * count, 1 << lane_bits
-    begin, find, corner_pixel, weight, store_slopes = corners.build(config)
+    kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
+    real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
+    anchor, find, weigh, _, corner_step, store_slopes = corners.build(config)
     (fetch, unpack), take = adjacent.reader(config.dtype, width), table_row(4)
-    write, shuffle, butterfly = adjacent.writer(config.dtype, width), ptx.shuffle(5), ptx.butterfly(kind)
+    write, shuffle, butterfly = (
+        adjacent.writer(config.dtype, width),
+        ptx.shuffle(4 + config.step_words),
+        ptx.butterfly(kind),
+    )
 
     @device
     def use(fetched: Value, grad: Value, column_at: Value, weights: Value, owner: Value, dots: Value) -> None:
@@ -54,7 +57,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         samples: Value, columns: Value, image: Value, words: Value, weights: Value, owner: Value, dots: Value
     ) -> None:
         """The whole warp goes round the loop, and a lane with nothing to do gets zeros."""
-        at, start, row_pixels, present, first_channel = words
+        (at, first_channel, start, present), steps = words[:4], words[4:]
         fetched, skipped = cuda.local.array(corner_words, uint32), int32(0)
         while skipped < samples.group_channels:
             own = int32(skipped + (cuda.threadIdx.x & lanes - 1) * width)
@@ -64,7 +67,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
                 present if exists else uint32(0),
             )
             for corner in range(count):
-                address = ptx.mad_wide(corner_pixel(samples, (0, row_pixels), corner), image.pixel_bytes, first)
+                address = ptx.mad_wide(corner_step(samples, steps, corner), image.pixel_bytes, first)
                 put(fetched, 4 * corner, fetch(address if corner else first, inside & 1 << corner))
             column_at = ptx.mad_wide(int32(at) + column_of(columns, channel), size, columns.start)
             use(fetched, fetch(column_at, exists & reads), column_at if exists else 0, weights, owner, dots)
@@ -78,36 +81,32 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         own = int32(lane & lanes - 1)
         exists = (own < teams.iterations) & (number < pixels.total) & (tap < samples.taps.value)
 
-        fractions, weights, dots = (
-            cuda.local.array(room, real),
+        weights, dots, sums = (
+            cuda.local.array(count, real),
             cuda.local.array(count, real),
             cuda.local.array(count, real),
         )
-        tap = min(tap, int32(samples.taps.value - 1))
-        pixel, column, cell, scale, (undefined, outside), _ = find(
-            samples, columns, begin(samples, pixels, number), (tap, group), fractions
-        )
-        cell = cell[0], cell[1], int32(0) if outside and not reads else cell[2]  # only a slope reads the image at -1
-        first_channel = int32(group * samples.group_channels)
+        tap, anchored = min(tap, int32(samples.taps.value - 1)), anchor(samples, pixels, number)
+        sample, first_channel = find(samples, columns, anchored, tap, group), int32(group * samples.group_channels)
+        present = int32(0) if sample.is_outside and not reads else sample.cell.present  # only a slope reads at -1
         if reads and exists and teams.iterations > 1:
-            ptx.prefetch(columns.start + (column + column_of(columns, first_channel)) * size)
+            ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)
+        weigh(weights, sample, sample.mask)
         for corner in range(count):
-            weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
-            dots[corner] = real(math.nan) if undefined else real(0)
+            dots[corner] = real(math.nan) if sample.is_nan else real(0)
 
-        sums = cuda.local.array(count, real)
+        words = (sample.column if exists else int32(-1), first_channel, sample.cell.first, present) + sample.cell.steps  # noqa: RUF005
         for iteration in range(teams.iterations):
             owner = int32(lane - own + iteration)
             for corner in range(count):
                 sums[corner] = 0
-            words = shuffle((column if exists else -1, cell[0], cell[1], cell[2], first_channel), owner)
-            take_sample(samples, columns, image, words, weights, owner, sums)
+            take_sample(samples, columns, image, shuffle(words, owner), weights, owner, sums)
             for corner in range(count if reads else 0):
                 for shift in range(lane_bits):
                     sums[corner] += butterfly(sums[corner], 1 << shift)
-                dots[corner] = sums[corner] if (own == iteration) & (cell[2] != 0) else dots[corner]
+                dots[corner] = sums[corner] if (own == iteration) & (present != 0) else dots[corner]
         if reads and exists:
-            store_slopes(samples, grads, (pixel, tap, group, scale), fractions, dots)
+            store_slopes(samples, grads, anchored.output.pixel, tap, group, sample, dots)
 
     def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
         """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.

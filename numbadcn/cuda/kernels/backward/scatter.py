@@ -5,6 +5,8 @@ A thread then sums a cell's samples in registers, and two of its corners carry o
 The sort only saves additions: any order is right. Samples that are `presorted` come from `sort_samples`.
 """
 
+from typing import Any, NamedTuple
+
 import numba
 from numba import cuda, int32, uint16, uint32
 
@@ -14,14 +16,38 @@ from numbadcn.cuda.kernels.backward.count_earlier import sum_of_earlier_lanes
 from numbadcn.cuda.kernels.backward.sort_samples import sample_at
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
-from numbadcn.cuda.kernels.samplers import corners
+from numbadcn.cuda.kernels.samplers import corners, rule
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.rule import Cell
 from numbadcn.cuda.records.backward import RECORD_BYTES, THREADS, Accumulation, Corners
 
+# A sample's record in shared memory: its place in the columns, its cell's first pixel, its tag, then its cell's steps.
+_COLUMN, _FIRST, _TAG, _STEPS = range(4)
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
 _AHEAD = 2  # samples whose loads are under way together
+
+
+class _Tables(NamedTuple):
+    """A block's shared memory."""
+
+    records: Any
+    weights: Any  # of each sample's corners
+    counts: Any  # of the samples in each bin
+    order: Any  # the samples' indices, by bin
+
+
+class _Work(NamedTuple):
+    first_sample: Any
+    held: Any  # how many samples
+    group: Any  # of the offsets
+
+
+class _Target(NamedTuple):
+    totals: Any
+    scales: Any
+    channel: Any  # the thread's first
 
 
 @device
@@ -37,11 +63,11 @@ def _rank_in_order(records: Value, counts: Value, held: Value) -> None:
     lane = cuda.threadIdx.x
     for first in range(0, held, 32):
         index = uint32(first + lane)
-        tag = records[index, 3]
+        tag = records[index, _TAG]
         peers, earlier = ptx.match_any(tag >> _BIN_SHIFT), counts[_counter(tag)]
         cuda.syncwarp()  # all have read their counts
         if tag:
-            records[index, 3] = tag | earlier + cuda.popc(uint32(peers & (1 << lane) - 1)) << _RANK_SHIFT
+            records[index, _TAG] = tag | earlier + cuda.popc(uint32(peers & (1 << lane) - 1)) << _RANK_SHIFT
             if peers >> lane == 1:
                 counts[_counter(tag)] = earlier + cuda.popc(peers)
         cuda.syncwarp()  # and see the new ones
@@ -60,51 +86,44 @@ def _count_earlier(counts: Value) -> None:
 
 
 def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Function:
-    real, width, size, count = (
-        getattr(numba, accumulation.dtype),
-        accumulation.width,
-        ITEM_BYTES[config.dtype],
-        config.total,
-    )
-    (begin, find, corner_pixel, weight, _), (scales_of, add, _) = corners.build(config), totals.build(accumulation)
-    fetch, unpack = adjacent.reader(config.dtype, width)
-    most, room, stable, sum_count = (
+    real, width, size = getattr(numba, accumulation.dtype), accumulation.width, ITEM_BYTES[config.dtype]
+    (anchor, find, _, axis_steps, corner_step, _), weights_of = corners.build(config), rule.weigher(config)
+    (scales_of, add, _), (fetch, unpack) = totals.build(accumulation), adjacent.reader(config.dtype, width)
+    most, count, stable, record_words = (
         config.most_samples,
-        max(len(config.moved), 1),
+        config.total,
         accumulation.limbs > 0,
-        count * width,
+        _STEPS + config.step_words,
     )
-    take, queue_words = table_row(4), 4 * _AHEAD
+    take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * _AHEAD, count * width
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged = 2 in config.moved, config.placement == "ragged"
 
     @device
     def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
         """Fill a sample's record and weights."""
-        (first_sample, group), (records, weights, counts) = work, tables
-        (number, tap), fractions = sample_at(samples, first_sample + index), cuda.local.array(room, real)
-        _, column, cell, scale, _, low = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
-        tag = int32(0)
-        if (number < pixels.total) & (cell[2] != 0):
-            place = cell[0] & 1023 if ragged else (11 * low[0] + low[1] & 31) << 5 | low[2] & 31
-            tag = int32(cell[2] | place << _BIN_SHIFT)
+        number, tap = sample_at(samples, work.first_sample + index)
+        sample, tag = find(samples, columns, anchor(samples, pixels, number), tap, work.group), int32(0)
+        cell, (z, y, x) = sample.cell, sample.low
+        if (number < pixels.total) & (cell.present != 0):
+            place = cell.first & 1023 if ragged else (11 * z + y & 31) << 5 | x & 31
+            tag = int32(cell.present | place << _BIN_SHIFT)
             if stable:
                 tag = int32(tag | 1 << 30)  # tells a sample in bin 0 from none
             else:
-                tag = int32(tag | cuda.atomic.add(counts, _counter(tag), 1) << _RANK_SHIFT)
-        records[index, 0], records[index, 1], records[index, 2], records[index, 3] = column, cell[0], cell[1], tag
-        for corner in range(count):
-            weights[index, corner] = weight(fractions, corner, -1) * scale
+                tag = int32(tag | cuda.atomic.add(tables.counts, _counter(tag), 1) << _RANK_SHIFT)
+        put(tables.records[index], 0, (sample.column, cell.first, tag) + cell.steps)  # noqa: RUF005
+        put(tables.weights[index], 0, weights_of(sample.mask, sample.fractions))
 
     @device
     def sort(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
         """Gives the number of samples that have corners."""
-        (records, weights, counts, order), held, thread = tables, work[2], int32(cuda.threadIdx.x)
+        (records, _, counts, order), held, thread = tables, work.held, int32(cuda.threadIdx.x)
         for index in range(thread, 32 * 33, THREADS):
             counts[uint32(index)] = 0
         cuda.syncthreads()  # the counts start at zero
         for index in range(thread, held, THREADS):
-            note(samples, columns, pixels, work[:2], uint32(index), (records, weights, counts))
+            note(samples, columns, pixels, work, uint32(index), tables)
         cuda.syncthreads()  # every sample is noted
         if thread < 32:
             if stable:
@@ -112,7 +131,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             _count_earlier(counts)
         cuda.syncthreads()  # every bin knows where it starts
         for index in range(thread, held, THREADS):
-            tag = records[uint32(index), 3]
+            tag = records[uint32(index), _TAG]
             if tag:
                 order[uint32(counts[_counter(tag)] + (tag >> _RANK_SHIFT & 4095))] = index
         cuda.syncthreads()  # the order is whole
@@ -120,31 +139,42 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
 
     @device
     def load(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
-        (first, group, held), (records, weights, _, order), fractions = work, tables, cuda.local.array(3, real)
+        """Takes the place of `sort` where `sort_samples` has run."""
+        (first, held, group), (records, weights, _, order) = work, tables
         found = int32(ptx.load_word(sorted_chunk.counts + 4 * (group * (sorted_chunk.bins + 1) + sorted_chunk.bins)))
         total = int32(max(min(found - first, held), 0))
         for index in range(cuda.threadIdx.x, total, THREADS):
-            at, own = sorted_chunk.records + (group * sorted_chunk.room + first + index) * RECORD_BYTES, uint32(index)
-            (column, start, row, present), (scale, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
-            records[own, 0], records[own, 1], records[own, 2], records[own, 3] = column, int32(start), row, present
-            fractions[0], fractions[1], fractions[2], order[own] = (
-                ptx.bits_float(z),
-                ptx.bits_float(y),
-                ptx.bits_float(x),
-                own,
+            at, own = (
+                sorted_chunk.records + (group * sorted_chunk.capacity + first + index) * RECORD_BYTES,
+                uint32(index),
             )
-            for corner in range(count):
-                weights[own, corner] = weight(fractions, corner, -1) * ptx.bits_float(scale)
+            (column, start, present, row), (mask, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
+            put(records[own], 0, (column, int32(start), present, row))
+            fractions, order[own] = (ptx.bits_float(z), ptx.bits_float(y), ptx.bits_float(x)), own
+            put(weights[own], 0, weights_of(ptx.bits_float(mask), fractions))
         cuda.syncthreads()  # every record is there
         return total
 
     take_in = load if presorted else sort
 
     @device
+    def cell_of(records: Value, sample: Value, kept_bits: Value) -> Value:
+        record = take_record(records[sample], 0)
+        return Cell(record[_FIRST], int32(record[_TAG] & kept_bits), record[_STEPS:])
+
+    @device
+    def is_beside(samples: Value, last: Value, cell: Value) -> Value:
+        """Whether a cell's low corners along x are the high ones of the `last`."""
+        (last_z, last_y, last_x), (z, y, _) = axis_steps(samples, last.steps), axis_steps(samples, cell.steps)
+        aligned = (cell.first == int32(last.first + last_x)) & (z == last_z) & (y == last_y)
+        return slides & aligned & ((cell.present ^ last.present >> 1) & lefts == 0)
+
+    @device
     def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
         for corner in range(count):
-            if (cell[2] & chosen) >> corner & 1:
-                add(target[0], target[1], corner_pixel(samples, cell, corner), target[2], sums, corner)
+            if (cell.present & chosen) >> corner & 1:
+                pixel = int32(cell.first + corner_step(samples, cell.steps, corner))
+                add(target.totals, target.scales, pixel, target.channel, sums, corner)
 
     def scatter(
         samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_chunk: Value, shares: Value
@@ -154,7 +184,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         A team of lanes shares these channels, and takes a stretch of the sorted samples.
         """
         held, lane_bits, slices = shares
-        records = cuda.shared.array((most, 4), int32, alignment=16)
+        records = cuda.shared.array((most, record_words), int32, alignment=16)
         weights = cuda.shared.array((most, count), real, alignment=16)
         order, counts = cuda.shared.array(most, uint16), cuda.shared.array(32 * 33, int32)
         rest, own_slice = divide(cuda.blockIdx.x, slices)
@@ -162,7 +192,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         skipped, thread = int32((own_slice << lane_bits) * width), int32(cuda.threadIdx.x)
         first_channel = int32(group * samples.group_channels + skipped)
 
-        work, tables = (int32(part * held), group, held), (records, weights, counts, order)
+        work, tables = _Work(int32(part * held), held, group), _Tables(records, weights, counts, order)
         total = take_in(samples, columns, pixels, sorted_chunk, work, tables)
 
         own = int32((thread & (1 << lane_bits) - 1) * width)
@@ -173,27 +203,25 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             int32(share * (thread >> lane_bits)) // THREADS,
             int32(share * ((thread >> lane_bits) + 1)) // THREADS,
         )
-        target = gradient, scales_of(gradient), int32(first_channel + own)
+        target = _Target(gradient, scales_of(gradient), int32(first_channel + own))
         columns_at = columns.start + column_of(columns, first_channel + own) * size
         sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
         for index in range(sum_count):
             sums[index] = 0
-        last, queue, queued = (int32(0), int32(0), int32(0)), cuda.local.array(queue_words, uint32), int32(0)
+        last, queue, queued = cell_of(records, uint32(0), 0), cuda.local.array(queue_words, uint32), int32(0)
         while position < stop:
             if not queued:
                 for index in range(_AHEAD):
                     later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
-                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, 0], size, columns_at), True))
+                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, _COLUMN], size, columns_at), True))
                 queued = int32(_AHEAD)
             sample = uint32(order[uint32(position)])
-            cell = records[sample, 1], records[sample, 2], int32(records[sample, 3] & 255)
-            if (cell[0] != last[0]) | (cell[1] != last[1]) | (cell[2] != last[2]):
-                beside = (
-                    (cell[0] == int32(last[0] + 1)) & (cell[1] == last[1]) & ((cell[2] ^ last[2] >> 1) & lefts == 0)
-                )
-                flush(samples, target, last, lefts if slides & beside else 255, sums)
+            cell = cell_of(records, sample, 255)
+            if (cell.first != last.first) | (cell.present != last.present) | (cell.steps != last.steps):
+                beside = is_beside(samples, last, cell)
+                flush(samples, target, last, lefts if beside else 255, sums)
                 for index in range(sum_count):
-                    carries = slides & beside & (index // width % 2 == 0)
+                    carries = beside & (index // width % 2 == 0)
                     sums[index] = sums[(index + width) % sum_count] if carries else real(0)
                 last = cell
             unpack(values, take(queue, 0))

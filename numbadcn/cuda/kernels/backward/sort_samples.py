@@ -3,7 +3,7 @@
 It runs twice: to count each bin's samples and, after `count_earlier`, to write each one's record in its place.
 """
 
-from numba import cuda, float32, int32, uint32
+from numba import cuda, int32, uint32
 
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
@@ -20,21 +20,21 @@ def sample_at(samples: Value, number: Value) -> Value:
 
 
 def build(config: Corners, places: bool) -> Function:
-    begin, find, *_ = corners.build(config)
+    anchor, find, *_ = corners.build(config)
 
     def sort_samples(samples: Value, pixels: Value, columns: Value, order: Value) -> None:
         """A record is the sample's place in the columns, its cell, its mask and its fractions."""
         (number, tap), group = sample_at(samples, cuda.grid(1)), int32(cuda.blockIdx.y)
-        fractions = cuda.local.array(3, float32)
-        fractions[0] = fractions[1] = fractions[2] = 0
-        _, column, cell, scale, _, _ = find(samples, columns, begin(samples, pixels, number), (tap, group), fractions)
-        if number >= pixels.total or not cell[2]:
+        sample = find(samples, columns, anchor(samples, pixels, number), tap, group)
+        first, present, (row,) = sample.cell
+        if number >= pixels.total or not present:
             return
-        place = ptx.atom_add(order.counts + 4 * (group * (order.bins + 1) + (cell[0] & order.bins - 1)), 1)
+        place = ptx.atom_add(order.counts + 4 * (group * (order.bins + 1) + (first & order.bins - 1)), 1)
         if places:
-            record = order.records + (group * order.room + place) * RECORD_BYTES
-            ptx.store_vector(record, (uint32(column), uint32(cell[0]), uint32(cell[1]), uint32(cell[2])))
-            z, y, x = ptx.float_bits(fractions[0]), ptx.float_bits(fractions[1]), ptx.float_bits(fractions[2])
-            ptx.store_vector(record + 16, (ptx.float_bits(scale), z, y, x))
+            record, (z, y, x) = order.records + (group * order.capacity + place) * RECORD_BYTES, sample.fractions
+            ptx.store_vector(record, (uint32(sample.column), uint32(first), uint32(present), uint32(row)))
+            ptx.store_vector(
+                record + 16, (ptx.float_bits(sample.mask), ptx.float_bits(z), ptx.float_bits(y), ptx.float_bits(x))
+            )
 
     return sort_samples

@@ -6,6 +6,7 @@ under 2**60. A term that is not finite raises its sum past 2**61 for good, and t
 
 import functools
 import math
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -18,6 +19,11 @@ from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.cuda.records.backward import Accumulation
 
 _NOT_FINITE = 2**62
+
+
+class _Scales(NamedTuple):
+    root: Any  # the square root of a term's scale, which itself might overflow
+    limb: Any  # from one limb to the next
 
 
 @functools.cache
@@ -68,15 +74,14 @@ def build(accumulation: Accumulation) -> tuple[Function, Function, Function]:
 
     @device
     def scales(totals: Value) -> Value:
-        """The root of the scale, which itself might not be a float, and the factor from one limb to the next."""
         if not limbs:
-            return real(1), real(1)
+            return _Scales(real(1), real(1))
         exponent = int32(totals.limb_bits - totals.spare_bits)
         for index in range(3):
             found = ptx.load_long(totals.exponents + 8 * index)
             exponent = int32(exponent - (found - EXPONENT_BIAS if found else 0))
         half = int32(max(min(exponent >> 1, most), -most))
-        return real(math.ldexp(real(1), half)), real(math.ldexp(real(1), totals.limb_bits))
+        return _Scales(real(math.ldexp(real(1), half)), real(math.ldexp(real(1), totals.limb_bits)))
 
     @device
     def address_of(totals: Value, pixel: Value, channel: Value) -> Value:
@@ -85,14 +90,14 @@ def build(accumulation: Accumulation) -> tuple[Function, Function, Function]:
 
     @device
     def add_fixed(totals: Value, scales: Value, address: Value, term: Value) -> None:
-        term = term * scales[0] * scales[0]
+        term = term * scales.root * scales.root
         if not abs(term) < real(_NOT_FINITE):
             raise_long(address, _NOT_FINITE)
             return
         for limb in range(limbs):
             part = nearest(term)
             _add_long(address + limb * width * totals.apart_bytes, part)
-            term = (term - real(part)) * scales[1]
+            term = (term - real(part)) * scales.limb
 
     @device
     def add(totals: Value, scales: Value, pixel: Value, channel: Value, terms: Value, row: Value) -> None:
@@ -119,8 +124,8 @@ def build(accumulation: Accumulation) -> tuple[Function, Function, Function]:
         total, part = real(0), int64(0)
         for limb in range(limbs - 1, -1, -1):
             part = ptx.load_long(address + limb * width * totals.apart_bytes)
-            total = total / scales[1] + real(part) if limb < limbs - 1 else real(part)
-        inverse = real(1) / scales[0]
+            total = total / scales.limb + real(part) if limb < limbs - 1 else real(part)
+        inverse = real(1) / scales.root
         return total * inverse * inverse if part < _NOT_FINITE // 2 else real(math.nan)
 
     return scales, add, read

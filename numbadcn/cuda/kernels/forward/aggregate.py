@@ -16,9 +16,10 @@ from numbadcn.cuda.records.backward import THREADS, Corners
 def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Function:
     """A thread takes `width` channels. Pairs of halves are blended as they are, and the taps are summed in float32."""
     kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
-    real, (begin, find, corner_pixel, weight, _) = getattr(numba, kind), corners.build(config)
+    real, (anchor, find, weigh, _, corner_step, _) = getattr(numba, kind), corners.build(config)
     (fetch, unpack), write = adjacent.reader(config.dtype, width), adjacent.writer(config.dtype, width)
     paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
+    remaps, shuffle_steps = config.rule.remaps, ptx.shuffle(3)
     halves = config.dtype if paired else "float16"
     pair, blend = elements.pack_pair(halves), elements.blend(halves)
 
@@ -47,6 +48,12 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Functio
     add_sample = add_pairs if paired else add_values
 
     @device
+    def own_steps(steps: Value, owner: Value) -> Value:
+        return steps  # adjacent corners are the same steps apart in every lane
+
+    steps_of = device(lambda steps, owner: shuffle_steps(steps, owner)) if remaps else own_steps
+
+    @device
     def over_team(value: Value, lanes: Value, largest: Value) -> Value:
         flipped = int32(1)
         while flipped < lanes:
@@ -58,29 +65,29 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Functio
     def sum_taps(samples: Value, pixels: Value, arrays: Value, lanes: Value, task: Value, sums: Value) -> Value:
         """Each lane of a team finds one tap, and the team takes these in turn. Gives the pixel's place in `output`."""
         (output, image, image_at), (number, group), taps = arrays, task, samples.taps.value
-        lane, begun = int32(cuda.threadIdx.x & 31), begin(samples, pixels, number)
-        own, fractions, weights = int32(lane & lanes - 1), cuda.local.array(2, real), cuda.local.array(4, real)
+        lane, anchored = int32(cuda.threadIdx.x & 31), anchor(samples, pixels, number)
+        own, weights = int32(lane & lanes - 1), cuda.local.array(4, real)
         most, total, first, place = real(-math.inf), real(0), int32(0), int32(0)
         if softmax:
             for tap in range(own, taps, lanes):
-                most = max(most, find(samples, output, begun, (int32(tap), group), fractions)[3])
+                most = max(most, find(samples, output, anchored, int32(tap), group).mask)
             most = over_team(most, lanes, True)
 
         while first < taps:
             tap = min(int32(first + own), int32(taps - 1))
-            _, place, cell, scale, (undefined, outside), _ = find(samples, output, begun, (tap, group), fractions)
+            sample = find(samples, output, anchored, tap, group)
+            place, cell, mask = sample.column, sample.cell, sample.mask
             if softmax:
-                scale = real(math.exp(scale - most))
-                total += scale if first + own < taps else real(0)
-            for corner in range(4):
-                weights[corner] = real(math.nan) if undefined else weight(fractions, corner, -1) * scale
+                mask = real(math.exp(mask - most))
+                total += mask if first + own < taps else real(0)
+            weigh(weights, sample, mask)
             fetched = cuda.local.array(16, uint32)
             for iteration in range(min(lanes, int32(taps - first))):  # the same for the whole warp
                 owner = int32(lane - own + iteration)
-                start, present = shuffle((cell[0], 0 if outside else cell[2]), owner)
-                top = ptx.mad_wide(start, image.pixel_bytes, image_at)
+                start, present = shuffle((cell.first, 0 if sample.is_outside else cell.present), owner)
+                top, steps = ptx.mad_wide(start, image.pixel_bytes, image_at), steps_of(cell.steps, owner)
                 for corner in range(4):
-                    address = top + corner_pixel(samples, (0, cell[1]), corner) * image.pixel_bytes
+                    address = top + corner_step(samples, steps, corner) * image.pixel_bytes
                     put(fetched, 4 * corner, fetch(address, present & 1 << corner))
                 add_sample(sums, fetched, weights, owner)
             first = int32(first + lanes)

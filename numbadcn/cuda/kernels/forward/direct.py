@@ -12,6 +12,7 @@ from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
 from numbadcn.cuda.kernels.samplers.protocol import sampler_module
 from numbadcn.cuda.records.forward import FRAGMENT, Finish
+from numbadcn.cuda.records.indexing import Triple
 
 
 def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Function:
@@ -60,8 +61,8 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Func
 
         weights, weights_at = cuda.local.array(FRAGMENT, real), filters.start + first * filters.item_bytes
         for _ in range(filters.group_channels):
-            tap = int32(0), int32(0), int32(0)
-            while tap[0] < filters.kernel.z:
+            tap = Triple(int32(0), int32(0), int32(0))
+            while tap.z < filters.kernel.z:
                 read_weights(weights, weights_at)
                 add_tap(sums[0], source, near[0], tap, channels, weights)
                 add_tap(sums[1], source, near[1], tap, channels, weights)
@@ -84,7 +85,7 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Func
 
 @device
 def _next_tap(tap: Value, kernel: Value) -> Value:
-    ends_row = int32(tap[2] + 1) == kernel.x
-    ends_plane = ends_row & (int32(tap[1] + 1) == kernel.y)
-    y = int32(0) if ends_plane else int32(tap[1] + ends_row)
-    return int32(tap[0] + ends_plane), y, int32(0) if ends_row else int32(tap[2] + 1)
+    ends_row = int32(tap.x + 1) == kernel.x
+    ends_plane = ends_row & (int32(tap.y + 1) == kernel.y)
+    y = int32(0) if ends_plane else int32(tap.y + ends_row)
+    return Triple(int32(tap.z + ends_plane), y, int32(0) if ends_row else int32(tap.x + 1))

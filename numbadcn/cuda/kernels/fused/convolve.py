@@ -3,6 +3,8 @@
 from numba import cuda, float32, int32, uint8, uint32
 
 from numbadcn.cuda.kernels.fused import epilogue, gather, product_mma, product_wgmma
+from numbadcn.cuda.kernels.fused.epilogue import Block
+from numbadcn.cuda.kernels.fused.gather import Tables, Work
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.samplers.indexing import divide
@@ -36,10 +38,12 @@ def build(tile: Tile, sampler: Sampler, finishing: Finish) -> Function:
         first_pixel = int32(patch * tile_pixels)
         number = int32(first_pixel + (cuda.threadIdx.x >> 5) * 16 + (cuda.threadIdx.x >> 2 & 7))
         own = locate(pixels, number), locate(pixels, number + 8)
-        work = source, depth, group, anchor(source, own), first_step
+        work = Work(source, depth, group, anchor(source, own), first_step)
 
         requests, samples = cuda.local.array(request_words, uint32), cuda.local.array(round_words, uint32)
-        tables = requests, samples, cuda.local.array(step_words, uint32), cuda.local.array(fetched_words, uint32)
+        tables = Tables(
+            requests, samples, cuda.local.array(step_words, uint32), cuda.local.array(fetched_words, uint32)
+        )
         columns, sums = cuda.local.array((2, 2, 4), uint32), cuda.local.array(sum_count, float32)
         for index in range(sum_count):
             sums[index] = 0
@@ -82,6 +86,6 @@ def build(tile: Tile, sampler: Sampler, finishing: Finish) -> Function:
             complete(sums)
             step = int32(step + 1)
 
-        store(sums, (upper, lower), (group, first_filter, ring_smem, first_pixel), pixels, output, parts)
+        store(sums, upper, lower, Block(group, first_filter, first_pixel, ring_smem), pixels, output, parts)
 
     return convolve

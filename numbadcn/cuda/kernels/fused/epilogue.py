@@ -5,14 +5,23 @@ suits a channels-last output. For a planar one, threads exchange sums so that a 
 pixels: L2 is slow to write parts of its 32-byte sectors.
 """
 
+from typing import Any, NamedTuple
+
 from numba import cuda, float32, int32
 
 from numbadcn.cuda.kernels.forward import finish
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
-from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
+from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Place
 from numbadcn.cuda.records.forward import EXCHANGE_PITCH, FRAGMENT, Finish, Tile
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
+
+
+class Block(NamedTuple):
+    group: Any  # of the weights
+    first_filter: Any  # in that group
+    first_pixel: Any
+    ring_smem: Any
 
 
 @device
@@ -27,22 +36,21 @@ def _load_fragment(values: Value, fragment_smem: Value) -> None:
 
 
 def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
-    """`block` is (the group, its first filter here, the ring's address, the first pixel's number)."""
     (bias_of, finish_fragment), (locate, place, _, _) = finish.build(config), PLACEMENTS[config.placement]
     tile_filters, tile_pixels, ring_bytes, planar = tile.filters, tile.pixels, tile.ring_bytes, config.planar
     scaled = config.scaled
 
     @device
     def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
-        """Where a pixel's sums go, or 0 past the last pixel, and the rest of its place."""
+        """The `Place` of a pixel's sums. Past the last pixel, its address is 0."""
         part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
-        address, rest = place(output.array, pixel)
+        address, step = place(output.array, pixel)
         address = address if parts.parts == 1 and not planar else part
-        return ptx.keep(address if number < pixels.total else 0), rest
+        return Place(ptx.keep(address if number < pixels.total else 0), step)
 
     @device
     def finish_own(values: Value, first: Value, target: Value, block: Value, output: Value) -> None:
-        group, first_filter, ring_smem, _ = block
+        group, first_filter, _, ring_smem = block
         bias = cuda.local.array((2, FRAGMENT), float32)
         _load_fragment(bias[0], ring_smem + ring_bytes + 4 * first)
         if scaled:
@@ -58,12 +66,12 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
         if parts.parts == 1 and not planar:
             finish_own(values, int32(32 * run + FRAGMENT * fragment), target, block, output)
         else:
-            finish.store_floats(target[0] + (8 * run + fragment) * VECTOR_BYTES, 4 * VECTOR_BYTES, values)
+            finish.store_floats(target.address + (8 * run + fragment) * VECTOR_BYTES, 4 * VECTOR_BYTES, values)
 
     @device
     def exchange_run(run: Value, sums: Value, target: Value, exists: Value, block: Value, output: Value) -> None:
         """A block has two threads for each pixel, and each takes half of the run."""
-        values, thread, ring_smem = cuda.local.array(FRAGMENT, float32), cuda.threadIdx.x, block[2]
+        values, thread, ring_smem = cuda.local.array(FRAGMENT, float32), cuda.threadIdx.x, block.ring_smem
         cuda.syncthreads()  # everyone is done with the weights, or with the last run
         for row in range(2):
             _take_fragment(values, sums, run, row)
@@ -80,14 +88,16 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
     store_row, exchange = unrolled(tile_filters // 32, store_run), unrolled(tile_filters // 32, exchange_run)
 
     @device
-    def store(sums: Value, targets: Value, block: Value, pixels: Value, output: Value, parts: Value) -> None:
+    def store(
+        sums: Value, upper: Value, lower: Value, block: Value, pixels: Value, output: Value, parts: Value
+    ) -> None:
         if planar and parts.parts == 1:
-            number = int32(block[3] + (cuda.threadIdx.x & tile_pixels - 1))
+            number = int32(block.first_pixel + (cuda.threadIdx.x & tile_pixels - 1))
             exchange(0, sums, place(output.array, locate(pixels, number)), number < pixels.total, block, output)
             return
-        if targets[0][0]:
-            store_row(0, sums, 0, targets[0], block, output, parts)
-        if targets[1][0]:
-            store_row(0, sums, 1, targets[1], block, output, parts)
+        if upper.address:
+            store_row(0, sums, 0, upper, block, output, parts)
+        if lower.address:
+            store_row(0, sums, 1, lower, block, output, parts)
 
     return bias_of, target_of, store

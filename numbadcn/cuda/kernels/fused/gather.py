@@ -6,7 +6,7 @@ fourth slot for both pixels. If it `takes_one_pixel`, it resolves every second s
 reads offsets in longer runs, and needs fewer registers.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import cuda, int32
 
@@ -17,12 +17,25 @@ from numbadcn.cuda.records.forward import STEP_BYTES, Sampler
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
-class Gather(NamedTuple):
-    """The functions take `tables`, which are (requests, a round's samples, a step's samples, what was fetched),
-    and `work`, which is (source, depth, group, what `anchor` gave, the block's first step).
+class Tables(NamedTuple):
+    """A lane's local arrays, one for each stage of the pipeline."""
 
-    A `row` is 0 or 1, for one of the quad's pixels.
-    """
+    requested: Any  # the offsets and masks of the next round
+    resolved: Any  # the samples that this lane worked out for this round
+    shared: Any  # the quad's samples for one step
+    fetched: Any  # their corners
+
+
+class Work(NamedTuple):
+    source: Any
+    depth: Any
+    group: Any  # of the weights
+    anchors: Any  # of the quad's two pixels
+    first_step: Any  # of the block
+
+
+class Gather(NamedTuple):
+    """A `row` is 0 or 1, for one of the quad's pixels."""
 
     table_words: tuple[int, int, int, int]
     anchor: Function
@@ -64,13 +77,13 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     def request_one(index: Value, tables: Value, work: Value, step: Value) -> None:
         source, depth, group, pixels, first_step = work
         slot = slot_of(index, first_step + step)
-        put(tables[0], request_words * index, request(source, depth, pixels[index & 1], group, slot))
+        put(tables.requested, request_words * index, request(source, depth, pixels[index & 1], group, slot))
 
     @device
     def resolve_one(index: Value, tables: Value, work: Value, step: Value) -> None:
         source, depth, group, pixels, first_step = work
-        slot, requested = slot_of(index, first_step + step), take_request(tables[0], index)
-        put(tables[1], sample_words * index, resolve(source, depth, pixels[index & 1], group, slot, requested))
+        slot, requested = slot_of(index, first_step + step), take_request(tables.requested, index)
+        put(tables.resolved, sample_words * index, resolve(source, depth, pixels[index & 1], group, slot, requested))
 
     request_round, resolve_round = unrolled(lane_samples, request_one), unrolled(lane_samples, resolve_one)
 
@@ -88,7 +101,7 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
         """From the lane that resolved it."""
         slot = (step & round_steps - 1) * step_slots + vector // slot_vectors
         owner, index = (2 * slot + row, 0) if takes_one_pixel else (slot, row)
-        return shuffle(take_sample(tables[1], index), (cuda.threadIdx.x & 28) + owner)
+        return shuffle(take_sample(tables.resolved, index), (cuda.threadIdx.x & 28) + owner)
 
     @device
     def share_row(row: Value, tables: Value, step: Value) -> None:
@@ -96,8 +109,8 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
             first = sample_of(row, tables, step, first_vector())
             second = first if step_slots == 1 else sample_of(row, tables, step, first_vector() ^ 4)
         else:
-            first, second = take_sample(tables[1], row), take_sample(tables[1], 2 + row)
-        put(tables[2], 2 * sample_words * row, first + second)
+            first, second = take_sample(tables.resolved, row), take_sample(tables.resolved, 2 + row)
+        put(tables.shared, 2 * sample_words * row, first + second)
 
     @device
     def prepare(tables: Value, work: Value, step: Value, steps: Value) -> None:
@@ -114,15 +127,17 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     @device
     def fetch_row(row: Value, tables: Value, source: Value) -> None:
         for half in range(2):
-            sample, vector = take_sample(tables[2], 2 * row + half), first_vector() ^ 4 * half
+            sample, vector = take_sample(tables.shared, 2 * row + half), first_vector() ^ 4 * half
             put(
-                tables[3], fetched_words * (2 * row + half), fetch(source, sample, vector % slot_vectors * VECTOR_BYTES)
+                tables.fetched,
+                fetched_words * (2 * row + half),
+                fetch(source, sample, vector % slot_vectors * VECTOR_BYTES),
             )
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:
         """Fill `columns[row, half]` with vector q + 4 * half."""
-        both = blend(take_fetched(tables[3], 2 * row)) + blend(take_fetched(tables[3], 2 * row + 1))
+        both = blend(take_fetched(tables.fetched, 2 * row)) + blend(take_fetched(tables.fetched, 2 * row + 1))
         put(columns, 8 * row, ptx.swap_vectors(both, first_vector() >> 2) if alternates else both)
 
     sizes = lane_samples * request_words, lane_samples * sample_words, 4 * sample_words, 4 * fetched_words

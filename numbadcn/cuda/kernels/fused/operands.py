@@ -37,11 +37,6 @@ def weight_cross_terms(word: Value) -> Value:
 
 
 @device
-def _unchanged(word: Value) -> Value:
-    return word
-
-
-@device
 def _nudged(word: Value) -> Value:
     """Half a TF32 step further from zero on average, and never a whole one: tensor cores truncate it to nearly
     the nearest value. That is one instruction where rounding is three."""
@@ -49,7 +44,7 @@ def _nudged(word: Value) -> Value:
 
 
 def weight_main_term(dtype: str) -> Function:
-    return high_part if dtype == "float32" else _unchanged
+    return high_part if dtype == "float32" else elements.unchanged
 
 
 def column_main_term(dtype: str, split: bool) -> Function:

@@ -1,8 +1,10 @@
 """Instructions on each float type, with their twins. Half-precision values travel as bits, two a word."""
 
 import functools
+import math
 
 import numpy as np
+from numba import float64
 
 from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions import ptx
@@ -18,6 +20,11 @@ def as_floats(words: Value, dtype: str) -> np.ndarray:
 
 def as_word(values: Value, dtype: str) -> int:
     return np.array(values, dtype, ndmin=1).view(np.uint32).item()
+
+
+@device
+def unchanged(value: Value) -> Value:
+    return value
 
 
 @functools.cache
@@ -86,6 +93,11 @@ def load(dtype: str, as_type: str = "float32") -> Function:
     return load_value
 
 
+def split_load(dtype: str, as_type: str) -> tuple[Function, Function]:
+    """`load` in two steps, between which a thread can work: one that reads, and one that gives the value."""
+    return (load(dtype, as_type), unchanged) if as_type == "float64" else (load_bits(dtype), widen(dtype))
+
+
 @functools.cache
 def store(dtype: str) -> Function:
     """Round one value and store it."""
@@ -135,8 +147,17 @@ def clamp(thread: Value, value: float, low: float, high: float) -> np.float32:
     "f",
     pure=True,
 )
-def sigmoid(thread: Value, value: float) -> np.float32:
+def _sigmoid(thread: Value, value: float) -> np.float32:
     return 1 / (1 + np.exp(-np.float32(value)))
+
+
+@device
+def _exact_sigmoid(value: Value) -> Value:
+    return 1 / (1 + math.exp(-float64(value)))
+
+
+def mask_activation(sigmoid: bool, dtype: str) -> Function:
+    return unchanged if not sigmoid else _exact_sigmoid if dtype == "float64" else _sigmoid
 
 
 @functools.cache

@@ -21,12 +21,6 @@ def quotient(thread: Value, number: int, divisor: int) -> int:
     return number // divisor
 
 
-@instruction("{.reg .f32 t; max.f32 t, $1, 0fCF000000; cvt.rmi.s32.f32 $0, t;}", "r", "f", pure=True)
-def floor_or_far(thread: Value, value: float) -> int:
-    """The floor, within the range of an int32. NaN gives the least."""
-    return int(np.floor(min(max(-(2**31), float(value)), 2**31 - 1))) % 2**32
-
-
 @instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
 def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
     return address + count * stride

@@ -1,40 +1,65 @@
-"""The general sampler: which input pixels a sample blends, for any operation.
+"""The general sampler: which input pixels a sample blends, for any `Taps`.
 
-Input pixels are numbered in row order through the items. Corner c is one step further along the
-moved axis k from the end if bit k of c is set, so corner 1 is beside corner 0.
+Input pixels are numbered in row order through the items. Corner c is the high one along the k-th moved axis from
+the end if bit k of c is set, so corner 1 is beside corner 0.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numba
-from numba import int32
+from numba import cuda, int32
 
-from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device
-from numbadcn.cuda.kernels.samplers.indexing import divide, is_below
-from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, item_row, locate_ragged, locate_strided
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put
+from numbadcn.cuda.kernels.samplers import rule
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Place, item_row, locate_ragged, locate_strided
 from numbadcn.cuda.records.backward import Corners
 
 
+class OutputPixel(NamedTuple):
+    pixel: Any  # as its placement finds it
+    row: Any  # of the columns
+    coordinates: Any  # (z, y, x) in its item
+    item_first: Any  # the number of the input item's first pixel
+    item_size: Any
+
+
+class Anchor(NamedTuple):
+    """What all the taps of an output pixel share."""
+
+    output: Any
+    offsets: Any  # a `Place`, as is the next
+    masks: Any
+
+
+class Sample(NamedTuple):
+    cell: Any
+    low: Any  # this and the next three are as in `rule.Located`
+    fractions: Any
+    is_outside: Any
+    is_nan: Any
+    mask: Any
+    column: Any  # the tap's place in the columns, in elements
+
+
 @device
-def _anchor_strided(samples: Value, pixels: Value, number: Value) -> Value:
-    """The output pixel, its row of the columns, its (z, y, x), and the input item's first pixel and size."""
+def _strided_output(samples: Value, pixels: Value, number: Value) -> Value:
     pixel, size, out = locate_strided(pixels, number), samples.size, samples.out_size
-    item, z, y, x = pixel
-    row = int32(((item * out.z + z) * out.y + y) * out.x + x)
-    return pixel, row, (z, y, x), int32(item * size.z * size.y * size.x), (size.z, size.y, size.x)
+    row = int32(((pixel.item * out.z + pixel.z) * out.y + pixel.y) * out.x + pixel.x)
+    first = int32(pixel.item * size.z * size.y * size.x)
+    return OutputPixel(pixel, row, (pixel.z, pixel.y, pixel.x), first, size)
 
 
 @device
-def _anchor_ragged(samples: Value, pixels: Value, number: Value) -> Value:
+def _ragged_output(samples: Value, pixels: Value, number: Value) -> Value:
     pixel = locate_ragged(pixels, number)
-    item, _, within, _, out_width = pixel
-    first, height, width = item_row(samples.table, item)
-    y = int32(ptx.quotient(within, out_width))
-    return pixel, int32(number), (int32(0), y, int32(within - y * out_width)), int32(first), (int32(1), height, width)
+    first, height, width = item_row(samples.table, pixel.item)
+    y = int32(ptx.quotient(pixel.within, pixel.width))
+    coordinates = int32(0), y, int32(pixel.within - y * pixel.width)
+    return OutputPixel(pixel, int32(number), coordinates, int32(first), (int32(1), height, width))
 
 
 @device
@@ -44,131 +69,101 @@ def column_of(columns: Value, channel: Value) -> Value:
     return int32(bundle * columns.bundle_depth + own)
 
 
-def _straddler(config: Corners, axis: int) -> Function:
-    """Along one axis: the low corners' coordinate, a bit for each corner that is inside, whether the sample is
-    outside, and whether its move is NaN. A coordinate of exactly -1 is outside, though it has a slope."""
-    every, real = 2**config.total - 1, getattr(numba, sum_type(config.dtype))
-    if axis not in config.moved:
+@device
+def _remapped_steps(samples: Value, steps: Value) -> Value:
+    return int32(steps[0]), int32(steps[1]), int32(steps[2])
 
-        @device
-        def stay(start: Value, tap: Value, size: Value, moves: Value, fractions: Value) -> Value:
-            plain = int32(start + tap[0])
-            inside = is_below(plain, size)
-            return plain, every if inside else 0, not inside, False
 
-        return stay
-
-    index = config.moved.index(axis)
-    highs = sum(1 << corner for corner in range(config.total) if corner >> len(config.moved) - 1 - index & 1)
-    spread, channel = config.spread, 1 - index if config.spread else index
-    load = elements.load(config.offset_dtype, sum_type(config.dtype))
-
-    @device
-    def straddle(start: Value, tap: Value, size: Value, moves: Value, fractions: Value) -> Value:
-        """`tap` is its distance from the window's `start`, then the centre's, and the scale about that."""
-        given, plain = real(load(moves[0] + channel * moves[1])), int32(start + (tap[1] if spread else tap[0]))
-        given = (given + real(int32(tap[0] - tap[1]))) * tap[2] if spread else given
-        move = given if abs(given) < real(SIDE_LIMIT) else real(-SIDE_LIMIT)  # NaN too
-        whole = real(math.floor(move))
-        fractions[index] = move - whole  # from the move alone, so it keeps its bits at any coordinate
-        low = int32(plain + int32(whole))
-        has_low, has_high, undefined = is_below(low, size), is_below(low + 1, size), math.isnan(given)
-        inside = has_low | (has_high & (move > whole)) | undefined
-        return low, (every - highs if has_low else 0) | (highs if has_high else 0), not inside, undefined
-
-    return straddle
+@device
+def _adjacent_steps(samples: Value, steps: Value) -> Value:
+    return int32(samples.size.y * samples.size.x), int32(steps[0]), int32(1)
 
 
 class CornerCode(NamedTuple):
-    begin: Function
+    anchor: Function
     find: Function
-    corner_pixel: Function
-    weight: Function
+    weigh: Function
+    axis_steps: Function  # (samples, a cell's steps): the pixels from a low corner to a high one, as (z, y, x)
+    corner_step: Function
     store_slopes: Function
 
 
 def build(config: Corners) -> CornerCode:
-    anchor = _anchor_ragged if config.placement == "ragged" else _anchor_strided
-    place, real = PLACEMENTS[config.placement].place, getattr(numba, sum_type(config.dtype))
-    along_z, along_y, along_x = (_straddler(config, axis) for axis in range(3))
-    axes, masked = len(config.moved), config.mask_dtype is not None
-    load_mask = elements.load(config.mask_dtype or config.dtype, sum_type(config.dtype))
-    z_bit, y_bit, x_bit = (1 << config.moved[::-1].index(axis) if axis in config.moved else 0 for axis in range(3))
+    kind, axes, masked = sum_type(config.dtype), len(config.moved), config.mask_dtype is not None
+    output_of = _ragged_output if config.placement == "ragged" else _strided_output
+    place, real = PLACEMENTS[config.placement].place, getattr(numba, kind)
+    locate, weights_of, slopes_of = rule.locator(config), rule.weigher(config), rule.differentiator(config)
+    axis_steps = _remapped_steps if config.rule.remaps else _adjacent_steps
+    z_bit, y_bit, x_bit = (
+        1 << sorted(config.moved)[::-1].index(axis) if axis in config.moved else 0 for axis in range(3)
+    )
 
-    spread, scale_of = config.spread, ptx.bits_double if real is numba.float64 else ptx.bits_float
+    load_offset, load_mask = (
+        elements.load(each or config.dtype, kind) for each in (config.offset_dtype, config.mask_dtype)
+    )
     store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
-    count = config.total
+    activate, from_bits = (
+        elements.mask_activation(config.sigmoid, kind),
+        ptx.bits_double if kind == "float64" else ptx.bits_float,
+    )
+    offset_count, gradient_count = max(axes, 1), axes + 1
 
     @device
-    def begin(samples: Value, pixels: Value, number: Value) -> Value:
-        """What `find` needs of an output pixel."""
-        anchored = anchor(samples, pixels, number)
-        offsets, masks = place(samples.offset, anchored[0]), place(samples.mask, anchored[0])
-        return (
-            anchored,
-            (ptx.keep(offsets[0]) if axes else 0, offsets[1]),
-            (ptx.keep(masks[0]) if masked else 0, masks[1]),
+    def anchor(samples: Value, pixels: Value, number: Value) -> Value:
+        output = output_of(samples, pixels, number)
+        offsets, masks = place(samples.offset, output.pixel), place(samples.mask, output.pixel)
+        offsets_at, masks_at = ptx.keep(offsets.address) if axes else 0, ptx.keep(masks.address) if masked else 0
+        return Anchor(output, Place(offsets_at, offsets.step), Place(masks_at, masks.step))
+
+    @device
+    def find(samples: Value, columns: Value, anchored: Value, tap: Value, group: Value) -> Value:
+        output, offsets, masks = anchored
+        rest, fastest = divide(int32(tap + (tap >= samples.skipped_tap)), samples.fastest)
+        slowest, middle = divide(rest, samples.middle)
+        (z, y, x), stride, padding = output.coordinates, samples.stride, samples.padding
+        origins = z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x
+
+        moves, moves_at = (
+            cuda.local.array(offset_count, real),
+            offsets.address + int32(group * samples.offset_group + axes * tap) * offsets.step,
+        )
+        for index in range(axes):
+            moves[index] = load_offset(moves_at + index * offsets.step)
+        digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
+        cell, low, fractions, is_outside, is_nan = locate(
+            output.item_first, digits, samples.dilation, samples.centre, scale, origins, output.item_size, moves
+        )
+        mask_at = masks.address + int32(group * samples.mask_group + tap) * masks.step
+        mask = real(activate(load_mask(mask_at))) if masked else real(1)
+        return Sample(
+            cell, low, fractions, is_outside, is_nan, mask, int32(output.row * columns.pitch + tap * columns.tap_pitch)
         )
 
     @device
-    def find(samples: Value, columns: Value, begun: Value, task: Value, fractions: Value) -> Value:
-        """For a `task` (tap, offset group), fill `fractions` and give:
-
-        the output pixel; the tap's place in the columns; the cell, which is corner 0's pixel, the item's width
-        and a bit for each corner that is inside; the mask; whether the sample is NaN, and whether it is
-        outside; and corner 0's (z, y, x).
-        """
-        (tap, group), ((pixel, row, out, first, size), offsets, masks) = task, begun
-        tap_row, tap_x = divide(tap, samples.kernel_width)
-        tap_z, tap_y = divide(tap_row, samples.kernel_height)
-        if spread:
-            tap_z, (tap_x, tap_y) = int32(0), divide(int32(tap + (tap >= samples.skipped_tap)), samples.kernel_height)
-        stride, padding, dilation, centre = samples.stride, samples.padding, samples.dilation, samples.centre
-
-        (moves_at, step), stretch = offsets, scale_of(samples.scale_bits)
-        moves = moves_at + int32(group * samples.offset_group + axes * tap) * step, step
-        z = along_z(out[0] * stride.z - padding.z, (tap_z * dilation.z, centre.z, stretch), size[0], moves, fractions)
-        y = along_y(out[1] * stride.y - padding.y, (tap_y * dilation.y, centre.y, stretch), size[1], moves, fractions)
-        x = along_x(out[2] * stride.x - padding.x, (tap_x * dilation.x, centre.x, stretch), size[2], moves, fractions)
-        cell = int32(first + (z[0] * size[1] + y[0]) * size[2] + x[0]), size[2], int32(z[1] & y[1] & x[1])
-        outside = z[2] | y[2] | x[2]
-
-        mask_at, step = masks
-        scale = real(load_mask(mask_at + int32(group * samples.mask_group + tap) * step)) if masked else real(1)
-        column = int32(row * columns.pitch + tap * columns.tap_pitch)
-        return pixel, column, cell, scale, ((z[3] | y[3] | x[3]) & (not outside), outside), (z[0], y[0], x[0])
+    def weigh(weights: Value, sample: Value, mask: Value) -> None:
+        """Fill a local array with each corner's weight, times `mask`."""
+        put(weights, 0, weights_of(real(math.nan) if sample.is_nan else mask, sample.fractions))
 
     @device
-    def corner_pixel(samples: Value, cell: Value, corner: Value) -> Value:
-        planes = samples.size.y * samples.size.x if corner & z_bit else 0
-        return int32(cell[0] + planes + (cell[1] if corner & y_bit else 0) + (1 if corner & x_bit else 0))
+    def corner_step(samples: Value, steps: Value, corner: Value) -> Value:
+        """The pixels from a cell's corner 0 to another."""
+        z, y, x = axis_steps(samples, steps)
+        return int32((z if corner & z_bit else 0) + (y if corner & y_bit else 0) + (x if corner & x_bit else 0))
 
     @device
-    def weight(fractions: Value, corner: Value, by: Value) -> Value:
-        """A corner's weight or, if `by` is not -1, its derivative by that move."""
-        product = real(1)
-        for index in range(axes):
-            high = corner >> axes - 1 - index & 1
-            if index == by:
-                product = product if high else -product
-            else:
-                product *= fractions[index] if high else real(1) - fractions[index]
-        return product
+    def store_slopes(
+        samples: Value, grads: Value, pixel: Value, tap: Value, group: Value, sample: Value, dots: Value
+    ) -> None:
+        """Store the offsets' and the mask's `grads`, from each corner's dot product with the sample's gradient."""
+        slopes = cuda.local.array(gradient_count, real)
+        put(slopes, 0, slopes_of(sample.fractions, dots))
+        if grads.mask.start:
+            address, step = place(grads.mask, pixel)
+            store_mask(address + int32(group * samples.mask_group + tap) * step, slopes[0])
+        if grads.offset.start:
+            (address, step), factor = place(grads.offset, pixel), sample.mask * from_bits(samples.scale_bits)
+            for index in range(axes):
+                channel = int32(group * samples.offset_group + axes * tap + index)
+                store_offset(address + channel * step, slopes[1 + index] * factor)
 
-    @device
-    def store_slopes(samples: Value, grads: Value, sample: Value, fractions: Value, dots: Value) -> None:
-        """Store in `grads` the offsets' and the mask's gradients, from each corner's dot product with the sample's."""
-        pixel, tap, group, scale = sample
-        scale = scale * scale_of(samples.scale_bits) if spread else scale
-        for by in range(-1, axes):
-            total = real(0)
-            for corner in range(count):
-                total += weight(fractions, corner, by) * dots[corner]
-            if by < 0 and grads[1].start:
-                address, step = place(grads[1], pixel)
-                store_mask(address + int32(group * samples.mask_group + tap) * step, total)
-            if by >= 0 and grads[0].start:
-                (address, step), own = place(grads[0], pixel), 1 - by if spread else by
-                store_offset(address + int32(group * samples.offset_group + axes * tap + own) * step, total * scale)
-
-    return CornerCode(begin, find, corner_pixel, weight, store_slopes)
+    return CornerCode(anchor, find, weigh, axis_steps, corner_step, store_slopes)

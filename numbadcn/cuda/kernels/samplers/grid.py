@@ -7,6 +7,7 @@ from numbadcn.cuda.kernels.lowering import Value, device
 from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.cuda.kernels.samplers.protocol import SamplerCode, whole_pixels
 from numbadcn.cuda.records.forward import Sampler
+from numbadcn.cuda.records.indexing import Triple
 
 
 @device
@@ -14,7 +15,7 @@ def anchor(source: Value, pixel: Value) -> Value:
     """The item's address, and the window's first corner."""
     item, z, y, x = pixel
     stride, padding = source.stride, source.padding
-    corner = int32(z * stride.z - padding.z), int32(y * stride.y - padding.y), int32(x * stride.x - padding.x)
+    corner = Triple(int32(z * stride.z - padding.z), int32(y * stride.y - padding.y), int32(x * stride.x - padding.x))
     return source.image + item * source.item_bytes, corner
 
 
@@ -22,9 +23,9 @@ def anchor(source: Value, pixel: Value) -> Value:
 def reach(source: Value, anchored: Value, tap: Value) -> Value:
     item_at, corner = anchored
     size, dilation, steps = source.size, source.dilation, source.step_bytes
-    z = int32(corner[0] + tap[0] * dilation.z)
-    y = int32(corner[1] + tap[1] * dilation.y)
-    x = int32(corner[2] + tap[2] * dilation.x)
+    z = int32(corner.z + tap.z * dilation.z)
+    y = int32(corner.y + tap.y * dilation.y)
+    x = int32(corner.x + tap.x * dilation.x)
     inside = is_below(z, size.z) & is_below(y, size.y) & is_below(x, size.x)
     return inside, ptx.mad_wide(x, steps.x, ptx.mad_wide(y, steps.y, ptx.mad_wide(z, steps.z, item_at)))
 

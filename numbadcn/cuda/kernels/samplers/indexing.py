@@ -5,7 +5,7 @@ from numba import int32, uint32
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.records.forward import STEP_BYTES
-from numbadcn.cuda.records.indexing import VECTOR_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Triple
 from numbadcn.cuda.runtime.program import INDEX_LIMIT
 
 
@@ -44,7 +44,7 @@ def locate_slot(depth: Value, slot: Value) -> Value:
     line, tap = divide(rest, depth.taps)
     row, tap_x = divide(tap, depth.kernel_width)
     tap_z, tap_y = divide(row, depth.kernel_height)
-    return tap, (tap_z, tap_y, tap_x), int32(line * depth.line_pieces.value + piece)
+    return tap, Triple(tap_z, tap_y, tap_x), int32(line * depth.line_pieces.value + piece)
 
 
 @device
@@ -53,7 +53,7 @@ def locate_phase(phases: Value, number: Value) -> Value:
     phase, own = divide(int32(number), phases.filters)
     row, x = divide(phase, phases.along_x)
     z, y = divide(row, phases.along_y)
-    return (z, y, x), own if phase < phases.total else int32(INDEX_LIMIT)
+    return Triple(z, y, x), own if phase < phases.total else int32(INDEX_LIMIT)
 
 
 @device

@@ -1,13 +1,13 @@
 """Where a numbered pixel lies: in a strided array, in a ragged batch, or in a transposed convolution's phases.
 
 locate(pixels, number)          the pixel; the last one, for a number past the end
-place(array, pixel)             an address, and what else it takes to find the pixel's channels
+place(array, pixel)             its `Place`
 channels(array, place, number)  for a group's filter: the address of channel 0, or 0 if there is no such
                                 output, and the bytes from one channel to the next
 own_filter(array, number)       which of its group's channels that filter makes
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import int32
 
@@ -15,21 +15,43 @@ from numbadcn._problem import INDEX_SHIFT
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import divide, is_below, locate_phase, pixel_address
+from numbadcn.cuda.records.indexing import Triple
+
+
+class Pixel(NamedTuple):
+    item: Any
+    z: Any
+    y: Any
+    x: Any
+
+
+class RaggedPixel(NamedTuple):
+    item: Any
+    item_first: Any  # the number of the item's first pixel
+    within: Any  # the pixel's number in its item
+    height: Any  # of the item
+    width: Any
+
+
+class Place(NamedTuple):
+    """A pixel in an array."""
+
+    address: Any
+    step: Any  # the bytes from one channel to the next; or among phases, the first one's coordinates
 
 
 @device
 def locate_strided(pixels: Value, number: Value) -> Value:
-    """(item, z, y, x)."""
     plane, rest = divide(min(int32(number), int32(pixels.total - 1)), pixels.plane)
     item, z = divide(plane, pixels.item_planes)
     strip, rest = divide(rest, pixels.strip)
     y, x = divide(rest, pixels.strip_width if strip < pixels.whole_strips else pixels.last_width)
-    return item, z, y, int32(strip * pixels.strip_width.value + x)
+    return Pixel(item, z, y, int32(strip * pixels.strip_width.value + x))
 
 
 @device
 def place_strided(array: Value, pixel: Value) -> Value:
-    return pixel_address(array, pixel), array.channel
+    return Place(pixel_address(array, pixel), array.channel)
 
 
 @device
@@ -41,7 +63,6 @@ def item_row(table: Value, item: Value) -> Value:
 
 @device
 def locate_ragged(pixels: Value, number: Value) -> Value:
-    """The item, its first pixel, the pixel's number within it, and its height and width."""
     number = pixels.skipped + min(int32(number), int32(pixels.total - 1))
     mark = pixels.marks + 8 * (number >> INDEX_SHIFT)
     low, high = int32(ptx.load_long(mark)), int32(ptx.load_long(mark + 8))
@@ -52,26 +73,25 @@ def locate_ragged(pixels: Value, number: Value) -> Value:
         else:
             high = int32(middle - 1)
     first, height, width = item_row(pixels.table, low)
-    return low, first, number - first, height, width
+    return RaggedPixel(low, first, number - first, height, width)
 
 
 @device
 def place_ragged(array: Value, pixel: Value) -> Value:
-    _, first, within, height, width = pixel
-    return array.start + first * array.item + within * array.x, height * width * array.x
+    address = array.start + pixel.item_first * array.item + pixel.within * array.x
+    return Place(address, pixel.height * pixel.width * array.x)
 
 
 @device
 def place_phased(array: Value, pixel: Value) -> Value:
-    """The item's address, and the first phase's coordinates."""
     (item, z, y, x), first, stride = pixel, array.first, array.stride
-    corner = int32(first.z + z * stride.z), int32(first.y + y * stride.y), int32(first.x + x * stride.x)
-    return array.items.start + item * array.items.item, corner
+    corner = Triple(int32(first.z + z * stride.z), int32(first.y + y * stride.y), int32(first.x + x * stride.x))
+    return Place(array.items.start + item * array.items.item, corner)
 
 
 @device
 def _strided_channels(array: Value, place: Value, number: Value) -> Value:
-    return place[0], array.channel
+    return place.address, array.channel
 
 
 @device
@@ -82,9 +102,9 @@ def _ragged_channels(array: Value, place: Value, number: Value) -> Value:
 @device
 def _phased_channels(array: Value, place: Value, number: Value) -> Value:
     (item_at, corner), phase, items = place, locate_phase(array.phases, number)[0], array.items
-    z = int32(corner[0] + phase[0] * array.dilation.z)
-    y = int32(corner[1] + phase[1] * array.dilation.y)
-    x = int32(corner[2] + phase[2] * array.dilation.x)
+    z = int32(corner.z + phase.z * array.dilation.z)
+    y = int32(corner.y + phase.y * array.dilation.y)
+    x = int32(corner.x + phase.x * array.dilation.x)
     inside = is_below(z, array.size.z) & is_below(y, array.size.y) & is_below(x, array.size.x)
     return item_at + z * items.z + y * items.y + x * items.x if inside else 0, items.channel
 

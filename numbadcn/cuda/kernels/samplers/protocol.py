@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from numba import int32, uint32
 
-from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import locate_slot
 from numbadcn.cuda.records.forward import Sampler
@@ -48,18 +48,14 @@ def _request_nothing(source: Value, depth: Value, anchored: Value, group: Value,
 
 @device
 def _fetch_pixel(source: Value, sample: Value, skip_bytes: Value) -> Value:
-    return ptx.load_vector(ptx.join_address(sample[0], sample[1]) + skip_bytes)
-
-
-@device
-def keep(fetched: Value) -> Value:
-    return fetched
+    low, high = sample
+    return ptx.load_vector(ptx.join_address(low, high) + skip_bytes)
 
 
 @device
 def _fetch_planes(source: Value, sample: Value, skip_bytes: Value) -> Value:
-    first = ptx.join_address(sample[0], sample[1]) + uint32(skip_bytes >> 2) * uint32(sample[2])
-    return ptx.load_spaced_words(first, sample[2])
+    low, high, step = sample
+    return ptx.load_spaced_words(ptx.join_address(low, high) + uint32(skip_bytes >> 2) * uint32(step), step)
 
 
 def whole_pixels(sampler: Sampler, anchor: Function, reach: Function, between_channels: Function) -> SamplerCode:
@@ -90,5 +86,5 @@ def whole_pixels(sampler: Sampler, anchor: Function, reach: Function, between_ch
         return low, high, uint32(step if inside else 0)
 
     if sampler.planar:
-        return SamplerCode((1, 3, 4), anchor, _request_nothing, resolve_planes, _fetch_planes, keep)
-    return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, keep)
+        return SamplerCode((1, 3, 4), anchor, _request_nothing, resolve_planes, _fetch_planes, elements.unchanged)
+    return SamplerCode((1, 2, 4), anchor, _request_nothing, resolve, _fetch_pixel, elements.unchanged)

@@ -1,5 +1,7 @@
 """The ragged sampler: a tap reads one pixel of its own item, or padding."""
 
+from typing import Any, NamedTuple
+
 from numba import int32
 
 from numbadcn.cuda.kernels.instructions import ptx
@@ -10,28 +12,33 @@ from numbadcn.cuda.kernels.samplers.protocol import SamplerCode, whole_pixels
 from numbadcn.cuda.records.forward import Sampler
 
 
+class _Anchor(NamedTuple):
+    item_at: Any
+    top: Any  # where the window starts
+    left: Any
+    height: Any  # of the item
+    width: Any
+
+
 @device
 def anchor(source: Value, pixel: Value) -> Value:
-    """The item's address, the window's first corner, and the item's height and width."""
-    item, _, within, _, out_width = pixel
-    first, height, width = item_row(source.table, item)
-    y = int32(ptx.quotient(within, out_width))
-    x = int32(within - y * out_width)
-    corner = int32(y * source.stride.y - source.padding.y), int32(x * source.stride.x - source.padding.x)
-    return source.image + first * source.earlier_bytes, corner, height, width
+    first, height, width = item_row(source.table, pixel.item)
+    y = int32(ptx.quotient(pixel.within, pixel.width))
+    x = int32(pixel.within - y * pixel.width)
+    top, left = int32(y * source.stride.y - source.padding.y), int32(x * source.stride.x - source.padding.x)
+    return _Anchor(source.image + first * source.earlier_bytes, top, left, height, width)
 
 
 @device
 def reach(source: Value, anchored: Value, tap: Value) -> Value:
-    item_at, corner, height, width = anchored
-    y, x = int32(corner[0] + tap[1] * source.dilation.y), int32(corner[1] + tap[2] * source.dilation.x)
+    item_at, top, left, height, width = anchored
+    y, x = int32(top + tap.y * source.dilation.y), int32(left + tap.x * source.dilation.x)
     return is_below(y, height) & is_below(x, width), ptx.mad_wide(int32(y * width + x), source.pixel_bytes, item_at)
 
 
 @device
 def between_channels(source: Value, anchored: Value) -> Value:
-    _, _, height, width = anchored
-    return int32(height * width * source.pixel_bytes)
+    return int32(anchored.height * anchored.width * source.pixel_bytes)
 
 
 def build(dtype: str, sampler: Sampler) -> SamplerCode:

@@ -16,7 +16,8 @@ from numbadcn._parts import Ranges
 from numbadcn._problem import Backward, Operands
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
-from numbadcn.cuda.plans.chunks import Chunks, RowReader, arranged, arranged_output, cut, in_rows
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, cut, in_rows
 from numbadcn.cuda.records.backward import Columns, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, Program, View, operand_views
@@ -25,46 +26,48 @@ from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, P
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. There is one path."""
+    operation = problem.operation
     (*operands, grad), grads = operand_views(specs), gradient_views(problem, specs)
-    if not (grad.nbytes and problem.channels and any(grads)):
-        return all_zero(grads)
+    if not (grad.nbytes and operation.channels and any(grads)):
+        return all_zero(grads, "explicit")
     given = Operands(*operands)
-    if not problem.product:
-        given, grad = given._replace(input=grads.input), grad.split(2, problem.window.out_size)
-    chunks = Chunks(problem, card, arranged(problem, specs, given), arranged_output(problem, specs, grad))
-    return Planner(chunks, arranged(problem, specs, grads)).program([grad, given.weight, given.mask])
+    if not operation.product:
+        given, grad = given._replace(input=grads.input), grad.split(2, operation.taps.window.out_size)
+    chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
+    planner = Planner(chunks, arranged(operation, specs, grads), problem.deterministic)
+    return planner.program("explicit", [grad, given.weight, given.mask])
 
 
 def gradient_views(problem: Backward, specs: tuple[Any, ...]) -> Operands:
     """Their buffers come after the operands and tables."""
-    first = FIRST_OPERAND + len(specs) + len(problem.ragged)
+    first = FIRST_OPERAND + len(specs) + len(problem.operation.taps.ragged)
     return Operands(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(problem.outputs)))
 
 
-def all_zero(grads: Operands) -> Program:
-    return Program("staged", None, [Clear(view.start, view.nbytes) for view in grads if view and view.nbytes], 0)
+def all_zero(grads: Operands, path: str) -> Program:
+    return Program(path, None, [Clear(view.start, view.nbytes) for view in grads if view and view.nbytes], 0)
 
 
 class Planner:
-    def __init__(self, chunks: Chunks, grads: Operands, more_bytes: int = 0) -> None:
+    def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool, more_bytes: int = 0) -> None:
         """The `chunks` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
-        problem, card, grad = chunks.problem, chunks.card, chunks.output
+        operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
         self.steps: list[Any] = []
-        self._split = is_split(problem, card, grad.dtype, chunks.bundles, grad.pixels)
-        multiplies, self._scatter = bool(problem.product and any(grads[:4])), Scatter(chunks)
-        row_bytes = round_up(problem.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
+        self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
+        multiplies, self._scatter = bool(operation.product and any(grads[:4])), Scatter(chunks, deterministic)
+        row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += self._scatter.output_bytes * bool(grads.input)
-        row_bytes += problem.taps // 8  # so that a chunk's samples are counted in 32 bits
+        row_bytes += operation.taps.total // 8  # so that a chunk's samples are counted in 32 bits
         chunks.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters = (
-            Filters(problem, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
+            Filters(operation, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
             if multiplies
             else None
         )
 
-    def program(self, factors: list[View | None]) -> Program:
+    def program(self, path: str, factors: list[View | None]) -> Program:
         """The input's gradient is made of products of the three `factors`."""
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
@@ -73,7 +76,8 @@ class Planner:
             steps += filters.read(chunks.given.weight)
         bias = BiasGradient(chunks) if grads.bias else None
 
-        for items, image, own in chunks.slices(steps):
+        for own in chunks.slices():
+            items, image = own[0][0], chunks.image(own[0], steps)
             for number, input_chunk in enumerate(scatter.input_chunks(grads.input[items,]) if grads.input else [None]):
                 wanted = Operands(grads.input) if number else grads
                 for chunk in own:
@@ -82,10 +86,10 @@ class Planner:
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
-        return Program("staged", None, steps, chunks.scratch.nbytes)
+        return Program(path, None, steps, chunks.scratch.nbytes)
 
     def _work(self, chunk: Ranges, image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None) -> None:
-        """Add a chunk to some `grads`. It may be the first to add to a `fresh` input_chunk of the input's."""
+        """Accumulate the `grads` of one output chunk. The sums of `fresh` input pixels are cleared first."""
         chunks, steps, filters, part = self.chunks, self.steps, self._filters, cut(self.chunks.output, chunk)
         rows, columns = self._rows.read(part, steps), chunks.columns
         if bias and grads.bias:
@@ -106,5 +110,6 @@ class Planner:
         if grads.input:
             self.steps += self._scatter.launch(samples, pixels, columns)
         if any(grads[1:4]):
-            arguments = samples, pixels, columns, image
-            self.steps.append(self.chunks.resample(arguments, grads[1:3], bool(grads.weight), self._split))
+            self.steps.append(
+                self.chunks.resample(samples, pixels, columns, image, grads, bool(grads.weight), self._split)
+            )

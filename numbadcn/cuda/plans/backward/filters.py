@@ -9,9 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import ITEM_BYTES, Backward, Spec, sum_type
+from numbadcn._problem import ITEM_BYTES, Operation, Spec, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import diagonal_blocks
 from numbadcn.cuda.records.backward import Columns, Rows
 from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
@@ -21,10 +22,10 @@ _LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as th
 _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 
 
-def is_split(problem: Backward, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
-    weights = problem.filters * problem.channels * problem.window.taps
-    exact = dtype == "float32" and problem.product is not None and problem.product.precision is None
-    sized = problem.filters % 8 == 0 and pixels * weights >= _LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
+def is_split(operation: Operation, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
+    weights = operation.filters * operation.channels * operation.taps.total
+    exact = dtype == "float32" and operation.product is not None and operation.product.precision is None
+    sized = operation.filters % 8 == 0 and pixels * weights >= _LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
     return exact and sized and bundles == 1 and card.capability >= 80
 
 
@@ -32,28 +33,18 @@ class Filters:
     """The weights and their gradient as a matrix (filters, depth) for each bundle, in the columns' order."""
 
     def __init__(
-        self, problem: Backward, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
+        self, operation: Operation, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
     ) -> None:
-        assert problem.product
-        self._problem, self._dtype, self._split, self._columns, self._scratch = problem, dtype, split, columns, scratch
-        self._shape = bundles, problem.filters // bundles, columns.bundle_depth
-        self._groups, self._tf32 = problem.product.groups, problem.product.precision == "tf32"
-        self._workspace = scratch.workspace(min(problem.filters * columns.bundle_depth, 2**17))
+        assert operation.product
+        self._dtype, self._split, self._columns, self._scratch = dtype, split, columns, scratch
+        self._shape = bundles, operation.filters // bundles, columns.bundle_depth
+        self._groups, self._tf32 = operation.product.groups, operation.product.precision == "tf32"
+        self._workspace = scratch.workspace(min(operation.filters * columns.bundle_depth, 2**17))
         self._sums: View | None = None
         self._split_rows: Pointer | None = None
 
-    def _blocks(self, matrices: View) -> View:
-        """The diagonal blocks, with the axes of `_grouped` weights."""
-        (bundles, filters, _), (bundle, row, item) = self._shape, matrices.byte_strides
-        count, kernel = self._groups // bundles, self._problem.window.kernel
-        channels = self._problem.channels // self._groups
-        shape = bundles, count, filters // count, channels, self._problem.window.taps
-        strides = bundle, filters // count * row + channels * item, row, item, count * channels * item
-        return replace(matrices, shape=shape, byte_strides=strides).split(4, kernel)
-
-    def _grouped(self, weight: View) -> View:
-        bundles = self._shape[0]
-        return weight.with_axes(5, 2).split(0, (bundles, self._groups // bundles, weight.shape[0] // self._groups))
+    def _blocks(self, weight: View, matrices: View) -> tuple[View, View]:
+        return diagonal_blocks(weight.in_groups(self._groups), replace(matrices, shape=self._shape))
 
     def _as_matrices(self, weight: View) -> View | None:
         """A weight that is laid out as its matrices already."""
@@ -69,7 +60,7 @@ class Filters:
         self._weights = self._scratch.array(
             *(((1, 3 * filters, depth), "bfloat16") if self._split else (self._shape, self._dtype))
         )
-        source, target = self._grouped(weight), self._blocks(self._weights)
+        source, target = self._blocks(weight, self._weights)
         zeros = [Clear(self._weights.start, self._weights.nbytes)] * (bundles < self._groups)
         if self._split:
             return [
@@ -89,13 +80,6 @@ class Filters:
         self._split_rows = self._split_rows or self._scratch.take(6 * pixels * filters)
         self._grad = View.of(self._split_rows, Spec.dense((1, pixels, 3 * filters), "bfloat16"))
         return [launches.over_arrays("arrays.split_array", (self._dtype, 1), rows, self._grad, 2 * filters)]
-
-    def convolve(self, sums: View) -> Matmul:
-        """The forward product, into `sums` (pixels, filters)."""
-        by_bundle = sums.split(1, self._shape[:2]).swapped(0, 1)
-        return Matmul(
-            self._matrices(sums.shape[0]), self._weights.swapped(1, 2), by_bundle, self._tf32, self._workspace
-        )
 
     def _matrices(self, pixels: int) -> View:
         (bundles, _, depth), item = self._shape, ITEM_BYTES[self._dtype]
@@ -148,13 +132,9 @@ class Filters:
         if self._sums.start == target.start:
             return []
         (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
-        source = self._blocks(replace(self._sums, byte_strides=(bundle, row, terms * item)))
+        target, source = self._blocks(target, replace(self._sums, byte_strides=(bundle, row, terms * item)))
         parts = self._sums.shape[0] // self._shape[0] * terms, bundle // terms
-        return [
-            launches.over_arrays(
-                "arrays.sum_arrays", (source.dtype, target.dtype, terms), source, self._grouped(target), *parts
-            )
-        ]
+        return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
 
 
 class BiasGradient:
@@ -163,7 +143,7 @@ class BiasGradient:
     def __init__(self, chunks: Chunks) -> None:
         card, filters, dtype, pixels, scratch = (
             chunks.card,
-            chunks.problem.filters,
+            chunks.operation.filters,
             chunks.output.dtype,
             chunks.chunk_pixels,
             chunks.scratch,

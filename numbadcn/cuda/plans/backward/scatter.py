@@ -8,8 +8,9 @@ from numbadcn import _parts
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Product, sum_type
 from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.chunks import Chunks, cut
+from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
+from numbadcn.cuda.plans.layout import cut
 from numbadcn.cuda.records.backward import (
     PIXEL_RUN,
     RECORD_BYTES,
@@ -18,55 +19,61 @@ from numbadcn.cuda.records.backward import (
     Columns,
     Order,
     Samples,
+    Shares,
     Totals,
 )
 from numbadcn.cuda.records.forward import FRAGMENT
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
+from numbadcn.sampling.corners import gain
 
 _MOST_LANE_BITS = 4
 _RESIDENT_BLOCKS = 4
 _LEAST_PRESORTED = 2**17  # samples; fewer do not repay the launches
-_SUM_BITS = 60  # see `kernels.totals`
+_SUM_BITS = 60  # see `kernels.backward.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
 _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
 
 
 class Scatter:
-    def __init__(self, chunks: Chunks) -> None:
-        problem, card, corners, unit = chunks.problem, chunks.card, chunks.corners, chunks.unit
-        self._problem, self._card, self._corners, self._bounds = problem, card, corners, chunks.bounds(_RESIDENT_BLOCKS)
-        kind, window = sum_type(corners.dtype), problem.window
-        width = math.gcd(unit, 2 if kind == "float64" else 4)
-        # Deformed samples may all land on one pixel. Of the others, one does for each tap.
-        outputs = problem.ragged[1] if problem.ragged else math.prod(window.out_size)
-        self._limb_bits = _SUM_BITS - (problem.taps * (outputs if problem.moved else 1)).bit_length()
-        self._spare_bits = (problem.filters // chunks.bundles - 1).bit_length() if problem.product else 0
-        limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
-        whole = not problem.deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
-        self._accumulation = Accumulation(kind, width, whole, limbs if problem.deterministic else 0)
-        # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
-        wide = problem.channels // problem.offset_groups * chunks.output.item_bytes >= RECORD_BYTES
-        many = chunks.output.pixels * problem.taps >= _LEAST_PRESORTED and corners.total == 8
-        self._presorts = (
-            wide and many and kind == "float32" and not problem.deterministic and problem.offset_groups < 2**16
+    def __init__(self, chunks: Chunks, deterministic: bool) -> None:
+        operation, taps, card, corners = chunks.operation, chunks.operation.taps, chunks.card, chunks.corners
+        self._operation, self._card, self._corners, self._bounds = (
+            operation,
+            card,
+            corners,
+            chunks.bounds(_RESIDENT_BLOCKS),
         )
-        self.output_bytes = self._presorts * problem.taps * problem.offset_groups * (RECORD_BYTES + 1)
+        kind = sum_type(corners.dtype)
+        width = math.gcd(chunks.unit, 2 if kind == "float64" else 4)
+        # Deformed samples may all land on one pixel, with all their corners. Of the others, one does for each tap.
+        self._limb_bits = _SUM_BITS - (taps.total * (taps.item_pixels[1] if taps.moved else 1)).bit_length()
+        self._spare_bits = (operation.filters // chunks.bundles - 1).bit_length() if operation.product else 0
+        self._spare_bits += (math.ceil(round(gain(taps.rule) ** len(taps.moved), 6)) - 1).bit_length()
+        limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
+        whole = not deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
+        self._accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
+        # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
+        wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
+        many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED and corners.total == 8
+        fits = kind == "float32" and corners.step_words == 1 and taps.groups < 2**16
+        self._presorts = wide and many and fits and not deterministic
+        self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self._order = Order(0, 0, 0, 0)
-        self.pixel_bytes = problem.channels * self._accumulation.channel_bytes
+        self.pixel_bytes = operation.channels * self._accumulation.channel_bytes
 
     def begin(self, chunks: Chunks, factors: list[View | None]) -> list[Any]:
-        """Take room. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
-        scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._problem.offset_groups
+        """Take scratch. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
+        scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._operation.taps.groups
         if self._presorts:
-            room = chunks.chunk_pixels * self._problem.taps
-            bins = max(1 << min(pixels, room // 8).bit_length(), 256)
+            capacity = chunks.chunk_pixels * self._operation.taps.total
+            bins = max(1 << min(pixels, capacity // 8).bit_length(), 256)
             self._order = Order(
-                scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * room * RECORD_BYTES), room
+                scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * capacity * RECORD_BYTES), capacity
             )
         self._input_chunk_pixels = min(pixels, max(chunks.spare_bytes // self.pixel_bytes, 1))
         self._accumulation = accumulation = self._accumulation._replace(partial=self._input_chunk_pixels < pixels)
-        apart_bytes = self._problem.channels // accumulation.width * accumulation.item_bytes
+        apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
         exponents, start = scratch.take(24), scratch.take(self._input_chunk_pixels * self.pixel_bytes)
         self._totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
         if not accumulation.limbs:
@@ -95,7 +102,7 @@ class Scatter:
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         held = min(held, self._corners.most_samples)
-        arguments = samples, pixels, columns, self._totals, self._order, (held, lane_bits, Divisor.of(slices))
+        arguments = samples, pixels, columns, self._totals, self._order, Shares(held, lane_bits, Divisor.of(slices))
         kernel = Kernel("backward.scatter", (self._corners, self._accumulation, self._presorts), self._bounds)
         scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
         if not self._presorts:

@@ -52,7 +52,7 @@ class Channels(NamedTuple):
 
 
 class Slices:
-    """A batch in slices, so that a slice's copy fits the `room` and its indices fit 32 bits.
+    """A batch in slices, so that a slice's copy fits in `room` bytes and its indices fit 32 bits.
 
     A kernel counts to `item_indices` for each item. One item's copy may also take as much as the item does.
     """

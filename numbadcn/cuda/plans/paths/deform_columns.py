@@ -1,19 +1,27 @@
-"""Plans the columns of a deformed image, with the plain kernel or, for narrow offset groups, a tuned one."""
+"""Plans the explicit path of deformed samples, and its choice of im2col kernel.
 
+`resample` reads a sample's channels as vectors, from a channels-last image or copy. `planar_im2col` reads an image of
+any strides where it lies, and suits narrow offset groups and weights that are not channels-last.
+"""
+
+import functools
 import math
-from dataclasses import replace
 
-from numbadcn._geometry import Window, ceil_div
-from numbadcn._parts import Ranges
-from numbadcn._problem import Deformation
+from numbadcn._geometry import SIDE_LIMIT, ceil_div
+from numbadcn._parts import Ranges, chunks_of
+from numbadcn._problem import Operands, Operation, Spec
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import cut, padding_before
 from numbadcn.cuda.plans.paths import explicit
-from numbadcn.cuda.records.forward import DeformedSource, Depth, NarrowShape
+from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, View
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Program, View
+from numbadcn.sampling.taps import Taps
 
-_MOST_NARROW_CHANNELS = 4
-_THREADS_WANTED = 4096  # of the narrow kernel, on a multiprocessor
-_LEAST_SHARE = 3  # of samples, that repays a thread's start
+_MOST_NARROW_CHANNELS = 4  # in an offset group
+_LEAST_VECTOR_CHANNELS = 32  # with fewer, threads do better on adjacent pixels than on adjacent channels
+_THREADS, _THREADS_WANTED = 256, 4096  # of the planar kernel: in a block, and on a multiprocessor
+_LEAST_SHARE, _LEAST_RUN = 3, 8  # of a narrow group's samples, or of a wide one's channels, that repay a thread's start
 
 # Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
 _LAUNCHES_NS, _ENTRY_NS, _SAMPLE_NS, _OUTPUT_NS = 14000, 1.0, 0.5, 0.8
@@ -22,61 +30,80 @@ _MULTIPLY_ADD_NS = {2: 0.0004, 4: 0.006}  # by the bytes of a value
 _LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weights does
 
 
-def is_narrow(problem: Deformation, image: View) -> bool:
-    reach = sum(abs(step) * size for step, size in zip(image.used_strides[2:], image.shape[2:], strict=True))
-    fits = max(reach, image.longest_step, problem.batch * math.prod(problem.window.out_size)) < INDEX_LIMIT
-    return problem.channels <= _MOST_NARROW_CHANNELS * problem.offset_groups and image.dtype != "float64" and fits
+def deforming(taps: Taps, given: Operands) -> Deforming:
+    kind = "ragged" if taps.ragged else "image" if taps.on_images else "volume"
+    mask_dtype, sigmoid = given.mask and given.mask.dtype, taps.mask_activation == "sigmoid"
+    return Deforming(taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid)
 
 
-def nanoseconds(problem: Deformation, convolution: Convolution, channels_together: bool) -> float:
+def _by_pixel(operation: Operation, convolution: Convolution) -> bool:
+    if not operation.taps.on_images:
+        return True
+    image = convolution.image
+    wide = operation.group_channels >= _LEAST_VECTOR_CHANNELS and convolution.product.groups == 1
+    return wide and image.byte_strides[1] == image.item_bytes and 0 < operation.taps.item_pixels[0] < SIDE_LIMIT
+
+
+def nanoseconds(operation: Operation, convolution: Convolution) -> float:
     """An estimate for the whole explicit path. It wins with narrow groups, or where large weights meet few pixels."""
     card, window, product, image, weight, _, output = convolution
-    if is_narrow(problem, image):
+    if image.dtype == "float64" or not operation.taps.on_images:
+        return math.inf
+    if operation.group_channels <= _MOST_NARROW_CHANNELS:
         launches, entry_ns = _NARROW_LAUNCHES_NS, _NARROW_BYTE_NS * image.item_bytes
-    elif image.dtype == "float64" or explicit.weight_copy(convolution, channels_together):
+    elif explicit.weight_copy(convolution, _by_pixel(operation, convolution)):
         return math.inf
     else:
         launches, entry_ns = _LAUNCHES_NS, _ENTRY_NS
-    pixel_ns = window.taps * (problem.offset_groups * _SAMPLE_NS + problem.channels * entry_ns)
+    pixel_ns = window.taps * (operation.taps.groups * _SAMPLE_NS + operation.channels * entry_ns)
     products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * _MULTIPLY_ADD_NS[image.item_bytes]
     return launches + (products + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS)) / card.multiprocessors
 
 
-def im2col(
-    problem: Deformation, image: View, offset: View, mask: View | None, card: Card, chunk: Ranges, columns: View
-) -> Launch:
-    """Fills the `columns` (N, C, *kernel, *size) of a chunk of the output."""
-    window, (items, *patch) = problem.window, chunk
-    image, offset = image[items,], offset[items, range(offset.shape[1]), *patch]
-    mask = mask and mask[items, range(mask.shape[1]), *patch]
-    padding, group_channels = explicit.padding_before(window, chunk), problem.channels // problem.offset_groups
+def plan(operation: Operation, convolution: Convolution, given: Operands) -> Program:
+    if not _by_pixel(operation, convolution):
+        return explicit.by_plane(convolution, functools.partial(_planar, operation, convolution.card, given))
 
-    if is_narrow(problem, image):
-        return _narrow(card, window._replace(padding=padding), image, offset, mask, columns)
+    if not operation.taps.ragged:
+        given = Operands(*(view and view.with_axes(5, 2) for view in given[:3]))
+        convolution = convolution._replace(output=convolution.output.with_axes(5, 2))
+    chunks = Chunks(operation, convolution.card, given, convolution.output)
+    chunks.lay_out(has_columns=False, reads_image=True, output_bytes=explicit.pixel_bytes(convolution))
 
-    # Threads share a sample where its channels are adjacent, or where samples alone cannot fill the card.
-    samples, most_sharing = math.prod(offset.shape) // 2, 1 << max(group_channels // 8, 1).bit_length() - 1
-    lanes = min(most_sharing, 16) if columns.byte_strides[1] == columns.item_bytes else 1
-    blocks = ceil_div(samples, 256 // lanes)
-    grid = min(blocks, 2**20), min(ceil_div(8 * card.multiprocessors, blocks), most_sharing // lanes)
-    mask = mask or replace(offset, shape=(0, 0, 0, 0))
-    arguments = image, offset, mask, columns, window.stride, padding, window.dilation
-    return Launch(Kernel("deform_im2col"), grid, (lanes, 256 // lanes), arguments)
+    def resample(chunk: Ranges, rows: View) -> list[Launch]:
+        steps: list[Launch] = []
+        image, columns = chunks.image(chunk, steps), chunks.columns._replace(start=rows.start, pitch=rows.shape[1])
+        return [*steps, chunks.resample(*chunks.samples(chunk), columns, image, Operands(), writes=True)]
+
+    return explicit.by_pixel(convolution, resample, chunks.bundles, chunks.cover, chunks.scratch)
 
 
-def _narrow(card: Card, window: Window, image: View, offset: View, mask: View | None, columns: View) -> Launch:
-    (item_bytes, channel_bytes, *steps), samples = image.used_strides, offset.shape[1] // 2
-    offsets, masks, groups = Strided.of(offset), Strided.of(mask or offset), samples // window.taps
-    geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
-    source = DeformedSource(image.start, item_bytes, Triple.of(steps), 0, offsets, masks, Divisor.of(1), *geometry)
+def columns_alone(operation: Operation, card: Card, given: Operands, output: View) -> Program:
+    """Of `deform_im2col`."""
+    window, items, steps = operation.taps.window, operation.taps.items, []
+    shape = items, operation.channels, *window.kernel, *window.out_size
+    columns, taps = View.of(output.start, Spec.dense(shape, output.dtype)), tuple(map(range, shape[1:4]))
+    for chunk in chunks_of((items, *window.out_size), INDEX_LIMIT) if output.nbytes else ():
+        steps += _planar(operation, card, given, chunk, columns[chunk[0], *taps, *chunk[1:]])
+    return Program("explicit", None, steps, 0)
 
-    share = ceil_div(samples, ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels))
-    share = max(share, ceil_div(samples, 2**15), min(samples, _LEAST_SHARE))
-    item_bytes, entries_bytes, _, tap_bytes, *steps = columns.byte_strides
-    target, shape = (
-        Strided(columns.start, item_bytes, tap_bytes, 0, *steps),
-        NarrowShape(share, channel_bytes, entries_bytes),
+
+def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, columns: View) -> list[Launch]:
+    """Threads take fewer samples, and then fewer channels, until there are enough to fill the card."""
+    window, channels, offset = operation.taps.window, operation.group_channels, cut(given.offset, chunk)
+    samples, pieces = offset.shape[1] // 2, ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels)
+    least_share = min(samples, _LEAST_SHARE if channels < _LEAST_RUN else 1)
+    share = max(ceil_div(samples, pieces), ceil_div(samples, 2**15), least_share)
+    run = max(ceil_div(channels, ceil_div(pieces, ceil_div(samples, share))), _LEAST_RUN)
+    runs, (item_bytes, channel_bytes, _, tap_bytes, *steps) = ceil_div(channels, run), columns.byte_strides
+
+    arrays = given.input[chunk[0],], offset, cut(given.mask, chunk) if given.mask else offset
+    geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
+    source = PlanarSource._make(
+        [*map(Strided.of, arrays), *geometry, channels, run, Divisor.of(runs), share, channel_bytes]
     )
-    kernel = Kernel("forward.narrow_im2col", (image.dtype, offset.dtype, mask and mask.dtype, image.shape[1] // groups))
-    arguments = source, Depth.of(window, groups, 1), number_pixels(offset), target, shape
-    return Launch(kernel, (ceil_div(offset.pixels, 256), ceil_div(samples, share)), (256, 1), arguments)
+    target = Strided(columns.start, item_bytes, tap_bytes, 0, *steps)
+    config = given.input.dtype, deforming(operation.taps, given), channels * (channels <= _MOST_NARROW_CHANNELS)
+    grid = ceil_div(offset.pixels, _THREADS) * runs, ceil_div(samples, share)
+    arguments = source, Depth.of(window, operation.taps.groups, 1), number_pixels(offset), target
+    return [Launch(Kernel("forward.planar_im2col", config), grid, (_THREADS, 1), arguments)]

@@ -1,103 +1,158 @@
-"""Plans the explicit path: an im2col kernel, cuBLAS and the finish, over chunks of bounded size."""
+"""Plans every forward pass whose columns go through memory: an im2col kernel, cuBLAS and the finish, chunk by chunk."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from numbadcn._geometry import Window, ceil_div, round_up
+from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
-from numbadcn.cuda.records.forward import FRAGMENT, Sums
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, number_pixels
-from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Convolution, Launch, Matmul, Program, Scratch, View
+from numbadcn.cuda.plans.layout import cut, diagonal_blocks, in_rows
+from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Sums
+from numbadcn.cuda.records.indexing import number_pixels
+from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Clear, Convolution, Launch, Matmul, Program, Scratch, View
 
-# By the bytes of a value. cuBLAS cuts a lone float32 product by itself, which few parts do not beat.
-_PARTS = {2: (8, 4, 2), 4: (16, 8), 8: ()}
+Im2col = Callable[[Ranges, View], list[Launch]]  # the launches that fill the columns of a chunk (items, *sides)
+
+# Split-K, by the bytes of a value. cuBLAS splits a lone float32 product by itself, which few parts do not beat.
+_PARTS = {2: range(8, 1, -1), 4: range(16, 7, -1), 8: range(0)}
 _MOST_TILES = {2: 2, 4: 8}  # of 64x64 sums, on a multiprocessor
 _LEAST_PART_DEPTH = 128
+_PARTS_WORTH_A_FINISH = 4
 
 
-def _parts(convolution: Convolution, depth: int) -> int:
+def _parts(convolution: Convolution) -> int:
     """How many ways to cut the depth, so that a small product still fills the card."""
-    card, _, product, image, *_, output = convolution
+    card, _, product, image, weight, _, output = convolution
     tiles, item = ceil_div(output.pixels, 64) * ceil_div(product.filters, 64), image.item_bytes
+    depth = math.prod(weight.shape[2:])
     for parts in _PARTS[item] if product.groups == 1 else ():
-        aligned = depth * item % (parts * VECTOR_BYTES) == 0
+        aligned = depth * item % (parts * STEP_BYTES) == 0
         if aligned and depth >= parts * _LEAST_PART_DEPTH and parts * tiles <= _MOST_TILES[item] * card.multiprocessors:
             return parts
     return 1
 
 
-def padding_before(window: Window, chunk: Ranges) -> tuple[int, ...]:
-    """The padding that puts a chunk's first output at 0."""
-    return tuple(
-        pad - side.start * stride for pad, side, stride in zip(window.padding, chunk[1:], window.stride, strict=True)
-    )
+def pixel_bytes(convolution: Convolution) -> int:
+    """Of an output pixel's columns and sums."""
+    _, window, product, image, *_ = convolution
+    sums = _parts(convolution) * product.filters * ITEM_BYTES[sum_type(image.dtype)]
+    return image.shape[1] * window.taps * image.item_bytes + sums
 
 
-def weight_copy(convolution: Convolution, channels_together: bool) -> View | None:
+def weight_copy(convolution: Convolution, channels_last: bool) -> View | None:
     """The weight as cuBLAS needs it, or `None` if it is so already."""
     weight, dtype = convolution.weight, convolution.image.dtype
     groups, filters, *rest = weight.shape
-    dense = Spec.dense((groups * filters, *rest), dtype, channels_together and groups == 1)
-    wanted = View.of(weight.start, dense).in_groups(groups)
+    wanted = View.of(weight.start, Spec.dense((groups * filters, *rest), dtype, channels_last)).in_groups(groups)
     return None if weight.dtype == dtype and weight.used_strides == wanted.used_strides else wanted
 
 
-def plan(convolution: Convolution, im2col: Callable[[Ranges, View], Launch], channels_together: bool) -> Program:
-    """`im2col(chunk, columns)` fills the columns (N, C, *kernel, *size) of a chunk (items, *sides) of the output.
-
-    It would rather write a sample's `channels_together`, or else a channel's pixels.
-    """
-    _, window, product, image, weight, _, output = convolution
-    dtype, groups, filters = image.dtype, product.groups, product.filters
-    item, sum_item = ITEM_BYTES[dtype], ITEM_BYTES[sum_type(dtype)]
-    channels, group_filters, depth = image.shape[1], filters // groups, math.prod(weight.shape[2:])
-    by_pixel = channels_together and groups == 1
-    scratch = Scratch()
-    steps: list[Launch | Matmul] = []
-
-    if copy := weight_copy(convolution, channels_together):
+def _weights(convolution: Convolution, bundles: int, channels_last: bool, scratch: Scratch, steps: list[Any]) -> View:
+    """A matrix (filters, depth) for each bundle of weight groups. Any launches that copy them are added to `steps`."""
+    _, window, product, image, weight, *_ = convolution
+    spec = Spec.dense((bundles, product.filters // bundles, image.shape[1] // bundles * window.taps), image.dtype)
+    if bundles < product.groups:
+        matrices = View.of(scratch.take(spec.nbytes), spec)
+        steps += [Clear(matrices.start, spec.nbytes), launches.copy(*diagonal_blocks(weight, matrices))]
+        return matrices
+    if copy := weight_copy(convolution, channels_last):
         weight = replace(copy, start=scratch.take(copy.nbytes, packed=True))
         steps.append(launches.copy(convolution.weight, weight)._replace(packs=copy.nbytes))
-    parts = _parts(convolution, depth)
-    stack, part_depth = groups * parts, depth // parts  # of matrices, and what each sums over
-    apart = (part_depth if parts > 1 else group_filters * depth) * item
-    weights = View(weight.start, (stack, group_filters, part_depth), (apart, depth * item, item), dtype)
+    return View.of(weight.start, spec)
 
-    pixel_bytes = groups * depth * item + parts * filters * sum_item
-    cover = list(chunks_of((output.shape[0], *output.shape[2:]), (SCRATCH_LIMIT - 2**20) // pixel_bytes // 8 * 8))
+
+def _along_depth(matrices: View, axis: int, parts: int) -> View:
+    """A stack of one matrix as a stack of its `parts`."""
+    if parts == 1:
+        return matrices
+    split = matrices.first().split(axis - 1, (parts, matrices.shape[axis] // parts))
+    return split.swapped(0, 1) if axis == 2 else split
+
+
+def _finish(convolution: Convolution, part: View, sums: Sums, in_fragments: bool) -> Launch:
+    finishing, target = describe_output(*convolution.finish, part, 1)
+    layout, fragments = "rows" if in_fragments else "strided", ceil_div(part.shape[1], FRAGMENT)
+    return finish_sums(sums, layout, number_pixels(part), finishing, target, 1, fragments)
+
+
+def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
+    """`im2col` fills columns (N, C, *kernel, *size), in which a channel's tap has its pixels together."""
+    _, window, product, image, _, _, output = convolution
+    groups, filters, kind, parts = product.groups, product.filters, sum_type(image.dtype), _parts(convolution)
+    most = (SCRATCH_LIMIT - 2**20) // pixel_bytes(convolution) // 8 * 8
+    cover, scratch, steps = list(chunks_of((output.shape[0], *output.shape[2:]), most)), Scratch(), list[Any]()
     pitch = math.prod(map(len, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned sizes let cuBLAS use its best kernels
-    part_bytes = pitch * filters * sum_item
-    columns_at, sums_at = scratch.take(pitch * groups * depth * item), scratch.take(parts * part_bytes)
-    workspace = scratch.workspace(pitch * filters)
 
+    weights = _weights(convolution, groups, False, scratch, steps)
+    columns = scratch.array((groups, weights.shape[2], pitch), image.dtype)
+    sums, workspace = (
+        scratch.array((groups * parts, filters // groups, pitch), kind),
+        scratch.workspace(pitch * filters),
+    )
+    part_bytes, row_bytes, item_bytes = sums.byte_strides
     for chunk in cover:
-        items, *size = map(len, chunk)
+        (items, *size), planes = (
+            map(len, chunk),
+            View.of(columns.start, Spec.dense((image.shape[1], *window.kernel, pitch), image.dtype)),
+        )
         count = min(round_up(items * math.prod(size), 8), pitch)  # the sums of the spare pixels are never read
-        if by_pixel:
-            pixel, channel, tap = depth * item, item, channels * item
-            left = View(columns_at, (parts, count, part_depth), (part_depth * item, pixel, item), dtype)
-            right, row = weights.swapped(1, 2), filters * sum_item
-            sums = View(sums_at, (parts, count, filters), (part_bytes, row, sum_item), sum_type(dtype))
-            unfinished = Sums(sums_at, parts, part_bytes, row, sum_item)
-        else:
-            pixel, channel, tap = item, window.taps * pitch * item, pitch * item
-            left, right = weights, View(columns_at, (stack, part_depth, count), (part_depth * tap, tap, item), dtype)
-            row = pitch * sum_item
-            sums = View(sums_at, (stack, group_filters, count), (group_filters * row, row, sum_item), sum_type(dtype))
-            unfinished = Sums(sums_at, parts, part_bytes, sum_item, row)
-        strides = math.prod(size) * pixel, channel, tap, pixel
-        columns = View(columns_at, (items, channels, window.taps, math.prod(size)), strides, dtype)
-        part = output[chunk[0], range(filters), *chunk[1:]]
-        finishing, target = describe_output(*convolution.finish, part, 1)
-        layout, pixels = "rows" if by_pixel and finishing.dense else "strided", number_pixels(part)
-        steps += [
-            im2col(chunk, columns.split(3, tuple(size)).split(2, window.kernel)),
-            Matmul(left, right, sums, product.precision == "tf32", workspace),
-            finish_sums(unfinished, layout, pixels, finishing, target, 1, ceil_div(filters, FRAGMENT)),
-        ]
+        right, target = (replace(each, shape=(*each.shape[:2], count)) for each in (columns, sums))
+        steps += im2col(chunk, planes.split(len(planes.shape) - 1, (items, *size)).moved(1 + len(window.kernel), 0))
+        steps.append(
+            Matmul(
+                _along_depth(weights, 2, parts),
+                _along_depth(right, 1, parts),
+                target,
+                product.precision == "tf32",
+                workspace,
+            )
+        )
+        steps.append(
+            _finish(convolution, cut(output, chunk), Sums(sums.start, parts, part_bytes, item_bytes, row_bytes), False)
+        )
+    return Program("explicit", None, steps, scratch.nbytes)
+
+
+def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list[Ranges], scratch: Scratch) -> Program:
+    """`im2col` fills columns (pixels, depth), in which a pixel has each bundle's taps, and each tap's channels.
+
+    The first chunk of `cover` is the largest.
+    """
+    _, window, product, image, _, bias, output = convolution
+    filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(len, cover[0])), list[Any]()
+    weights = _weights(convolution, bundles, True, scratch, steps)
+    columns, workspace = (
+        scratch.array((most, image.shape[1] * window.taps), image.dtype),
+        scratch.workspace(most * filters),
+    )
+    # With nothing to finish, cuBLAS writes the output itself.
+    finishes = bool(
+        bias
+        or product.activation
+        or parts >= _PARTS_WORTH_A_FINISH
+        or output.dtype != image.dtype
+        or not in_rows(output)
+    )
+    parts = parts if finishes else 1
+    sums = scratch.array((parts, most * finishes, filters), sum_type(image.dtype))
+    right = _along_depth(weights, 2, parts).swapped(1, 2)
+    for chunk in cover:
+        part = cut(output, chunk)
+        rows = columns[range(part.pixels),]
+        target = (
+            sums[range(parts), range(part.pixels)]
+            if finishes
+            else View.of(part.start, Spec.dense((1, part.pixels, filters), part.dtype))
+        )
+        target = target.first().split(1, weights.shape[:2]).swapped(0, 1) if bundles > 1 else target
+        left = _along_depth(rows.split(1, (bundles, weights.shape[2])).swapped(0, 1), 2, parts)
+        steps += [*im2col(chunk, rows), Matmul(left, right, target, product.precision == "tf32", workspace)]
+        if finishes:
+            in_fragments = filters % FRAGMENT == 0 and sums.dtype == "float32"
+            steps.append(_finish(convolution, part, Sums(sums.start, parts, *sums.byte_strides), in_fragments))
     return Program("explicit", None, steps, scratch.nbytes)

@@ -1,0 +1,78 @@
+"""Views of a call's arrays as the general sampler and cuBLAS take them."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from numbadcn._geometry import Window, round_up
+from numbadcn._parts import Ranges
+from numbadcn._problem import Operands, Operation, Spec
+from numbadcn.cuda.plans.paths.channels import Channels
+from numbadcn.cuda.records.backward import Rows
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
+from numbadcn.cuda.runtime.program import Card, RaggedView, Scratch, View, table_view
+
+
+def _arranged(operation: Operation, specs: tuple[Any, ...], view: View | None, channels: int, table: int = 1) -> Any:
+    if view and operation.taps.ragged:
+        return RaggedView.over(view, channels, table_view(specs, table, (operation.taps.items, 3)))
+    return view and view.with_axes(5, 2)
+
+
+def arranged(operation: Operation, specs: tuple[Any, ...], views: Operands) -> Operands:
+    """The operands, or their gradients: the input, offset and mask as (N, C, D, H, W), or as ragged batches."""
+    offsets, masks = (operation.taps.groups * step for step in operation.taps.group_steps)
+    moves = _arranged(operation, specs, views.offset, offsets), _arranged(operation, specs, views.mask, masks)
+    return Operands(_arranged(operation, specs, views.input, operation.channels, table=0), *moves, *views[3:])
+
+
+def arranged_output(operation: Operation, specs: tuple[Any, ...], view: View) -> View:
+    return _arranged(operation, specs, view, operation.filters)
+
+
+def cut(view: View, chunk: Ranges) -> View:
+    """All the channels of a chunk, which is (items, *sides)."""
+    return view[chunk[0], range(view.shape[1]), *chunk[1:]]
+
+
+def padding_before(window: Window, chunk: Ranges) -> tuple[int, ...]:
+    """The padding that puts a chunk's first output at 0."""
+    return tuple(
+        pad - side.start * stride for pad, side, stride in zip(window.padding, chunk[1:], window.stride, strict=True)
+    )
+
+
+def in_rows(view: View, alignment: int = 1) -> bool:
+    """Whether the pixels are evenly spaced rows of adjacent channels, as in a dense channels-last array."""
+    dense = not isinstance(view, RaggedView) and view.is_laid_out_as(Spec.dense(view.shape, view.dtype, True))
+    return dense and view.aligned and view.shape[1] * view.item_bytes % alignment == 0
+
+
+class RowReader:
+    """Gives parts of an array as rows: in place, or else copied. A part has at most `most` pixels."""
+
+    def __init__(self, card: Card, view: View, in_place: bool, most: int, scratch: Scratch) -> None:
+        self._card, nbytes = card, view.shape[1] * view.item_bytes
+        self._pixel_bytes = nbytes if in_place else round_up(nbytes, VECTOR_BYTES)
+        self._copy = None if in_place else scratch.take(most * self._pixel_bytes)
+
+    def read(self, part: View, steps: list[Any]) -> Rows:
+        if self._copy and part.pixels:
+            packed = View(self._copy, (part.pixels,), (self._pixel_bytes,), part.dtype)
+            channels = Channels(False, part.shape[1], self._pixel_bytes, VECTOR_BYTES, False)
+            steps.append(channels.pack_image(part, packed, self._card))
+        return Rows(self._copy or part.start, self._pixel_bytes)
+
+
+def diagonal_blocks(weight: View, matrices: View) -> tuple[View, View]:
+    """A weight (groups, filters, channels, *kernel), and the same elements of its bundles' `matrices`, in one shape.
+
+    A bundle's matrix has a row for each filter of its groups. A row has each tap, and there each group's channels.
+    """
+    (groups, filters, channels, *kernel), (bundle, row, item) = weight.shape, matrices.byte_strides
+    bundles = matrices.shape[0]
+    count = groups // bundles
+    shape = bundles, count, filters, channels, math.prod(kernel)
+    strides = bundle, filters * row + channels * item, row, item, count * channels * item
+    blocks = replace(matrices, shape=shape, byte_strides=strides).split(4, tuple(kernel))
+    return weight.split(0, (bundles, count)), blocks

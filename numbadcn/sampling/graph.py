@@ -1,0 +1,102 @@
+"""An elementwise function as plain data: a list of steps, each an operation on earlier ones."""
+
+import functools
+import hashlib
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The kinds of value, from narrowest to widest. A backend chooses the float type that REAL stands for.
+KINDS = BOOL, INT32, INT64, REAL = "bool", "int32", "int64", "real"
+
+Tree = Any  # a value, or nested tuples of values
+
+
+class Step(NamedTuple):
+    operation: str  # "argument", "constant", "cast", or one of OPERATIONS
+    operands: tuple[Any, ...]  # the numbers of earlier steps; or a constant's value
+    kind: str
+
+
+def _named(name: str) -> Callable[..., Any]:
+    return lambda xp, *operands: getattr(xp, name)(*operands)
+
+
+def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda xp, *operands: function(*operands)
+
+
+MATH = "floor", "sqrt", "exp", "log", "sin", "cos", "tanh"
+COMPARISONS = "lt", "le", "eq", "ne"
+_OPERATORS = "add", "sub", "mul", "truediv", "pow", "neg", "abs", "and_", "or_", "invert", *COMPARISONS
+
+# What each operation means, for arrays of the library `xp`. Integers divide as in NumPy: down, and by zero to zero.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{name: _operator(getattr(operator, name)) for name in _OPERATORS},
+    **{name: _named(name) for name in (*MATH, "where")},
+    "floordiv": lambda xp, a, b: a // xp.where(b == 0, 1, b) * (b != 0),
+    "is_below": lambda xp, index, size: (index >= 0) & (index < size),
+}
+
+
+def leaves(tree: Tree) -> Iterator[Any]:
+    if isinstance(tree, tuple):
+        for member in tree:
+            yield from leaves(member)
+    else:
+        yield tree
+
+
+def tree_map(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    if isinstance(tree, tuple):
+        return getattr(tree, "_make", tuple)(tree_map(function, member) for member in tree)
+    return function(tree)
+
+
+@dataclass(frozen=True, repr=False)
+class Graph:
+    """`arguments` has each argument's kind, and `result` the number of each result's step. The arguments come first."""
+
+    name: str
+    arguments: tuple[Tree, ...]
+    steps: tuple[Step, ...]
+    result: Tree
+
+    def interpret(self, apply: Callable[..., Any], *arguments: Tree) -> Tree:
+        """The result, when each step's value is `apply(step, *operands)`. A constant has no operands."""
+        values = list(leaves(arguments))
+        for step in self.steps[len(values) :]:
+            values.append(apply(step, *(values[at] for at in step.operands if step.operation != "constant")))
+        return tree_map(values.__getitem__, self.result)
+
+    def on_arrays(self, xp: Any, cast: Callable[[Any, str], Any], *arguments: Tree) -> Tree:
+        """The result in NumPy or PyTorch. `cast(value, kind)` makes an array of a number or of another array."""
+
+        def apply(step: Step, *operands: Any) -> Any:
+            if step.operation in OPERATIONS:
+                return OPERATIONS[step.operation](xp, *operands)
+            return cast((operands or step.operands)[0], step.kind)
+
+        return self.interpret(apply, *arguments)
+
+    @np.errstate(all="ignore")
+    def __call__(self, *arguments: Tree) -> Tree:
+        """The result in NumPy, in 64 bits."""
+        return self.on_arrays(np, lambda value, kind: np.asarray(value).astype(_NUMPY_TYPES[kind]), *arguments)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr((self.arguments, self.steps, self.result)).encode()).hexdigest()[:16]
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        """It keys the kernel caches, so it changes whenever the function does."""
+        return f"<{self.name} {self.digest}>"
+
+
+_NUMPY_TYPES = {BOOL: np.bool_, INT32: np.int64, INT64: np.int64, REAL: np.float64}

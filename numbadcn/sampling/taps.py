@@ -1,0 +1,76 @@
+"""The record of where an operation's taps lie. The forward and the backward pass of every backend read it."""
+
+import math
+from typing import NamedTuple
+
+from numbadcn._geometry import Window
+from numbadcn.sampling.rules import Rule
+
+
+class Taps(NamedTuple):
+    """Along each axis, tap k of output i samples its item at
+
+        i * stride - padding  +  centre  +  scale * (k * dilation - centre + offset)
+
+    which is an origin for the output, plus a displacement that the offset moves and `scale` stretches.
+
+    | Operation | Its taps |
+    |---|---|
+    | A plain convolution | No axis is `moved` |
+    | A deformable one | Some are, at a `scale` of 1 |
+    | DCNv3, DCNv4 | `moved` is (x, y), the `order` is by columns, and any `scale` |
+    | Given points | A window with no stride, padding or dilation, so that the offsets are the coordinates |
+    """
+
+    rule: Rule
+    items: int
+    window: Window  # over a ragged batch it has no sizes: each item's come from a table
+    moved: tuple[int, ...] = ()  # the axes (0 for z, 1 for y, 2 for x) that have offsets, in the offsets' order
+    groups: int = 1  # of channels, each with its own offsets and mask
+    ragged: tuple[int, ...] = ()  # the pixels of a ragged input, and of its output
+    order: tuple[int, ...] = (0, 1, 2)  # the axes from the slowest to the fastest, as taps are numbered
+    skips_centre: bool = False  # the kernel's middle tap is left out
+    scale: float = 1.0
+    packed: bool = False  # one operand has each group's offsets and then its mask
+    mask_activation: str | None = None  # "sigmoid" in a forward convolution; or "softmax", over a sum's taps
+
+    @property
+    def total(self) -> int:
+        return self.window.taps - self.skips_centre
+
+    @property
+    def skipped(self) -> int:
+        """From this number on, a tap is the kernel's next one."""
+        return self.total // 2 if self.skips_centre else self.total
+
+    @property
+    def centre(self) -> tuple[int, ...]:
+        """As (z, y, x), from the window's first tap."""
+        window = self.window.in_3d()
+        return tuple(gap * (side - 1) // 2 for side, gap in zip(window.kernel, window.dilation, strict=True))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The kernel's sides, in the taps' `order`."""
+        return tuple(self.window.in_3d().kernel[axis] for axis in self.order)
+
+    @property
+    def group_steps(self) -> tuple[int, int]:
+        """The channels from one group to the next, in the offsets and in the mask."""
+        offsets = len(self.moved) * self.total
+        return (offsets + self.total,) * 2 if self.packed else (offsets, self.total)
+
+    @property
+    def corners(self) -> int:
+        """The pixels that a sample blends."""
+        return 2 ** len(self.moved)
+
+    @property
+    def on_images(self) -> bool:
+        """Whether the input is a dense batch with two axes."""
+        return len(self.window.size) == 2
+
+    @property
+    def item_pixels(self) -> tuple[int, ...]:
+        """Of one input and one output item, where a whole ragged batch counts as one."""
+        return self.ragged or (math.prod(self.window.size), math.prod(self.window.out_size))

@@ -1,0 +1,78 @@
+"""Imports point one way, and no kernel is loaded from a cache after its source has changed."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import numbadcn
+from numbadcn import _sources
+from numbadcn.cuda.runtime import compiler
+from numbadcn.cuda.runtime.program import Kernel
+
+PACKAGE = Path(numbadcn.__file__).parent
+LEVELS = [{"sampling"}, {"reference", "cpu", "cuda"}, {"ops"}, {"layers"}, {"models", "torch", "viz"}, {"_cli"}]
+
+
+def imports(file):
+    """The package's own modules and names that a file imports."""
+    nodes = [node for node in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
+    names = (f"{node.module}.{each.name}".split(".") for node in nodes for each in node.names)
+    return [name[1:] for name in names if name[0] == "numbadcn"]
+
+
+@pytest.mark.parametrize("folder", sorted(set().union(*LEVELS[:4])))
+def test_imports_point_one_way(folder):
+    level = next(number for number, folders in enumerate(LEVELS) if folder in folders)
+    imported = {name[0] for file in (PACKAGE / folder).rglob("*.py") for name in imports(file)}
+    assert imported
+    assert not imported & set().union(*LEVELS[level:]) - {folder}
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return Path(shutil.copytree(PACKAGE, tmp_path / "numbadcn", ignore=shutil.ignore_patterns("__pycache__")))
+
+
+def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, tmp_path, monkeypatch):
+    files = list((copy / "cuda/kernels").rglob("*.py"))
+    for file in files:  # which grows
+        found = (
+            copy.joinpath(*name[:end]).with_suffix(".py") for name in imports(file) for end in (-1, None) if name[:end]
+        )
+        files += {each for each in found if each.exists()} - set(files)
+    assert {copy / "sampling/rules.py", copy / "cuda/records/forward.py", copy / "_geometry.py"} < set(files)
+
+    built = []
+    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "build", lambda *_: built.append(1) or compiler.Build("entry", b"", "", ""))
+    for module in (_sources, compiler):
+        monkeypatch.setattr(module, "PACKAGE", copy)
+    monkeypatch.setattr(compiler, "_toolchain", compiler._toolchain.__wrapped__)
+    for count, file in enumerate(files, 1):
+        file.write_bytes(file.read_bytes() + b"# edited\n")
+        _sources._read.cache_clear()
+        for _ in range(2):
+            compiler.cached_cubin(Kernel("fused.convolve"), "int64", "sm_80")
+        assert len(built) == count, file
+
+
+@pytest.mark.slow
+def test_an_edit_rebuilds_the_cpu_kernels_that_it_reaches_and_no_others(copy, tmp_path):
+    program = "import numpy, numbadcn as nd; print(nd.max_pool2d(numpy.float32([[[[1, 2], [3, 4]]]]), 2).item())"
+
+    def run_after(name, old, new):
+        file = copy / name
+        file.write_text(file.read_text("utf-8").replace(old, new), "utf-8")
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
+        largest = float(subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=variables))
+        return largest, len(list(tmp_path.glob("cache/*/*.bin")))
+
+    assert run_after("cpu/pool.py", "", "") == (4, 1)
+    assert run_after("cpu/backward/stages.py", "import", "import ") == (4, 1)
+    assert run_after("cpu/runtime/memory.py", "[index] = value\n", "[index] = 9\n") == (9, 2)  # in `fill`, a callee
+    assert not [file for file in copy.rglob("__pycache__/*") if file.suffix != ".pyc"]
