@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +9,15 @@ from tests.runners import RUNNERS, runner_params
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--leave-out", type=Path, help="a file with the whole name of a test on each line")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if file := config.getoption("--leave-out"):
+        names = set(file.read_text("utf-8").splitlines())
+        items[:] = [item for item in items if item.nodeid not in names]
     for item in items:
         if item.get_closest_marker("slow_emulation") and "emulated" in item.name:
             item.add_marker(pytest.mark.slow)
