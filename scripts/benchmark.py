@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 SUITES = [
     *(f"{topic}{place}" for topic in ("", "training_", "random_", "plain_", "layers_") for place in ("gpu", "cpu")),
-    *("floor_gpu", "family_gpu", "threads_cpu", "start"),
+    *("floor_gpu", "family_gpu", "threads_cpu", "plumbing", "start"),
 ]
 
 

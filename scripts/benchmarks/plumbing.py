@@ -1,0 +1,85 @@
+"""Three pieces of our own plumbing, each against the stock way of doing its job."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+
+import numbadcn as nd
+import numbadcn.torch
+from benchmarks.common import Layer, channels_last, figure, processor, table, training
+from numbadcn.cpu.runtime import memory, threads
+from numbadcn.cuda.plans import deform
+from numbadcn.cuda.runtime import driver
+from numbadcn.cuda.runtime.program import Launch, Pointer, parameters, type_tree
+from numbadcn.torch._replay import Replayed
+
+ROUNDS, CALLS = 7, 50
+_EXECUTOR = ThreadPoolExecutor(nd.get_num_threads())
+
+
+def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scratch_bytes: int = 0) -> None:
+    build, count = kernel._build(arguments), min(threads.threads_for(units * cost), units)
+    held, nbytes = build.hold(arguments), -(-scratch_bytes // 64) * 64
+    scratch = threads._pool.scratch(count * nbytes) if count * nbytes < 2**24 else memory.aligned(count * nbytes)
+    cuts = itertools.pairwise(units * index // count for index in range(count + 1))
+    own, *others = ((held, scratch.ctypes.data + index * nbytes, *cut) for index, cut in enumerate(cuts))
+    futures = [_EXECUTOR.submit(build.call, *each) for each in others]
+    build.call(*own)
+    for future in futures:
+        future.result()
+
+
+def _with_stock_packing(gpu: driver.Gpu, launch: Launch) -> driver.Step:
+    codes, values = zip(*parameters(launch.arguments), strict=True)
+    kinds = tuple({"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}[code] for code in codes)
+    pointers = [(index, *value) for index, value in enumerate(values) if isinstance(value, Pointer)]
+    function = gpu._function(launch.kernel, type_tree(launch.arguments))
+    shape = function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes
+
+    def start(addresses: Any, stream: int) -> None:
+        given = list(values)
+        for index, buffer, offset_bytes in pointers:
+            given[index] = addresses[buffer] + offset_bytes
+        driver._checked(driver.driver.cuLaunchKernel(*shape, stream, (tuple(given), kinds), 0))
+
+    return start
+
+
+def _row(label: str, call: Callable[[], Any], *stock: Any) -> list[str]:
+    """Wall-clock microseconds, as they are and with a `mock.patch.object(*stock)`."""
+    best = [math.inf, math.inf]
+    for index, patched in list(enumerate((contextlib.nullcontext(), mock.patch.object(*stock)))) * ROUNDS:
+        with patched:
+            deform.plan.cache_clear()  # as a plan keeps its launchers
+            call()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            torch.cuda.synchronize()
+            best[index] = min(best[index], 1e6 * (time.perf_counter() - start) / CALLS)
+    return [label, *map(figure, best), f"{best[1] / best[0]:.2f}x"]
+
+
+def sections() -> Iterator[tuple[str, str]]:
+    layer, small = Layer(1, 64, 64, 128, 128), Layer(1, 64, 64, 32, 32)
+    on_gpu = channels_last(layer.operands(torch.float16, "cuda"))
+    forward, step = functools.partial(nd.deform_conv2d, **on_gpu), training(numbadcn.torch.deform_conv2d, on_gpu)
+    rows = [
+        _row(f"Replay; {layer}, with backward", step, Replayed, "__call__", lambda own, *given: own._run(*given)),
+        _row(f"Packed launches; {layer}", forward, driver.Gpu, "_launcher", _with_stock_packing),
+    ]
+    for each in (small, layer):
+        call = functools.partial(nd.deform_conv2d, **each.operands(torch.float32, "cpu"))
+        rows.append(_row(f"Thread pool; {each}", call, threads.Kernel, "parallel_for", _with_an_executor))
+    machine = f"{torch.cuda.get_device_name()}; {nd.get_num_threads()} threads of {processor()}."
+    yield "plumbing", f"{table(['Microseconds', 'Ours', 'Stock', 'Gain'], rows)}\n\n{machine}"
