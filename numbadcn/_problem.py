@@ -1,12 +1,12 @@
 """Checked descriptions of work: what `ops` hands to a backend. They hold no data and key the caches."""
 
-import importlib
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbadcn._geometry import Window
+from numbadcn._waiting import imported
 from numbadcn.sampling.taps import Taps
 
 ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
@@ -23,7 +23,7 @@ SIZE, SOURCE, DESTINATION, REGION_FIELDS = slice(0, 3), slice(3, 7), slice(7, 11
 
 def numpy_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # teaches NumPy the name, and can take a second
+        imported("ml_dtypes")  # teaches NumPy the name, and can take a second
     return np.dtype(name)
 
 

@@ -11,8 +11,8 @@ import pytest
 
 import numbadcn
 from numbadcn import _sources
-from numbadcn.cuda.runtime import compiler
-from numbadcn.cuda.runtime.program import Kernel
+from numbadcn.cuda.runtime import builders, toolchain
+from numbadcn.cuda.runtime.program import Build, Kernel
 
 PACKAGE = Path(numbadcn.__file__).parent
 LEVELS = [{"sampling"}, {"reference", "cpu", "cuda"}, {"ops"}, {"layers"}, {"models", "torch", "viz"}, {"_cli"}]
@@ -38,7 +38,7 @@ def copy(tmp_path):
     return Path(shutil.copytree(PACKAGE, tmp_path / "numbadcn", ignore=shutil.ignore_patterns("__pycache__")))
 
 
-def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, tmp_path, monkeypatch):
+def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, monkeypatch):
     files = list((copy / "cuda/kernels").rglob("*.py"))
     for file in files:  # which grows
         found = (
@@ -47,18 +47,15 @@ def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, tmp_pat
         files += {each for each in found if each.exists()} - set(files)
     assert {copy / "sampling/rules.py", copy / "cuda/records/forward.py", copy / "_geometry.py"} < set(files)
 
-    built = []
-    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(compiler, "build", lambda *_: built.append(1) or compiler.Build("entry", b"", "", ""))
-    for module in (_sources, compiler):
+    for module in (_sources, toolchain):
         monkeypatch.setattr(module, "PACKAGE", copy)
-    monkeypatch.setattr(compiler, "_toolchain", compiler._toolchain.__wrapped__)
+    monkeypatch.setattr(toolchain, "fingerprint", toolchain.fingerprint.__wrapped__)
+    build, paths = Build(Kernel("fused.convolve"), "int64", "sm_80"), set()
     for count, file in enumerate(files, 1):
         file.write_bytes(file.read_bytes() + b"# edited\n")
         _sources._read.cache_clear()
-        for _ in range(2):
-            compiler.cached_cubin(Kernel("fused.convolve"), "int64", "sm_80")
-        assert len(built) == count, file
+        paths |= {builders.entry_of(build).path for _ in range(2)}
+        assert len(paths) == count, file
 
 
 @pytest.mark.slow

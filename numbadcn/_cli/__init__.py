@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numbadcn
+from numbadcn._cli.compile import CARDS
+from numbadcn._problem import ITEM_BYTES
 from numbadcn._settings import BACKENDS
 
 
@@ -27,14 +29,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     classify.add_argument("--count-include-pad", action="store_true", help="average as tensorrtx does")
     for command in (demo, classify):
         command.add_argument("--backend", choices=BACKENDS[1:], help="default: cuda if there is a GPU, else cpu")
+    summary = "say what is installed, which backends work, and what would mend the rest"
+    commands.add_parser("doctor", help=summary, description=summary)
+    summary = "fill the kernel cache ahead of use: with the CPU's kernels, or with a GPU's for the usual 3x3 layers"
+    ahead = commands.add_parser("compile", help=summary, description=summary)
+    ahead.add_argument("--gpu", nargs="+", default=[], choices=CARDS, metavar="ARCHITECTURE", help=", ".join(CARDS))
+    ahead.add_argument("--dtype", nargs="+", choices=ITEM_BYTES, help="default: float32, and on a GPU float16 too")
     options = vars(parser.parse_args(arguments))
 
     module = importlib.import_module(f"numbadcn._cli.{options.pop('command')}")
-    has_gpu = not options["backend"] and numbadcn.cuda_available() and importlib.util.find_spec("cupy")
-    options["backend"] = options["backend"] or ("cuda" if has_gpu else "cpu")
+    if options.get("backend", "") is None:
+        options["backend"] = "cuda" if numbadcn.cuda_available() and importlib.util.find_spec("cupy") else "cpu"
     try:
-        module.run(**options)
+        return module.run(**options) or 0
     except (OSError, ValueError, RuntimeError) as error:
         print(f"numbadcn: {error}", file=sys.stderr)
         return 1
-    return 0

@@ -2,12 +2,21 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import cbook
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, TiffImagePlugin
 
 LONGEST_SIDE = 2048  # the offsets take 72 bytes a pixel, and the figure shows far less than this
+
+
+def _levels(file: Any) -> tuple[int, int]:
+    """Black and white, in a grey picture of 9 to 16 bits. Wider integers and floats have no fixed range: (0, 0)."""
+    if file.format != "TIFF":
+        return 0, 65535 * (file.mode.startswith("I;16") or (file.mode == "I" and file.format in ("PNG", "PPM")))
+    white = 2 ** file.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1 if file.mode.startswith("I;16") else 0
+    return (white, 0) if file.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 else (0, white)
 
 
 def read(path: Path | None) -> tuple[np.ndarray, str]:
@@ -18,6 +27,7 @@ def read(path: Path | None) -> tuple[np.ndarray, str]:
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
             Image.open(path) as file,
         ):
+            black, white = _levels(file)
             image = ImageOps.exif_transpose(file)
     except Image.UnidentifiedImageError:
         raise ValueError(f"{path} is not an image in a format that can be read, such as JPEG or PNG") from None
@@ -27,7 +37,10 @@ def read(path: Path | None) -> tuple[np.ndarray, str]:
     remark = f"{path.name}, {image.width}x{image.height}"
     deep, grey = image.mode.startswith(("I", "F")), Image.getmodebase(image.mode) == "L"
     if deep:
-        image = Image.fromarray(np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0))
+        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+        peak = float(np.abs(values).max()) or 1
+        scaled = values / peak if black == white else (values - black) / (white - black)
+        image = Image.fromarray(np.where(values == image.info.get("transparency", np.nan), np.float32(1), scaled))
     else:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if grey else "RGB")
@@ -35,4 +48,4 @@ def read(path: Path | None) -> tuple[np.ndarray, str]:
         image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
         remark += f", scaled to {image.width}x{image.height}"
     picture = np.atleast_3d(np.asarray(image, np.float32))
-    return picture / ((np.abs(picture).max() or 1) if deep else 255), remark
+    return picture / (1 if deep else 255), remark

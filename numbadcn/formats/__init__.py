@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from numbadcn._files import FilePath
 from numbadcn.formats import _archives, _wts
-from numbadcn.formats._files import FilePath
 from numbadcn.formats._wts import write_wts
 
 __all__ = ["read_weights", "write_wts"]

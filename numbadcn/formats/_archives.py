@@ -1,17 +1,19 @@
 """Reads `.safetensors` and `.npz` files."""
 
+import lzma
 import math
 import tokenize
 import zipfile
 import zlib
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from numbadcn._problem import numpy_dtype
 
-_MOST_INFLATION = 1032  # deflate cannot do better
+_MOST_INFLATION, _FREE_BYTES = 100, 2**29  # an archive's contents may be so many times its size, or else so large
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
@@ -32,18 +34,26 @@ def read_safetensors(path: Path) -> dict[str, np.ndarray]:
         raise ValueError(f"{path}: {place} cannot be read: {error!s:.400}") from None
 
 
-def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file_bytes: int) -> np.ndarray:
+def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
     with archive.open(member) as file:
         read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(file)
         if dtype.hasobject:
             raise ValueError("it holds Python objects, and pickles are never read")
-        most = min(member.compress_size, file_bytes) * (_MOST_INFLATION if member.compress_type else 1)
-        claimed, held = math.prod(shape) * dtype.itemsize, min(member.file_size, most) - file.tell()
+        claimed, held = math.prod(shape) * dtype.itemsize, member.file_size - file.tell()
         if claimed != held:
             raise ValueError(f"its shape {shape} takes {claimed} bytes, and it holds {held}")
         file.seek(0)
         return npy.read_array(file, allow_pickle=False)
+
+
+def _check_directory(archive: zipfile.ZipFile, file: BinaryIO, file_bytes: int) -> None:
+    """`zipfile` does not count the entries, and a damaged length in one swallows the next."""
+    members, stated = archive.infolist(), zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
+    if len(members) != stated:
+        raise ValueError(f"its directory should have {stated} entries, and has {len(members)}")
+    if (claimed := sum(member.file_size for member in members)) > max(_MOST_INFLATION * file_bytes, _FREE_BYTES):
+        raise ValueError(f"it claims {claimed} bytes in {file_bytes}; expected at most {_MOST_INFLATION} times as many")
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -51,12 +61,16 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
+                _check_directory(archive, file, path.stat().st_size)
                 for member in archive.infolist():
                     place = f"entry {(name := member.filename.removesuffix('.npy'))!r:.200}"
-                    arrays[name] = _read_member(archive, member, path.stat().st_size)
+                    arrays[name] = _read_member(archive, member)
         except (
             zipfile.BadZipFile,
             zlib.error,
+            lzma.LZMAError,
+            SyntaxError,
+            TypeError,
             tokenize.TokenError,
             EOFError,
             OSError,

@@ -1,6 +1,8 @@
 """Reads hex words, of which a `.wts` file has tens of millions."""
 
 import ctypes
+import functools
+from typing import Any
 
 import numpy as np
 from numba import uint8, uint32
@@ -45,7 +47,9 @@ def _read_words(text_at: Value, length: Value, at: Value, words_at: Value, count
     results[0], results[1], results[2], results[3] = index, at, short, digits
 
 
-_compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled(_read_words))
+@functools.cache
+def _compiled() -> Any:
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled(_read_words))
 
 
 def read_words(text: np.ndarray, at: int, words: np.ndarray) -> list[int]:
@@ -54,5 +58,5 @@ def read_words(text: np.ndarray, at: int, words: np.ndarray) -> list[int]:
     Returns how many were read, where they end, how many had under 8 digits, and the last one's digits.
     """
     results = np.empty(4, np.int64)
-    _compiled(text.ctypes.data, len(text), at, words.ctypes.data, len(words), results.ctypes.data)
+    _compiled()(text.ctypes.data, len(text), at, words.ctypes.data, len(words), results.ctypes.data)
     return results.tolist()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbadcn.formats._files import FilePath, replacing
+from numbadcn._files import FilePath, replacing
 
 EPS = 1e-5  # of the batch norm
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from numbadcn._arrays import Array, library_of
 from numbadcn._arrays.base import check_real
-from numbadcn.formats._files import FilePath, replacing
+from numbadcn._files import FilePath, replacing
+from numbadcn._waiting import imported
 
 _TOKEN, _REST_OF_LINE = re.compile(rb"\s*(\S*)"), re.compile(rb"[ \t]*(\S*)")
 _WRITTEN_TOGETHER = 2**20  # values
@@ -38,8 +39,7 @@ class _Text:
         return int(token)
 
     def values(self) -> np.ndarray:
-        from numbadcn.formats._hex import read_words
-
+        read_words = imported("numbadcn.formats._hex").read_words
         words = np.empty(self.count("values", 2), np.uint32)
         count, self.at, short, digits = read_words(np.frombuffer(self.data, np.uint8), self.at, words)
         if count < len(words):

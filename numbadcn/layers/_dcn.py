@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from numbadcn._arrays import Array, library_of, to_host
+from numbadcn._files import FilePath
 from numbadcn._geometry import Padding, PerAxis, checked_geometry, per_axis, whole_number
 from numbadcn._network import Place
 from numbadcn._problem import Forward, Spec, sum_type
 from numbadcn.formats import _tkdnn
-from numbadcn.formats._files import FilePath
 from numbadcn.layers import _checkpoints
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._convolutions import Conv2d

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, cast
@@ -14,6 +13,7 @@ from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._arrays.table import Table
 from numbadcn._problem import ITEM_BYTES, Backward, Operands, Spec
 from numbadcn._settings import BACKENDS, get_backend, one_of
+from numbadcn._waiting import imported
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
 _OPTIONAL = ("bias", "mask", "output")
@@ -69,6 +69,7 @@ class WatchedCall(NamedTuple):
 
 
 _explaining = ContextVar("numbadcn_explaining", default=False)
+_building_ahead = ContextVar("numbadcn_building_ahead", default=False)
 _gpu_calls: ContextVar[list[WatchedCall] | None] = ContextVar("numbadcn_gpu_calls", default=None)
 
 
@@ -98,10 +99,18 @@ def explain(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Rout
         _explaining.reset(token)
 
 
+def build_ahead(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Start building the GPU kernels of a call, without waiting for them or running it."""
+    context = copy_context()
+    context.run(_building_ahead.set, True)
+    context.run(explain, operation, *args, **kwargs)
+
+
 def cuda_available() -> bool:
-    """Whether there is a supported GPU, and numba-cuda to compile for it."""
+    """Whether there is a supported GPU, and a compiler that works for it. The first time, that takes a few seconds."""
     try:
-        _module("cuda.runtime", "driver").gpu(0)
+        card = _module("cuda.runtime", "driver").gpu(0).card
+        _module("cuda.runtime", "builders").check_compiler(card.architecture)
     except RuntimeError:
         return False
     return True
@@ -109,7 +118,7 @@ def cuda_available() -> bool:
 
 @functools.cache
 def _module(backend: str, name: str) -> ModuleType:
-    return importlib.import_module(f"numbadcn.{backend}.{name}")
+    return imported(f"numbadcn.{backend}.{name}")
 
 
 def _place(spec: Spec) -> str:
@@ -227,6 +236,8 @@ def _run_on_gpu(
     plan = _module("cuda.plans", family).plan
     if _explaining.get():
         program = plan(problem, specs, gpu.card, path)
+        if _building_ahead.get():
+            _module("cuda.runtime", "builders").request(program.builds(gpu.card))
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
     outputs = problem.outputs if isinstance(problem, Backward) else problem.output
     result = _allocate(library, like, outputs)  # first, as planning one that is far too large would take hours

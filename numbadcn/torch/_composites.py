@@ -20,6 +20,7 @@ from numbadcn._geometry import (
     make_window,
     transposed_window,
 )
+from numbadcn._problem import CLAMPS
 from numbadcn.sampling import corners, rules
 from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
 from numbadcn.sampling.tracing import trace
@@ -27,6 +28,10 @@ from numbadcn.sampling.tracing import trace
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
     return (sums if bias is None else sums + bias.view(-1, *[1] * (sums.dim() - 2))).to(like.dtype)
+
+
+def activated(sums: Tensor, activation: str | None) -> Tensor:
+    return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
 
 
 @functools.cache

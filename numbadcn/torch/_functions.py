@@ -1,6 +1,8 @@
 """The differentiable functions. They follow autocast, and PyTorch's switches for TF32 and for determinism."""
 
+import contextlib
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -21,11 +23,30 @@ from numbadcn.torch._operators import SAME, Convolution
 from numbadcn.torch._routing import is_watched
 
 
+def _can_autocast(input: Tensor) -> bool:
+    return torch.amp.is_autocast_available(input.device.type)
+
+
+@functools.cache
+def _warn_of_no_kernels(device_type: str) -> None:
+    warnings.warn(
+        f"numbadcn has no kernels for {device_type}, and runs PyTorch's own operations there, which are slower",
+        stacklevel=5,
+    )
+
+
+def _without_kernels(convolution: Convolution, input: Tensor, *rest: Any) -> Tensor:
+    if not torch.compiler.is_compiling():
+        _warn_of_no_kernels(input.device.type)
+    with torch.autocast(input.device.type, enabled=False) if _can_autocast(input) else contextlib.nullcontext():
+        return convolution.in_pytorch(input, *rest)
+
+
 def _computed_as(input: Any) -> Tensor:
     """The input in the type of the result. Other operands keep theirs, so offsets keep their precision."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}; expected a tensor, or a call of numbadcn's own function")
-    device_type = "cuda" if input.is_cuda else "cpu"
+    device_type = "cuda" if input.is_cuda else "cpu" if input.is_cpu or not _can_autocast(input) else input.device.type
     if torch.is_autocast_enabled(device_type) and input.dtype != torch.float64 and not input.is_complex():
         return input.to(torch.get_autocast_dtype(device_type))
     return input if input.is_floating_point() or input.is_complex() else input.float()
@@ -58,6 +79,8 @@ def _call(
     checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
     if finish[1:]:
         checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
+    if not (tensors[0].is_cuda or tensors[0].is_cpu or tensors[0].is_meta):
+        return _without_kernels(convolution, *tensors, *options, *checked)
     if not is_watched(tensors):
         return convolution.call.unwatched(*tensors, *options, *checked)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numbadcn._problem import CLAMPS
 from numbadcn.torch import _composites
 from numbadcn.torch._operators import DEFORM_CONV2D, Convolution
 
@@ -60,5 +59,4 @@ def export(convolution: Convolution, *arguments: Any) -> Tensor:
     if "sizes" in keywords:
         raise TypeError("batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution")
     sums = (_deform_conv if convolution is DEFORM_CONV2D else convolution.composite)(**keywords)
-    activation = keywords.get("activation")
-    return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
+    return _composites.activated(sums, keywords.get("activation"))

@@ -15,6 +15,7 @@ import numbadcn
 from numbadcn._lod import Sizes
 from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
+from numbadcn.ops.dispatch import build_ahead
 from numbadcn.ops.gradients import gate
 from numbadcn.torch import _composites, _shapes
 from numbadcn.torch._routing import Registered
@@ -93,7 +94,15 @@ class Convolution:
         replays = "sizes" not in options
         self._activation_at = self._options.index("activation") if "activation" in self._options else None
         self.call = Registered(
-            name, f"({given}) -> Tensor", len(tensors), self._run, self._fake, self._save, self._differentiate, replays
+            name,
+            f"({given}) -> Tensor",
+            len(tensors),
+            self._run,
+            self._fake,
+            self._save,
+            self._differentiate,
+            replays,
+            self._build_backward if replays else None,
         )
         self.gradients = Registered(
             f"{name}_backward",
@@ -117,6 +126,22 @@ class Convolution:
 
     def _run(self, *arguments: Any) -> torch.Tensor:
         return self._forward(**self.keywords(arguments))
+
+    def _build_backward(self, *arguments: Any) -> None:
+        keywords = self.keywords(arguments)
+        only = [name for name in self.tensors if keywords[name] is not None and keywords[name].requires_grad]
+        grad, deterministic = self._shape(**keywords), torch.are_deterministic_algorithms_enabled()
+        keywords.pop("activation", None)
+        build_ahead(self._backward, grad, **keywords, only=only, deterministic=deterministic)
+
+    def in_pytorch(self, *arguments: Any) -> torch.Tensor:
+        """The result by way of the composite, after the usual checks."""
+        keywords = self.keywords(arguments)
+        if "sizes" not in keywords:
+            given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}
+            outlines = {name: np.broadcast_to(np.float32(0), each.shape) for name, each in given.items()}
+            numbadcn.explain(self._forward, **keywords | outlines | {"backend": "cpu"})
+        return _composites.activated(self.composite(**keywords), keywords.get("activation"))
 
     def _fake(self, *arguments: Any) -> torch.Tensor:
         return self._shape(**self.keywords(arguments))

@@ -1,11 +1,14 @@
 """Gets one differentiable call to its kernels by the cheapest way that PyTorch's present state allows."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from numbadcn._settings import framework_threads
+from numbadcn._waiting import foresight
 from numbadcn.torch._replay import Replayed
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
@@ -28,6 +31,14 @@ def needs_gradients(tensors: Iterable[Any]) -> bool:
     return torch.is_grad_enabled() and any([tensor is not None and tensor.requires_grad for tensor in tensors])  # noqa: C419 (a list is faster)
 
 
+def _on_pytorchs_threads(run: Callable[..., Any], *arguments: Any) -> Any:
+    token = framework_threads.set(torch.get_num_threads())
+    try:
+        return run(*arguments)
+    finally:
+        framework_threads.reset(token)
+
+
 class Registered:
     """`run` as the operator `numbadcn::name`, whose first `count` arguments are tensors or `None`.
 
@@ -44,7 +55,9 @@ class Registered:
         setup: Callable[..., None],
         backward: Callable[..., Any],
         replays: bool,
+        build_backward: Callable[..., None] | None = None,
     ) -> None:
+        run = functools.partial(_on_pytorchs_threads, run)
         definition = torch.library.custom_op(f"numbadcn::{name}", run, mutates_args=(), schema=schema)
         definition.register_fake(fake)
         definition.register_autograd(backward, setup_context=setup)
@@ -52,7 +65,11 @@ class Registered:
         self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
 
         def run_and_set_up(ctx: Any, *arguments: Any) -> Any:
-            result = run(*arguments)
+            token = foresight.set(build_backward and (lambda: build_backward(*arguments)))
+            try:
+                result = run(*arguments)
+            finally:
+                foresight.reset(token)
             setup(ctx, arguments, result)
             return result
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from numbadcn import layers as inference
+from numbadcn._files import replacing
 from numbadcn._geometry import whole_number
 from numbadcn.sampling import rules
 from numbadcn.sampling.corners import neighbours_graph
@@ -42,7 +43,8 @@ class Explorer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML file, which needs no network."""
-        Path(path).expanduser().write_text(self._page, "utf-8")
+        with replacing(Path(path).expanduser()) as file:
+            file.write(self._page.encode())
 
     def __repr__(self) -> str:
         return f"<Explorer: {len(self._page) / 1e6:.1f} MB; display it in Jupyter, or save('explorer.html')>"

@@ -19,7 +19,7 @@ from benchmarks.common import Layer, channels_last, figure, processor, table, tr
 from numbadcn.cpu.runtime import memory, threads
 from numbadcn.cuda.plans import deform
 from numbadcn.cuda.runtime import driver
-from numbadcn.cuda.runtime.program import Launch, Pointer, parameters, type_tree
+from numbadcn.cuda.runtime.program import Build, Launch, Pointer, parameters, type_tree
 from numbadcn.torch._replay import Replayed
 
 ROUNDS, CALLS = 7, 50
@@ -42,7 +42,7 @@ def _with_stock_packing(gpu: driver.Gpu, launch: Launch) -> driver.Step:
     codes, values = zip(*parameters(launch.arguments), strict=True)
     kinds = tuple({"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}[code] for code in codes)
     pointers = [(index, *value) for index, value in enumerate(values) if isinstance(value, Pointer)]
-    function = gpu._function(launch.kernel, type_tree(launch.arguments))
+    function = gpu._functions[Build(launch.kernel, type_tree(launch.arguments), gpu.card.architecture)]
     shape = function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes
 
     def start(addresses: Any, stream: int) -> None:

@@ -50,6 +50,21 @@ def test_a_phones_photograph_is_upright_and_scaled(tmp_path):
     assert "3000x4000, scaled to 1536x2048" in remark
 
 
+@pytest.mark.parametrize(("name", "inverts"), [("a.png", False), ("a.tif", False), ("a.pgm", False), ("a.tif", True)])
+def test_a_dim_16_bit_picture_reads_as_its_8_bit_copy(tmp_path, name, inverts):
+    dim = np.arange(64, dtype=np.uint16).reshape(8, 8)
+    stored = Image.fromarray((257 * (255 - dim if inverts else dim)).astype(np.int32 if "pgm" in name else np.uint16))
+    stored.save(tmp_path / name, **({"tiffinfo": {262: 0}} if inverts else {}))
+    np.testing.assert_allclose(photograph.read(tmp_path / name)[0][..., 0], dim / 255, atol=1e-6)
+
+
+def test_the_doctor_tries_each_backend(capsys):
+    assert main(["doctor"]) == 0
+    assert {"reference: works", "cpu: works,"} < {
+        " ".join(line.split()[:2]) for line in capsys.readouterr().out.splitlines()
+    }
+
+
 @pytest.mark.parametrize(("mode", "size"), [("L", (1, 1)), ("RGBA", (300, 2))])
 def test_blank_and_thin_pictures(tmp_path, capsys, mode, size):
     Image.new(mode, size).save(tmp_path / "blank.png")

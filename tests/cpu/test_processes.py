@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 PRELUDE = """
 import multiprocessing, sys, threading, time
 from concurrent.futures import ThreadPoolExecutor
-import numpy as np
+import numpy as np, numpy.random
 import numbadcn as nd
 
 def work(seed=0):
@@ -63,16 +63,65 @@ def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
-def test_a_fork_while_another_thread_compiles(run):
+def test_forks_while_another_thread_imports_and_compiles(run):
     run("""
-from numba.core.compiler_lock import global_compiler_lock
-import numbadcn.cpu.pool
 threading.Thread(target=work).start()
-while global_compiler_lock._lock.acquire(blocking=False):
-    global_compiler_lock._lock.release()
-    time.sleep(0.01)
-child = multiprocessing.get_context("fork").Process(target=work, daemon=True)
-child.start()
-child.join(100)
-assert child.exitcode == 0
+children = [multiprocessing.get_context("fork").Process(target=work, daemon=True) for _ in range(3)]
+for child in children:
+    time.sleep(0.1)
+    child.start()
+for child in children:
+    child.join(100)
+    assert child.exitcode == 0
 """)
+
+
+def test_interrupts_throughout_a_first_call_are_heard_and_spoil_nothing(run):
+    heard = run("""
+import _thread
+for count in range(2000):
+    timer = threading.Timer(0.15, _thread.interrupt_main)
+    try:
+        timer.start()
+        work()
+        timer.cancel()
+        timer.join()
+        break
+    except KeyboardInterrupt:
+        print(count)
+work()
+""")
+    assert len(heard.split()) > 5
+
+
+def test_a_cold_cache_says_so_and_after_compiling_ahead_nothing_is_left(run):
+    said = run(
+        """
+from numbadcn._cli import main
+sys.stderr = sys.stdout
+main(["compile"])
+""",
+        NUMBADCN_QUIET="0",
+    )
+    assert "compiling CPU kernels" in said
+    assert "happens once" in said
+    assert not run(
+        LOGGED
+        + """
+sys.stderr = sys.stdout
+from tests.cases import layer, with_grad
+from tests.ops.test_dcnv3 import operands
+from tests.ops.test_deform3d import volume
+work(); read()
+halves = layer("float16", batch=9, size=(40, 40))
+for operation, given in (nd.deform_conv2d, halves), (nd.deform_conv3d, volume()), operands(4):
+    operation(**given)
+    getattr(nd, operation.__name__ + "_backward")(**with_grad(operation, given))
+""",
+        NUMBADCN_QUIET="0",
+    )
+
+
+def test_numba_without_its_compiler_is_named(run):
+    program = "try: work()\nexcept RuntimeError as error: print(error)"
+    assert "NUMBA_DISABLE_JIT is set" in run(program, NUMBA_DISABLE_JIT="1")

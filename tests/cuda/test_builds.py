@@ -1,4 +1,4 @@
-"""Kernels compile and link for real cards, with no GPU at hand; and the disk cache."""
+"""Kernels compile and link for real cards, with no GPU at hand."""
 
 import functools
 import importlib.util
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from numbadcn import layers
-from numbadcn._cache import cache_directory
 from numbadcn._problem import Raster, Spec
 from numbadcn.cuda.plans import grid, network, raster
 from numbadcn.cuda.runtime import compiler
@@ -160,46 +159,3 @@ def check_builds(program, card, dtype, spare_bytes=0):
             r"\.param \.[a-z](\d+) (?:\.ptr \.align 1 )?\w+_param_\d+", built.ptx.partition(".entry")[2]
         )
         assert declared == ["64" if code == "q" else "32" for code, _ in parameters(arguments)], kernel
-
-
-@pytest.fixture
-def builds(monkeypatch, tmp_path):
-    """The kernels that were built rather than found in a new cache."""
-    made = []
-
-    def build(kernel, signature, architecture):
-        made.append(kernel)
-        return compiler.Build("entry", f"\0{kernel} {architecture}".encode(), "", "")
-
-    monkeypatch.setattr(compiler, "build", build)
-    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
-    return made
-
-
-def fetch(config=(1,), signature="int64", architecture="sm_80"):
-    return compiler.cached_cubin(Kernel("fused.convolve", config), signature, architecture)
-
-
-def test_the_cache_is_keyed_on_everything(builds, monkeypatch):
-    assert fetch() == fetch()
-    assert len(builds) == 1
-    fetch(config=(2,))
-    fetch(signature="int32")
-    fetch(architecture="sm_90a")
-    monkeypatch.setattr(compiler, "_toolchain", lambda: "edited source, or another compiler")
-    fetch()
-    assert len(builds) == 5
-
-
-@pytest.mark.parametrize("kept", [0, 10, -1])
-def test_a_truncated_file_is_rebuilt(builds, kept):
-    whole = fetch()
-    (file,) = cache_directory("cuda").iterdir()
-    file.write_bytes(file.read_bytes()[:kept])
-    assert fetch() == fetch() == whole
-    assert len(builds) == 2
-
-
-def test_an_unwritable_cache_is_done_without(builds):
-    cache_directory("cuda").write_text("a file in the folder's place")
-    assert fetch()[0] == "entry"

@@ -5,13 +5,14 @@ import math
 import numpy as np
 import pytest
 
+import numbadcn as nd
 from numbadcn._geometry import centred_window
 from numbadcn._parts import chunks_of
 from numbadcn._problem import Backward, Operands, Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.plans import backward as gradients
-from numbadcn.cuda.plans import dcn, deform, grid, ragged
+from numbadcn.cuda.plans import bfloat16, dcn, deform, grid, ragged
 from numbadcn.cuda.plans.paths import explicit, fused, tiling
 from numbadcn.cuda.records.forward import Tile
 from numbadcn.cuda.records.indexing import Divisor
@@ -21,7 +22,7 @@ from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
 from numbadcn.ops.ragged import check as _check_ragged
 from numbadcn.ops.ragged import check_deformed
-from tests.cases import check, layer
+from tests.cases import check, check_gradients, layer
 from tests.runners import H100, TINY, Emulated, runner_params
 
 T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
@@ -133,6 +134,21 @@ def test_a_backward_pass_names_the_path_that_it_runs(card, dtype, name, path):
     program = plan_family(name, dtype, card, backward=False)[0]
     assert program.path == path
     assert any(isinstance(step, Matmul) for step in program.steps) == (path == "explicit")
+
+
+@pytest.mark.parametrize("most_elements", [2**20, 100])
+@pytest.mark.parametrize(
+    "options", [{"groups": 2, "filters": 4}, {"channels": 32, "last": True, "biased": False, "size": (2, 3)}], ids=str
+)
+def test_old_cards_get_no_bfloat16_product(monkeypatch, options, most_elements):
+    monkeypatch.setattr(bfloat16, "_MOST_ELEMENTS", most_elements)
+    runner, arguments = (
+        Emulated("explicit", T4._replace(multiprocessors=1)),
+        layer("bfloat16", kernel=(1, 2), **options),
+    )
+    for run in (lambda: check(runner, arguments), lambda: check_gradients(runner, nd.deform_conv2d, arguments)):
+        run()
+        assert {step.left.dtype for step in runner.program.steps if isinstance(step, Matmul)} == {"float32"}
 
 
 @pytest.mark.parametrize("channels", [5, 7, 67])

@@ -26,12 +26,17 @@ _CORNER_COST, _CHANNEL_COST = 150, 6  # in multiply-adds
 @Kernel
 def _add_matrices(like: Value, sizes: Value, _: Value, first: Value, stop: Value) -> None:
     """Add some panels of the matrices that follow the first to it, in order."""
-    start, matrix_bytes, panel_bytes, count = sizes
+    start, matrix_bytes, panel_bytes, count, carry_bytes = sizes
     for panel in range(start + first * panel_bytes, start + stop * panel_bytes, panel_bytes):
         for number in range(1, count + 1):
             totals, terms = pointer(like, panel), pointer(like, panel + number * matrix_bytes)
             for index in range(panel_bytes // bytes_of(like)):
                 totals[index] += terms[index]
+            if carry_bytes:
+                carried = pointer(like, panel + number * matrix_bytes + carry_bytes)
+                for index in range(panel_bytes // bytes_of(like)):
+                    totals[index], carried[index] = totals[index] + carried[index], 0
+                kernels.carry(like, panel, carry_bytes, panel_bytes)
 
 
 class Shapes:
@@ -58,7 +63,11 @@ class Shapes:
         self.chunk = Chunk(
             *(0, (operation.filters + ROWS) * TILE * size, 0, 0, row_bytes),
             *(bundles, bundle_bytes, tap_bytes, channels, filters, round_up(filters, ROWS), 0, 0, 0),
-            *(corners, taps, tasks, operation.group_channels),
+            *(corners, taps, tasks, operation.group_channels, 0),
+        )
+        self.carries = (
+            operation.taps.item_pixels[1] * (1 if operation.taps.ragged else operation.taps.items)
+            > 2 * kernels.CARRY_PIXELS
         )
         self.tile_bytes = TILE * (2 * row_bytes + tasks * corners * (4 + size) + operation.filters * size)
         self.most_tiles = max(_MOST_CHUNK_BYTES // self.tile_bytes, 1)
@@ -110,8 +119,10 @@ class Buffers:
         if shapes.needs_grad_weights and (padded or not shapes.needs_grad_columns):
             columns[...] = 0
 
-        matrices = new_array(like, 1 + (1 + terms) * shapes.needs_grad_weights, shapes.weight_bytes // like.itemsize)
-        self.weights, self.grad_weights = matrices[0], matrices[1:]
+        count = (1 + terms) * shapes.needs_grad_weights
+        matrices = new_array(like, 1 + count * (1 + shapes.carries), shapes.weight_bytes // like.itemsize)
+        self.weights, self.grad_weights, self._carried = matrices[0], matrices[1 : 1 + count], matrices[1 + count :]
+        self._chunk, self._carried[...] = chunk._replace(carry_bytes=self._carried.nbytes), 0
         if terms:
             self.grad_weights[0] = 0
 
@@ -127,6 +138,8 @@ class Buffers:
 
     def move_weights(self, weight: np.ndarray, stores: bool) -> None:
         """Read the weights, or store their gradient."""
+        if stores and self._carried.size:
+            self.grad_weights[0] += self._carried[0]
         flat, matrix = weight.reshape(*weight.shape[:2], 1, -1), self.grad_weights if stores else self.weights
         arguments = self._like, self._chunk, matrix.ctypes.data, Strided.of(flat), weight.shape[1], stores
         cost = COPY_COST * math.prod(weight.shape[1:])
@@ -136,6 +149,9 @@ class Buffers:
         """Add the first terms to the weights' gradient."""
         matrix_bytes, panel_bytes = self.weights.nbytes, PANEL_BYTES * self._chunk.weight_rows
         if count:
-            arguments = self._like, (self.grad_weights.ctypes.data, matrix_bytes, panel_bytes, count)
+            arguments = (
+                self._like,
+                (self.grad_weights.ctypes.data, matrix_bytes, panel_bytes, count, self._carried.nbytes),
+            )
             cost = COPY_COST * count * panel_bytes // self._like.itemsize
             _add_matrices.parallel_for(arguments, matrix_bytes // panel_bytes, cost)

@@ -35,6 +35,7 @@ from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, load
 
 PIECE_BYTES = 4096  # of a pixel's channels that are taken together, at most
 SCRATCH_BYTES = PIECE_BYTES + RUNS_BYTES + slopes.TABLE_BYTES  # of a thread, for any stage
+CARRY_PIXELS = 128 * TILE  # between calls of `carry`
 _BLOCK_FILTERS = 128  # whose part of a panel stays in L1
 _multiply_pixels, _multiply_filters = multiplier(VECTORS, 1), multiplier(VECTORS, TILE)
 _move_panel = mover(PANEL_BYTES)
@@ -65,6 +66,7 @@ class Chunk(NamedTuple):
     taps: int
     tasks: int
     group_channels: int
+    carry_bytes: int  # from a matrix of the weights' gradient to its carry, or 0: see `carry`
 
 
 class Part(NamedTuple):
@@ -184,6 +186,21 @@ def find_grad_columns(
                     _multiply_pixels(like, sums, PANEL_BYTES, not row, left, right, ahead, once, loop)
 
 
+@helper
+def carry(like: Value, sums: Value, carry_bytes: Value, nbytes: Value) -> None:
+    """Move running sums to their carry, but for what that addition rounds off (Knuth's TwoSum).
+
+    The true sum is the two together. Its error then does not grow with its length.
+    """
+    lows, highs = pointer(like, sums), pointer(like, sums + carry_bytes)
+    for index in range(nbytes // bytes_of(like)):
+        low, high = lows[index], highs[index]
+        total = high + low
+        taken = total - high
+        lost = (high - (total - taken)) + (low - taken)
+        lows[index], highs[index] = lost if lost == lost else convert(like, 0), total
+
+
 @Kernel
 def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value) -> None:
     """For some panels: the transpose of the output's gradient times the columns."""
@@ -196,6 +213,13 @@ def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Va
                 sums = part.grad_weights + place * chunk.weight_rows + row * PANEL_BYTES
                 left, ahead = grads + row * TILE * size, sums + PANEL_BYTES * chunk.weight_rows
                 _multiply_filters(like, sums, PANEL_BYTES, fresh, left, right, ahead, once, loop)
+            if chunk.carry_bytes and (part.first_pixel + tile * TILE) % CARRY_PIXELS + loop.iterations >= CARRY_PIXELS:
+                carry(
+                    like,
+                    part.grad_weights + place * chunk.weight_rows,
+                    chunk.carry_bytes,
+                    PANEL_BYTES * chunk.weight_rows,
+                )
 
 
 @helper

@@ -1,6 +1,5 @@
-"""What threads need to pass tasks without the GIL: atomic words and locks."""
+"""What threads need to pass tasks without the GIL: atomic words, locks and the floating-point mode."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from numbadcn.cpu.runtime.machine import TRIPLE
 from numbadcn.cpu.runtime.vectors import emit_call
 
 _WORD = ir.IntType(64)
 _WAIT = ir.IntType(32)(1)
-HAS_PAUSE = platform.machine().lower() in ("x86_64", "amd64")
+HAS_PAUSE = _IS_X86 = TRIPLE.startswith("x86_64")
+_IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
 
 def _on_words(count: int, emit: Callable[..., Any]) -> Any:
@@ -42,6 +43,26 @@ def _pause(builder: Any, word: Any) -> Any:
 def _swap_if(builder: Any, address: Any, expected: Any, new: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(_at(builder, address), expected, new, "acq_rel", "acquire"), 0)
 
+
+def _float_mode(builder: Any) -> Any:
+    if _IS_ARM:
+        return emit_call(builder, "llvm.aarch64.get.fpcr", _WORD)
+    word = cgutils.alloca_once_value(builder, _WORD(0))
+    if _IS_X86:
+        emit_call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), word)
+    return builder.load(word)
+
+
+def _set_float_mode(builder: Any, mode: Any) -> Any:
+    if _IS_ARM:
+        emit_call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
+    elif _IS_X86:
+        emit_call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), cgutils.alloca_once_value(builder, mode))
+    return mode
+
+
+# A thread's control register, which says whether subnormal values are flushed to zero.
+float_mode, set_float_mode = _on_words(0, _float_mode), _on_words(1, _set_float_mode)
 
 load = _on_words(1, lambda builder, address: builder.load_atomic(_at(builder, address), "acquire", 8))
 add = _on_words(2, lambda builder, address, value: builder.atomic_rmw("add", _at(builder, address), value, "acq_rel"))

@@ -20,8 +20,9 @@ from numba.core import cgutils, codegen, compiler, cpu_options, registry
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from numbadcn._cache import cached
+from numbadcn._cache import Entry
 from numbadcn._sources import source_digest
+from numbadcn._waiting import sheltered
 from numbadcn.cpu.runtime import machine
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -143,6 +144,7 @@ def _entry(function: Callable[..., Any], kinds: Any) -> _Unoptimised:
     return library
 
 
+@global_compiler_lock
 def _build(function: Callable[..., Any], kinds: Any) -> bytes:
     libraries = [_entry(function, kinds)]
     module = libraries[0].modules.pop()
@@ -157,12 +159,17 @@ def _build(function: Callable[..., Any], kinds: Any) -> bytes:
     return machine.object_code(module, optimise=True)
 
 
-@global_compiler_lock
 def compiled(function: Callable[..., None], kinds: Any = None) -> int:
     """The address of a C function that takes int64s: where a tuple of `kinds` is held, if any, and then the rest."""
+    if numba.config.DISABLE_JIT:
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, and CPU kernels cannot run as Python; unset it, or use backend 'reference'"
+        )
     kinds = kinds or types.Tuple(())
     records = [kind.instance_class for kind in kinds if isinstance(kind, types.BaseNamedTuple)]  # they choose samplers
-    sources = source_digest(Path(inspect.getfile(each)) for each in (compiled, function, *records))
-    tools = numba.__version__, llvmlite.__version__, binding.get_process_triple(), machine.PROCESSOR, machine.FEATURES
+    sources = source_digest(map(Path, [__file__, *map(inspect.getfile, [function, *records])]))
+    tools = numba.__version__, llvmlite.__version__, machine.TRIPLE, machine.PROCESSOR, machine.FEATURES
     name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-    return machine.load(cached("cpu", name, (sources, tools, str(kinds)), lambda: _build(function, kinds)))
+    entry = Entry("cpu", name, (sources, tools, str(kinds)))
+    code = entry.read() or sheltered(lambda: entry.read() or entry.write(_build(function, kinds)), entry.announcement())
+    return sheltered(lambda: machine.load(code))

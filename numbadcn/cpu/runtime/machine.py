@@ -1,31 +1,26 @@
 """This processor, and LLVM's back end for it: from a module to an object file, and from that to an address.
 
-Callers hold Numba's compiler lock, which a fork waits for.
+Calls must be `sheltered`.
 """
 
-import os
 from typing import Any
 
 from llvmlite import binding
 from numba import config
 from numba.core import codegen
-from numba.core.compiler_lock import global_compiler_lock
 
 PROCESSOR = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in FEATURES.split(",") else 32 if "+avx" in FEATURES.split(",") else 16
+TRIPLE = binding.get_process_triple()
 ENTRY = "entry"  # the one function that a module exports
 
 _engines: list[Any] = []  # each keeps its code alive
 
-if hasattr(os, "register_at_fork"):  # a child would wait for ever on the thread that was compiling
-    _release = global_compiler_lock.release
-    os.register_at_fork(before=global_compiler_lock.acquire, after_in_parent=_release, after_in_child=_release)
-
 
 def _target() -> Any:
     codegen.initialize_llvm()
-    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+    return binding.Target.from_triple(TRIPLE).create_target_machine(
         PROCESSOR, FEATURES, codemodel="jitdefault", jit=True
     )
 

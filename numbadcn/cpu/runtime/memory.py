@@ -43,8 +43,9 @@ def _widen(bits: Value, kind: Value) -> Value:
     if kind == BFLOAT16:
         return bits_float(bits << 16)
     rest = uint32((bits & 0x7FFF) << 13)
-    # Scaling moves the exponent's bias, and makes subnormal values normal.
-    size = bits_float(rest | 0x7F800000) if rest >= 0x0F800000 else bits_float(rest) * float32(2.0**112)
+    size = bits_float(rest | 0x7F800000 if rest >= 0x0F800000 else rest + 0x38000000)
+    if rest < 0x00800000:  # subnormal. No float32 here may be, as the thread may flush those to zero
+        size = bits_float(rest + 0x38800000) - float32(2.0**-14)
     return -size if bits & 0x8000 else size
 
 

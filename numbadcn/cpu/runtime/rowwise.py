@@ -8,8 +8,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 
+from numbadcn._waiting import sheltered
 from numbadcn.cpu.runtime import machine
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import TILE, Emitter, emit_call
@@ -123,7 +123,6 @@ def _module(graph: Graph, real: Any) -> ir.Module:
 
 
 @functools.cache
-@global_compiler_lock
 def compile_rowwise(graph: Graph, item_bytes: int) -> int:
     """The address of `f(*uniforms, *arguments, *results, pixels)`, for `vectors.call`. Reals have `item_bytes`.
 
@@ -132,4 +131,4 @@ def compile_rowwise(graph: Graph, item_bytes: int) -> int:
     A bool takes 32 bits. Rows are read and written in whole vectors, past the last pixel too.
     """
     text = str(_module(graph, ir.DoubleType() if item_bytes == 8 else ir.FloatType()))
-    return machine.load(machine.object_code(binding.parse_assembly(text), optimise=False))
+    return sheltered(lambda: machine.load(machine.object_code(binding.parse_assembly(text), optimise=False)))

@@ -19,10 +19,10 @@ from ctypes import c_int64
 from typing import Any, NamedTuple
 
 from numba import typeof
-from numba.core.compiler_lock import global_compiler_lock
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._settings import get_num_threads
+from numbadcn._waiting import sheltered
 from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.compiler import compiled, helper, holder
 from numbadcn.cpu.runtime.memory import aligned
@@ -54,6 +54,7 @@ class _Job(NamedTuple):
     first: int  # of the units of work
     units: int
     tasks: int  # into which the units are cut
+    float_mode: int  # the caller's, so that the result does not depend on which thread takes a task
 
 
 @helper
@@ -66,11 +67,12 @@ def _take_tasks(queue: Value, number: Value) -> Value:
         if not left or number >= ticket >> 32:
             return worked
         if atomics.swap_if(queue + _TICKET, ticket, ticket - 1) == ticket:
-            job, threads = pointer(_Job(0, 0, 0, 0, 0, 0, 0), queue + _JOB)[0], ticket >> 32
+            job, threads = pointer(_Job(0, 0, 0, 0, 0, 0, 0, 0), queue + _JOB)[0], ticket >> 32
             later, owner = divmod(job.tasks - left, threads)  # threads work far apart, and so on their own pages
             share = owner * (job.tasks // threads) + later
             start, stop = job.first + job.units * share // job.tasks, job.first + job.units * (share + 1) // job.tasks
             if start < stop:
+                atomics.set_float_mode(job.float_mode)
                 call(job.body, (job.held, job.scratch + number * job.scratch_bytes, start, stop))
             atomics.add(queue + _DONE, 1)
             worked = True
@@ -102,7 +104,7 @@ def _post(
 ) -> None:
     """Post a job, help with it, and wait until it is done."""
     tasks = threads * min(-(-count // threads), 16)
-    job = _Job(body, held, scratch, nbytes, first, count, tasks)
+    job = _Job(body, held, scratch, nbytes, first, count, tasks, atomics.float_mode())
     pointer(job, queue + _JOB)[0] = job
     pointer(queue, queue + _DONE)[0] = 0
     atomics.add(queue + _TICKET, (threads << 32) + tasks - atomics.load(queue + _TICKET))
@@ -186,8 +188,7 @@ class Kernel:
 
     def _build(self, arguments: Any) -> _Build:
         if (key := (type(arguments[0]), type(arguments[1]))) not in self._builds:
-            with global_compiler_lock:  # threads that come together compile once
-                self._builds[key] = self._builds.get(key) or _Build(self._body, typeof(arguments))
+            self._builds[key] = _Build(self._body, sheltered(lambda: typeof(arguments)))
         return self._builds[key]
 
     def address(self, arguments: Any) -> int:

@@ -220,13 +220,15 @@ def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: A
         like_value, sums, fresh, columns, weights = values[:5]
         taps, column_step, weight_step = cgutils.unpack_tuple(builder, values[5])
         v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
-        total = cgutils.alloca_once_value(builder, builder.select(fresh, v.vector(None), v.load(sums)))
+        total = cgutils.alloca_once_value(
+            builder, v.vector(None)
+        )  # of their own, so that a huge kernel keeps its accuracy
         with cgutils.for_range(builder, taps) as tap:
             sample = v.load(columns, builder.mul(tap.index, column_step))
             builder.store(
                 v.fma(sample, v.load(weights, builder.mul(tap.index, weight_step)), builder.load(total)), total
             )
-        v.store(builder.load(total), sums)
+        v.store(builder.fadd(builder.load(total), builder.select(fresh, v.vector(None), v.load(sums))), sums)
 
     address = types.int64
     return types.void(like, address, types.boolean, address, address, types.UniTuple(address, 3)), emit

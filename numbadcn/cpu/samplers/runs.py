@@ -35,7 +35,7 @@ class Target(NamedTuple):
 def item_cuts(starts: np.ndarray, most: int) -> np.ndarray:
     """The items at which to cut a batch into slices of about `most` pixels. `starts` ends with the total."""
     marks = np.arange(0, starts[-1], max(most, 1))
-    return np.unique([0, *np.searchsorted(starts, marks), len(starts) - 1])
+    return np.array(sorted({0, *np.searchsorted(starts, marks).tolist(), len(starts) - 1}))
 
 
 @helper

@@ -1,12 +1,12 @@
 """Plans layers: joins their calls' programs into one, and takes out the packing of weights, which is done once."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import round_up
 from numbadcn._network import Call, Fork, Network, Place, Stored
+from numbadcn._waiting import imported
 from numbadcn.cuda.runtime.program import FIRST_OPERAND, OUTPUT, SCRATCH, Card, Launch, Pointer, Program, Resident, View
 
 
@@ -51,7 +51,7 @@ class _Joiner:
                 launches.append(Fork(branches))
             else:
                 specs = tuple(operand and operand.spec for operand in step.operands)
-                family = importlib.import_module(f"numbadcn.cuda.plans.{step.family}")
+                family = imported(f"numbadcn.cuda.plans.{step.family}")
                 self.programs.append(program := family.plan(step.problem, specs, self._card, self._path))
                 launches += self._relocated(program, step, scratch_at)
                 end = scratch_at + program.scratch_bytes

@@ -1,20 +1,18 @@
-"""Builds kernels into cubins, with or without a GPU, and keeps them on disk by content."""
+"""Builds a kernel into a cubin, with or without a GPU."""
 
 import contextlib
-import functools
-import importlib.metadata
+import gc
 import os
+import pickle
 import re
-from pathlib import Path
+import traceback
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from numbadcn._cache import cached
-from numbadcn._sources import PACKAGE, source_digest
 from numbadcn.cuda.runtime.program import Kernel, View
 
 
-class Build(NamedTuple):
+class Built(NamedTuple):
     entry: str
     cubin: bytes
     ptx: str
@@ -34,7 +32,7 @@ def _numba_type(tree: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(member) for member in members], kind)
 
 
-def build(kernel: Kernel, signature: Any, architecture: str) -> Build:
+def build(kernel: Kernel, signature: Any, architecture: str) -> Built:
     """Compile and link `kernel` for arguments whose `type_tree` is `signature`."""
     from unittest import mock
 
@@ -50,30 +48,25 @@ def build(kernel: Kernel, signature: Any, architecture: str) -> Build:
     with compiler.global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: card):
         function = getattr(function, "py_func", function)
         ptx, _ = cuda.compile_ptx(function, arguments, cc=capability, launch_bounds=kernel.bounds)
-    options = LinkerOptions(arch=architecture, verbose=True, ptxas_options=["-v"], no_cache=True)
+    options = LinkerOptions(arch=architecture, ptxas_options=["-v"], no_cache=True)
     linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
     cubin = bytes(linker.link("cubin").code)
-    return Build(re.findall(r"\.entry (\w+)", ptx)[0], cubin, ptx, linker.get_info_log())
+    return Built(re.findall(r"\.entry (\w+)", ptx)[0], cubin, ptx, linker.get_info_log())
 
 
-@functools.cache
-def _toolchain() -> str:
-    """The kernels' sources, and the versions of everything that compiles them."""
-    found = [source_digest([Path(__file__), *PACKAGE.glob("cuda/kernels/**/*.py")]), os.environ.get("CUDA_HOME", "")]
-    packages = "numba numba-cuda llvmlite nvidia-nvvm nvidia-nvjitlink nvidia-cuda-nvcc-cu12 nvidia-nvjitlink-cu12"
-    for package in packages.split():
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found.append(f"{package} {importlib.metadata.version(package)}")
-    return repr(found)
-
-
-def cached_cubin(kernel: Kernel, signature: Any, architecture: str) -> tuple[str, bytes]:
-    """The entry's name and the cubin."""
-
-    def content() -> bytes:
-        built = build(kernel, signature, architecture)
-        return built.entry.encode() + b"\0" + built.cubin
-
-    key = _toolchain(), kernel, signature
-    entry, cubin = cached("cuda", f"{kernel.name}-{architecture}", key, content).split(b"\0", 1)
-    return entry.decode(), cubin
+def serve() -> None:
+    """As one of the `builders`: answer each pickled `Build` on stdin with a pickled (content, failure)."""
+    jobs, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the compiler prints is no answer
+    gc.set_threshold(200_000)  # collecting would take a fifth of the time
+    with contextlib.suppress(Exception):  # the compiler's slow start, before a job may need it
+        build(Kernel("arrays.probe"), (tuple, ("int64",)), "sm_80")
+    while jobs.peek(1):
+        job = pickle.load(jobs)
+        try:
+            built = build(*job)
+            answer = built.entry.encode() + b"\0" + built.cubin, ""
+        except Exception:
+            answer = b"", traceback.format_exc()
+        pickle.dump(answer, answers)
+        answers.flush()

@@ -14,14 +14,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from numbadcn._network import Fork
-from numbadcn.cuda.runtime.compiler import cached_cubin
-from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Pointer, Program, parameters, type_tree
+from numbadcn.cuda.runtime import builders, toolchain
+from numbadcn.cuda.runtime.program import Build, Card, Clear, Kernel, Launch, Pointer, Program, parameters, type_tree
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 
 try:
     from cuda.bindings import driver
 except ImportError as error:
+    if "numba-cuda" in toolchain.versions():
+        raise toolchain.unfit(str(error)) from None
     raise RuntimeError(f"backend 'cuda' needs an NVIDIA GPU and numba-cuda: {_INSTALL}") from error
 
 Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
@@ -66,7 +68,7 @@ class Gpu:
         self.card = Card(10 * major + minor, multiprocessors, self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"))
         if self.card.capability < 75:
             raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
-        self._functions: dict[tuple[Kernel, Any], Any] = {}
+        self._functions: dict[Build, Any] = {}
         self._loading = threading.Lock()
 
     def _attribute(self, name: str) -> int:
@@ -112,7 +114,15 @@ class Gpu:
         with self.current():
             _checked(driver.cuStreamSynchronize(stream))
 
+    def prepare(self, program: Program) -> None:
+        """Load all of a program's kernels, so that any which must be built are built side by side."""
+        found = builders.cubins(each for each in program.builds(self.card) if each not in self._functions)
+        with self.current():
+            for build, content in found.items():
+                self._functions[build] = self._function(build.kernel, content)
+
     def _load(self, program: Program) -> list[Step]:
+        self.prepare(program)
         with self._loading:
             steps = program.loaded[self.number] = list(map(self._step, program.steps))
         return steps
@@ -124,27 +134,18 @@ class Gpu:
             return functools.partial(_clear, step)
         return self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
 
-    def _function(self, kernel: Kernel, signature: Any) -> Any:
-        if (kernel, signature) not in self._functions:
-            entry, cubin = cached_cubin(kernel, signature, self.card.architecture)
-            module = _checked(driver.cuModuleLoadData(cubin))
-            function = _checked(driver.cuModuleGetFunction(module, entry.encode()))
-            if kernel.shared_bytes:
-                # Ask for no more shared memory than the resident blocks need: the rest is L1.
-                needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
-                percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
-                settings = {
-                    "MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes,
-                    "PREFERRED_SHARED_MEMORY_CARVEOUT": percent,
-                }
-                for name, value in settings.items():
-                    _checked(
-                        driver.cuFuncSetAttribute(
-                            function, getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}"), value
-                        )
-                    )
-            self._functions[kernel, signature] = function
-        return self._functions[kernel, signature]
+    def _function(self, kernel: Kernel, content: bytes) -> Any:
+        entry, cubin = content.split(b"\0", 1)
+        function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), entry))
+        if kernel.shared_bytes:
+            # Ask for no more shared memory than the resident blocks need: the rest is L1.
+            needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
+            percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
+            names = "MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT"
+            for name, value in zip(names, (kernel.shared_bytes, percent), strict=True):
+                attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+                _checked(driver.cuFuncSetAttribute(function, attribute, value))
+        return function
 
     def _launcher(self, launch: Launch) -> Step:
         """Pack a launch's parameters once, so that a call only fills in addresses.
@@ -160,7 +161,7 @@ class Gpu:
             values.append(0 if isinstance(value, Pointer) else value)
         values[5] = struct.calcsize(layout) - 48
         template = array.array("q", struct.pack(layout + "0q", *values))
-        function = self._function(launch.kernel, type_tree(launch.arguments))
+        function = self._functions[Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)]
         shape = (function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
 
         def start(addresses: Sequence[int], stream: int) -> None:

@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from numbadcn._geometry import Window, round_up
-from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Stored
+from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Fork, Stored
 from numbadcn._problem import ITEM_BYTES, Product, Spec
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
@@ -227,6 +228,14 @@ class Kernel(NamedTuple):
         return module.build(*self.config) if self.config else getattr(module, self.name.rpartition(".")[2])
 
 
+class Build(NamedTuple):
+    """All that decides a cubin, besides the sources and the compiler."""
+
+    kernel: Kernel
+    signature: Any  # the `type_tree` of its arguments
+    architecture: str
+
+
 class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
@@ -273,6 +282,15 @@ class Program:
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
         self.resident_addresses: dict[Any, list[int]] = {}
+
+    def builds(self, card: Card) -> Iterator[Build]:
+        """Its kernels, and those that pack its residents."""
+        steps = [*self.steps, *(resident.packing for resident in self.residents)]
+        for step in steps:  # which grows
+            if isinstance(step, Fork):
+                steps += itertools.chain(*step.branches)
+            elif isinstance(step, Launch):
+                yield Build(step.kernel, type_tree(step.arguments), card.architecture)
 
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":

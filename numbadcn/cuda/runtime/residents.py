@@ -16,6 +16,7 @@ def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Array) -> l
     """Where a program's residents are. The first call waits for them, so that any stream may then use them."""
     key = library, gpu.number
     if key not in program.resident_addresses:
+        gpu.prepare(program)
         with _lock:
             found = [library.address(_array(resident, gpu, library, like)) for resident in program.residents]
             gpu.wait(library.stream(like, gpu.number))

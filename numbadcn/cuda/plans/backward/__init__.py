@@ -14,6 +14,7 @@ from typing import Any
 from numbadcn._geometry import round_up
 from numbadcn._parts import Ranges
 from numbadcn._problem import Backward, Operands
+from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
@@ -86,7 +87,7 @@ class Planner:
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
-        return Program(path, None, steps, chunks.scratch.nbytes)
+        return Program(path, None, bfloat16.for_card(chunks.card, steps, chunks.scratch), chunks.scratch.nbytes)
 
     def _work(self, chunk: Ranges, image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None) -> None:
         """Accumulate the `grads` of one output chunk. The sums of `fresh` input pixels are cleared first."""

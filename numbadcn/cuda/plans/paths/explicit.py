@@ -8,7 +8,7 @@ from typing import Any
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import ITEM_BYTES, Spec, sum_type
-from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans import bfloat16, launches
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, diagonal_blocks, in_rows
 from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Sums
@@ -115,7 +115,7 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
         steps.append(
             _finish(convolution, cut(output, chunk), Sums(sums.start, parts, part_bytes, item_bytes, row_bytes), False)
         )
-    return Program("explicit", None, steps, scratch.nbytes)
+    return Program("explicit", None, bfloat16.for_card(convolution.card, steps, scratch), scratch.nbytes)
 
 
 def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list[Ranges], scratch: Scratch) -> Program:
@@ -155,4 +155,4 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
         if finishes:
             in_fragments = filters % FRAGMENT == 0 and sums.dtype == "float32"
             steps.append(_finish(convolution, part, Sums(sums.start, parts, *sums.byte_strides), in_fragments))
-    return Program("explicit", None, steps, scratch.nbytes)
+    return Program("explicit", None, bfloat16.for_card(convolution.card, steps, scratch), scratch.nbytes)

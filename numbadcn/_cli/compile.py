@@ -1,0 +1,73 @@
+"""`numbadcn compile`: fills the kernel cache ahead of use, as for a container image. It needs no GPU."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+import numbadcn as nd
+from numbadcn._cache import cache_directory, check_writable
+from numbadcn._problem import Backward, Operands, Spec
+from numbadcn._waiting import imported
+from numbadcn.cuda.plans import backward, deform
+from numbadcn.cuda.runtime import builders
+from numbadcn.cuda.runtime.program import Build, Card
+from numbadcn.ops.deform import check_convolution
+
+# The most common card of each architecture: a T4, an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
+CARDS = {
+    f"sm_{capability}": Card(capability, multiprocessors, 1024 * shared_kb)
+    for capability, multiprocessors, shared_kb in (
+        (75, 40, 64), (80, 108, 164), (86, 72, 100), (89, 58, 100), (90, 132, 228), (100, 148, 228), (120, 170, 100),
+    )
+}  # fmt: skip
+_LAYERS = (64, 128), (128, 96), (256, 48), (512, 24)  # channels and sides, as in a backbone's stages
+
+
+def _run_each_cpu_kernel(dtype: str) -> None:
+    """A CPU kernel depends only on the type of its sums, so small problems stand for all."""
+
+    def ones(*shape: int) -> np.ndarray:
+        return np.ones(shape, dtype)
+
+    for items, channels, side in ((1, 32, 48), (4, 32, 32), (1, 256, 2)):  # threads together, threads apart, few pixels
+        image, offset, weight = (
+            ones(items, channels, side, side),
+            ones(items, 18, side, side),
+            ones(channels, channels, 3, 3),
+        )
+        nd.deform_conv2d_backward(nd.deform_conv2d(image, offset, weight, padding=1), image, offset, weight, padding=1)
+        nd.conv2d(image, weight, padding=1)
+    image = ones(1, 32, 8, 8)
+    nd.conv2d(image, ones(32, 1, 3, 3), groups=32)
+    nd.max_pool2d(image, 2)
+    nd.var_conv2d(nd.Ragged.from_list(list(image)), ones(4, 32, 3, 3))
+    nd.raster(image, [nd.Region((1, 1, 1), 0, (0, 0, 0), 0, (0, 0, 0))], (1,))
+
+
+def _gpu_builds(card: Card, dtype: str) -> Iterator[Build]:
+    for (channels, side), batch, last in itertools.product(_LAYERS, (1, 2, 8), (True, False)):
+        image, weight = (
+            Spec.dense(shape, dtype, last) for shape in ((batch, channels, side, side), (channels, channels, 3, 3))
+        )
+        for moves_last, bias in itertools.product({False, last}, (None, Spec.dense((channels,), dtype))):
+            offset, mask = (Spec.dense((batch, count, side, side), dtype, moves_last) for count in (18, 9))
+            specs = image, offset, mask, weight, bias
+            problem = check_convolution(specs, 1, 1, 1, None, None)
+            gradients = Backward(problem.operation, Operands(*specs), False)
+            yield from deform.plan(problem, specs, card, None).builds(card)
+            yield from backward.plan(gradients, (*specs, problem.output), card, None).builds(card)
+
+
+def run(gpu: list[str], dtype: list[str] | None) -> None:
+    check_writable(backend := "cuda" if gpu else "cpu")
+    if gpu:
+        kinds = itertools.product(gpu, dtype or ["float16", "float32"])
+        builders.cubins(build for name, each in kinds for build in _gpu_builds(CARDS[name], each))
+    else:
+        nd.set_num_threads(2)  # the thread pool has kernels too
+        imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))
+        for each in dtype or ["float32"]:
+            _run_each_cpu_kernel(each)
+    folder = cache_directory(backend)
+    print(f"{len(list(folder.glob(f'{backend}-*.bin')))} {backend} kernels are in {folder}")

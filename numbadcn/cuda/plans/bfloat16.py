@@ -1,0 +1,44 @@
+"""Rewrites bfloat16 products as float32 ones, for cards before sm_80, where cuBLAS may refuse them."""
+
+import itertools
+import math
+from typing import Any
+
+from numbadcn._geometry import ceil_div
+from numbadcn._problem import Spec
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.runtime.program import Card, Matmul, Scratch, View
+
+_MOST_ELEMENTS = 2**20  # of the copy of each of a product's three arrays
+_AXES = (0, 1, 3), (0, 3, 2), (0, 1, 2)  # of left, right and sums, among (stack, rows, columns, depth)
+
+
+def _in_float32(product: Matmul, starts: list[Any]) -> list[Any]:
+    whole = *product.sums.shape, product.left.shape[2]
+    sides, steps = [max(side, 1) for side in whole], list[Any]()
+    while max(math.prod(sides[axis] for axis in axes) for axes in _AXES) > _MOST_ELEMENTS:
+        longest = sides.index(max(sides))
+        sides[longest] = ceil_div(sides[longest], 2)
+    cuts = (
+        [range(at, min(at + side, size)) for at in range(0, size, side)]
+        for size, side in zip(whole, sides, strict=True)
+    )
+    for block in itertools.product(*cuts):
+        parts = [view[tuple(block[axis] for axis in axes)] for view, axes in zip(product[:3], _AXES, strict=True)]
+        left, right, sums = (
+            View.of(at, Spec.dense(each.shape, "float32")) for at, each in zip(starts, parts, strict=True)
+        )
+        first, last = block[3].start == 0, block[3].stop == whole[3]
+        steps += map(launches.copy, parts, (left, right, sums)[: 2 + (first and product.adds)])
+        steps.append(Matmul(left, right, sums, False, product.workspace, product.adds or not first))
+        steps += [launches.copy(sums, parts[2])] * last
+    return steps
+
+
+def for_card(card: Card, steps: list[Any], scratch: Scratch) -> list[Any]:
+    refused = [isinstance(step, Matmul) and step.left.dtype == "bfloat16" for step in steps]
+    if card.capability >= 80 or not any(refused):
+        return steps
+    starts = [scratch.take(4 * _MOST_ELEMENTS) for _ in _AXES]
+    parts = (_in_float32(step, starts) if widens else [step] for step, widens in zip(steps, refused, strict=True))
+    return list(itertools.chain(*parts))

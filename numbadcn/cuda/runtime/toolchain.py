@@ -1,0 +1,50 @@
+"""The packages that build GPU kernels: their versions, and the command that mends them."""
+
+import contextlib
+import functools
+import importlib.metadata
+import os
+from pathlib import Path
+
+from numbadcn._sources import PACKAGE, source_digest
+
+# As in setup.cfg's extras, for a user who has no checkout at hand.
+REQUIREMENTS = "numba-cuda[cu{0}]>=0.30.4,<0.31", "cuda-core[minimal-sysctk{0}]>=1.3.1,<2"
+_COMPILERS = (
+    "numba", "llvmlite", "numba-cuda", "cuda-core", "cuda-bindings",
+    "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
+)  # fmt: skip
+
+
+def versions(packages: tuple[str, ...] = _COMPILERS) -> dict[str, str]:
+    """Of those that are installed."""
+    found = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+@functools.cache
+def fingerprint() -> str:
+    """The kernels' sources, and the versions of everything that compiles them."""
+    files = Path(__file__).with_name("compiler.py"), *PACKAGE.glob("cuda/kernels/**/*.py")
+    return repr((source_digest(files), os.environ.get("CUDA_HOME", ""), versions()))
+
+
+def mending_command() -> str:
+    """For the CUDA that the environment already has. The linker must be no older than the compiler."""
+    found = versions()
+    major = 12 if found.get("cuda-bindings", "").startswith("12.") else 13
+    linker, compiler = ("nvjitlink-cu12", "cuda-nvcc-cu12") if major == 12 else ("nvjitlink", "nvvm")
+    needed = [each.format(major) for each in REQUIREMENTS]
+    if version := found.get(f"nvidia-{compiler}"):
+        needed.append(f"nvidia-{linker}>={'.'.join(version.split('.')[:2])},<{major + 1}")
+    return "pip install " + " ".join(f'"{each}"' for each in needed)
+
+
+def unfit(cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"backend 'cuda' cannot build kernels with the installed packages ({cause:.300}). To mend them, run\n"
+        f"    {mending_command()}\nand restart Python. numbadcn's cuda13 and cuda12 extras do the same."
+    )

@@ -1,0 +1,57 @@
+"""A device that has no kernels, and a thread that flushes subnormal values."""
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from tests.cases import assert_close, exact, layer
+
+
+@pytest.fixture(scope="module")
+def lazy():
+    """PyTorch's lazy tensors stand for Apple's `mps`."""
+    pytest.importorskip("torch._lazy.ts_backend").init()
+    return "lazy"
+
+
+def test_a_converted_model_trains_there_with_one_warning(torch, lazy):
+    ops = pytest.importorskip("torchvision.ops")
+    original = torch.nn.ModuleList([ops.DeformConv2d(4, 3, 3, padding=1)])
+    given = [torch.tensor(layer()[name], requires_grad=True) for name in ("input", "offset", "mask")]
+    expected = original[0](*given)
+    grads = torch.autograd.grad(expected.square().sum(), given)
+
+    model, there = nd.torch.convert(original).to(lazy), [each.detach().to(lazy).requires_grad_() for each in given]
+    with pytest.warns(UserWarning, match="no kernels for lazy") as warnings:
+        result, _ = model[0](*there), model[0](*there)
+    assert len(warnings) == 1
+    assert result.device.type == lazy
+    for found, right in zip(
+        (result, *torch.autograd.grad(result.square().sum(), there)), (expected, *grads), strict=True
+    ):
+        assert_close(found.detach().cpu().numpy(), right.detach().numpy())
+    with pytest.raises(ValueError, match="offset has shape"):
+        model[0](there[0], there[1][:, :4])
+
+
+@pytest.fixture
+def flushing(torch):
+    nd.set_num_threads(4)
+    nd.deform_conv2d(**layer(channels=16, filters=16, size=(64, 64)))  # the workers start in the usual mode
+    yield lambda: torch.set_flush_denormal(True) or pytest.skip("this processor cannot flush")
+    torch.set_flush_denormal(False)
+    nd.set_num_threads(None)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("float16", 2e-5), ("float32", 1e-38)])
+def test_flushing_spares_halves_and_gives_the_same_bits_on_any_threads(flushing, dtype, size):
+    arguments = layer(dtype, channels=16, filters=16, size=(64, 64), biased=False)
+    arguments["input"], arguments["weight"] = arguments["input"] * size, arguments["weight"] * 100
+    expected = exact(nd.deform_conv2d, arguments)
+    flushing()
+    results = [nd.deform_conv2d(**arguments) for _ in range(5)]
+    nd.set_num_threads(1)
+    assert {each.tobytes() for each in results} == {nd.deform_conv2d(**arguments).tobytes()}
+    if dtype == "float16":
+        assert_close(results[0], expected)
+        assert np.abs(arguments["input"]).mean() < np.finfo(np.float16).smallest_normal
