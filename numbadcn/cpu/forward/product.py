@@ -12,7 +12,7 @@ import numpy as np
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, slices
 from numbadcn._problem import CLAMPS, Product
-from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runtime.threads import Kernel
@@ -169,6 +169,7 @@ def weigh_channels(
 
 
 @helper
+@never_inlined
 def multiply(
     like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value, part: Value
 ) -> None:
@@ -211,6 +212,7 @@ def multiply(
 
 
 @helper
+@never_inlined
 def finish(
     like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, part: Value, runs: Value, output: Value
 ) -> None:

@@ -6,6 +6,7 @@ generating code rewrites addresses in place to offsets from null, which the opti
 """
 
 import functools
+import gc
 import inspect
 import struct
 from collections.abc import Callable, Iterator
@@ -16,8 +17,9 @@ import llvmlite
 import numba
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils, codegen, compiler, cpu_options, registry
+from numba.core import cgutils, codegen, compiler, cpu_options, registry, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.extending import intrinsic, lower_builtin, type_callable
 
 from numbadcn._cache import Entry
@@ -34,16 +36,33 @@ class _Unoptimised(codegen.JITCodeLibrary):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.inlines = True
         self.modules: list[Any] = []
         self.callees: dict[Any, None] = {}
 
     def add_ir_module(self, module: ir.Module) -> None:
         for function in module.functions:  # on Intel processors LLVM would keep to half of AVX-512
             set.add(function.attributes, f'"prefer-vector-width"="{8 * machine.VECTOR_BYTES}"')  # unknown to llvmlite
+            if not (self.inlines or function.is_declaration):
+                function.attributes.add("noinline")
         self.modules.append(binding.parse_assembly(cgutils.normalize_ir_text(str(module))))
 
     def add_linking_library(self, library: Any) -> None:
         self.callees[library] = None
+
+
+class _Pipeline(compiler.CompilerBase):
+    """Numba's passes that kernels need. The others are for arrays, closures and exceptions."""
+
+    def define_pipelines(self) -> list[Any]:
+        passes = PassManager("kernel")
+        for name in ("TranslateByteCode", "FixupArgs", "IRProcessing", "GenericRewrites", "ReconstructSSA"):
+            passes.add_pass(getattr(untyped_passes, name))
+        for name in ("NopythonTypeInference", "PreLowerStripPhis", "IRLegalization", "NativeLowering"):
+            passes.add_pass(getattr(typed_passes, name))
+        passes.add_pass(typed_passes.NoPythonBackend)
+        passes.finalize()
+        return [passes]
 
 
 @functools.cache
@@ -53,8 +72,9 @@ def _lowered(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     flags.error_model = "numpy"
     flags.fastmath = cpu_options.FastMathOptions(getattr(function, "fastmath", False))
     library = _Unoptimised(target.target_context.codegen(), function.__qualname__)
+    library.inlines = getattr(function, "inlines", True)
     return compiler.compile_extra(
-        target.typing_context, target.target_context, function, kinds, None, flags, {}, library
+        target.typing_context, target.target_context, function, kinds, None, flags, {}, library, _Pipeline
     )
 
 
@@ -80,6 +100,12 @@ def helper(function: Function, choose: Callable[..., Callable[..., Any]] | None 
 def reassociating(function: Function) -> Function:
     """Lets LLVM reorder a helper's sums, and so take them in vectors."""
     function.fastmath = {"reassoc"}  # type: ignore[attr-defined]
+    return function
+
+
+def never_inlined(function: Function) -> Function:
+    """For a helper with long loops, which would otherwise be optimised again in each of its callers."""
+    function.inlines = False  # type: ignore[attr-defined]
     return function
 
 
@@ -146,7 +172,13 @@ def _entry(function: Callable[..., Any], kinds: Any) -> _Unoptimised:
 
 @global_compiler_lock
 def _build(function: Callable[..., Any], kinds: Any) -> bytes:
-    libraries = [_entry(function, kinds)]
+    collects = gc.isenabled()
+    gc.disable()  # with PyTorch's objects to go through, collecting would take a fifth of the time
+    try:
+        libraries = [_entry(function, kinds)]
+    finally:
+        if collects:
+            gc.enable()
     module = libraries[0].modules.pop()
     for library in libraries:  # which grows
         ours = isinstance(library, _Unoptimised)

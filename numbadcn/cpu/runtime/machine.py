@@ -28,7 +28,7 @@ def _target() -> Any:
 def object_code(module: Any, optimise: bool) -> bytes:
     target = _target()
     if optimise:
-        passes = binding.create_pass_builder(target, binding.create_pipeline_tuning_options(speed_level=3))
+        passes = binding.create_pass_builder(target, binding.create_pipeline_tuning_options(speed_level=2))
         passes.getModulePassManager().run(module, passes)
     return target.emit_object(module)
 

@@ -6,7 +6,7 @@ import numpy as np
 from numba import float32, float64, uint16, uint32
 
 from numbadcn._arrays.base import dtype_name
-from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, pointer, transpose_block
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
@@ -64,6 +64,7 @@ def _narrow(value: Value, kind: Value) -> Value:
 
 
 @helper
+@never_inlined
 def read_run(like: Value, target: Value, source: Value, step: Value, count: Value, kind: Value) -> None:
     """Read `count` values, `step` bytes apart, into a dense run of the type of `like`."""
     values = pointer(like, target)
@@ -82,6 +83,7 @@ def read_run(like: Value, target: Value, source: Value, step: Value, count: Valu
 
 
 @helper
+@never_inlined
 def write_run(like: Value, target: Value, step: Value, kind: Value, source: Value, count: Value) -> None:
     """Write a dense run as values `step` bytes apart, of its own type or of half precision."""
     values = pointer(like, source)
@@ -97,6 +99,7 @@ def write_run(like: Value, target: Value, step: Value, kind: Value, source: Valu
 
 
 @helper
+@never_inlined
 def _transpose(
     like: Value, target: Value, target_pitch: Value, source: Value, source_pitch: Value, rows: Value, columns: Value
 ) -> None:
@@ -116,6 +119,7 @@ def _transpose(
 
 
 @helper
+@never_inlined
 def read_matrix(
     like: Value, target: Value, pitch: Value, source: Value, steps: Value, shape: Value, kind: Value
 ) -> None:
@@ -129,6 +133,7 @@ def read_matrix(
 
 
 @helper
+@never_inlined
 def write_matrix(
     like: Value, target: Value, steps: Value, kind: Value, source: Value, pitch: Value, shape: Value
 ) -> None:

@@ -248,24 +248,35 @@ def mover(nbytes: int) -> Any:
     return move
 
 
-def blender(lanes: int) -> Any:
-    """`blend(target, corners, skip_bytes, weights, adds)` writes or adds `lanes` weighted sums of corners."""
+def blender(lanes: int, column_pitch: int) -> Any:
+    """`blend(columns, corners, skip_bytes, weights, adds, pixels)` writes or adds `lanes` channels of each pixel.
+
+    They are the weighted sum of four corners, each of which has a row of TILE addresses and one of weights.
+    """
 
     @intrinsic
-    def blend(typing_context: Any, target: Any, corners: Any, skip_bytes: Any, weights: Any, adds: Any) -> Any:
+    def blend(
+        typing_context: Any, columns: Any, corners: Any, skip_bytes: Any, weights: Any, adds: Any, pixels: Any
+    ) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            target, skip_bytes = values[0], values[2]
-            corners, weights = (cgutils.unpack_tuple(builder, each) for each in values[1::2])
-            v = Emitter(builder, weights[0].type, lanes)
-            total = builder.fmul(v.load(corners[0], skip_bytes), v.splat(weights[0]))
-            for corner, weight in zip(corners[1:], weights[1:], strict=True):
-                total = v.fma(v.load(corner, skip_bytes), v.splat(weight), total)
-            total = cgutils.alloca_once_value(builder, total)
-            with builder.if_then(values[4], likely=False):
-                builder.store(builder.fadd(builder.load(total), v.load(target, skip_bytes)), total)
-            v.store(builder.load(total), target, skip_bytes)
+            columns, corners, skip_bytes, factors, adds, pixels = values
+            v = Emitter(builder, context.get_value_type(weights.dtype), lanes)
+            with cgutils.for_range(builder, pixels) as pixel:
+                total, target = (
+                    None,
+                    v.at(columns, builder.mul(pixel.index, cgutils.intp_t(column_pitch * v.item_bytes))),
+                )
+                for corner in range(4):
+                    entry = [builder.add(pixel.index, cgutils.intp_t(corner * TILE))]
+                    address, weight = (builder.load(builder.gep(rows, entry)) for rows in (corners, factors))
+                    term = v.load(address, skip_bytes), v.splat(weight)
+                    total = builder.fmul(*term) if total is None else v.fma(*term, total)
+                total = cgutils.alloca_once_value(builder, total)
+                with builder.if_then(adds, likely=False):
+                    builder.store(builder.fadd(builder.load(total), v.load(target, skip_bytes)), total)
+                v.store(builder.load(total), target, skip_bytes)
 
-        return types.void(types.int64, corners, types.int64, weights, types.boolean), emit
+        return types.void(types.int64, corners, types.int64, weights, types.boolean, types.int64), emit
 
     return blend
 

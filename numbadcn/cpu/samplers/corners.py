@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import int32
 
-from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.memory import fill, read_run, write_run
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer, prefetch
 from numbadcn.cpu.samplers.layout import Image
@@ -76,6 +76,7 @@ def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
 
 
 @helper
+@never_inlined
 def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Value, pixels: Value) -> None:
     """For the output's `runs`: note where each pixel's item and window lie, and list the offsets' and mask's runs."""
     list_joined_runs(table + _OFFSET_RUNS, locator.offset, first, pixels)
@@ -101,6 +102,7 @@ def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Va
 
 
 @helper
+@never_inlined
 def move_channels(
     like: Value, rows: Value, runs: Value, array: Value, first: Value, count: Value, writes: Value
 ) -> None:

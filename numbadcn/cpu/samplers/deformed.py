@@ -7,7 +7,7 @@ in vectors over the channels.
 from typing import NamedTuple
 
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
-from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.memory import fill
 from numbadcn.cpu.runtime.vectors import TILE, Value, blender, bytes_of, convert, pointer
 from numbadcn.cpu.samplers import corners
@@ -16,7 +16,7 @@ from numbadcn.cpu.samplers.corners import ROW_BYTES, Locator
 # After the table of `corners`: a row for each corner, and the zeros that an absent corner reads.
 _ADDRESSES, _WEIGHTS, _ZEROS = (corners.TABLE_BYTES + row * ROW_BYTES for row in (0, 8, 16))
 
-_blend64, _blend16, _blend8, _blend4, _blend1 = map(blender, (64, 16, 8, 4, 1))
+_blend64, _blend16, _blend8, _blend4, _blend1 = (blender(lanes, PITCH) for lanes in (64, 16, 8, 4, 1))
 
 
 class Source(NamedTuple):
@@ -50,24 +50,21 @@ def _blend_pixels(like: Value, columns: Value, table: Value, first: Value, chann
     while done < channels:
         left = channels - done
         lanes = 64 if left >= 64 else 16 if left >= 16 else 8 if left >= 8 else 4 if left >= 4 else 1
-        for pixel in range(pixels):
-            places = (at[pixel], at[TILE + pixel], at[2 * TILE + pixel], at[3 * TILE + pixel])
-            factors = (weights[pixel], weights[TILE + pixel], weights[2 * TILE + pixel], weights[3 * TILE + pixel])
-            target = columns + pixel * PITCH * size
-            if lanes == 64:
-                _blend64(target, places, done * size, factors, adds)
-            elif lanes == 16:
-                _blend16(target, places, done * size, factors, adds)
-            elif lanes == 8:
-                _blend8(target, places, done * size, factors, adds)
-            elif lanes == 4:
-                _blend4(target, places, done * size, factors, adds)
-            else:
-                _blend1(target, places, done * size, factors, adds)
+        if lanes == 64:
+            _blend64(columns, at, done * size, weights, adds, pixels)
+        elif lanes == 16:
+            _blend16(columns, at, done * size, weights, adds, pixels)
+        elif lanes == 8:
+            _blend8(columns, at, done * size, weights, adds, pixels)
+        elif lanes == 4:
+            _blend4(columns, at, done * size, weights, adds, pixels)
+        else:
+            _blend1(columns, at, done * size, weights, adds, pixels)
         done += lanes
 
 
 @helper
+@never_inlined
 def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
     """Fill a block of the tile that `begin_tile` began."""
     (first_channel, channels, first_tap, taps), locator, size, done = block, source.locator, bytes_of(like), 0

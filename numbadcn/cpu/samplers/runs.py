@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn.cpu.runtime.compiler import helper
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.memory import Strided, read_matrix, write_matrix
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, pointer
 
@@ -66,6 +66,7 @@ def run_at(runs: Value, number: Value) -> Value:
 
 
 @helper
+@never_inlined
 def list_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
     """List the runs of `pixels`, from number `first` of the batch on."""
     array, (depth, height, width) = target.array, target.size
@@ -97,6 +98,7 @@ def list_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
 
 
 @helper
+@never_inlined
 def list_joined_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
     """`list_runs`, where runs that follow one another in memory are one. An absent array has none."""
     joined, step = 0, target.array.x
