@@ -4,9 +4,12 @@ from pathlib import Path
 import pytest
 
 import numbadcn as nd
+from numbadcn.cuda.runtime import builders
 from tests.runners import RUNNERS, runner_params
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
+    builders._MOST_BUILDERS = 2
 
 
 def pytest_addoption(parser):

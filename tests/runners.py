@@ -18,6 +18,7 @@ from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops import dispatch
 
 H100 = Card(90, 132, 228 * 1024)
+MOST_DIRECT_WEIGHTS = 400  # under the emulator
 TINY = H100._replace(multiprocessors=1)  # so that small layers are not cut into many blocks
 
 
@@ -72,7 +73,7 @@ class Emulated(OnPath):
             output[...] = emulator.run(self.program, problem.output, arrays)
 
     def run(self, operation, **arguments):
-        if self.path == "direct" and np.size(arguments.get("weight", 0)) > 400:
+        if self.path == "direct" and np.size(arguments.get("weight", 0)) > MOST_DIRECT_WEIGHTS:
             pytest.skip("too slow to emulate, and not what the direct path is for")
 
         def backend(_, family):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from numbadcn.torch import _foresight
 from numbadcn.torch._dcn import DCN, check_offset_groups
 from numbadcn.torch._modules import DeformConv2d
 
@@ -24,6 +25,7 @@ def convert(model: nn.Module) -> nn.Module:
     for name, module in model.named_modules():
         if type(module) is theirs:
             module.__class__ = DeformConv2d
+            _foresight.layers.add(module)
         elif isinstance(module, theirs):
             warnings.warn(
                 f"{name or 'model'} is a {type(module).__name__}, a subclass of torchvision's DeformConv2d, and is "
@@ -83,4 +85,5 @@ def make_deformable(
     for layer in chosen.values():
         layer.__class__ = DCN
         layer._add_predictor(deformable_groups, modulated, mask_scale=2.0)
+        _foresight.layers.add(layer)
     return model

@@ -10,7 +10,7 @@ from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis
 from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
-from numbadcn.torch import _functions
+from numbadcn.torch import _foresight, _functions
 
 
 class _Filters(nn.Module):
@@ -92,6 +92,11 @@ class DeformConv2d(_Filters):
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
         self.padding = checked_padding(padding, 2)
+        _foresight.layers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _foresight.layers.add(self)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask

@@ -4,6 +4,7 @@ Their names and schemas are written into exported programs, so they must not cha
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops.dispatch import build_ahead
 from numbadcn.ops.gradients import gate
-from numbadcn.torch import _composites, _shapes
+from numbadcn.torch import _composites, _foresight, _shapes
 from numbadcn.torch._routing import Registered
 
 Tensors = Sequence[Any]
@@ -102,7 +103,7 @@ class Convolution:
             self._save,
             self._differentiate,
             replays,
-            self._build_backward if replays else None,
+            self._build_ahead if replays else None,
         )
         self.gradients = Registered(
             f"{name}_backward",
@@ -127,12 +128,15 @@ class Convolution:
     def _run(self, *arguments: Any) -> torch.Tensor:
         return self._forward(**self.keywords(arguments))
 
-    def _build_backward(self, *arguments: Any) -> None:
-        keywords = self.keywords(arguments)
-        only = [name for name in self.tensors if keywords[name] is not None and keywords[name].requires_grad]
-        grad, deterministic = self._shape(**keywords), torch.are_deterministic_algorithms_enabled()
-        keywords.pop("activation", None)
-        build_ahead(self._backward, grad, **keywords, only=only, deterministic=deterministic)
+    def _build_ahead(self, *arguments: Any) -> None:
+        """Start on the kernels that a training step will need after those of this call."""
+        own, deterministic = self.keywords(arguments), torch.are_deterministic_algorithms_enabled()
+        others = _foresight.likely_calls(own) if self is DEFORM_CONV2D else ()
+        for keywords in itertools.chain([own], others):
+            only = [name for name in self.tensors if keywords[name] is not None and keywords[name].requires_grad]
+            build_ahead(self._forward, **keywords)
+            rest = {name: each for name, each in keywords.items() if name != "activation"}
+            build_ahead(self._backward, self._shape(**keywords), **rest, only=only, deterministic=deterministic)
 
     def in_pytorch(self, *arguments: Any) -> torch.Tensor:
         """The result by way of the composite, after the usual checks."""

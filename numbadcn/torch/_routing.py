@@ -55,7 +55,7 @@ class Registered:
         setup: Callable[..., None],
         backward: Callable[..., Any],
         replays: bool,
-        build_backward: Callable[..., None] | None = None,
+        build_ahead: Callable[..., None] | None = None,
     ) -> None:
         run = functools.partial(_on_pytorchs_threads, run)
         definition = torch.library.custom_op(f"numbadcn::{name}", run, mutates_args=(), schema=schema)
@@ -65,7 +65,7 @@ class Registered:
         self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
 
         def run_and_set_up(ctx: Any, *arguments: Any) -> Any:
-            token = foresight.set(build_backward and (lambda: build_backward(*arguments)))
+            token = foresight.set(build_ahead and (lambda: build_ahead(*arguments)))
             try:
                 result = run(*arguments)
             finally:

@@ -41,7 +41,7 @@ def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scra
 def _with_stock_packing(gpu: driver.Gpu, launch: Launch) -> driver.Step:
     codes, values = zip(*parameters(launch.arguments), strict=True)
     kinds = tuple({"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}[code] for code in codes)
-    pointers = [(index, *value) for index, value in enumerate(values) if isinstance(value, Pointer)]
+    pointers = [(at, each.buffer, each.offset_bytes) for at, each in enumerate(values) if isinstance(each, Pointer)]
     function = gpu._functions[Build(launch.kernel, type_tree(launch.arguments), gpu.card.architecture)]
     shape = function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes
 

@@ -1,4 +1,7 @@
-"""A device that has no kernels, and a thread that flushes subnormal values."""
+"""A device that has no kernels, a thread that flushes subnormal values, and guesses of what a GPU will need."""
+
+import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -55,3 +58,17 @@ def test_flushing_spares_halves_and_gives_the_same_bits_on_any_threads(flushing,
     if dtype == "float16":
         assert_close(results[0], expected)
         assert np.abs(arguments["input"]).mean() < np.finfo(np.float16).smallest_normal
+
+
+def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
+    from numbadcn.torch import _foresight
+
+    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    first, later = nd.torch.DCN(8, 8, 3, padding=1), copy.deepcopy(nd.torch.DCN(16, 4, 5, 2, 2, 1, 2))
+    image = torch.zeros(2, 8, 12, 20).contiguous(memory_format=torch.channels_last)
+    offset, mask = first.offsets(image)
+    (call,) = _foresight.likely_calls({"input": image, "offset": offset, "mask": mask, "weight": first.weight})
+    assert call["weight"] is later.weight
+    result = nd.torch.deform_conv2d(**call)
+    assert result.shape == (2, 4, 6, 10)
+    assert result.is_contiguous(memory_format=torch.channels_last)

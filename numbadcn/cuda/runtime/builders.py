@@ -125,7 +125,8 @@ def cubins(builds: Iterable[Build]) -> dict[Build, bytes]:
     """For each: the name of its entry, a zero byte, and its cubin."""
     found = request(builds)
     if (foresee := foresight.get()) and usable_cores() > 3 and not all(type(each) is bytes for each in found.values()):
-        foresee()
+        with contextlib.suppress(Exception):  # a guess that cannot be planned is no fault of this call's
+            foresee()
     try:
         return {build: _awaited(build, each) for build, each in found.items()}
     except RuntimeError as error:

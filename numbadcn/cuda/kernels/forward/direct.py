@@ -15,8 +15,11 @@ from numbadcn.cuda.records.forward import FRAGMENT, Finish
 from numbadcn.cuda.records.indexing import Triple
 
 
-def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Function:
-    """`dense` is a depthwise layer whose fragments of channels are adjacent and aligned."""
+def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: bool) -> Function:
+    """`dense` is a depthwise layer whose fragments of channels are adjacent and aligned.
+
+    A `long` sum takes each row of the kernel apart, so that its error grows less.
+    """
     sampler, kind = sampler_module(sampler_name), sum_type(dtype)
     anchor, reach, between_channels = sampler.anchor, sampler.reach, sampler.between_channels
     real, load = getattr(numba, kind), elements.load(dtype, kind)
@@ -37,6 +40,12 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Func
             sums[index] += value * weights[index]
 
     @device
+    def move(target: Value, source: Value) -> None:
+        for index in range(FRAGMENT):
+            for own in range(4):
+                target[own, index], source[own, index] = target[own, index] + source[own, index], 0
+
+    @device
     def store(sums: Value, output: Value, pixels: Value, number: Value, first: Value, bias: Value) -> None:
         if number < pixels.total:
             finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, sums, bias)
@@ -54,8 +63,10 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Func
         near = anchor(source, locate(pixels, number)), anchor(source, locate(pixels, number + apart))
         far = anchor(source, locate(pixels, number + 2 * apart)), anchor(source, locate(pixels, number + 3 * apart))
         sums, channels = cuda.local.array((4, FRAGMENT), real), cuda.local.array(FRAGMENT, int32)
+        earlier = cuda.local.array((4, FRAGMENT), real)
         for index in range(FRAGMENT):
-            sums[0, index] = sums[1, index] = sums[2, index] = sums[3, index] = 0
+            for own in range(4):
+                sums[own, index] = earlier[own, index] = 0
             group = divide(min(int32(first + index), int32(output.group_filters - 1)), filters.group_filters)[0]
             channels[index] = group * filters.group_channels
 
@@ -69,9 +80,13 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool) -> Func
                 add_tap(sums[2], source, far[0], tap, channels, weights)
                 add_tap(sums[3], source, far[1], tap, channels, weights)
                 tap, weights_at = _next_tap(tap, filters.kernel), weights_at + filters.row_bytes
+                if long and not tap.x:
+                    move(earlier, sums)
             for index in range(FRAGMENT):
                 channels[index] += 1
 
+        if long:
+            move(sums, earlier)
         bias = cuda.local.array((2, FRAGMENT), real)
         for index in range(FRAGMENT):
             bias[0, index], bias[1, index] = bias_of(output, 0, first + index)

@@ -18,7 +18,8 @@ from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, P
 
 _LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient
-_LEAST_PART, _MOST_SPLIT_PART = 256, 4096  # pixels; tensor cores truncate as they add, so a split sum must be short
+_LEAST_PART = 256  # pixels
+_MOST_FLOAT32_PART, _MOST_SPLIT_PART = 1024, 4096  # as the error of cuBLAS's running sum grows with its length
 _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 
 
@@ -105,25 +106,28 @@ class Filters:
         adds, kind = self._sums is not None, sum_type(self._dtype)
         if not self._sums:
             wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
-            wanted = max(wanted, ceil_div(pixels, _MOST_SPLIT_PART) * self._split)
-            parts = max(min(wanted, _PARTS_BYTES // (filters * depth * ITEM_BYTES[kind])), 1) if bundles == 1 else 1
+            accurate = ceil_div(pixels, _MOST_SPLIT_PART if self._split else _MOST_FLOAT32_PART)
+            wanted = max(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32))
+            parts = max(min(wanted, _PARTS_BYTES // (bundles * filters * depth * ITEM_BYTES[kind])), 1)
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
             in_place = self._as_matrices(target) if rounds_once else None
             self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
-        if bundles > 1:
-            return [Matmul(grad.swapped(1, 2), columns, self._sums, self._tf32, self._workspace, adds)]
 
-        steps, parts = [], self._sums.shape[0]
+        # cuBLAS takes a stack along one axis: the parts or the bundles, whichever are more.
+        steps, sums = [], self._sums.split(0, (self._sums.shape[0] // bundles, bundles)).swapped(0, 1)
+        parts = sums.shape[1]
         for first, count, length in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
             if length:
                 left, right = (
-                    each.first()[range(first, first + count * length),].split(0, (count, length))
+                    each[range(bundles), range(first, first + count * length)].split(1, (count, length))
                     for each in (grad, columns)
                 )
-                steps.append(
-                    Matmul(left.swapped(1, 2), right, self._sums[range(count),], self._tf32, self._workspace, adds)
-                )
+                stacks = [left.swapped(2, 3), right, sums[range(bundles), range(count)]]
+                stacks = [each.swapped(0, 1) for each in stacks] if bundles > count else stacks
+                for index in range(min(bundles, count)):
+                    left, right, total = (each[range(index, index + 1),].first() for each in stacks)
+                    steps.append(Matmul(left, right, total, self._tf32, self._workspace, adds))
                 adds = True
         return steps
 
@@ -133,7 +137,7 @@ class Filters:
             return []
         (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
         target, source = self._blocks(target, replace(self._sums, byte_strides=(bundle, row, terms * item)))
-        parts = self._sums.shape[0] // self._shape[0] * terms, bundle // terms
+        parts = self._sums.shape[0] // self._shape[0] * terms, bundle * self._shape[0] // terms
         return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
 
 

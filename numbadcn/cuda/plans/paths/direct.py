@@ -12,6 +12,7 @@ from numbadcn.cuda.runtime.program import INDEX_LIMIT, SCRATCH_LIMIT, Convolutio
 
 NEEDS = "steps under 2**31 bytes within an item, and weights that fit the scratch"
 _THREADS, _THREAD_PIXELS = 128, 4
+_MOST_SHORT_TERMS = 1024  # that one running sum in float32 takes accurately
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
@@ -38,9 +39,9 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     finishing, target = describe_output(*convolution.finish, output, 1)
     arguments = sampling.source(range(image.shape[0]), image, 0), filters, pixels, target, Divisor.of(columns)
     grid = ceil_div(pixels.total, _THREAD_PIXELS * _THREADS // lanes) * columns, 1
-    kernel = Kernel(
-        "forward.direct", (sampling.name, image.dtype, finishing, dense), (_THREADS, 4 if item_bytes == 4 else 2)
-    )
+    long = image.dtype == "float32" and group_channels * window.taps > _MOST_SHORT_TERMS
+    blocks = 4 if item_bytes == 4 and not long else 2
+    kernel = Kernel("forward.direct", (sampling.name, image.dtype, finishing, dense, long), (_THREADS, blocks))
     packing = launches.copy(weight, packed)._replace(packs=rows.nbytes)
     steps = packing, Launch(kernel, grid, (lanes, _THREADS // lanes), arguments)
     return Program("direct", None, [*steps], scratch.nbytes)
