@@ -16,26 +16,34 @@ from numbadcn.ops.backward import (
     deform_col2im,
     deform_conv2d_backward,
     deform_conv3d_backward,
+    deform_im2col_backward,
     var_conv2d_backward,
 )
 from numbadcn.ops.dcn import dcnv3, dcnv3_backward, dcnv4, dcnv4_backward
 from numbadcn.ops.deform import deform_conv2d, deform_conv3d, deform_im2col
+from numbadcn.ops.deform1d import deform_conv1d, deform_conv1d_backward
 from numbadcn.ops.dispatch import Route, cuda_available, explain
 from numbadcn.ops.gradients import Gradients
 from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
+from numbadcn.ops.points import sample, sample_backward, sample_conv, sample_conv_backward, window_points
 from numbadcn.ops.pool import avg_pool2d, max_pool2d
 from numbadcn.ops.ragged import var_conv2d, var_im2col
 from numbadcn.ops.raster import im2col3d_regions, raster
+from numbadcn.sampling.rules import border, interpolation
+from numbadcn.sampling.traced import Border, Interpolation
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Border",
     "Gradients",
+    "Interpolation",
     "Ragged",
     "Region",
     "Regions",
     "Route",
     "avg_pool2d",
+    "border",
     "col2im3d",
     "conv2d",
     "conv2d_backward",
@@ -49,24 +57,33 @@ __all__ = [
     "dcnv4",
     "dcnv4_backward",
     "deform_col2im",
+    "deform_conv1d",
+    "deform_conv1d_backward",
     "deform_conv2d",
     "deform_conv2d_backward",
     "deform_conv3d",
     "deform_conv3d_backward",
     "deform_im2col",
+    "deform_im2col_backward",
     "explain",
     "get_backend",
     "get_num_threads",
     "im2col3d",
     "im2col3d_regions",
+    "interpolation",
     "max_pool2d",
     "raster",
+    "sample",
+    "sample_backward",
+    "sample_conv",
+    "sample_conv_backward",
     "set_backend",
     "set_num_threads",
     "use_backend",
     "var_conv2d",
     "var_conv2d_backward",
     "var_im2col",
+    "window_points",
 ]
 
 

@@ -149,6 +149,11 @@ class Backward(NamedTuple):
     outputs: Operands  # the spec of each gradient that is asked for
     deterministic: bool
 
+    @property
+    def is_adjoint(self) -> bool:
+        """Whether it is col2im: of columns, with only the input's gradient. The input is then a stand-in."""
+        return not (self.operation.product or self.operation.sums_taps or any(self.outputs[1:]))
+
 
 class Pooling(NamedTuple):
     """The largest value of each window, or else their sum over a count."""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from numbadcn._geometry import whole_number
 
-BACKENDS = (None, "cpu", "cuda", "reference")
+BACKENDS = (None, "cpu", "cuda", "reference", "emulator")
 
 _process_backend: str | None = None
 _block_backend: ContextVar[str | None] = ContextVar("numbadcn_backend")

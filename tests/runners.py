@@ -10,20 +10,15 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._arrays.base import NumpyLibrary
-from numbadcn._problem import Backward, Spec
-from numbadcn.cuda import emulator
+from numbadcn.cuda.emulator import backend
+from numbadcn.cuda.emulator.backend import spec_of
 from numbadcn.cuda.emulator.memory import POISON, span
 from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops import dispatch
 
 H100 = Card(90, 132, 228 * 1024)
 MOST_DIRECT_WEIGHTS = 400  # under the emulator
-TINY = H100._replace(multiprocessors=1)  # so that small layers are not cut into many blocks
-
-
-def spec_of(array):
-    return None if array is None else NumpyLibrary().describe("", array)._replace(aligned=array.ctypes.data % 16 == 0)
+TINY = backend.CARD
 
 
 def has_paths(operation):
@@ -33,8 +28,8 @@ def has_paths(operation):
 class Host:
     path = None
 
-    def __init__(self, backend):
-        self.backend = backend
+    def __init__(self, name):
+        self.backend = name
 
     def __call__(self, operation, **arguments):
         return operation(**arguments, backend=self.backend)
@@ -64,22 +59,16 @@ class Emulated(OnPath):
         plan = importlib.import_module(f"numbadcn.cuda.plans.{family}").plan
         plan = getattr(plan, "__wrapped__", plan)
         self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
-        if isinstance(problem, Backward):
-            for gradient in output:
-                if gradient is not None:
-                    gradient[...] = np.nan
-            emulator.run(self.program, Spec.dense((0,), "float32"), [*arrays, *output])
-        else:
-            output[...] = emulator.run(self.program, problem.output, arrays)
+        backend.run(self.program, problem, output, arrays)
 
     def run(self, operation, **arguments):
         if self.path == "direct" and np.size(arguments.get("weight", 0)) > MOST_DIRECT_WEIGHTS:
             pytest.skip("too slow to emulate, and not what the direct path is for")
 
-        def backend(_, family):
+        def module(_, family):
             return SimpleNamespace(run=functools.partial(self.emulate, family))
 
-        with mock.patch.object(dispatch, "_module", backend):
+        with mock.patch.object(dispatch, "_module", module):
             return operation(**arguments, backend="cpu")
 
 
@@ -139,7 +128,7 @@ def download(array):
 
 PATHS = ("explicit", "mma", "wgmma", "direct")
 RUNNERS = {
-    **{backend: Host(backend) for backend in ("reference", "cpu")},
+    **{name: Host(name) for name in ("reference", "cpu")},
     **{f"emulated-{path}": Emulated(path) for path in PATHS},
     **{f"gpu-{path}": OnGpu(path) for path in PATHS},
 }

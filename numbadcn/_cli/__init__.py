@@ -9,7 +9,6 @@ from pathlib import Path
 import numbadcn
 from numbadcn._cli.compile import CARDS
 from numbadcn._problem import ITEM_BYTES
-from numbadcn._settings import BACKENDS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +27,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     classify.add_argument("--top", type=int, default=5, metavar="N", help="default: %(default)s")
     classify.add_argument("--count-include-pad", action="store_true", help="average as tensorrtx does")
     for command in (demo, classify):
-        command.add_argument("--backend", choices=BACKENDS[1:], help="default: cuda if there is a GPU, else cpu")
+        command.add_argument(
+            "--backend", choices=("cpu", "cuda", "reference"), help="default: cuda if there is a GPU, else cpu"
+        )
     summary = "say what is installed, which backends work, and what would mend the rest"
     commands.add_parser("doctor", help=summary, description=summary)
     summary = "fill the kernel cache ahead of use: with the CPU's kernels, or with a GPU's for the usual 3x3 layers"

@@ -1,4 +1,4 @@
-"""DCNv3 and DCNv4: forward, a depthwise deformable convolution whose weights are all 1; backward, with no weights."""
+"""DCNv3 and DCNv4: their layout and softmax, around the sum over a deformable layer's taps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numbadcn._problem import Backward, Forward, Operands, Product, sum_type
+from numbadcn._problem import Backward, Forward, Operands, sum_type
 from numbadcn.cpu import backward, deform
 from numbadcn.sampling.taps import Taps
 
@@ -39,9 +39,8 @@ def _normalised(taps: Taps, image: np.ndarray, *moves: Any) -> list[Any]:
 
 
 def _forward(problem: Forward, output: np.ndarray, given: Sequence[Any]) -> None:
-    taps, channels = problem.operation[:2]
-    operands = *_channels_first(taps, *_normalised(taps, *given)), np.ones((channels, 1, taps.total, 1))
-    deform.run(problem.with_product(Product(channels, channels, None, None)), np.moveaxis(output, 3, 1), *operands)
+    taps = problem.operation.taps
+    deform.run(problem, np.moveaxis(output, 3, 1), *_channels_first(taps, *_normalised(taps, *given)))
 
 
 def _backward(problem: Backward, outputs: Operands, given: Sequence[Any], grad: np.ndarray) -> None:

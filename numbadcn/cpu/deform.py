@@ -1,14 +1,12 @@
-"""Deformable convolution and its columns: the deformed sampler joined to the product."""
-
-import math
+"""Deformable convolution, its columns and their sum over the taps: the deformed sampler joined to the product."""
 
 import numpy as np
 
-from numbadcn._problem import Forward, sum_type
+from numbadcn._problem import Forward, Operation, Product, sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers.batch import Batch
-from numbadcn.cpu.samplers.corners import Locator
+from numbadcn.cpu.samplers.corners import Locator, Moves
 from numbadcn.cpu.samplers.deformed import Source
 from numbadcn.cpu.samplers.layout import Image, Reader
 from numbadcn.cpu.samplers.runs import Target
@@ -25,8 +23,14 @@ def run(
     *tables: np.ndarray,
     packed: Packed | None = None,
 ) -> None:
+    if problem.operation.sums_taps and not problem.product:  # as a depthwise layer whose weights are all 1
+        taps, channels = problem.operation[:2]
+        problem, weight = (
+            problem.with_product(Product(channels, channels, None, None)),
+            np.ones((channels, 1, taps.total)),
+        )
     like, operation, product = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, problem.product
-    taps, item_pixels, group_channels = operation.taps, math.prod(offset.shape[2:]), operation.group_channels
+    taps, item_pixels, group_channels = operation.taps, operation.taps.item_pixels[1], operation.group_channels
     if (
         product
         and weight is not None
@@ -35,14 +39,14 @@ def run(
     ):
         columns = few_pixels.new_columns(like, len(image) * item_pixels, operation.channels * taps.total)
         by_item = columns.reshape(len(image), -1, columns.shape[1]).swapaxes(1, 2)
-        run(problem.with_product(None), by_item, image, offset, mask)
+        run(problem._replace(operation=Operation(taps, operation.channels)), by_item, image, offset, mask)
         few_pixels.multiply(product, result, columns, weight, bias)
         return
 
     packed = packed or Packed()  # which owns the filters' memory
     filters = packed.filters(weight, bias, product, like) if product and weight is not None else None
 
-    def convolve(readable: Image, offsets: Target, masks: Target, output: Target, pixels: range) -> None:
+    def convolve(readable: Image, offsets: Moves, masks: Moves, output: Target, pixels: range) -> None:
         locator = Locator.of(taps, like, readable, tables[0].ctypes.data if tables else 0, offsets, masks, False)
         tiles.run(like, Source(locator, operation.channels, group_channels), output, pixels, filters)
 
@@ -51,8 +55,8 @@ def run(
         for readable, pixels in batch.ragged_images():
             convolve(readable, *batch.moves(offset, mask), batch.output, pixels)
         return
-    output = result.reshape(*result.shape[:2], *offset.shape[2:])
+    output = result.reshape(*result.shape[:2], *taps.window.out_size)
     reader = Reader(image, like, group_channels, tiles.SPAN if group_channels % tiles.SPAN == 0 else None)
     for items, readable in reader.slices(image, tiles.COPY_BYTES):
-        offsets, masks = (Target.of(None if array is None else array[items]) for array in (offset, mask))
+        offsets, masks = Moves.pair(taps, offset[items], None if mask is None else mask[items])
         convolve(readable, offsets, masks, Target.of(output[items]), range(len(output[items]) * item_pixels))

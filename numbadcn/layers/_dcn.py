@@ -19,6 +19,7 @@ from numbadcn.layers._filters import BatchNorm, Filters, vector
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_weight, count_groups
 from numbadcn.ops.deform import check_convolution
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
 
 
 class DCN(Layer):
@@ -36,7 +37,10 @@ class DCN(Layer):
         offset_groups: G.
         batch_norm: Applied after the bias.
         activation: None, "relu" or "relu6".
+        interpolation: As in `deform_conv2d`, as is `border`. The offset convolution pads with zeros.
     """
+
+    _rule = DEFAULT  # for one that was pickled before it could have another
 
     def __init__(
         self,
@@ -51,6 +55,8 @@ class DCN(Layer):
         offset_groups: int = 1,
         batch_norm: BatchNorm | None = None,
         activation: str | None = None,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> None:
         values, moves = to_host("weight", weight), to_host("offset_weight", offset_weight)
         check_weight(values.shape, 2)
@@ -65,7 +71,10 @@ class DCN(Layer):
         if not self._channels or self._channels % self._offset_groups:
             raise ValueError(f"offset_groups is {offset_groups}; expected it to divide the {self._channels} channels")
         self._groups, self._modulated = count_groups(values.shape, self._channels), len(moves) == 3 * samples
-        self._geometry = checked_geometry(2, stride, padding, dilation)
+        self._geometry, self._rule = (
+            checked_geometry(2, stride, padding, dilation),
+            checked_rule(interpolation, border, 2),
+        )
         offset_bias = None if offset_bias is None else vector("offset_bias", offset_bias, len(moves))
         self._predictor = Conv2d(moves, offset_bias, *self._geometry)
         self._filters = Filters(values, len(values), bias, batch_norm, activation)
@@ -105,6 +114,8 @@ class DCN(Layer):
         """Write tkDNN's two files. They hold neither the geometry nor the activation."""
         if not self._modulated or self._groups > 1 or per_axis("dilation", self._geometry[2], 2) != (1, 1):
             raise ValueError(f"the layer is {self}; expected a mask, one weight group and no dilation, as tkDNN has")
+        if self._rule != DEFAULT:
+            raise ValueError(f"the layer is {self}; expected linear interpolation and zeros outside, as tkDNN has")
         main, moves, norm = self._filters, self._predictor._filters, self._filters.batch_norm
         weight, offset_weight = main.weight.values, moves.weight.values
         first, second = self._tkdnn_biases or (_or_zeros(main.bias, weight), _or_zeros(norm and norm.bias, weight))
@@ -127,6 +138,8 @@ class DCN(Layer):
         batch_norm: str | None = None,
         eps: float = 1e-5,
         activation: str | None = None,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> "DCN":
         """The layer under `prefix` in a CenterNet, mmcv or detectron2 state dict.
 
@@ -141,6 +154,8 @@ class DCN(Layer):
                 "offset_groups": found.offset_groups,
                 "batch_norm": norm,
                 "activation": activation,
+                "interpolation": interpolation,
+                "border": border,
             }
             return cls(*found.arrays, stride, padding, dilation, **options)
 
@@ -158,7 +173,7 @@ class DCN(Layer):
 
     def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Forward:
         specs = image, offset, mask, self._filters.weight.stored(image.dtype).spec, None
-        operation, output = check_convolution(specs, *self._geometry, None, None)
+        operation, output = check_convolution(specs, *self._geometry, None, None, rule=self._rule)
         taps = operation.taps._replace(mask_activation="sigmoid" if self._modulated else None)
         return Forward(operation._replace(taps=taps), output)
 
@@ -179,7 +194,9 @@ class DCN(Layer):
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
         groups = {"groups": self._groups, "offset_groups": self._offset_groups, "modulated": self._modulated}
-        return self._filters.settings(self._channels, len(self._filters.weight.values), **geometry, **groups)
+        named = zip(("interpolation", "border"), self._rule, DEFAULT, strict=True)
+        rule = {role: tuple(each.__name__ for each in own[1:]) for role, own, usual in named if own != usual}
+        return self._filters.settings(self._channels, len(self._filters.weight.values), **geometry, **groups, **rule)
 
 
 def _or_zeros(bias: Any, weight: np.ndarray) -> np.ndarray:

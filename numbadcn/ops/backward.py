@@ -11,7 +11,7 @@ from numbadcn.ops import deform, grid, ragged
 from numbadcn.ops.checks import check_pixels, finish_options, flag
 from numbadcn.ops.dispatch import Route, check_path, chosen_backend, execute, joined_route, take_in
 from numbadcn.ops.gradients import BIAS, GRAD, INPUT, WEIGHT, Gradients, Only, Pass, gradients
-from numbadcn.sampling import rules
+from numbadcn.sampling.rules import PLAIN, Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
 
 
@@ -26,6 +26,8 @@ def deform_conv2d_backward(
     dilation: PerAxis = 1,
     mask: Array | None = None,
     *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -42,7 +44,7 @@ def deform_conv2d_backward(
         only: The gradients to work out, such as `("offset", "mask")`. By default, all.
         deterministic: On a GPU, gives the input's gradient the same bits on every run. All others have them anyway.
     """
-    options = *frozen_steps(stride, padding, dilation), *finish_options(activation, precision)
+    options = deform.convolution_options((stride, padding, dilation), activation, precision, interpolation, border)
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
     return gradients(call.differentiate("backward", deterministic, backend, path))
@@ -60,6 +62,8 @@ def deform_conv3d_backward(
     mask: Array | None = None,
     *,
     axes: str = "zyx",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -69,15 +73,35 @@ def deform_conv3d_backward(
     deterministic: bool = False,
 ) -> Gradients:
     """The gradients of `deform_conv3d`, as in `deform_conv2d_backward`."""
-    options = (
-        *frozen_steps(stride, padding, dilation),
-        *finish_options(activation, precision),
-        3,
-        deform.moved_axes(axes),
-    )
+    steps = stride, padding, dilation
+    options = deform.convolution_options(steps, activation, precision, interpolation, border, 3, axes)
     operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
     call = Pass(lambda specs: deform.check_convolution(specs, *options), operands, grad_output, output, only)
     return gradients(call.differentiate("backward", deterministic, backend, path))
+
+
+def deform_im2col_backward(
+    grad_output: Array,
+    input: Array,
+    offset: Array,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Array | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    backend: str | None = None,
+    output: Array | None = None,
+    only: Only = None,
+    deterministic: bool = False,
+) -> Gradients:
+    """The gradients of `deform_im2col`, as in `deform_conv2d_backward`."""
+    geometry = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
+    rule, operands = checked_rule(interpolation, border, 2), {"input": input, "offset": offset, "mask": mask}
+    call = Pass(lambda specs: deform.check_columns(specs, geometry, rule), operands, grad_output, output, only)
+    return gradients(call.differentiate("backward", deterministic, backend))
 
 
 def deform_col2im(
@@ -90,26 +114,31 @@ def deform_col2im(
     dilation: PerAxis = 1,
     mask: Array | None = None,
     *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
     deterministic: bool = False,
 ) -> Array:
     """The adjoint of `deform_im2col`: adds each entry of `columns` to its corners in (N, C, *output_size)."""
     geometry = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
     arrays, libraries, specs = take_in({"columns": columns, "offset": offset, "mask": mask})
-    problem = _check_fold(specs, frozen("output_size", output_size), geometry, flag("deterministic", deterministic))
+    size, rule = frozen("output_size", output_size), checked_rule(interpolation, border, 2)
+    problem = _check_fold(specs, size, geometry, rule, flag("deterministic", deterministic))
     arrays, libraries, places = ([*each, None, None, each[0]] for each in (arrays, libraries, specs))
     found = execute("backward", problem, arrays, libraries, tuple(places), backend)
     return found if isinstance(found, Route) else found.input
 
 
 @functools.lru_cache(maxsize=1024)
-def _check_fold(specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], deterministic: bool) -> Backward:
+def _check_fold(
+    specs: tuple[Any, ...], size: Any, geometry: tuple[Any, ...], rule: Rule, deterministic: bool
+) -> Backward:
     columns, (height, width) = specs[0], per_axis("kernel_size", geometry[0], 2)
     if len(columns.shape) != 3 or not columns.shape[1] or columns.shape[1] % (height * width):
         raise ValueError(f"columns has shape {columns.shape}; expected (N, C * {height * width}, Ho * Wo)")
     shape = columns.shape[0], columns.shape[1] // (height * width), *per_axis("output_size", size, 2, least=0)
     image = Spec.dense(shape, columns.dtype)
-    forward = deform.check_columns((image, *specs[1:]), *geometry)
+    forward = deform.check_columns((image, *specs[1:]), geometry, rule)
     if columns.shape != forward.output.shape:
         raise ValueError(
             f"columns has shape {columns.shape}; expected {forward.output.shape}, a column for each offset"
@@ -130,6 +159,8 @@ def var_conv2d_backward(
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -144,12 +175,12 @@ def var_conv2d_backward(
     sizes, out_sizes = batch._sizes, batch._sizes.after(window.stride)
     for name, value in (("grad_output", grad_output), ("output", grad_output if output is None else output)):
         ragged.check_sizes(name, value, out_sizes, filters)
-    plain = offset is None and mask is None
+    plain, rule = offset is None and mask is None, ragged.rule_of(offset, interpolation, border)
     moves, offset_groups = ({}, 1) if plain else ragged.checked_moves(batch, window.taps, window.stride, offset, mask)
 
     counts = len(batch), batch.channels, sizes.pixels, out_sizes.pixels
     check, finish = ragged.check if plain else ragged.check_deformed, finish_options(activation, precision)
-    options = counts, window, *[offset_groups] * (not plain), groups, *finish
+    options = counts, window, *[offset_groups, rule] * (not plain), groups, *finish
     operands = {"batch": batch.data, **moves, "weight": whole, "bias": bias}
     call = Pass(
         lambda specs: check(specs, *options), operands, grad_output.data, None if output is None else output.data, only
@@ -261,7 +292,7 @@ def _on_a_grid(call: Pass, backend: str | None, path: str | None, deterministic:
 
     def of_the_filters(outputs: Operands, image: int, grad: int, window: Any) -> Any:
         (items, channels), filters = call.specs[image].shape[:2], call.specs[grad].shape[1]
-        operation = Operation(Taps(rules.PLAIN, items, window), channels, product._replace(filters=filters))
+        operation = Operation(Taps(PLAIN, items, window), channels, product._replace(filters=filters))
         problem = Backward(operation, outputs, True)
         return call.run("backward", problem, (image, None, None, WEIGHT, BIAS, grad), backend, path)
 

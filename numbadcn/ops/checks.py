@@ -9,7 +9,7 @@ from numbadcn.sampling.taps import Taps
 
 _ACTIVATIONS = tuple(CLAMPS)
 _PRECISIONS = (None, "tf32")
-_SIDES = {2: ("H, W", "kh, kw"), 3: ("D, H, W", "kd, kh, kw")}
+_SIDES = {1: ("W", "k"), 2: ("H, W", "kh, kw"), 3: ("D, H, W", "kd, kh, kw")}
 
 
 def finish_options(activation: Any, precision: Any) -> tuple[str | None, str | None]:

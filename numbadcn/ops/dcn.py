@@ -11,7 +11,7 @@ from numbadcn._problem import Forward, Operation, Spec
 from numbadcn.ops.checks import check_pixels, flag
 from numbadcn.ops.dispatch import Route, dispatch
 from numbadcn.ops.gradients import Gradients, Only, Pass, gradients
-from numbadcn.sampling import rules
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
 
 
@@ -28,6 +28,8 @@ def dcnv3(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
 ) -> Array:
     """InternImage's operator. Shapes are channels-last, and the P taps run down the kernel's columns.
@@ -41,12 +43,14 @@ def dcnv3(
         offset_scale: Stretches the offsets, and the taps' grid about its centre.
         remove_center: Leaves out the middle tap of a kernel with odd sides.
         softmax: Takes the mask as logits, and applies a softmax over each group's taps.
+        interpolation: As in `deform_conv2d`, as is `border`. One for each axis is (y, x).
 
     Returns:
         (N, Ho, Wo, C), contiguous.
     """
     options = frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return dispatch("dcn", check, {"input": input, "offset": offset, "mask": mask}, options, backend)
+    rule = checked_rule(interpolation, border, 2)
+    return dispatch("dcn", check, {"input": input, "offset": offset, "mask": mask}, (*options, rule), backend)
 
 
 def dcnv4(
@@ -61,6 +65,8 @@ def dcnv4(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
 ) -> Array:
     """`dcnv3` from one array (N, Ho, Wo, L), which has each group's 2 * P offsets and then its P mask values.
@@ -68,7 +74,8 @@ def dcnv4(
     L is 3 * groups * P, or that rounded up to a multiple of 8. The rest is ignored.
     """
     options = frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return dispatch("dcn", check, {"input": input, "offset_mask": offset_mask}, options, backend)
+    rule = checked_rule(interpolation, border, 2)
+    return dispatch("dcn", check, {"input": input, "offset_mask": offset_mask}, (*options, rule), backend)
 
 
 def dcnv3_backward(
@@ -85,6 +92,8 @@ def dcnv3_backward(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
     output: Array | None = None,
     only: Only = None,
@@ -92,8 +101,9 @@ def dcnv3_backward(
 ) -> Gradients:
     """The gradients of `dcnv3`, as in `deform_conv2d_backward`."""
     options = frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    rule = checked_rule(interpolation, border, 2)
     operands = {"input": input, "offset": offset, "mask": mask}
-    call = Pass(lambda specs: check(specs, *options), operands, grad_output, output, only)
+    call = Pass(lambda specs: check(specs, *options, rule), operands, grad_output, output, only)
     return gradients(call.differentiate("dcn", deterministic, backend))
 
 
@@ -110,6 +120,8 @@ def dcnv4_backward(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
     output: Array | None = None,
     only: Only = None,
@@ -117,8 +129,13 @@ def dcnv4_backward(
 ) -> Gradients:
     """The gradients of `dcnv4`, as in `deform_conv2d_backward`: `.input` and `.offset_mask`."""
     options = frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    rule = checked_rule(interpolation, border, 2)
     call = Pass(
-        lambda specs: check(specs, *options), {"input": input, "offset_mask": offset_mask}, grad_output, output, only
+        lambda specs: check(specs, *options, rule),
+        {"input": input, "offset_mask": offset_mask},
+        grad_output,
+        output,
+        only,
     )
     found = call.differentiate("dcn", deterministic, backend)
     return found if isinstance(found, Route) else Gradients(input=found.input, offset_mask=found.offset)  # type: ignore[return-value]
@@ -154,12 +171,14 @@ def count_taps(kernel: tuple[int, ...], remove_center: bool) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def check(specs: tuple[Any, ...], geometry: Any, groups: int, options: tuple[float, bool, bool]) -> Forward:
+def check(
+    specs: tuple[Any, ...], geometry: Any, groups: int, options: tuple[float, bool, bool], rule: Rule = DEFAULT
+) -> Forward:
     (image, *moves), (scale, remove_center, softmax), packed = specs, options, len(specs) == 2
     if len(image.shape) != 4 or not image.shape[3] or image.shape[3] % groups:
         raise ValueError(f"input has shape {image.shape}; expected (N, H, W, C), with C a multiple of {groups} groups")
     window = make_window(image.shape[1:3], *geometry)
-    taps = Taps(rules.DEFAULT, image.shape[0], window, moved=(2, 1), groups=groups, order=(0, 2, 1), scale=scale)
+    taps = Taps(rule, image.shape[0], window, moved=(2, 1), groups=groups, order=(0, 2, 1), scale=scale)
     taps = taps._replace(skips_centre=remove_center, packed=packed, mask_activation="softmax" if softmax else None)
     check_pixels(taps)
     count, pixels = count_taps(window.kernel, remove_center), (image.shape[0], *window.out_size)

@@ -16,12 +16,13 @@ from numbadcn._settings import BACKENDS, get_backend, one_of
 from numbadcn._waiting import imported
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
+_PLANNING = ("cuda", "emulator")  # the backends that have paths
 _OPTIONAL = ("bias", "mask", "output")
 
 
 @dataclass(frozen=True)
 class Route:
-    """How a call would run. The fields after `backend` are `None` off the GPU."""
+    """How a call would run. The fields after `backend` are `None` except on the GPU and its emulator."""
 
     backend: str
     path: str | None = None  # "fused", "staged", "direct" or "explicit"; several are joined by "+"
@@ -31,11 +32,11 @@ class Route:
 
 def joined_route(routes: Sequence[Route]) -> Route:
     """Of calls that run one after another."""
-    if routes[0].backend != "cuda":
+    if routes[0].backend not in _PLANNING:
         return routes[0]
     paths = "+".join(sorted({str(route.path) for route in routes}))
     instruction = next((route.instruction for route in routes if route.instruction), None)
-    return Route("cuda", paths, instruction, max(route.scratch_bytes or 0 for route in routes))
+    return Route(routes[0].backend, paths, instruction, max(route.scratch_bytes or 0 for route in routes))
 
 
 class GpuCall(NamedTuple):
@@ -171,8 +172,8 @@ def chosen_backend(backend: str | None, device: int | None) -> str:
 
 
 def check_path(path: str | None, backend: str) -> None:
-    if path is not None and one_of("path", path, PATHS) and backend != "cuda":
-        raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda'")
+    if path is not None and one_of("path", path, PATHS) and backend not in _PLANNING:
+        raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda' or 'emulator'")
 
 
 def execute(
@@ -191,15 +192,22 @@ def execute(
     check_path(path, backend)
     if backend == "cuda" and device is not None:
         return _run_on_gpu(family, problem, arrays, libraries, specs, path, tables)
-    if backend != "cuda" and _explaining.get():
+    if backend not in _PLANNING and _explaining.get():
         return Route(backend)
 
     hosted = [owner and owner.to_numpy(array) for owner, array in zip(libraries, arrays, strict=True)]
+    if backend == "emulator":
+        emulator = _module("cuda.emulator", "backend")
+        program = _module("cuda.plans", family).plan(problem, tuple(map(emulator.spec_of, hosted)), emulator.CARD, path)
+        if _explaining.get():
+            return Route(backend, program.path, program.instruction, program.scratch_bytes)
     if backend != "cuda":
-        several = isinstance(problem, Backward)
+        several, given = isinstance(problem, Backward), [*hosted, *(table.host for table in tables)]
         result = _each(Spec.empty, problem.outputs if several else problem.output)
-        if several or result.size:
-            _module(backend, family).run(problem, result, *hosted, *(table.host for table in tables))
+        if backend == "emulator":
+            emulator.run(program, problem, result, given)
+        elif several or result.size:
+            _module(backend, family).run(problem, result, *given)
         return _each(lambda array: library.from_numpy(array, device), result)
 
     _module("cuda.runtime", "driver").gpu(0)  # says what to install, before any library is asked for a GPU

@@ -12,7 +12,7 @@ from numbadcn.ops.checks import check_pixels, flag
 from numbadcn.ops.dispatch import Route, execute, take_in
 
 INPUT, WEIGHT, BIAS, GRAD = 0, 3, 4, 5  # places in a pass's lists
-_PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1}
+_PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1, "points": 1}
 _GRADIENTS = {"batch": "input"}
 
 Only = str | Iterable[str] | None
@@ -28,6 +28,7 @@ class Gradients:
     bias: Array = None
     mask: Array = None
     offset_mask: Array = None  # DCNv4's
+    points: Array = None
 
 
 def _names(only: Only) -> tuple[str, ...] | None:

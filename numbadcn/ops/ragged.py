@@ -13,7 +13,7 @@ from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import check_bias, check_pixels, check_weight, count_groups, finish_options
 from numbadcn.ops.deform import check_offset_groups
 from numbadcn.ops.dispatch import Route, dispatch
-from numbadcn.sampling import rules
+from numbadcn.sampling.rules import DEFAULT, PLAIN, Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
 
 
@@ -28,6 +28,8 @@ def var_conv2d(
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -48,18 +50,28 @@ def var_conv2d(
         dilation: An int, or one per axis.
         groups: Follows from the shapes, and is checked against them if given.
         kernel_size: An int, or one per axis.
+        interpolation: Beside `offset`, as in `deform_conv2d`. So is `border`, which applies to each item.
         activation: None, "relu" or "relu6", applied after the bias.
         precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
-        backend: "cpu", "cuda" or "reference". By default work runs where the arrays are.
+        backend: "cpu", "cuda", "reference" or "emulator". By default work runs where the arrays are.
         path: Forces a GPU path: "explicit", "direct", "fused", "mma" or "wgmma".
     """
     weight, window, groups, filters = prepared(weight, stride, dilation, groups, kernel_size)
-    options = groups, *finish_options(activation, precision)
+    options, rule = (groups, *finish_options(activation, precision)), rule_of(offset, interpolation, border)
     if offset is None and mask is None:
         return run("ragged", check, batch, window, {"weight": weight, "bias": bias}, options, backend, path, filters)
     moves, offset_groups = checked_moves(batch, window.taps, window.stride, offset, mask)
     operands = moves | {"weight": weight, "bias": bias}
-    return run("deform", check_deformed, batch, window, operands, (offset_groups, *options), backend, path, filters)
+    return run(
+        "deform", check_deformed, batch, window, operands, (offset_groups, rule, *options), backend, path, filters
+    )
+
+
+def rule_of(offset: Ragged | None, interpolation: Interpolations, border: Borders) -> Rule:
+    rule = checked_rule(interpolation, border, 2)
+    if offset is None and rule != DEFAULT:
+        raise ValueError("offset is None beside an interpolation or a border; expected offsets, which may all be zero")
+    return rule
 
 
 def check_sizes(name: str, value: Any, sizes: Sizes, channels: int) -> None:
@@ -152,7 +164,7 @@ def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Win
     items, channels, pixels, out_pixels = counts
     if data.shape != (channels * pixels,):
         raise ValueError(f"batch has data of shape {data.shape}; expected ({channels * pixels},), as when it was made")
-    operation = Operation(Taps(rules.PLAIN, items, window, ragged=(pixels, out_pixels)), channels)
+    operation = Operation(Taps(PLAIN, items, window, ragged=(pixels, out_pixels)), channels)
     if filters:
         (weight, bias), (groups, *finish) = filters, options
         product = Product(weight.shape[0], count_groups(weight.shape, channels, groups), *finish)
@@ -163,12 +175,12 @@ def check(specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Win
 
 @functools.lru_cache(maxsize=1024)
 def check_deformed(
-    specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, groups: int, *options: Any
+    specs: tuple[Any, ...], counts: tuple[int, int, int, int], window: Window, groups: int, rule: Rule, *options: Any
 ) -> Forward:
     plain, output = check((specs[0], *specs[3:]), counts, window, *options)
     for name, spec, each in zip(("offset", "mask"), specs[1:], (2, 1), strict=False):
         if spec and spec.shape != (expected := (each * groups * window.taps * counts[3],)):
             raise ValueError(f"{name} has data of shape {spec.shape}; expected {expected}, as when it was made")
-    taps = plain.taps._replace(rule=rules.DEFAULT, moved=(1, 2), groups=groups)
+    taps = plain.taps._replace(rule=rule, moved=(1, 2), groups=groups)
     check_pixels(taps)
     return Forward(plain._replace(taps=taps), output)

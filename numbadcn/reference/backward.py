@@ -13,30 +13,32 @@ from numbadcn.reference import deform, ragged
 def item_gradients(operation: Operation, window: Window, given: Operands, grad: np.ndarray) -> Operands:
     """The gradients of one item, from float64 arrays."""
     (image, offset, mask, weight, _), pixels = given, math.prod(window.out_size)
-    groups, moved, samples = operation.taps.groups, operation.taps.moved, window.taps * pixels
+    taps, groups, samples = operation.taps, operation.taps.groups, window.taps * pixels
     grad = grad_columns = grad.reshape(operation.filters, pixels)
     if operation.product:
         split = operation.product.groups, operation.filters // operation.product.groups
         grad_columns = weight.reshape(*split, -1).swapaxes(1, 2) @ grad.reshape(*split, pixels)
+    elif operation.sums_taps:
+        grad_columns = np.repeat(grad, window.taps, axis=0)
     planes = image.reshape(groups, operation.channels // groups, math.prod(window.size))
     grad_columns = grad_columns.reshape(*planes.shape[:2], samples)
     scales = np.ones((groups, samples)) if mask is None else mask.reshape(groups, samples)
 
-    axes = len(moved)
-    moves = deform.group_moves(np.empty(0) if offset is None else offset, groups, window, axes)
+    axes, moves = len(taps.moved), deform.group_moves(taps, window, np.empty(0) if offset is None else offset)
     columns, grad_image, by_sample = [], [], []
     for group, (own, grad_own, scale) in enumerate(zip(planes, grad_columns, scales, strict=True)):
-        matrix, undefined = deform.sampling_matrix(window, moves[group], moved=moved)
-        matrices = [matrix, *(deform.sampling_matrix(window, moves[group], by, moved)[0] for by in range(axes))]
+        matrix, undefined = deform.sampling_matrix(taps, window, moves[group])
+        matrices = [matrix, *(deform.sampling_matrix(taps, window, moves[group], by)[0] for by in range(axes))]
         values = np.where(undefined, np.nan, [own @ matrix.T for matrix in matrices])
         columns.append(values[0] * scale)
         grad_image.append(grad_own * scale @ matrices[0])
         sums = (values * grad_own).sum(axis=1)
         sums[1:] *= scale
-        by_sample.append(np.where(undefined | np.diff(matrices[-1].indptr).astype(bool), sums, 0))
+        by_sample.append(np.where(undefined | np.any([np.diff(each.indptr) for each in matrices], axis=0), sums, 0))
     by_tap = np.reshape(by_sample, (groups, len(by_sample[0]), window.taps, pixels)).swapaxes(1, 2)
 
-    found = Operands(np.array(grad_image), by_tap[:, :, 1:], by_tap[:, :, 0], None, grad.sum(axis=1))
+    by_move = np.moveaxis(by_tap[:, :, 1:], 2, -1) if taps.points else by_tap[:, :, 1:]
+    found = Operands(np.array(grad_image), by_move, by_tap[:, :, 0], None, grad.sum(axis=1))
     if operation.product:
         by_group = np.reshape(columns, (split[0], weight[0].size, pixels))
         found = found._replace(weight=grad.reshape(*split, pixels) @ by_group.swapaxes(1, 2))
@@ -47,7 +49,7 @@ def item_gradients(operation: Operation, window: Window, given: Operands, grad: 
 def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
     operation, taps = problem.operation, problem.operation.taps
     image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
-    if not operation.product:
+    if problem.is_adjoint:
         image = np.zeros(outputs.input.shape)
     windows, samples = ragged.item_windows(taps.window, arrays[6:], taps.items), taps.groups * taps.total
     operands = (

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,56 +12,53 @@ from numbadcn._problem import Forward, Operation
 from numbadcn.reference import ragged
 from numbadcn.reference.grid import plain_grid
 from numbadcn.reference.product import multiply
+from numbadcn.reference.rules import pixels_along, weights_along
+from numbadcn.sampling.taps import Taps
 
 
 def sampling_matrix(
-    window: Window, moves: np.ndarray, by: int | None = None, moved: Sequence[int] = (-2, -1)
+    taps: Taps, window: Window, moves: np.ndarray, by: int | None = None
 ) -> tuple[sparse.csr_array, np.ndarray]:
     """The matrix (samples, pixels) that samples a flat image at the plain grid plus `moves` (moved axes, samples).
 
-    A row holds the bilinear or trilinear weights of its sample's corners; corners outside the image are left out.
+    A row holds the weights of the pixels that its sample reads; those outside the image are left out.
     With `by`, it holds their derivatives by that move, from the right, so that -1 is inside too.
     Also returns which samples are NaN: those with a NaN move and no coordinate outside the image.
     """
-    grid, size, along = plain_grid(window), np.array(window.size)[:, None], list(moved)
-    shifts = np.zeros(grid.shape)
-    shifts[along] = moves
-    before = shifts <= -1 - grid if by is None else shifts < -1 - grid
-    inside = ~(before | (shifts >= size - grid)).any(axis=0)
-    samples = np.flatnonzero(inside)
-    # Splitting the move, not the sum, keeps the fraction's bits however large the grid's coordinate is.
-    whole = np.floor(shifts[:, inside])
-    fraction, first = (shifts[:, inside] - whole)[along], grid[:, inside] + whole
+    grid, by_axis = plain_grid(window), []
+    inside, undefined = np.ones(grid.shape[1], bool), np.isnan(moves).any(axis=0)
+    for axis, (position, size) in enumerate(zip(grid, window.size, strict=True)):
+        move, steps, weights = np.zeros(len(position)), np.zeros((1, 1), int), np.ones((1, len(position)))
+        if axis in taps.moved:
+            move, slopes = moves[taps.moved.index(axis)], taps.moved.index(axis) == by
+            steps, weights = weights_along(taps.rule.interpolations[axis], np.where(abs(move) < 2**30, move, 0), slopes)
+        pixels = np.where(abs(move) < 2**30, pixels_along(taps.rule.borders[axis], position + steps, size), -1)
+        counts = (pixels >= 0) & ((weights != 0) | (by is not None) | (np.arange(len(pixels)) == 0)[:, None])
+        inside &= counts.any(axis=0) | np.isnan(move)
+        by_axis.append(zip(pixels, weights, strict=True))
     entries = []
-    for step in itertools.product((0, 1), repeat=len(along)):
-        corner, far = first.copy(), np.array(step, int)[:, None]
-        corner[along] += far
-        factors = np.where(far, fraction, 1 - fraction)
-        if by is not None:
-            factors[by] = 1 if step[by] else -1
-        exists = ((corner >= 0) & (corner < size)).all(axis=0)
-        pixels = np.ravel_multi_index(tuple(corner[:, exists].astype(np.intp)), np.maximum(window.size, 1))
-        entries.append((factors.prod(axis=0)[exists], samples[exists], pixels))
+    for corner in itertools.product(*by_axis):
+        pixels, weights = np.array([each[0] for each in corner]), np.prod([each[1] for each in corner], axis=0)
+        rows = np.flatnonzero(inside & (pixels >= 0).all(axis=0))
+        entries.append((weights[rows], rows, np.ravel_multi_index(tuple(pixels[:, rows]), np.maximum(window.size, 1))))
     weights, rows, pixels = map(np.concatenate, zip(*entries, strict=True))
-    matrix = sparse.csr_array((weights, (rows, pixels)), shape=(len(inside), size.prod()))
-    return matrix, inside & np.isnan(moves).any(axis=0)
+    return sparse.csr_array((weights, (rows, pixels)), shape=(len(inside), math.prod(window.size))), inside & undefined
 
 
-def group_moves(offset: np.ndarray, groups: int, window: Window, axes: int) -> np.ndarray:
+def group_moves(taps: Taps, window: Window, offset: np.ndarray) -> np.ndarray:
     """An item's offsets as (groups, axes, samples)."""
-    pixels = math.prod(window.out_size)
-    by_tap = offset.astype(np.float64).reshape(groups, window.taps, axes, pixels)
-    return by_tap.swapaxes(1, 2).reshape(groups, axes, window.taps * pixels)
+    pixels, axes = math.prod(window.out_size), len(taps.moved)
+    by_tap = (np.moveaxis(offset, -1, 2) if taps.points else offset).reshape(taps.groups, window.taps, axes, pixels)
+    return by_tap.astype(np.float64).swapaxes(1, 2).reshape(taps.groups, axes, window.taps * pixels)
 
 
 def item_columns(
     operation: Operation, window: Window, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None
 ) -> np.ndarray:
     """One item's column matrix, (C * taps, pixels)."""
-    groups, moved, columns = operation.taps.groups, operation.taps.moved, []
-    moves = group_moves(offset, groups, window, len(moved))
+    groups, moves, columns = operation.taps.groups, group_moves(operation.taps, window, offset), []
     for group, planes in enumerate(np.split(image.astype(np.float64), groups)):
-        matrix, undefined = sampling_matrix(window, moves[group], moved=moved)
+        matrix, undefined = sampling_matrix(operation.taps, window, moves[group])
         samples = planes.reshape(len(planes), -1) @ matrix.T
         samples[:, undefined] = np.nan
         if mask is not None:
@@ -82,5 +78,6 @@ def run(problem: Forward, output: np.ndarray, image: np.ndarray, offset: np.ndar
     offsets, masks = ragged.items(offset, 2 * samples, windows), ragged.items(mask, samples, windows)
     for item in zip(windows, images, offsets, masks, strict=True):
         values = item_columns(operation, *item)
+        values = values.reshape(operation.channels, taps.total, -1).sum(axis=1) if operation.sums_taps else values
         results.append((multiply(values, rest[0], rest[1], problem.product) if problem.product else values).ravel())
     output[...] = np.concatenate(results).reshape(output.shape)

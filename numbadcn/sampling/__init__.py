@@ -2,9 +2,11 @@
 
 | Module | Holds |
 |---|---|
-| `rules` | The interpolation and the border, as NumPy functions. Start here |
+| `rules` | The decorators, and the built-in interpolations and borders. Start here |
+| `traced`, `diagnosis`, `stored` | What a decorator makes; its errors; a rule as data |
 | `corners` | What follows from a rule: a sample's corners, their weights and their slopes |
 | `taps` | The record of where an operation's taps lie |
-| `graph`, `tracing`, `derivatives` | A NumPy function as an expression graph; how one is traced; its derivative |
+| `graph`, `tracing`, `intervals` | A NumPy function as an expression graph; how one is traced, and simplified |
+| `derivatives`, `elementary` | A graph's derivative; its sines and exponentials as series |
 | `source` | A graph as Python for Numba, or as JavaScript |
 """

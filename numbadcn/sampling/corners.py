@@ -1,73 +1,59 @@
 """What follows from a rule: a sample's corners, their weights and their slopes, and what wild offsets do.
 
 These functions run on symbols. A backend calls them in a function that it traces, and compiles the graph.
-Over several axes, corners are numbered in row order: bit 0 of the number is set for the high one along the last axis.
+A corner is one of the pixels that a sample reads. Over several axes, corners are numbered in row order.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import SIDE_LIMIT
-from numbadcn.sampling.derivatives import derivative
+from numbadcn._geometry import SIDE_LIMIT, ceil_div
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Rule
-from numbadcn.sampling.tracing import as_fraction, cast, inline, is_below, trace
+from numbadcn.sampling.tracing import apply, cast, inline, is_below, trace
 
 _FAR = -(2.0**31)  # outside any image when added to a tap's position, even if the sum wraps around
 
 
 class Neighbours(NamedTuple):
-    """Along one axis, the two pixels around a sample."""
+    """Along one axis, the pixels that a sample reads."""
 
-    low: Any  # the indices to read, after the border
-    high: Any
-    has_low: Any  # whether those are inside the image
-    has_high: Any
-    low_weight: Any
-    high_weight: Any
-    fraction: Any  # from the low pixel to the sample
-    touches: Any  # whether the sample's value depends on the image. At exactly -1 only its slope does
+    indices: Any  # after the border
+    inside: Any  # whether each is in the image
+    weights: Any
+    fraction: Any  # what the weights are a function of
+    touches: Any  # whether the sample's value depends on the image. At exactly -1 only a linear one's slope does
     is_nan: Any
 
 
-@functools.cache
-def _axis_weights(interpolation: Graph) -> Graph:
-    def weights(fraction: Any) -> tuple[Any, ...]:
-        return tuple(cast(inline(interpolation, as_fraction(fraction) - pixel), REAL) for pixel in (0, 1))
-
-    return trace("weights", weights, REAL)
-
-
-@functools.cache
-def _axis_slopes(interpolation: Graph) -> Graph:
-    return derivative(_axis_weights(interpolation))
-
-
-def neighbours(rule: Rule, position: Any, move: Any, size: Any) -> Neighbours:
+def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Neighbours:
     """Of the sample at a whole `position` plus a `move`. A move that is NaN, or of 2**30 or more, reads nothing."""
-    near = np.abs(move) < SIDE_LIMIT
+    interpolation, read, near = rule.interpolations[axis], rule.borders[axis]._read, np.abs(move) < SIDE_LIMIT
     bounded = np.where(near, move, _FAR)
     whole = np.floor(bounded)
-    fraction = bounded - whole  # from the move alone, so it keeps its bits at any position
-    before = position + cast(whole, INT32)
-    low, high = (inline(rule.border, index, size) for index in (before, before + 1))
-    has_low, has_high = is_below(low, size), is_below(high, size)
-    if rule.remaps:  # or else a far index is outside already
-        has_low, has_high = has_low & near, has_high & near
-    weights = inline(_axis_weights(rule.interpolation), fraction)
-    touches = has_low | (has_high & (weights[1] != 0))
-    return Neighbours(low, high, has_low, has_high, weights[0], weights[1], fraction, touches, np.isnan(move))
+    fraction, centre = bounded - whole, position + cast(whole, INT32)  # the fraction keeps its bits at any position
+    if interpolation.width % 2:
+        fraction, centre = fraction - (fraction >= 0.5), centre + (fraction >= 0.5)
+    indices = tuple(inline(read, centre - shift if shift else centre, size) for shift in interpolation._shifts)
+    # Unless the border moves it, a far index is outside already.
+    inside = tuple(is_below(index, size) & (near if read.result else True) for index in indices)
+    weights = inline(interpolation._weights, fraction)
+    later = (apply("and_", has, weight != 0) for has, weight in zip(inside[1:], weights[1:], strict=True))
+    return Neighbours(
+        indices, inside, weights, fraction, functools.reduce(operator.or_, later, inside[0]), np.isnan(move)
+    )
 
 
-def unmoved(rule: Rule, position: Any, size: Any) -> Neighbours:
-    """Along an axis that has no offsets, a sample reads its low pixel alone."""
-    index = inline(rule.border, position, size)
+def unmoved(rule: Rule, axis: int, position: Any, size: Any) -> Neighbours:
+    """Along an axis that has no offsets, a sample reads one pixel."""
+    index = inline(rule.borders[axis]._read, position, size)
     inside = is_below(index, size)
-    return Neighbours(index, index, inside, False, 1.0, 0.0, 0.0, inside, False)
+    return Neighbours((index,), (inside,), (1.0,), 0.0, inside, False)
 
 
 def locate(
@@ -90,17 +76,24 @@ def locate(
     found = {}
     for axis in range(3 - axes, 3):
         shift = digits[order.index(axis)] * dilation[axis]
-        if axis in moved:  # at a scale of 1, the move is exactly the offset
-            move = scale * offsets[moved.index(axis)] + (scale - 1) * (shift - centre[axis])
-            found[axis] = neighbours(rule, origins[axis] + shift, move, sizes[axis])
+        if axis in moved:
+            move = offsets[moved.index(axis)]
+            if scale is not None:  # at a scale of 1, the move is still exactly the offset
+                move = scale * move + (scale - 1) * (shift - centre[axis])
+            found[axis] = neighbours(rule, axis, origins[axis] + shift, move, sizes[axis])
         else:
-            found[axis] = unmoved(rule, origins[axis] + shift, sizes[axis])
+            found[axis] = unmoved(rule, axis, origins[axis] + shift, sizes[axis])
     return found
 
 
-@functools.cache
-def neighbours_graph(rule: Rule) -> Graph:
-    return trace("neighbours", functools.partial(neighbours, rule), INT32, REAL, INT32)
+@functools.lru_cache(maxsize=256)
+def neighbours_graph(rule: Rule, axis: int, is_moved: bool = True) -> Graph:
+    """Of (position, move, size)."""
+
+    def along(position: Any, move: Any, size: Any) -> Neighbours:
+        return neighbours(rule, axis, position, move, size) if is_moved else unmoved(rule, axis, position, size)
+
+    return trace("neighbours", along, INT32, REAL, INT32)
 
 
 def is_outside(axes: Sequence[Neighbours]) -> Any:
@@ -113,35 +106,84 @@ def is_nan(axes: Sequence[Neighbours]) -> Any:
     return functools.reduce(operator.or_, (axis.is_nan for axis in axes)) & ~is_outside(axes)
 
 
-def over_corners(combine: Any, first: Any, pairs: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-    """For each corner: `first`, combined with its choice from each axis's (low, high) pair, or from a lone value."""
+def over_corners(combine: Any, first: Any, choices: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    """For each corner: `first`, combined with its one of each axis's `choices`."""
     values = [first]
-    for pair in pairs:
-        values = [combine(value, each) for value in values for each in pair]
+    for own in choices:
+        values = [combine(value, each) for value in values for each in own]
     return tuple(values)
 
 
-def weights(rule: Rule, scale: Any, fractions: Sequence[Any]) -> tuple[Any, ...]:
-    """Each corner's weight, times `scale`, for a fraction along each moved axis."""
-    return over_corners(operator.mul, scale, [inline(_axis_weights(rule.interpolation), each) for each in fractions])
+class Cells(NamedTuple):
+    """Cuts a sample's corners into cells, which a kernel takes one at a time. A bilinear sample is one cell of 2x2.
 
+    Cells are numbered in row order. The last along an axis is filled up with corners that are never inside.
+    """
 
-def value_and_slopes(rule: Rule, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, tuple[Any, ...]]:
-    """The interpolation of a value at each corner, and its derivative along each moved axis."""
+    rule: Rule
+    moved: tuple[int, ...]
+    sides: tuple[int, ...]  # of a cell, along (z, y, x)
 
-    def reduced(differentiated: int | None) -> Any:
-        values = list(corners)
-        for axis in reversed(range(len(fractions))):
-            factors = (_axis_slopes if axis == differentiated else _axis_weights)(rule.interpolation)
-            low, high = inline(factors, fractions[axis])
-            values = [values[at] * low + values[at + 1] * high for at in range(0, len(values), 2)]
-        return values[0]
+    @classmethod
+    def of_pairs(cls, rule: Rule, moved: tuple[int, ...]) -> "Cells":
+        return cls(rule, moved, tuple(1 + (axis in moved) for axis in range(3)))
 
-    return reduced(None), tuple(map(reduced, range(len(fractions))))
+    @classmethod
+    def of_at_most(cls, corners: int, rule: Rule, moved: tuple[int, ...]) -> "Cells":
+        sides = list(rule.widths(moved))
+        while math.prod(sides) > corners:
+            outermost = next(axis for axis, side in enumerate(sides) if side > 1)
+            sides[outermost] = ceil_div(sides[outermost], 2)
+        return cls(rule, moved, tuple(sides))
 
+    @property
+    def counts(self) -> tuple[int, ...]:
+        return tuple(map(ceil_div, self.rule.widths(self.moved), self.sides))
 
-@functools.cache
-def gain(rule: Rule) -> float:
-    """The largest sum of the sizes of a sample's weights along one axis, to within a fine grid of fractions."""
-    low, high = _axis_weights(rule.interpolation)(np.linspace(0, 1, 257))
-    return float(np.max(np.abs(low) + np.abs(high)))
+    @property
+    def total(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def corners(self) -> int:
+        """Of one cell."""
+        return math.prod(self.sides)
+
+    def pick(self, cell: Any, axis: int, values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
+        """A cell's part of the `values` along an axis."""
+        side, count = self.sides[axis], self.counts[axis]
+        padded, digit = [*values, *[filler] * (side - 1)], cell // math.prod(self.counts[axis + 1 :]) % count
+        picked = padded[:side]
+        for later in range(1, count):
+            picked = [np.where(digit == later, *pair) for pair in zip(padded[later * side :], picked, strict=False)]
+        return tuple(picked)
+
+    def part(self, cell: Any, axis: int, around: Neighbours) -> Neighbours:
+        fields = zip(around, (0, False, 0.0), strict=False)
+        return Neighbours(*(self.pick(cell, axis, *field) for field in fields), *around[3:])  # type: ignore[call-arg]
+
+    def _factors(self, cell: Any, fractions: Sequence[Any], differentiated: int | None = None) -> list[Any]:
+        """Along each moved axis, whose `fractions` are in the array's order: the cell's weights, or their slopes."""
+        found = []
+        for axis, fraction in zip(sorted(self.moved), fractions, strict=True):
+            own = self.rule.interpolations[axis]
+            found.append(
+                self.pick(cell, axis, inline(own._slopes if axis == differentiated else own._weights, fraction), 0.0)
+            )
+        return found
+
+    def weights(self, cell: Any, scale: Any, fractions: Sequence[Any]) -> tuple[Any, ...]:
+        """Of each of a cell's corners, times `scale`."""
+        return over_corners(operator.mul, scale, self._factors(cell, fractions))
+
+    def value_and_slopes(self, cell: Any, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, ...]:
+        """The interpolation of a value at each of a cell's corners, then its derivative by each offset in turn."""
+
+        def reduced(differentiated: int | None) -> Any:
+            values = list(corners)
+            for factors in reversed(self._factors(cell, fractions, differentiated)):
+                rows = (values[at : at + len(factors)] for at in range(0, len(values), len(factors)))
+                values = [functools.reduce(operator.add, map(operator.mul, row, factors)) for row in rows]
+            return values[0]
+
+        return tuple(map(reduced, (None, *self.moved)))

@@ -1,4 +1,4 @@
-"""The derivative of a graph of one argument, by the chain rule in forward mode."""
+"""The derivative of a graph of one argument, by the chain rule in forward mode. At a kink it is from the right."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn.sampling.graph import REAL, Graph, Step, tree_map
-from numbadcn.sampling.tracing import replay, trace
+from numbadcn.sampling.tracing import cast, replay, trace
 
 # For an operation's result y and its operands: the derivative by each operand. Other operations have none.
 _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
@@ -19,7 +19,6 @@ _PARTIALS: dict[str, Callable[..., tuple[Any, ...]]] = {
     "truediv": lambda y, a, b: (1 / b, -y / b),
     "pow": lambda y, a, b: (b * a ** (b - 1), y * np.log(a)),
     "neg": lambda y, a: (-1,),
-    "abs": lambda y, a: (np.where(a < 0, -1.0, 1.0),),
     "sqrt": lambda y, a: (0.5 / y,),
     "exp": lambda y, a: (y,),
     "log": lambda y, a: (1 / a,),
@@ -39,10 +38,20 @@ class _Dual:
         return 0.0 if self.slope is None else self.slope
 
 
+def _is_less(a: _Dual, b: _Dual, or_equal: bool) -> Any:
+    """Just to the right of the argument, where the slopes settle a tie."""
+    slopes = a.slope_or_zero, b.slope_or_zero
+    return np.where(operator.le(*slopes) if or_equal else operator.lt(*slopes), a.value <= b.value, a.value < b.value)
+
+
 def _chain(step: Step, *operands: _Dual) -> _Dual:
-    values = [each.value for each in operands]
+    values, moves = [each.value for each in operands], any(each.slope is not None for each in operands)
     result = replay(step, *values)
-    if step.kind != REAL or all(each.slope is None for each in operands):
+    if moves and step.operation in ("lt", "le"):
+        return _Dual(_is_less(operands[0], operands[1], step.operation == "le"))
+    if moves and step.operation == "abs":
+        return _Dual(result, np.where(_is_less(operands[0], _Dual(0.0), False), -operands[0].slope, operands[0].slope))
+    if step.kind != REAL or not moves:
         return _Dual(result)
     if step.operation == "where":
         return _Dual(result, replay(step, values[0], *(each.slope_or_zero for each in operands[1:])))
@@ -54,7 +63,10 @@ def _chain(step: Step, *operands: _Dual) -> _Dual:
 
 
 def derivative(graph: Graph) -> Graph:
-    def slopes(argument: Any) -> Any:
-        return tree_map(operator.attrgetter("slope_or_zero"), graph.interpret(_chain, _Dual(argument, 1.0)))
+    """Where it would be infinite or undefined, it is 0: offsets start on whole pixels, which is where that happens."""
 
-    return trace(f"{graph.name}_slope", slopes, REAL)
+    def settled(dual: _Dual) -> Any:
+        slope = cast(dual.slope_or_zero, REAL)
+        return cast(np.where(np.abs(slope) < np.inf, slope, 0.0), REAL) if graph.is_singular else slope
+
+    return trace(f"{graph.name}_slope", lambda x: tree_map(settled, graph.interpret(_chain, _Dual(x, 1.0))), REAL)

@@ -39,6 +39,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _named(name) for name in (*MATH, "where")},
     "floordiv": lambda xp, a, b: a // xp.where(b == 0, 1, b) * (b != 0),
     "is_below": lambda xp, index, size: (index >= 0) & (index < size),
+    "exponent": lambda xp, x: xp.frexp(x)[1] - 1.0,  # this and the next are for `elementary`
+    "power_of_two": lambda xp, whole: 2.0**whole,
 }
 
 
@@ -56,7 +58,7 @@ def tree_map(function: Callable[[Any], Any], tree: Tree) -> Tree:
     return function(tree)
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Graph:
     """`arguments` has each argument's kind, and `result` the number of each result's step. The arguments come first."""
 
@@ -83,13 +85,26 @@ class Graph:
         return self.interpret(apply, *arguments)
 
     @np.errstate(all="ignore")
-    def __call__(self, *arguments: Tree) -> Tree:
-        """The result in NumPy, in 64 bits."""
-        return self.on_arrays(np, lambda value, kind: np.asarray(value).astype(_NUMPY_TYPES[kind]), *arguments)
+    def __call__(self, *arguments: Tree, bits: int = 64) -> Tree:
+        """The result in NumPy, with reals and narrow integers of so many `bits`."""
+        types = {BOOL: "bool", INT32: f"int{bits}", INT64: "int64", REAL: f"float{bits}"}
+
+        def cast(value: Any, kind: str) -> np.ndarray:
+            return np.asarray(value).astype(types[kind])
+
+        return self.on_arrays(np, cast, *map(cast, leaves(arguments), leaves(self.arguments)))
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether it may be infinite or undefined somewhere, or its slope may."""
+        return any(step.operation in ("truediv", "pow", "sqrt", "log") for step in self.steps)
 
     @functools.cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr((self.arguments, self.steps, self.result)).encode()).hexdigest()[:16]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.digest == other.digest
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -97,6 +112,3 @@ class Graph:
     def __repr__(self) -> str:
         """It keys the kernel caches, so it changes whenever the function does."""
         return f"<{self.name} {self.digest}>"
-
-
-_NUMPY_TYPES = {BOOL: np.bool_, INT32: np.int64, INT64: np.int64, REAL: np.float64}

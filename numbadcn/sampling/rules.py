@@ -1,36 +1,62 @@
-"""The sampling rule: an interpolation and a border, each along one axis.
+"""Sampling rules: an interpolation and a border, each along one axis. The built-in ones are written as a user's are.
 
-Every kernel, gradient and view is derived from what is written here. Only the reference backend, which checks them,
-and the readable `deform_im2col` kernel have their own.
+Every kernel, gradient and view is derived from these. Only the reference backend, which checks them, and the readable
+`deform_im2col` kernel have their own.
 """
 
-from collections.abc import Callable
+import functools
+import json
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn.sampling.graph import INT32, REAL, Graph
-from numbadcn.sampling.tracing import trace
+from numbadcn.sampling.traced import Border, Interpolation, from_data
+
+Interpolations = str | Interpolation | Sequence[str | Interpolation]  # one, or one for each axis
+Borders = str | Border | Sequence[str | Border]
 
 
-def interpolation(weight: Callable[[Any], Any]) -> Graph:
-    """Decorates `weight(t)`, where t is the sample's coordinate minus the index of one of the two pixels around it."""
-    return trace(weight.__name__, weight, REAL)
+def interpolation(
+    weight: Callable[[Any], Any] | str | None = None,
+    /,
+    *,
+    width: int = 2,
+    normalize: bool = False,
+    slope: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Decorates `weight(t)`, an elementwise NumPy function of the sample's coordinate minus a pixel's index.
+
+    It is traced at once, so the numbers that it closes over are fixed. A built-in's name gives that one.
+
+    Args:
+        width: The pixels that a sample reads along an axis, from 1 to 8: the nearest ones, with halves rounded up.
+        normalize: Divides their weights by their sum, before the border applies.
+        slope: A function of `t` that gradients use in place of the weight's derivative.
+    """
+    if isinstance(weight, str):
+        return _chosen("interpolation", weight)
+
+    def decorate(weight: Callable[[Any], Any]) -> Interpolation:
+        made = Interpolation(weight, width, normalize, slope)
+        made._warn_if_undefined()
+        return made
+
+    return decorate if weight is None else decorate(weight)
 
 
-def border(read: Callable[[Any, Any], Any]) -> Graph:
-    """Decorates `read(index, size)`, the pixel that stands for `index`. One outside [0, size) reads zero."""
-    return trace(read.__name__, read, INT32, INT32)
+def border(read: Callable[[Any, Any], Any] | str, /) -> Border:
+    """Decorates `read(index, size)`, an elementwise NumPy function that gives the pixel to read for a whole `index`.
+
+    One outside [0, size) reads zero. It is traced at once. A built-in's name gives that one.
+    """
+    return _chosen("border", read) if isinstance(read, str) else Border(read)
 
 
-class Rule(NamedTuple):
-    interpolation: Graph
-    border: Graph
-
-    @property
-    def remaps(self) -> bool:
-        """Whether the border changes any index. If not, a sample's corners are adjacent, which kernels make use of."""
-        return self.border.result != 0
+@interpolation(width=1)
+def nearest(t: Any) -> Any:
+    return 1
 
 
 @interpolation
@@ -38,10 +64,128 @@ def linear(t: Any) -> Any:
     return 1 - np.abs(t)
 
 
+@interpolation(width=4)
+def cubic(t: Any) -> Any:
+    """Keys's kernel, with A = -0.75."""
+    s = np.abs(t)
+    return np.where((t >= -1) & (t < 1), (1.25 * s - 2.25) * s * s + 1, -0.75 * (s - 1) * (s - 2) * (s - 2))
+
+
 @border
 def zeros(index: Any, size: Any) -> Any:
     return index
 
 
-DEFAULT = Rule(linear, zeros)  # of every operation that has offsets
-PLAIN = Rule(linear, border(lambda index, size: index))  # of the others, which pad with zeros
+@border
+def replicate(index: Any, size: Any) -> Any:
+    return np.clip(index, 0, size - 1)
+
+
+@border
+def reflect(index: Any, size: Any) -> Any:
+    last = size - 1
+    return last - np.abs(np.abs(index) % np.maximum(2 * last, 1) - last)
+
+
+@border
+def symmetric(index: Any, size: Any) -> Any:
+    within = index % (2 * size)
+    return np.minimum(within, 2 * size - 1 - within)
+
+
+@border
+def circular(index: Any, size: Any) -> Any:
+    return index % size
+
+
+BUILT_IN: dict[str, dict[str, Any]] = {
+    "interpolation": {"nearest": nearest, "linear": linear, "cubic": cubic}
+    | {"bilinear": linear, "trilinear": linear, "bicubic": cubic},
+    "border": {"zeros": zeros, "replicate": replicate, "reflect": reflect, "symmetric": symmetric, "circular": circular}
+    | {"border": replicate},
+}
+_CLASSES = {"interpolation": Interpolation, "border": Border}
+
+
+class Rule(NamedTuple):
+    """An operation's, along (z, y, x)."""
+
+    interpolations: tuple[Interpolation, ...]
+    borders: tuple[Border, ...]
+
+    @property
+    def remaps(self) -> bool:
+        """Whether a border changes any index. If not, a sample's corners are adjacent, which kernels make use of."""
+        return any(each._read.result != 0 for each in self.borders)
+
+    def widths(self, moved: Sequence[int]) -> tuple[int, ...]:
+        """The pixels that a sample reads along each axis."""
+        return tuple(each.width if axis in moved else 1 for axis, each in enumerate(self.interpolations))
+
+    def is_wide(self, moved: Sequence[int]) -> bool:
+        """Whether a sample reads more than two pixels along some axis."""
+        return max(self.widths(moved)) > 2
+
+    def gain(self, moved: Sequence[int]) -> float:
+        """The largest sum of the sizes of a sample's weights."""
+        return math.prod(self.interpolations[axis]._gain for axis in moved)
+
+
+DEFAULT = Rule((linear,) * 3, (zeros,) * 3)
+PLAIN = Rule(DEFAULT.interpolations, (border(lambda index, size: index),) * 3)  # of operations with no offsets
+
+
+def _chosen(role: str, value: Any) -> Any:
+    if isinstance(value, _CLASSES[role]):
+        return value
+    if isinstance(value, str) and value in BUILT_IN[role]:
+        return BUILT_IN[role][value]
+    expected = f"one of {', '.join(map(repr, BUILT_IN[role]))}, or a function decorated with @nd.{role}"
+    raise (ValueError if isinstance(value, str) else TypeError)(f"{role} is {value!r}; expected {expected}")
+
+
+def along_axes(role: str, value: Any, axes: int) -> tuple[Any, ...]:
+    """The argument `role` for each of (z, y, x), of which the operation has the last `axes`."""
+    values = list(value) if isinstance(value, tuple | list) else [value]
+    if len(values) not in (1, axes):
+        raise ValueError(f"{role} has {len(values)} values; expected one, or one for each of {axes} axes")
+    absent = linear if role == "interpolation" else zeros
+    return (absent,) * (3 - axes) + tuple([_chosen(role, each) for each in values]) * (axes // len(values))
+
+
+def is_default(interpolation: Any, border: Any) -> bool:
+    return type(interpolation) is str and type(border) is str and interpolation == "linear" and border == "zeros"
+
+
+def checked_rule(interpolation: Interpolations, border: Borders, axes: int) -> Rule:
+    if is_default(interpolation, border):
+        return DEFAULT
+    return Rule(along_axes("interpolation", interpolation, axes), along_axes("border", border, axes))
+
+
+def as_text(interpolation: Interpolations, border: Borders, axes: int) -> str | None:
+    """The rule as an operator's argument, which exported programs store; `None` for the default.
+
+    It is JSON: {"version": 1, "interpolation": [...], "border": [...]}, with one entry or one for each axis.
+    """
+    if is_default(interpolation, border):
+        return None
+    fields = ['"version":1']
+    for role, value in (("interpolation", interpolation), ("border", border)):
+        texts = [each._text for each in along_axes(role, value, axes)[3 - axes :]]
+        fields.append(f'"{role}":[{",".join(texts if isinstance(value, tuple | list) else texts[:1])}]')
+    return f"{{{','.join(fields)}}}"
+
+
+@functools.lru_cache(maxsize=256)
+def from_text(text: str | None) -> dict[str, Any]:
+    """The `interpolation` and `border` keywords."""
+    if text is None:
+        return {}
+    try:
+        data = json.loads(text)
+        if data["version"] != 1:
+            raise ValueError(f"it is of version {data['version']!r:.20}, from a later numbadcn")
+        return {role: tuple(map(from_data, data[role][:4])) for role in _CLASSES}
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise ValueError(f"the stored sampling rule cannot be read: {error}") from error

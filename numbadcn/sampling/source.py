@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numbadcn.sampling.graph import BOOL, MATH, Graph, Step, Tree, leaves
+from numbadcn.sampling.graph import BOOL, INT32, MATH, Graph, Step, Tree, leaves
 
 _SHARED = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "truediv": "{} / {}", "pow": "{} ** {}", "neg": "-{}",
@@ -54,13 +54,15 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 
 
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
-    """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`.
+    """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`, and `floor_divide` for int32.
 
     Numba widens arithmetic to 64 bits, so every step is cast back to its kind.
     """
     scope = {"math": math, "inf": math.inf, "nan": math.nan, **casts}
 
     def expression(step: Step, *operands: str) -> str:
+        if (step.operation, step.kind) == ("floordiv", INT32):
+            return f"floor_divide({', '.join(operands)})"
         return _PYTHON[step.operation].format(*operands) if operands else repr(step.operands[0])
 
     def literal(tree: Tree) -> str:
@@ -73,7 +75,7 @@ def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
     parameters, lines, result = _body(graph, expression)
     steps = [f"{name} = {text}" if kind == BOOL else f"{name} = {kind}({text})" for name, kind, text in lines]
     text = "\n    ".join([f"def traced({parameters}):", *steps, f"return {literal(result)}"])
-    exec(compile(text, f"<{graph.name}>", "exec"), scope)
+    exec(compile(text, f"<{graph.digest}>", "exec"), scope)
     return scope["traced"]
 
 
@@ -87,5 +89,8 @@ def as_javascript(graph: Graph) -> str:
 
     parameters, lines, result = _body(graph, expression)
     steps = "".join(f"  const {name} = {text};\n" for name, _, text in lines)
-    fields = ", ".join(f"{field}: {name}" for field, name in result._asdict().items())
+    fields = ", ".join(
+        f"{field}: " + (f"[{', '.join(names)}]" if isinstance(names, tuple) else names)
+        for field, names in result._asdict().items()
+    )
     return f"({parameters}) => {{\n{steps}  return {{ {fields} }};\n}}"

@@ -7,6 +7,14 @@ from numbadcn._geometry import Window
 from numbadcn.sampling.rules import Rule
 
 
+class Steps(NamedTuple):
+    """The channels from one group, one tap and one axis to the next, in an array of offsets or of mask values."""
+
+    group: int
+    tap: int
+    axis: int
+
+
 class Taps(NamedTuple):
     """Along each axis, tap k of output i samples its item at
 
@@ -19,7 +27,7 @@ class Taps(NamedTuple):
     | A plain convolution | No axis is `moved` |
     | A deformable one | Some are, at a `scale` of 1 |
     | DCNv3, DCNv4 | `moved` is (x, y), the `order` is by columns, and any `scale` |
-    | Given points | A window with no stride, padding or dilation, so that the offsets are the coordinates |
+    | Given `points` | A window with no stride, padding or dilation, so that the offsets are the coordinates |
     """
 
     rule: Rule
@@ -33,6 +41,7 @@ class Taps(NamedTuple):
     scale: float = 1.0
     packed: bool = False  # one operand has each group's offsets and then its mask
     mask_activation: str | None = None  # "sigmoid" in a forward convolution; or "softmax", over a sum's taps
+    points: bool = False  # the offsets are (N, G, T, *out, axes), and the mask is (N, G, T, *out)
 
     @property
     def total(self) -> int:
@@ -61,9 +70,14 @@ class Taps(NamedTuple):
         return (offsets + self.total,) * 2 if self.packed else (offsets, self.total)
 
     @property
+    def move_steps(self) -> tuple[Steps, Steps]:
+        """In the offsets and in the mask. Those of `points` follow from their strides instead."""
+        return Steps(self.group_steps[0], len(self.moved), 1), Steps(self.group_steps[1], 1, 0)
+
+    @property
     def corners(self) -> int:
         """The pixels that a sample blends."""
-        return 2 ** len(self.moved)
+        return math.prod(self.rule.widths(self.moved))
 
     @property
     def on_images(self) -> bool:

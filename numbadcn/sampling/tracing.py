@@ -1,9 +1,11 @@
 """Traces an elementwise NumPy function into a `Graph`, by calling it on symbols that record what is done to them."""
 
 import functools
+import math
+import numbers
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from numbadcn.sampling.graph import (
     BOOL,
     COMPARISONS,
     INT32,
+    INT64,
     KINDS,
     MATH,
     OPERATIONS,
@@ -21,146 +24,233 @@ from numbadcn.sampling.graph import (
     leaves,
     tree_map,
 )
+from numbadcn.sampling.intervals import Affine, Interval, combined
 
 _PYTHON_TYPES: dict[str, Any] = dict(zip(KINDS, (bool, int, int, float), strict=True))
 
 
-class _Affine(NamedTuple):
-    """`slope * fraction + intercept`, for a `fraction` from 0 to 1."""
+class Untraceable(TypeError):
+    """Its message says what to write instead."""
 
-    slope: float
-    intercept: float
+
+class Tape:
+    """Numbers the steps of one trace, and keeps each once."""
+
+    def __init__(self) -> None:
+        self.steps: dict[Step, int] = {}
+
+    def number(self, step: Step) -> int:
+        return self.steps.setdefault(step, len(self.steps))
+
+
+def _refusing(message: str) -> Callable[..., NoReturn]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise Untraceable(message)
+
+    return refuse
 
 
 class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
-    """A step's value while a function is traced. `steps` numbers all the steps so far, each of which is kept once."""
+    """A step's value while a function is traced."""
 
-    def __init__(self, steps: dict[Step, int], step: Step) -> None:
-        self.steps, self.number, self.kind = steps, steps.setdefault(step, len(steps)), step.kind
-        self.affine: tuple[Symbol, _Affine] | None = None
+    def __init__(self, tape: Tape, step: Step) -> None:
+        self.tape, self.number, self.kind = tape, tape.number(step), step.kind
+        self.affine: tuple[Symbol, Interval, Affine] | None = None  # in a symbol whose range is known
 
     def __array_ufunc__(self, function: Any, method: str, *operands: Any, **options: Any) -> Any:
-        return self.__array_function__(function, (), operands, options)
+        if isinstance(options.get("out", [None])[0], Symbol) and options["out"][0] is operands[0]:
+            del options["out"]  # `x *= 2` rebinds, as it does for a number
+        return self.__array_function__(
+            function if method == "__call__" else getattr(function, method), (), operands, options
+        )
 
     def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: Any) -> Any:
-        if function not in _NUMPY or options:
-            known = ", ".join(sorted(each.__name__ for each in _NUMPY))
-            raise TypeError(f"np.{function.__name__} cannot be traced so; expected one of {known}, without keywords")
-        return _NUMPY[function](*operands)
+        if function not in _NUMPY or (options and function is not np.clip):
+            raise Untraceable(f"{function.__name__} cannot be traced{' with keywords' * bool(options)}; {EXPECTED}")
+        return _NUMPY[function](*operands, **options)
 
-    def __bool__(self) -> bool:
-        raise TypeError("a traced value has no truth value; expected np.where in place of `if`, and & or | for logic")
+    __bool__ = _refusing(
+        "the argument stands for all values at once, so it cannot choose a branch; expected np.where(test, a, b) for "
+        "`if`, & | ~ for `and`, `or` and `not`, (a < t) & (t < b) for a chain, and np.minimum or np.maximum"
+    )
+    __float__ = __int__ = __index__ = __round__ = __array__ = _refusing(
+        "the argument stands for all values at once, so it is no Python number or stored array; "
+        "expected NumPy's elementwise functions, such as np.sin for math.sin and np.floor for int"
+    )
+    __getitem__ = __setitem__ = __len__ = __iter__ = _refusing(
+        "a rule works on one element, so nothing can be indexed or assigned; expected np.where(test, a, b)"
+    )
 
 
-def _kind_of(value: Any) -> str:
+def kind_of(value: Any) -> str:
     if isinstance(value, Symbol):
         return value.kind
-    return {"b": BOOL, "i": INT32, "u": INT32}.get(np.asarray(value).dtype.kind, REAL)
+    number = value[()] if isinstance(value, np.ndarray) else value
+    if isinstance(number, bool | np.bool_):
+        return BOOL
+    if isinstance(number, numbers.Integral) and abs(int(number)) < 2**63:
+        return INT32 if abs(int(number)) < 2**31 else INT64
+    if isinstance(number, numbers.Real):
+        return REAL
+    shown = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+    raise Untraceable(f"{shown} cannot be traced; expected single real numbers, and np.where in place of a table")
 
 
 def cast(value: Any, kind: str) -> Any:
     """A symbol or a number as another kind. A real becomes an integer by truncation."""
     if not isinstance(value, Symbol):
         return _PYTHON_TYPES[kind](value)
-    return value if value.kind == kind else Symbol(value.steps, Step("cast", (value.number,), kind))
+    if value.kind == kind:
+        return value
+    return value != 0 if kind == BOOL else Symbol(value.tape, Step("cast", (value.number,), kind))
 
 
-def _as_symbol(steps: dict[Step, int], value: Any, kind: str) -> Symbol:
+def _as_symbol(tape: Tape, value: Any, kind: str) -> Symbol:
     value = cast(value, kind)
-    return value if isinstance(value, Symbol) else Symbol(steps, Step("constant", (value,), kind))
+    if isinstance(value, Symbol) and value.tape is not tape:
+        raise Untraceable("a value was kept from an earlier call; expected a function that stores nothing")
+    return value if isinstance(value, Symbol) else Symbol(tape, Step("constant", (value,), kind))
 
 
 def _record(operation: str, *operands: Any) -> Symbol:
     """Operands are first cast to the widest kind among them, as in NumPy."""
-    steps, tests = next(each.steps for each in operands if isinstance(each, Symbol)), int(operation == "where")
-    kind = max(map(_kind_of, operands[tests:]), key=KINDS.index)
+    tape, tests = next(each.tape for each in operands if isinstance(each, Symbol)), int(operation == "where")
+    kind = max(map(kind_of, operands[tests:]), key=KINDS.index)
     if operation in (*MATH, "truediv", "pow"):
         kind = REAL
+    elif operation in ("and_", "or_", "invert") and kind == REAL:
+        raise Untraceable(
+            "& | and ~ cannot take real numbers; expected each comparison in brackets, as in (t > 0) & (t < 1)"
+        )
+    elif operation == "invert" and kind != BOOL:
+        return -1 - operands[0]
+    elif kind == BOOL and operation == "add":
+        operation = "or_"
     elif kind == BOOL and operation not in ("where", "and_", "or_", "invert"):
         kind = INT32
     kinds = [BOOL] * tests + [kind] * (len(operands) - tests)
-    numbers = tuple(_as_symbol(steps, *each).number for each in zip(operands, kinds, strict=True))
-    return Symbol(steps, Step(operation, numbers, BOOL if operation in (*COMPARISONS, "is_below") else kind))
+    numbers = tuple(_as_symbol(tape, *each).number for each in zip(operands, kinds, strict=True))
+    return Symbol(tape, Step(operation, numbers, BOOL if operation in (*COMPARISONS, "is_below") else kind))
 
 
-def as_fraction(value: Symbol) -> Symbol:
-    """Promise that a symbol lies from 0 to 1. Affine functions of it are then simplified, and have a known sign.
+def within(value: Symbol, interval: Interval) -> Symbol:
+    """Promise where a symbol lies. Affine functions of it are then simplified, and so are comparisons of those.
 
-    So `1 - abs(fraction - 1)` is exactly `fraction`, and its slope is 1 even where the fraction has rounded to 1.
+    So `1 - abs(fraction - 1)` is exactly `fraction`, and each pixel of a piecewise rule evaluates just its own piece.
     """
-    value.affine = value, _Affine(1.0, 0.0)
+    value.affine = value, interval, Affine(1.0, 0.0)
     return value
 
 
-def _combined(operation: str, a: _Affine, b: _Affine | None = None) -> _Affine | None:
-    if b is None:
-        ends = a.intercept, a.intercept + a.slope
-        if operation == "neg" or (operation == "abs" and max(ends) <= 0):
-            return _Affine(-a.slope, -a.intercept)
-        return a if operation == "abs" and min(ends) >= 0 else None
-    if operation in ("add", "sub"):
-        return _Affine(*map(getattr(operator, operation), a, b))
-    if operation == "mul" and not (a.slope and b.slope):
-        return _Affine(a.slope * b.intercept + b.slope * a.intercept, a.intercept * b.intercept)
-    return None
-
-
 def _simplified(operation: str, operands: tuple[Any, ...]) -> Any:
-    """The result straight from a fraction, if it is affine in one; or else `None`."""
-    forms = [each.affine if isinstance(each, Symbol) else (None, _Affine(0.0, float(each))) for each in operands]
-    fractions = {form[0].number: form[0] for form in forms if form and form[0] is not None}
-    if len(fractions) != 1 or len(forms) > 2 or not all(forms):
+    """The result straight from a symbol whose range is known, if it is affine in that; or else `None`."""
+    known = [each.affine for each in operands if isinstance(each, Symbol)]
+    if len(operands) > 2 or not all(known) or len({each[0].number for each in known if each}) > 1:
         return None
-    if not (affine := _combined(operation, *(form[1] for form in forms if form))):
-        return None
-    (fraction,), (slope, intercept) = fractions.values(), affine
+    assert known[0]
+    forms = [each.affine[2] if isinstance(each, Symbol) else Affine(0.0, float(each)) for each in operands]  # type: ignore[index]
+    variable, interval, _ = known[0]
+    if not isinstance(affine := combined(operation, interval, *forms), Affine):
+        return affine
+    slope, intercept = affine
     if not slope:
         return intercept
     if slope == -1:
-        result = _record("sub", intercept, fraction)
+        result = _record("sub", intercept, variable)
+    elif (2 * intercept / slope).is_integer():  # a root stays exact
+        result = _record("add", variable, intercept / slope) if intercept else variable
+        result = result if slope == 1 else _record("mul", slope, result)
     else:
-        result = fraction if slope == 1 else _record("mul", slope, fraction)
-        result = _record("add", result, intercept) if intercept else result
-    result.affine = fraction, affine
+        result = _record("add", _record("mul", slope, variable), intercept)
+    result.affine = variable, interval, affine
     return result
 
 
 def apply(operation: str, *operands: Any) -> Any:
     """One of OPERATIONS, on symbols and numbers."""
-    if not any(isinstance(each, Symbol) for each in operands):
+    kinds, constants = list(map(kind_of, operands)), [each for each in operands if not isinstance(each, Symbol)]
+    if len(constants) == len(operands):
         with np.errstate(all="ignore"):
             return np.asarray(OPERATIONS[operation](np, *map(np.asarray, operands))).item()
+    if operation == "where" and not isinstance(operands[0], Symbol):
+        return cast(operands[1 if operands[0] else 2], max(kinds[1:], key=KINDS.index))
+    if operation in ("and_", "or_") and constants and kinds == [BOOL, BOOL]:
+        settles = bool(constants[0]) == (operation == "or_")
+        return bool(constants[0]) if settles else next(each for each in operands if isinstance(each, Symbol))
     simple = _simplified(operation, operands)
     return _record(operation, *operands) if simple is None else simple
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    return np.floor(a / b) if REAL in map(_kind_of, (a, b)) else apply("floordiv", a, b)
+    return np.floor(a / b) if REAL in map(kind_of, (a, b)) else apply("floordiv", a, b)
+
+
+def _remainder(a: Any, b: Any) -> Any:
+    rest = a - _floor_divide(a, b) * b
+    return rest if rest.kind == REAL else apply("where", b == 0, 0, rest)
 
 
 def _power(base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, Symbol) or exponent not in range(1, 9):
+    if isinstance(exponent, Symbol) or exponent not in (0.5, *range(-16, 17)):
         return apply("pow", base, exponent)
-    return functools.reduce(operator.mul, [base] * int(exponent))
+    if exponent == 0.5:
+        return np.sqrt(base)
+    base = cast(base, max(kind_of(base), kind_of(exponent), key=KINDS.index))
+    product = functools.reduce(operator.mul, [base] * abs(int(exponent))) if exponent else cast(1, base.kind)
+    return 1 / product if exponent < 0 else product
+
+
+def polynomial(x: Any, coefficients: list[float]) -> Any:
+    """From the constant one up."""
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
+
+
+def _sinc(t: Any) -> Any:
+    """Near 0 it is a series, as the quotient's slope would be all rounding error."""
+    x = np.pi * t
+    series = polynomial(x * x, [(-1) ** power / math.factorial(2 * power + 1) for power in range(8)])
+    return apply("where", np.abs(t) < 0.25, series, np.sin(x) / x)
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for bound, limit in ((np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)):
+        a = a if limit is None else bound(a, limit)
+    return a
 
 
 _RENAMED = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "negative": "neg", "absolute": "abs",
-    "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne", "where": "where",
+    "fabs": "abs", "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne",
     "bitwise_and": "and_", "bitwise_or": "or_", "invert": "invert", **dict(zip(MATH, MATH, strict=True)),
 }  # fmt: skip
 _NUMPY: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): functools.partial(apply, operation) for name, operation in _RENAMED.items()},
+    np.where: lambda test, a, b: apply("where", test, a, b),
     np.greater: lambda a, b: apply("lt", b, a),
     np.greater_equal: lambda a, b: apply("le", b, a),
-    np.minimum: lambda a, b: np.where(a < b, a, b),
-    np.maximum: lambda a, b: np.where(a < b, b, a),
-    np.clip: lambda a, low, high: np.minimum(np.maximum(a, low), high),
+    np.logical_and: lambda a, b: apply("and_", cast(a, BOOL), cast(b, BOOL)),
+    np.logical_or: lambda a, b: apply("or_", cast(a, BOOL), cast(b, BOOL)),
+    np.logical_not: lambda a: apply("invert", cast(a, BOOL)),
+    np.minimum: lambda a, b: apply("where", a < b, a, b),
+    np.maximum: lambda a, b: apply("where", a < b, b, a),
+    np.clip: _clip,
+    np.floor: lambda a: apply("floor", a) if a.kind == REAL else a,
+    np.ceil: lambda a: -np.floor(-a),
+    np.sign: lambda a: cast(apply("where", a < 0, -1, a > 0), a.kind),
     np.floor_divide: _floor_divide,
-    np.remainder: lambda a, b: a - _floor_divide(a, b) * b,
+    np.remainder: _remainder,
     np.power: _power,
+    np.square: lambda a: a * a,
+    np.positive: lambda a: a,
+    np.sinc: _sinc,
     np.isnan: lambda a: a != a,
+    np.ones_like: lambda a: cast(1, a.kind),
+    np.zeros_like: lambda a: cast(0, a.kind),
 }
+EXPECTED = (
+    "expected arithmetic, powers, comparisons, & | ~, and NumPy's "
+    "where, abs, sign, minimum, maximum, clip, floor, ceil, sqrt, exp, log, sin, cos, tanh and sinc"
+)
 
 
 def is_below(index: Any, size: Any) -> Any:
@@ -180,20 +270,20 @@ def inline(graph: Graph, *arguments: Tree) -> Tree:
     return graph.interpret(replay, *arguments)
 
 
-def trace(name: str, function: Callable[..., Tree], *kinds: Tree) -> Graph:
+def trace(name: str, function: Callable[..., Tree], *kinds: Tree, tape: Tape | None = None) -> Graph:
     """`function`, for arguments of these `kinds`. Steps that the result does not need are dropped."""
-    steps: dict[Step, int] = {}
-    arguments = tree_map(lambda kind: Symbol(steps, Step("argument", (len(steps),), kind)), kinds)
-    result = tree_map(lambda value: _as_symbol(steps, value, _kind_of(value)).number, function(*arguments))
+    own = tape or Tape()
+    arguments = tree_map(lambda kind: Symbol(own, Step("argument", (len(own.steps),), kind)), kinds)
+    result = tree_map(lambda value: _as_symbol(own, value, kind_of(value)).number, function(*arguments))
 
     needed = {each.number for each in leaves(arguments)} | set(leaves(result))
-    reads = {step: () if step.operation in ("argument", "constant") else step.operands for step in steps}
-    for step, number in reversed(steps.items()):
+    reads = {step: () if step.operation in ("argument", "constant") else step.operands for step in own.steps}
+    for step, number in reversed(own.steps.items()):
         needed.update(reads[step] if number in needed else ())
     numbers = {old: new for new, old in enumerate(sorted(needed))}
     kept = tuple(
         step._replace(operands=tuple(map(numbers.get, reads[step])) or step.operands)
-        for step, number in steps.items()
+        for step, number in own.steps.items()
         if number in needed
     )
     return Graph(name, kinds, kept, tree_map(numbers.get, result))

@@ -1,39 +1,64 @@
 """numbadcn for PyTorch: differentiable functions and modules, and drop-ins for torchvision's."""
 
 from numbadcn.torch._convert import convert, make_deformable
-from numbadcn.torch._dcn import DCN, _adopt_offset_keys
+from numbadcn.torch._dcn import DCN, DCN1d, DCN3d, _adopt_offset_keys
 from numbadcn.torch._functions import (
     conv2d,
     conv3d,
     conv_transpose3d,
     dcnv3,
     dcnv4,
+    deform_conv1d,
     deform_conv2d,
     deform_conv3d,
+    deform_im2col,
+    sample,
+    sample_conv,
     var_conv2d,
 )
 from numbadcn.torch._mixers import DCNv3, DCNv4
-from numbadcn.torch._modules import Conv3d, ConvTranspose3d, DeformConv2d, DeformConv3d, VarConv2d
+from numbadcn.torch._modules import Conv3d, ConvTranspose3d, DeformConv1d, DeformConv2d, DeformConv3d, VarConv2d
+from numbadcn.torch._patterns import (
+    affine_points,
+    flow_points,
+    rotate_points,
+    snake_points,
+    sphere_points,
+    window_points,
+)
 
 __all__ = [
     "DCN",
     "Conv3d",
     "ConvTranspose3d",
+    "DCN1d",
+    "DCN3d",
     "DCNv3",
     "DCNv4",
+    "DeformConv1d",
     "DeformConv2d",
     "DeformConv3d",
     "VarConv2d",
+    "affine_points",
     "conv2d",
     "conv3d",
     "conv_transpose3d",
     "convert",
     "dcnv3",
     "dcnv4",
+    "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
+    "deform_im2col",
+    "flow_points",
     "make_deformable",
+    "rotate_points",
+    "sample",
+    "sample_conv",
+    "snake_points",
+    "sphere_points",
     "var_conv2d",
+    "window_points",
 ]
 
 # Pickles name a class or a hook by its module, and must outlive the private ones.

@@ -1,10 +1,6 @@
 """Each convolution, before its activation, in PyTorch's own operations. They are slow, but have every derivative."""
 
-import functools
-import itertools
 import math
-import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,9 +17,7 @@ from numbadcn._geometry import (
     transposed_window,
 )
 from numbadcn._problem import CLAMPS
-from numbadcn.sampling import corners, rules
-from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
-from numbadcn.sampling.tracing import trace
+from numbadcn.torch._gathers import samples
 
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
@@ -34,68 +28,61 @@ def activated(sums: Tensor, activation: str | None) -> Tensor:
     return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
 
 
-@functools.cache
-def _unmoved_graph(rule: rules.Rule) -> Graph:
-    return trace("unmoved", lambda position, _, size: corners.unmoved(rule, position, size), INT32, REAL, INT32)
+def _masked_samples(window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, *how: Any) -> Tensor:
+    """(N, C, taps, pixels), in the type of the `moves`, for a mask (N, G, taps, *size)."""
+    found = samples(window, input.to(moves.dtype).flatten(2).unflatten(1, (moves.shape[1], -1)), moves, *how)
+    found = found if mask is None else found * mask.to(moves.dtype).flatten(2)[:, :, None]
+    return found.flatten(1, 2).unflatten(2, (window.taps, math.prod(window.out_size)))
 
 
-def _samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int]) -> Tensor:
-    """From planes (N, G, C / G, pixels) and moves (N, G, taps, moved, *size), the samples (N, G, C / G, samples).
-
-    The `moved` axes count from the end.
-    """
-    types = {BOOL: torch.bool, INT32: torch.int64, INT64: torch.int64, REAL: moves.dtype}
-
-    def cast(value: Any, kind: str) -> Tensor:
-        return value.to(types[kind]) if isinstance(value, Tensor) else moves.new_full((), +value, dtype=types[kind])
-
-    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
-    places, axes, choices = torch.meshgrid(*ranges, indexing="ij"), len(window.size), []
-    undefined, reached = cast(False, BOOL), cast(True, BOOL)
-    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
-        is_moved, step = axis - axes in moved, math.prod(window.size[axis + 1 :])
-        move = moves[:, :, :, moved.index(axis - axes) if is_moved else 0].flatten(2)[:, :, None]
-        position = (places[axes + axis] * stride - padding + places[axis] * dilation).flatten()
-        graph = (corners.neighbours_graph if is_moved else _unmoved_graph)(rules.DEFAULT)
-        around = graph.on_arrays(torch, cast, position, move, cast(size, INT32))
-        ends = (around.low, around.has_low, around.low_weight), (around.high, around.has_high, around.high_weight)
-        choices.append([(at.clamp(0, size - 1) * step, inside, weight) for at, inside, weight in ends[: 1 + is_moved]])
-        undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
-
-    total = torch.where(undefined & reached, cast(math.nan, REAL), cast(0, REAL))
-    for corner in itertools.product(*choices):
-        steps, inside, weights = zip(*corner, strict=True)
-        values = planes.gather(3, functools.reduce(operator.add, steps).expand(*planes.shape[:3], -1))
-        total = total + torch.where(functools.reduce(operator.and_, inside), values, 0) * math.prod(weights)
-    return total
+def _multiplied(columns: Tensor, weight: Tensor) -> Tensor:
+    groups = columns.shape[1] // weight.shape[1]
+    filters = weight.to(columns.dtype).flatten(1).unflatten(0, (groups, -1))
+    return (filters @ columns.unflatten(1, (groups, -1)).flatten(2, 3)).flatten(1, 2)
 
 
-def deformed(
+def _columns(
     input: Tensor,
     offset: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
     mask: Tensor | None,
+    kernel_size: Any,
     stride: Any,
     padding: Any,
     dilation: Any,
     axes: str = "yx",
-    **_: Any,
+    **rest: Any,
 ) -> Tensor:
-    window = make_window(tuple(input.shape[2:]), tuple(weight.shape[2:]), tuple(stride), padding, tuple(dilation))
-    kind, groups = torch.promote_types(input.dtype, torch.float32), input.shape[1] // weight.shape[1]
-    moves = offset.to(kind).unflatten(1, (-1, window.taps, len(axes)))
-    samples = _samples(
-        window,
-        input.to(kind).flatten(2).unflatten(1, (moves.shape[1], -1)),
-        moves,
-        ["zyx".index(each) - 3 for each in axes],
-    )
-    if mask is not None:
-        samples = samples * mask.to(kind).unflatten(1, (-1, 1, window.taps)).flatten(3)
-    columns = samples.reshape(input.shape[0], groups, math.prod(weight.shape[1:]), math.prod(window.out_size))
-    sums = weight.to(kind).flatten(1).unflatten(0, (groups, -1)) @ columns
-    return _finish(sums.flatten(1, 2).unflatten(2, window.out_size), bias, input)
+    window = make_window(tuple(input.shape[2:]), tuple(kernel_size), tuple(stride), padding, tuple(dilation))
+    moves = offset.to(torch.promote_types(input.dtype, torch.float32)).unflatten(1, (-1, window.taps, len(axes)))
+    masks = None if mask is None else mask.unflatten(1, (-1, window.taps))
+    return _masked_samples(window, input, moves, masks, ["zyx".index(each) - 3 for each in axes], rest)
+
+
+def columns(input: Tensor, **rest: Any) -> Tensor:
+    return _columns(input, **rest).flatten(1, 2).to(input.dtype)
+
+
+def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Tensor:
+    sums = _multiplied(_columns(input, offset, kernel_size=weight.shape[2:], **rest), weight)
+    return _finish(sums.unflatten(2, offset.shape[2:]), bias, input)
+
+
+def sampled(
+    input: Tensor,
+    points: Tensor,
+    mask: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    **rest: Any,
+) -> Tensor:
+    kind = torch.promote_types(torch.promote_types(input.dtype, points.dtype), torch.float32)
+    axes, groups = input.dim() - 2, points.shape[1] if mask is None else max(points.shape[1], mask.shape[1])
+    moves = points.to(kind).flatten(3, -2).transpose(3, 4).expand(input.shape[0], groups, -1, -1, -1)
+    still, ones = (0,) * axes, (1,) * (axes - 1)
+    window = Window(tuple(input.shape[2:]), (*ones, moves.shape[2]), still, still, still, (*ones, moves.shape[4]))
+    found = _masked_samples(window, input, moves, mask, list(range(-axes, 0)), rest)
+    sums = found.sum(2) if weight is None else _multiplied(found, weight)
+    return _finish(sums.unflatten(2, points.shape[3:-1]), bias, input)
 
 
 def dcnv3(
@@ -127,12 +114,12 @@ def dcnv3(
     before = tuple(pad - middle for pad, middle in zip(window.padding, centre, strict=True))
     centred = window._replace(kernel=(len(taps), 1), padding=before, dilation=(0, 0))
     planes = input.to(kind).flatten(1, 2).transpose(1, 2).unflatten(1, (groups, -1))
-    samples = _samples(centred, planes, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1)).unflatten(
+    found = samples(centred, planes, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1), rest).unflatten(
         3, (len(taps), *window.out_size)
     )
     masks = mask.to(kind).unflatten(3, (groups, len(taps)))
     masks = (masks.softmax(4) if rest["softmax"] else masks).permute(0, 3, 4, 1, 2)
-    return (samples * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
+    return (found * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
 
 
 def dcnv4(offset_mask: Tensor, **rest: Any) -> Tensor:
@@ -187,8 +174,8 @@ def transposed(
 
 def ragged_moves(weight: Tensor, offset_groups: int, **_: Any) -> tuple[int, int]:
     """The channels of a ragged offset and mask."""
-    samples = offset_groups * math.prod(weight.shape[2:])
-    return 2 * samples, samples
+    count = offset_groups * math.prod(weight.shape[2:])
+    return 2 * count, count
 
 
 def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> list[Any]:
@@ -219,5 +206,8 @@ def ragged(
         if image.numel() and offset is None:
             results.append(plain(image, weight, bias, *geometry, channels // weight.shape[1]).flatten())
         elif image.numel():
-            results.append(deformed(image, offset, weight, bias, mask, *geometry).flatten())
+            own = rest | dict(
+                zip(("stride", "padding", "dilation", "offset", "mask"), (*geometry, offset, mask), strict=True)
+            )
+            results.append(deformed(image, weight=weight, bias=bias, **own).flatten())
     return torch.cat(results)

@@ -1,4 +1,4 @@
-"""A deformable layer that predicts its own offsets, and reads the checkpoints of CenterNet and mmcv."""
+"""Deformable layers that predict their own offsets, and read the checkpoints of CenterNet and mmcv."""
 
 import functools
 import math
@@ -8,19 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from numbadcn._geometry import Padding, PerAxis, whole_number
-from numbadcn.torch._modules import DeformConv2d
+from numbadcn.sampling.rules import Borders, Interpolations
+from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
 
 # By whether there is a mask. PyTorch 2.11's compiler cannot index a tuple with a bool.
 _PREDICTORS = {False: "conv_offset", True: "conv_offset_mask"}
 
 
-class DCN(DeformConv2d):
-    """CenterNet's `DCN`: a plain convolution predicts the offsets and the mask, and starts at zero.
+PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
-    Args:
-        deformable_groups: The offset groups.
-        modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
-    """
+
+class SelfPredicting(nn.Module):
+    """Goes before a deformable module among a class's bases. Any `more` keywords are that module's."""
 
     def __init__(
         self,
@@ -36,17 +35,19 @@ class DCN(DeformConv2d):
         bias: bool = True,
         modulated: bool = True,
         mask_scale: float = 1.0,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
         activation: str | None = None,
         device: Any = None,
         dtype: Any = None,
+        **more: Any,
     ) -> None:
         geometry = kernel_size, stride, padding, dilation
-        super().__init__(
-            in_channels, out_channels, *geometry, groups, bias, activation=activation, device=device, dtype=dtype
-        )
+        more |= {"interpolation": interpolation, "border": border, "activation": activation}
+        super().__init__(in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype, **more)
         if (self.padding == "same" and max(self.stride) > 1) or tuple in map(type, self.padding):
             raise ValueError(
-                f"padding is {padding!r}; expected one that torch.nn.Conv2d takes, for the offset convolution"
+                f"padding is {padding!r}; expected one that torch.nn.Conv{self._AXES}d takes, for the offsets"
             )
         check_offset_groups("deformable_groups", deformable_groups, in_channels)
         self._add_predictor(deformable_groups, modulated, mask_scale)
@@ -56,14 +57,19 @@ class DCN(DeformConv2d):
 
     def _add_predictor(self, groups: int, modulated: bool, mask_scale: float) -> None:
         self.deformable_groups, self.modulated, self.mask_scale = groups, bool(modulated), mask_scale
-        channels = self.in_channels, (2 + self.modulated) * groups * math.prod(self.kernel_size)
+        channels = self.in_channels, (self._moves + self.modulated) * groups * math.prod(self.kernel_size)
         geometry = self.kernel_size, self.stride, self.padding, self.dilation
-        predictor = nn.Conv2d(*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
+        predictor = PLAIN_LAYERS[self._AXES](*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
         self.add_module(_PREDICTORS[self.modulated], predictor.train(self.training))
         self._reset_predictor()
 
     @property
-    def predictor(self) -> nn.Conv2d:
+    def _moves(self) -> int:
+        """Of each tap."""
+        return len(self.axes) if self._AXES == 3 else self._AXES
+
+    @property
+    def predictor(self) -> nn.Module:
         """The offset convolution: `conv_offset_mask`, or `conv_offset` if there is no mask."""
         return self._modules[_PREDICTORS[self.modulated]]
 
@@ -82,11 +88,11 @@ class DCN(DeformConv2d):
         predicted = self.predictor(input)
         if not self.modulated:
             return predicted, None
-        samples = self.predictor.out_channels // 3
-        offset, logits = predicted.split([2 * samples, samples], dim=1)
+        samples = self.predictor.out_channels // (self._moves + 1)
+        offset, logits = predicted.split([self._moves * samples, samples], dim=1)
         return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
 
-    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, input: Tensor) -> Tensor:
         return super().forward(input, *self.offsets(input))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -102,12 +108,30 @@ class DCN(DeformConv2d):
     def _check_predictor(self, weight: Tensor, key: str, errors: list[str]) -> None:
         taps, filters = math.prod(self.kernel_size), weight.shape[0] if weight.dim() else 0
         fitting = [
-            f"modulated={each == 3}, deformable_groups={filters // (each * taps)}"
-            for each in (3, 2)
+            f"modulated={each > self._moves}, deformable_groups={filters // (each * taps)}"
+            for each in (self._moves + 1, self._moves)
             if filters and filters % (each * taps) == 0
         ]
         if filters != self.predictor.out_channels and fitting:
             errors.append(f"{key} has {filters} filters; expected the DCN to be made with {' or '.join(fitting)}")
+
+
+class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
+    """CenterNet's `DCN`: a plain convolution predicts the offsets and the mask, and starts at zero.
+
+    Args:
+        deformable_groups: The offset groups.
+        modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
+        border: Of the samples. The plain convolution pads with zeros.
+    """
+
+
+class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
+    """`DCN` for signals."""
+
+
+class DCN3d(SelfPredicting, DeformConv3d):  # type: ignore[misc]
+    """`DCN` for volumes. It also takes `axes`, as `DeformConv3d` does."""
 
 
 def check_offset_groups(name: str, groups: int, channels: int) -> None:

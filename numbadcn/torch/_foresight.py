@@ -11,13 +11,15 @@ from numbadcn._problem import Spec
 
 _MOST_GUESSES = 6
 
-layers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # every `DeformConv2d`
+layers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # every deformable module
 
 
 def likely_calls(keywords: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Like a call of `deform_conv2d`, for each other shape of weight. Twice the channels mean half the sides."""
     image, offset, weight = keywords["input"], keywords["offset"], keywords["weight"]
-    others = {each.weight.shape: each for each in list(layers) if each.weight.device == weight.device}
+    others = {
+        each.weight.shape: each for each in list(layers) if (each._AXES, each.weight.device) == (2, weight.device)
+    }
     others.pop(weight.shape, None)
     last = Spec(tuple(image.shape), image.stride(), "").channels_last
 

@@ -17,7 +17,10 @@ from numbadcn.ops import ragged
 from numbadcn.ops.checks import count_groups, finish_options, flag
 from numbadcn.ops.dcn import checked_scale
 from numbadcn.ops.deform import moved_axes
+from numbadcn.ops.deform1d import volume_options
 from numbadcn.ops.dispatch import PATHS
+from numbadcn.ops.points import outline
+from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _onnx, _operators
 from numbadcn.torch._operators import SAME, Convolution
 from numbadcn.torch._routing import is_watched
@@ -73,20 +76,25 @@ def _as_tensor(name: str, array: Any, like: Tensor, optional: tuple[str, ...] = 
 
 
 def _call(
-    convolution: Convolution, tensors: tuple[Any, ...], options: tuple[Any, ...], finish: tuple[Any, ...]
+    convolution: Convolution,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    finish: tuple[Any, ...],
+    *rule: str | None,
 ) -> Tensor:
     """`finish` is the activation, precision, backend and path, or the backend alone."""
     checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
     if finish[1:]:
         checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
+    checked += rule
     if not (tensors[0].is_cuda or tensors[0].is_cpu or tensors[0].is_meta):
         return _without_kernels(convolution, *tensors, *options, *checked)
     if not is_watched(tensors):
         return convolution.call.unwatched(*tensors, *options, *checked)
 
-    optional = ("bias", "mask", "offset")[: 3 if convolution is _operators.VAR_CONV2D else 2 if finish[1:] else 0]
     given = [
-        _as_tensor(name, each, tensors[0], optional) for name, each in zip(convolution.tensors, tensors, strict=True)
+        _as_tensor(name, each, tensors[0], convolution.optional)
+        for name, each in zip(convolution.tensors, tensors, strict=True)
     ]
     if is_watched(given) and torch.onnx.is_in_onnx_export():
         return _onnx.export(convolution, *given, *options, *checked)
@@ -103,6 +111,8 @@ def deform_conv2d(
     dilation: PerAxis = (1, 1),
     mask: Tensor | None = None,
     *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -112,9 +122,16 @@ def deform_conv2d(
     if has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
         arguments = input, offset, weight, bias, stride, padding, dilation, mask
         finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
-        return handle_torch_function(deform_conv2d, (input,), *arguments, **finish)
+        rule = {"interpolation": interpolation, "border": border}
+        return handle_torch_function(deform_conv2d, (input,), *arguments, **rule, **finish)
     tensors, steps = (_computed_as(input), offset, weight, bias, mask), _steps(2, stride, padding, dilation)
-    return _call(_operators.DEFORM_CONV2D, tensors, steps, (activation, precision, backend, path))
+    return _call(
+        _operators.DEFORM_CONV2D,
+        tensors,
+        steps,
+        (activation, precision, backend, path),
+        as_text(interpolation, border, 2),
+    )
 
 
 def deform_conv3d(
@@ -128,6 +145,8 @@ def deform_conv3d(
     mask: Tensor | None = None,
     *,
     axes: str = "zyx",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -137,10 +156,102 @@ def deform_conv3d(
     finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
     if has_torch_function_unary(input):
         arguments = input, offset, weight, bias, stride, padding, dilation, mask
-        return handle_torch_function(deform_conv3d, (input,), *arguments, axes=axes, **finish)
+        return handle_torch_function(
+            deform_conv3d, (input,), *arguments, axes=axes, interpolation=interpolation, border=border, **finish
+        )
     moved_axes(axes)
     tensors, options = (_computed_as(input), offset, weight, bias, mask), (*_steps(3, stride, padding, dilation), axes)
-    return _call(_operators.DEFORM_CONV3D, tensors, options, (*finish.values(),))
+    return _call(_operators.DEFORM_CONV3D, tensors, options, (*finish.values(),), as_text(interpolation, border, 3))
+
+
+def deform_conv1d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_conv1d` with gradients."""
+    volumes: dict[str, Any] = {}
+    input = _computed_as(input)
+    for name, given in (("input", input), ("offset", offset), ("weight", weight), ("mask", mask)):
+        signal = _as_tensor(name, given, input, ("mask",))
+        if signal is not None and signal.dim() != 3:
+            raise ValueError(f"{name} has shape {tuple(signal.shape)}; expected three axes, the last along the signal")
+        volumes[name] = None if signal is None else signal[:, :, None, None]
+    options = volume_options(stride, padding, dilation, interpolation, border)
+    options |= {"activation": activation, "precision": precision, "backend": backend, "path": path}
+    return deform_conv3d(**volumes, bias=bias, **options)[:, :, 0, 0]
+
+
+def deform_im2col(
+    input: Tensor,
+    offset: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Tensor | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_im2col` with gradients."""
+    tensors, rule = (_computed_as(input), offset, mask), as_text(interpolation, border, 2)
+    options = per_axis("kernel_size", kernel_size, 2), *_steps(2, stride, padding, dilation)
+    return _call(_operators.DEFORM_IM2COL, tensors, options, (backend,), rule)
+
+
+def _rule_at_points(input: Tensor, points: Any, mask: Any, interpolation: Any, border: Any) -> str | None:
+    """A traced call is checked here, as its kernels' own checks come only when it runs."""
+    if isinstance(points, Tensor) and (is_watched((input, points)) or input.dim() not in (3, 4, 5)):
+        outline(tuple(input.shape), tuple(points.shape), tuple(mask.shape) if isinstance(mask, Tensor) else None)
+    return as_text(interpolation, border, input.dim() - 2)
+
+
+def sample(
+    input: Tensor,
+    points: Tensor,
+    mask: Tensor | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.sample` with gradients."""
+    tensors = _computed_as(input), points, mask
+    return _call(_operators.SAMPLE, tensors, (), (backend,), _rule_at_points(*tensors, interpolation, border))
+
+
+def sample_conv(
+    input: Tensor,
+    points: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> Tensor:
+    """`numbadcn.sample_conv` with gradients."""
+    tensors = _computed_as(input), points, weight, bias, mask
+    rule = _rule_at_points(tensors[0], points, mask, interpolation, border)
+    return _call(_operators.SAMPLE_CONV, tensors, (), (activation, precision, backend, path), rule)
 
 
 def _dcnv3_options(
@@ -169,13 +280,32 @@ def dcnv3(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
 ) -> Tensor:
     """`numbadcn.dcnv3` with gradients."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
     if has_torch_function_unary(input):
-        return handle_torch_function(dcnv3, (input,), input, offset, mask, *options, softmax=softmax, backend=backend)
-    return _call(_operators.DCNV3, (_computed_as(input), offset, mask), _dcnv3_options(*options, softmax), (backend,))
+        return handle_torch_function(
+            dcnv3,
+            (input,),
+            input,
+            offset,
+            mask,
+            *options,
+            softmax=softmax,
+            interpolation=interpolation,
+            border=border,
+            backend=backend,
+        )
+    return _call(
+        _operators.DCNV3,
+        (_computed_as(input), offset, mask),
+        _dcnv3_options(*options, softmax),
+        (backend,),
+        as_text(interpolation, border, 2),
+    )
 
 
 def dcnv4(
@@ -190,13 +320,31 @@ def dcnv4(
     remove_center: bool = False,
     *,
     softmax: bool = False,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     backend: str | None = None,
 ) -> Tensor:
     """`numbadcn.dcnv4` with gradients."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
     if has_torch_function_unary(input):
-        return handle_torch_function(dcnv4, (input,), input, offset_mask, *options, softmax=softmax, backend=backend)
-    return _call(_operators.DCNV4, (_computed_as(input), offset_mask), _dcnv3_options(*options, softmax), (backend,))
+        return handle_torch_function(
+            dcnv4,
+            (input,),
+            input,
+            offset_mask,
+            *options,
+            softmax=softmax,
+            interpolation=interpolation,
+            border=border,
+            backend=backend,
+        )
+    return _call(
+        _operators.DCNV4,
+        (_computed_as(input), offset_mask),
+        _dcnv3_options(*options, softmax),
+        (backend,),
+        as_text(interpolation, border, 2),
+    )
 
 
 def conv2d(
@@ -273,6 +421,8 @@ def var_conv2d(
     dilation: PerAxis = 1,
     groups: int | None = None,
     kernel_size: PerAxis | None = None,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
     activation: str | None = None,
     precision: str | None = None,
     backend: str | None = None,
@@ -283,7 +433,18 @@ def var_conv2d(
     finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
     if has_torch_function_unary(batch.data):
         more = {"offset": offset, "mask": mask, "dilation": dilation, "groups": groups, "kernel_size": kernel_size}
-        return handle_torch_function(var_conv2d, (batch.data,), batch, weight, bias, stride, **more, **finish)
+        return handle_torch_function(
+            var_conv2d,
+            (batch.data,),
+            batch,
+            weight,
+            bias,
+            stride,
+            **more,
+            interpolation=interpolation,
+            border=border,
+            **finish,
+        )
     data, stride = _computed_as(batch.data), per_axis("stride", stride, 2)
     filters: Any = _as_tensor("weight", weight, data)
     if kernel_size is not None or filters.dim() != 4:
@@ -303,6 +464,10 @@ def var_conv2d(
         per_axis("dilation", dilation, 2),
     )
     result = _call(
-        _operators.VAR_CONV2D, (data, moves["offset"], filters, bias, moves["mask"]), options, (*finish.values(),)
+        _operators.VAR_CONV2D,
+        (data, moves["offset"], filters, bias, moves["mask"]),
+        options,
+        (*finish.values(),),
+        as_text(interpolation, border, 2),
     )
     return Ragged(result, batch._sizes.after(stride), filters.shape[0])

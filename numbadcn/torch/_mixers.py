@@ -5,11 +5,13 @@ from torch import Tensor, nn
 from numbadcn._geometry import PerAxis, per_axis, round_up, whole_number
 from numbadcn.ops.checks import flag
 from numbadcn.ops.dcn import checked_scale, count_taps
+from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch import _functions
 from numbadcn.torch._dcn import check_offset_groups
+from numbadcn.torch._modules import Interpolating
 
 
-class _Mixer(nn.Module):
+class _Mixer(Interpolating):
     def __init__(
         self,
         channels: int,
@@ -70,8 +72,11 @@ class DCNv3(_Mixer):
         remove_center: bool = False,
         *,
         dw_kernel_size: int | None = None,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> None:
         super().__init__(channels, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+        self._take_rule(interpolation, border, 2)
         norm = nn.Sequential(nn.Identity(), nn.LayerNorm(channels, eps=1e-6))
         self.dw_conv = nn.ModuleList([self._depthwise(dw_kernel_size or max(self.kernel_size)), norm, nn.GELU()])
         self.offset, self.mask = self._linear(2 * self._samples), self._linear(self._samples)
@@ -81,7 +86,9 @@ class DCNv3(_Mixer):
         depthwise, norm, activation = self.dw_conv
         context = activation(norm(depthwise(input.movedim(3, 1)).movedim(1, 3)))
         moves = self.offset(context), self.mask(context)
-        return self.output_proj(_functions.dcnv3(self.input_proj(input), *moves, *self._options(), softmax=True))
+        return self.output_proj(
+            _functions.dcnv3(self.input_proj(input), *moves, *self._options(), softmax=True, **self._rule())
+        )
 
 
 class DCNv4(_Mixer):
@@ -99,8 +106,11 @@ class DCNv4(_Mixer):
         remove_center: bool = False,
         *,
         dw_kernel_size: int | None = None,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> None:
         super().__init__(channels, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+        self._take_rule(interpolation, border, 2)
         self.offset_mask_dw, self.offset_mask = (
             self._depthwise(dw_kernel_size),
             self._linear(round_up(3 * self._samples, 8)),
@@ -109,4 +119,6 @@ class DCNv4(_Mixer):
 
     def forward(self, input: Tensor) -> Tensor:
         context = input if self.offset_mask_dw is None else self.offset_mask_dw(input.movedim(3, 1)).movedim(1, 3)
-        return self.output_proj(_functions.dcnv4(self.value_proj(input), self.offset_mask(context), *self._options()))
+        return self.output_proj(
+            _functions.dcnv4(self.value_proj(input), self.offset_mask(context), *self._options(), **self._rule())
+        )

@@ -10,10 +10,27 @@ from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis
 from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
+from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.torch import _foresight, _functions
 
 
-class _Filters(nn.Module):
+class Interpolating(nn.Module):
+    """Has a rule. One that was converted, or pickled before it could have another, has the default."""
+
+    interpolation: Any = "linear"
+    border: Any = "zeros"
+
+    def _take_rule(self, interpolation: Interpolations, border: Borders, axes: int) -> None:
+        checked_rule(interpolation, border, axes)
+        self.interpolation, self.border = (
+            tuple(each) if isinstance(each, list) else each for each in (interpolation, border)
+        )
+
+    def _rule(self) -> dict[str, Any]:
+        return {"interpolation": self.interpolation, "border": self.border}
+
+
+class _Filters(Interpolating):
     """A weight and a bias for some number of axes."""
 
     activation: str | None = None  # for a converted module, which has none of its own
@@ -57,6 +74,8 @@ class _Filters(nn.Module):
             "dilation": ones,
             "groups": 1,
             "axes": "zyx",
+            "interpolation": "linear",
+            "border": "zeros",
             "activation": None,
         }
         shown = [
@@ -71,8 +90,8 @@ def checked_padding(padding: Padding, axes: int) -> Any:
     return (padding,) * axes if isinstance(padding, int) else padding
 
 
-class DeformConv2d(_Filters):
-    """A drop-in for `torchvision.ops.DeformConv2d`. Its call takes `(input, offset, mask=None)`."""
+class _Deformable(_Filters):
+    _AXES: int
 
     def __init__(
         self,
@@ -85,26 +104,47 @@ class DeformConv2d(_Filters):
         groups: int = 1,
         bias: bool = True,
         *,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
         activation: str | None = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
-        super().__init__(2, *filters, device=device, dtype=dtype)
-        self.padding = checked_padding(padding, 2)
+        super().__init__(self._AXES, *filters, device=device, dtype=dtype)
+        self.padding = checked_padding(padding, self._AXES)
+        self._take_rule(interpolation, border, self._AXES)
         _foresight.layers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         _foresight.layers.add(self)
 
+
+class DeformConv1d(_Deformable):
+    """`deform_conv1d` as a module. Its call takes `(input, offset, mask=None)`."""
+
+    _AXES = 1
+
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        return _functions.deform_conv2d(input, offset, *arguments, activation=self.activation)
+        return _functions.deform_conv1d(input, offset, *arguments, **self._rule(), activation=self.activation)
 
 
-class DeformConv3d(_Filters):
+class DeformConv2d(_Deformable):
+    """A drop-in for `torchvision.ops.DeformConv2d`. Its call takes `(input, offset, mask=None)`."""
+
+    _AXES = 2
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        return _functions.deform_conv2d(input, offset, *arguments, **self._rule(), activation=self.activation)
+
+
+class DeformConv3d(_Deformable):
     """`deform_conv3d` as a module. Its call takes `(input, offset, mask=None)`."""
+
+    _AXES, axes = 3, "zyx"
 
     def __init__(
         self,
@@ -118,18 +158,28 @@ class DeformConv3d(_Filters):
         bias: bool = True,
         *,
         axes: str = "zyx",
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
         activation: str | None = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
-        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
-        super().__init__(3, *filters, device=device, dtype=dtype)
+        options: Any = {
+            "interpolation": interpolation,
+            "border": border,
+            "activation": activation,
+            "device": device,
+            "dtype": dtype,
+        }
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, **options)
         moved_axes(axes)
-        self.padding, self.axes = checked_padding(padding, 3), axes
+        self.axes = axes
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        return _functions.deform_conv3d(input, offset, *arguments, axes=self.axes, activation=self.activation)
+        return _functions.deform_conv3d(
+            input, offset, *arguments, axes=self.axes, **self._rule(), activation=self.activation
+        )
 
 
 class VarConv2d(_Filters):
@@ -145,12 +195,15 @@ class VarConv2d(_Filters):
         dilation: PerAxis = 1,
         groups: int = 1,
         bias: bool = True,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
         activation: str | None = None,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
+        self._take_rule(interpolation, border, 2)
 
     def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
         options = {
@@ -160,7 +213,7 @@ class VarConv2d(_Filters):
             "groups": self.groups,
             "activation": self.activation,
         }
-        return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options)  # type: ignore[arg-type]
+        return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options, **self._rule())  # type: ignore[arg-type]
 
 
 def _check_zeros(module: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Export to ONNX: `deform_conv2d` is one DeformConv node, and any other operation is its composite."""
+"""Export to ONNX: `deform_conv2d` with the default rule is one DeformConv node, and anything else is its composite."""
 
 import warnings
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numbadcn.sampling.rules import DEFAULT, checked_rule
 from numbadcn.torch import _composites
 from numbadcn.torch._operators import DEFORM_CONV2D, Convolution
 
@@ -58,5 +59,8 @@ def export(convolution: Convolution, *arguments: Any) -> Tensor:
     keywords = convolution.keywords(arguments)
     if "sizes" in keywords:
         raise TypeError("batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution")
-    sums = (_deform_conv if convolution is DEFORM_CONV2D else convolution.composite)(**keywords)
+    rule = checked_rule(
+        keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), keywords["input"].dim() - 2
+    )
+    sums = (_deform_conv if convolution is DEFORM_CONV2D and rule == DEFAULT else convolution.composite)(**keywords)
     return _composites.activated(sums, keywords.get("activation"))

@@ -1,6 +1,6 @@
 """Each convolution and its backward pass as a pair of PyTorch operators.
 
-Their names and schemas are written into exported programs, so they must not change.
+Their names and schemas are written into exported programs, so they may only gain arguments that have defaults.
 """
 
 import functools
@@ -18,6 +18,7 @@ from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops.dispatch import build_ahead
 from numbadcn.ops.gradients import gate
+from numbadcn.sampling.rules import from_text
 from numbadcn.torch import _composites, _foresight, _shapes
 from numbadcn.torch._routing import Registered
 
@@ -26,7 +27,7 @@ Options = dict[str, Any]
 
 SAME = -1  # stands for "same" in an operator's padding, which is flat (before, after) pairs
 _FINISH = "activation", "precision", "backend", "path"
-_TYPES = dict.fromkeys(("input", "weight", "offset_mask", "sizes"), "Tensor")
+_TYPES = dict.fromkeys(("input", "weight", "offset_mask", "points", "sizes"), "Tensor")
 _TYPES |= dict.fromkeys(("offset", "bias", "mask"), "Tensor?") | dict.fromkeys(_FINISH, "str?")
 _TYPES |= dict.fromkeys(("kernel_size", "stride", "padding", "dilation", "output_padding"), "int[]")
 _TYPES |= {
@@ -78,7 +79,10 @@ def _like(tensor: torch.Tensor) -> torch.Tensor:
 
 class Convolution:
     """The operators take their `tensors`, then their `options`. The backward one also takes the output's gradient
-    before them and, after them, which gradients to work out; it leaves the others empty."""
+    before them and, after them, which gradients to work out; it leaves the others empty.
+
+    Those that interpolate end with a `rule`, from `rules.as_text`. The dispatcher drops it where it is the default.
+    """
 
     def __init__(
         self,
@@ -87,16 +91,17 @@ class Convolution:
         options: tuple[str, ...],
         shape: Callable[..., torch.Tensor],
         composite: Callable[..., torch.Tensor],
+        optional: tuple[str, ...] = ("bias", "mask"),
     ) -> None:
-        self.tensors, self._shape, self.composite = tensors, shape, composite
+        self.tensors, self._shape, self.composite, self.optional = tensors, shape, composite, optional
         self._options = *options, *(_FINISH if "weight" in tensors else ["backend"])
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
-        replays = "sizes" not in options
+        replays, rule = "sizes" not in options, ", str? rule=None" * (tensors != _FILTERED)
         self._activation_at = self._options.index("activation") if "activation" in self._options else None
         self.call = Registered(
             name,
-            f"({given}) -> Tensor",
+            f"({given}{rule}) -> Tensor",
             len(tensors),
             self._run,
             self._fake,
@@ -107,7 +112,7 @@ class Convolution:
         )
         self.gradients = Registered(
             f"{name}_backward",
-            f"(Tensor grad_output, {given}, bool[] wanted) -> ({', '.join(['Tensor'] * len(tensors))})",
+            f"(Tensor grad_output, {given}, bool[] wanted{rule}) -> ({', '.join(['Tensor'] * len(tensors))})",
             1 + len(tensors),
             self._run_backward,
             self._fake_backward,
@@ -118,12 +123,18 @@ class Convolution:
 
     def keywords(self, arguments: Sequence[Any]) -> Options:
         """An operator's arguments as those of numbadcn's function."""
-        keywords = dict(zip(self.tensors + self._options, arguments, strict=True))
+        keywords = dict(zip((*self.tensors, *self._options, "rule"), arguments, strict=False))
+        keywords |= from_text(keywords.pop("rule", None))
         if "padding" in keywords:
             keywords["padding"] = _padding(*keywords["padding"])
         if "precision" in keywords:
             keywords["precision"] = chosen_precision(arguments[0], keywords["precision"])
         return keywords
+
+    def _wanted_apart(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], Sequence[bool]]:
+        """The backward operator's arguments, after the gradient, as the forward one's and `wanted`."""
+        at = len(self.tensors) + len(self._options)
+        return (*arguments[:at], *arguments[at + 1 :]), arguments[at]
 
     def _run(self, *arguments: Any) -> torch.Tensor:
         return self._forward(**self.keywords(arguments))
@@ -162,7 +173,8 @@ class Convolution:
         *tensors, output = ctx.saved_tensors
         wanted = tuple(ctx.needs_input_grad[: len(tensors)])
         grad = gate(ctx.activation, torch, grad, output) if ctx.activation else grad
-        found = self.gradients(grad, *tensors, *ctx.options, wanted)
+        count = len(self._options)
+        found = self.gradients(grad, *tensors, *ctx.options[:count], wanted, *ctx.options[count:])
         grads = [each if needed else None for each, needed in zip(found, wanted, strict=True)]
         return *grads, *[None] * len(ctx.options)
 
@@ -170,18 +182,20 @@ class Convolution:
         return self._backward(grad, **keywords)
 
     def _run_backward(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        only = [name for name, wanted in zip(self.tensors, arguments[-1], strict=True) if wanted]
+        given, wanted = self._wanted_apart(arguments)
+        only = list(itertools.compress(self.tensors, wanted))
         choices = {"only": only, "deterministic": torch.are_deterministic_algorithms_enabled()}
-        found = self._gradients(grad, self.keywords(arguments[:-1]) | choices)
+        found = self._gradients(grad, self.keywords(given) | choices)
         return tuple([getattr(found, name) if name in only else grad.new_empty(0) for name in self.tensors])
 
     def _fake_backward(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
-        pairs = zip(arguments, arguments[-1], strict=False)
+        pairs = zip(*self._wanted_apart(arguments), strict=False)
         return tuple(_like(tensor) if wanted else grad.new_empty(0) for tensor, wanted in pairs)
 
     def _save_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*inputs[: 1 + len(self.tensors)])
-        *ctx.options, ctx.wanted = inputs[1 + len(self.tensors) :]
+        given, ctx.wanted = self._wanted_apart(inputs[1:])
+        ctx.options = given[len(self.tensors) :]
 
     def _differentiate_again(self, ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
         """Second and higher derivatives are those of the composite."""
@@ -222,6 +236,16 @@ class RaggedConvolution(Convolution):
         )
 
 
+class PointConvolution(Convolution):
+    def _gradients(self, grad: torch.Tensor, keywords: Options) -> numbadcn.Gradients:
+        """One that was reshaped or summed may not have the layout that a compiler has been told of."""
+        found = {name: each for name, each in vars(self._backward(grad, **keywords)).items() if each is not None}
+        for name, gradient in found.items():
+            if gradient.stride() != Spec(tuple(gradient.shape), keywords[name].stride(), "").like().strides:
+                found[name] = _like(keywords[name]).copy_(gradient)
+        return numbadcn.Gradients(**found)
+
+
 _FILTERED, _STEPS = ("input", "weight", "bias"), ("stride", "padding", "dilation")
 _MOVED, _DCNV3_OPTIONS = (
     ("input", "offset", "weight", "bias", "mask"),
@@ -229,8 +253,15 @@ _MOVED, _DCNV3_OPTIONS = (
 )
 DEFORM_CONV2D = Convolution("deform_conv2d", _MOVED, _STEPS, _shapes.deformed, _composites.deformed)
 DEFORM_CONV3D = Convolution("deform_conv3d", _MOVED, (*_STEPS, "axes"), _shapes.deformed, _composites.deformed)
-DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv3)
+DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv3, ())
 DCNV4 = Convolution("dcnv4", ("input", "offset_mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv4)
+DEFORM_IM2COL = Convolution(
+    "deform_im2col", ("input", "offset", "mask"), ("kernel_size", *_STEPS), _shapes.columns, _composites.columns
+)
+SAMPLE, SAMPLE_CONV = (
+    PointConvolution(name, ("input", "points", *filters, "mask"), (), _shapes.sampled, _composites.sampled)
+    for name, filters in (("sample", ()), ("sample_conv", ("weight", "bias")))
+)
 CONV2D, CONV3D = (
     Convolution(name, _FILTERED, (*_STEPS, "groups"), _shapes.plain, _composites.plain) for name in ("conv2d", "conv3d")
 )
@@ -243,4 +274,5 @@ VAR_CONV2D = RaggedConvolution(
     ("sizes", "channels", "offset_groups", "stride", "dilation"),
     _shapes.ragged,
     _composites.ragged,
+    ("bias", "mask", "offset"),
 )

@@ -30,6 +30,17 @@ def deformed(input: Tensor, offset: Tensor, weight: Tensor, stride: Any, **_: An
     return _result(input, len(stride), weight.shape[0], offset.shape[2:])
 
 
+def columns(input: Tensor, offset: Tensor, kernel_size: Any, **_: Any) -> Tensor:
+    check_input(tuple(input.shape), 2)
+    return input.new_empty(
+        input.shape[0], input.shape[1] * kernel_size[0] * kernel_size[1], offset.shape[2] * offset.shape[3]
+    )
+
+
+def sampled(input: Tensor, points: Tensor, weight: Tensor | None = None, **_: Any) -> Tensor:
+    return _result(input, input.dim() - 2, input.shape[1] if weight is None else weight.shape[0], points.shape[3:-1])
+
+
 def dcnv3(input: Tensor, **rest: Any) -> Tensor:
     moves = rest["offset"] if "offset" in rest else rest["offset_mask"]
     return input.new_empty(*moves.shape[:3], input.shape[-1])

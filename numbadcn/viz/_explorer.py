@@ -12,8 +12,8 @@ from typing import Any
 from numbadcn import layers as inference
 from numbadcn._files import replacing
 from numbadcn._geometry import whole_number
-from numbadcn.sampling import rules
 from numbadcn.sampling.corners import neighbours_graph
+from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
 from numbadcn.viz._layer import Layer, as_list, chain
 from numbadcn.viz._page_data import page_data
@@ -25,10 +25,15 @@ from numbadcn.viz._tracing import Layers
 _PAGE_BYTES = 60_000  # the page without its data, as escaped in a notebook, with room to spare
 
 
+def _rules_script(rules: Sequence[Rule]) -> str:
+    pairs = (f"[{', '.join(as_javascript(neighbours_graph(rule, axis)) for axis in (1, 2))}]" for rule in rules)
+    return f"const rules = [{', '.join(pairs)}];"
+
+
 class Explorer:
     """What `explore` returns. It shows itself in Jupyter; `notes` say how its data was thinned."""
 
-    def __init__(self, data: dict[str, Any]) -> None:
+    def __init__(self, data: dict[str, Any], rules: Sequence[Rule] = (DEFAULT,)) -> None:
         self.notes: list[str] = data["notes"]
         files = resources.files("numbadcn.viz") / "page"
         page, style, *scripts = (
@@ -37,8 +42,7 @@ class Explorer:
         )
         # With no "<" left in it, no name can end the element that holds the data.
         payload = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
-        rule = f"const neighbours = {as_javascript(neighbours_graph(rules.DEFAULT))};"
-        page = page.replace("/* style */", style).replace("/* script */", "\n".join([rule, *scripts]))
+        page = page.replace("/* style */", style).replace("/* script */", "\n".join([_rules_script(rules), *scripts]))
         self._page = page.replace("/* data */", payload)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -56,7 +60,7 @@ class Explorer:
 
 
 def _outline(layers: list[Layer]) -> list[Any]:
-    return [(layer.offset.shape, layer._window, layer.mask is None) for layer in layers]
+    return [(layer.offset.shape, layer._window, layer._rule, layer.mask is None) for layer in layers]
 
 
 def explore(
@@ -95,12 +99,18 @@ def explore(
     first, problems = next(iter(history.values())), []
     for label, step in history.items():
         if _outline(step) != _outline(first):
-            raise ValueError(f"step {label} has {step}; expected the shapes and geometry of the first step, {first}")
+            raise ValueError(
+                f"step {label} has {step}; expected the shapes, geometry and rules of the first step, {first}"
+            )
         problems.append([problem_of(layer) for layer in step])
     for layer, own in zip(first, zip(*problems, strict=True), strict=True):
         warn_of(layer.name, next(filter(None, own), None))
 
-    data = page_data(backgrounds, history, problems, whole_number("max_bytes", max_bytes, least=1) - _PAGE_BYTES)
+    rules = list(dict.fromkeys([DEFAULT, *(layer._rule for layer in first)]))
+    room = whole_number("max_bytes", max_bytes, least=1) - _PAGE_BYTES - len(html.escape(_rules_script(rules[1:])))
+    data = page_data(backgrounds, history, problems, room)
+    for described, layer in zip(data["layers"], first, strict=True):
+        described["rule"] = rules.index(layer._rule)
     for note in data["notes"]:
         warnings.warn(f"{note} A larger max_bytes keeps more.", stacklevel=2)
-    return Explorer(data)
+    return Explorer(data, rules)

@@ -23,11 +23,12 @@ from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.ops.ragged import check_ragged, check_sizes
 from numbadcn.reference import dcn as as_2d
 from numbadcn.reference.grid import plain_grid
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
 from numbadcn.viz._grid import checked_index, frozen_geometry
 from numbadcn.viz._layer import Layer
 
 
-def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
+def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, **more: Any) -> Layer:
     arrays, (geometry, groups, _) = [to_host(*each) for each in moves.items()], options
     if arrays[0].ndim != 4:
         raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
@@ -38,7 +39,7 @@ def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: Pe
     taps = dcn.check(tuple(specs), *options).operation.taps
     offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *arrays), 0))
     kernel, stride, padding, dilation = geometry
-    return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, name=name)
+    return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, **more)
 
 
 def dcnv3_layer(
@@ -55,10 +56,14 @@ def dcnv3_layer(
     softmax: bool = False,
     input_size: PerAxis | None = None,
     name: str = "",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
 ) -> Layer:
     """The `Layer` that reads where `dcnv3` does. Its taps are in row order, and a removed centre has a mask of 0."""
     options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return _dcn_layer({"offset": offset, "mask": mask}, options, input_size, name)
+    return _dcn_layer(
+        {"offset": offset, "mask": mask}, options, input_size, name=name, interpolation=interpolation, border=border
+    )
 
 
 def dcnv4_layer(
@@ -74,10 +79,14 @@ def dcnv4_layer(
     softmax: bool = False,
     input_size: PerAxis | None = None,
     name: str = "",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
 ) -> Layer:
     """`dcnv3_layer` for `dcnv4`."""
     options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
-    return _dcn_layer({"offset_mask": offset_mask}, options, input_size, name)
+    return _dcn_layer(
+        {"offset_mask": offset_mask}, options, input_size, name=name, interpolation=interpolation, border=border
+    )
 
 
 def ragged_layer(
@@ -90,6 +99,8 @@ def ragged_layer(
     item: int = 0,
     input_size: PerAxis | None = None,
     name: str = "",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
 ) -> Layer:
     """The `Layer` of one item of a `var_conv2d` with offsets."""
     check_ragged("offset", offset)
@@ -98,11 +109,24 @@ def ragged_layer(
     window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
     padding, item = centred_padding(window), checked_index("item", item, len(offset))
     moves, masks = (None if each is None else to_host("offset", each[item])[None] for each in (offset, mask))
-    return Layer(moves, window.kernel, window.stride, padding, window.dilation, masks, input_size=input_size, name=name)
+    return Layer(
+        moves,
+        window.kernel,
+        window.stride,
+        padding,
+        window.dilation,
+        masks,
+        input_size=input_size,
+        name=name,
+        interpolation=interpolation,
+        border=border,
+    )
 
 
 class Volume:
     """A copy of one `deform_conv3d`'s offsets, with its arguments. See `Layer` for `input_size`."""
+
+    _rule = DEFAULT  # for one that was pickled before it could have another
 
     def __init__(
         self,
@@ -116,7 +140,10 @@ class Volume:
         axes: str = "zyx",
         input_size: PerAxis | None = None,
         name: str = "",
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> None:
+        self._rule = checked_rule(interpolation, border, 3)
         self.name, self.offset, self.mask = (
             str(name),
             to_host("offset", offset),
@@ -172,6 +199,8 @@ class Volume:
             mask,
             input_size=window.size[1:],
             name=name,
+            interpolation=[self._rule.interpolations[axis] if axis in self._moved else "linear" for axis in (1, 2)],
+            border=self._rule.borders[1:],
         )
 
     def plot_taps(self, voxel: Any, *, item: int = 0, group: int = 0, ax: Any = None) -> Any:

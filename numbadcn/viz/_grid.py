@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import Window, frozen
-from numbadcn.sampling import rules
-from numbadcn.sampling.corners import Neighbours, neighbours_graph
+from numbadcn._geometry import SIDE_LIMIT, Window, frozen
+from numbadcn.sampling.corners import neighbours_graph
+from numbadcn.sampling.rules import Rule
 
 
 def frozen_geometry(*geometry: Any) -> tuple[Any, ...]:
@@ -35,36 +35,59 @@ def nearest_pixel(points: np.ndarray, size: Any) -> np.ndarray:
     return np.clip(np.floor(points + 0.5), 0, np.subtract(size, 1)).astype(np.intp)
 
 
-def _neighbours(points: np.ndarray, size: Any) -> Neighbours:
-    """Under the operations' own rule. Each field has the shape of `points`."""
-    found = neighbours_graph(rules.DEFAULT)(0, np.asarray(points, np.float64), np.asarray(size))
-    return Neighbours(*np.broadcast_arrays(*found))
+class Reads:
+    """What samples at `points` (..., 2) read of a map under a rule."""
 
+    def __init__(self, rule: Rule, points: np.ndarray, size: Any) -> None:
+        self._rule, self._points, self._size = rule, np.asarray(points, np.float64), size
+        self._axes = [neighbours_graph(rule, 1 + axis)(0, self._points[..., axis], size[axis]) for axis in (0, 1)]
 
-def is_outside(points: np.ndarray, size: Any) -> np.ndarray:
-    """Whether a sample is zero. One with a NaN coordinate is not, unless the other is outside."""
-    around = _neighbours(points, size)
-    return ~(around.touches | around.is_nan).all(axis=-1)
+    def _stacked(self, field: str) -> list[np.ndarray]:
+        """(..., width), for y and for x."""
+        return [np.stack(np.broadcast_arrays(*getattr(each, field), each.is_nan)[:-1], axis=-1) for each in self._axes]
 
+    def is_outside(self) -> np.ndarray:
+        """Whether a sample is zero. One with a NaN coordinate is not, unless the other is outside."""
+        y, x = (each.touches | each.is_nan for each in self._axes)
+        return ~(y & x)
 
-def corners(points: np.ndarray, size: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The four pixels (..., 4, 2) that each sample reads, and their weights. One that is not read is (0, 0), at 0."""
-    around, is_high = _neighbours(points[..., None, :], size), np.indices((2, 2), bool).reshape(2, 4).T
-    inside = np.where(is_high, around.has_high, around.has_low).all(axis=-1, keepdims=True)
-    weights = np.where(inside, np.where(is_high, around.high_weight, around.low_weight), 0).prod(axis=-1)
-    return np.where(inside, np.where(is_high, around.high, around.low), 0), weights
+    def corners(self) -> tuple[np.ndarray, np.ndarray]:
+        """The pixels (..., corners, 2) that each sample reads, and their weights. One not read is (0, 0), at 0."""
+        indices, inside, weights = (
+            np.stack(np.broadcast_arrays(y[..., :, None], x[..., None, :]), axis=-1).reshape(
+                *y.shape[:-1], y.shape[-1] * x.shape[-1], 2
+            )
+            for y, x in map(self._stacked, ("indices", "inside", "weights"))
+        )
+        exists = inside.all(axis=-1, keepdims=True)
+        return np.where(exists, indices, 0), np.where(exists, weights, 0).prod(axis=-1)
 
+    def _sizes(self) -> list[np.ndarray]:
+        pairs = zip(self._stacked("inside"), self._stacked("weights"), strict=True)
+        return [np.where(inside, np.abs(weights), 0) for inside, weights in pairs]
 
-def nearest_read(points: np.ndarray, size: Any) -> np.ndarray:
-    """Of the pixels that each sample reads, the nearest."""
-    around = _neighbours(points, size)
-    return np.where(around.has_high & ((around.fraction >= 0.5) | ~around.has_low), around.high, around.low)
+    def strongest(self) -> np.ndarray:
+        """Of the pixels that each sample reads, the last with the largest weight."""
+        pairs = zip(self._stacked("indices"), self._sizes(), strict=True)
+        chosen = [
+            np.take_along_axis(own[..., ::-1], sizes[..., ::-1].argmax(-1, keepdims=True), -1) for own, sizes in pairs
+        ]
+        return np.concatenate(chosen, axis=-1)
 
+    def coverage(self) -> np.ndarray:
+        """The share of a sample's weight that falls on the map; none for NaN."""
+        y, x = (
+            sizes.sum(axis=-1) / np.maximum(np.abs(weights).sum(axis=-1), 1e-300)
+            for sizes, weights in zip(self._sizes(), self._stacked("weights"), strict=True)
+        )
+        return y * x
 
-def coverage(points: np.ndarray, size: Any) -> np.ndarray:
-    """The share of a sample's weight that falls on the map; none for NaN."""
-    around = _neighbours(points, size)
-    return (around.has_low * around.low_weight + around.has_high * around.high_weight).prod(axis=-1)
+    def folded(self) -> np.ndarray:
+        """The points, each carried along with its nearest pixel to the one that the border reads for it."""
+        near = np.abs(self._points) < SIDE_LIMIT
+        pixels = np.floor(np.where(near, self._points, 0) + 0.5).astype(np.int64)
+        read = np.stack([self._rule.borders[1 + axis](pixels[..., axis], self._size[axis]) for axis in (0, 1)], axis=-1)
+        return self._points + np.where(near & (read >= 0) & (read < self._size), read - pixels, 0)
 
 
 def checked_index(name: str, value: Any, count: int) -> int:

@@ -10,7 +10,8 @@ import numpy as np
 from numbadcn._arrays import Array, to_host
 from numbadcn._geometry import Padding, PerAxis, Window, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
-from numbadcn.viz._grid import checked_index, frozen_geometry, plain_grid, plain_points, rescale
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
+from numbadcn.viz._grid import Reads, checked_index, checked_pixel, frozen_geometry, plain_grid, plain_points, rescale
 
 
 def mean_of(values: np.ndarray, axis: Any = None) -> Any:
@@ -29,6 +30,8 @@ class Layer:
         name: What views call the layer.
     """
 
+    _rule = DEFAULT  # for one that was pickled before it could have another
+
     def __init__(
         self,
         offset: Array,
@@ -41,8 +44,10 @@ class Layer:
         input_size: PerAxis | None = None,
         weight: Array | None = None,
         name: str = "",
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
     ) -> None:
-        self.name = str(name)
+        self.name, self._rule = str(name), checked_rule(interpolation, border, 2)
         self.offset = to_host("offset", offset)
         self.mask = None if mask is None else to_host("mask", mask)
         self._geometry = frozen_geometry(kernel_size, stride, padding, dilation)
@@ -76,6 +81,16 @@ class Layer:
         """Where every tap reads, in input pixels: (N, G, taps, Ho, Wo, 2)."""
         return plain_grid(self._window) + self._moves().astype(np.float64)
 
+    def footprint(self, pixel: Any, *, item: int = 0, group: int | None = None) -> np.ndarray:
+        """The weight that one output gives each input pixel under the layer's rule, (H, W), with its mask.
+
+        It is the sum over the taps, and over the groups if `group` is None.
+        """
+        _, points, masks = self._taps_at(np.array([checked_pixel(pixel, self.output_size, "the output")]), item, group)
+        (pixels, weights), total = self._reads(points).corners(), np.zeros(self.input_size)
+        np.add.at(total, (pixels[..., 0], pixels[..., 1]), np.where(weights == 0, 0, weights * masks[..., None]))
+        return total
+
     def size_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
         """The length of the offsets at each output, (Ho, Wo). A `group` or `tap` of None means their mean."""
         return mean_of(np.hypot(*np.moveaxis(self._pick(self._moves(), item, group, tap), -1, 0)), (0, 1))
@@ -95,6 +110,9 @@ class Layer:
         taps = points.reshape(len(points), *self._window.kernel, *self.output_size, 2)
         gaps = [np.linalg.norm(np.diff(taps, axis=axis), axis=-1) for axis in (1, 2)]
         return mean_of(np.concatenate([gap.reshape(-1, *self.output_size) for gap in gaps]), 0)
+
+    def _reads(self, points: np.ndarray) -> Reads:
+        return Reads(self._rule, points, self.input_size)
 
     def _moves(self) -> np.ndarray:
         shape = len(self.offset), self.groups, self._window.taps, 2, *self.output_size

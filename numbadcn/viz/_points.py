@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbadcn._geometry import frozen
-from numbadcn.viz._grid import checked_index, checked_pixel, coverage, is_outside, rescale
+from numbadcn.viz._grid import checked_index, checked_pixel, rescale
 from numbadcn.viz._layer import Layer, checked_layer
 from numbadcn.viz._pictures import GROUP_COLOURS, OUTSIDE_COLOUR, backdrop, fitted_to
 from numbadcn.viz._tracing import Groups, Layers, trace
@@ -56,7 +56,7 @@ def _draw_taps(
 ) -> tuple[Taps, np.ndarray]:
     """The artists, and every point that they cover."""
     plain, moved, masks = layer._taps_at(pixels, item, group)
-    outside = is_outside(moved, layer.input_size)
+    outside = layer._reads(moved).is_outside()
     undefined = np.isnan(moved).any(axis=-1) & ~outside
     inside, ends = ~outside & ~undefined, _within_reach(plain, moved, layer.input_size)
     starts, ends = (rescale(np.broadcast_to(points, moved.shape), layer.input_size, size) for points in (plain, ends))
@@ -87,6 +87,7 @@ def plot_taps(
     item: int = 0,
     group: int | None = None,
     zoom: bool = False,
+    footprint: bool = False,
     ax: Any = None,
 ) -> Taps:
     """Draw where some outputs read: the plain grid, arrows to the moved taps, and the mask as their area.
@@ -96,12 +97,18 @@ def plot_taps(
         pixels: (y, x) in the layer's output, or several.
         group: One offset group. None draws all, each in its own colour.
         zoom: Show only the surroundings of the taps.
+        footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
     """
     picture, (fitted,), size = fitted_to(image, checked_layer(layer), item)
     outputs = _checked_pixels(fitted, pixels)
     if group is not None:  # now, or a bad one would leave an empty figure behind
         checked_index("group", group, fitted.groups)
     ax = backdrop(ax, picture, size, layer.name)
+    if footprint:
+        weights = np.nan_to_num(sum(fitted.footprint(each, item=item, group=group) for each in outputs))
+        shades = np.sign(weights) * np.sqrt(np.abs(weights) / (np.abs(weights).max() or 1))  # so that faint ones show
+        style = {"cmap": "bwr", "vmin": -1, "vmax": 1, "alpha": 0.8, "interpolation": "nearest"}
+        ax.imshow(np.ma.masked_equal(shades, 0), extent=(-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), **style)
     taps, covered = _draw_taps(ax, fitted, outputs, size, item, group)
     _frame(ax, covered, size, max(np.divide(size, fitted.input_size)), zoom)
     return taps
@@ -124,8 +131,11 @@ def plot_trace(
     """
     picture, stack, size = fitted_to(image, layers, item)
     points, weights = trace(stack, pixel, item=item, group=group, exact=exact)
-    share = coverage(points, stack[0].input_size)
-    points, weights = rescale(points[share > 0], stack[0].input_size, size), np.nan_to_num(weights * share)[share > 0]
+    share = stack[0]._reads(points).coverage()
+    points, weights = (
+        rescale(points[share > 0], stack[0].input_size, size),
+        np.nan_to_num(np.abs(weights) * share)[share > 0],
+    )
     order = np.argsort(weights)
     strength = weights[order] / (weights.max(initial=0) or 1)
     unit = stack[-1]._centres(pixel[0], pixel[1], size)

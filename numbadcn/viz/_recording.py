@@ -20,6 +20,10 @@ def _from_torchvision(input: Any, weight: Any, offset: Any, mask: Any, bias: Any
     return {"input": input, "weight": weight, "offset": offset, "mask": mask if numbers[-1] else None, **geometry}
 
 
+def _rule_of(call: dict[str, Any]) -> dict[str, Any]:
+    return {role: call[role] for role in ("interpolation", "border") if role in call}
+
+
 def _layer_of(call: dict[str, Any], name: str) -> Layer:
     _, channels, *size = call["input"].shape
     filters, group_channels, *kernel = call["weight"].shape
@@ -27,7 +31,7 @@ def _layer_of(call: dict[str, Any], name: str) -> Layer:
     # Side by side, the weight groups give each input channel its own place on the second axis.
     weight = call["weight"].reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
     geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
-    return Layer(call["offset"], kernel, *geometry, input_size=size, weight=weight, name=name)
+    return Layer(call["offset"], kernel, *geometry, input_size=size, weight=weight, name=name, **_rule_of(call))
 
 
 def _layers_of(function: str, call: dict[str, Any], name: str) -> list[Layer]:
@@ -37,7 +41,7 @@ def _layers_of(function: str, call: dict[str, Any], name: str) -> list[Layer]:
     if function == "var_conv2d":
         kernel, offset, stride = call["kernel_size"] or call["weight"].shape[2:], call["offset"], call["stride"]
         sizes = {item: size for item, size in enumerate(call["batch"].sizes) if offset is not None and all(size)}
-        options = {"mask": call["mask"], "dilation": call["dilation"]}
+        options = {"mask": call["mask"], "dilation": call["dilation"], **_rule_of(call)}
         return [
             ragged_layer(offset, kernel, stride, **options, item=item, input_size=size, name=f"{name} (item {item})")
             for item, size in sizes.items()
@@ -46,7 +50,13 @@ def _layers_of(function: str, call: dict[str, Any], name: str) -> list[Layer]:
     if function == "deform_conv3d":
         geometry = (call[key] for key in ("stride", "padding", "dilation", "mask"))
         volume = Volume(
-            call["offset"], call["weight"].shape[2:], *geometry, axes=call["axes"], input_size=size[2:], name=name
+            call["offset"],
+            call["weight"].shape[2:],
+            *geometry,
+            axes=call["axes"],
+            input_size=size[2:],
+            name=name,
+            **_rule_of(call),
         )
         return [volume.slice(call["offset"].shape[2] // 2)]
     del call["backend"]
@@ -65,6 +75,8 @@ def _within(model: Any, name: str, input: Any, *moves: Any) -> Iterator[Layer]:
             cut = 2 * moves[0].shape[1] // 3
             offset, mask = to_host("offset", moves[0])[:, :cut], to_host("offset_mask", moves[1])[:, cut:]
         call = {"input": input, "weight": model._filters.weight.values, "offset": offset, "mask": mask}
+        if isinstance(model, inference.DCN):
+            call |= {"interpolation": model._rule.interpolations[1:], "border": model._rule.borders[1:]}
         yield _layer_of(call | dict(zip(("stride", "padding", "dilation"), model._geometry, strict=True)), name)
 
 

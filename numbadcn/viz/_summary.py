@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from numbadcn.viz._grid import is_outside, plain_grid
+from numbadcn.viz._grid import plain_grid
 from numbadcn.viz._layer import Layer, chain, mean_of
 from numbadcn.viz._tracing import Layers
 
@@ -63,8 +63,8 @@ def problem_of(layer: Layer) -> str | None:
     longest = float(np.abs(layer.offset).max())
     if longest > _LONGEST_SIDES * max(layer.input_size):
         return "offsets have run away: one is {:.3g} px on a {}x{} map".format(longest, *layer.input_size)
-    began_inside = ~is_outside(plain_grid(layer._window), layer.input_size)
-    lost = mean_of(is_outside(layer.points(), layer.input_size)[:, :, began_inside])
+    began_inside = ~layer._reads(plain_grid(layer._window)).is_outside()
+    lost = mean_of(layer._reads(layer.points()).is_outside()[:, :, began_inside])
     return f"offsets have run away: {lost:.0%} of the taps have left the map" if lost > _MOST_LOST else None
 
 
@@ -86,7 +86,7 @@ def summary(layers: Layers) -> Summary:
             tuple(mean_of(sizes, (0, 2, 3, 4)).tolist()),
             float(mean_of(dilations)),
             float(mean_of(layer._masks())),
-            float(is_outside(layer.points(), layer.input_size).mean()),
+            float(layer._reads(layer.points()).is_outside().mean()),
             problem_of(layer),
         )
         warn_of(row.name, row.problem)

@@ -1,11 +1,12 @@
 """Follows samples through a stack of layers, backward from a unit and forward from a pixel."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn.viz._grid import checked_pixel, corners, coverage, nearest_pixel, nearest_read, plain_grid, rescale
+from numbadcn.viz._grid import checked_pixel, nearest_pixel, plain_grid, rescale
 from numbadcn.viz._layer import Layer, chain
 
 Layers = Layer | Sequence[Layer]
@@ -15,7 +16,7 @@ _MOST_POINTS = 4_000_000
 
 
 class Trace(NamedTuple):
-    points: np.ndarray  # (M, 2), in the first layer's input pixels
+    points: np.ndarray  # (M, 2), in the first layer's input pixels; outside the map, where its border leads
     weights: np.ndarray  # (M,): each point's contribution, the product of masks and tap sizes on its way
 
 
@@ -32,14 +33,14 @@ def _strengths(layer: Layer, group: int | None) -> np.ndarray:
     return layer._pick(layer._strengths[None], 0, group, None)
 
 
-def _pixels_behind(traced: Trace, size: tuple[int, ...], exact: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that samples read, with their weights: every corner, or the nearest for all four."""
-    inside = coverage(traced.points, size) > 0
-    points, weights = traced.points[inside], traced.weights[inside]
+def _pixels_behind(traced: Trace, layer: Layer, exact: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The pixels that samples read, with their weights: every corner, or the strongest for them all."""
+    reads = layer._reads(traced.points)
     if not exact:
-        return nearest_read(points, size), weights * coverage(points, size)
-    pixels, shares = corners(points, size)
-    return pixels[shares > 0], (weights[:, None] * shares)[shares > 0]
+        shares = reads.coverage()
+        return reads.strongest()[shares > 0], (traced.weights * shares)[shares > 0]
+    pixels, shares = reads.corners()
+    return pixels[shares != 0], (traced.weights[:, None] * shares)[shares != 0]
 
 
 def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, exact: bool = False) -> Trace:
@@ -50,15 +51,16 @@ def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups 
             across pooling, the trace steps to the same place in the other map.
         pixel: (y, x) in the last layer's output.
         group: The offset group to follow, or one for each layer. None follows them all.
-        exact: A sample between layers reads four pixels. By default the trace follows the nearest,
-            so three 3x3 layers give 729 points; `exact` follows all four. Padding leads nowhere.
+        exact: A sample between layers reads several pixels. By default the trace follows the strongest, so three
+            3x3 layers give 729 points; `exact` follows all, with their signs. Zero padding leads nowhere.
     """
     stack = chain(layers)
     pixels = np.array([checked_pixel(pixel, stack[-1].output_size, f"the output of {stack[-1].name}")])
     weights, groups = np.ones(1), _group_of_each(stack, group)
     for depth in reversed(range(len(stack))):
         layer, strengths = stack[depth], _strengths(stack[depth], groups[depth])
-        if len(pixels) * strengths.size > _MOST_POINTS:
+        corners = math.prod(layer._rule.widths((1, 2))) if exact and depth else 4
+        if len(pixels) * strengths.size * max(corners // 4, 1) > _MOST_POINTS:
             raise ValueError(
                 f"the trace reaches {len(pixels) * strengths.size:,} points at {layer.name}; "
                 f"expected at most {_MOST_POINTS:,}: give fewer layers, or one group"
@@ -66,10 +68,10 @@ def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups 
         _, points, masks = layer._taps_at(pixels, item, groups[depth])
         traced = Trace(points.reshape(-1, 2), (np.abs(masks) * strengths[..., None] * weights).ravel())
         if depth:
-            pixels, weights = _pixels_behind(traced, layer.input_size, exact)
+            pixels, weights = _pixels_behind(traced, layer, exact)
             before = stack[depth - 1].output_size
             pixels = nearest_pixel(rescale(pixels, layer.input_size, before), before)
-    return traced
+    return traced._replace(points=stack[0]._reads(traced.points).folded())
 
 
 def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None) -> np.ndarray:
@@ -86,7 +88,7 @@ def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Group
         moves, masks = (layer._pick(values, item, own_group, None) for values in (layer._moves(), layer._masks()))
         image, plain, response = response[y, x], plain_grid(layer._window), np.zeros(layer.output_size)
         for (own, tap), strength in np.ndenumerate(_strengths(layer, own_group)):
-            pixels, shares = corners(plain[tap] + moves[own, tap], layer.input_size)
+            pixels, shares = layer._reads(plain[tap] + moves[own, tap]).corners()
             samples = (image[pixels[..., 0], pixels[..., 1]] * shares).sum(axis=-1)
             response += strength * np.nan_to_num(np.abs(masks[own, tap])) * samples
     return response

@@ -13,10 +13,11 @@ from numbadcn.cuda.plans import grid, network, raster
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
 from numbadcn.ops.grid import _check_fold
+from numbadcn.sampling.rules import checked_rule
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
 from tests.runners import H100
-from tests.sampling.test_one_rule import changed_rule
+from tests.sampling.examples import RULES
 
 MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
 
@@ -105,10 +106,11 @@ def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
 
 @needs_compiler
 @pytest.mark.parametrize("options", [{}, {"backward": False}], ids=["forward", "backward"])
-def test_another_rule_links(options):
+@pytest.mark.parametrize("name", ["cosine, circular", "cubic, reflect"])
+def test_another_rule_links(options, name):
     """Launch bounds are chosen for adjacent corners, so a border that remaps them spills a few registers."""
-    with changed_rule("wrap"):
-        check_builds(plan_family("deform", **options)[0], H100, "float16", spare_bytes=48)
+    program = plan_family("deform", rule=checked_rule(**RULES[name], axes=2), **options)[0]
+    check_builds(program, H100, "float16", spare_bytes=48)
 
 
 @needs_compiler

@@ -22,6 +22,7 @@ from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
 from numbadcn.ops.ragged import check as _check_ragged
 from numbadcn.ops.ragged import check_deformed
+from numbadcn.sampling.rules import DEFAULT
 from tests.cases import check, check_gradients, layer
 from tests.runners import H100, TINY, Emulated, runner_params
 
@@ -52,23 +53,27 @@ def plan_ragged(items, channels, dtype="float16", card=H100, groups=1, precision
     return ragged.plan(problem, specs, card, None)
 
 
-def plan_family(name, dtype="float16", card=H100, backward=None, shape=(8, 64, 96, 96), last=True, **options):
+def plan_family(
+    name, dtype="float16", card=H100, backward=None, shape=(8, 64, 96, 96), last=True, rule=DEFAULT, **options
+):
     """The program and the operands. `backward` is whether gradients are deterministic, or `None` for forward."""
     (batch, channels, *size), module = shape, dcn if name == "dcnv4" else deform
     if name == "dcnv4":
         specs = Spec.dense((batch, *size, channels), dtype), Spec.dense((batch, *size, 56), dtype)
-        problem = check_dcn(specs, (3, 1, 1, 1), 2, (1.0, False, True))
+        problem = check_dcn(specs, (3, 1, 1, 1), 2, (1.0, False, True), rule)
     elif name == "ragged":
         pixels, weight = batch * math.prod(size), Spec.dense((channels, channels, 3, 3), dtype)
         specs = *(Spec.dense((pixels * each,), dtype) for each in (channels, 18, 9)), weight, None
-        problem = check_deformed(specs, (batch, channels, pixels, pixels), centred_window(3, 1, 1), 1, None, None, None)
+        problem = check_deformed(
+            specs, (batch, channels, pixels, pixels), centred_window(3, 1, 1), 1, rule, None, None, None
+        )
     else:
         axes, filters = len(size), options.get("filters", channels)
         moved = options.get("moved", (0, 1, 2)[-axes:])
         moves = (Spec.dense((batch, each * 3**axes, *size), dtype) for each in (len(moved), 1))
         weight = Spec.dense((filters, channels, *[3] * axes), dtype, last)
         specs = Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype)
-        problem = check_convolution(specs, 1, 1, 1, None, None, axes, moved)
+        problem = check_convolution(specs, 1, 1, 1, None, None, axes, moved, rule)
     if backward is None:
         return module.plan(problem, specs, card, options.get("path")), specs
     operands = *specs, *[None] * (5 - len(specs)), problem.output

@@ -30,12 +30,15 @@ BORDERS = {
 }
 POINTS = np.random.default_rng(0).uniform(-2, 2, TILE)
 CASTS = {"real": float, "int32": int, "int64": int, "uint32": lambda value: value % 2**32}
+CASTS["floor_divide"] = lambda a, b: b and a // b
 
 
 def on_the_cpu(function, kind, values, *uniforms):
     graph = trace("f", lambda shared, own: ((function(*own, *shared),),), (INT32,) * len(uniforms), (kind,))
     result = np.empty_like(values)
-    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (3 + len(uniforms)))(compile_rowwise(graph, 8))
+    compiled = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * (3 + len(uniforms)))(
+        compile_rowwise(graph, 4 if values.dtype == np.float32 else 8)
+    )
     compiled(*uniforms, values.ctypes.data, result.ctypes.data, TILE)
     return result
 
@@ -59,7 +62,7 @@ def test_its_first_and_second_derivatives(function):
 @pytest.mark.parametrize("size", [1, 3, 7])
 @pytest.mark.parametrize("function", BORDERS.values(), ids=BORDERS)
 def test_a_border(function, size):
-    indices, graph = np.arange(TILE, dtype=np.int32) - TILE // 2, rules.border(function)
+    indices, graph = np.arange(TILE, dtype=np.int32) - TILE // 2, trace("f", function, INT32, INT32)
     with np.errstate(divide="ignore"):
         expected = function(indices, size)
     scalar = as_python(graph, CASTS)
@@ -78,14 +81,16 @@ def test_a_graph_is_keyed_by_its_content():
 
 def test_linear_weights_are_the_fraction_itself():
     """Through `1 - abs(fraction - 1)`, a tiny fraction would be lost."""
-    around = corners.neighbours_graph(rules.DEFAULT)(3, np.float64(1e-300), 9)
-    assert (around.low, around.high, around.low_weight, around.high_weight) == (3, 4, 1, 1e-300)
+    around = corners.neighbours_graph(rules.DEFAULT, 2)(3, np.float64(1e-300), 9)
+    assert (*around.indices, *around.weights) == (3, 4, 1, 1e-300)
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
-    [(lambda t: t if t > 0 else -t, "expected np.where"), (np.arctan, "np.arctan cannot be traced")],
+    "function", [np.sin, np.cos, np.exp, np.log, np.tanh, lambda x: x**1.5, lambda x: 0.7**x, lambda x: x**21]
 )
-def test_what_cannot_be_traced_is_named(function, message):
-    with pytest.raises(TypeError, match=message):
-        rules.interpolation(function)
+def test_a_series_in_float32(function):
+    values = np.float32([0, 1e-20, 80, -200, np.inf, -np.inf, np.nan, *np.linspace(-13, 13, TILE - 7)])
+    with np.errstate(all="ignore"):
+        expected = function(values.astype(np.float64)).astype(np.float32)
+    told = np.isinf(expected) | (np.abs(expected) < 1e30) & np.isfinite(values) | np.isnan(expected)
+    np.testing.assert_allclose(on_the_cpu(function, REAL, values)[told], expected[told], 1e-5, 1e-37)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from numbadcn import viz
-from tests.sampling.test_one_rule import RULES, changed_rule
+from tests.sampling.examples import RULES
 
 RANDOM = np.random.default_rng(0)
 IMAGE = RANDOM.random((2, 3, 48, 64)) * 0.2
@@ -148,17 +148,18 @@ def test_pins_stay_and_follow_the_steps(show):
     assert not viewer.painted()["pinned"]
 
 
-@pytest.mark.parametrize("mode", RULES)
-def test_the_trace_follows_a_changed_rule(show, mode):
-    layers = [random_layer((48, 64)), random_layer((48, 64))]
-    usual = viz.trace(layers, (0, 63))
-    with changed_rule(mode):
-        viewer, (points, weights) = show(viz.explore(IMAGE, layers)), viz.trace(layers, (0, 63))
+@pytest.mark.parametrize("name", ["cosine, circular", "cubic, reflect", "quadratic", "widest"])
+def test_the_page_follows_each_layers_rule(show, name):
+    layers = [random_layer((48, 64), **RULES[each]) for each in ("linear, symmetric", name)]
+    viewer, shown = show(viz.explore(IMAGE, layers)), np.zeros((48, 64))
+    viewer.hover((0, 63))
+    for each in viewer.painted()["read"]:
+        shown[tuple(each["pixel"])] = each["weight"]
+    np.testing.assert_allclose(shown, layers[1].footprint((0, 63)), atol=1e-9)
     viewer.frame.check("#trace")
     viewer.hover((0, 63))
-    assert not np.array_equal(weights, usual.weights)
-    drawn = points if mode != "constant" else points[((points > -1) & (points < (48, 64))).all(axis=1)]
-    np.testing.assert_allclose(np.sort(viewer.points("traced"), axis=0), np.sort(drawn, axis=0), atol=1e-6)
+    points = viz.trace(layers, (0, 63)).points
+    np.testing.assert_allclose(np.sort(viewer.points("traced"), axis=0), np.sort(points, axis=0), atol=1e-6)
 
 
 @pytest.mark.parametrize("group", [None, 1])

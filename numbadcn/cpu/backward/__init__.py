@@ -115,10 +115,9 @@ def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
         return
     like = np.dtype(sum_type(grad.dtype.name)).type(0)
     if not (operation.product or operation.sums_taps):
-        given, grad = (
-            given._replace(input=outputs.input),
-            grad.reshape(*grad.shape[:2], *operation.taps.window.out_size),
-        )
+        grad = grad.reshape(*grad.shape[:2], *operation.taps.window.out_size)
+    if problem.is_adjoint:
+        given = given._replace(input=outputs.input)
 
     # Kernels write their own type or half precision.
     written = [

@@ -15,7 +15,7 @@ from numbadcn.cpu.runtime.memory import Strided
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import new_array
-from numbadcn.cpu.samplers.rule import count_corners
+from numbadcn.cpu.samplers.rule import cells_of, count_corners
 
 CHUNK_BYTES = 3 * 2**18  # of a worker's tiles. Threads that work together have as much each, and three shares more
 _MOST_CHUNK_BYTES = 64 * 2**20
@@ -49,7 +49,7 @@ class Shapes:
         channels, filters, corners = (
             operation.channels // bundles,
             operation.filters // bundles,
-            count_corners(operation.taps),
+            count_corners(operation.taps) * cells_of(operation.taps).total,
         )
         tap_bytes = size * round_up(channels, 16 if channels > 48 else 8 if channels > 12 else 4 if channels > 2 else 1)
         tap_bytes = 0 if operation.sums_taps else tap_bytes  # all taps then have the same gradient

@@ -261,27 +261,30 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
     table = runs + RUNS_BYTES
     fill(like, zeros, PIECE_BYTES // size, convert(like, 0))
     for unit in range(first, stop):
-        (tile, task), (numbers, weights, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
+        (tile, task), (numbers, _, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
         if unit == first or not task:
             start = part.first_pixel + tile * TILE
             list_runs(runs, given.grad, start, pixels)
             corners.begin_tile(like, table, runs, locator, start, pixels)
             slopes.begin_tile(table, given.slopes, start, pixels)
-        corners.locate(like, table, locator, task, 0, -1, numbers, weights, pixels)
+        (group, tap), columns = divmod(task, chunk.taps), chunk.columns + tile * TILE * chunk.row_bytes
+        corners.read_task(like, table, locator, group, tap)
+        for cell in range(locator.cells):
+            done, skipped = 0, cell * locator.corners
+            own = _corners_of(like, chunk, part, unit, skipped)
+            corners.locate(like, table, locator, tap, cell, 0, -1, own.numbers, own.weights, pixels)
+            fill(like, table + DOTS, locator.corners * TILE, convert(like, 0))
+            while done < (chunk.group_channels if image.pixel_bytes else 0):
+                skip_bytes, piece = _piece(like, chunk, unit, done)
+                for corner in range(0, locator.corners, 4):
+                    rows, dots = Rows(image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
+                    four = _corners_of(like, chunk, part, unit, skipped + corner)
+                    blend_and_dot(like, piece, four, rows, zeros, columns, not skipped + corner, dots)
+                done += piece.lanes * piece.vectors
+            if given.slopes.code:
+                slopes.add(like, table, given.slopes, locator, cell, pixels)
         _note_reach(chunk.reach + 16 * unit, numbers, chunk.corners, pixels)
-
-        done, columns = 0, chunk.columns + tile * TILE * chunk.row_bytes
-        fill(like, table + DOTS, chunk.corners * TILE, convert(like, 0))
-        while done < (chunk.group_channels if image.pixel_bytes else 0):
-            skip_bytes, piece = _piece(like, chunk, unit, done)
-            for corner in range(0, chunk.corners, 4):
-                rows, dots = Rows(image.start + skip_bytes, image.pixel_bytes), table + DOTS + corner * TILE * size
-                blend_and_dot(
-                    like, piece, _corners_of(like, chunk, part, unit, corner), rows, zeros, columns, not corner, dots
-                )
-            done += piece.lanes * piece.vectors
-        if given.slopes.code:
-            slopes.store(like, table, given.slopes, locator, task, pixels)
+        slopes.store(like, table, given.slopes, locator, group, tap)
 
 
 @Kernel

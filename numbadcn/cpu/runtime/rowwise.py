@@ -13,6 +13,7 @@ from numbadcn._waiting import sheltered
 from numbadcn.cpu.runtime import machine
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import TILE, Emitter, emit_call
+from numbadcn.sampling.elementary import SERIES, with_series
 from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, leaves
 
 _LANES = VECTOR_BYTES // 4
@@ -69,6 +70,17 @@ class _Steps:
         whole = builder.select(self._compare("==", b, b.type(None)), doubles(None), whole)
         return builder.trunc(builder.fptosi(whole, self.vectors(INT64).vector), a.type)
 
+    def _floor_divide_widely(self, a: Any, b: Any) -> Any:
+        """Dividing by 0 or by -1 could trap, and there the quotient is `a * b`."""
+        builder, zero, one = self._builder, a.type(None), a.type([1] * _LANES)
+        traps = builder.icmp_unsigned("<=", builder.add(b, one), one)
+        divisor = builder.select(traps, one, b)
+        rest = builder.srem(a, divisor)
+        is_over = builder.and_(self._compare("!=", rest, zero), self._compare("<", builder.xor(rest, divisor), zero))
+        return builder.select(
+            traps, builder.mul(a, b), builder.sub(builder.sdiv(a, divisor), self.cast(is_over, INT64))
+        )
+
     def __call__(self, step: Step, *operands: Any) -> Any:
         builder, name, v = self._builder, step.operation, self.vectors(step.kind)
         if name == "constant":
@@ -80,7 +92,13 @@ class _Steps:
         if name == "is_below":
             return builder.icmp_unsigned("<", *operands)
         if name == "floordiv":
-            return self._floor_divide(*operands)
+            return (self._floor_divide if step.kind == INT32 else self._floor_divide_widely)(*operands)
+        if name in ("exponent", "power_of_two"):  # of float32, by its bits
+            words = self.vectors(INT32).vector
+            shift, bias = words([23] * _LANES), words([127] * _LANES)
+            if name == "exponent":
+                return self.cast(builder.sub(builder.lshr(builder.bitcast(operands[0], words), shift), bias), REAL)
+            return builder.bitcast(builder.shl(builder.add(self.cast(operands[0], INT32), bias), shift), v.vector)
         if name in _INSTRUCTIONS:
             return getattr(builder, str(_INSTRUCTIONS[name][step.kind != REAL]))(*operands)
         if step.kind != REAL:
@@ -130,5 +148,7 @@ def compile_rowwise(graph: Graph, item_bytes: int) -> int:
     argument, and each member of the result, is passed as an address: there, each of its values has a row of TILE.
     A bool takes 32 bits. Rows are read and written in whole vectors, past the last pixel too.
     """
-    text = str(_module(graph, ir.DoubleType() if item_bytes == 8 else ir.FloatType()))
+    text = str(
+        _module(graph, ir.DoubleType()) if item_bytes == 8 else _module(with_series(graph, SERIES), ir.FloatType())
+    )
     return sheltered(lambda: machine.load(machine.object_code(binding.parse_assembly(text), optimise=False)))

@@ -11,6 +11,7 @@ from numbadcn._problem import Operation
 from numbadcn.cpu.runtime.memory import aligned, fill
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert
+from numbadcn.cpu.samplers.corners import Moves
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
 
@@ -124,10 +125,13 @@ class Batch:
             return Target.of(array)
         return Target.of_ragged(array, channels, self._tables[table], self._taps.items)
 
-    def moves(self, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple[Target, Target]:
+    def moves(self, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple[Moves, Moves]:
         """The offsets and the mask, or their gradients."""
-        offset_step, mask_step = self._taps.group_steps
-        return self._target(offset, self._taps.groups * offset_step), self._target(mask, self._taps.groups * mask_step)
+        if not self._tables:
+            return Moves.pair(self._taps, offset, mask)
+        offset_steps, mask_steps = self._taps.move_steps
+        offsets = Moves(self._target(offset, self._taps.groups * offset_steps.group), offset_steps)
+        return offsets, Moves(self._target(mask, self._taps.groups * mask_steps.group), mask_steps)
 
     def pixel_rows(self, array: np.ndarray | None, pixels: int) -> PixelRows:
         """Of the input or its gradient. A copy holds so many `pixels`."""

@@ -8,13 +8,14 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import int32
+from numba import float64, int32
 
+from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
-from numbadcn.cpu.runtime.memory import fill, read_run, write_run
+from numbadcn.cpu.runtime.memory import FLOAT64, Strided, fill, read_run, write_run
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer, prefetch
 from numbadcn.cpu.samplers.layout import Image
-from numbadcn.cpu.samplers.rule import locate_code
+from numbadcn.cpu.samplers.rule import cells_of, count_corners, locate_code
 from numbadcn.cpu.samplers.runs import (
     ADDRESS,
     CHANNEL_BYTES,
@@ -30,7 +31,7 @@ from numbadcn.cpu.samplers.runs import (
     list_joined_runs,
     run_at,
 )
-from numbadcn.sampling.taps import Taps
+from numbadcn.sampling.taps import Steps, Taps
 
 # A thread's table has rows of TILE entries of up to 8 bytes: one for each axis, where there are several.
 ROW_BYTES = 8 * TILE
@@ -41,19 +42,46 @@ _MASK_RUNS = _OFFSET_RUNS + RUNS_BYTES
 TABLE_BYTES = _MASK_RUNS + RUNS_BYTES
 
 
+class Moves(NamedTuple):
+    """Offsets or a mask, or a gradient of either."""
+
+    target: Target
+    steps: Steps
+
+    @classmethod
+    def pair(cls, taps: Taps, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple["Moves", "Moves"]:
+        """Of a dense batch."""
+        if not taps.points:
+            return cls(Target.of(offset), taps.move_steps[0]), cls(Target.of(mask), taps.move_steps[1])
+        return cls._of_points(offset), cls._of_points(None if mask is None else mask[..., None])
+
+    @classmethod
+    def _of_points(cls, array: np.ndarray | None) -> "Moves":
+        """A channel is then one element."""
+        if array is None:
+            return cls(Target.of(None), Steps(0, 0, 0))
+        strided = Strided.of(first := array[:, :1, 0, ..., 0])._replace(channel=array.itemsize)
+        return cls(
+            Target.of(first)._replace(array=strided),
+            Steps(*(array.strides[axis] // array.itemsize for axis in (1, 2, -1))),
+        )
+
+
 class Locator(NamedTuple):
     """`Taps`, with their operands, as a kernel's argument."""
 
     image: Image  # in the backward pass it counts pixels, not bytes
     table: int  # of a ragged input, or 0
-    offset: Target
-    mask: Target
+    offset: Moves
+    mask: Moves
+    splits: bool  # the points are wider than the sums, so their whole parts are taken out first
     code: int  # the address of the compiled rule
+    cells: int  # of a sample
+    corners: int  # of a cell
     axes: int  # that are moved
     taps: int
     skipped: int
     shape: tuple[int, ...]
-    group_steps: tuple[int, int]
     centre: tuple[int, ...]
     scale: float
     size: tuple[int, ...]
@@ -63,24 +91,35 @@ class Locator(NamedTuple):
 
     @classmethod
     def of(
-        cls, taps: Taps, like: np.floating, image: Image, table: int, offset: Target, mask: Target, backward: bool
+        cls, taps: Taps, like: np.floating, image: Image, table: int, offset: Moves, mask: Moves, backward: bool
     ) -> "Locator":
-        return cls(image, table, offset, mask, *_geometry(taps, like.itemsize, backward))
+        splits = taps.points and like.itemsize < offset.target.array.kind == FLOAT64
+        return cls(image, table, offset, mask, splits, *_geometry(taps, like.itemsize, backward))
 
 
 @functools.lru_cache(maxsize=1024)
 def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
     window, code = taps.window.in_3d(), locate_code(taps, item_bytes, backward)
-    numbering = len(taps.moved), taps.total, taps.skipped, taps.shape, taps.group_steps, taps.centre, taps.scale
-    return code, *numbering, (1, 1, 1) if taps.ragged else window.size, window.stride, window.padding, window.dilation
+    numbering = len(taps.moved), taps.total, taps.skipped, taps.shape, taps.centre, taps.scale
+    size = (1, 1, 1) if taps.ragged else window.size
+    return (
+        code,
+        cells_of(taps).total,
+        count_corners(taps),
+        *numbering,
+        size,
+        window.stride,
+        window.padding,
+        window.dilation,
+    )
 
 
 @helper
 @never_inlined
 def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Value, pixels: Value) -> None:
     """For the output's `runs`: note where each pixel's item and window lie, and list the offsets' and mask's runs."""
-    list_joined_runs(table + _OFFSET_RUNS, locator.offset, first, pixels)
-    list_joined_runs(table + _MASK_RUNS, locator.mask, first, pixels)
+    list_joined_runs(table + _OFFSET_RUNS, locator.offset.target, first, pixels)
+    list_joined_runs(table + _MASK_RUNS, locator.mask.target, first, pixels)
     image, stride, padding, (depth, height, width) = locator.image, locator.stride, locator.padding, locator.size
     items, steps, pixel = pointer(table, table + _ITEMS), pointer(table, table + _STEPS), 0
     origins, sizes = pointer(int32(0), table + _ORIGINS), pointer(int32(0), table + _SIZES)
@@ -104,15 +143,17 @@ def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Va
 @helper
 @never_inlined
 def move_channels(
-    like: Value, rows: Value, runs: Value, array: Value, first: Value, count: Value, writes: Value
+    like: Value, rows: Value, runs: Value, moves: Value, group: Value, tap: Value, axes: Value, writes: Value
 ) -> None:
-    """Read or write a row for each of `count` channels, and prefetch the next task's: they are too many streams."""
+    """Read or write a task's row for each of some `axes`, and prefetch the next task's: they are too many streams."""
+    array, steps = moves.target.array, moves.steps
     for number in range(count_runs(runs)):
         run = run_at(runs, number)
-        for channel in range(count):
-            address, row = run[ADDRESS] + (first + channel) * run[CHANNEL_BYTES], rows + channel * TILE * bytes_of(like)
+        for axis in range(axes):
+            address = run[ADDRESS] + (group * steps.group + tap * steps.tap + axis * steps.axis) * run[CHANNEL_BYTES]
+            row = rows + axis * TILE * bytes_of(like)
             for pixel in range(0, run[COUNT] + 15, 16):
-                prefetch(address + count * run[CHANNEL_BYTES] + pixel * array.x)
+                prefetch(address + steps.tap * run[CHANNEL_BYTES] + pixel * array.x)
             if writes:
                 write_run(like, address, array.x, array.kind, row, run[COUNT])
             else:
@@ -121,10 +162,28 @@ def move_channels(
 
 
 @helper
-def channels_of(locator: Value, task: Value) -> Value:
-    """A task's first channel in the offsets, and its channel in the mask."""
-    group, tap = divmod(task, locator.taps)
-    return group * locator.group_steps[0] + tap * locator.axes, group * locator.group_steps[1] + tap
+@never_inlined
+def _split_points(like: Value, table: Value, moves: Value, group: Value, tap: Value, axes: Value) -> None:
+    """Read float64 points as origins and offsets, so that their fractions keep their bits."""
+    origins, offsets = pointer(int32(0), table + _ORIGINS + 4 * (3 - axes) * TILE), pointer(like, table + _OFFSETS)
+    for axis in range(axes):
+        at, skipped = axis * TILE, 8 * (group * moves.steps.group + tap * moves.steps.tap + axis * moves.steps.axis)
+        for number in range(count_runs(table + _OFFSET_RUNS)):
+            run = run_at(table + _OFFSET_RUNS, number)
+            for pixel in range(run[COUNT]):
+                point = pointer(float64(0), run[ADDRESS] + skipped + pixel * moves.target.array.x)[0]
+                origins[at] = int32(point if abs(point) < SIDE_LIMIT else 0.0)
+                offsets[at], at = point - origins[at], at + 1
+
+
+@helper
+def read_task(like: Value, table: Value, locator: Value, group: Value, tap: Value) -> None:
+    """Read the offsets and the mask."""
+    if locator.splits:
+        _split_points(like, table, locator.offset, group, tap, locator.axes)
+    else:
+        move_channels(like, table + _OFFSETS, table + _OFFSET_RUNS, locator.offset, group, tap, locator.axes, False)
+    move_channels(like, table + MASKS, table + _MASK_RUNS, locator.mask, group, tap, 1, False)
 
 
 @helper
@@ -132,20 +191,28 @@ def locate(
     like: Value,
     table: Value,
     locator: Value,
-    task: Value,
+    tap: Value,
+    cell: Value,
     start: Value,
     absent: Value,
     places: Value,
     weights: Value,
     pixels: Value,
 ) -> None:
-    """Fill a row of `places` and of `weights` for each corner. A place counts from `start`, or else is `absent`."""
-    (offset_channel, mask_channel), tap = channels_of(locator, task), task % locator.taps
-    offsets, masks = table + _OFFSETS, table + MASKS
-    move_channels(like, offsets, table + _OFFSET_RUNS, locator.offset.array, offset_channel, locator.axes, False)
-    move_channels(like, masks, table + _MASK_RUNS, locator.mask.array, mask_channel, 1, False)
+    """After `read_task`, fill a row of `places` and of `weights` for each corner of one cell.
+
+    A place counts from `start`, or else is `absent`.
+    """
     rest, fastest = divmod(tap + (tap >= locator.skipped), locator.shape[2])
     slowest, middle = divmod(rest, locator.shape[1])
-    shared = (slowest, middle, fastest), locator.dilation, locator.centre, convert(like, locator.scale), start, absent
-    rows = table + _ITEMS, table + _STEPS, table + _ORIGINS, table + _SIZES, offsets, masks
+    shared = (
+        (slowest, middle, fastest),
+        locator.dilation,
+        locator.centre,
+        convert(like, locator.scale),
+        start,
+        absent,
+        cell,
+    )
+    rows = table + _ITEMS, table + _STEPS, table + _ORIGINS, table + _SIZES, table + _OFFSETS, table + MASKS
     call(locator.code, (shared, rows, places, weights, table + FRACTIONS, table + FLAGS, pixels))

@@ -12,9 +12,12 @@ from numbadcn.cpu.runtime.memory import fill
 from numbadcn.cpu.runtime.vectors import TILE, Value, blender, bytes_of, convert, pointer
 from numbadcn.cpu.samplers import corners
 from numbadcn.cpu.samplers.corners import ROW_BYTES, Locator
+from numbadcn.cpu.samplers.rule import MOST_CELL_CORNERS
 
 # After the table of `corners`: a row for each corner, and the zeros that an absent corner reads.
-_ADDRESSES, _WEIGHTS, _ZEROS = (corners.TABLE_BYTES + row * ROW_BYTES for row in (0, 8, 16))
+_ADDRESSES, _WEIGHTS, _ZEROS = (
+    corners.TABLE_BYTES + row * ROW_BYTES for row in (0, MOST_CELL_CORNERS, 2 * MOST_CELL_CORNERS)
+)
 
 _blend64, _blend16, _blend8, _blend4, _blend1 = (blender(lanes, PITCH) for lanes in (64, 16, 8, 4, 1))
 
@@ -30,7 +33,7 @@ class Source(NamedTuple):
 
     @property
     def cost(self) -> int:
-        return 20 if self.locator.axes < 3 else 40
+        return 5 * self.locator.cells * self.locator.corners
 
 
 @helper
@@ -40,9 +43,11 @@ def begin_tile(like: Value, table: Value, runs: Value, source: Value, first: Val
 
 
 @helper
-def _blend_pixels(like: Value, columns: Value, table: Value, first: Value, channels: Value, pixels: Value) -> None:
-    """Blend four corners, from the `first` on. Later ones are added to the columns."""
-    size, done, adds = bytes_of(like), 0, first > 0
+def _blend_pixels(
+    like: Value, columns: Value, table: Value, first: Value, adds: Value, channels: Value, pixels: Value
+) -> None:
+    """Blend four corners, from the `first` on, into the columns."""
+    size, done = bytes_of(like), 0
     at, weights = (
         pointer(table, table + _ADDRESSES + first * ROW_BYTES),
         pointer(like, table + _WEIGHTS + first * TILE * size),
@@ -73,9 +78,13 @@ def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value,
         group, own = divmod(first_channel + done, source.group_channels)
         count = min(channels - done, locator.image.span_channels - skipped, source.group_channels - own)
         start = span * locator.image.span + skipped * size
-        for tap in range(taps):
-            task, addresses, weights = group * locator.taps + first_tap + tap, table + _ADDRESSES, table + _WEIGHTS
-            corners.locate(like, table, locator, task, start, table + _ZEROS, addresses, weights, pixels)
-            for first in range(0, 1 << locator.axes, 4):
-                _blend_pixels(like, columns + (tap * channels + done) * size, table, first, count, pixels)
+        for tap in range(first_tap, first_tap + taps):
+            target, addresses = columns + ((tap - first_tap) * channels + done) * size, table + _ADDRESSES
+            corners.read_task(like, table, locator, group, tap)
+            for cell in range(locator.cells):
+                corners.locate(
+                    like, table, locator, tap, cell, start, table + _ZEROS, addresses, table + _WEIGHTS, pixels
+                )
+                for first in range(0, locator.corners, 4):
+                    _blend_pixels(like, target, table, first, cell + first > 0, count, pixels)
         done += count

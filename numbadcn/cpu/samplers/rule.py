@@ -6,18 +6,25 @@ from typing import Any
 
 import numpy as np
 
+from numbadcn._geometry import round_up
 from numbadcn.cpu.runtime.rowwise import compile_rowwise
 from numbadcn.sampling import corners
+from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL
 from numbadcn.sampling.taps import Taps
 from numbadcn.sampling.tracing import cast, trace
 
+MOST_CELL_CORNERS = 16
 _ZYX = (INT32,) * 3
 
 
+def cells_of(taps: Taps) -> Cells:
+    return Cells.of_at_most(MOST_CELL_CORNERS, taps.rule, taps.moved)
+
+
 def count_corners(taps: Taps) -> int:
-    """As the kernels take them: deformed samples are blended four corners at a time."""
-    return max(taps.corners, 4) if taps.moved else 1
+    """Of a cell, as the kernels take them: deformed samples are blended four corners at a time."""
+    return round_up(cells_of(taps).corners, 4) if taps.moved else 1
 
 
 def _kind(taps: Taps) -> Taps:
@@ -28,25 +35,26 @@ def _kind(taps: Taps) -> Taps:
 
 @functools.cache
 def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
-    rule, moved = taps.rule, taps.moved
+    rule, moved, cells = taps.rule, taps.moved, cells_of(taps)
 
     def locate(shared: Any, item_at: Any, steps: Any, origins: Any, sizes: Any, offsets: Any, mask: Any) -> Any:
-        """Each corner's place, which is its item's plus a step for each index, and its weight."""
-        digits, dilation, centre, scale, start, absent = shared
+        """For one cell: each corner's place, which is its item's plus a step for each index, and its weight."""
+        digits, dilation, centre, scale, start, absent, cell = shared
         by_axis = corners.locate(
             rule, moved, taps.order, len(taps.window.kernel), digits, dilation, centre, scale, origins, sizes, offsets
         )
         axes, places, present = list(by_axis.values()), [], []
         for axis, around in by_axis.items():
-            low = around.low * steps[axis]
-            high = around.high * steps[axis] if rule.remaps else low + steps[axis]
-            places.append((low, high)[: 1 + (axis in moved)])
-            present.append((around.has_low, around.has_high)[: 1 + (axis in moved)])
+            own = cells.part(cell, axis, around)
+            places.append([own.indices[0] * steps[axis]])
+            for index in own.indices[1:]:
+                places[-1].append(index * steps[axis] if rule.remaps else places[-1][-1] + steps[axis])
+            present.append(own.inside)
 
         fractions = tuple(by_axis[axis].fraction for axis in sorted(moved))
         mask = 1 / (1 + np.exp(-mask)) if taps.mask_activation == "sigmoid" else mask
-        is_nan, spare = corners.is_nan(axes), count_corners(taps) - taps.corners
-        weights = corners.weights(rule, np.where(is_nan, np.nan, mask), fractions) + (0.0,) * spare
+        is_nan, spare = corners.is_nan(axes), count_corners(taps) - cells.corners
+        weights = cells.weights(cell, np.where(is_nan, np.nan, mask), fractions) + (0.0,) * spare
         # A sample at exactly -1 is outside, but its slope has corners.
         exists = corners.over_corners(operator.and_, True if backward else ~corners.is_outside(axes), present)
         found = corners.over_corners(operator.add, start + item_at, places)
@@ -56,24 +64,26 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
         flags = functools.reduce(operator.or_, exists), is_nan
         return tuple(cast(each, INT32) for each in found), weights, fractions, flags
 
-    shared, offsets = (_ZYX, _ZYX, _ZYX, REAL, INT64, INT64), (REAL,) * len(moved)
+    shared, offsets = (_ZYX, _ZYX, _ZYX, REAL, INT64, INT64, INT32), (REAL,) * len(moved)
     return compile_rowwise(trace("locate", locate, shared, INT64, (INT64,) * 3, _ZYX, _ZYX, offsets, REAL), item_bytes)
 
 
 @functools.cache
 def _slopes_code(taps: Taps, item_bytes: int) -> int:
-    moved = taps.moved
+    moved, cells = taps.moved, cells_of(taps)
 
-    def slopes(scale: Any, dots: Any, fractions: Any, flags: Any, mask: Any) -> Any:
-        """The offsets' and the mask's gradients, from each corner's dot product with the sample's gradient."""
-        (has_corners, is_nan), (value, by_axis) = flags, corners.value_and_slopes(taps.rule, fractions, dots)
+    def slopes(shared: Any, dots: Any, fractions: Any, flags: Any, mask: Any, earlier: Any) -> Any:
+        """The mask's and the offsets' gradients, from each corner's dot product with the sample's gradient."""
+        (scale, cell), (has_corners, is_nan) = shared, flags
+        value, *by_axis = cells.value_and_slopes(cell, fractions, dots)
+        found = [
+            np.where(is_nan, np.nan, np.where(has_corners, each, 0.0))
+            for each in (value, *(slope * mask * scale for slope in by_axis))
+        ]
+        sums = (np.where(cell == 0, own, own + before) for own, before in zip(found, earlier, strict=True))
+        return (tuple(sums if cells.total > 1 else found),)
 
-        def settled(gradient: Any) -> Any:
-            return np.where(is_nan, np.nan, np.where(has_corners, gradient, 0.0))
-
-        return tuple(settled(by_axis[sorted(moved).index(axis)] * mask * scale) for axis in moved), settled(value)
-
-    kinds = REAL, (REAL,) * taps.corners, (REAL,) * len(moved), (BOOL, BOOL), REAL
+    kinds = (REAL, INT32), (REAL,) * cells.corners, (REAL,) * len(moved), (BOOL, BOOL), REAL, (REAL,) * (1 + len(moved))
     return compile_rowwise(trace("slopes", slopes, *kinds), item_bytes)
 
 

@@ -12,6 +12,7 @@ Function = Callable[..., Any]
 
 device = cuda.jit(device=True, forceinline=True)
 
+_MOST_UNROLLED = 4
 _TYPES = {"r": types.uint32, "l": types.int64, "f": types.float32, "d": types.float64}
 
 
@@ -97,6 +98,17 @@ def unrolled(count: int, body: Function) -> Function:
         late(first + half, *rest)
 
     return both
+
+
+def repeated(count: int, body: Function) -> Function:
+    """`unrolled`, or past a few a loop, whose local arrays then live in memory."""
+
+    @device
+    def loop(first: Value, *rest: Value) -> None:
+        for index in range(count):
+            body(first + index, *rest)
+
+    return unrolled(count, body) if count <= _MOST_UNROLLED else loop
 
 
 def registers(first: int, count: int) -> str:

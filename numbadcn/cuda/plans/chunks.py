@@ -9,9 +9,9 @@ import numpy as np
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import Operands, Operation, sum_type
-from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, padding_before
+from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, splits_points
 from numbadcn.cuda.records.backward import THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, Triple, number_pixels
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Scratch, View
 
 CHUNK_BYTES = 100 * 10**6  # of a chunk's columns and its rows of the output
@@ -21,11 +21,6 @@ _MOST_LANE_BITS = 3
 _TASK_BYTES = 128  # of a row of the columns that a warp takes together, as L2 is bound by requests
 _MOST_NARROW_CHANNELS = 4  # of a group whose offsets and mask outweigh its columns
 _WARPS_WANTED = 32  # on a multiprocessor
-_NOWHERE = Strided(0, 0, 0, 0, 0, 0)
-
-
-def _strided(view: View | None) -> Strided:
-    return Strided.of(view) if view else _NOWHERE
 
 
 class Chunks:
@@ -40,7 +35,14 @@ class Chunks:
         taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask))
         locating = taps.rule, taps.moved, taps.order, len(taps.window.kernel)
         self.corners = Corners._make(
-            [output.dtype, output.placement, *locating, *dtypes, taps.mask_activation == "sigmoid"]
+            [
+                output.dtype,
+                output.placement,
+                *locating,
+                *dtypes,
+                taps.mask_activation == "sigmoid",
+                splits_points(taps, given),
+            ]
         )
         self.bundles = operation.bundles(_BUNDLE_CHANNELS)
         self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
@@ -85,19 +87,19 @@ class Chunks:
     def samples(self, chunk: Ranges) -> tuple[Samples, Any]:
         """The chunk's samples, and its pixels."""
         taps, window, image = self.operation.taps, self.operation.taps.window.in_3d(), self.given.input
-        offset, mask = (_strided(view and cut(view, chunk)) for view in (self.given.offset, self.given.mask))
+        offset, mask = moves_of(taps, *(view and cut(view, chunk) for view in self.given[1:3]))
         padding = window.padding if taps.ragged else padding_before(window, chunk)
         geometry = map(Triple.of, (window.size, [*map(len, chunk[1:])], window.stride, padding, window.dilation))
         divisors = map(Divisor.of, (taps.total, *taps.shape[1:], taps.groups))
         scale = np.array(taps.scale, sum_type(image.dtype))
         scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
-        fields: Any = *geometry, *divisors, self.operation.group_channels, *taps.group_steps, taps.skipped, *scaling
+        fields: Any = *geometry, *divisors, self.operation.group_channels, taps.skipped, *scaling
         samples = Samples(offset, mask, image.table.start if taps.ragged else 0, *fields)
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
-    def bounds(self, blocks: int) -> tuple[int, int]:
+    def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:
         """For a kernel of which that many `blocks` fit a multiprocessor. Some variants need more registers."""
-        halvings = (self.output.item_bytes == 8) + (self.corners.total == 8) + (self.card.capability < 80)
+        halvings = (self.output.item_bytes == 8) + (self.corners.total == 8 or wide) + (self.card.capability < 80)
         return THREADS, max(ceil_div(blocks, 2**halvings), 1)
 
     @property
@@ -137,7 +139,7 @@ class Chunks:
         )
 
         config = self.corners, width, lane_bits, any(slopes), writes, writes and split
-        kernel = Kernel("backward.resample", config, self.bounds(3))
+        kernel = Kernel("backward.resample", config, self.bounds(3, self.corners.cells.total > 1))
         shares = Teams(iterations, task_bits, task_sets, Divisor.of(run_warps))
-        arguments = samples, pixels, columns, image, shares, Slopes(*map(_strided, slopes))
+        arguments = samples, pixels, columns, image, shares, Slopes(*moves_of(self.operation.taps, *slopes))
         return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), arguments)

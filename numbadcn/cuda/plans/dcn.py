@@ -5,20 +5,24 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from numbadcn._geometry import ceil_div
 from numbadcn._parts import Ranges
 from numbadcn._problem import ITEM_BYTES, Backward, Forward, Operands, Spec, sum_type
-from numbadcn.cuda.plans import backward, launches
+from numbadcn.cuda.plans import backward, launches, sums
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import cut
-from numbadcn.cuda.records.backward import THREADS, Columns, Rows, Teams
-from numbadcn.cuda.records.indexing import Divisor, Strided
-from numbadcn.cuda.runtime.program import OUTPUT, Card, Clear, Kernel, Launch, Pointer, Program, View, operand_views
-from numbadcn.sampling.taps import Taps
-
-_LINE_BYTES = 128  # of a pixel's groups that a block takes together
-_PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
-_BLOCKS_WANTED = 8  # on a multiprocessor
+from numbadcn.cuda.records.backward import Columns, Rows
+from numbadcn.cuda.records.indexing import Moves
+from numbadcn.cuda.runtime.program import (
+    OUTPUT,
+    Card,
+    Clear,
+    MovesView,
+    Pointer,
+    Program,
+    View,
+    operand_views,
+)
+from numbadcn.sampling.taps import Steps, Taps
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,7 +30,7 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     views, operation, taps = operand_views(specs), problem.operation, problem.operation.taps
     given = _arranged(taps, Operands(*views[:3]))
     if isinstance(problem, Forward):
-        return _forward(Chunks(operation, card, given, _channels_first(View.of(Pointer(OUTPUT), problem.output))))
+        return sums.plan(Chunks(operation, card, given, _channels_first(View.of(Pointer(OUTPUT), problem.output))))
 
     grads, grad, softmax = (
         backward.gradient_views(problem, specs),
@@ -61,29 +65,6 @@ def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
     return replace(mask, shape=(items, *size, taps.groups, taps.total), byte_strides=strides)
 
 
-def _forward(chunks: Chunks) -> Program:
-    (taps, channels), output, width = chunks.operation[:2], chunks.output, chunks.width
-    if not output.nbytes:
-        return Program("direct", None, [], 0)
-    chunks.lay_out(has_columns=False, reads_image=True, output_bytes=ceil_div(channels, 16))  # for 32-bit indices
-    vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
-    lane_bits = min((vectors - 1).bit_length(), 4)
-    group_bits = min(line_groups, taps.groups, THREADS >> lane_bits).bit_length() - 1
-    group_sets, slices = ceil_div(taps.groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
-    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits
-    kernel, together = Kernel("forward.aggregate", config, chunks.bounds(4)), THREADS >> lane_bits + group_bits
-
-    steps: list[Any] = []
-    for chunk in chunks.cover:
-        image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
-        runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors
-        iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
-        rows = chunks.columns._replace(start=cut(output, chunk).start, pitch=channels)
-        arguments = samples, pixels, rows, image, Teams(iterations, group_bits, group_sets, Divisor.of(group_sets))
-        steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
-    return Program("direct", None, steps, chunks.scratch.nbytes)
-
-
 class _ThroughSoftmax(backward.Planner):
     """Keeps a chunk's mask, and its gradient, in scratch."""
 
@@ -97,11 +78,14 @@ class _ThroughSoftmax(backward.Planner):
     def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
         taps = self._taps
         spec = Spec.dense((len(chunk[0]), taps.groups * taps.total, *map(len, chunk[1:])), self._kind, True)
-        mask, grad_mask = (View.of(start, spec) for start in self._buffers)
+        steps = Steps(taps.total, 1, 0)
+        mask, grad_mask = (
+            MovesView(start, spec.shape, spec.byte_strides, spec.dtype, steps=steps) for start in self._buffers
+        )
         masks, grad_masks = (_by_tap(taps, each, taps.total) for each in (mask, grad_mask))
         count, logits = math.prod(masks.shape[:4]), _by_tap(taps, cut(self.chunks.given.mask, chunk))
         self.steps.append(launches.over_elements("backward.softmax_taps", count, logits, masks))
-        samples = samples._replace(mask=Strided.of(mask), mask_group=taps.total)
+        samples = samples._replace(mask=Moves.of(mask, mask.steps))
         super().sample(chunk, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
         if grads.mask:
             grad_logits = _by_tap(taps, grads.mask)

@@ -4,10 +4,12 @@ import functools
 from typing import Any
 
 from numbadcn._problem import Forward, Operands
-from numbadcn.cuda.plans.layout import arranged, arranged_output
+from numbadcn.cuda.plans import sums
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of
 from numbadcn.cuda.plans.paths import choice, deform_columns
 from numbadcn.cuda.records.forward import DeformedSource, Sampling
-from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
+from numbadcn.cuda.records.indexing import Divisor, Triple
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, View, operand_views
 
 
@@ -16,6 +18,9 @@ def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None)
     """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
     given, output = Operands(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output)
     operation, taps, product = problem.operation, problem.operation.taps, problem.product
+    given = as_offsets(taps, given)
+    if operation.sums_taps:
+        return sums.plan(Chunks(operation, card, arranged(operation, specs, given), output.with_axes(5, 2)))
     if product is None:
         return deform_columns.columns_alone(operation, card, given, output)
     if taps.ragged:
@@ -28,12 +33,14 @@ def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None)
             Triple.of([readable.byte_strides[2]] if taps.ragged else steps),
             image.table.start if taps.ragged else 0,
         )
-        moves = Strided.of(offset[items,]), Strided.of((mask or offset)[items,]), Divisor.of(pieces // taps.groups)
+        moves = *moves_of(taps, offset[items,], mask and mask[items,]), Divisor.of(pieces // taps.groups)
         geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
         return DeformedSource(readable.start, item_bytes, step_bytes, table, *moves, *geometry)
 
     config = deform_columns.deforming(taps, given)
-    sampling = Sampling("samplers.deformed", config, operation.group_channels, max(taps.corners, 4), source)
+    sampling = Sampling(
+        "samplers.deformed", config, operation.group_channels, deform_columns.loaded_corners(taps), source
+    )
     convolution = Convolution(card, window, product, image, weight.in_groups(product.groups), bias, output)
     explicitly = functools.partial(deform_columns.plan, operation, convolution, given)
     return choice.choose(convolution, sampling, explicitly, path, deform_columns.nanoseconds(operation, convolution))

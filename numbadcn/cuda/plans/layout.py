@@ -9,8 +9,9 @@ from numbadcn._parts import Ranges
 from numbadcn._problem import Operands, Operation, Spec
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
-from numbadcn.cuda.records.indexing import VECTOR_BYTES
-from numbadcn.cuda.runtime.program import Card, RaggedView, Scratch, View, table_view
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves
+from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, View, table_view
+from numbadcn.sampling.taps import Taps
 
 
 def _arranged(operation: Operation, specs: tuple[Any, ...], view: View | None, channels: int, table: int = 1) -> Any:
@@ -24,6 +25,26 @@ def arranged(operation: Operation, specs: tuple[Any, ...], views: Operands) -> O
     offsets, masks = (operation.taps.groups * step for step in operation.taps.group_steps)
     moves = _arranged(operation, specs, views.offset, offsets), _arranged(operation, specs, views.mask, masks)
     return Operands(_arranged(operation, specs, views.input, operation.channels, table=0), *moves, *views[3:])
+
+
+def as_offsets(taps: Taps, views: Operands) -> Operands:
+    """Given points and their weight, or the gradients of those, in the shapes of a deformable layer's."""
+    if not taps.points:
+        return views
+    offset, mask = (
+        views.offset and MovesView.of_points(views.offset, True),
+        views.mask and MovesView.of_points(views.mask, False),
+    )
+    weight = views.weight and views.weight.with_axes(2 + len(taps.window.kernel), 2)
+    return views._replace(offset=offset, mask=mask, weight=weight)
+
+
+def moves_of(taps: Taps, offset: View | None, mask: View | None) -> tuple[Moves, Moves]:
+    return Moves.of(offset, taps.move_steps[0]), Moves.of(mask, taps.move_steps[1])
+
+
+def splits_points(taps: Taps, given: Operands) -> bool:
+    return taps.points and given.offset.dtype == "float64" != given.input.dtype
 
 
 def arranged_output(operation: Operation, specs: tuple[Any, ...], view: View) -> View:

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from numbadcn._problem import ITEM_BYTES, sum_type
-from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
+from numbadcn.cuda.records.indexing import Divisor, Moves, Triple
 from numbadcn.cuda.runtime.program import Address, Int32
+from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.rules import Rule
 
 THREADS = 256
@@ -14,7 +15,7 @@ _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
 class Corners(NamedTuple):
-    """How samples are placed. A sample has a corner for each choice of low or high along the `moved` axes."""
+    """How samples are placed. A cell has a corner for each choice of low or high along the `moved` axes."""
 
     dtype: str
     placement: str
@@ -25,6 +26,11 @@ class Corners(NamedTuple):
     offset_dtype: str | None
     mask_dtype: str | None
     sigmoid: bool  # the mask still needs one
+    splits: bool  # the offsets are points in float64, and the sums are narrower
+
+    @property
+    def cells(self) -> Cells:
+        return Cells.of_pairs(self.rule, self.moved)
 
     @property
     def step_words(self) -> int:
@@ -34,6 +40,10 @@ class Corners(NamedTuple):
     @property
     def total(self) -> int:
         return 2 ** len(self.moved)
+
+    @property
+    def is_one_quad(self) -> bool:
+        return self.total == 4 and self.cells.total == 1
 
     @property
     def most_samples(self) -> int:
@@ -66,8 +76,8 @@ class Accumulation(NamedTuple):
 class Samples(NamedTuple):
     """`Taps`, with their operands, for a chunk of the output."""
 
-    offset: Strided
-    mask: Strided
+    offset: Moves
+    mask: Moves
     table: Address  # of a ragged input
     size: Triple
     out_size: Triple
@@ -79,8 +89,6 @@ class Samples(NamedTuple):
     fastest: Divisor
     groups: Divisor
     group_channels: Int32
-    offset_group: Int32  # the channels from one group's offsets to the next
-    mask_group: Int32
     skipped_tap: Int32
     centre: Triple
     scale_bits: int  # in the type of the sums
@@ -128,8 +136,8 @@ class Order(NamedTuple):
 class Slopes(NamedTuple):
     """Where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
 
-    offset: Strided
-    mask: Strided
+    offset: Moves
+    mask: Moves
 
 
 class Shares(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numbadcn._geometry import Window, round_up
-from numbadcn.cuda.records.indexing import Divisor, Strided, Triple
+from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
 from numbadcn.sampling.rules import Rule
 
@@ -77,6 +77,7 @@ class Deforming(NamedTuple):
     offset_dtype: str
     mask_dtype: str | None
     sigmoid: bool  # the mask still needs one
+    splits: bool  # the offsets are points in float64, and the sums are narrower
 
 
 class Sampling(NamedTuple):
@@ -85,7 +86,7 @@ class Sampling(NamedTuple):
     name: str
     config: tuple[Any, ...]
     channels: int  # that are sampled at one place
-    corners: int  # the pixels that a sample blends
+    corners: int  # the pixels that a sample blends, as it loads them: 1, 4 or 8, and 16 or more for a wide rule
     # Its argument, for some items of the batch, their channels-last image and the pieces in a pixel.
     source: Callable[[range, View, int], Any]
 
@@ -187,8 +188,8 @@ class PlanarSource(NamedTuple):
     """What `planar_im2col` reads, and how its threads share the work."""
 
     image: Strided
-    offset: Strided
-    mask: Strided
+    offset: Moves
+    mask: Moves
     size: Triple
     stride: Triple
     padding: Triple
@@ -277,8 +278,8 @@ class DeformedSource(NamedTuple):
     item_bytes: int
     step_bytes: Triple
     table: Address  # of a ragged batch
-    offset: Strided
-    mask: Strided
+    offset: Moves
+    mask: Moves
     offset_group_pieces: Divisor
     size: Triple
     stride: Triple

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numbadcn.cuda.runtime.program import Address, Int32, RaggedView, View
+from numbadcn.sampling.taps import Steps
 
 VECTOR_BYTES = 16  # what a thread loads at once
 STRIP_WIDTH = 16  # pixels are numbered down strips this wide, so a block's pixels form a patch
@@ -53,6 +54,20 @@ class Strided(NamedTuple):
     @classmethod
     def of(cls, view: View) -> "Strided":
         return cls(view.start, *view.with_axes(5, 2).byte_strides)
+
+
+class Moves(NamedTuple):
+    """Offsets or a mask, or a gradient of either, with its `Steps`."""
+
+    array: Strided
+    group: Int32
+    tap: Int32
+    axis: Int32
+
+    @classmethod
+    def of(cls, view: View | None, steps: Steps) -> "Moves":
+        """One that is absent starts at 0."""
+        return cls(Strided.of(view) if view else Strided(0, 0, 0, 0, 0, 0), *getattr(view, "steps", steps))
 
 
 class Pixels(NamedTuple):

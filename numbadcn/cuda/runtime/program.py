@@ -11,6 +11,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 from numbadcn._geometry import Window, round_up
 from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Fork, Stored
 from numbadcn._problem import ITEM_BYTES, Product, Spec
+from numbadcn.sampling.taps import Steps
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
@@ -168,6 +169,21 @@ class PhasedView(View):
     merged: tuple[int, ...]
     outputs: tuple[range, ...]
     whole: "Convolution"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MovesView(View):
+    """Offsets or a mask whose `steps` are not the usual ones."""
+
+    steps: Steps
+
+    @classmethod
+    def of_points(cls, view: View, has_axis: bool) -> "MovesView":
+        """Given points, or their mask, as (N, 1, *out), where a channel is one element."""
+        (item, group, tap, *rest), size = view.used_strides, view.item_bytes
+        steps, out = Steps(group // size, tap // size, rest.pop() // size if has_axis else 0), view.shape[3:]
+        shape = view.shape[0], 1, *out[: len(rest)]
+        return cls(view.start, shape, (item, size, *rest), view.dtype, steps=steps)
 
 
 class Convolution(NamedTuple):

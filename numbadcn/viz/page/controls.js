@@ -9,19 +9,24 @@ let focus = data.imageSize.map((side) => (side - 1) / 2), map = null, camera = n
 function marksAt(place, number, label) {
   const layer = data.layers[view.layer], pixel = outputAt(layer, place), own = tapsOf(view, view.layer, pixel);
   const colourOf = (index) => data.colours[index % data.colours.length];
-  const marks = { pixel, own, label, colour: colourOf(number), centre: centreOf(layer, pixel), taps: [], traced: [] };
+  const marks = { pixel, own, label, colour: colourOf(number), centre: centreOf(layer, pixel), taps: [], traced: [], read: [] };
   marks.pitch = data.imageSize[1] / layer.inputSize[1];
   if (view.trace) {
     const { index, points } = traceFrom(view, pixel);
-    const strongest = points.reduce((most, point) => Math.max(most, point.weight), 0) || 1;
+    const peak = points.reduce((most, point) => Math.max(most, point.weight), 0) || 1;
     marks.reached = data.layers[index].name;
     marks.traced = points
-      .map(({ moved, weight }) => ({ place: toImage(data.layers[index], moved), share: weight / strongest }))
+      .map(({ moved, weight }) => ({ place: toImage(data.layers[index], folded(data.layers[index], moved)), share: weight / peak }))
       .sort((a, b) => a.share - b.share);
     return marks;
   }
+  if (layer.rule) // under the default, the dots say it all
+    marks.read = footprint(layer, own).map(({ pixel, weight }) => {
+      const [low, high] = [-0.5, 0.5].map((edge) => toImage(layer, pixel.map((at) => at + edge)));
+      return { pixel, weight, low, high };
+    });
   marks.taps = own.map(({ plain, moved, mask, group }) => ({
-    kind: isOutside(moved, layer.inputSize) ? "outside" : moved.some(Number.isNaN) ? "undefined" : "moved",
+    kind: isOutside(layer, moved) ? "outside" : moved.some(Number.isNaN) ? "undefined" : "moved",
     plain: toImage(layer, plain),
     moved: toImage(layer, moved),
     colour: colourOf(own.length > layer.taps.length ? group : number),
@@ -33,10 +38,11 @@ function marksAt(place, number, label) {
 function describe(marks) {
   const layer = data.layers[view.layer], figures = measure(layer, marks.own);
   const px = (value) => `${Number(value.toPrecision(3))} px`;
-  const outside = marks.own.filter((tap) => isOutside(tap.moved, layer.inputSize)).length;
+  const outside = marks.own.filter((tap) => isOutside(layer, tap.moved)).length;
   const rows = [["Mean offset", px(figures.size)], ["Mean mask", figures.mask.toFixed(2)]];
   if (layer.taps.length > 1) rows.push(["Effective dilation", px(figures.dilation)]);
   rows.push(["Taps outside", `${outside} of ${marks.own.length}`], ["Input map", layer.inputSize.join(" × ")]);
+  if (marks.read.length) rows.push(["Pixels read", `${marks.read.length}; blue ones are subtracted`]);
   if (view.trace) rows.push(["Traced", `${marks.traced.length} points in ${marks.reached}`]);
   element("heading").textContent = `${layer.name} at (${marks.pixel.join(", ")})`;
   const cell = (textContent, index) => Object.assign(document.createElement(index ? "dd" : "dt"), { textContent });
@@ -47,7 +53,8 @@ function paintLoupe(marks, picture) {
   const points = [marks.centre, ...marks.traced.map((point) => point.place)];
   for (const tap of marks.taps) points.push(tap.plain, ...(tap.kind === "moved" ? [tap.moved] : []));
   const bound = (pick, pad) => [0, 1].map((axis) => points.reduce((at, point) => pick(at, point[axis]), points[0][axis]) + pad);
-  const close = aim(element("loupe"), bound(Math.min, -marks.pitch), bound(Math.max, marks.pitch), 14);
+  const margin = marks.pitch * (marks.read.length ? 1 + around(data.layers[view.layer], [0, 0])[1].indices.length / 2 : 1);
+  const close = aim(element("loupe"), bound(Math.min, -margin), bound(Math.max, margin), 14);
   paintBackdrop(close, view, picture, null);
   paintMarks(close, marks, true);
 }
@@ -62,7 +69,7 @@ function paint() {
   paintLoupe(onPin < 0 ? marks : marksAt(focus, onPin), picture);
   describe(marks);
   element("clear").disabled = !pins.length;
-  window.painted = { pixel: marks.pixel, drawn, pinned, origin: camera.toCanvas([0, 0]), zoom: camera.zoom };
+  window.painted = { pixel: marks.pixel, read: marks.read, drawn, pinned, origin: camera.toCanvas([0, 0]), zoom: camera.zoom };
 }
 
 function offer(id, choices, value) {

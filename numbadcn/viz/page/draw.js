@@ -92,6 +92,12 @@ function withinCanvas(camera, start, end) {
 /** Paint one output's marks, and return where on the canvas each point went. */
 function paintMarks(camera, marks, close) {
   const { pen } = camera, scale = close ? 1.35 : clamp(Math.sqrt(camera.zoom * marks.pitch) / 3, 0.55, 1.35);
+  const peak = marks.read.reduce((most, { weight }) => Math.max(most, Math.abs(weight)), 0);
+  for (const { low, high, weight } of marks.read) {
+    const [top, left] = camera.toCanvas(low), [bottom, right] = camera.toCanvas(high);
+    pen.fillStyle = `rgba(${weight < 0 ? "60,130,255" : "255,70,50"},${0.12 + 0.5 * Math.sqrt(Math.abs(weight) / peak || 0)})`;
+    pen.fillRect(left, top, right - left, bottom - top);
+  }
   const drawn = marks.traced.map(({ place, share }) => {
     const at = camera.toCanvas(place);
     dot(pen, at, (1.3 + 1.5 * Math.sqrt(share)) * scale, `rgba(255,${Math.round(50 + 190 * share)},40,0.85)`);

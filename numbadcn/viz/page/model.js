@@ -1,5 +1,6 @@
 // The geometry, as in _grid.py and _tracing.py. Points are [y, x]; a pixel's centre is at its index.
-// `neighbours(position, move, size)` comes before this script: it is written from the rule in numbadcn/sampling.
+// `rules` comes before this script, and is written from numbadcn/sampling: `neighbours(position, move, size)` for
+// y and for x, under each rule. Rule 0 is the default.
 const data = JSON.parse(document.getElementById("data").textContent);
 const MOST_TRACED = 40000;
 
@@ -19,16 +20,41 @@ const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
 const range = (count) => Array.from({ length: count }, (_, index) => index);
 const rescale = (point, size, newSize) => point.map((at, axis) => ((at + 0.5) * newSize[axis]) / size[axis] - 0.5);
 const nearestPixel = (point, size) => point.map((at, axis) => clamp(Math.floor(at + 0.5), 0, size[axis] - 1));
-const around = (point, size) => point.map((at, axis) => neighbours(0, at, size[axis]));
-const isOutside = (point, size) => around(point, size).some((axis) => !axis.touches && !axis.is_nan);
-const coverage = (point, size) =>
-  around(point, size).reduce((share, axis) => share * (axis.has_low * axis.low_weight + axis.has_high * axis.high_weight), 1);
-const nearestRead = (point, size) =>
-  around(point, size).map((axis) => (axis.has_high && (axis.fraction >= 0.5 || !axis.has_low) ? axis.high : axis.low));
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const around = (layer, point) => point.map((at, axis) => rules[layer.rule][axis](0, at, layer.inputSize[axis]));
+const isOutside = (layer, point) => around(layer, point).some((axis) => !axis.touches && !axis.is_nan);
+const sizesRead = (axis) => axis.weights.map((weight, at) => (axis.inside[at] ? Math.abs(weight) : 0));
+const coverage = (layer, point) =>
+  around(layer, point).reduce((share, axis) => (share * sum(sizesRead(axis))) / (sum(axis.weights.map(Math.abs)) || 1), 1);
+const strongest = (layer, point) =>
+  around(layer, point).map((axis) => axis.indices[sizesRead(axis).lastIndexOf(Math.max(...sizesRead(axis)))]);
+
+/** A point, carried along with its nearest pixel to the one that the border reads for it. */
+const folded = (layer, point) =>
+  around(layer, point).map((axis, number) => {
+    const up = axis.indices.length % 2 === 0 && axis.fraction >= 0.5, at = ((axis.indices.length - 1) >> 1) + up;
+    return axis.inside[at] ? axis.indices[at] + axis.fraction - up : point[number];
+  });
+
+/** The input pixels that some taps read, each once, with the sum of its weights times their masks. */
+function footprint(layer, taps) {
+  const found = new Map();
+  for (const { moved, mask } of taps) {
+    const [rows, columns] = around(layer, moved).map((axis) =>
+      axis.indices.map((index, at) => [index, axis.inside[at] ? axis.weights[at] : 0]).filter(([, weight]) => weight),
+    );
+    for (const [y, down] of rows)
+      for (const [x, across] of columns) {
+        const key = y * layer.inputSize[1] + x;
+        found.set(key, { pixel: [y, x], weight: (found.get(key)?.weight ?? 0) + down * across * (mask || 0) });
+      }
+  }
+  return [...found.values()];
+}
 
 function mean(values) {
   const known = values.filter((value) => !Number.isNaN(value));
-  return known.reduce((sum, value) => sum + value, 0) / known.length;
+  return sum(known) / known.length;
 }
 
 const keptSize = (layer) => layer.outputSize.map((side) => Math.ceil(side / layer.every));
@@ -75,14 +101,14 @@ function traceFrom(view, pixel) {
     const points = units
       .flatMap((unit) =>
         tapsOf(view, index, unit.pixel).map(({ moved, mask, strength }) => {
-          const share = coverage(moved, layer.inputSize);
+          const share = coverage(layer, moved);
           return { moved, share, weight: unit.weight * (Math.abs(mask) || 0) * strength * share };
         }),
       )
       .filter((point) => point.share > 0);
     if (!before || points.length * tapsOf(view, index - 1, [0, 0]).length > MOST_TRACED) return { index, points };
     units = points.map(({ moved, weight }) => {
-      const place = rescale(nearestRead(moved, layer.inputSize), layer.inputSize, before.outputSize);
+      const place = rescale(strongest(layer, moved), layer.inputSize, before.outputSize);
       return { pixel: nearestPixel(place, before.outputSize), weight };
     });
   }

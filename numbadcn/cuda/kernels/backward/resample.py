@@ -9,26 +9,34 @@ from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.arrays.split_array import high_and_low
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
-from numbadcn.cuda.kernels.samplers import corners
+from numbadcn.cuda.kernels.samplers import corners, rule, separable
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.separable import Factors
 from numbadcn.cuda.records.backward import THREADS, Corners
 
 
-def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, split: bool) -> Function:
-    """A thread takes `width` channels at once, in a team of 2**lane_bits.
+def _writer(config: Corners, width: int, writes: bool, split: bool) -> Function:
+    write = adjacent.writer(config.dtype, width)
 
-    The kernel `reads` the columns' gradient, and `writes` the columns, each as two bfloat16 parts if they are `split`.
-    """
+    @device
+    def write_column(column_at: Value, sums: Value) -> None:
+        if split:
+            for index in range(width):
+                sums[index] = ptx.bits_float(high_and_low(sums[index]))
+        if writes and column_at:
+            write(column_at, sums)
+
+    return write_column
+
+
+def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, write: Function) -> Function:
+    """`take_turns`, for samples of one cell."""
     kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
     real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
-    anchor, find, weigh, _, corner_step, store_slopes = corners.build(config)
+    (_, _, weigh, _, corner_step, _), slopes_of = corners.build(config), rule.differentiator(config)
     (fetch, unpack), take = adjacent.reader(config.dtype, width), table_row(4)
-    write, shuffle, butterfly = (
-        adjacent.writer(config.dtype, width),
-        ptx.shuffle(4 + config.step_words),
-        ptx.butterfly(kind),
-    )
+    shuffle, butterfly = ptx.shuffle(4 + config.step_words), ptx.butterfly(kind)
 
     @device
     def use(fetched: Value, grad: Value, column_at: Value, weights: Value, owner: Value, dots: Value) -> None:
@@ -46,11 +54,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
                 sums[index] = sums[index] + shared * values[index] if corner else shared * values[index]
                 if reads:
                     dots[corner] += grads[index] * values[index]
-        if split:
-            for index in range(width):
-                sums[index] = ptx.bits_float(high_and_low(sums[index]))
-        if writes and column_at:
-            write(column_at, sums)
+        write(column_at, sums)
 
     @device
     def take_sample(
@@ -74,29 +78,23 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
             skipped = int32(skipped + lanes * width)
 
     @device
-    def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
-        """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
-        (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
-        lane = int32(cuda.threadIdx.x & 31)
+    def take_turns(
+        samples: Value, columns: Value, image: Value, iterations: Value, sample: Value, place: Value, slopes: Value
+    ) -> None:
+        lane, cell = int32(cuda.threadIdx.x & 31), sample.corners
         own = int32(lane & lanes - 1)
-        exists = (own < teams.iterations) & (number < pixels.total) & (tap < samples.taps.value)
-
         weights, dots, sums = (
             cuda.local.array(count, real),
             cuda.local.array(count, real),
             cuda.local.array(count, real),
         )
-        tap, anchored = min(tap, int32(samples.taps.value - 1)), anchor(samples, pixels, number)
-        sample, first_channel = find(samples, columns, anchored, tap, group), int32(group * samples.group_channels)
-        present = int32(0) if sample.is_outside and not reads else sample.cell.present  # only a slope reads at -1
-        if reads and exists and teams.iterations > 1:
-            ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)
+        present = int32(0) if sample.is_outside and not reads else cell.present  # only a slope reads at -1
         weigh(weights, sample, sample.mask)
         for corner in range(count):
             dots[corner] = real(math.nan) if sample.is_nan else real(0)
 
-        words = (sample.column if exists else int32(-1), first_channel, sample.cell.first, present) + sample.cell.steps  # noqa: RUF005
-        for iteration in range(teams.iterations):
+        words = place + (cell.first, present) + cell.steps  # noqa: RUF005
+        for iteration in range(iterations):
             owner = int32(lane - own + iteration)
             for corner in range(count):
                 sums[corner] = 0
@@ -105,8 +103,88 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
                 for shift in range(lane_bits):
                     sums[corner] += butterfly(sums[corner], 1 << shift)
                 dots[corner] = sums[corner] if (own == iteration) & (present != 0) else dots[corner]
+        put(slopes, 0, slopes_of(sample.fractions, dots))
+
+    return take_turns
+
+
+def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Function) -> Function:
+    """`take_turns`, for samples of any width."""
+    kind, size, lanes = sum_type(config.dtype), ITEM_BYTES[config.dtype], 1 << lane_bits
+    real, (entries, prepare, share, visit) = getattr(numba, kind), separable.build(config, width, reads)
+    (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(2), ptx.butterfly(kind)
+    first, second, third = (*config.moved, 3, 3)[:3]
+
+    @device
+    def take_turns(
+        samples: Value, columns: Value, image: Value, iterations: Value, sample: Value, place: Value, slopes: Value
+    ) -> None:
+        lane = int32(cuda.threadIdx.x & 31)
+        own, mask = int32(lane & lanes - 1), real(math.nan) if sample.is_nan else sample.mask
+        mine = Factors(
+            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
+        )
+        shared = Factors(
+            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
+        )
+        grads, sums = cuda.local.array(width, real), cuda.local.array(width, real)
+        dots, kept = cuda.local.array(4, real), cuda.local.array(4, real)
+        prepare(mine, sample)
+        for index in range(4):
+            kept[index] = real(math.nan) if sample.is_nan else real(0)
+
+        for iteration in range(iterations):
+            owner, skipped = int32(lane - own + iteration), int32(0)
+            (at, first_channel), scale = shuffle(place, owner), butterfly(mask, owner ^ lane)
+            share(shared, mine, owner)
+            for index in range(4):
+                dots[index] = 0
+            while skipped < samples.group_channels:
+                channel = int32(first_channel + skipped + own * width)
+                exists = (int32(at) >= 0) & (skipped + own * width < samples.group_channels)
+                column_at = ptx.mad_wide(int32(at) + column_of(columns, channel), size, columns.start)
+                unpack(grads, fetch(column_at, exists & reads))
+                visit(shared, (image.start + channel * size, image.pixel_bytes), exists, grads, sums, dots)
+                for index in range(width):
+                    sums[index] *= scale
+                write(column_at if exists else 0, sums)
+                skipped = int32(skipped + lanes * width)
+            for index in range(4 if reads else 0):
+                for shift in range(lane_bits):
+                    dots[index] += butterfly(dots[index], 1 << shift)
+                kept[index] = dots[index] if (own == iteration) & sample.corners.present else kept[index]
+        put(slopes, 0, (kept[3], kept[first], kept[second], kept[third]))
+
+    return take_turns
+
+
+def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, split: bool) -> Function:
+    """A thread takes `width` channels at once, in a team of 2**lane_bits.
+
+    The kernel `reads` the columns' gradient, and `writes` the columns, each as two bfloat16 parts if they are `split`.
+    """
+    real, size, by_cell = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], config.cells.total == 1
+    (anchor, find, *_, store_slopes), write = corners.build(config, by_cell), _writer(config, width, writes, split)
+    if by_cell:
+        take_turns = _by_cell(config, width, lane_bits, reads, writes, write)
+    else:
+        take_turns = _by_rows(config, width, lane_bits, reads, write)
+
+    @device
+    def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
+        """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
+        (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
+        own = int32(cuda.threadIdx.x & (1 << lane_bits) - 1)
+        exists = (own < teams.iterations) & (number < pixels.total) & (tap < samples.taps.value)
+
+        tap, anchored = min(tap, int32(samples.taps.value - 1)), anchor(samples, pixels, number)
+        sample, first_channel = find(samples, columns, anchored, tap, group, 0), int32(group * samples.group_channels)
+        if reads and exists and teams.iterations > 1:
+            ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)
+        place, slopes = (sample.column if exists else int32(-1), first_channel), cuda.local.array(4, real)
+        take_turns(samples, columns, image, teams.iterations, sample, place, slopes)
         if reads and exists:
-            store_slopes(samples, grads, anchored.output.pixel, tap, group, sample, dots)
+            store_slopes(samples, grads, anchored.output.pixel, tap, group, sample, slopes)
 
     def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
         """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.

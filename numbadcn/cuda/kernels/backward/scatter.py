@@ -2,6 +2,7 @@
 
 Atomic additions are what it costs, so a block first sorts its samples by cell, the pixels that they fall between.
 A thread then sums a cell's samples in registers, and two of its corners carry over to the cell beside it.
+A wide sample counts as one for each of its cells.
 The sort only saves additions: any order is right. Samples that are `presorted` come from `sort_samples`.
 """
 
@@ -97,14 +98,14 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
     )
     take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * _AHEAD, count * width
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
-    slides, ragged = 2 in config.moved, config.placement == "ragged"
+    slides, ragged, cells = 2 in config.moved, config.placement == "ragged", config.cells.total
 
     @device
     def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
         """Fill a sample's record and weights."""
-        number, tap = sample_at(samples, work.first_sample + index)
-        sample, tag = find(samples, columns, anchor(samples, pixels, number), tap, work.group), int32(0)
-        cell, (z, y, x) = sample.cell, sample.low
+        number, tap, own = sample_at(samples, work.first_sample + index, cells)
+        sample, tag = find(samples, columns, anchor(samples, pixels, number), tap, work.group, own), int32(0)
+        cell, (z, y, x) = sample.corners, sample.low
         if (number < pixels.total) & (cell.present != 0):
             place = cell.first & 1023 if ragged else (11 * z + y & 31) << 5 | x & 31
             tag = int32(cell.present | place << _BIN_SHIFT)
@@ -113,7 +114,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             else:
                 tag = int32(tag | cuda.atomic.add(tables.counts, _counter(tag), 1) << _RANK_SHIFT)
         put(tables.records[index], 0, (sample.column, cell.first, tag) + cell.steps)  # noqa: RUF005
-        put(tables.weights[index], 0, weights_of(sample.mask, sample.fractions))
+        put(tables.weights[index], 0, weights_of(own, sample.mask, sample.fractions))
 
     @device
     def sort(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
@@ -151,7 +152,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             (column, start, present, row), (mask, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
             put(records[own], 0, (column, int32(start), present, row))
             fractions, order[own] = (ptx.bits_float(z), ptx.bits_float(y), ptx.bits_float(x)), own
-            put(weights[own], 0, weights_of(ptx.bits_float(mask), fractions))
+            put(weights[own], 0, weights_of(0, ptx.bits_float(mask), fractions))
         cuda.syncthreads()  # every record is there
         return total
 

@@ -13,10 +13,11 @@ from numbadcn.cuda.records.backward import PIXEL_RUN, RECORD_BYTES, Corners
 
 
 @device
-def sample_at(samples: Value, number: Value) -> Value:
-    """The pixel's number and the tap. Samples are numbered by pixel in a run, then by tap, then by run."""
-    run, tap = divide(int32(uint32(number) // PIXEL_RUN), samples.taps)
-    return int32(run * PIXEL_RUN + uint32(number) % PIXEL_RUN), tap
+def sample_at(samples: Value, number: Value, cells: Value) -> Value:
+    """The pixel's number, the tap and the cell, which are numbered by pixel in a run, by cell, by tap, then by run."""
+    row = uint32(uint32(number) // PIXEL_RUN)
+    run, tap = divide(int32(row // uint32(cells)), samples.taps)
+    return int32(run * PIXEL_RUN + uint32(number) % PIXEL_RUN), tap, int32(row % uint32(cells))
 
 
 def build(config: Corners, places: bool) -> Function:
@@ -24,9 +25,9 @@ def build(config: Corners, places: bool) -> Function:
 
     def sort_samples(samples: Value, pixels: Value, columns: Value, order: Value) -> None:
         """A record is the sample's place in the columns, its cell, its mask and its fractions."""
-        (number, tap), group = sample_at(samples, cuda.grid(1)), int32(cuda.blockIdx.y)
-        sample = find(samples, columns, anchor(samples, pixels, number), tap, group)
-        first, present, (row,) = sample.cell
+        (number, tap, _), group = sample_at(samples, cuda.grid(1), 1), int32(cuda.blockIdx.y)
+        sample = find(samples, columns, anchor(samples, pixels, number), tap, group, 0)
+        first, present, (row,) = sample.corners
         if number >= pixels.total or not present:
             return
         place = ptx.atom_add(order.counts + 4 * (group * (order.bins + 1) + (first & order.bins - 1)), 1)

@@ -3,13 +3,13 @@
 import math
 
 import numba
-from numba import cuda, int32
+from numba import cuda, int32, int64
 
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import rule
-from numbadcn.cuda.kernels.samplers.indexing import divide, pixel_address
+from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide, pixel_address
 from numbadcn.cuda.kernels.samplers.placement import locate_strided
 from numbadcn.cuda.records.forward import Deforming
 
@@ -20,36 +20,43 @@ def build(dtype: str, config: Deforming, known_channels: int) -> Function:
     real, load, store = getattr(numba, kind), elements.load(dtype, kind), elements.store(dtype)
     load_offset, widen_offset = elements.split_load(config.offset_dtype, kind)
     load_mask, widen_mask = elements.split_load(config.mask_dtype or dtype, kind)
-    span, is_nan, activate = (
-        rule.moved_span(config.rule, kind),
-        rule.nan_test(2),
-        elements.mask_activation(config.sigmoid, kind),
-    )
+    reach, activate = rule.reacher(config.rule, config.moved, 2, kind), elements.mask_activation(config.sigmoid, kind)
+    (_, down, across), splits = config.rule.widths(config.moved), config.splits
 
     @device
-    def request(source: Value, offset_at: Value, mask_at: Value) -> Value:
+    def request(source: Value, offset_at: Value, mask_at: Value, group: Value, tap: Value) -> Value:
         """Start loading dy, dx and the mask."""
-        dy = load_offset(offset_at)
-        return dy, load_offset(offset_at + source.offset.channel), load_mask(mask_at) if masked else dy
+        offset, mask = source.offset, source.mask
+        offset_at += channel_of(offset, group, tap) * offset.array.channel
+        dy, dx = load_move(offset_at), load_move(offset_at + offset.axis * offset.array.channel)
+        return dy, dx, load_mask(mask_at + channel_of(mask, group, tap) * mask.array.channel) if masked else dy[1]
+
+    load_move = elements.load_point if splits else device(lambda address: (0, load_offset(address)))
 
     @device
     def fill(
         source: Value, channels_at: Value, count: Value, y: Value, x: Value, requested: Value, target: Value
     ) -> None:
         """Store one sample of each of `count` channels, for the tap at (y, x)."""
-        (dy, dx, mask), image = requested, source.image
-        down, across = span(y, widen_offset(dy), source.size.y), span(x, widen_offset(dx), source.size.x)
-        scale = activate(widen_mask(mask)) if masked else real(1)
-        corner, step = channels_at + down.first * image.y + across.first * image.x, image.channel
-        right, below = across.apart * image.x, down.apart * image.y
-        if not down.touches & across.touches:
-            corner, step, right, below = ptx.zeros(), 0, 0, 0
-            scale = real(math.nan) if is_nan(down, across) else scale
+        ((whole_y, dy), (whole_x, dx), mask), image = requested, source.image
+        found = reach((0, int32(y + whole_y), int32(x + whole_x)), (widen_offset(dy), widen_offset(dx)), source.size)
+        rows, columns = cuda.local.array(down, int64), cuda.local.array(across, int64)
+        row_weights, column_weights = cuda.local.array(down, real), cuda.local.array(across, real)
+        put(rows, 0, found.indices[1])
+        put(columns, 0, found.indices[2])
+        put(row_weights, 0, found.weights[1])
+        put(column_weights, 0, found.weights[2])
+        scale = real(math.nan) if found.is_nan else activate(widen_mask(mask)) if masked else real(1)
+        plane, step = (channels_at, image.channel) if found.inside else (ptx.zeros(), 0)
         for _ in range(count):
-            upper = across.low_weight * load(corner) + across.high_weight * load(corner + right)
-            lower = across.low_weight * load(corner + below) + across.high_weight * load(corner + below + right)
-            store(target, (down.low_weight * upper + down.high_weight * lower) * scale)
-            corner, target = corner + step, target + source.column_channel_bytes
+            total = real(0)
+            for i in range(down):
+                row = real(0)
+                for j in range(across):
+                    row += column_weights[j] * load(plane + (rows[i] * image.y + columns[j] * image.x))
+                total += row_weights[i] * row
+            store(target, total * scale)
+            plane, target = plane + step, target + source.column_channel_bytes
 
     def planar_im2col(source: Value, depth: Value, pixels: Value, columns: Value) -> None:
         """A thread takes one pixel, a run of each offset group's channels, and a share of the groups' taps.
@@ -71,21 +78,21 @@ def build(dtype: str, config: Deforming, known_channels: int) -> Function:
         channel, group_bytes = group * source.group_channels + skipped, source.group_channels * source.image.channel
         channels_at = source.image.start + pixel.item * source.image.item + channel * source.image.channel
         target = pixel_address(columns, pixel) + channel * source.column_channel_bytes + tap * columns.channel
-        offset_at = pixel_address(source.offset, pixel) + 2 * sample * source.offset.channel
-        mask_at = pixel_address(source.mask, pixel) + sample * source.mask.channel
+        offset_at, mask_at = pixel_address(source.offset.array, pixel), pixel_address(source.mask.array, pixel)
 
-        following = request(source, offset_at, mask_at)
+        following = request(source, offset_at, mask_at, group, tap)
         while left:
             requested, left, (i, j) = following, int32(left - 1), divide(tap, depth.kernel_width)
-            offset_at, mask_at = offset_at + 2 * source.offset.channel, mask_at + source.mask.channel
+            is_last = int32(tap + 1) == depth.taps.value
+            group, tap = int32(group + is_last), int32(0) if is_last else int32(tap + 1)
             if left:
-                following = request(source, offset_at, mask_at)
+                following = request(source, offset_at, mask_at, group, tap)
             fill(
                 source, channels_at, count, top + i * source.dilation.y, side + j * source.dilation.x, requested, target
             )
-            tap, target = int32(tap + 1), target + columns.channel
-            if tap == depth.taps.value:
-                tap, channels_at = int32(0), channels_at + group_bytes
+            target += columns.channel
+            if is_last:
+                channels_at += group_bytes
                 target += (source.group_channels - 1) * source.column_channel_bytes
 
     return planar_im2col

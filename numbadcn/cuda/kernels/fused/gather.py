@@ -16,6 +16,8 @@ from numbadcn.cuda.kernels.samplers.protocol import SamplerCode
 from numbadcn.cuda.records.forward import STEP_BYTES, Sampler
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
+_MANY_WORDS = 14  # of a sample; only a wide rule's have more
+
 
 class Tables(NamedTuple):
     """A lane's local arrays, one for each stage of the pipeline."""
@@ -52,7 +54,7 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     shuffle = ptx.shuffle(sample_words)
 
     slot_vectors, step_slots = sampler.slot_bytes // VECTOR_BYTES, STEP_BYTES // sampler.slot_bytes
-    takes_one_pixel = code.holds_corners and step_slots == 1
+    takes_one_pixel = (code.holds_corners or sample_words > _MANY_WORDS) and step_slots == 1
     round_slots = 2 if takes_one_pixel else max(4, step_slots)
     round_steps, lane_samples = round_slots // step_slots, round_slots // 2
     shared_slots = slot_vectors > 1

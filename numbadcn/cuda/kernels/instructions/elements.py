@@ -93,6 +93,21 @@ def load(dtype: str, as_type: str = "float32") -> Function:
     return load_value
 
 
+@instruction(
+    "{.reg .f64 v,w; .reg .pred near; ld.global.nc.f64 v, [$2]; abs.f64 w, v;"
+    "setp.lt.f64 near, w, 0d41D0000000000000; selp.f64 w, v, 0d0000000000000000, near;"  # 2**30, and 0
+    "cvt.rzi.s32.f64 $0, w; cvt.rn.f64.s32 w, $0; sub.f64 v, v, w; cvt.rn.f32.f64 $1, v;}",
+    "rr",
+    "l",
+    pure=True,
+)
+def load_point(thread: Value, address: int) -> tuple[int, int]:
+    """A float64 coordinate as a whole part, and the bits of the rest in float32. So its fraction keeps its bits."""
+    (point,) = thread.memory.read(address, "d")
+    whole = int(point) if abs(point) < 2**30 else 0
+    return whole % 2**32, as_word(point - whole, "float32")
+
+
 def split_load(dtype: str, as_type: str) -> tuple[Function, Function]:
     """`load` in two steps, between which a thread can work: one that reads, and one that gives the value."""
     return (load(dtype, as_type), unchanged) if as_type == "float64" else (load_bits(dtype), widen(dtype))
@@ -175,6 +190,17 @@ def add(dtype: str) -> Function:
         return as_word(as_floats(first, dtype) + as_floats(second, dtype), dtype)
 
     return add_words
+
+
+@functools.cache
+def multiply_add(dtype: str) -> Function:
+    """Of three words."""
+
+    @instruction(f"fma.rn.{PTX_TYPE[dtype]}{'x2' * (dtype != 'float32')} $0, $1, $2, $3;", "r", "rrr", pure=True)
+    def fma(thread: Value, first: int, second: int, third: int) -> int:
+        return as_word(as_floats(first, dtype) * as_floats(second, dtype) + as_floats(third, dtype), dtype)
+
+    return fma
 
 
 @functools.cache

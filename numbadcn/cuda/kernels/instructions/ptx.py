@@ -21,6 +21,18 @@ def quotient(thread: Value, number: int, divisor: int) -> int:
     return number // divisor
 
 
+@instruction(
+    "{.reg .s32 q,r,s; .reg .pred p; div.s32 q, $1, $2; mul.lo.s32 r, q, $2; sub.s32 r, $1, r; xor.b32 s, r, $2;"
+    "setp.ne.s32 p, r, 0; setp.lt.and.s32 p, s, 0, p; @p sub.s32 q, q, 1; setp.eq.s32 p, $2, 0; selp.s32 $0, 0, q, p;}",
+    "r",
+    "rr",
+    pure=True,
+)
+def floor_divide(thread: Value, number: int, divisor: int) -> int:
+    """Of int32, and 0 by 0. Numba's would be in 64 bits."""
+    return number // divisor if divisor else 0
+
+
 @instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
 def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
     return address + count * stride

@@ -1,7 +1,7 @@
 """The general sampler: which input pixels a sample blends, for any `Taps`.
 
-Input pixels are numbered in row order through the items. Corner c is the high one along the k-th moved axis from
-the end if bit k of c is set, so corner 1 is beside corner 0.
+Input pixels are numbered in row order through the items. A sample comes as cells, or as terms for `separable`.
+In a cell, corner c is the high one along the k-th moved axis from the end if bit k of c is set.
 """
 
 import math
@@ -14,7 +14,7 @@ from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import rule
-from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Place, item_row, locate_ragged, locate_strided
 from numbadcn.cuda.records.backward import Corners
 
@@ -36,8 +36,8 @@ class Anchor(NamedTuple):
 
 
 class Sample(NamedTuple):
-    cell: Any
-    low: Any  # this and the next three are as in `rule.Located`
+    corners: Any  # this and the next four are as in `rule.Located`
+    low: Any
     fractions: Any
     is_outside: Any
     is_nan: Any
@@ -88,11 +88,11 @@ class CornerCode(NamedTuple):
     store_slopes: Function
 
 
-def build(config: Corners) -> CornerCode:
+def build(config: Corners, by_cell: bool = True) -> CornerCode:
     kind, axes, masked = sum_type(config.dtype), len(config.moved), config.mask_dtype is not None
     output_of = _ragged_output if config.placement == "ragged" else _strided_output
     place, real = PLACEMENTS[config.placement].place, getattr(numba, kind)
-    locate, weights_of, slopes_of = rule.locator(config), rule.weigher(config), rule.differentiator(config)
+    locate, weights_of = rule.locator(config, by_cell), rule.weigher(config)
     axis_steps = _remapped_steps if config.rule.remaps else _adjacent_steps
     z_bit, y_bit, x_bit = (
         1 << sorted(config.moved)[::-1].index(axis) if axis in config.moved else 0 for axis in range(3)
@@ -106,43 +106,46 @@ def build(config: Corners) -> CornerCode:
         elements.mask_activation(config.sigmoid, kind),
         ptx.bits_double if kind == "float64" else ptx.bits_float,
     )
-    offset_count, gradient_count = max(axes, 1), axes + 1
+    offset_count, splits = max(axes, 1), config.splits
 
     @device
     def anchor(samples: Value, pixels: Value, number: Value) -> Value:
         output = output_of(samples, pixels, number)
-        offsets, masks = place(samples.offset, output.pixel), place(samples.mask, output.pixel)
+        offsets, masks = place(samples.offset.array, output.pixel), place(samples.mask.array, output.pixel)
         offsets_at, masks_at = ptx.keep(offsets.address) if axes else 0, ptx.keep(masks.address) if masked else 0
         return Anchor(output, Place(offsets_at, offsets.step), Place(masks_at, masks.step))
 
     @device
-    def find(samples: Value, columns: Value, anchored: Value, tap: Value, group: Value) -> Value:
+    def find(samples: Value, columns: Value, anchored: Value, tap: Value, group: Value, cell: Value) -> Value:
         output, offsets, masks = anchored
         rest, fastest = divide(int32(tap + (tap >= samples.skipped_tap)), samples.fastest)
         slowest, middle = divide(rest, samples.middle)
         (z, y, x), stride, padding = output.coordinates, samples.stride, samples.padding
-        origins = z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x
+        origins, moves = cuda.local.array(3, int32), cuda.local.array(offset_count, real)
+        put(origins, 0, (z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x))
 
-        moves, moves_at = (
-            cuda.local.array(offset_count, real),
-            offsets.address + int32(group * samples.offset_group + axes * tap) * offsets.step,
-        )
+        moves_at = offsets.address + channel_of(samples.offset, group, tap) * offsets.step
         for index in range(axes):
-            moves[index] = load_offset(moves_at + index * offsets.step)
+            address = moves_at + int32(index * samples.offset.axis) * offsets.step
+            if splits:
+                whole, bits = elements.load_point(address)
+                origins[3 - axes + index], moves[index] = int32(whole), ptx.bits_float(bits)
+            else:
+                moves[index] = load_offset(address)
         digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
-        cell, low, fractions, is_outside, is_nan = locate(
-            output.item_first, digits, samples.dilation, samples.centre, scale, origins, output.item_size, moves
+        found, low, fractions, is_outside, is_nan = locate(
+            cell, output.item_first, digits, samples.dilation, samples.centre, scale, origins, output.item_size, moves
         )
-        mask_at = masks.address + int32(group * samples.mask_group + tap) * masks.step
+        mask_at = masks.address + channel_of(samples.mask, group, tap) * masks.step
         mask = real(activate(load_mask(mask_at))) if masked else real(1)
         return Sample(
-            cell, low, fractions, is_outside, is_nan, mask, int32(output.row * columns.pitch + tap * columns.tap_pitch)
+            found, low, fractions, is_outside, is_nan, mask, int32(output.row * columns.pitch + tap * columns.tap_pitch)
         )
 
     @device
     def weigh(weights: Value, sample: Value, mask: Value) -> None:
-        """Fill a local array with each corner's weight, times `mask`."""
-        put(weights, 0, weights_of(real(math.nan) if sample.is_nan else mask, sample.fractions))
+        """Fill a local array with each corner's weight, times `mask`, for a sample of one cell."""
+        put(weights, 0, weights_of(0, real(math.nan) if sample.is_nan else mask, sample.fractions))
 
     @device
     def corner_step(samples: Value, steps: Value, corner: Value) -> Value:
@@ -152,18 +155,17 @@ def build(config: Corners) -> CornerCode:
 
     @device
     def store_slopes(
-        samples: Value, grads: Value, pixel: Value, tap: Value, group: Value, sample: Value, dots: Value
+        samples: Value, grads: Value, pixel: Value, tap: Value, group: Value, sample: Value, slopes: Value
     ) -> None:
-        """Store the offsets' and the mask's `grads`, from each corner's dot product with the sample's gradient."""
-        slopes = cuda.local.array(gradient_count, real)
-        put(slopes, 0, slopes_of(sample.fractions, dots))
-        if grads.mask.start:
-            address, step = place(grads.mask, pixel)
-            store_mask(address + int32(group * samples.mask_group + tap) * step, slopes[0])
-        if grads.offset.start:
-            (address, step), factor = place(grads.offset, pixel), sample.mask * from_bits(samples.scale_bits)
+        """Store the mask's and the offsets' `grads`. `slopes` has the sample, then its slope by each offset, each
+        as a dot product with the sample's gradient."""
+        if grads.mask.array.start:
+            address, step = place(grads.mask.array, pixel)
+            store_mask(address + channel_of(grads.mask, group, tap) * step, slopes[0])
+        if grads.offset.array.start:
+            (address, step), factor = place(grads.offset.array, pixel), sample.mask * from_bits(samples.scale_bits)
             for index in range(axes):
-                channel = int32(group * samples.offset_group + axes * tap + index)
+                channel = int32(channel_of(grads.offset, group, tap) + index * grads.offset.axis)
                 store_offset(address + channel * step, slopes[1 + index] * factor)
 
     return CornerCode(anchor, find, weigh, axis_steps, corner_step, store_slopes)

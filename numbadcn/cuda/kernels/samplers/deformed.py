@@ -3,12 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-from numba import float32, int32, uint32
+from numba import cuda, float32, int32, uint32
 
 from numbadcn.cuda.kernels.instructions import elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device
-from numbadcn.cuda.kernels.samplers import rule
-from numbadcn.cuda.kernels.samplers.indexing import divide, locate_slot
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.samplers import rule, wide
+from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide, locate_slot
 from numbadcn.cuda.kernels.samplers.placement import Pixel, Place, item_row, place_strided
 from numbadcn.cuda.kernels.samplers.protocol import SamplerCode
 from numbadcn.cuda.kernels.samplers.rule import Span
@@ -82,30 +82,23 @@ _KINDS = {
 
 
 @device
-def _no_axis(position: Value, size: Value, requested: Value) -> Value:
+def _no_axis(position: Value, size: Value, moves: Value) -> Value:
     return Span(0, 0, float32(1), float32(0), True, False)
 
 
 def _along(config: Deforming, axis: int) -> Function:
-    """`along(position, size, requested)`: the `Span` of a sample on one axis."""
+    """`along(position, size, moves)`: the `Span` of a sample on one axis."""
     if axis not in config.moved:
-        unmoved = rule.unmoved_span(config.rule)
+        unmoved = rule.unmoved_span(config.rule, axis)
         return device(lambda position, size, _: unmoved(position, size)) if config.kind == "volume" else _no_axis
-    span, widen, index = rule.moved_span(config.rule), elements.widen(config.offset_dtype), config.moved.index(axis)
-    return device(lambda position, size, requested: span(position, widen(requested[index]), size))
+    span, index = rule.moved_span(config.rule, axis), config.moved.index(axis)
+    return device(lambda position, size, moves: span(position, moves[index], size))
 
 
 def build(dtype: str, sampler: Sampler) -> SamplerCode:
-    """A sample's words are its first corner's address, a weight for each corner, and any more that `fetch` needs.
-
-    The address is a multiple of 16. Three of its bits say how far `apart` the corners are along the moved axes, from
-    the last; under a border that remaps pixels, three more words do. A ragged sample ends with its row's bytes.
-    """
     slot_bytes, config = sampler.slot_bytes, Deforming(*sampler.config)
     (anchor, item_of, place), axes, masked = _KINDS[config.kind], len(config.moved), config.mask_dtype is not None
-    ragged, volume, remaps = config.kind == "ragged", config.kind == "volume", config.rule.remaps
-    (along_z, along_y, along_x), is_nan = (_along(config, axis) for axis in range(3)), rule.nan_test(3)
-    inner, middle, outer = (*sorted(config.moved, reverse=True), 3, 3)[:3]  # axis 3 stands for none
+    volume, splits, request_words = config.kind == "volume", config.splits, axes + 1 + axes * config.splits
     once = slot_bytes == VECTOR_BYTES  # there are then so many offsets that they would crowd the image out of L1
     load_offset, load_mask = (
         elements.load_bits(each or dtype, once) for each in (config.offset_dtype, config.mask_dtype)
@@ -114,6 +107,70 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         elements.widen(config.mask_dtype or dtype),
         elements.mask_activation(config.sigmoid, "float32"),
     )
+    widen_offset, take_request = elements.widen(config.offset_dtype), table_row(request_words)
+    if config.rule.is_wide(config.moved):
+        (sample_words, describe, fetch), fetched_words, blend = wide.build(dtype, config), 4, elements.unchanged
+    else:
+        sample_words, describe, fetch, fetched_words, blend = _by_quads(dtype, config)
+
+    @device
+    def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
+        """The bits of each offset, then of the mask, then any whole parts of points."""
+        (tap, _, piece), words = locate_slot(depth, slot), cuda.local.array(request_words, uint32)
+        offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
+        (offset_at, step), (mask_at, mask_step) = place(source.offset.array, pixel), place(source.mask.array, pixel)
+        offset_at += channel_of(source.offset, offset_group, tap) * step
+        for index in range(axes):
+            address = offset_at + int32(index * source.offset.axis) * step
+            if splits:
+                words[axes + 1 + index], words[index] = elements.load_point(address)
+            else:
+                words[index] = load_offset(address)
+        words[axes] = (
+            load_mask(mask_at + channel_of(source.mask, offset_group, tap) * mask_step) if masked else words[0]
+        )
+        return take_request(words, 0)
+
+    @device
+    def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
+        item, (number, tap, piece) = item_of(source, pixel), locate_slot(depth, slot)
+        stride, padding, dilation = source.stride, source.padding, source.dilation
+        tap_y = tap.y if volume else divide(number, depth.kernel_width)[0]
+        words, positions, moves = (
+            cuda.local.array(request_words, uint32),
+            cuda.local.array(3, int32),
+            cuda.local.array(axes, float32),
+        )
+        put(words, 0, requested)
+        positions[0] = int32(pixel.z * stride.z - padding.z + tap.z * dilation.z)
+        positions[1] = int32(pixel.y * stride.y - padding.y + tap_y * dilation.y)
+        positions[2] = int32(pixel.x * stride.x - padding.x + tap.x * dilation.x)
+        for index in range(axes):
+            moves[index] = widen_offset(words[index])
+            if splits:
+                positions[3 - axes + index] = int32(words[axes + 1 + index])
+        mask = activate(widen_mask(words[axes])) if masked else float32(1)
+        channels_at = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, item.address)
+        return describe(item, positions, moves, mask, channels_at, int32(slot) < depth.slots)
+
+    return SamplerCode((request_words, sample_words, fetched_words), anchor, request, resolve, fetch, blend)
+
+
+def _by_quads(dtype: str, config: Deforming) -> tuple[int, Function, Function, int, Function]:
+    """For a rule of up to two pixels an axis: a sample's words, `describe`, `fetch`, the words that it gives, `blend`.
+
+    A sample's words are its first corner's address, a weight for each corner, and any more that `fetch` needs.
+    The address is a multiple of 16. Three of its bits say how far `apart` the corners are along the moved axes, from
+    the last; under a border that remaps pixels, more words do. A ragged sample ends with its row's bytes.
+    """
+    axes, ragged, volume, remaps = (
+        len(config.moved),
+        config.kind == "ragged",
+        config.kind == "volume",
+        config.rule.remaps,
+    )
+    (along_z, along_y, along_x), is_nan = (_along(config, axis) for axis in range(3)), rule.nan_test()
+    inner, middle, outer = (*sorted(config.moved, reverse=True), 3, 3)[:3]  # axis 3 stands for none
     weigh, pair, add = elements.blend(dtype), elements.pack_pair(dtype), elements.add(dtype)
 
     @device
@@ -126,21 +183,8 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
 
     quad_words, pack_quad = (4, pack_floats) if dtype == "float32" else (2, pack_halves)  # of four corners' weights
     second_quad = 2 + quad_words
-    weights_end, apart_words, row_words = second_quad + quad_words * (axes == 3), 3 * remaps, int(ragged)
+    weights_end, apart_words, row_words = second_quad + quad_words * (axes == 3), axes * remaps, int(ragged)
     sample_words = weights_end + apart_words + row_words
-
-    @device
-    def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
-        """The bits of each offset, then of the mask."""
-        tap, _, piece = locate_slot(depth, slot)
-        offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
-        channel = int32(offset_group * depth.taps.value + tap)
-        (offset_at, step), (mask_at, mask_step) = place(source.offset, pixel), place(source.mask, pixel)
-        offset_at += axes * channel * step
-        first = load_offset(offset_at)
-        second = load_offset(offset_at + step) if axes > 1 else first
-        third = load_offset(offset_at + 2 * step) if axes > 2 else first
-        return (first, second, third)[:axes] + (load_mask(mask_at + channel * mask_step) if masked else first,)  # noqa: RUF005
 
     @device
     def weigh_quad(scale: Value, across: Value, down: Value) -> Value:
@@ -153,24 +197,18 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         return pack_quad(upper * left, upper * right, lower * left, lower * right)
 
     @device
-    def resolve(source: Value, depth: Value, pixel: Value, group: Value, slot: Value, requested: Value) -> Value:
-        item, (number, tap, piece) = item_of(source, pixel), locate_slot(depth, slot)
-        stride, padding, dilation, steps = source.stride, source.padding, source.dilation, item.step_bytes
-        tap_y = tap.y if volume else divide(number, depth.kernel_width)[0]
-        z = along_z(pixel.z * stride.z - padding.z + tap.z * dilation.z, item.size.z, requested)
-        y = along_y(pixel.y * stride.y - padding.y + tap_y * dilation.y, item.size.y, requested)
-        x = along_x(pixel.x * stride.x - padding.x + tap.x * dilation.x, item.size.x, requested)
+    def describe(item: Value, positions: Value, moves: Value, mask: Value, channels_at: Value, exists: Value) -> Value:
+        z, y = along_z(positions[0], item.size.z, moves), along_y(positions[1], item.size.y, moves)
+        x, steps = along_x(positions[2], item.size.x, moves), item.step_bytes
         spans = z, y, x, _no_axis(0, 0, 0)
         across, down, deep = spans[inner], spans[middle], spans[outer]
 
-        scale = activate(widen_mask(requested[axes])) if masked else float32(1)
-        scale = float32(math.nan) if is_nan(z, y, x) else scale
+        scale = float32(math.nan) if is_nan(z, y, x) else mask
         weights = weigh_quad(scale * deep.low_weight, across, down) + weigh_quad(scale * deep.high_weight, across, down)
 
-        corner = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, item.address)
-        corner = ptx.mad_wide(z.first, steps.z, corner) if volume else corner
+        corner = ptx.mad_wide(z.first, steps.z, channels_at) if volume else channels_at
         corner = ptx.mad_wide(x.first, steps.x, ptx.mad_wide(y.first, steps.y, corner))
-        inside = z.touches & y.touches & x.touches & (int32(slot) < depth.slots)
+        inside = z.touches & y.touches & x.touches & exists
         low, high = ptx.split_address(corner if inside else ptx.zeros())
         low = uint32(low | across.apart | down.apart << 1 | deep.apart << 2 if inside and not remaps else low)
         apart = uint32(across.apart * inside), uint32(down.apart * inside), uint32(deep.apart * inside)
@@ -182,7 +220,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
 
     @device
     def apart_in_words(sample: Value) -> Value:
-        across, down, deep = sample[weights_end:][:3]
+        across, down, deep = (sample[weights_end:][:axes] + (uint32(0), uint32(0)))[:3]  # noqa: RUF005
         return int32(across), int32(down), int32(deep)
 
     apart_of = apart_in_words if remaps else apart_in_bits
@@ -220,5 +258,5 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         return add(near[0], far[0]), add(near[1], far[1]), add(near[2], far[2]), add(near[3], far[3])
 
     if axes == 3:
-        return SamplerCode((axes + 1, sample_words, 4), anchor, request, resolve, fetch_and_blend, elements.unchanged)
-    return SamplerCode((axes + 1, sample_words, 16 + quad_words), anchor, request, resolve, fetch, blend)
+        return sample_words, describe, fetch_and_blend, 4, elements.unchanged
+    return sample_words, describe, fetch, 16 + quad_words, blend

@@ -64,6 +64,12 @@ def pixel_address(array: Value, pixel: Value) -> Value:
 
 
 @device
+def channel_of(moves: Value, group: Value, tap: Value) -> Value:
+    """A sample's first channel in `Moves`."""
+    return int32(group * moves.group + tap * moves.tap)
+
+
+@device
 def swizzled(row: Value, vector: Value) -> Value:
     """Where a vector lies in a stage, in bytes. Eight rows keep the same vector in eight different banks."""
     return int32(row * STEP_BYTES + (vector ^ (row & 7)) * VECTOR_BYTES)

@@ -9,20 +9,33 @@ import numba
 import numpy as np
 
 from numbadcn._problem import sum_type
+from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, device
 from numbadcn.cuda.records.backward import Corners
 from numbadcn.sampling import corners
-from numbadcn.sampling.graph import INT32, REAL, Tree
+from numbadcn.sampling.corners import Cells
+from numbadcn.sampling.elementary import with_series
+from numbadcn.sampling.graph import BOOL, INT32, REAL, Tree
 from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.source import as_python
-from numbadcn.sampling.tracing import trace
+from numbadcn.sampling.tracing import cast, inline, trace
 
 _ZYX = (INT32,) * 3
+_AS_SERIES = "sin", "cos", "pow"  # CUDA's own branch to slow paths, which take registers and a stack
 
 
 def _device(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
     casts = {"real": getattr(numba, real), "int32": numba.int32, "uint32": numba.uint32, "int64": numba.int64}
-    return device(as_python(trace(function.__name__, function, *kinds), casts))
+    graph = with_series(trace(function.__name__, function, *kinds), _AS_SERIES if real == "float32" else ())
+    return device(as_python(graph, casts | {"floor_divide": ptx.floor_divide}))
+
+
+def _either(values: Any) -> Any:
+    return functools.reduce(operator.or_, values)
+
+
+def _if_inside(around: corners.Neighbours, values: Any, otherwise: Any) -> tuple[Any, ...]:
+    return tuple(np.where(*each, otherwise) for each in zip(around.inside, values, strict=False))
 
 
 class Span(NamedTuple):
@@ -37,99 +50,149 @@ class Span(NamedTuple):
     is_nan: Any
 
 
-def _span(around: corners.Neighbours) -> Span:
-    first = np.where(around.has_low, around.low, around.high)
-    apart = np.where(around.has_low & around.has_high, around.high - around.low, 0)
-    low, high = np.where(around.has_low, around.low_weight, 0.0), np.where(around.has_high, around.high_weight, 0.0)
-    return Span(first, apart, low, high, around.touches, around.is_nan)
-
-
-@functools.cache
-def moved_span(rule: Rule, real: str = "float32") -> Function:
+def moved_span(rule: Rule, axis: int) -> Function:
     def span(position: Any, move: Any, size: Any) -> Span:
-        return _span(corners.neighbours(rule, position, move, size))
+        around = Cells.of_pairs(rule, (axis,)).part(0, axis, corners.neighbours(rule, axis, position, move, size))
+        (low, high), (has_low, has_high) = around.indices, around.inside
+        first, apart = np.where(has_low, low, high), np.where(has_low & has_high, high - low, 0)
+        low_weight, high_weight = _if_inside(around, around.weights, 0.0)
+        return Span(first, apart, low_weight, high_weight, around.touches, around.is_nan)
 
-    return _device(span, real, INT32, REAL, INT32)
+    return _device(span, "float32", INT32, REAL, INT32)
 
 
-@functools.cache
-def unmoved_span(rule: Rule) -> Function:
+def unmoved_span(rule: Rule, axis: int) -> Function:
     def span(position: Any, size: Any) -> Span:
-        around = corners.unmoved(rule, position, size)
-        return Span(around.low, 0, 1.0, 0.0, around.touches, False)
+        around = corners.unmoved(rule, axis, position, size)
+        return Span(around.indices[0], 0, 1.0, 0.0, around.touches, False)
 
     return _device(span, "float32", INT32, INT32)
 
 
 @functools.cache
-def nan_test(axes: int) -> Function:
-    """`is_nan(*spans)`: whether the sample is NaN."""
+def nan_test() -> Function:
+    """`is_nan(z, y, x)`, of three spans: whether the sample is NaN."""
 
     def is_nan(*spans: Any) -> Any:
         return corners.is_nan([Span(*each) for each in spans])  # type: ignore[misc]
 
-    return _device(is_nan, "float32", *[(INT32, INT32, REAL, REAL, "bool", "bool")] * axes)
+    return _device(is_nan, "float32", *[(INT32, INT32, REAL, REAL, BOOL, BOOL)] * 3)
+
+
+class Reach(NamedTuple):
+    """`Span`s of any width. The first two fields have a tuple for each of (z, y, x)."""
+
+    indices: Any  # all 0 unless the sample is `inside`
+    weights: Any
+    inside: Any
+    is_nan: Any
+
+
+def reacher(rule: Rule, moved: tuple[int, ...], axes: int, real: str) -> Function:
+    """`reach(positions, moves, sizes)`, for the last `axes` of (z, y, x)."""
+
+    def reach(positions: Any, moves: Any, sizes: Any) -> Reach:
+        still = (0, 0, 0)
+        by_axis = list(
+            corners.locate(rule, moved, (0, 1, 2), axes, still, still, still, None, positions, sizes, moves).values()
+        )
+        inside = functools.reduce(operator.and_, (around.touches for around in by_axis))
+        indices: list[Any] = [(0,)] * (3 - axes)
+        for around in by_axis:
+            stand_in: Any = 0
+            for has, index in zip(around.inside, around.indices, strict=True):
+                stand_in = np.where(has, index, stand_in)
+            indices.append(tuple(np.where(inside, each, 0) for each in _if_inside(around, around.indices, stand_in)))
+        weights = [(1.0,)] * (3 - axes) + [_if_inside(around, around.weights, 0.0) for around in by_axis]
+        return Reach(tuple(indices), tuple(weights), inside, corners.is_nan(by_axis))
+
+    return _device(reach, real, _ZYX, (REAL,) * len(moved), _ZYX)
 
 
 class Cell(NamedTuple):
-    """A sample's corners, as numbers of input pixels."""
+    """Two corners along each moved axis, as numbers of input pixels."""
 
     first: Any  # corner 0
     present: Any  # a bit for each corner that is inside the image
     steps: Any  # from a low corner to a high one along z, y and x; or along y alone, if corners are always adjacent
 
 
+class Terms(NamedTuple):
+    """All a sample's corners. The number of each is the sum of one term for z, one for y and one for x."""
+
+    terms: Any  # in that order, and -1 outside the image
+    present: Any  # whether any corner is inside
+
+
 class Located(NamedTuple):
-    cell: Any
-    low: Any  # corner 0's (z, y, x) in its item
+    corners: Any  # a `Cell` or `Terms`
+    low: Any  # a cell's corner 0, as (z, y, x) in its item
     fractions: Any  # along each moved axis
-    is_outside: Any  # a sample at exactly -1 is, though its slope has corners
+    is_outside: Any  # a linear sample at exactly -1 is, though its slope has corners
     is_nan: Any
 
 
-def locator(config: Corners) -> Function:
-    """`locate(item's first pixel, digits, dilation, centre, scale, origins, sizes, offsets)`, as `corners.locate`."""
-    moved = sorted(config.moved)
-
-    def locate(item_first: Any, *arguments: Any) -> Located:
-        axes, (_, height, width) = (
-            corners.locate(config.rule, config.moved, config.order, config.axes, *arguments),
-            arguments[5],
-        )
-        present = []
-        for axis, around in axes.items():
-            bit = 1 << moved[::-1].index(axis) if axis in moved else 0
-            lows = sum(1 << corner for corner in range(config.total) if not corner & bit)
-            present.append(np.where(around.has_low, lows, 0) | np.where(around.has_high, 2**config.total - 1 - lows, 0))
-
-        ends = {0: (0, 0)} | {axis: (around.low, around.high) for axis, around in axes.items()}
+def _cell(config: Corners, number: Any, item_first: Any, size: Any, whole: dict[int, Any]) -> tuple[Cell, Any]:
+    axes, moved = (
+        {axis: config.cells.part(number, axis, around) for axis, around in whole.items()},
+        sorted(config.moved),
+    )
+    present, ends, (_, height, width) = [], {0: (0, 0)}, size
+    for axis, around in axes.items():
+        bit = 1 << moved[::-1].index(axis) if axis in moved else 0
+        lows = sum(1 << corner for corner in range(config.total) if not corner & bit)
+        present.append(_either(_if_inside(around, (lows, 2**config.total - 1 - lows), 0)))
+        own = around.indices
         if config.rule.remaps:  # to anything at all, for a pixel that is outside
-            for axis, around in axes.items():
-                ends[axis] = np.where(around.has_low, around.low, 0), np.where(around.has_high, around.high, 0)
-        (z, y, x), (dz, dy, dx) = (low for low, _ in ends.values()), (high - low for low, high in ends.values())
-        steps = (dz * height * width, dy * width, dx) if config.rule.remaps else (width,)
-        cell = Cell(item_first + (z * height + y) * width + x, functools.reduce(operator.and_, present), steps)
-        fractions, spans = tuple(axes[axis].fraction for axis in moved) or (0.0,), list(axes.values())
-        return Located(cell, (z, y, x), fractions, corners.is_outside(spans), corners.is_nan(spans))
+            own = _if_inside(around, own, 0)
+        ends[axis] = own[0], own[-1]
+    (z, y, x), (dz, dy, dx) = (low for low, _ in ends.values()), (high - low for low, high in ends.values())
+    steps = (dz * height * width, dy * width, dx) if config.rule.remaps else (width,)
+    return Cell(item_first + (z * height + y) * width + x, functools.reduce(operator.and_, present), steps), (z, y, x)
 
-    offsets = (REAL,) * len(moved)
-    return _device(locate, sum_type(config.dtype), INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
+
+def _terms(item_first: Any, size: Any, axes: dict[int, Any]) -> Terms:
+    terms, steps = [] if 0 in axes else [item_first], (size[1] * size[2], size[2], 1)
+    for axis, around in axes.items():
+        numbers = (index * steps[axis] + (0 if axis else item_first) for index in around.indices)
+        terms += _if_inside(around, numbers, -1)
+    return Terms(tuple(terms), functools.reduce(operator.and_, (_either(around.inside) for around in axes.values())))
+
+
+def locator(config: Corners, by_cell: bool) -> Function:
+    """`locate(cell's number, item's first pixel, digits, dilation, centre, scale, origins, sizes, offsets)`."""
+
+    def locate(number: Any, item_first: Any, *arguments: Any) -> Located:
+        axes, size = corners.locate(config.rule, config.moved, config.order, config.axes, *arguments), arguments[5]
+        found, low = _cell(config, number, item_first, size, axes) if by_cell else (_terms(item_first, size, axes), 0)
+        fractions, spans = tuple(axes[axis].fraction for axis in sorted(config.moved)) or (0.0,), list(axes.values())
+        return Located(found, low, fractions, corners.is_outside(spans), corners.is_nan(spans))
+
+    offsets = (REAL,) * len(config.moved)
+    return _device(locate, sum_type(config.dtype), INT32, INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
 
 
 def weigher(config: Corners) -> Function:
-    """`weights(scale, fractions)`: each corner's."""
-
-    def weights(scale: Any, fractions: Any) -> Any:
-        return corners.weights(config.rule, scale, fractions)
-
-    return _device(weights, sum_type(config.dtype), REAL, (REAL,) * len(config.moved))
+    """`weights(cell's number, scale, fractions)`: each corner's."""
+    return _device(config.cells.weights, sum_type(config.dtype), INT32, REAL, (REAL,) * len(config.moved))
 
 
 def differentiator(config: Corners) -> Function:
-    """`slopes(fractions, dots)`: the interpolation of each corner's dot, then its slope by each offset in turn."""
+    """`slopes(fractions, dots)`, for a sample of one cell: the interpolated dot, then its slope by each offset."""
 
     def slopes(fractions: Any, dots: Any) -> Any:
-        value, by_axis = corners.value_and_slopes(config.rule, fractions, dots)
-        return value, *(by_axis[sorted(config.moved).index(axis)] for axis in config.moved)
+        return config.cells.value_and_slopes(0, fractions, dots)
 
     return _device(slopes, sum_type(config.dtype), (REAL,) * len(config.moved), (REAL,) * config.total)
+
+
+def factor_finder(config: Corners, slopes: bool) -> Function:
+    """`factors(fractions)`: for each of a sample's `Terms`, its weight along its own axis, or that weight's slope."""
+
+    def factors(fractions: Any) -> Any:
+        own, found = dict(zip(sorted(config.moved), fractions, strict=True)), list[Any]()
+        for axis, each in enumerate(config.rule.interpolations):
+            found += inline(each._slopes if slopes else each._weights, own[axis]) if axis in own else [not slopes]
+        return tuple(cast(each, REAL) for each in found)
+
+    return _device(factors, sum_type(config.dtype), (REAL,) * len(config.moved))

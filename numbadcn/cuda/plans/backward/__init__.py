@@ -18,7 +18,7 @@ from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, cut, in_rows
+from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
 from numbadcn.cuda.records.backward import Columns, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, Program, View, operand_views
@@ -31,12 +31,18 @@ def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None
     (*operands, grad), grads = operand_views(specs), gradient_views(problem, specs)
     if not (grad.nbytes and operation.channels and any(grads)):
         return all_zero(grads, "explicit")
-    given = Operands(*operands)
-    if not operation.product:
-        given, grad = given._replace(input=grads.input), grad.split(2, operation.taps.window.out_size)
+    given, grads, factors = (
+        as_offsets(operation.taps, Operands(*operands)),
+        as_offsets(operation.taps, grads),
+        operands[2:4],
+    )
+    if not (operation.product or operation.sums_taps):
+        grad = grad.split(2, operation.taps.window.out_size)
+    if problem.is_adjoint:
+        given = given._replace(input=grads.input)
     chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
     planner = Planner(chunks, arranged(operation, specs, grads), problem.deterministic)
-    return planner.program("explicit", [grad, given.weight, given.mask])
+    return planner.program("explicit", [grad, *factors])
 
 
 def gradient_views(problem: Backward, specs: tuple[Any, ...]) -> Operands:
@@ -59,7 +65,9 @@ class Planner:
         multiplies, self._scatter = bool(operation.product and any(grads[:4])), Scatter(chunks, deterministic)
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += self._scatter.output_bytes * bool(grads.input)
-        row_bytes += operation.taps.total // 8  # so that a chunk's samples are counted in 32 bits
+        row_bytes += (
+            operation.taps.total * chunks.corners.cells.total // 8
+        )  # so that a chunk's samples are counted in 32 bits
         chunks.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters = (

@@ -25,7 +25,6 @@ from numbadcn.cuda.records.backward import (
 from numbadcn.cuda.records.forward import FRAGMENT
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
-from numbadcn.sampling.corners import gain
 
 _MOST_LANE_BITS = 4
 _RESIDENT_BLOCKS = 4
@@ -49,14 +48,18 @@ class Scatter:
         # Deformed samples may all land on one pixel, with all their corners. Of the others, one does for each tap.
         self._limb_bits = _SUM_BITS - (taps.total * (taps.item_pixels[1] if taps.moved else 1)).bit_length()
         self._spare_bits = (operation.filters // chunks.bundles - 1).bit_length() if operation.product else 0
-        self._spare_bits += (math.ceil(round(gain(taps.rule) ** len(taps.moved), 6)) - 1).bit_length()
-        limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits, self._limb_bits)
+        gain_bits = math.ceil(round(math.log2(taps.rule.gain(taps.moved) or 1), 6))
+        limbs = ceil_div(
+            _ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits + (corners.cells.total - 1).bit_length(),
+            self._limb_bits,
+        )
+        self._spare_bits += gain_bits
         whole = not deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
         self._accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
         many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED and corners.total == 8
-        fits = kind == "float32" and corners.step_words == 1 and taps.groups < 2**16
+        fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
         self._presorts = wide and many and fits and not deterministic
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self._order = Order(0, 0, 0, 0)
@@ -97,7 +100,8 @@ class Scatter:
         """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
         vectors = samples.group_channels // self._accumulation.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
-        slices, count = ceil_div(vectors, 1 << lane_bits), round_up(pixels.total, PIXEL_RUN) * samples.taps.value
+        slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
+        count = round_up(pixels.total, PIXEL_RUN) * samples.taps.value * cells
         copies, wave = samples.groups.value * slices, _RESIDENT_BLOCKS * self._card.multiprocessors
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)

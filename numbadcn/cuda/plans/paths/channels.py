@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Spec
-from numbadcn.cuda.plans.paths.tiling import GATHER_NS
+from numbadcn.cuda.plans.paths.tiling import gather_ns
 from numbadcn.cuda.records.forward import Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
@@ -29,9 +29,9 @@ class Channels(NamedTuple):
         can = planes and corners == 1 and nbytes % VECTOR_BYTES == 0 and image.longest_step < INDEX_LIMIT
         planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * VECTOR_BYTES)
         in_place = in_place or planar
-        gather_ns = GATHER_NS[corners]
-        slots = [slot for slot in gather_ns if not in_place or nbytes % slot == 0]
-        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (gather_ns[slot] + _REST_OF_STEP_NS))
+        times = gather_ns(corners)
+        slots = [slot for slot in times if not in_place or nbytes % slot == 0]
+        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (times[slot] + _REST_OF_STEP_NS))
         return cls(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes, planar)
 
     @property

@@ -11,7 +11,7 @@ from numbadcn._geometry import SIDE_LIMIT, ceil_div
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import Operands, Operation, Spec
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.plans.layout import cut, padding_before
+from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, splits_points
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
@@ -33,7 +33,12 @@ _LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weigh
 def deforming(taps: Taps, given: Operands) -> Deforming:
     kind = "ragged" if taps.ragged else "image" if taps.on_images else "volume"
     mask_dtype, sigmoid = given.mask and given.mask.dtype, taps.mask_activation == "sigmoid"
-    return Deforming(taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid)
+    return Deforming(taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid, splits_points(taps, given))
+
+
+def loaded_corners(taps: Taps) -> int:
+    """As `Sampling` counts them."""
+    return max(taps.corners, 16) if taps.rule.is_wide(taps.moved) else max(2 ** len(taps.moved), 4)
 
 
 def _by_pixel(operation: Operation, convolution: Convolution) -> bool:
@@ -56,6 +61,7 @@ def nanoseconds(operation: Operation, convolution: Convolution) -> float:
     else:
         launches, entry_ns = _LAUNCHES_NS, _ENTRY_NS
     pixel_ns = window.taps * (operation.taps.groups * _SAMPLE_NS + operation.channels * entry_ns)
+    pixel_ns *= loaded_corners(operation.taps) / 4
     products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * _MULTIPLY_ADD_NS[image.item_bytes]
     return launches + (products + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS)) / card.multiprocessors
 
@@ -91,17 +97,21 @@ def columns_alone(operation: Operation, card: Card, given: Operands, output: Vie
 def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, columns: View) -> list[Launch]:
     """Threads take fewer samples, and then fewer channels, until there are enough to fill the card."""
     window, channels, offset = operation.taps.window, operation.group_channels, cut(given.offset, chunk)
-    samples, pieces = offset.shape[1] // 2, ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels)
+    samples, pieces = (
+        operation.taps.groups * window.taps,
+        ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels),
+    )
     least_share = min(samples, _LEAST_SHARE if channels < _LEAST_RUN else 1)
     share = max(ceil_div(samples, pieces), ceil_div(samples, 2**15), least_share)
     run = max(ceil_div(channels, ceil_div(pieces, ceil_div(samples, share))), _LEAST_RUN)
     runs, (item_bytes, channel_bytes, _, tap_bytes, *steps) = ceil_div(channels, run), columns.byte_strides
 
-    arrays = given.input[chunk[0],], offset, cut(given.mask, chunk) if given.mask else offset
-    geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
-    source = PlanarSource._make(
-        [*map(Strided.of, arrays), *geometry, channels, run, Divisor.of(runs), share, channel_bytes]
+    arrays = (
+        Strided.of(given.input[chunk[0],]),
+        *moves_of(operation.taps, offset, given.mask and cut(given.mask, chunk)),
     )
+    geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
+    source = PlanarSource._make([*arrays, *geometry, channels, run, Divisor.of(runs), share, channel_bytes])
     target = Strided(columns.start, item_bytes, tap_bytes, 0, *steps)
     config = given.input.dtype, deforming(operation.taps, given), channels * (channels <= _MOST_NARROW_CHANNELS)
     grid = ceil_div(offset.pixels, _THREADS) * runs, ceil_div(samples, share)

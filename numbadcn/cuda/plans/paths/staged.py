@@ -52,7 +52,8 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         return [Launch(kernel, (ceil_div(iterations, block_iterations), pieces), (8, _BLOCK_SAMPLES), arguments)]
 
     program, share = explicit.by_pixel(convolution, stage, 1, [whole], Scratch()), count / card.multiprocessors
-    nanoseconds = _LAUNCHES_NS + share * (row_bytes * _COLUMN_BYTE_NS + depth * filters * _MULTIPLY_ADD_NS)
+    column_ns = row_bytes * _COLUMN_BYTE_NS * max(sampling.corners / 8, 1)  # past 8, the loads outweigh the store
+    nanoseconds = _LAUNCHES_NS + share * (column_ns + depth * filters * _MULTIPLY_ADD_NS)
     finishes = not isinstance(program.steps[-1], Matmul)
     return replace(
         program, path="staged", nanoseconds=nanoseconds + finishes * (_FINISH_NS + share * filters * _SUM_NS)

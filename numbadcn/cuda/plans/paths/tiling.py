@@ -15,8 +15,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import Card
 
 # A warp's step, by a sample's corners and by the bytes in a slot.
-GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
-GATHER_NS[8] = {slot_bytes: 2 * time for slot_bytes, time in GATHER_NS[4].items()}
+_GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
 _MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
 _BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
 _FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
@@ -24,6 +23,10 @@ _PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each by
 _COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that repacks an image; storing a byte in a plane
 _MOST_PARTS = 32
 _MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
+
+
+def gather_ns(corners: int) -> dict[int, float]:
+    return {slot_bytes: max(corners / 4, 1) * time for slot_bytes, time in _GATHER_NS[min(corners, 4)].items()}
 
 
 class Work(NamedTuple):
@@ -50,7 +53,7 @@ def _widths(work: Work, widest: int) -> list[int]:
 
 def _mma_shapes(work: Work, filters: int, blackwell: bool) -> list[tuple[int, int, bool]]:
     """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
-    if work.dtype == "float32" or blackwell or work.corners == 8:
+    if work.dtype == "float32" or blackwell or work.corners >= 8:
         return [(8, 1, False)]
     if filters <= 64:
         return [(8, 1, False), (4, 3, False)]
@@ -61,7 +64,7 @@ def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
     halves, lines, vectors = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == VECTOR_BYTES
     leads = filters <= (128 if halves else 64) if lines else halves and filters <= 64
     large = 8, 1, work.corners == 1 or (work.corners == 4 and leads)
-    if filters > 64 or vectors + (not halves) + (work.corners == 8) > 1:  # each of these takes more registers
+    if filters > 64 or vectors + (not halves) + (work.corners >= 8) > 1:  # each of these takes more registers
         return [large]
     small = 4, 4 if halves and lines and work.corners == 4 else 3, work.corners == 1
     if vectors and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
@@ -94,7 +97,7 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
 def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
     blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
     waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
-    warp_step = GATHER_NS[work.corners][work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
+    warp_step = gather_ns(work.corners)[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
     sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
     return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
 

@@ -1,0 +1,50 @@
+"""Plans the forward pass of an operation that sums its samples over the taps."""
+
+from typing import Any
+
+from numbadcn._geometry import ceil_div
+from numbadcn._problem import Spec
+from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import cut, in_rows
+from numbadcn.cuda.records.backward import THREADS, Teams
+from numbadcn.cuda.records.indexing import Divisor
+from numbadcn.cuda.runtime.program import Kernel, Launch, Program, View
+
+_LINE_BYTES = 128  # of a pixel's groups that a block takes together
+_PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
+_BLOCKS_WANTED = 8  # on a multiprocessor
+
+
+def plan(chunks: Chunks) -> Program:
+    """The kernel writes rows of channels. An output in another layout is copied from those, a chunk at a time."""
+    (taps, channels), output, width = chunks.operation[:2], chunks.output, chunks.width
+    if not output.nbytes:
+        return Program("direct", None, [], 0)
+    row_bytes = 0 if in_rows(output) else channels * output.item_bytes
+    chunks.lay_out(
+        has_columns=False, reads_image=True, output_bytes=row_bytes or ceil_div(channels, 16)
+    )  # for 32-bit indices
+    copy_at = chunks.scratch.take(chunks.chunk_pixels * row_bytes)
+    vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
+    lane_bits = min((vectors - 1).bit_length(), 4)
+    group_bits = min(line_groups, taps.groups, THREADS >> lane_bits).bit_length() - 1
+    group_sets, slices = ceil_div(taps.groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
+    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits
+    kernel, together = (
+        Kernel("forward.aggregate", config, chunks.bounds(4, not chunks.corners.is_one_quad)),
+        THREADS >> lane_bits + group_bits,
+    )
+
+    steps: list[Any] = []
+    for chunk in chunks.cover:
+        image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
+        runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors
+        iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
+        part = cut(output, chunk)
+        rows = chunks.columns._replace(start=copy_at if row_bytes else part.start, pitch=channels)
+        arguments = samples, pixels, rows, image, Teams(iterations, group_bits, group_sets, Divisor.of(group_sets))
+        steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
+        if row_bytes:
+            steps.append(launches.copy(View.of(copy_at, Spec.dense(part.shape, part.dtype, True)), part))
+    return Program("direct", None, steps, chunks.scratch.nbytes)

@@ -1,0 +1,103 @@
+"""Traces a function that a user wrote. If it cannot be a rule, the error shows the line and what to write instead."""
+
+import inspect
+import itertools
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Step
+from numbadcn.sampling.tracing import EXPECTED, Symbol, Tape, Untraceable, cast, kind_of, trace
+
+MOST_STEPS = 256  # distinct operations and constants; a sinc is 30
+_MOST_RECORDED = 16 * MOST_STEPS  # with repeats and unused steps
+
+Line = tuple[str, int]  # a file, and a number in it
+
+
+def _users_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
+    """The first of the `frames` that is not in a library of the tracer's."""
+    for frame, number in frames:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("numbadcn", "numpy"):
+            return frame.f_code.co_filename, number
+    return None
+
+
+def _last_line(function: Any) -> Line | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code and (code.co_filename, max(number or 0 for _, _, number in code.co_lines()))
+
+
+def _shown(line: Line | None) -> str:
+    return f'\n  File "{line[0]}", line {line[1]}\n    {linecache.getline(*line).strip()}'.rstrip() if line else ""
+
+
+class _TooLong(ValueError):
+    def __str__(self) -> str:
+        return f"it has over {MOST_STEPS} operations and constants; expected a shorter formula, such as a polynomial"
+
+
+class _Diary(Tape):
+    """Also notes each step as it comes, with the user's line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.entries: list[tuple[str, Line | None]] = []
+
+    def number(self, step: Step) -> int:
+        if len(self.entries) > _MOST_RECORDED:
+            raise _TooLong
+        self.entries.append((repr(step), _users_line(traceback.walk_stack(sys._getframe()))))
+        return super().number(step)
+
+
+def _wrong_result(result: Any, kind: str) -> str | None:
+    try:
+        found = kind_of(result)
+    except Untraceable:
+        return (
+            f"it returns {'None' if result is None else 'a ' + type(result).__name__}; expected `return` and one value"
+        )
+    if kind != REAL and found == REAL:
+        return "it returns a real number; expected a whole index, so // in place of /, and no constant such as 1.0"
+    if kind != REAL and found == BOOL:
+        return "it returns a truth value; expected an index, as in np.where(test, index, -1)"
+    return None
+
+
+def traced(role: str, function: Callable[..., Any], *kinds: str) -> Graph:
+    """A `function` whose result is of the same kind as its arguments. Errors call it by its `role`."""
+    if not callable(function):
+        raise TypeError(f"{role} is {function!r:.80}; expected a function")
+    name, graphs, diaries = str(getattr(function, "__name__", role)), [], [_Diary(), _Diary()]
+
+    def call(*arguments: Symbol) -> Any:
+        result = function(*arguments)
+        if wrong := _wrong_result(result, kinds[0]):
+            raise Untraceable(wrong)
+        return cast(result, REAL) if kinds[0] == REAL else result
+
+    for diary in diaries:
+        try:
+            graphs.append(trace(name, call, *kinds, tape=diary))
+            if len(graphs[-1].steps) > MOST_STEPS:
+                raise _TooLong
+        except (TypeError, ValueError, AttributeError) as error:
+            line = _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            ours, signature = isinstance(error, Untraceable | _TooLong), "(index, size)" if INT32 in kinds else "(t)"
+            hint = "" if ours else f"; {EXPECTED}" if line else f"; expected a function of {signature}"
+            message = f"{role} {name!r} cannot be traced: {error}{hint}{_shown(line or _last_line(function))}"
+            raise (ValueError if isinstance(error, _TooLong) else TypeError)(message) from (None if ours else error)
+    if graphs[0] != graphs[1]:
+        pairs = itertools.zip_longest(*(diary.entries for diary in diaries), fillvalue=("", None))
+        line = next((first[1] for first, second in pairs if first[0] != second[0]), None)
+        own = line and line[0] == (_last_line(function) or [""])[0] and line[1] <= (_last_line(function) or line)[1]
+        shown = _shown(line if own else _last_line(function))
+        raise ValueError(
+            f"{role} {name!r} differs from one call to the next, as with a random number; expected that number to be "
+            f"drawn once, outside it, or noise to be added to the offsets{shown}"
+        )
+    return graphs[0]
