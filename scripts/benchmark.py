@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+TOPICS = "", "training_", "random_", "rules_", "plain_", "layers_"
 SUITES = [
-    *(f"{topic}{place}" for topic in ("", "training_", "random_", "plain_", "layers_") for place in ("gpu", "cpu")),
+    *(f"{topic}{place}" for topic in TOPICS for place in ("gpu", "cpu")),
     *("floor_gpu", "family_gpu", "threads_cpu", "plumbing", "start"),
 ]
 

@@ -29,6 +29,11 @@ def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda xp, *operands: function(*operands)
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    """A tensor's `//` would be exported to ONNX as a division that rounds toward zero."""
+    return a.div(b, rounding_mode="floor") if hasattr(a, "div") else a // b
+
+
 MATH = "floor", "sqrt", "exp", "log", "sin", "cos", "tanh"
 COMPARISONS = "lt", "le", "eq", "ne"
 _OPERATORS = "add", "sub", "mul", "truediv", "pow", "neg", "abs", "and_", "or_", "invert", *COMPARISONS
@@ -37,7 +42,7 @@ _OPERATORS = "add", "sub", "mul", "truediv", "pow", "neg", "abs", "and_", "or_",
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: _operator(getattr(operator, name)) for name in _OPERATORS},
     **{name: _named(name) for name in (*MATH, "where")},
-    "floordiv": lambda xp, a, b: a // xp.where(b == 0, 1, b) * (b != 0),
+    "floordiv": lambda xp, a, b: _floor_divide(a, xp.where(b == 0, 1, b)) * (b != 0),
     "is_below": lambda xp, index, size: (index >= 0) & (index < size),
     "exponent": lambda xp, x: xp.frexp(x)[1] - 1.0,  # this and the next are for `elementary`
     "power_of_two": lambda xp, whole: 2.0**whole,

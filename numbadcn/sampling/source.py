@@ -19,6 +19,8 @@ _PYTHON = {
     "where": "{1} if {0} else {2}",
     "floordiv": "{0} // {1} if {1} else 0",
     "is_below": "uint32({}) < uint32({})",
+    "exponent": "exponent({})",
+    "power_of_two": "power_of_two({})",
 }
 _JAVASCRIPT = {
     **_SHARED,
@@ -54,7 +56,8 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 
 
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
-    """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`, and `floor_divide` for int32.
+    """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`; `floor_divide` for int32;
+    and `exponent` and `power_of_two`.
 
     Numba widens arithmetic to 64 bits, so every step is cast back to its kind.
     """

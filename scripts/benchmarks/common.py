@@ -101,7 +101,7 @@ def figure(value: float) -> str:
 
 
 def best_ms(call: Callable[[], Any], seconds: float = 0.7) -> float:
-    time.sleep(0.2)  # the last contestant's threads spin for a while
+    time.sleep(0.2 * (seconds > 0))  # the last contestant's threads spin for a while
     times: list[float] = []
     while len(times) < 3 or sum(times) < seconds:
         start = time.perf_counter()

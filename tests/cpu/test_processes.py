@@ -80,7 +80,7 @@ def test_interrupts_throughout_a_first_call_are_heard_and_spoil_nothing(run):
     heard = run("""
 import _thread
 for count in range(2000):
-    timer = threading.Timer(0.15, _thread.interrupt_main)
+    timer = threading.Timer(0.04 + 0.004 * count, _thread.interrupt_main)
     try:
         timer.start()
         work()
@@ -91,7 +91,7 @@ for count in range(2000):
         print(count)
 work()
 """)
-    assert len(heard.split()) > 5
+    assert len(heard.split()) > 5, "too few interrupts to try each stage"
 
 
 def test_a_cold_cache_says_so_and_after_compiling_ahead_nothing_is_left(run):

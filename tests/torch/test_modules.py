@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import numbadcn as nd
 from numbadcn import layers, viz
 from numbadcn._cli import photograph
 
@@ -293,7 +294,8 @@ def test_an_exported_program_is_saved_loaded_and_trained():
 def train(device, rank=0, ranks=1):
     """Three steps on this rank's share of four images."""
     torch.manual_seed(0)
-    model = stirred(nn.Sequential(ours.DCN(4, 8, 3, padding=1, activation="relu"), ours.DCN(8, 2, 3, 2))).to(device)
+    second = ours.DCN(8, 2, 3, 2, interpolation=nd.interpolation(lambda t: 1 - t * t), border="reflect")
+    model = stirred(nn.Sequential(ours.DCN(4, 8, 3, padding=1, activation="relu"), second)).to(device)
     images, optimiser = torch.randn(4, 4, 9, 9).to(device)[rank::ranks], torch.optim.SGD(model.parameters(), 0.1)
     wrapped = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     for _ in range(3):

@@ -77,7 +77,8 @@ class Deforming(NamedTuple):
     offset_dtype: str
     mask_dtype: str | None
     sigmoid: bool  # the mask still needs one
-    splits: bool  # the offsets are points in float64, and the sums are narrower
+    points: bool  # as in `Taps`
+    splits: bool  # the points are in float64, and the sums are narrower
 
 
 class Sampling(NamedTuple):

@@ -22,15 +22,32 @@ def quotient(thread: Value, number: int, divisor: int) -> int:
 
 
 @instruction(
-    "{.reg .s32 q,r,s; .reg .pred p; div.s32 q, $1, $2; mul.lo.s32 r, q, $2; sub.s32 r, $1, r; xor.b32 s, r, $2;"
-    "setp.ne.s32 p, r, 0; setp.lt.and.s32 p, s, 0, p; @p sub.s32 q, q, 1; setp.eq.s32 p, $2, 0; selp.s32 $0, 0, q, p;}",
+    "{.reg .s32 q,r,s; .reg .pred p; setp.ge.s32 p, $1, $2; shr.s32 q, $1, 31; selp.s32 q, 1, q, p;"
+    "mul.lo.s32 r, q, $2; sub.s32 r, $1, r; max.s32 s, $2, 0; setp.lt.u32 p, r, s; @p bra DONE;"
+    "div.s32 q, $1, $2; mul.lo.s32 r, q, $2; sub.s32 r, $1, r; xor.b32 s, r, $2; setp.ne.s32 p, r, 0;"
+    "setp.lt.and.s32 p, s, 0, p; @p sub.s32 q, q, 1; setp.eq.s32 p, $2, 0; selp.s32 q, 0, q, p; DONE: mov.b32 $0, q;}",
     "r",
     "rr",
     pure=True,
 )
 def floor_divide(thread: Value, number: int, divisor: int) -> int:
-    """Of int32, and 0 by 0. Numba's would be in 64 bits."""
+    """Of int32, and 0 by 0. Near an image the quotient is -1, 0 or 1, which takes no division."""
     return number // divisor if divisor else 0
+
+
+@instruction(
+    "{.reg .b32 t; mov.b32 t, $1; bfe.u32 t, t, 23, 8; sub.s32 t, t, 127; cvt.rn.f32.s32 $0, t;}", "f", "f", pure=True
+)
+def exponent(thread: Value, value: float) -> np.float32:
+    return np.float32((int(np.float32(value).view(np.uint32)) >> 23 & 255) - 127)
+
+
+@instruction(
+    "{.reg .b32 t; cvt.rzi.s32.f32 t, $1; add.s32 t, t, 127; shl.b32 t, t, 23; mov.b32 $0, t;}", "f", "f", pure=True
+)
+def power_of_two(thread: Value, whole: float) -> np.float32:
+    """From -126 to 127."""
+    return np.exp2(np.float32(whole))
 
 
 @instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)

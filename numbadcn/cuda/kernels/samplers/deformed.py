@@ -98,7 +98,8 @@ def _along(config: Deforming, axis: int) -> Function:
 def build(dtype: str, sampler: Sampler) -> SamplerCode:
     slot_bytes, config = sampler.slot_bytes, Deforming(*sampler.config)
     (anchor, item_of, place), axes, masked = _KINDS[config.kind], len(config.moved), config.mask_dtype is not None
-    volume, splits, request_words = config.kind == "volume", config.splits, axes + 1 + axes * config.splits
+    volume, points, splits = config.kind == "volume", config.points, config.splits
+    request_words = axes + 1 + axes * splits
     once = slot_bytes == VECTOR_BYTES  # there are then so many offsets that they would crowd the image out of L1
     load_offset, load_mask = (
         elements.load_bits(each or dtype, once) for each in (config.offset_dtype, config.mask_dtype)
@@ -119,16 +120,19 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         (tap, _, piece), words = locate_slot(depth, slot), cuda.local.array(request_words, uint32)
         offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
         (offset_at, step), (mask_at, mask_step) = place(source.offset.array, pixel), place(source.mask.array, pixel)
-        offset_at += channel_of(source.offset, offset_group, tap) * step
+        if points:
+            offset_at += channel_of(source.offset, offset_group, tap) * step
+            mask_at += channel_of(source.mask, offset_group, tap) * mask_step
+            step *= source.offset.axis
+        else:  # a window's `Steps` are known, which spares registers
+            channel = int32(offset_group * depth.taps.value + tap)
+            offset_at, mask_at = offset_at + axes * channel * step, mask_at + channel * mask_step
         for index in range(axes):
-            address = offset_at + int32(index * source.offset.axis) * step
             if splits:
-                words[axes + 1 + index], words[index] = elements.load_point(address)
+                words[axes + 1 + index], words[index] = elements.load_point(offset_at + index * step)
             else:
-                words[index] = load_offset(address)
-        words[axes] = (
-            load_mask(mask_at + channel_of(source.mask, offset_group, tap) * mask_step) if masked else words[0]
-        )
+                words[index] = load_offset(offset_at + index * step)
+        words[axes] = load_mask(mask_at) if masked else words[0]
         return take_request(words, 0)
 
     @device

@@ -27,7 +27,9 @@ _AS_SERIES = "sin", "cos", "pow"  # CUDA's own branch to slow paths, which take 
 def _device(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
     casts = {"real": getattr(numba, real), "int32": numba.int32, "uint32": numba.uint32, "int64": numba.int64}
     graph = with_series(trace(function.__name__, function, *kinds), _AS_SERIES if real == "float32" else ())
-    return device(as_python(graph, casts | {"floor_divide": ptx.floor_divide}))
+    return device(
+        as_python(graph, casts | {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")})
+    )
 
 
 def _either(values: Any) -> Any:

@@ -33,7 +33,9 @@ _LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weigh
 def deforming(taps: Taps, given: Operands) -> Deforming:
     kind = "ragged" if taps.ragged else "image" if taps.on_images else "volume"
     mask_dtype, sigmoid = given.mask and given.mask.dtype, taps.mask_activation == "sigmoid"
-    return Deforming(taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid, splits_points(taps, given))
+    return Deforming(
+        taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid, taps.points, splits_points(taps, given)
+    )
 
 
 def loaded_corners(taps: Taps) -> int:
