@@ -7,6 +7,6 @@
 | `corners` | What follows from a rule: a sample's corners, their weights and their slopes |
 | `taps` | The record of where an operation's taps lie |
 | `graph`, `tracing`, `intervals` | A NumPy function as an expression graph; how one is traced, and simplified |
-| `derivatives`, `elementary` | A graph's derivative; its sines and exponentials as series |
+| `derivatives`, `elementary`, `fitting` | A graph's derivative; its sines as series; the whole of it as a polynomial |
 | `source` | A graph as Python for Numba, or as JavaScript |
 """

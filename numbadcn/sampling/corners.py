@@ -42,7 +42,7 @@ def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Ne
     indices = tuple(inline(read, centre - shift if shift else centre, size) for shift in interpolation._shifts)
     # Unless the border moves it, a far index is outside already.
     inside = tuple(is_below(index, size) & (near if read.result else True) for index in indices)
-    weights = inline(interpolation._weights, fraction)
+    weights = inline(rule.factors(axis), fraction)
     later = (apply("and_", has, weight != 0) for has, weight in zip(inside[1:], weights[1:], strict=True))
     return Neighbours(
         indices, inside, weights, fraction, functools.reduce(operator.or_, later, inside[0]), np.isnan(move)
@@ -164,13 +164,10 @@ class Cells(NamedTuple):
 
     def _factors(self, cell: Any, fractions: Sequence[Any], differentiated: int | None = None) -> list[Any]:
         """Along each moved axis, whose `fractions` are in the array's order: the cell's weights, or their slopes."""
-        found = []
-        for axis, fraction in zip(sorted(self.moved), fractions, strict=True):
-            own = self.rule.interpolations[axis]
-            found.append(
-                self.pick(cell, axis, inline(own._slopes if axis == differentiated else own._weights, fraction), 0.0)
-            )
-        return found
+        return [
+            self.pick(cell, axis, inline(self.rule.factors(axis, axis == differentiated), fraction), 0.0)
+            for axis, fraction in zip(sorted(self.moved), fractions, strict=True)
+        ]
 
     def weights(self, cell: Any, scale: Any, fractions: Sequence[Any]) -> tuple[Any, ...]:
         """Of each of a cell's corners, times `scale`."""

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbadcn.sampling.fitting import fitted
+from numbadcn.sampling.graph import Graph
 from numbadcn.sampling.traced import Border, Interpolation, from_data
 
 Interpolations = str | Interpolation | Sequence[str | Interpolation]  # one, or one for each axis
@@ -112,6 +114,13 @@ class Rule(NamedTuple):
 
     interpolations: tuple[Interpolation, ...]
     borders: tuple[Border, ...]
+    coarse: bool = False  # it blends half-precision values on a GPU
+
+    def factors(self, axis: int, slopes: bool = False) -> Graph:
+        """From a sample's fraction to each pixel's weight along an axis, or to that weight's slope."""
+        own = self.interpolations[axis]
+        graph = own._slopes if slopes else own._weights
+        return fitted(graph, own._fractions[0]) if self.coarse else graph
 
     @property
     def remaps(self) -> bool:

@@ -130,9 +130,8 @@ def bicubic_table(place: Place) -> str:
         torch.compiler.reset()
         contestants = [(own, operands), (bicubic_by_grid_sample, plain)]
         contestants += [(torch.compile(bicubic_by_gather, dynamic=False), channels_last(plain))]
-        expected = bicubic_by_grid_sample(**_widened(plain))
-        for function, given in contestants:  # `grid_sample` rounds coordinates to their type
-            checked_error(function(**given), expected, TOLERANCE[place.dtype] if function is own else 0.2)
+        checked_error(own(**operands), expected := bicubic_by_grid_sample(**_widened(plain)), TOLERANCE[place.dtype])
+        checked_error(bicubic_by_gather(**_widened(plain)), expected, 1e-12)
         forwards = [functools.partial(function, **given) for function, given in contestants]
         times = place.times([*forwards, *(training(*each) for each in contestants[:2])])
         speeds.append([min(times[1:3]) / times[0], times[4] / times[3]])

@@ -7,12 +7,14 @@ import re
 import numpy as np
 import pytest
 
+import numbadcn as nd
 from numbadcn import layers
 from numbadcn._problem import Raster, Spec
-from numbadcn.cuda.plans import grid, network, raster
+from numbadcn.cuda.plans import deform, grid, network, raster
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
 from numbadcn.ops.grid import _check_fold
+from numbadcn.ops.points import check as check_points
 from numbadcn.sampling.rules import checked_rule
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
@@ -108,9 +110,16 @@ def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
 @pytest.mark.parametrize("options", [{}, {"backward": False}], ids=["forward", "backward"])
 @pytest.mark.parametrize("name", ["cosine, circular", "cubic, reflect"])
 def test_another_rule_links(options, name):
-    """Launch bounds are chosen for adjacent corners, so a border that remaps them spills a few registers."""
+    """Launch bounds are chosen for four adjacent corners. More, or remapped ones, spill outside the inner loop."""
     program = plan_family("deform", rule=checked_rule(**RULES[name], axes=2), **options)[0]
-    check_builds(program, H100, "float16", spare_bytes=48)
+    check_builds(program, H100, "float16", spare_bytes=128 if "cubic" in name and options else 48)
+
+
+@needs_compiler
+def test_a_rule_with_every_series_and_a_planar_sum_link():
+    weight = nd.interpolation(lambda t: (2 + np.sin(t)) ** np.cos(t), width=1)
+    specs = Spec.dense((2, 12, 8, 8), "float32"), Spec.dense((2, 1, 3, 8, 8, 2), "float32"), None
+    check_builds(deform.plan(check_points(specs, checked_rule(weight, "zeros", 2)), specs, T4, None), T4, "float32")
 
 
 @needs_compiler

@@ -10,6 +10,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.sampling import rules
+from numbadcn.sampling.rules import checked_rule
 from tests.cases import assert_close, check, check_gradients, layer, random_array
 from tests.runners import runner_params
 from tests.sampling.examples import RULES, lanczos, wrap_right
@@ -222,6 +223,25 @@ def test_a_random_rule_on_every_backend(runner, seed):
     arguments = layer(size=(3, 4), kernel=(1, 2), seed=seed) | rule | {"border": outside}
     check(runner, arguments)
     check_gradients(runner, nd.deform_conv2d, arguments)
+
+
+@pytest.mark.parametrize("slopes", [False, True])
+@pytest.mark.parametrize("name", ["cosine, circular", "lanczos", "widest", "by axis"])
+def test_a_smooth_rule_becomes_a_polynomial_for_half_precision(name, slopes):
+    rule = checked_rule(**RULES[name], axes=2)
+    exact, fitted = rule.factors(1, slopes), rule._replace(coarse=True).factors(1, slopes)
+    assert {step.operation for step in fitted.steps} <= {"argument", "constant", "add", "sub", "mul"}
+    fractions = np.random.default_rng(0).random(999) - rule.interpolations[1].width % 2 / 2
+    np.testing.assert_allclose(fitted(fractions), exact(fractions), atol=4e-5)
+    np.testing.assert_allclose(fitted(0.0), exact(0.0), atol=1e-15)
+
+
+@pytest.mark.parametrize(
+    "weight", [lambda t: np.sqrt(np.abs(t)), lambda t: np.exp(t) * (t != 0.25), lambda t: np.sin(40 * t)]
+)
+def test_a_rule_that_no_polynomial_fits_stays_as_it_is(weight):
+    rule = checked_rule(nd.interpolation(weight), "zeros", 2)
+    assert rule._replace(coarse=True).factors(1) == rule.factors(1)
 
 
 def test_the_emulator_is_a_backend_with_the_gpus_paths():

@@ -9,7 +9,7 @@ import numpy as np
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import Operands, Operation, sum_type
-from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, splits_points
+from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.records.backward import THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Scratch, View
@@ -33,7 +33,7 @@ class Chunks:
     def __init__(self, operation: Operation, card: Card, given: Operands, output: View) -> None:
         self.operation, self.card, self.given, self.output, self.scratch = operation, card, given, output, Scratch()
         taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask))
-        locating = taps.rule, taps.moved, taps.order, len(taps.window.kernel)
+        locating = rule_for(taps, output), taps.moved, taps.order, len(taps.window.kernel)
         self.corners = Corners._make(
             [
                 output.dtype,

@@ -11,6 +11,7 @@ from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves
 from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, View, table_view
+from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.taps import Taps
 
 
@@ -41,6 +42,10 @@ def as_offsets(taps: Taps, views: Operands) -> Operands:
 
 def moves_of(taps: Taps, offset: View | None, mask: View | None) -> tuple[Moves, Moves]:
     return Moves.of(offset, taps.move_steps[0]), Moves.of(mask, taps.move_steps[1])
+
+
+def rule_for(taps: Taps, image: View) -> Rule:
+    return taps.rule._replace(coarse=image.item_bytes == 2)
 
 
 def splits_points(taps: Taps, given: Operands) -> bool:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Spec
-from numbadcn.cuda.plans import launches
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn._problem import Product
 from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import THREADS, Teams
-from numbadcn.cuda.records.indexing import Divisor
-from numbadcn.cuda.runtime.program import Kernel, Launch, Program, View
+from numbadcn.cuda.records.forward import FRAGMENT, Sums
+from numbadcn.cuda.records.indexing import Divisor, number_pixels
+from numbadcn.cuda.runtime.program import Kernel, Launch, Program
 
 _LINE_BYTES = 128  # of a pixel's groups that a block takes together
 _PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
@@ -21,10 +22,9 @@ def plan(chunks: Chunks) -> Program:
     (taps, channels), output, width = chunks.operation[:2], chunks.output, chunks.width
     if not output.nbytes:
         return Program("direct", None, [], 0)
-    row_bytes = 0 if in_rows(output) else channels * output.item_bytes
-    chunks.lay_out(
-        has_columns=False, reads_image=True, output_bytes=row_bytes or ceil_div(channels, 16)
-    )  # for 32-bit indices
+    row_bytes = 0 if in_rows(output) else round_up(channels, FRAGMENT) * output.item_bytes
+    spare_bytes = ceil_div(channels, 16)  # so that a chunk's elements are counted in 32 bits
+    chunks.lay_out(has_columns=False, reads_image=True, output_bytes=row_bytes or spare_bytes)
     copy_at = chunks.scratch.take(chunks.chunk_pixels * row_bytes)
     vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
     lane_bits = min((vectors - 1).bit_length(), 4)
@@ -36,15 +36,18 @@ def plan(chunks: Chunks) -> Program:
         THREADS >> lane_bits + group_bits,
     )
 
+    pitch = row_bytes // output.item_bytes or channels
     steps: list[Any] = []
     for chunk in chunks.cover:
         image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
         runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors
         iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
         part = cut(output, chunk)
-        rows = chunks.columns._replace(start=copy_at if row_bytes else part.start, pitch=channels)
+        rows = chunks.columns._replace(start=copy_at if row_bytes else part.start, pitch=pitch)
         arguments = samples, pixels, rows, image, Teams(iterations, group_bits, group_sets, Divisor.of(group_sets))
         steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
         if row_bytes:
-            steps.append(launches.copy(View.of(copy_at, Spec.dense(part.shape, part.dtype, True)), part))
+            finish = describe_output(chunks.card, Product(channels, 1, None, None), None, part, 1)
+            held, fragments = Sums(copy_at, 1, 0, row_bytes, output.item_bytes), ceil_div(channels, FRAGMENT)
+            steps.append(finish_sums(held, "rounded", number_pixels(part), *finish, 1, fragments))
     return Program("direct", None, steps, chunks.scratch.nbytes)

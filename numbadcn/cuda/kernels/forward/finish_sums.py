@@ -5,7 +5,7 @@ from numba import cuda, int32, uint32
 
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.forward import finish
-from numbadcn.cuda.kernels.instructions import elements, ptx
+from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
@@ -14,11 +14,12 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(config: Finish, layout: str) -> Function:
-    """The sums' `layout` is "strided", or float32 in whole fragments, as "rows" or as "fused".
+    """The sums' `layout` is "strided"; float32 in whole fragments, as "rows" or as "fused"; or "rounded" rows.
 
     Of each four fragments, the fused kernel stores the first vectors and then the second.
+    Rounded sums are in one part, and have the output's type.
     """
-    strided = layout == "strided"
+    strided, rounded, read = layout == "strided", layout == "rounded", adjacent.fragment_reader(config.dtype)
     skew_bytes, apart_bytes = (VECTOR_BYTES, 4 * VECTOR_BYTES) if layout == "fused" else (0, VECTOR_BYTES)
     kind = sum_type(config.dtype)
     real, load = getattr(numba, kind), elements.load(kind, kind)
@@ -61,6 +62,8 @@ def build(config: Finish, layout: str) -> Function:
             values[index] = 0
         if strided:
             add_strided(values, sums, address, output.group_filters - first)
+        elif rounded:
+            read(values, address)
         else:
             add_vectors(values, sums, address, fragment)
         finish_fragment(output, place(output.array, locate(pixels, number)), group, first, values, bias)

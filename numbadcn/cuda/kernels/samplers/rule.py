@@ -193,8 +193,8 @@ def factor_finder(config: Corners, slopes: bool) -> Function:
 
     def factors(fractions: Any) -> Any:
         own, found = dict(zip(sorted(config.moved), fractions, strict=True)), list[Any]()
-        for axis, each in enumerate(config.rule.interpolations):
-            found += inline(each._slopes if slopes else each._weights, own[axis]) if axis in own else [not slopes]
+        for axis in range(3):
+            found += inline(config.rule.factors(axis, slopes), own[axis]) if axis in own else [not slopes]
         return tuple(cast(each, REAL) for each in found)
 
     return _device(factors, sum_type(config.dtype), (REAL,) * len(config.moved))

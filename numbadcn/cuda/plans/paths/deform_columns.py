@@ -11,7 +11,7 @@ from numbadcn._geometry import SIDE_LIMIT, ceil_div
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import Operands, Operation, Spec
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, splits_points
+from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
@@ -33,9 +33,8 @@ _LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weigh
 def deforming(taps: Taps, given: Operands) -> Deforming:
     kind = "ragged" if taps.ragged else "image" if taps.on_images else "volume"
     mask_dtype, sigmoid = given.mask and given.mask.dtype, taps.mask_activation == "sigmoid"
-    return Deforming(
-        taps.rule, kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid, taps.points, splits_points(taps, given)
-    )
+    points = taps.points, splits_points(taps, given)
+    return Deforming(rule_for(taps, given.input), kind, taps.moved, given.offset.dtype, mask_dtype, sigmoid, *points)
 
 
 def loaded_corners(taps: Taps) -> int:
