@@ -9,6 +9,7 @@ from types import ModuleType
 from numbadcn._ragged import Ragged
 from numbadcn._regions import Region, Regions
 from numbadcn._settings import get_backend, get_num_threads, set_backend, set_num_threads, use_backend
+from numbadcn.ops.attention import deform_attention, deform_attention_backward
 from numbadcn.ops.backward import (
     conv2d_backward,
     conv3d_backward,
@@ -56,6 +57,8 @@ __all__ = [
     "dcnv3_backward",
     "dcnv4",
     "dcnv4_backward",
+    "deform_attention",
+    "deform_attention_backward",
     "deform_col2im",
     "deform_conv1d",
     "deform_conv1d_backward",

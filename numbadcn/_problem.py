@@ -151,8 +151,8 @@ class Backward(NamedTuple):
 
     @property
     def is_adjoint(self) -> bool:
-        """Whether it is col2im: of columns, with only the input's gradient. The input is then a stand-in."""
-        return not (self.operation.product or self.operation.sums_taps or any(self.outputs[1:]))
+        """Whether only the input's gradient is asked for. The input may then be a stand-in."""
+        return bool(self.outputs.input) and not any(self.outputs[1:])
 
 
 class Pooling(NamedTuple):

@@ -56,8 +56,14 @@ def for_columns(arguments):
     return kept | {"kernel_size": arguments["weight"].shape[2:]}
 
 
+def leading(arguments):
+    """The name of the operand whose type the result has."""
+    return next((name for name in ("batch", "value") if name in arguments), "input")
+
+
 def exact(operation, arguments):
-    return operation(**arguments | {"input": arguments["input"].astype(np.float64)}, backend="reference")
+    name = leading(arguments)
+    return operation(**arguments | {name: arguments[name].astype(np.float64)}, backend="reference")
 
 
 def assert_close(result, expected, tolerance=None):
@@ -138,7 +144,7 @@ def check(runner, arguments, operation=nd.deform_conv2d, tolerance=None):
     """Run a layer, compare it with the reference, and return the result."""
     before = {name: value.tobytes() for name, value in arguments.items() if isinstance(value, np.ndarray)}
     result = runner(operation, **arguments)
-    assert result.dtype == arguments["input"].dtype
+    assert result.dtype == arguments[leading(arguments)].dtype
     assert_close(result, exact(operation, arguments), tolerance)
     assert all(arguments[name].tobytes() == content for name, content in before.items())
     return result
@@ -165,10 +171,11 @@ def check_gradients(runner, operation, arguments, **options):
     """Run a backward pass, compare it with the reference in float64, and return it."""
     backward, arguments = getattr(nd, f"{operation.__name__}_backward"), with_grad(operation, arguments) | options
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray | nd.Ragged)}
+    arrays.pop("sizes", None)
     before = [flat(value).tobytes() for value in arrays.values()]
     wide = {name: mapped(lambda array: array.astype(np.float64), value) for name, value in arrays.items()}
     found, expected = runner(backward, **arguments), backward(**arguments | wide, backend="reference")
-    arrays["input"] = arrays.get("batch", arrays.get("input"))
+    arrays["input"] = arrays[leading(arrays)]
     for name, gradient in vars(found).items():
         assert (gradient is None) == (getattr(expected, name) is None), name
         if gradient is not None:

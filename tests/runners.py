@@ -15,6 +15,7 @@ from numbadcn.cuda.emulator.backend import spec_of
 from numbadcn.cuda.emulator.memory import POISON, span
 from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops import dispatch
+from tests.cases import leading
 
 H100 = Card(90, 132, 228 * 1024)
 MOST_DIRECT_WEIGHTS = 400  # under the emulator
@@ -40,7 +41,7 @@ class OnPath:
         self.path = path
 
     def __call__(self, operation, **arguments):
-        image = arguments.get("batch", arguments.get("input"))
+        image = arguments.get(leading(arguments))
         image = image.data if isinstance(image, nd.Ragged) else image
         if self.path not in (None, "explicit") and not has_paths(operation):
             pytest.skip("only the explicit path does this")

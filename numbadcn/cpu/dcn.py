@@ -44,17 +44,18 @@ def _forward(problem: Forward, output: np.ndarray, given: Sequence[Any]) -> None
 
 
 def _backward(problem: Backward, outputs: Operands, given: Sequence[Any], grad: np.ndarray) -> None:
-    """A packed gradient is written through two views, so the kernels get one of their own type."""
+    """A packed gradient is written through two views, and a softmax needs its bits, so those are kept as sums."""
     taps = problem.operation.taps._replace(items=len(grad))
     given, problem = _normalised(taps, *given), problem._replace(operation=problem.operation._replace(taps=taps))
-    slopes = [None if each is None else np.zeros(each.shape, sum_type(grad.dtype.name)) for each in outputs[1:3]]
+    copies, kind = taps.packed or taps.mask_activation, sum_type(grad.dtype.name)
+    slopes = [np.zeros(each.shape, kind) if copies and each is not None else each for each in outputs[1:3]]
     found, operands = Operands(*_channels_first(taps, outputs.input, *slopes)), _channels_first(taps, *given)
     backward.run(problem, found, *operands, None, None, np.moveaxis(grad, 3, 1))
     if taps.mask_activation and (grad_masks := _masks(taps, *slopes)) is not None:
         masks = _masks(taps, *given[1:])
         grad_masks[...] = masks * (grad_masks - (masks * grad_masks).sum(axis=-1, keepdims=True))
     for output, values in zip(outputs[1:3], slopes, strict=True):
-        if output is not None:
+        if output is not values:
             output[...] = values
 
 

@@ -6,10 +6,12 @@ from numbadcn._problem import Forward, Operation, Product, sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers.batch import Batch
-from numbadcn.cpu.samplers.corners import Locator, Moves
+from numbadcn.cpu.samplers.corners import Locator, Moves, tables_of
 from numbadcn.cpu.samplers.deformed import Source
 from numbadcn.cpu.samplers.layout import Image, Reader
 from numbadcn.cpu.samplers.runs import Target
+
+_MOST_SUMMED = 1024  # taps that one running sum adds accurately
 
 
 def run(
@@ -23,7 +25,7 @@ def run(
     *tables: np.ndarray,
     packed: Packed | None = None,
 ) -> None:
-    if problem.operation.sums_taps and not problem.product:  # as a depthwise layer whose weights are all 1
+    if problem.operation.sums_taps and problem.operation.taps.total > _MOST_SUMMED:  # as a depthwise layer of ones
         taps, channels = problem.operation[:2]
         problem, weight = (
             problem.with_product(Product(channels, channels, None, None)),
@@ -43,12 +45,13 @@ def run(
         few_pixels.multiply(product, result, columns, weight, bias)
         return
 
-    packed = packed or Packed()  # which owns the filters' memory
+    packed, located = packed or Packed(), tables_of(taps, tables)  # which own memory
     filters = packed.filters(weight, bias, product, like) if product and weight is not None else None
 
     def convolve(readable: Image, offsets: Moves, masks: Moves, output: Target, pixels: range) -> None:
-        locator = Locator.of(taps, like, readable, tables[0].ctypes.data if tables else 0, offsets, masks, False)
-        tiles.run(like, Source(locator, operation.channels, group_channels), output, pixels, filters)
+        locator = Locator.of(taps, like, readable, located[0].ctypes.data if located else 0, offsets, masks, False)
+        source = Source(locator, operation.channels, group_channels, sums := operation.sums_taps and not product)
+        tiles.run(like, source, output, pixels, filters, sums)
 
     if tables:
         batch = Batch(operation, like, image, result, tables, tiles.COPY_BYTES)

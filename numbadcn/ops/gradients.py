@@ -13,6 +13,7 @@ from numbadcn.ops.dispatch import Route, execute, take_in
 
 INPUT, WEIGHT, BIAS, GRAD = 0, 3, 4, 5  # places in a pass's lists
 _PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1, "points": 1}
+_PLACES |= {"value": INPUT, "locations": 1, "weights": 2, "rois": 2}
 _GRADIENTS = {"batch": "input"}
 
 Only = str | Iterable[str] | None
@@ -29,6 +30,9 @@ class Gradients:
     mask: Array = None
     offset_mask: Array = None  # DCNv4's
     points: Array = None
+    value: Array = None  # this and the next two are attention's
+    locations: Array = None
+    weights: Array = None
 
 
 def _names(only: Only) -> tuple[str, ...] | None:

@@ -5,7 +5,7 @@
 | `rules` | The decorators, and the built-in interpolations and borders. Start here |
 | `traced`, `diagnosis`, `stored` | What a decorator makes; its errors; a rule as data |
 | `corners` | What follows from a rule: a sample's corners, their weights and their slopes |
-| `taps` | The record of where an operation's taps lie |
+| `taps`, `boxes` | The record of where an operation's taps lie; and where those of RoI pooling do |
 | `graph`, `tracing`, `intervals` | A NumPy function as an expression graph; how one is traced, and simplified |
 | `derivatives`, `elementary`, `fitting` | A graph's derivative; its sines as series; the whole of it as a polynomial |
 | `source` | A graph as Python for Numba, or as JavaScript |

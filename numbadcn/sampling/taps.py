@@ -15,6 +15,17 @@ class Steps(NamedTuple):
     axis: int
 
 
+class Levels(NamedTuple):
+    """A pyramid, whose levels lie end to end as one row of pixels. A tap reads its own level, at
+
+    location * size - shift
+    """
+
+    counts: tuple[int, ...]  # of each level's taps
+    sizes: tuple[tuple[int, ...], ...] | None  # each (H, W); or `None` if they are on the GPU, as the last operand
+    shift: float
+
+
 class Taps(NamedTuple):
     """Along each axis, tap k of output i samples its item at
 
@@ -28,6 +39,7 @@ class Taps(NamedTuple):
     | A deformable one | Some are, at a `scale` of 1 |
     | DCNv3, DCNv4 | `moved` is (x, y), the `order` is by columns, and any `scale` |
     | Given `points` | A window with no stride, padding or dilation, so that the offsets are the coordinates |
+    | Attention | DCNv3's layout, with that window. The offsets are locations in `levels` |
     """
 
     rule: Rule
@@ -42,6 +54,7 @@ class Taps(NamedTuple):
     packed: bool = False  # one operand has each group's offsets and then its mask
     mask_activation: str | None = None  # "sigmoid" in a forward convolution; or "softmax", over a sum's taps
     points: bool = False  # the offsets are (N, G, T, *out, axes), and the mask is (N, G, T, *out)
+    levels: Levels | None = None
 
     @property
     def total(self) -> int:

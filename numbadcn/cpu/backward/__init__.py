@@ -15,7 +15,7 @@ from numbadcn.cpu.backward.workers import work_apart, work_together
 from numbadcn.cpu.runtime.threads import threads_for
 from numbadcn.cpu.runtime.vectors import TILE
 from numbadcn.cpu.samplers.batch import Batch, Rows
-from numbadcn.cpu.samplers.corners import Locator
+from numbadcn.cpu.samplers.corners import Locator, tables_of
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.rule import slopes_code
 from numbadcn.sampling.taps import Taps
@@ -51,7 +51,7 @@ def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> S
 
 def _locator(taps: Taps, like: np.floating, batch: Batch, given: Operands, tables: Any, first_pixel: int) -> Locator:
     """It numbers the input's pixels in row order, from `first_pixel` of the batch on."""
-    depth, height, width = (1, 1, 1) if tables else taps.window.in_3d().size
+    depth, height, width = (1, 1, 1) if taps.ragged else taps.window.in_3d().size
     numbering = Image(-first_pixel, depth * height * width, 0, height * width, width, 1, 0)
     return Locator.of(taps, like, numbering, tables[0].ctypes.data if tables else 0, *batch.moves(*given[1:3]), True)
 
@@ -73,6 +73,7 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
     if operation.product and shapes.needs_grad_columns:
         buffers.move_weights(given.weight, stores=False)
 
+    tables = tables_of(taps, tables)
     weights, biases = buffers.weights.ctypes.data if operation.product else 0, []
     for microbatch in microbatches:
         tiles, skipped = sum(ceil_div(len(each), TILE) for each in microbatch.outputs), microbatch.inputs.start

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from numbadcn.cpu.runtime.compiler import helper
-from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert
+from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer
 from numbadcn.cpu.samplers import corners
 from numbadcn.cpu.samplers.corners import FLAGS, FRACTIONS, MASKS, ROW_BYTES, Moves, move_channels
 from numbadcn.cpu.samplers.rule import MOST_CELL_CORNERS
-from numbadcn.cpu.samplers.runs import RUNS_BYTES, list_joined_runs
+from numbadcn.cpu.samplers.runs import RUNS_BYTES, item_row, list_joined_runs
 
 # After the table of `corners`: a row of dots for each corner, a row for each gradient, and the gradients' runs.
 DOTS, _GRADIENTS, _OFFSET_RUNS = (
@@ -39,5 +39,10 @@ def add(like: Value, table: Value, slopes: Value, locator: Value, cell: Value, p
 @helper
 def store(like: Value, table: Value, slopes: Value, locator: Value, group: Value, tap: Value) -> None:
     by_mask, by_offset = table + _GRADIENTS, table + _GRADIENTS + TILE * bytes_of(like)
+    if locator.levels:
+        (_, height, width), slopes_at = item_row(locator.levels, tap), pointer(like, by_offset)
+        for pixel in range(TILE):
+            slopes_at[pixel] *= convert(like, width)
+            slopes_at[TILE + pixel] *= convert(like, height)
     move_channels(like, by_offset, table + _OFFSET_RUNS, slopes.grad_offset, group, tap, locator.axes, True)
     move_channels(like, by_mask, table + _MASK_RUNS, slopes.grad_mask, group, tap, 1, True)

@@ -113,14 +113,15 @@ def _convolve(
 def _im2col(
     like: Value, source: Value, target: Value, blocking: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
-    channels, taps = blocking.channels, blocking.taps
+    """A block's taps have one row of columns for each channel."""
+    channels, taps, rows = blocking.channels, blocking.block_taps, blocking.taps // blocking.block_taps
     for number in range(first, stop):
         pixels, table, runs, columns = _begin(like, source, target, blocking, scratch, number)
         for channel in range(0, channels, blocking.block_channels):
             count = min(blocking.block_channels, channels - channel)
-            for tap in range(taps):
-                gather(like, table, runs, source, pixels, columns, Block(channel, count, tap, 1))
-                store(like, runs, target.array, (channel * taps + tap, taps, count), columns, PITCH * bytes_of(like))
+            for row in range(rows):
+                gather(like, table, runs, source, pixels, columns, Block(channel, count, row * taps, taps))
+                store(like, runs, target.array, (channel * rows + row, rows, count), columns, PITCH * bytes_of(like))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -137,8 +138,10 @@ def _cut(pixels: int, most: int, panels: int, width: int, sample_cost: int, thre
     return min(options, key=lambda option: cost(*option))
 
 
-def run(like: np.floating, source: Any, target: Target, pixels: range, filters: Filters | None) -> None:
-    """Convolve some `pixels` of the target or, with no `filters`, store their columns.
+def run(
+    like: np.floating, source: Any, target: Target, pixels: range, filters: Filters | None, sums: bool = False
+) -> None:
+    """Convolve some `pixels` of the target or, with no `filters`, store their columns or the `sums` of those.
 
     `source` also gives its `channels`, its `taps` and the `cost` of one entry in multiply-adds.
     """
@@ -151,8 +154,8 @@ def run(like: np.floating, source: Any, target: Target, pixels: range, filters: 
         width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, PANEL_BYTES)
         threads = threads_for(len(pixels) * channels * taps * (source.cost + width))
         tile, parts = _cut(len(pixels), most, panels, width, source.cost, threads)
-    block_channels = min(channels, max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN)
-    block_taps = ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels))
+    block_channels = min(channels, SPAN if sums else max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN)
+    block_taps = ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels)) if filters else taps if sums else 1
     blocking = Blocking(pixels.start, pixels.stop, tile, parts, channels, taps, block_channels, block_taps, sums_pitch)
 
     units, cost = (

@@ -5,6 +5,7 @@ one offset group. This module reads a task's offsets and mask into rows, and the
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +36,8 @@ from numbadcn.sampling.taps import Steps, Taps
 
 # A thread's table has rows of TILE entries of up to 8 bytes: one for each axis, where there are several.
 ROW_BYTES = 8 * TILE
-_ITEMS, _STEPS, _ORIGINS, _SIZES, _OFFSETS, MASKS, FRACTIONS, FLAGS, _OFFSET_RUNS = (
-    row * ROW_BYTES for row in (0, 1, 4, 6, 8, 11, 12, 15, 16)
+_ITEMS, _STEPS, _ORIGINS, _SIZES, _OFFSETS, MASKS, FRACTIONS, FLAGS, _POINTS, _OFFSET_RUNS = (
+    row * ROW_BYTES for row in (0, 1, 4, 6, 8, 11, 12, 15, 16, 17)
 )
 _MASK_RUNS = _OFFSET_RUNS + RUNS_BYTES
 TABLE_BYTES = _MASK_RUNS + RUNS_BYTES
@@ -74,7 +75,9 @@ class Locator(NamedTuple):
     table: int  # of a ragged input, or 0
     offset: Moves
     mask: Moves
-    splits: bool  # the points are wider than the sums, so their whole parts are taken out first
+    splits: bool  # the points or locations are wider than the sums
+    levels: int  # a table of each tap's level, as a ragged batch's is of its items; or 0
+    shift: float  # as in `Levels`
     code: int  # the address of the compiled rule
     cells: int  # of a sample
     corners: int  # of a cell
@@ -93,8 +96,18 @@ class Locator(NamedTuple):
     def of(
         cls, taps: Taps, like: np.floating, image: Image, table: int, offset: Moves, mask: Moves, backward: bool
     ) -> "Locator":
-        splits = taps.points and like.itemsize < offset.target.array.kind == FLOAT64
-        return cls(image, table, offset, mask, splits, *_geometry(taps, like.itemsize, backward))
+        splits = bool(taps.points or taps.levels) and like.itemsize < offset.target.array.kind == FLOAT64
+        levels = (table, taps.levels.shift) if taps.levels else (0, 0.0)
+        ragged = table if taps.ragged else 0
+        return cls(image, ragged, offset, mask, splits, *levels, *_geometry(taps, like.itemsize, backward))
+
+
+def tables_of(taps: Taps, ragged: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The first of these is a `Locator`'s table: a ragged batch's, or each tap's level."""
+    if not taps.levels:
+        return ragged
+    sizes = np.array(taps.levels.sizes, np.int64)
+    return [np.column_stack([sizes.prod(1).cumsum() - sizes.prod(1), sizes]).repeat(taps.levels.counts, axis=0)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -163,26 +176,39 @@ def move_channels(
 
 @helper
 @never_inlined
-def _split_points(like: Value, table: Value, moves: Value, group: Value, tap: Value, axes: Value) -> None:
-    """Read float64 points as origins and offsets, so that their fractions keep their bits."""
-    origins, offsets = pointer(int32(0), table + _ORIGINS + 4 * (3 - axes) * TILE), pointer(like, table + _OFFSETS)
-    for axis in range(axes):
-        at, skipped = axis * TILE, 8 * (group * moves.steps.group + tap * moves.steps.tap + axis * moves.steps.axis)
-        for number in range(count_runs(table + _OFFSET_RUNS)):
+def _split_points(like: Value, table: Value, locator: Value, group: Value, tap: Value) -> None:
+    """Turn float64 points, or any locations, into origins and offsets, so that their fractions keep their bits."""
+    points, moves, height, width = pointer(float64(0), table + _POINTS), locator.offset, 1, 1
+    if locator.levels:
+        _, height, width = item_row(locator.levels, tap)
+        fill(int32(0), table + _SIZES + 4 * TILE, TILE, int32(height))
+        fill(int32(0), table + _SIZES + 8 * TILE, TILE, int32(width))
+        fill(table, table + _STEPS + ROW_BYTES, TILE, width * locator.image.x)
+    for axis in range(locator.axes):
+        own, scale = (2 - axis, height if axis else width) if locator.levels else (3 - locator.axes + axis, 1)
+        origins = pointer(int32(0), table + _ORIGINS + 4 * own * TILE)
+        offsets, at = pointer(like, table + _OFFSETS + axis * TILE * bytes_of(like)), 0
+        for pixel in range(TILE):
+            points[pixel] = offsets[pixel]
+        channel = group * moves.steps.group + tap * moves.steps.tap + axis * moves.steps.axis
+        for number in range(count_runs(table + _OFFSET_RUNS) if locator.splits else 0):
             run = run_at(table + _OFFSET_RUNS, number)
             for pixel in range(run[COUNT]):
-                point = pointer(float64(0), run[ADDRESS] + skipped + pixel * moves.target.array.x)[0]
-                origins[at] = int32(point if abs(point) < SIDE_LIMIT else 0.0)
-                offsets[at], at = point - origins[at], at + 1
+                address = run[ADDRESS] + channel * run[CHANNEL_BYTES] + pixel * moves.target.array.x
+                points[at], at = pointer(float64(0), address)[0], at + 1
+        for pixel in range(TILE):
+            point = points[pixel] * scale - locator.shift
+            origin = int32(np.floor(point + 0.5) if abs(point) < SIDE_LIMIT else 0.0)
+            origins[pixel], offsets[pixel] = origin, point - origin
 
 
 @helper
 def read_task(like: Value, table: Value, locator: Value, group: Value, tap: Value) -> None:
     """Read the offsets and the mask."""
-    if locator.splits:
-        _split_points(like, table, locator.offset, group, tap, locator.axes)
-    else:
+    if not locator.splits:
         move_channels(like, table + _OFFSETS, table + _OFFSET_RUNS, locator.offset, group, tap, locator.axes, False)
+    if locator.splits or locator.levels:
+        _split_points(like, table, locator, group, tap)
     move_channels(like, table + MASKS, table + _MASK_RUNS, locator.mask, group, tap, 1, False)
 
 
@@ -203,16 +229,10 @@ def locate(
 
     A place counts from `start`, or else is `absent`.
     """
+    if locator.levels:
+        start += item_row(locator.levels, tap)[0] * locator.image.x
     rest, fastest = divmod(tap + (tap >= locator.skipped), locator.shape[2])
     slowest, middle = divmod(rest, locator.shape[1])
-    shared = (
-        (slowest, middle, fastest),
-        locator.dilation,
-        locator.centre,
-        convert(like, locator.scale),
-        start,
-        absent,
-        cell,
-    )
+    geometry = (slowest, middle, fastest), locator.dilation, locator.centre, convert(like, locator.scale)
     rows = table + _ITEMS, table + _STEPS, table + _ORIGINS, table + _SIZES, table + _OFFSETS, table + MASKS
-    call(locator.code, (shared, rows, places, weights, table + FRACTIONS, table + FLAGS, pixels))
+    call(locator.code, (geometry, start, absent, cell, rows, places, weights, table + FRACTIONS, table + FLAGS, pixels))

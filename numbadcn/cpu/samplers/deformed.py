@@ -26,6 +26,7 @@ class Source(NamedTuple):
     locator: Locator
     channels: int
     group_channels: int
+    sums: bool  # all the taps of a block are added into the first one's columns
 
     @property
     def taps(self) -> int:
@@ -79,12 +80,13 @@ def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value,
         count = min(channels - done, locator.image.span_channels - skipped, source.group_channels - own)
         start = span * locator.image.span + skipped * size
         for tap in range(first_tap, first_tap + taps):
-            target, addresses = columns + ((tap - first_tap) * channels + done) * size, table + _ADDRESSES
+            target = columns + ((0 if source.sums else tap - first_tap) * channels + done) * size
+            addresses, adds = table + _ADDRESSES, source.sums and tap > first_tap
             corners.read_task(like, table, locator, group, tap)
             for cell in range(locator.cells):
                 corners.locate(
                     like, table, locator, tap, cell, start, table + _ZEROS, addresses, table + _WEIGHTS, pixels
                 )
                 for first in range(0, locator.corners, 4):
-                    _blend_pixels(like, target, table, first, cell + first > 0, count, pixels)
+                    _blend_pixels(like, target, table, first, adds or cell + first > 0, count, pixels)
         done += count

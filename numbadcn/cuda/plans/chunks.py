@@ -10,9 +10,10 @@ from numbadcn._geometry import ceil_div, round_up
 from numbadcn._parts import Ranges, chunks_of
 from numbadcn._problem import Operands, Operation, sum_type
 from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
-from numbadcn.cuda.records.backward import THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
+from numbadcn.cuda.records.backward import TAP_RUN, THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Scratch, View
+from numbadcn.sampling.taps import Levels
 
 CHUNK_BYTES = 100 * 10**6  # of a chunk's columns and its rows of the output
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
@@ -27,10 +28,10 @@ class Chunks:
     """Cuts the output into chunks, whose columns fit one buffer, and describes each one's samples.
 
     The chunks of the same items are a slice of the batch, and share any copy of its input. `given` and `output` are
-    as `layout.arranged` gives them.
+    as `layout.arranged` gives them. `sizes` are those of any levels that are on the GPU.
     """
 
-    def __init__(self, operation: Operation, card: Card, given: Operands, output: View) -> None:
+    def __init__(self, operation: Operation, card: Card, given: Operands, output: View, sizes: Any = None) -> None:
         self.operation, self.card, self.given, self.output, self.scratch = operation, card, given, output, Scratch()
         taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask))
         locating = rule_for(taps, output), taps.moved, taps.order, len(taps.window.kernel)
@@ -42,11 +43,26 @@ class Chunks:
                 *dtypes,
                 taps.mask_activation == "sigmoid",
                 splits_points(taps, given),
+                taps.levels.shift if taps.levels else None,
             ]
         )
         self.bundles = operation.bundles(_BUNDLE_CHANNELS)
         self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
         self._held: tuple[range, Rows] | None = None
+        self._table, self._order = given.input.table.start if taps.ragged else 0, 0
+        self.first_steps = [self._index_levels(taps.levels, sizes)] if taps.levels else []
+
+    def _index_levels(self, levels: Levels, sizes: View) -> Launch:
+        """Where there is a query for each pixel, as in an encoder, those are taken to lie where the pixels do."""
+        (pixels, queries), taps = self.operation.taps.item_pixels, sum(levels.counts)
+        self._table, self._order = (
+            self.scratch.take(16 * taps),
+            self.scratch.take(4 * pixels) if pixels == queries else 0,
+        )
+        given = tuple(itertools.chain(*levels.sizes)) if levels.sizes else (sizes.start, *sizes.byte_strides)
+        arguments = levels.counts, given, pixels, self._table, self._order
+        kernel = Kernel("locate.index_levels", (len(levels.counts), not levels.sizes))
+        return Launch(kernel, (ceil_div(max(taps, pixels if self._order else 0), THREADS), 1), (THREADS, 1), arguments)
 
     def lay_out(self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int = 0) -> None:
         """An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`."""
@@ -94,7 +110,9 @@ class Chunks:
         scale = np.array(taps.scale, sum_type(image.dtype))
         scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
         fields: Any = *geometry, *divisors, self.operation.group_channels, taps.skipped, *scaling
-        samples = Samples(offset, mask, image.table.start if taps.ragged else 0, *fields)
+        samples = Samples(
+            offset, mask, self._table, self._order if len(chunk[-1]) == window.out_size[2] else 0, *fields
+        )
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
     def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:
@@ -124,7 +142,7 @@ class Chunks:
         wanted = _WARPS_WANTED * self.card.multiprocessors
 
         # Few samples get larger teams and fewer iterations, to fill the card. Many keep their warp for several tasks.
-        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted
+        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted and not self.corners.in_levels
         lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < VECTOR_BYTES else _MOST_LANE_BITS)
         iterations, teams = 1 << lane_bits, 32 >> lane_bits
         while iterations > 1 and pixels.total * tasks < iterations * teams * wanted:
@@ -132,6 +150,7 @@ class Chunks:
         together = ceil_div(_TASK_BYTES, samples.group_channels * size)
         if samples.group_channels <= _MOST_NARROW_CHANNELS and width * size < VECTOR_BYTES:
             together = 2 if samples.groups.value == 1 else 4  # each task has its own planes, read best at many pixels
+        together = TAP_RUN if self.corners.in_levels else together
         task_bits = min(together, tasks, teams * iterations).bit_length() - 1
         task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels.total, teams * iterations >> task_bits)
         run_warps = next(

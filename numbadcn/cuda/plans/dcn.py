@@ -30,7 +30,8 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     views, operation, taps = operand_views(specs), problem.operation, problem.operation.taps
     given = _arranged(taps, Operands(*views[:3]))
     if isinstance(problem, Forward):
-        return sums.plan(Chunks(operation, card, given, _channels_first(View.of(Pointer(OUTPUT), problem.output))))
+        output = _channels_first(View.of(Pointer(OUTPUT), problem.output))
+        return sums.plan(Chunks(operation, card, given, output, views[-1]))
 
     grads, grad, softmax = (
         backward.gradient_views(problem, specs),
@@ -39,7 +40,7 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     )
     if not (grad.nbytes and any(grads)):
         return backward.all_zero(grads, "direct")
-    chunks = Chunks(operation, card, given, grad)
+    chunks = Chunks(operation, card, given, grad, views[-1])
     planner = (_ThroughSoftmax if softmax else backward.Planner)(chunks, _arranged(taps, grads), problem.deterministic)
     if grads.offset and grads.offset.shape[3] > taps.groups * taps.group_steps[0]:
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end

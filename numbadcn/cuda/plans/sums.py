@@ -37,7 +37,7 @@ def plan(chunks: Chunks) -> Program:
     )
 
     pitch = row_bytes // output.item_bytes or channels
-    steps: list[Any] = []
+    steps: list[Any] = [*chunks.first_steps]
     for chunk in chunks.cover:
         image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
         runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors

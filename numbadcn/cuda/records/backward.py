@@ -9,7 +9,8 @@ from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.rules import Rule
 
 THREADS = 256
-PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
+_PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
+TAP_RUN = 4  # in attention: adjacent taps that are read together, as a level has so many as a rule
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
@@ -27,6 +28,16 @@ class Corners(NamedTuple):
     mask_dtype: str | None
     sigmoid: bool  # the mask still needs one
     splits: bool  # the offsets are points in float64, and the sums are narrower
+    shift: float | None  # that of any `Levels`
+
+    @property
+    def in_levels(self) -> bool:
+        return self.shift is not None
+
+    @property
+    def runs(self) -> tuple[int, int]:
+        """The scatter takes so many pixels at so many taps in turn. In attention, that is a block at one level."""
+        return (self.most_samples // TAP_RUN, TAP_RUN) if self.in_levels else (_PIXEL_RUN, 1)
 
     @property
     def cells(self) -> Cells:
@@ -78,7 +89,8 @@ class Samples(NamedTuple):
 
     offset: Moves
     mask: Moves
-    table: Address  # of a ragged input
+    table: Address  # of a ragged input; or each tap's level, from `index_levels`
+    order: Address  # from there too: the order in which to take the queries, or 0
     size: Triple
     out_size: Triple
     stride: Triple

@@ -165,6 +165,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
     """
     real, size, by_cell = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], config.cells.total == 1
     (anchor, find, *_, store_slopes), write = corners.build(config, by_cell), _writer(config, width, writes, split)
+    in_levels = config.in_levels
     if by_cell:
         take_turns = _by_cell(config, width, lane_bits, reads, writes, write)
     else:
@@ -174,10 +175,17 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
     def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
         """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
-        own = int32(cuda.threadIdx.x & (1 << lane_bits) - 1)
-        exists = (own < teams.iterations) & (number < pixels.total) & (tap < samples.taps.value)
+        if in_levels:  # a head's taps are adjacent in memory
+            group, tap = divide(task, samples.taps)
+        own, last = int32(cuda.threadIdx.x & (1 << lane_bits) - 1), int32(samples.groups.value - 1)
+        exists = (
+            (own < teams.iterations)
+            & (number < pixels.total)
+            & (group <= last if in_levels else tap < samples.taps.value)
+        )
 
-        tap, anchored = min(tap, int32(samples.taps.value - 1)), anchor(samples, pixels, number)
+        tap, group = (tap, min(group, last)) if in_levels else (min(tap, int32(samples.taps.value - 1)), group)
+        anchored = anchor(samples, pixels, number)
         sample, first_channel = find(samples, columns, anchored, tap, group, 0), int32(group * samples.group_channels)
         if reads and exists and teams.iterations > 1:
             ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)

@@ -14,7 +14,7 @@ from numba import cuda, int32, uint16, uint32
 from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.backward.count_earlier import sum_of_earlier_lanes
-from numbadcn.cuda.kernels.backward.sort_samples import sample_at
+from numbadcn.cuda.kernels.backward.sort_samples import numbering
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import corners, rule
@@ -98,12 +98,12 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
     )
     take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * _AHEAD, count * width
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
-    slides, ragged, cells = 2 in config.moved, config.placement == "ragged", config.cells.total
+    slides, ragged, sample_at = 2 in config.moved, config.placement == "ragged", numbering(config)
 
     @device
     def note(samples: Value, columns: Value, pixels: Value, work: Value, index: Value, tables: Value) -> None:
         """Fill a sample's record and weights."""
-        number, tap, own = sample_at(samples, work.first_sample + index, cells)
+        number, tap, own = sample_at(samples, work.first_sample + index)
         sample, tag = find(samples, columns, anchor(samples, pixels, number), tap, work.group, own), int32(0)
         cell, (z, y, x) = sample.corners, sample.low
         if (number < pixels.total) & (cell.present != 0):

@@ -1,4 +1,4 @@
-"""`sample`, DCNv3 and DCNv4: each channel is the sum of its group's samples, times their mask."""
+"""`sample`, attention, DCNv3 and DCNv4: each channel is the sum of its group's samples, times their mask."""
 
 import math
 
@@ -20,7 +20,7 @@ def _by_quads(config: Corners, width: int) -> Function:
     real, (_, _, weigh, _, corner_step, _) = getattr(numba, kind), corners.build(config)
     fetch, unpack = adjacent.reader(config.dtype, width)
     paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
-    remaps, shuffle_steps = config.rule.remaps, ptx.shuffle(3)
+    vary, shuffle_steps = config.rule.remaps or config.in_levels, ptx.shuffle(config.step_words)
     halves = config.dtype if paired else "float16"
     pair, blend = elements.pack_pair(halves), elements.blend(halves)
 
@@ -52,7 +52,9 @@ def _by_quads(config: Corners, width: int) -> Function:
     def own_steps(steps: Value, owner: Value) -> Value:
         return steps  # adjacent corners are the same steps apart in every lane
 
-    steps_of = device(lambda steps, owner: shuffle_steps(steps, owner)) if remaps else own_steps
+    shared_steps = device(lambda steps, owner: shuffle_steps(steps, owner))
+    shared_step = device(lambda steps, owner: (shuffle_steps(steps[0], owner),))
+    steps_of = (shared_steps if config.step_words > 1 else shared_step) if vary else own_steps
 
     @device
     def add_taps(samples: Value, image: Value, sample: Value, mask: Value, owners: Value, sums: Value) -> None:

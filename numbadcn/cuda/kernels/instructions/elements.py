@@ -193,6 +193,18 @@ def add(dtype: str) -> Function:
 
 
 @functools.cache
+def fma(dtype: str) -> Function:
+    """`a * b + c` of float32 or float64 values, rounded once."""
+    letter = "d" if dtype == "float64" else "f"
+
+    @instruction(f"fma.rn.{PTX_TYPE[dtype]} $0, $1, $2, $3;", letter, letter * 3, pure=True)
+    def fused(thread: Value, a: float, b: float, c: float) -> Value:
+        return np.dtype(dtype).type(np.longdouble(a) * b + c)
+
+    return fused
+
+
+@functools.cache
 def multiply_add(dtype: str) -> Function:
     """Of three words."""
 

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numba
 from numba import cuda, int32
 
+from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import rule
 from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide
-from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Place, item_row, locate_ragged, locate_strided
+from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Pixel, Place, item_row, locate_ragged, locate_strided
 from numbadcn.cuda.records.backward import Corners
 
 
@@ -51,6 +52,38 @@ def _strided_output(samples: Value, pixels: Value, number: Value) -> Value:
     row = int32(((pixel.item * out.z + pixel.z) * out.y + pixel.y) * out.x + pixel.x)
     first = int32(pixel.item * size.z * size.y * size.x)
     return OutputPixel(pixel, row, (pixel.z, pixel.y, pixel.x), first, size)
+
+
+@device
+def _query_output(samples: Value, pixels: Value, number: Value) -> Value:
+    item, _, _, query = locate_strided(pixels, number)
+    if samples.order:
+        query = int32(ptx.load_word(samples.order + 4 * query))
+    row, first = int32(item * samples.out_size.x + query), int32(item * samples.size.x)
+    return OutputPixel(Pixel(item, 0, 0, query), row, (0, 0, 0), first, samples.size)
+
+
+@device
+def level_of(samples: Value, tap: Value) -> Value:
+    """A tap's level: its first pixel, height and width."""
+    first, height, width, _ = ptx.load_vector(samples.table + 16 * tap)
+    return int32(first), int32(height), int32(width)
+
+
+def _location_reader(config: Corners) -> Function:
+    """`read(address, size)`: a location in pixels, as a whole origin and a move. So its fraction keeps its bits."""
+    kind = "float64" if "float64" in (config.dtype, config.offset_dtype) else "float32"
+    wide, load, fma = getattr(numba, kind), elements.load(config.offset_dtype or kind, kind), elements.fma(kind)
+    shift = config.shift or 0.0
+
+    @device
+    def read(address: Value, size: Value) -> Value:
+        location = wide(load(address))
+        whole = wide(math.floor(fma(location, wide(size), wide(0.5 - shift))))
+        whole = whole if abs(whole) < wide(SIDE_LIMIT) else wide(0)
+        return int32(whole), fma(location, wide(size), -whole - wide(shift))
+
+    return read
 
 
 @device
@@ -90,7 +123,8 @@ class CornerCode(NamedTuple):
 
 def build(config: Corners, by_cell: bool = True) -> CornerCode:
     kind, axes, masked = sum_type(config.dtype), len(config.moved), config.mask_dtype is not None
-    output_of = _ragged_output if config.placement == "ragged" else _strided_output
+    in_levels, read_location = config.in_levels, _location_reader(config)
+    output_of = _ragged_output if config.placement == "ragged" else _query_output if in_levels else _strided_output
     place, real = PLACEMENTS[config.placement].place, getattr(numba, kind)
     locate, weights_of = rule.locator(config, by_cell), rule.weigher(config)
     axis_steps = _remapped_steps if config.rule.remaps else _adjacent_steps
@@ -125,16 +159,22 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         put(origins, 0, (z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x))
 
         moves_at = offsets.address + channel_of(samples.offset, group, tap) * offsets.step
+        first, (depth, height, width) = output.item_first, output.item_size
+        if in_levels:
+            skipped, height, width = level_of(samples, tap)
+            first = int32(first + skipped)
         for index in range(axes):
             address = moves_at + int32(index * samples.offset.axis) * offsets.step
-            if splits:
+            if in_levels:
+                origins[2 - index], moves[index] = read_location(address, height if index else width)
+            elif splits:
                 whole, bits = elements.load_point(address)
                 origins[3 - axes + index], moves[index] = int32(whole), ptx.bits_float(bits)
             else:
                 moves[index] = load_offset(address)
         digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
         found, low, fractions, is_outside, is_nan = locate(
-            cell, output.item_first, digits, samples.dilation, samples.centre, scale, origins, output.item_size, moves
+            cell, first, digits, samples.dilation, samples.centre, scale, origins, (depth, height, width), moves
         )
         mask_at = masks.address + channel_of(samples.mask, group, tap) * masks.step
         mask = real(activate(load_mask(mask_at))) if masked else real(1)
@@ -164,8 +204,9 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
             store_mask(address + channel_of(grads.mask, group, tap) * step, slopes[0])
         if grads.offset.array.start:
             (address, step), factor = place(grads.offset.array, pixel), sample.mask * from_bits(samples.scale_bits)
+            _, height, width = level_of(samples, tap) if in_levels else (int32(0), int32(1), int32(1))
             for index in range(axes):
                 channel = int32(channel_of(grads.offset, group, tap) + index * grads.offset.axis)
-                store_offset(address + channel * step, slopes[1 + index] * factor)
+                store_offset(address + channel * step, slopes[1 + index] * factor * real(height if index else width))
 
     return CornerCode(anchor, find, weigh, axis_steps, corner_step, store_slopes)

@@ -60,7 +60,7 @@ class Planner:
         """The `chunks` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
         operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
-        self.steps: list[Any] = []
+        self.steps: list[Any] = [*chunks.first_steps]
         self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
         multiplies, self._scatter = bool(operation.product and any(grads[:4])), Scatter(chunks, deterministic)
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
@@ -80,7 +80,7 @@ class Planner:
         """The input's gradient is made of products of the three `factors`."""
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
-            steps += scatter.begin(chunks, factors)
+            steps += scatter.begin(chunks, grads.input, factors)
         if filters and any(grads[:3]):
             steps += filters.read(chunks.given.weight)
         bias = BiasGradient(chunks) if grads.bias else None
@@ -91,7 +91,7 @@ class Planner:
                 wanted = Operands(grads.input) if number else grads
                 for chunk in own:
                     self._work(chunk, image, wanted, bias, input_chunk if chunk is own[0] else None)
-                steps += [scatter.finish(input_chunk)] if input_chunk else []
+                steps += scatter.finish(input_chunk) if input_chunk else []
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []

@@ -10,9 +10,8 @@ from numbadcn._problem import Product, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
-from numbadcn.cuda.plans.layout import cut
+from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import (
-    PIXEL_RUN,
     RECORD_BYTES,
     THREADS,
     Accumulation,
@@ -62,10 +61,10 @@ class Scatter:
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
         self._presorts = wide and many and fits and not deterministic
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
-        self._order = Order(0, 0, 0, 0)
+        self._order, self._in_place = Order(0, 0, 0, 0), False
         self.pixel_bytes = operation.channels * self._accumulation.channel_bytes
 
-    def begin(self, chunks: Chunks, factors: list[View | None]) -> list[Any]:
+    def begin(self, chunks: Chunks, gradient: View, factors: list[View | None]) -> list[Any]:
         """Take scratch. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
         scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._operation.taps.groups
         if self._presorts:
@@ -74,10 +73,15 @@ class Scatter:
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * capacity * RECORD_BYTES), capacity
             )
-        self._input_chunk_pixels = min(pixels, max(chunks.spare_bytes // self.pixel_bytes, 1))
+        self._in_place = self._accumulation.whole and gradient.dtype == self._accumulation.dtype and in_rows(gradient)
+        room = max(chunks.spare_bytes // self.pixel_bytes, 1)
+        self._input_chunk_pixels = pixels if self._in_place else min(pixels, room)
         self._accumulation = accumulation = self._accumulation._replace(partial=self._input_chunk_pixels < pixels)
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
-        exponents, start = scratch.take(24), scratch.take(self._input_chunk_pixels * self.pixel_bytes)
+        exponents, start = (
+            scratch.take(24),
+            scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes),
+        )
         self._totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
         if not accumulation.limbs:
             return []
@@ -89,7 +93,8 @@ class Scatter:
         first = 0
         for chunk in _parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
             input_chunk = cut(gradient, chunk)
-            self._totals = self._totals._replace(first=first, pixels=input_chunk.pixels)
+            start = input_chunk.start if self._in_place else self._totals.start
+            self._totals = self._totals._replace(start=start, first=first, pixels=input_chunk.pixels)
             yield input_chunk
             first += input_chunk.pixels
 
@@ -101,11 +106,12 @@ class Scatter:
         vectors = samples.group_channels // self._accumulation.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
-        count = round_up(pixels.total, PIXEL_RUN) * samples.taps.value * cells
+        count = math.prod(map(round_up, (pixels.total, samples.taps.value), self._corners.runs)) * cells
         copies, wave = samples.groups.value * slices, _RESIDENT_BLOCKS * self._card.multiprocessors
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
-        held = min(held, self._corners.most_samples)
+        most = self._corners.most_samples
+        held = most if self._corners.in_levels and waves > 1 else min(held, most)
         arguments = samples, pixels, columns, self._totals, self._order, Shares(held, lane_bits, Divisor.of(slices))
         kernel = Kernel("backward.scatter", (self._corners, self._accumulation, self._presorts), self._bounds)
         scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
@@ -124,13 +130,11 @@ class Scatter:
         starts = Launch(Kernel("backward.count_earlier"), (order.bins // 256, groups), (32, 1), (order,))
         return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, scatter]
 
-    def finish(self, gradient: View) -> Launch:
+    def finish(self, gradient: View) -> list[Launch]:
+        """Sums that have the gradient's own type and layout were made in it."""
+        if self._in_place:
+            return []
         finishing, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
-        pixels = number_pixels(gradient)
+        pixels, kernel = number_pixels(gradient), Kernel("backward.finish_totals", (finishing, self._accumulation))
         grid, block, columns = over_fragments(pixels, finishing, output, ceil_div(gradient.shape[1], FRAGMENT))
-        return Launch(
-            Kernel("backward.finish_totals", (finishing, self._accumulation)),
-            grid,
-            block,
-            (self._totals, pixels, output, columns),
-        )
+        return [Launch(kernel, grid, block, (self._totals, pixels, output, columns))]
