@@ -30,6 +30,15 @@ from numbadcn.ops.points import sample, sample_backward, sample_conv, sample_con
 from numbadcn.ops.pool import avg_pool2d, max_pool2d
 from numbadcn.ops.ragged import var_conv2d, var_im2col
 from numbadcn.ops.raster import im2col3d_regions, raster
+from numbadcn.ops.roi import deform_psroi_pool, deform_psroi_pool_backward, deform_roi_pool, deform_roi_pool_backward
+from numbadcn.ops.transposed import (
+    deform_conv_transpose1d,
+    deform_conv_transpose1d_backward,
+    deform_conv_transpose2d,
+    deform_conv_transpose2d_backward,
+    deform_conv_transpose3d,
+    deform_conv_transpose3d_backward,
+)
 from numbadcn.sampling.rules import border, interpolation
 from numbadcn.sampling.traced import Border, Interpolation
 
@@ -66,8 +75,18 @@ __all__ = [
     "deform_conv2d_backward",
     "deform_conv3d",
     "deform_conv3d_backward",
+    "deform_conv_transpose1d",
+    "deform_conv_transpose1d_backward",
+    "deform_conv_transpose2d",
+    "deform_conv_transpose2d_backward",
+    "deform_conv_transpose3d",
+    "deform_conv_transpose3d_backward",
     "deform_im2col",
     "deform_im2col_backward",
+    "deform_psroi_pool",
+    "deform_psroi_pool_backward",
+    "deform_roi_pool",
+    "deform_roi_pool_backward",
     "explain",
     "get_backend",
     "get_num_threads",

@@ -141,11 +141,11 @@ def dcnv4_backward(
     return found if isinstance(found, Route) else Gradients(input=found.input, offset_mask=found.offset)  # type: ignore[return-value]
 
 
-def checked_scale(scale: Any) -> float:
+def checked_scale(scale: Any, name: str = "offset_scale") -> float:
     if not isinstance(scale, numbers.Real):
-        raise TypeError(f"offset_scale is {scale!r}; expected a number")
+        raise TypeError(f"{name} is {scale!r}; expected a number")
     if not abs(float(scale)) < 2**30:
-        raise ValueError(f"offset_scale is {scale!r}; expected a size under 2**30")
+        raise ValueError(f"{name} is {scale!r}; expected a size under 2**30")
     return float(scale)
 
 

@@ -159,7 +159,9 @@ def check_offset_groups(offset_channels: int, groups: int, channels: int) -> Non
         )
 
 
-def check_offset(shape: tuple[int, ...], batch: int, window: Window, moved: tuple[int, ...] = (1, 2)) -> int:
+def check_offset(
+    shape: tuple[int, ...], batch: int, window: Window, moved: tuple[int, ...] = (1, 2), at: str = "output"
+) -> int:
     """The number of offset groups."""
     each, moves = len(moved) * window.taps, ", ".join(f"d{'zyx'[axis]}" for axis in moved)
     sides = ", ".join(map(str, window.out_size))
@@ -167,7 +169,7 @@ def check_offset(shape: tuple[int, ...], batch: int, window: Window, moved: tupl
     if not groups or shape != (batch, groups * each, *window.out_size):
         raise ValueError(
             f"offset has shape {shape}; expected ({batch}, {each} * offset groups, {sides}): "
-            f"the input's batch, ({moves}) for each tap of a {window.kernel} kernel, and the output's size"
+            f"the input's batch, ({moves}) for each tap of a {window.kernel} kernel, and the {at}'s size"
         )
     return groups
 

@@ -46,7 +46,8 @@ def _names(only: Only) -> tuple[str, ...] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _outputs(specs: tuple[Any, ...], operands: tuple[str, ...], only: tuple[str, ...] | None) -> Operands:
-    wanted = {_PLACES[name] for name in operands if only is None or _GRADIENTS.get(name, name) in only}
+    asked = Gradients.__dataclass_fields__ if only is None else only
+    wanted = {_PLACES[name] for name in operands if _GRADIENTS.get(name, name) in asked}
     return Operands(*(specs[at] and specs[at].like() if at in wanted else None for at in range(GRAD)))
 
 
@@ -66,6 +67,7 @@ class Pass:
         grad_output: Array,
         output: Array,
         only: Only,
+        transposed: bool = False,
     ) -> None:
         arrays, libraries, specs = take_in(operands | {"grad_output": grad_output, "output": output})
         self.forward: Any = check(specs[:-2])
@@ -82,7 +84,8 @@ class Pass:
                 output = library.from_numpy(other.to_numpy(output), spec.device)
             grad = library.compute(functools.partial(gate, activation), grad, output)
             spec = library.describe("grad_output", grad)
-        if library is not libraries[0] and isinstance(self.forward, Grid):  # it leads a convolution, so sets its kind
+        leads = transposed or isinstance(self.forward, Grid)  # it is then a convolution's input, and sets its kind
+        if leads and library is not libraries[0]:
             library, grad = libraries[0], libraries[0].from_numpy(library.to_numpy(grad), spec.device)
             spec = library.describe("grad_output", grad)
         if spec.dtype != result.dtype:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from numbadcn._geometry import Window
+from numbadcn.sampling.boxes import Boxes
 from numbadcn.sampling.rules import Rule
 
 
@@ -40,6 +41,7 @@ class Taps(NamedTuple):
     | DCNv3, DCNv4 | `moved` is (x, y), the `order` is by columns, and any `scale` |
     | Given `points` | A window with no stride, padding or dilation, so that the offsets are the coordinates |
     | Attention | DCNv3's layout, with that window. The offsets are locations in `levels` |
+    | RoI pooling | They lie in the bins of `boxes`. The window's kernel bounds those of a bin that meet on a pixel |
     """
 
     rule: Rule
@@ -55,6 +57,12 @@ class Taps(NamedTuple):
     mask_activation: str | None = None  # "sigmoid" in a forward convolution; or "softmax", over a sum's taps
     points: bool = False  # the offsets are (N, G, T, *out, axes), and the mask is (N, G, T, *out)
     levels: Levels | None = None
+    boxes: Boxes | None = None
+
+    @property
+    def in_boxes(self) -> Boxes:
+        assert self.boxes
+        return self.boxes
 
     @property
     def total(self) -> int:

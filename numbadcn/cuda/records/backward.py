@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from numbadcn._problem import ITEM_BYTES, sum_type
-from numbadcn.cuda.records.indexing import Divisor, Moves, Triple
+from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32
 from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.rules import Rule
@@ -104,6 +104,23 @@ class Samples(NamedTuple):
     skipped_tap: Int32
     centre: Triple
     scale_bits: int  # in the type of the sums
+
+
+class Bins(NamedTuple):
+    """`Boxes`, with their operands. A `Triple` has the items, or the classes, as its z."""
+
+    rois: Strided  # a box is an item, and its five numbers are channels
+    offset: Strided  # starts at 0 if there is none
+    pooled: Strided  # the output, or its gradient
+    size: Triple  # of the input
+    bins: Triple
+    parts: Triple
+    tasks: Int32  # the parts of all classes of all boxes
+    channels: Int32  # of a class, in the output
+    maps: Int32
+    samples: Int32
+    spatial_scale_bits: int  # of a float64, as is the next
+    offset_scale_bits: int
 
 
 class Columns(NamedTuple):

@@ -12,10 +12,10 @@ from numbadcn._problem import sum_type
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, device
 from numbadcn.cuda.records.backward import Corners
-from numbadcn.sampling import corners
+from numbadcn.sampling import boxes, corners
 from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.elementary import with_series
-from numbadcn.sampling.graph import BOOL, INT32, REAL, Tree
+from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Tree
 from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.source import as_python
 from numbadcn.sampling.tracing import cast, inline, trace
@@ -25,8 +25,12 @@ _AS_SERIES = "sin", "cos", "pow"  # CUDA's own branch to slow paths, which take 
 
 
 def _device(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
+    return _of_graph(trace(function.__name__, function, *kinds), real)
+
+
+def _of_graph(graph: Graph, real: str) -> Function:
     casts = {"real": getattr(numba, real), "int32": numba.int32, "uint32": numba.uint32, "int64": numba.int64}
-    graph = with_series(trace(function.__name__, function, *kinds), _AS_SERIES if real == "float32" else ())
+    graph = with_series(graph, _AS_SERIES if real == "float32" else ())
     return device(
         as_python(graph, casts | {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")})
     )
@@ -172,6 +176,11 @@ def locator(config: Corners, by_cell: bool) -> Function:
 
     offsets = (REAL,) * len(config.moved)
     return _device(locate, sum_type(config.dtype), INT32, INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
+
+
+def bin_finders(sensitive: bool) -> tuple[Function, Function]:
+    """The two functions of `sampling.boxes`."""
+    return _of_graph(boxes.bin_graph(sensitive), "float64"), _of_graph(boxes.sample_graph(), "float64")
 
 
 def weigher(config: Corners) -> Function:

@@ -54,7 +54,7 @@ class Scatter:
         )
         self._spare_bits += gain_bits
         whole = not deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
-        self._accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
+        self.accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
         many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED and corners.total == 8
@@ -62,7 +62,7 @@ class Scatter:
         self._presorts = wide and many and fits and not deterministic
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self._order, self._in_place = Order(0, 0, 0, 0), False
-        self.pixel_bytes = operation.channels * self._accumulation.channel_bytes
+        self.pixel_bytes = operation.channels * self.accumulation.channel_bytes
 
     def begin(self, chunks: Chunks, gradient: View, factors: list[View | None]) -> list[Any]:
         """Take scratch. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
@@ -73,16 +73,16 @@ class Scatter:
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * capacity * RECORD_BYTES), capacity
             )
-        self._in_place = self._accumulation.whole and gradient.dtype == self._accumulation.dtype and in_rows(gradient)
+        self._in_place = self.accumulation.whole and gradient.dtype == self.accumulation.dtype and in_rows(gradient)
         room = max(chunks.spare_bytes // self.pixel_bytes, 1)
         self._input_chunk_pixels = pixels if self._in_place else min(pixels, room)
-        self._accumulation = accumulation = self._accumulation._replace(partial=self._input_chunk_pixels < pixels)
+        self.accumulation = accumulation = self.accumulation._replace(partial=self._input_chunk_pixels < pixels)
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
         exponents, start = (
             scratch.take(24),
             scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes),
         )
-        self._totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
+        self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
         if not accumulation.limbs:
             return []
         found = [launches.largest(self._card, view, exponents + 8 * at) for at, view in enumerate(factors) if view]
@@ -93,17 +93,17 @@ class Scatter:
         first = 0
         for chunk in _parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
             input_chunk = cut(gradient, chunk)
-            start = input_chunk.start if self._in_place else self._totals.start
-            self._totals = self._totals._replace(start=start, first=first, pixels=input_chunk.pixels)
+            start = input_chunk.start if self._in_place else self.totals.start
+            self.totals = self.totals._replace(start=start, first=first, pixels=input_chunk.pixels)
             yield input_chunk
             first += input_chunk.pixels
 
     def clear(self, gradient: View) -> Clear:
-        return Clear(self._totals.start, gradient.pixels * self.pixel_bytes)
+        return Clear(self.totals.start, gradient.pixels * self.pixel_bytes)
 
     def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
         """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
-        vectors = samples.group_channels // self._accumulation.width
+        vectors = samples.group_channels // self.accumulation.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
         count = math.prod(map(round_up, (pixels.total, samples.taps.value), self._corners.runs)) * cells
@@ -112,8 +112,8 @@ class Scatter:
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         most = self._corners.most_samples
         held = most if self._corners.in_levels and waves > 1 else min(held, most)
-        arguments = samples, pixels, columns, self._totals, self._order, Shares(held, lane_bits, Divisor.of(slices))
-        kernel = Kernel("backward.scatter", (self._corners, self._accumulation, self._presorts), self._bounds)
+        arguments = samples, pixels, columns, self.totals, self._order, Shares(held, lane_bits, Divisor.of(slices))
+        kernel = Kernel("backward.scatter", (self._corners, self.accumulation, self._presorts), self._bounds)
         scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
         if not self._presorts:
             return [scatter]
@@ -135,6 +135,6 @@ class Scatter:
         if self._in_place:
             return []
         finishing, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)
-        pixels, kernel = number_pixels(gradient), Kernel("backward.finish_totals", (finishing, self._accumulation))
+        pixels, kernel = number_pixels(gradient), Kernel("backward.finish_totals", (finishing, self.accumulation))
         grid, block, columns = over_fragments(pixels, finishing, output, ceil_div(gradient.shape[1], FRAGMENT))
-        return [Launch(kernel, grid, block, (self._totals, pixels, output, columns))]
+        return [Launch(kernel, grid, block, (self.totals, pixels, output, columns))]

@@ -1,0 +1,74 @@
+"""Plans RoI pooling. A box may read any item, so the batch is taken as one volume with the items along z."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from numbadcn._geometry import ceil_div
+from numbadcn._problem import Backward, Forward, Operands
+from numbadcn.cuda.plans import backward
+from numbadcn.cuda.plans.backward.scatter import Scatter
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.records.backward import THREADS, Bins, Rows, Totals
+from numbadcn.cuda.records.indexing import Strided, Triple
+from numbadcn.cuda.runtime.program import OUTPUT, Card, Kernel, Launch, Pointer, Program, View, operand_views
+from numbadcn.sampling.taps import Taps
+
+_ABSENT = Strided(0, 0, 0, 0, 0, 0)
+
+
+def _as_volume(view: View) -> View:
+    return view.swapped(0, 1).with_axes(5, 0)
+
+
+def _bins(taps: Taps, rois: View, offset: View | None, pooled: View) -> Bins:
+    boxes = taps.in_boxes
+    arrays = Strided.of(rois), Strided.of(offset) if offset else _ABSENT, Strided.of(pooled)
+    sides = Triple(taps.items, *taps.window.size), Triple(taps.groups, *boxes.bins), Triple(taps.groups, *boxes.parts)
+    counts = rois.shape[0] * math.prod(sides[2]), pooled.shape[1] // taps.groups, boxes.maps, boxes.samples
+    return Bins._make([*arrays, *sides, *counts, *np.array(boxes[-2:]).view(np.int64).tolist()])
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+    views, taps = operand_views(specs), problem.operation.taps
+    boxes = taps.in_boxes
+    if isinstance(problem, Forward):
+        (image, rois, offset), pooled, grads = (*views, None)[:3], View.of(Pointer(OUTPUT), problem.output), Operands()
+    else:
+        (image, offset, rois), pooled, grads = views[:3], views[5], backward.gradient_views(problem, specs)
+    reads = isinstance(problem, Forward) or bool(grads.offset)
+    if not (pooled.nbytes and (reads or grads.input)):
+        return backward.all_zero(grads, "direct")
+
+    chunks = Chunks(problem.operation, card, Operands(_as_volume(image), offset, rois), _as_volume(pooled))
+    chunks.unit = chunks.unit if boxes.maps == 1 else 1
+    scatter = Scatter(chunks, isinstance(problem, Backward) and problem.deterministic)
+    chunks.lay_out(False, reads, 1, scatter.pixel_bytes)
+    steps: list[Any] = []
+    rows, bins = chunks.image(chunks.cover[0], steps), _bins(taps, rois, offset, pooled)
+
+    def launch(rows: Rows, reads: bool, scatters: bool) -> Launch:
+        sums = scatter.accumulation if scatters else None
+        config = (
+            chunks.corners,
+            boxes.sensitive,
+            sums.width if sums else chunks.width,
+            reads,
+            reads and bool(grads.offset),
+            sums,
+        )
+        totals = scatter.totals if scatters else Totals(0, 0, 0, 0, 0, 0, 0, 0)
+        arguments = bins, rows, totals, Strided.of(grads.offset) if grads.offset else _ABSENT
+        grid = ceil_div(bins.tasks, THREADS // 32), 1
+        return Launch(Kernel("locate.pool_bins", config, chunks.bounds(2)), grid, (THREADS, 1), arguments)
+
+    if grads.input and image.pixels:
+        steps += scatter.begin(chunks, gradient := _as_volume(grads.input), [pooled])
+        for number, part in enumerate(scatter.input_chunks(gradient)):
+            steps += [scatter.clear(part), launch(rows, reads and not number, True), *scatter.finish(part)]
+    elif reads:
+        steps.append(launch(rows, True, False))
+    return Program("direct", None, steps, chunks.scratch.nbytes)
