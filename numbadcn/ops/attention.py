@@ -106,15 +106,19 @@ def _taken_sizes(sizes: Any, device: int | None, backend: str | None) -> tuple[A
     if not isinstance(sizes, list | tuple):
         library = library_of("sizes", sizes)
         spec = library.describe("sizes", sizes)
-        if spec.dtype != INTEGER:
-            raise TypeError(f"sizes has type {spec.dtype}; expected integers")
-        if spec.shape[1:] != (2,) or spec.shape[0] > _MOST_LEVELS:
-            raise ValueError(f"sizes has shape {spec.shape}; expected (L, 2), for up to {_MOST_LEVELS} levels")
+        check_table(spec.shape, spec.dtype == INTEGER, spec.dtype)
         if device is not None and spec.device == device and chosen_backend(backend, device) == "cuda":
             sizes = sizes if sizes.dtype.itemsize == 8 else library.cast(sizes, "int64")
             return spec.shape[0], (sizes, library, library.describe("sizes", sizes))
         sizes = library.to_numpy(sizes).tolist()
     return checked_sizes(sizes), ()
+
+
+def check_table(shape: tuple[int, ...], has_integers: bool, dtype: Any) -> None:
+    if not has_integers:
+        raise TypeError(f"sizes has type {dtype}; expected integers")
+    if shape[1:] != (2,) or shape[0] > _MOST_LEVELS:
+        raise ValueError(f"sizes has shape {shape}; expected (L, 2), for up to {_MOST_LEVELS} levels")
 
 
 def checked_sizes(sizes: Sequence[Any]) -> tuple[tuple[int, ...], ...]:

@@ -122,12 +122,17 @@ def deform_psroi_pool_backward(
     return gradients(call.differentiate("roi", deterministic, backend))
 
 
+def stands_for_zeros(offset: Any, rois: Any) -> bool:
+    """Whether an offset of this shape is a placeholder, and not the offsets of no boxes."""
+    return 0 in offset[1:] or (0 in offset and not (len(offset) == 4 and 0 in rois))
+
+
 def _operands(input: Array, rois: Array, offset: Array | None) -> dict[str, Array]:
-    shape = (0,) if offset is None else library_of("offset", offset).outline("offset", offset).shape
-    is_given = 0 not in shape or (
-        len(shape) == 4 and 0 not in shape[1:] and 0 in library_of("rois", rois).outline("rois", rois).shape
-    )
-    return {"input": input, "rois": rois} | ({"offset": offset} if is_given else {})
+    given = {"input": input, "rois": rois}
+    if offset is None:
+        return given
+    shapes = (library_of(name, each).outline(name, each).shape for name, each in (("offset", offset), ("rois", rois)))
+    return given if stands_for_zeros(*shapes) else given | {"offset": offset}
 
 
 def _checked_samples(name: str, count: Any, least: int) -> int:
@@ -146,13 +151,21 @@ def aligned_boxes(output_size: Any, spatial_scale: Any, sampling_ratio: Any, gam
 
 
 def sensitive_boxes(
-    spatial_scale: Any, pooled_size: Any, output_dim: Any, group_size: Any, part_size: Any, samples: Any, trans_std: Any
+    spatial_scale: Any,
+    pooled_size: Any,
+    output_dim: Any,
+    group_size: Any,
+    part_size: Any,
+    sample_per_part: Any,
+    trans_std: Any,
 ) -> tuple[Boxes, int]:
     """And the output's channels."""
     bins, maps = whole_number("pooled_size", pooled_size, 1), whole_number("group_size", group_size, 1)
     parts = bins if part_size is None else whole_number("part_size", part_size, 1)
     scales = checked_scale(spatial_scale, "spatial_scale"), checked_scale(trans_std, "trans_std")
-    boxes = Boxes(True, (bins, bins), (parts, parts), maps, _checked_samples("sample_per_part", samples, 1), *scales)
+    boxes = Boxes(
+        True, (bins, bins), (parts, parts), maps, _checked_samples("sample_per_part", sample_per_part, 1), *scales
+    )
     return boxes, whole_number("output_dim", output_dim, 1)
 
 

@@ -1,5 +1,6 @@
 """numbadcn for PyTorch: differentiable functions and modules, and drop-ins for torchvision's."""
 
+from numbadcn.torch._attention import MSDeformAttn, deform_attention
 from numbadcn.torch._convert import convert, make_deformable
 from numbadcn.torch._dcn import DCN, DCN1d, DCN3d, _adopt_offset_keys
 from numbadcn.torch._functions import (
@@ -26,6 +27,24 @@ from numbadcn.torch._patterns import (
     sphere_points,
     window_points,
 )
+from numbadcn.torch._pooling import (
+    DCNPooling,
+    DCNv2Pooling,
+    DeformRoIPool,
+    DeformRoIPoolPack,
+    ModulatedDeformRoIPoolPack,
+    deform_psroi_pool,
+    deform_roi_pool,
+)
+from numbadcn.torch._transformers import _attend, _AttentionCore, _new_converted
+from numbadcn.torch._transposed import (
+    DeformConvTranspose1d,
+    DeformConvTranspose2d,
+    DeformConvTranspose3d,
+    deform_conv_transpose1d,
+    deform_conv_transpose2d,
+    deform_conv_transpose3d,
+)
 
 __all__ = [
     "DCN",
@@ -33,11 +52,20 @@ __all__ = [
     "ConvTranspose3d",
     "DCN1d",
     "DCN3d",
+    "DCNPooling",
+    "DCNv2Pooling",
     "DCNv3",
     "DCNv4",
     "DeformConv1d",
     "DeformConv2d",
     "DeformConv3d",
+    "DeformConvTranspose1d",
+    "DeformConvTranspose2d",
+    "DeformConvTranspose3d",
+    "DeformRoIPool",
+    "DeformRoIPoolPack",
+    "MSDeformAttn",
+    "ModulatedDeformRoIPoolPack",
     "VarConv2d",
     "affine_points",
     "conv2d",
@@ -46,10 +74,16 @@ __all__ = [
     "convert",
     "dcnv3",
     "dcnv4",
+    "deform_attention",
     "deform_conv1d",
     "deform_conv2d",
     "deform_conv3d",
+    "deform_conv_transpose1d",
+    "deform_conv_transpose2d",
+    "deform_conv_transpose3d",
     "deform_im2col",
+    "deform_psroi_pool",
+    "deform_roi_pool",
     "flow_points",
     "make_deformable",
     "rotate_points",
@@ -62,5 +96,5 @@ __all__ = [
 ]
 
 # Pickles name a class or a hook by its module, and must outlive the private ones.
-for _named in (_adopt_offset_keys, *map(globals().get, __all__)):
+for _named in (_adopt_offset_keys, _attend, _AttentionCore, _new_converted, *map(globals().get, __all__)):
     _named.__module__ = __name__

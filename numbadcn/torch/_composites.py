@@ -1,4 +1,4 @@
-"""Each convolution, before its activation, in PyTorch's own operations. They are slow, but have every derivative."""
+"""Each operation, before its activation, in PyTorch's own operations. They are slow, but have every derivative."""
 
 import math
 from typing import Any
@@ -17,7 +17,9 @@ from numbadcn._geometry import (
     transposed_window,
 )
 from numbadcn._problem import CLAMPS
-from numbadcn.torch._gathers import samples
+from numbadcn.ops import attention, roi
+from numbadcn.sampling.boxes import Boxes, bin_graph, sample_graph
+from numbadcn.torch._gathers import Along, blend, evaluate, rule_in, samples
 
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
@@ -49,10 +51,15 @@ def _columns(
     stride: Any,
     padding: Any,
     dilation: Any,
-    axes: str = "yx",
     **rest: Any,
 ) -> Tensor:
     window = make_window(tuple(input.shape[2:]), tuple(kernel_size), tuple(stride), padding, tuple(dilation))
+    return _columns_in(window, input, offset, mask, **rest)
+
+
+def _columns_in(
+    window: Window, input: Tensor, offset: Tensor, mask: Tensor | None, axes: str = "yx", **rest: Any
+) -> Tensor:
     moves = offset.to(torch.promote_types(input.dtype, torch.float32)).unflatten(1, (-1, window.taps, len(axes)))
     masks = None if mask is None else mask.unflatten(1, (-1, window.taps))
     return _masked_samples(window, input, moves, masks, ["zyx".index(each) - 3 for each in axes], rest)
@@ -65,6 +72,79 @@ def columns(input: Tensor, **rest: Any) -> Tensor:
 def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Tensor:
     sums = _multiplied(_columns(input, offset, kernel_size=weight.shape[2:], **rest), weight)
     return _finish(sums.unflatten(2, offset.shape[2:]), bias, input)
+
+
+def scattered(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **rest: Any) -> Tensor:
+    """The adjoint of `deformed`."""
+    steps = tuple(rest["stride"]), rest["padding"], tuple(rest["dilation"]), tuple(rest["output_padding"])
+    window = transposed_window(tuple(input.shape[2:]), tuple(weight.shape[2:]), *steps)
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    blank = wide.new_zeros(input.shape[0], groups * weight.shape[1], *window.size)
+    _, adjoint = torch.func.vjp(lambda image: _multiplied(_columns_in(window, image, **rest), weight), blank)
+    return _finish(*adjoint(wide.flatten(2)), bias, input)
+
+
+def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
+    kind = torch.promote_types(torch.promote_types(value.dtype, locations.dtype), torch.float32)
+    rule, shift = attention.rule_of(rest["method"], rule_in(rest, 2))
+    counts, pixels = points or [int(locations.shape[4])] * int(locations.shape[3]), value.shape[1]
+    planes, first, total = value.to(kind).permute(0, 2, 3, 1), 0, 0
+    places = locations.to(kind).flatten(3, -2).transpose(1, 2).split(list(counts), 3)
+    masks = weights.to(kind).flatten(3).transpose(1, 2)
+    masks = (masks.softmax(3) if rest["softmax"] else masks).split(list(counts), 3)
+    for level, (own, mask) in enumerate(zip(places, masks, strict=True)):
+        height, width = sizes[level]
+        if isinstance(sizes, Tensor):  # as in the kernels, a level that does not fit is empty
+            fits = (
+                (height >= 0)
+                & (height <= pixels)
+                & (width >= 0)
+                & (width <= pixels)
+                & (first + height * width <= pixels)
+            )
+            height, width = (torch.where(fits, side, 0).long() for side in (height, width))
+        x, y, still = *own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
+        axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
+        total = total + (blend(planes, rule, axes, first).unflatten(3, mask.shape[2:]) * mask[:, :, None]).sum(4)
+        first = first + height * width
+    return total.flatten(1, 2).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
+
+
+def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) -> Tensor:
+    """As samples of a volume whose slices are the maps of all items. Each bin takes as many as the fullest."""
+    (_, channels, *size), maps, device = input.shape, boxes.maps, input.device
+    rois = rois.to(torch.float32 if input.is_mps else torch.float64)[:, :, None, None]
+    i, j = torch.meshgrid(*(torch.arange(side, device=device) for side in boxes.bins), indexing="ij")
+    moves = rois.new_zeros(1, 2, *boxes.parts) if offset is None else offset.to(rois.dtype)
+    moves = moves[:, :, i * boxes.parts[0] // boxes.bins[0], j * boxes.parts[1] // boxes.bins[1]]
+    moves, places, kept, share = moves.unflatten(1, (-1, 2)).permute(2, 1, 0, 3, 4), [], [], 1
+    for axis, index in enumerate((i, j)):
+        where = rois[:, 2 - axis], rois[:, 4 - axis], moves[1 - axis], index, boxes.bins[axis], size[axis]
+        found = evaluate(bin_graph(boxes.sensitive), rois, *where, *boxes[-3:])
+        count = boxes.samples or max([1, *found.total.flatten().tolist()])
+        numbers = torch.arange(count, device=device).view(-1, *[1] * (5 - axis))
+        whole, move = evaluate(sample_graph(), rois, found.first, found.step, numbers, size[axis])
+        places.append(
+            whole + move if boxes.sensitive else (whole + move).detach() + (found.first - found.first.detach())
+        )
+        kept.append(numbers < found.total)
+        share = share * found.share
+    own_map = i * maps // boxes.bins[0] * maps + j * maps // boxes.bins[1]
+    z = torch.where(kept[0] & kept[1] & (rois[:, 0] >= 0), rois[:, 0].floor() * maps**2 + own_map, -2)
+    points = torch.stack(torch.broadcast_tensors(z, *places), -1).flatten(0, 1).transpose(0, 1)[None]
+    volume = input.unflatten(1, (channels // maps**2, -1)).transpose(0, 1).flatten(1, 2)[None].to(rois.dtype)
+    sums = sampled(
+        volume, points, None, interpolation=("nearest", "linear", "linear"), border=("zeros", "replicate", "replicate")
+    )
+    return (sums[0].unflatten(0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)  # type: ignore[index]
+
+
+def aligned_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:
+    return _pooled(input, rois, offset, roi.aligned_boxes(**rest))
+
+
+def sensitive_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:
+    return _pooled(input, rois, offset, roi.sensitive_boxes(**rest)[0])
 
 
 def sampled(

@@ -10,7 +10,7 @@ from torch import nn
 
 from numbadcn._geometry import checked_shape
 from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
-from numbadcn.torch import _foresight
+from numbadcn.torch import _foresight, _transformers
 from numbadcn.torch._dcn import DCN, PLAIN_LAYERS, DCN1d, DCN3d, SelfPredicting, check_offset_groups
 from numbadcn.torch._modules import DeformConv2d
 
@@ -23,10 +23,12 @@ def _check_model(model: nn.Module) -> None:
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Swap each `torchvision.ops.DeformConv2d` in `model`, or `model` itself, for ours. Returns `model`."""
+    """Put our kernels in each layer of `model` that is torchvision's `DeformConv2d`, or deformable attention from
+    Hugging Face's transformers. Keys and outputs stay as they were. Returns `model`."""
     _check_model(model)
     theirs = getattr(sys.modules.get("torchvision.ops"), "DeformConv2d", ())
     for name, module in model.named_modules():
+        _transformers.convert_layer(module)
         if type(module) is theirs:
             module.__class__ = DeformConv2d
             _foresight.layers.add(module)

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,30 +48,56 @@ class _Weights(torch.autograd.Function):
         return (grad * _Weights.apply(*ctx.saved_tensors, ctx.rule, ctx.order + 1)).sum(0), None, None
 
 
-def samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int], keywords: dict[str, Any]) -> Tensor:
-    """From planes (N, G, C / G, pixels) and moves (N, G, taps, moved, *size), the samples (N, G, C / G, samples).
+class Along(NamedTuple):
+    """Some samples along one of the image's axes. Any field may differ from sample to sample."""
 
-    The `moved` axes count from the end. `keywords` has any `interpolation` and `border`.
-    """
-    cast, axes, choices = functools.partial(_cast, moves), len(window.size), []
-    rule = rules.checked_rule(keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), axes)
-    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
-    places, undefined, reached = torch.meshgrid(*ranges, indexing="ij"), cast(False, BOOL), cast(True, BOOL)
-    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
-        is_moved, step, own = axis - axes in moved, math.prod(window.size[axis + 1 :]), 3 - axes + axis
-        move = moves[:, :, :, moved.index(axis - axes) if is_moved else 0].flatten(2)[:, :, None]
-        position = (places[axes + axis] * stride - padding + places[axis] * dilation).flatten()
+    position: Tensor
+    move: Tensor
+    is_moved: bool
+    size: Any
+    step: Any  # in pixels, from one index to the next
+
+
+def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 0) -> Tensor:
+    """From planes (N, G, C / G, pixels), the samples (N, G, C / G, samples) of images that start at `first`."""
+    cast, choices = functools.partial(_cast, planes), []
+    undefined, reached = cast(False, BOOL), cast(True, BOOL)
+    for own, (position, move, is_moved, size, step) in enumerate(axes, 3 - len(axes)):
         around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32))
         weights, interpolation = around.weights, rule.interpolations[own]
         if is_moved and interpolation != rules.linear and not torch.onnx.is_in_onnx_export():
             weights = _Weights.apply(around.fraction, interpolation, 0).unbind()
-        pixels = [index.clamp(0, size - 1) * step for index in around.indices]
+        pixels = [index * step for index in around.indices]
         choices.append(list(zip(pixels, around.inside, weights, strict=True)))
         undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
 
     total = torch.where(undefined & reached, cast(math.nan, REAL), cast(0, REAL))
     for corner in itertools.product(*choices):
         steps, inside, weights = zip(*corner, strict=True)
-        values = planes.gather(3, functools.reduce(operator.add, steps).expand(*planes.shape[:3], -1))
-        total = total + torch.where(functools.reduce(operator.and_, inside), values, 0) * math.prod(weights)
+        exists = functools.reduce(operator.and_, inside)
+        values = planes.gather(3, torch.where(exists, sum(steps, first), 0).expand(*planes.shape[:3], -1))
+        total = total + torch.where(exists, values, 0) * math.prod(weights)
     return total
+
+
+def samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int], keywords: dict[str, Any]) -> Tensor:
+    """`blend` for a window, with moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
+    count, axes = len(window.size), []
+    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
+    places = torch.meshgrid(*ranges, indexing="ij")
+    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
+        is_moved = axis - count in moved
+        move = moves[:, :, :, moved.index(axis - count) if is_moved else 0].flatten(2)[:, :, None]
+        position = (places[count + axis] * stride - padding + places[axis] * dilation).flatten()
+        axes.append(Along(position, move, is_moved, size, math.prod(window.size[axis + 1 :])))
+    return blend(planes, rule_in(keywords, count), axes)
+
+
+def rule_in(keywords: dict[str, Any], axes: int) -> rules.Rule:
+    return rules.checked_rule(keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), axes)
+
+
+def evaluate(graph: Graph, like: Tensor, *arguments: Any) -> Any:
+    """Of a graph whose arguments are reals, in the type of `like`."""
+    cast = functools.partial(_cast, like)
+    return graph.on_arrays(torch, cast, *(cast(each, REAL) for each in arguments))

@@ -1,4 +1,7 @@
-"""Export to ONNX: `deform_conv2d` with the default rule is one DeformConv node, and anything else is its composite."""
+"""Export to ONNX. With the default rule, `deform_conv2d` is a DeformConv node, and attention a GridSample a level.
+
+Anything else is its composite.
+"""
 
 import warnings
 from typing import Any
@@ -6,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numbadcn.sampling.rules import DEFAULT, checked_rule
+from numbadcn.sampling.rules import DEFAULT
 from numbadcn.torch import _composites
-from numbadcn.torch._operators import DEFORM_CONV2D, Convolution
+from numbadcn.torch._gathers import rule_in
+from numbadcn.torch._operators import DEFORM_ATTENTION, DEFORM_CONV2D, Convolution
 
 _FIRST_OPSET = 19
 
@@ -55,12 +59,28 @@ def _deform_conv(
     )
 
 
+def _grid_samples(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
+    counts, total = list(points or [int(locations.shape[4])] * len(sizes)), 0
+    grids, masks = (2 * locations.float() - 1).flatten(3, -2), weights.float().flatten(3)
+    masks = masks.softmax(3) if rest["softmax"] else masks
+    levels = value.float().permute(0, 2, 3, 1).flatten(0, 1).split([height * width for height, width in sizes], 2)
+    by_level = (each.transpose(1, 2).flatten(0, 1).split(counts, 2) for each in (grids, masks))
+    for level, size, grid, mask in zip(levels, sizes, *by_level, strict=True):
+        samples = torch.nn.functional.grid_sample(level.reshape(*level.shape[:2], *size), grid, align_corners=False)
+        total = total + (samples * mask[:, None]).sum(3)
+    return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
+
+
 def export(convolution: Convolution, *arguments: Any) -> Tensor:
-    keywords = convolution.keywords(arguments)
-    if "sizes" in keywords:
-        raise TypeError("batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution")
-    rule = checked_rule(
-        keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), keywords["input"].dim() - 2
-    )
-    sums = (_deform_conv if convolution is DEFORM_CONV2D and rule == DEFAULT else convolution.composite)(**keywords)
-    return _composites.activated(sums, keywords.get("activation"))
+    if convolution.not_in_onnx:
+        raise TypeError(convolution.not_in_onnx)
+    keywords, composite = convolution.keywords(arguments), convolution.composite
+    if keywords.get("sampling_ratio") == 0:
+        raise ValueError("sampling_ratio is 0, so the boxes set the number of samples; expected 1 or more, for ONNX")
+    if convolution is DEFORM_CONV2D and rule_in(keywords, 2) == DEFAULT:
+        composite = _deform_conv
+    if convolution is DEFORM_ATTENTION and isinstance(keywords["sizes"], list) and keywords["method"] == "default":
+        composite = (
+            _grid_samples if rule_in(keywords, 2) == DEFAULT and arguments[0].dtype != torch.float64 else composite
+        )
+    return _composites.activated(composite(**keywords), keywords.get("activation"))

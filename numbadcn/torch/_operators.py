@@ -5,6 +5,7 @@ Their names and schemas are written into exported programs, so they may only gai
 
 import functools
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,11 @@ _TYPES |= {
     "remove_center": "bool",
     "softmax": "bool",
 }
+_TYPES |= dict.fromkeys(("value", "locations", "weights", "rois"), "Tensor") | {"table": "Tensor?", "method": "str"}
+_TYPES |= dict.fromkeys(("spatial_scale", "gamma", "trans_std"), "float") | {"sides": "SymInt[]", "counts": "int[]?"}
+_TYPES |= dict.fromkeys(("pooled_size", "output_dim", "group_size", "part_size", "sample_per_part"), "int")
+_TYPES |= {"output_size": "int[]", "sampling_ratio": "int"}
+_CONSTANT = "rois", "table"  # tensors that have no gradient
 
 
 def chosen_precision(input: torch.Tensor, precision: str | None) -> str | None:
@@ -84,6 +90,9 @@ class Convolution:
     Those that interpolate end with a `rule`, from `rules.as_text`. The dispatcher drops it where it is the default.
     """
 
+    replays = True  # whether the result is all the work of one GPU program, for any tensors like these
+    not_in_onnx = ""  # the reason, if it cannot be exported
+
     def __init__(
         self,
         name: str,
@@ -97,7 +106,9 @@ class Convolution:
         self._options = *options, *(_FINISH if "weight" in tensors else ["backend"])
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
-        replays, rule = "sizes" not in options, ", str? rule=None" * (tensors != _FILTERED)
+        replays, rule = self.replays, ", str? rule=None" * (tensors != _FILTERED and "rois" not in tensors)
+        self._has_gradient = [each not in _CONSTANT for each in tensors]
+        self._variables = list(itertools.compress(tensors, self._has_gradient))
         self._activation_at = self._options.index("activation") if "activation" in self._options else None
         self.call = Registered(
             name,
@@ -144,18 +155,20 @@ class Convolution:
         own, deterministic = self.keywords(arguments), torch.are_deterministic_algorithms_enabled()
         others = _foresight.likely_calls(own) if self is DEFORM_CONV2D else ()
         for keywords in itertools.chain([own], others):
-            only = [name for name in self.tensors if keywords[name] is not None and keywords[name].requires_grad]
+            only = [name for name in self._variables if keywords[name] is not None and keywords[name].requires_grad]
             build_ahead(self._forward, **keywords)
             rest = {name: each for name, each in keywords.items() if name != "activation"}
             build_ahead(self._backward, self._shape(**keywords), **rest, only=only, deterministic=deterministic)
 
+    def _check(self, keywords: Options) -> None:
+        given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}
+        outlines = {name: np.broadcast_to(np.float32(0), each.shape) for name, each in given.items()}
+        numbadcn.explain(self._forward, **keywords | outlines | {"backend": "cpu"})
+
     def in_pytorch(self, *arguments: Any) -> torch.Tensor:
         """The result by way of the composite, after the usual checks."""
         keywords = self.keywords(arguments)
-        if "sizes" not in keywords:
-            given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}
-            outlines = {name: np.broadcast_to(np.float32(0), each.shape) for name, each in given.items()}
-            numbadcn.explain(self._forward, **keywords | outlines | {"backend": "cpu"})
+        self._check(keywords)
         return _composites.activated(self.composite(**keywords), keywords.get("activation"))
 
     def _fake(self, *arguments: Any) -> torch.Tensor:
@@ -171,7 +184,7 @@ class Convolution:
 
     def _differentiate(self, ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
         *tensors, output = ctx.saved_tensors
-        wanted = tuple(ctx.needs_input_grad[: len(tensors)])
+        wanted = tuple(map(operator.and_, ctx.needs_input_grad, self._has_gradient))
         grad = gate(ctx.activation, torch, grad, output) if ctx.activation else grad
         count = len(self._options)
         found = self.gradients(grad, *tensors, *ctx.options[:count], wanted, *ctx.options[count:])
@@ -188,9 +201,12 @@ class Convolution:
         found = self._gradients(grad, self.keywords(given) | choices)
         return tuple([getattr(found, name) if name in only else grad.new_empty(0) for name in self.tensors])
 
+    def _like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _like(tensor)
+
     def _fake_backward(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
         pairs = zip(*self._wanted_apart(arguments), strict=False)
-        return tuple(_like(tensor) if wanted else grad.new_empty(0) for tensor, wanted in pairs)
+        return tuple(self._like(tensor) if wanted else grad.new_empty(0) for tensor, wanted in pairs)
 
     def _save_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*inputs[: 1 + len(self.tensors)])
@@ -201,7 +217,7 @@ class Convolution:
         """Second and higher derivatives are those of the composite."""
         grad, *tensors = ctx.saved_tensors
         keywords = self.keywords([*tensors, *ctx.options])
-        given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}
+        given = {name: keywords[name] for name in self._variables if keywords[name] is not None}
         wanted = {name: each for name, each, needed in zip(self.tensors, grads, ctx.wanted, strict=True) if needed}
 
         def gradients(grad: torch.Tensor, given: Options) -> Options:
@@ -214,6 +230,12 @@ class Convolution:
 
 class RaggedConvolution(Convolution):
     """Its input is a batch's data, and its options start with the items' (h, w) on the host, and their channels."""
+
+    replays = False
+    not_in_onnx = "batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution"
+
+    def _check(self, keywords: Options) -> None:
+        """Its function has done that."""
 
     def _on_a_batch(self, keywords: Options) -> Options:
         sides = keywords.pop("sizes").numpy().tobytes()
@@ -246,6 +268,29 @@ class PointConvolution(Convolution):
         return numbadcn.Gradients(**found)
 
 
+class Attention(Convolution):
+    """The levels' sizes are a `table`, or else all their `sides` in order."""
+
+    def keywords(self, arguments: Sequence[Any]) -> Options:
+        keywords = super().keywords(arguments)
+        table, sides, keywords["points"] = keywords.pop("table"), keywords.pop("sides"), keywords.pop("counts")
+        return keywords | {"sizes": list(zip(sides[::2], sides[1::2], strict=True)) if table is None else table}
+
+    def _check(self, keywords: Options) -> None:
+        """Its function has done that."""
+
+    def _like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty(tensor.shape)
+
+
+class TransposedConvolution(Convolution):
+    replays = False
+    not_in_onnx = "the model has a transposed deformable convolution; expected none in a model for ONNX"
+
+    def _run(self, *arguments: Any) -> torch.Tensor:
+        return self._forward(**self.keywords(arguments), deterministic=torch.are_deterministic_algorithms_enabled())
+
+
 _FILTERED, _STEPS = ("input", "weight", "bias"), ("stride", "padding", "dilation")
 _MOVED, _DCNV3_OPTIONS = (
     ("input", "offset", "weight", "bias", "mask"),
@@ -267,6 +312,35 @@ CONV2D, CONV3D = (
 )
 CONV_TRANSPOSE3D = Convolution(
     "conv_transpose3d", _FILTERED, (*_STEPS, "groups", "output_padding"), _shapes.transposed, _composites.transposed
+)
+DEFORM_CONV_TRANSPOSE2D, DEFORM_CONV_TRANSPOSE3D = (
+    TransposedConvolution(
+        name, _MOVED, (*_STEPS, "groups", "output_padding", *axes), _shapes.transposed, _composites.scattered
+    )
+    for name, axes in (("deform_conv_transpose2d", ()), ("deform_conv_transpose3d", ("axes",)))
+)
+DEFORM_ATTENTION = Attention(
+    "deform_attention",
+    ("value", "locations", "weights", "table"),
+    ("sides", "counts", "softmax", "method"),
+    _shapes.attended,
+    _composites.attended,
+    ("table",),
+)
+_BOXED, _SENSITIVE = (
+    ("input", "rois", "offset"),
+    ("spatial_scale", "pooled_size", "output_dim", "group_size", "part_size", "sample_per_part", "trans_std"),
+)
+DEFORM_ROI_POOL = Convolution(
+    "deform_roi_pool",
+    _BOXED,
+    ("output_size", "spatial_scale", "sampling_ratio", "gamma"),
+    _shapes.pooled,
+    _composites.aligned_pool,
+    ("offset",),
+)
+DEFORM_PSROI_POOL = Convolution(
+    "deform_psroi_pool", _BOXED, _SENSITIVE, _shapes.pooled, _composites.sensitive_pool, ("offset",)
 )
 VAR_CONV2D = RaggedConvolution(
     "var_conv2d",

@@ -33,7 +33,8 @@ def _replay(watched: WatchedCall, tensors: Sequence[Any], returned: Any) -> Call
     sources, picks = [_place(each, tensors) for each in arrays], [_place(each, results) for each in returned]
     took = all(each is None or at is not None for each, at in zip(arrays, sources, strict=True))
     gave = all(at is not None or each.shape == (0,) for each, at in zip(returned, picks, strict=True))
-    if not (took and gave and call.program.steps) or len(set(map(id, given))) < len(given):
+    apart = len(set(map(id, given))) == len(given) and len({each.device for each in given}) == 1
+    if not (took and gave and apart and call.program.steps):
         return None
 
     def replay(tensors: Sequence[Any]) -> Any:

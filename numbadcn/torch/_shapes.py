@@ -10,9 +10,10 @@ from numbadcn._problem import Spec
 from numbadcn.ops.checks import check_input
 
 
-def _result(input: Tensor, axes: int, filters: int, size: Sequence[int]) -> Tensor:
+def _result(input: Tensor, axes: int, filters: int, size: Sequence[int], items: int | None = None) -> Tensor:
     check_input(tuple(input.shape), axes)
-    spec = Spec.dense((input.shape[0], filters, *size), "", Spec(tuple(input.shape), input.stride(), "").channels_last)
+    shape = input.shape[0] if items is None else items, filters, *size
+    spec = Spec.dense(shape, "", Spec(tuple(input.shape), input.stride(), "").channels_last)
     return input.new_empty_strided(spec.shape, spec.strides)
 
 
@@ -44,6 +45,15 @@ def sampled(input: Tensor, points: Tensor, weight: Tensor | None = None, **_: An
 def dcnv3(input: Tensor, **rest: Any) -> Tensor:
     moves = rest["offset"] if "offset" in rest else rest["offset_mask"]
     return input.new_empty(*moves.shape[:3], input.shape[-1])
+
+
+def attended(value: Tensor, locations: Tensor, **_: Any) -> Tensor:
+    return value.new_empty(*locations.shape[:2], value.shape[2] * value.shape[3])
+
+
+def pooled(input: Tensor, rois: Tensor, **rest: Any) -> Tensor:
+    bins = rest["output_size"] if "output_size" in rest else [rest["pooled_size"]] * 2
+    return _result(input, 2, rest.get("output_dim", input.shape[1]), bins, rois.shape[0])
 
 
 def plain(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **_: Any) -> Tensor:

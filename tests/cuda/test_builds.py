@@ -9,13 +9,16 @@ import pytest
 
 import numbadcn as nd
 from numbadcn import layers
-from numbadcn._problem import Raster, Spec
-from numbadcn.cuda.plans import deform, grid, network, raster
+from numbadcn._problem import Backward, Operands, Raster, Spec
+from numbadcn.cuda.plans import attention, deform, grid, network, raster, roi
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
+from numbadcn.ops.attention import check as check_attention
 from numbadcn.ops.grid import _check_fold
 from numbadcn.ops.points import check as check_points
-from numbadcn.sampling.rules import checked_rule
+from numbadcn.ops.roi import check as check_boxes
+from numbadcn.sampling.boxes import Boxes
+from numbadcn.sampling.rules import DEFAULT, checked_rule
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
 from tests.runners import H100
@@ -120,6 +123,36 @@ def test_a_rule_with_every_series_and_a_planar_sum_link():
     weight = nd.interpolation(lambda t: (2 + np.sin(t)) ** np.cos(t), width=1)
     specs = Spec.dense((2, 12, 8, 8), "float32"), Spec.dense((2, 1, 3, 8, 8, 2), "float32"), None
     check_builds(deform.plan(check_points(specs, checked_rule(weight, "zeros", 2)), specs, T4, None), T4, "float32")
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "sizes"), [(H100, "float16", 2), (T4, "float32", ((9, 8), (4, 4)))])
+def test_attention_links_cleanly(card, dtype, sizes):
+    taps, table = (2, 88, 8, 2, 4), [Spec.dense((2, 2), "integer")] * (sizes == 2)
+    specs = Spec.dense((2, 88, 8, 32), dtype), Spec.dense((*taps, 2), "float32"), Spec.dense(taps, dtype)
+    problem = check_attention(specs, sizes, None, sizes == 2, DEFAULT, 0.5)
+    backward = Backward(problem.operation, Operands(*specs), False)
+    for each, given in ((problem, specs), (backward, (*specs, None, None, problem.output))):
+        check_builds(attention.plan(each, (*given, *table), card, None), card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "filters"), [(H100, "float16", None), (T4, "float32", 16)])
+def test_roi_pooling_links_cleanly(card, dtype, filters):
+    image, rois, offset = (
+        Spec.dense((2, 64, 9, 9), dtype),
+        Spec.dense((3, 5), "float32"),
+        Spec.dense((3, 2, 7, 7), dtype),
+    )
+    problem = check_boxes(
+        (image, rois, offset), Boxes(bool(filters), (7, 7), (7, 7), 2 if filters else 1, 2, 1, 1), filters
+    )
+    backward = Backward(problem.operation, Operands(image, offset), bool(filters))
+    for each, given in (
+        (problem, (image, rois, offset)),
+        (backward, (image, offset, rois, None, None, problem.output)),
+    ):
+        check_builds(roi.plan(each, given, card, None), card, "float64")  # in which samples are placed
 
 
 @needs_compiler

@@ -141,7 +141,9 @@ def test_empty_arrays(mover, options):
 def test_queries_in_several_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 12)
     plans.dcn.plan.cache_clear()
-    check(Emulated(None), given := pyramid(queries=17, heads=3, softmax=True), nd.deform_attention)
+    check(
+        Emulated(None), given := pyramid(batch=1, sizes=((2, 2), (1, 1)), queries=5, softmax=True), nd.deform_attention
+    )
     check_gradients(Emulated(None), nd.deform_attention, given)
 
 

@@ -28,6 +28,16 @@ def ragged(data, weight, bias, *moves, **options):
     return ours.var_conv2d(nd.Ragged.from_lod(data, LOD, 2), weight, bias, **options).data
 
 
+def attention(value, locations, weights, table=False, **options):
+    sizes = [(3, 2), (1, 2)]
+    sizes = torch.tensor(sizes, device=value.device) if table else sizes
+    return ours.deform_attention(value, sizes, locations / 3 + 0.5, weights, **options)
+
+
+def boxes(like):
+    return like.new_tensor([[1, 0.3, -1.2, 6.6, 3.1], [0, 1.4, 0.9, 2.2, 4.8], [2, 0, 0, 3, 3]])
+
+
 # A function of tensors, and their shapes.
 CALLS = {
     "deformable": (
@@ -59,6 +69,26 @@ CALLS = {
     "ragged, deformed": (ragged, [(30,), (3, 2, 1, 2), (3,), (60,), (30,)]),
     "ragged": (ragged, [(30,), (3, 2, 3, 2), (3,)]),
     "ragged, strided": (lambda *given: ragged(*given, stride=2, kernel_size=3), [(30,), (2, 9), (2,)]),
+    "attention": (attention, [(2, 8, 2, 3), (2, 3, 2, 2, 2, 2), (2, 3, 2, 2, 2)]),
+    "attention, by a table": (
+        lambda *given: attention(*given, True, points=(2, 1), softmax=True, interpolation="cubic", border="reflect"),
+        [(1, 8, 2, 2), (1, 2, 2, 3, 2), (1, 2, 2, 3)],
+    ),
+    "RoI": (lambda x, offset: ours.deform_roi_pool(x, boxes(x), offset, (2, 3)), [(2, 2, 4, 5), (3, 2, 2, 3)]),
+    "RoI, position-sensitive": (
+        lambda x, offset: ours.deform_psroi_pool(x, boxes(x), offset, 0.5, 3, 2, 2, 2, 2, 0.2),
+        [(2, 8, 4, 5), (3, 4, 2, 2)],
+    ),
+    "transposed, deformed": (
+        lambda x, offset, weight, bias, mask: ours.deform_conv_transpose2d(
+            x, offset, weight, bias, 2, (0, 1), 1, 1, mask, activation="relu6"
+        ),
+        [(2, 2, 2, 3), (2, 8, 2, 3), (2, 2, 1, 2), (4,), (2, 4, 2, 3)],
+    ),
+    "transposed signal": (
+        lambda *given: ours.deform_conv_transpose1d(*given, None, 1, 0, 1, 2),
+        [(1, 2, 4), (1, 3, 4), (2, 3, 3)],
+    ),
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 

@@ -1,0 +1,157 @@
+"""Deformable attention, as a function and as Deformable DETR's module."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from numbadcn._geometry import whole_number
+from numbadcn._settings import one_of
+from numbadcn.ops import attention
+from numbadcn.ops.checks import flag
+from numbadcn.sampling.rules import Borders, Interpolations, as_text
+from numbadcn.torch import _operators
+from numbadcn.torch._calling import as_tensor, call, computed_as
+from numbadcn.torch._modules import Interpolating
+from numbadcn.torch._routing import is_watched
+
+
+def _table_or_sides(sizes: Any, value: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
+    """A table is left to the operator to read, unless it is on the host and no tracer would freeze it."""
+    if isinstance(sizes, list | tuple) and is_watched((value,)):
+        sides = [side for size in sizes for side in size]
+        if not any(isinstance(side, Tensor) for side in sides):
+            return None, tuple(sides)
+        sizes = torch.stack([torch.as_tensor(side) for side in sides]).view(-1, 2)
+    if not isinstance(sizes, list | tuple):
+        table: Any = as_tensor("sizes", sizes, value)
+        attention.check_table(tuple(table.shape), not (table.is_floating_point() or table.is_complex()), table.dtype)
+        if not table.is_cpu or is_watched((value, table)):
+            return table, ()
+        sizes = table.tolist()
+    return None, sum(attention.checked_sizes(sizes), ())
+
+
+def deform_attention(
+    value: Tensor,
+    sizes: Tensor | Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    *,
+    points: Sequence[int] | None = None,
+    softmax: bool = False,
+    method: str = "default",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_attention` with gradients. Autocast narrows the value, and leaves the locations as they are."""
+    if has_torch_function_unary(value):
+        more = {
+            "points": points,
+            "softmax": softmax,
+            "method": method,
+            "interpolation": interpolation,
+            "border": border,
+        }
+        return handle_torch_function(
+            deform_attention, (value,), value, sizes, locations, weights, **more, backend=backend
+        )
+    value = computed_as(value, "value")
+    tensors: Any = value, as_tensor("locations", locations, value), as_tensor("weights", weights, value)
+    (table, sides), counts = _table_or_sides(sizes, value), attention.checked_points(points)
+    if is_watched(tensors) or not (value.is_cuda or value.is_cpu):  # the kernels' own checks would come late, or never
+        shapes = tuple(value.shape), tuple(tensors[1].shape), tuple(tensors[2].shape)
+        attention.count_points(*shapes, len(sides) // 2 if table is None else table.shape[0], counts)
+    options = sides, counts, flag("softmax", softmax), one_of("method", method, attention.METHODS)
+    return call(_operators.DEFORM_ATTENTION, (*tensors, table), options, (backend,), as_text(interpolation, border, 2))
+
+
+class MSDeformAttn(Interpolating):
+    """Deformable DETR's layer, with its arguments, call, keys and initial values.
+
+    Locations are worked out in float32 or better, whatever the layer's type.
+    """
+
+    def __init__(
+        self,
+        d_model: int = 256,
+        n_levels: int = 4,
+        n_heads: int = 8,
+        n_points: int = 4,
+        *,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.d_model, self.n_levels = whole_number("d_model", d_model, 1), whole_number("n_levels", n_levels, 1)
+        self.n_heads, self.n_points = whole_number("n_heads", n_heads, 1), whole_number("n_points", n_points, 1)
+        if d_model % n_heads:
+            raise ValueError(f"d_model must be divisible by n_heads; they are {d_model} and {n_heads}")
+        self._take_rule(interpolation, border, 2)
+        self.im2col_step = 64  # unused, but other code sets and reads it
+        samples, place = n_heads * n_levels * n_points, {"device": device, "dtype": dtype}
+        self.sampling_offsets, self.attention_weights, self.value_proj, self.output_proj = (
+            nn.Linear(d_model, outputs, **place) for outputs in (2 * samples, samples, d_model, d_model)
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each head's points start in a line from the reference point, one pixel apart, in a direction of its own."""
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        for projection in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(projection.weight)
+        angles = torch.arange(self.n_heads, dtype=torch.float32) * (2 * math.pi / self.n_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], 1)
+        steps = directions / directions.abs().amax(1, keepdim=True)
+        with torch.no_grad():
+            offsets = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
+            offsets.copy_(steps[:, None, None] * torch.arange(1, self.n_points + 1)[:, None])
+
+    _reset_parameters = reset_parameters  # the name by which Deformable DETR's transformer calls it
+
+    def _locations(self, query: Tensor, references: Tensor, sizes: Any) -> Tensor:
+        if references.dim() != 4 or references.shape[3] not in (2, 4):
+            raise ValueError(
+                f"reference_points has shape {tuple(references.shape)}; expected (N, Q, L, 2), or 4 for boxes"
+            )
+        offsets = self.sampling_offsets(query).unflatten(2, (self.n_heads, self.n_levels, self.n_points, 2))
+        references = references.to(torch.promote_types(offsets.dtype, torch.float32))[:, :, None, :, None]
+        if references.shape[5] == 4:
+            return torch.addcmul(references[..., :2], offsets, references[..., 2:], value=0.5 / self.n_points)
+        if not isinstance(sizes, Tensor):  # filled, as a copy from the host could not be captured in a graph
+            sizes = torch.stack([references.new_full((), side) for size in sizes for side in size]).view(-1, 2)
+        if sizes.shape != (self.n_levels, 2):
+            raise ValueError(f"input_spatial_shapes has shape {tuple(sizes.shape)}; expected ({self.n_levels}, 2)")
+        return torch.addcdiv(references, offsets, sizes.flip(1).to(references)[:, None])
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Tensor | Sequence[Sequence[int]],
+        input_level_start_index: Tensor | None = None,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """From queries (N, Q, d_model) and the levels' pixels (N, V, d_model), a result of the queries' shape.
+
+        Args:
+            reference_points: (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w, h), all from 0 to 1.
+            input_level_start_index: Ignored, as it follows from the shapes.
+            input_padding_mask: (N, V), true where a pixel is padding.
+        """
+        value = self.value_proj(input_flatten)
+        value = value if input_padding_mask is None else value.masked_fill(input_padding_mask[..., None], 0)
+        locations = self._locations(query, reference_points, input_spatial_shapes)
+        logits = self.attention_weights(query).unflatten(2, (self.n_heads, self.n_levels, self.n_points))
+        heads = value.unflatten(2, (self.n_heads, -1))
+        return self.output_proj(
+            deform_attention(heads, input_spatial_shapes, locations, logits, softmax=True, **self._rule())
+        )

@@ -1,0 +1,206 @@
+"""Deformable RoI pooling, as functions, and as modules with the arguments and keys of mmcv's and DCNv2's."""
+
+import itertools
+import math
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from numbadcn._geometry import PerAxis, whole_number
+from numbadcn.ops import roi
+from numbadcn.sampling.boxes import Boxes
+from numbadcn.torch import _operators
+from numbadcn.torch._calling import as_tensor, call, computed_as
+
+
+def _operands(input: Any, rois: Any, offset: Any, boxes: Boxes, filters: int | None) -> tuple[Any, ...]:
+    input = computed_as(input)
+    rois, offset = as_tensor("rois", rois, input), as_tensor("offset", offset, input, ("offset",))
+    if offset is not None and roi.stands_for_zeros(tuple(offset.shape), tuple(rois.shape)):
+        offset = None
+    roi.count_classes(
+        tuple(input.shape), tuple(rois.shape), None if offset is None else tuple(offset.shape), boxes, filters
+    )
+    return input, rois.detach() if rois.requires_grad else rois, offset
+
+
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: PerAxis,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_roi_pool` with gradients, for the input and the offset."""
+    options = output_size, spatial_scale, sampling_ratio, gamma
+    if has_torch_function_unary(input):
+        return handle_torch_function(deform_roi_pool, (input,), input, rois, offset, *options, backend=backend)
+    boxes = roi.aligned_boxes(*options)
+    checked = boxes.bins, boxes.spatial_scale, boxes.samples, boxes.offset_scale
+    return call(_operators.DEFORM_ROI_POOL, _operands(input, rois, offset, boxes, None), checked, (backend,))
+
+
+def deform_psroi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    spatial_scale: float,
+    pooled_size: int,
+    output_dim: int,
+    group_size: int = 1,
+    part_size: int | None = None,
+    sample_per_part: int = 4,
+    trans_std: float = 0.0,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """`numbadcn.deform_psroi_pool` with gradients, for the input and the offset."""
+    options = spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std
+    if has_torch_function_unary(input):
+        return handle_torch_function(deform_psroi_pool, (input,), input, rois, offset, *options, backend=backend)
+    boxes, filters = roi.sensitive_boxes(*options)
+    checked = boxes.spatial_scale, boxes.bins[0], filters, boxes.maps, boxes.parts[0], boxes.samples, boxes.offset_scale
+    return call(_operators.DEFORM_PSROI_POOL, _operands(input, rois, offset, boxes, filters), checked, (backend,))
+
+
+def _predictor(*widths: int) -> nn.Sequential:
+    """Linear layers with ReLU between them. The last starts at zero."""
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))][:-1]
+    for parameter in layers[-1].parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(*layers)
+
+
+class DeformRoIPool(nn.Module):
+    """`deform_roi_pool` as a module. Its call takes `(input, rois, offset=None)`."""
+
+    def __init__(
+        self, output_size: PerAxis, spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
+    ) -> None:
+        super().__init__()
+        boxes = roi.aligned_boxes(output_size, spatial_scale, sampling_ratio, gamma)
+        self.output_size, self.spatial_scale = boxes.bins, boxes.spatial_scale
+        self.sampling_ratio, self.gamma = boxes.samples, boxes.offset_scale
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return deform_roi_pool(
+            input, rois, offset, self.output_size, self.spatial_scale, self.sampling_ratio, self.gamma
+        )
+
+
+class DeformRoIPoolPack(DeformRoIPool):
+    """Pools with no offsets, predicts them from that, and pools again. `output_channels` are the input's."""
+
+    def __init__(
+        self,
+        output_size: PerAxis,
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, sampling_ratio, gamma)
+        self.output_channels = whole_number("output_channels", output_channels, 1)
+        self.deform_fc_channels = hidden = whole_number("deform_fc_channels", deform_fc_channels, 1)
+        bins = math.prod(self.output_size)
+        self.offset_fc = _predictor(output_channels * bins, hidden, hidden, 2 * bins)
+
+    def _pool_twice(self, input: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+        first = super().forward(input, rois)
+        if first.shape[1] != self.output_channels:
+            raise ValueError(f"input has {first.shape[1]} channels; expected output_channels, {self.output_channels}")
+        return first, super().forward(
+            input, rois, self.offset_fc(first.flatten(1)).unflatten(1, (2, *self.output_size))
+        )
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        return self._pool_twice(input, rois)[1]
+
+
+class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
+    """`DeformRoIPoolPack`, which also predicts a factor for each bin."""
+
+    def __init__(
+        self,
+        output_size: PerAxis,
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, output_channels, deform_fc_channels, spatial_scale, sampling_ratio, gamma)
+        bins = math.prod(self.output_size)
+        self.mask_fc = _predictor(output_channels * bins, deform_fc_channels, bins).append(nn.Sigmoid())
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        first, second = self._pool_twice(input, rois)
+        return second * self.mask_fc(first.flatten(1)).unflatten(1, (1, *self.output_size))
+
+
+class DCNv2Pooling(nn.Module):
+    """`deform_psroi_pool` as a module. Its call takes `(input, rois, offset)`, and `no_trans` ignores the last."""
+
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+    ) -> None:
+        super().__init__()
+        options = spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std
+        boxes, self.output_dim = roi.sensitive_boxes(*options)
+        self.spatial_scale, self.trans_std, self.no_trans = boxes.spatial_scale, boxes.offset_scale, bool(no_trans)
+        self.pooled_size, self.part_size = boxes.bins[0], boxes.parts[0]
+        self.group_size, self.sample_per_part = boxes.maps, boxes.samples
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        sizes = self.pooled_size, self.output_dim, self.group_size, self.part_size, self.sample_per_part
+        return deform_psroi_pool(
+            input, rois, None if self.no_trans else offset, self.spatial_scale, *sizes, self.trans_std
+        )
+
+
+class DCNPooling(DCNv2Pooling):
+    """Pools with no offsets, predicts them and a factor for each bin from that, and pools again; unless `no_trans`."""
+
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+        deform_fc_dim: int = 1024,
+    ) -> None:
+        super().__init__(
+            spatial_scale, pooled_size, output_dim, no_trans, group_size, part_size, sample_per_part, trans_std
+        )
+        self.deform_fc_dim = hidden = whole_number("deform_fc_dim", deform_fc_dim, 1)
+        if not no_trans:
+            if self.part_size != pooled_size:
+                raise ValueError(
+                    f"part_size is {part_size}; expected {pooled_size}, as an offset is predicted for each bin"
+                )
+            self.offset_mask_fc = _predictor(output_dim * pooled_size**2, hidden, hidden, 3 * pooled_size**2)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        first = super().forward(input, rois)
+        if self.no_trans:
+            return first
+        offset, logits = self.offset_mask_fc(first.flatten(1)).unflatten(1, (3, *first.shape[2:])).split([2, 1], 1)
+        return super().forward(input, rois, offset) * logits.sigmoid()

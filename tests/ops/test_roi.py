@@ -1,0 +1,173 @@
+"""RoI pooling on every backend, against the reference; and that against torchvision and `sample`."""
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from numbadcn.cpu import roi
+from numbadcn.cuda.plans import chunks
+from numbadcn.cuda.runtime.program import Clear
+from tests.cases import LAYOUTS, assert_close, check, check_gradients, with_grad
+from tests.runners import Emulated, runner_params
+
+pytestmark = pytest.mark.slow_emulation
+RUNNERS = pytest.mark.parametrize("runner", runner_params("cpu", "emulated-explicit", "gpu-explicit"))
+SENSITIVE = {"spatial_scale": 0.5, "pooled_size": 3, "output_dim": 4, "sample_per_part": 2, "trans_std": 0.25}
+
+
+def boxes(dtype="float32", count=3, channels=4, size=(6, 9), moves=(2, 2, 3), box_type="float32", **options):
+    """The operation and its arguments. Boxes pass the image's edges, and a few are inside out."""
+    random, operation = (
+        np.random.default_rng(0),
+        nd.deform_psroi_pool if "output_dim" in options else nd.deform_roi_pool,
+    )
+    options = options if "output_dim" in options else {"output_size": (2, 3), "spatial_scale": 0.5} | options
+    corners = random.uniform(-0.3, 0.8, (count, 2))
+    edges = np.hstack([corners, corners + random.uniform(-0.1, 0.9, (count, 2))]) * (size[::-1] * 2) * 2
+    return operation, options | {
+        "input": random.normal(size=(2, channels, *size)).astype(dtype),
+        "rois": np.column_stack([np.arange(count) % 2, edges]).astype(box_type),
+        "offset": moves and random.normal(size=(count, *moves)).astype(box_type),
+    }
+
+
+CASES = {
+    "adaptive": {},
+    "two samples": {"dtype": "float16", "channels": 16, "sampling_ratio": 2},
+    "more samples than lanes": {
+        "dtype": "float64",
+        "box_type": "float64",
+        "sampling_ratio": 6,
+        "channels": 2,
+        "count": 2,
+    },
+    "no offset": {"dtype": "bfloat16", "moves": None, "channels": 3, "sampling_ratio": -1},
+    "many channels": {"channels": 516, "count": 1, "output_size": 1, "moves": (2, 1, 1), "box_type": "float16"},
+    "sensitive": SENSITIVE | {"moves": (2, 3, 3)},
+    "maps, classes, few parts": SENSITIVE | {"channels": 16, "group_size": 2, "part_size": 2, "moves": (4, 2, 2)},
+    "many parts": SENSITIVE | {"dtype": "float16", "part_size": 4, "moves": (4, 4, 4), "count": 2},
+}
+
+
+@RUNNERS
+@pytest.mark.parametrize("name", CASES)
+def test_results_and_gradients(runner, name):
+    operation, arguments = boxes(**CASES[name])
+    assert check(runner, arguments, operation).any()
+    check_gradients(runner, operation, arguments, deterministic=len(name) % 2)
+
+
+@pytest.mark.parametrize("runner", runner_params("cpu", "gpu-explicit"))
+@pytest.mark.parametrize(("dtype", "ratio"), [("float32", 0), ("float16", 2)])
+def test_many_boxes_with_the_same_bits_each_time(runner, dtype, ratio):
+    operation, given = boxes(dtype, 40, 72, (50, 70), (2, 7, 7), output_size=7, sampling_ratio=ratio)
+    check(runner, given, operation)
+    check_gradients(runner, operation, given)
+    given = with_grad(operation, given) | {"deterministic": True}
+    assert len({runner(nd.deform_roi_pool_backward, **given).input.tobytes() for _ in range(3)}) == 1
+
+
+@RUNNERS
+@pytest.mark.parametrize("layout", ["sliced", "flipped", "Fortran", "broadcast and read-only"])
+def test_any_strides(runner, layout):
+    operation, arguments = boxes(count=2)
+    arguments |= {name: LAYOUTS[layout](each) for name, each in arguments.items() if isinstance(each, np.ndarray)}
+    check(runner, arguments, operation)
+    check_gradients(runner, operation, arguments, only="input" if layout == "sliced" else "offset")
+
+
+@pytest.mark.parametrize("ratio", [0, 3])
+def test_no_offset_is_torchvisions_roi_align(torch, ratio):
+    ops, (_, given) = (
+        pytest.importorskip("torchvision.ops"),
+        boxes("float64", 30, box_type="float64", sampling_ratio=ratio),
+    )
+    given["offset"], given["rois"][:10] = np.zeros(0), np.round(given["rois"][:10])
+    image = torch.tensor(given["input"], requires_grad=True)
+    expected = ops.roi_align(image, torch.tensor(given["rois"]), (2, 3), 0.5, ratio, aligned=True)
+    expected.backward(grad := torch.randn_like(expected))
+    for backend in ("reference", "cpu"):
+        assert_close(nd.deform_roi_pool(**given, backend=backend), expected.detach().numpy())
+        assert_close(nd.deform_roi_pool_backward(grad.numpy(), **given, backend=backend).input, image.grad.numpy())
+
+
+def test_a_sensitive_bin_reads_its_own_map_and_counts_only_the_samples_that_it_keeps(mover):
+    ramp = np.arange(4.0) + 10 * np.arange(4.0)[:, None, None] + np.zeros((1, 4, 3, 4))
+    given = {"input": ramp, "rois": np.array([[0, 0.5, 0, 5.6, 2]]), "offset": np.zeros((1, 2, 2, 2)), "trans_std": 1}
+    given |= {"spatial_scale": 1, "pooled_size": 2, "output_dim": 1, "group_size": 2, "sample_per_part": 2}
+    # The box is 1 to 6, so samples lie at x = 0.5 and 2, then at 3.5, which reads 3, and at 5, which is dropped.
+    assert mover(nd.deform_psroi_pool, **given).tolist() == [[[[1.25, 13], [21.25, 33]]]]
+    slopes = mover(nd.deform_psroi_pool_backward, grad_output=np.ones((1, 1, 2, 2)), **given).offset
+    assert slopes[0, 0].tolist() == [[3, 0], [3, 0]]  # the box's width, for the one sample in two that is not whole
+
+
+@pytest.mark.parametrize("options", [{}, {"sampling_ratio": 2}, SENSITIVE | {"pooled_size": 1}], ids=range(3))
+def test_wild_boxes(mover, options):
+    operation, given = boxes(count=10, moves=(2, 1, 1), **options)
+    given |= {} if "output_dim" in options else {"output_size": 1}
+    given["rois"][:] = 0, 2, 2, 9, 7
+    given["rois"][:4, 0], given["rois"][4:6, 3], given["offset"][6:8, 1, 0, 0] = (
+        (-1, 2, np.nan, 3e38),
+        (np.nan, np.inf),
+        (np.nan, np.inf),
+    )
+    given["rois"][8, 1:], given["rois"][9, 3:], given["offset"][8:] = (-3e38, -1e30, 3e38, 1e30), 1e9, 0
+    found = mover(operation, **given)
+    assert np.isnan(found).all((1, 2, 3)).tolist() == [False] * 4 + [True] * 3 + [False] * 3
+    assert not found[[0, 1, 2, 3, 7]].any()
+    assert np.isfinite(found[8:]).all()
+    grads = mover(getattr(nd, f"{operation.__name__}_backward"), grad_output=np.ones_like(found), **given)
+    assert np.isfinite(grads.input).all()
+    assert np.isnan(grads.offset[4:7]).all()
+    assert not grads.offset[[0, 1, 2, 3, 7]].any()
+
+
+@RUNNERS
+def test_a_box_far_larger_than_the_image_is_the_images_sum_over_its_area(runner):
+    given = {"input": np.ones((1, 1, 3, 4)), "rois": np.array([[0, -1e6, -1e6, 1e6, 1e6]]), "offset": None}
+    assert_close(runner(nd.deform_roi_pool, **given, output_size=1), np.full((1, 1, 1, 1), 5 * 6 / 4e12))
+
+
+@pytest.mark.parametrize("shape", [(0, 4, 6, 9), (2, 4, 0, 9), None])
+def test_empty_arrays(mover, shape):
+    operation, given = boxes(count=3 if shape else 0)
+    given["input"] = np.ones(shape or (2, 4, 6, 9), "f4")
+    result = mover(operation, **given)
+    found = mover(nd.deform_roi_pool_backward, grad_output=result + 1, **given)
+    assert (result.shape, found.offset.shape) == ((len(given["rois"]), 4, 2, 3), given["offset"].shape)
+    assert not any(each.any() for each in (result, found.input, found.offset))
+
+
+@pytest.mark.parametrize("runner", runner_params("cpu", "emulated-explicit"))
+def test_work_in_several_parts(runner, monkeypatch):
+    for module, name, value in (
+        (roi, "_SLICE_BYTES", 1),
+        (roi, "_MOST_BINS", 5),
+        (roi, "_MOST_SAMPLES", 7),
+        (chunks, "_SLICE_BYTES", 1),
+    ):
+        monkeypatch.setattr(module, name, value)
+    operation, given = boxes("float16", size=(12, 18))
+    check(runner, given, operation)
+    check_gradients(runner, operation, given)
+    assert not isinstance(runner, Emulated) or sum(isinstance(step, Clear) for step in runner.program.steps) > 1
+
+
+@pytest.mark.parametrize(
+    ("options", "changed", "message"),
+    [
+        ({}, {"rois": np.ones((3, 4))}, r"expected \(R, 5\)"),
+        ({}, {"offset": np.ones((3, 2, 3, 2))}, r"expected \(3, 2, 2, 3\)"),
+        ({}, {"sampling_ratio": 10**6}, "at most 256"),
+        ({}, {"output_size": 2**20, "offset": None}, "bins"),
+        ({}, {"gamma": np.nan}, "gamma"),
+        (SENSITIVE, {"group_size": 2}, "16 channels"),
+        (SENSITIVE, {"offset": np.ones((3, 6, 3, 3))}, "classes that divide output_dim 4"),
+        (SENSITIVE, {"sample_per_part": 0}, "sample_per_part"),
+    ],
+    ids=range(8),
+)
+def test_bad_arguments(options, changed, message):
+    operation, given = boxes(**options)
+    with pytest.raises(ValueError, match=message):
+        operation(**given | changed)
