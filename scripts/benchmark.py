@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOPICS = "", "training_", "random_", "rules_", "plain_", "layers_"
+TOPICS = "", "training_", "random_", "rules_", "attention_", "plain_", "layers_"
 SUITES = [
     *(f"{topic}{place}" for topic in TOPICS for place in ("gpu", "cpu")),
-    *("floor_gpu", "family_gpu", "threads_cpu", "plumbing", "start"),
+    *("detectors_gpu", "floor_gpu", "family_gpu", "threads_cpu", "plumbing", "start"),
 ]
 
 

@@ -41,6 +41,10 @@ def _run_each_cpu_kernel(dtype: str) -> None:
     image = ones(1, 32, 8, 8)
     nd.conv2d(image, ones(32, 1, 3, 3), groups=32)
     nd.max_pool2d(image, 2)
+    boxes = image, ones(1, 5) / 2, ones(1, 2, 1, 1), 1, 1.0, 1
+    nd.deform_roi_pool_backward(nd.deform_roi_pool(*boxes), *boxes)
+    taps = ones(1, 1, 1, 1, 1, 1, 2)
+    nd.sample_backward(nd.sample(image, taps), image, taps)
     nd.var_conv2d(nd.Ragged.from_list(list(image)), ones(4, 32, 3, 3))
     nd.raster(image, [nd.Region((1, 1, 1), 0, (0, 0, 0), 0, (0, 0, 0))], (1,))
 

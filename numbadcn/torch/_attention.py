@@ -129,7 +129,7 @@ class MSDeformAttn(Interpolating):
             sizes = torch.stack([references.new_full((), side) for size in sizes for side in size]).view(-1, 2)
         if sizes.shape != (self.n_levels, 2):
             raise ValueError(f"input_spatial_shapes has shape {tuple(sizes.shape)}; expected ({self.n_levels}, 2)")
-        return torch.addcdiv(references, offsets, sizes.flip(1).to(references)[:, None])
+        return references + offsets / sizes.flip(1).to(references)[:, None]
 
     def forward(
         self,

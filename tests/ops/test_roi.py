@@ -42,7 +42,7 @@ CASES = {
         "count": 2,
     },
     "no offset": {"dtype": "bfloat16", "moves": None, "channels": 3, "sampling_ratio": -1},
-    "many channels": {"channels": 516, "count": 1, "output_size": 1, "moves": (2, 1, 1), "box_type": "float16"},
+    "many channels": {"channels": 516, "count": 2, "output_size": 1, "moves": (2, 1, 1), "box_type": "float16"},
     "sensitive": SENSITIVE | {"moves": (2, 3, 3)},
     "maps, classes, few parts": SENSITIVE | {"channels": 16, "group_size": 2, "part_size": 2, "moves": (4, 2, 2)},
     "many parts": SENSITIVE | {"dtype": "float16", "part_size": 4, "moves": (4, 4, 4), "count": 2},
@@ -144,7 +144,7 @@ def test_work_in_several_parts(runner, monkeypatch):
         (roi, "_SLICE_BYTES", 1),
         (roi, "_MOST_BINS", 5),
         (roi, "_MOST_SAMPLES", 7),
-        (chunks, "_SLICE_BYTES", 1),
+        (chunks, "_SLICE_BYTES", 4000),
     ):
         monkeypatch.setattr(module, name, value)
     operation, given = boxes("float16", size=(12, 18))

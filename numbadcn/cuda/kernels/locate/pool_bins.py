@@ -146,8 +146,9 @@ def build(
             total_slopes[1] += own_slopes[1] * real(found.down.by_offset)
         if share != share:
             total_slopes[0] = total_slopes[1] = share
-        for index in range(width if is_forward and pooled_at else 0):
-            store(pooled_at + index * bins.pooled.channel, pooled[index] * share)
+        if is_forward and pooled_at:
+            for index in range(width):
+                store(pooled_at + index * bins.pooled.channel, pooled[index] * share)
 
     @device
     def first_bin(part: Value, parts: Value, bins: Value) -> Value:
