@@ -129,16 +129,7 @@ def _host_table() -> str:
     return table(["Microseconds", "Least", "Mean", "Most"], rows)
 
 
-def sections() -> Iterator[tuple[str, str]]:
-    yield "gpu host", _host_table()  # first: once the profiler has run, every launch costs more
-    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision')}."
-    for dtype in (torch.float16, torch.float32):
-        errors: list[float] = []
-        times = {f"{name} ({layer})": _measure(layer, dtype, errors) for name, layer in LAYERS.items()}
-        remark = f"{machine} Our largest error in this type: {max(errors):.1e}."
-        yield f"gpu {str(dtype).removeprefix('torch.')}", f"{times_table(times, ['torchvision'])}\n\n{remark}"
-
+def _scratch_table() -> str:
     rows = []
     for name in ("centernet-16", "rcnn-c5", "birefnet"):
         for factor in (1, 10):
@@ -149,4 +140,16 @@ def sections() -> Iterator[tuple[str, str]]:
             rows.append(
                 [name, str(layer.batch), *(scratch_mb(functools.partial(ours, **each)) for each in variants), peer]
             )
-    yield ("gpu scratch", table(["Layer", "Batch", "numbadcn", "from NCHW", "explicit path", "torchvision"], rows))
+    return table(["Layer", "Batch", "numbadcn", "from NCHW", "explicit path", "torchvision"], rows)
+
+
+def sections() -> Iterator[tuple[str, str]]:
+    yield "gpu host", _host_table()  # first: once the profiler has run, every launch costs more
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    machine = f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision')}."
+    for dtype in (torch.float16, torch.float32):
+        errors: list[float] = []
+        times = {f"{name} ({layer})": _measure(layer, dtype, errors) for name, layer in LAYERS.items()}
+        remark = f"{machine} Our largest error in this type: {max(errors):.1e}."
+        yield f"gpu {str(dtype).removeprefix('torch.')}", f"{times_table(times, ['torchvision'])}\n\n{remark}"
+    yield "gpu scratch", _scratch_table()

@@ -18,6 +18,7 @@ from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, bytes_of
 from numbadcn.cpu.samplers.batch import Rows
 
 _long = cgutils.intp_t
+_AHEAD = 6  # samples, from one that is in hand to one that is prefetched
 
 
 class Piece(NamedTuple):
@@ -36,6 +37,7 @@ class Corners(NamedTuple):
     weights: int
     used: int  # 1 or 4
     pixels: int
+    prefetches: bool  # it pays where taps are summed; a convolution's find their pixels in cache
 
 
 class Span(NamedTuple):
@@ -63,7 +65,7 @@ class _Sample:
     """Emits the loops' bodies, for one width of vector and a number of corners."""
 
     def __init__(self, v: Emitter, piece: Piece, corners: Corners, count: int, pixel: Any) -> None:
-        self.v, self._piece, self.pixel, builder = v, piece, pixel, v.builder
+        self.v, self._piece, self._corners, self.pixel, builder = v, piece, corners, pixel, v.builder
         self.places = [builder.add(pixel, _long(corner * TILE)) for corner in range(count)]
         numbers = (v.load(corners.numbers, builder.mul(at, _long(4)), kind=cgutils.int32_t) for at in self.places)
         self.numbers = [builder.sext(number, _long) for number in numbers]
@@ -74,6 +76,17 @@ class _Sample:
         builder = self.v.builder
         found = (builder.add(rows.start, builder.mul(number, rows.pixel_bytes)) for number in self.numbers)
         return [builder.select(*each, otherwise) for each in zip(exists, found, strict=True)]
+
+    def prefetch(self, rows: Rows) -> None:
+        """The first two cache lines of a later sample's corners."""
+        v, builder = self.v, self.v.builder
+        with builder.if_then(self._corners.prefetches):
+            later = builder.mul(builder.urem(builder.add(self.pixel, _long(_AHEAD)), _long(TILE)), _long(4))
+            for corner in range(len(self.places)):
+                number = v.load(self._corners.numbers, later, 4 * corner * TILE, kind=cgutils.int32_t)
+                start = builder.add(rows.start, builder.mul(builder.sext(number, _long), rows.pixel_bytes))
+                v.prefetch(start)
+                v.prefetch(start, 64)
 
     def vectors(self) -> Iterator[tuple[Any, Any]]:
         """The bytes into a pixel's piece, and into the tile."""
@@ -110,6 +123,7 @@ def blend_and_dot(
         piece, corners, rows = _members(builder, (Piece, piece), (Corners, corners), (Rows, rows))
         for sample in _samples(builder, like_value.type, piece, corners):
             v, exists = sample.v, [builder.icmp_signed(">=", number, _long(0)) for number in sample.numbers]
+            sample.prefetch(rows)
             sources = sample.pixels(rows, exists, zeros)
             sums = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in sources]
             for skip, place in sample.vectors():
@@ -140,6 +154,7 @@ def scatter_add(typing_context: Any, like: Any, piece: Any, corners: Any, rows: 
             v = sample.v
             inside = [builder.icmp_unsigned("<", builder.sub(each, owned.start), length) for each in sample.numbers]
             with builder.if_then(functools.reduce(builder.or_, inside)):
+                sample.prefetch(rows)
                 targets = sample.pixels(rows, inside, spare)
                 for skip, place in sample.vectors():
                     grad = v.load(piece.tile, place)

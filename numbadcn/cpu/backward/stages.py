@@ -241,7 +241,8 @@ def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
 def _corners_of(like: Value, chunk: Value, part: Value, unit: Value, first: Value) -> Value:
     """Up to four corners of a tile's task."""
     skipped, pixels = (unit * chunk.corners + first) * TILE, _pixels_of(part, unit // chunk.tasks)
-    return Corners(chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped, min(chunk.corners, 4), pixels)
+    numbers, weights = chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped
+    return Corners(numbers, weights, min(chunk.corners, 4), pixels, not chunk.tap_bytes)
 
 
 @helper
@@ -261,7 +262,7 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
     table = runs + RUNS_BYTES
     fill(like, zeros, PIECE_BYTES // size, convert(like, 0))
     for unit in range(first, stop):
-        (tile, task), (numbers, _, _, pixels) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
+        (tile, task), (numbers, _, _, pixels, _) = divmod(unit, chunk.tasks), _corners_of(like, chunk, part, unit, 0)
         if unit == first or not task:
             start = part.first_pixel + tile * TILE
             list_runs(runs, given.grad, start, pixels)
