@@ -155,6 +155,11 @@ class Backward(NamedTuple):
         return bool(self.outputs.input) and not any(self.outputs[1:])
 
 
+def box_operands(problem: Forward | Backward, operands: Any) -> list[Any]:
+    """Of RoI pooling: the input, the boxes and the offset. In a `Backward`, the boxes have the mask's place."""
+    return [operands[0], operands[2], operands[1]] if isinstance(problem, Backward) else [*operands, None][:3]
+
+
 class Pooling(NamedTuple):
     """The largest value of each window, or else their sum over a count."""
 

@@ -11,7 +11,7 @@ from numba import float64, int64
 from scipy import sparse
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import Backward, Forward, Operands, sum_type
+from numbadcn._problem import Backward, Forward, Operands, box_operands, sum_type
 from numbadcn.cpu.runtime.compiler import helper, reassociating
 from numbadcn.cpu.runtime.memory import Strided, fill, read_run, write_run
 from numbadcn.cpu.runtime.threads import Kernel, threads_for
@@ -214,9 +214,8 @@ class _Bins:
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
-    """`arrays` are the input, the boxes and any offset; or the operands of a `Backward`."""
     (taps, channels), is_backward = problem.operation[:2], isinstance(problem, Backward)
-    image, rois, offset = (arrays[0], arrays[2], arrays[1]) if is_backward else (*arrays, None)[:3]
+    image, rois, offset = box_operands(problem, arrays)
     grads, pooled = (result, arrays[5]) if is_backward else (Operands(), result)
     like, rois, item_pixels = np.dtype(sum_type(image.dtype.name)).type(0), rois.astype(np.float64), taps.item_pixels[0]
     batch, grad_offset = (

@@ -152,7 +152,7 @@ def count_points(value: Any, locations: Any, weights: Any, levels: int, points: 
         raise ValueError(f"value has shape {value}; expected (N, V, M, D), with at least one head and one channel")
     if not levels or (points is not None and (len(points) != levels or not sum(points))):
         raise ValueError(f"points is {points}, and sizes has {levels} levels; expected a count for each, and a point")
-    each = locations[4] if points is None and len(locations) == 6 and locations[4] else "P"
+    each: Any = locations[4] if points is None and len(locations) == 6 and locations[4] else "P"
     taps = (levels, each) if points is None else (sum(points),)
     if locations != (value[0], *locations[1:2], value[2], *taps, 2):
         raise ValueError(
@@ -168,12 +168,13 @@ def count_points(value: Any, locations: Any, weights: Any, levels: int, points: 
 def check(specs: tuple[Any, ...], sizes: Any, points: Any, softmax: bool, rule: Rule, shift: float) -> Forward:
     """`sizes` is only the number of levels, if they are on the GPU."""
     known = None if isinstance(sizes, int) else sizes
-    counts = count_points(*(spec.shape for spec in specs), sizes if known is None else len(known), points)
-    (batch, pixels, heads, channels), queries = specs[0].shape, specs[1].shape[1]
+    value, locations, weights = (spec.shape for spec in specs)
+    counts = count_points(value, locations, weights, sizes if known is None else len(known), points)
+    (batch, pixels, heads, channels), queries = value, locations[1]
     if known is not None and sum(map(math.prod, known)) != pixels:
         raise ValueError(f"sizes is {list(known)}; expected levels whose pixels add up to the value's {pixels}")
     if max(pixels, queries, 2 * heads * sum(counts), *itertools.chain(*known or ())) >= SIDE_LIMIT:
-        raise ValueError(f"value and locations are {specs[0].shape} and {specs[1].shape}; expected under 2**30 a side")
+        raise ValueError(f"value and locations are {value} and {locations}; expected under 2**30 a side")
     window = Window((1, pixels), (1, sum(counts)), (0, 0), (0, 0), (0, 0), (1, queries))
     levels, activation = Levels(counts, known, shift), "softmax" if softmax else None
     taps = Taps(rule, batch, window, (2, 1), heads, mask_activation=activation, levels=levels)

@@ -191,7 +191,7 @@ def count_classes(image: Any, rois: Any, offset: Any, boxes: Boxes, filters: int
 
 @functools.lru_cache(maxsize=1024)
 def check(specs: tuple[Any, ...], boxes: Boxes, filters: int | None) -> Forward:
-    image, rois, offset = (*specs, None)[:3]
+    (image, rois), offset = specs[:2], specs[2] if specs[2:] else None
     classes = count_classes(image.shape, rois.shape, offset and offset.shape, boxes, filters)
     (items, channels, *size), count = image.shape, rois.shape[0]
     sides = count * classes * max(boxes.bins[0], boxes.parts[0]), max(boxes.bins[1], boxes.parts[1])

@@ -210,7 +210,7 @@ def _options(
     """For `check`. `steps` are the stride, padding, dilation and output padding."""
     geometry = *frozen_steps(*steps[:3]), frozen("output_padding", steps[3])
     groups = None if groups is None else whole_number("groups", groups, least=1)
-    return geometry, groups, finish_options(*finish), count, moved_axes(axes), checked_rule(*rule, count)
+    return geometry, groups, finish_options(*finish), count, moved_axes(axes), checked_rule(rule[0], rule[1], count)
 
 
 def count_filters(weight: Any, bias: Any, groups: int | None) -> int:
@@ -263,7 +263,7 @@ def _finish(activation: str | None, xp: Any, sums: Array, bias: Array | None = N
         xp.add(sums, bias.reshape(-1, *[1] * (sums.ndim - 2)), out=sums)
     if activation:
         low, high = CLAMPS[activation]
-        sums[...] = xp.where(sums < low, 0, xp.where(sums > high, 6, sums))
+        sums[...] = xp.where(sums < low, low, xp.where(sums > high, high, sums))
     return sums
 
 
@@ -289,7 +289,7 @@ def _backward(
     """The result's gradient is the convolution's input, and the input is the gradient of its output."""
     flag("deterministic", deterministic)
     call = Pass(lambda specs: check(specs, *options), operands, results[0], results[1], only, transposed=True)
-    operation, wanted, moves, calls = _adjoint(call.forward), call.outputs, (GRAD, 1, 2, WEIGHT, None), []
+    operation, wanted, moves, calls = _adjoint(call.forward), call.outputs, (GRAD, 1, 2, WEIGHT, None), list[Any]()
     if wanted.input:
         result = call.run("deform", Forward(operation, wanted.input), moves, *how)
         calls.append(result if isinstance(result, Route) else Operands(input=result))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._problem import Backward, Forward, Operands
+from numbadcn._problem import Backward, Forward, Operands, box_operands
 from numbadcn.sampling.boxes import Boxes
 
 
@@ -13,7 +13,7 @@ def weights_along(boxes: Boxes, low: float, high: float, offset: float, index: i
     """The pixels that a bin reads, their weights, and the derivatives of those by the offset."""
     if boxes.sensitive:
         low, high = (math.copysign(math.floor(abs(edge) + 0.5), edge) for edge in (low, high))
-        side, centring, margin = max((high + 1 - low) * boxes.spatial_scale, 0.1), 0, 0.5
+        side, centring, margin = max((high + 1 - low) * boxes.spatial_scale, 0.1), 0.0, 0.5
     else:
         side, centring, margin = (high - low) * boxes.spatial_scale, 0.5, 1
     count = boxes.samples or max(math.ceil(side / bins), 0)
@@ -35,10 +35,9 @@ def weights_along(boxes: Boxes, low: float, high: float, offset: float, index: i
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
-    """`arrays` are the input, the boxes and any offset; or the operands of a `Backward`."""
     taps, is_backward = problem.operation.taps, isinstance(problem, Backward)
     boxes = taps.in_boxes
-    image, rois, offset = (arrays[0], arrays[2], arrays[1]) if is_backward else (*arrays, None)[:3]
+    image, rois, offset = box_operands(problem, arrays)
     shape, classes = (len(rois), taps.groups, 2, *boxes.parts), taps.groups
     moves = np.zeros(shape) if offset is None else offset.astype("f8").reshape(shape)
     channels = image.shape[1] // classes // boxes.maps**2

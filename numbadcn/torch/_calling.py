@@ -60,7 +60,7 @@ def flat_steps(axes: int, *steps: Any) -> tuple[Any, ...]:
     return _checked_steps(axes, *steps) if torch.compiler.is_compiling() else _known_steps(axes, *frozen_steps(*steps))
 
 
-def as_tensor(name: str, array: Any, like: Tensor, optional: tuple[str, ...] = ()) -> Tensor | None:
+def as_tensor(name: str, array: Any, like: Tensor, optional: tuple[str, ...] = ()) -> Any:
     if isinstance(array, Tensor) or (array is None and name in optional):
         return array
     library = library_of(name, array)

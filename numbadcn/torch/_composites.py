@@ -81,7 +81,7 @@ def scattered(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, *
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     blank = wide.new_zeros(input.shape[0], groups * weight.shape[1], *window.size)
     _, adjoint = torch.func.vjp(lambda image: _multiplied(_columns_in(window, image, **rest), weight), blank)
-    return _finish(*adjoint(wide.flatten(2)), bias, input)
+    return _finish(adjoint(wide.flatten(2))[0], bias, input)
 
 
 def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
@@ -103,7 +103,7 @@ def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, poin
                 & (first + height * width <= pixels)
             )
             height, width = (torch.where(fits, side, 0).long() for side in (height, width))
-        x, y, still = *own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
+        (x, y), still = own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
         axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
         total = total + (blend(planes, rule, axes, first).unflatten(3, mask.shape[2:]) * mask[:, :, None]).sum(4)
         first = first + height * width

@@ -59,7 +59,7 @@ def _caller(kind: type) -> Any:
 
 
 @functools.cache
-def _converted_class(kind: type) -> type:
+def _converted_class(kind: Any) -> type:
     """A subclass of the same name, in which that `forward` has globals of its own."""
     base = _caller(kind)
     theirs = base.forward
@@ -87,4 +87,4 @@ def convert_layer(module: nn.Module) -> None:
     elif _is_theirs(vars(module).get(_STORED)):
         setattr(module, _STORED, _attend)
     elif _caller(type(module)) and not hasattr(module, "_is_converted"):
-        module.__class__ = _converted_class(type(module))
+        module.__class__ = _converted_class(module.__class__)

@@ -94,7 +94,7 @@ def _measure(layer: Layer, dtype: torch.dtype, errors: list[float]) -> dict[str,
         return device_us(lambda: function(**operands))
 
     times = {"numbadcn": timed(ours, last, TOLERANCE[dtype]), "from NCHW": timed(ours, plain, TOLERANCE[dtype])}
-    times |= {f"{path} path": timed(ours, last | {"path": path}, TOLERANCE[dtype]) for path in ("mma", "explicit")}
+    times["mma path"] = timed(ours, last | {"path": "mma"}, TOLERANCE[dtype])
     if dtype == torch.float16:
         other = channels_last(layer.operands(torch.bfloat16, "cuda"))
         times["bfloat16"] = timed(ours, other, TOLERANCE[torch.bfloat16], exact(other))

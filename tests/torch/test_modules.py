@@ -291,11 +291,19 @@ def test_an_exported_program_is_saved_loaded_and_trained():
     torch.testing.assert_close(loaded.weight.grad, model.weight.grad)
 
 
+class Attending(ours.MSDeformAttn):
+    def forward(self, images):
+        tokens = images.flatten(2).transpose(1, 2)
+        return super().forward(tokens, tokens.sigmoid()[:, :, None], tokens, [images.shape[2:]])
+
+
 def train(device, rank=0, ranks=1):
     """Three steps on this rank's share of four images."""
     torch.manual_seed(0)
     second = ours.DCN(8, 2, 3, 2, interpolation=nd.interpolation(lambda t: 1 - t * t), border="reflect")
-    model = stirred(nn.Sequential(ours.DCN(4, 8, 3, padding=1, activation="relu"), second)).to(device)
+    model = stirred(nn.Sequential(ours.DCN(4, 8, 3, padding=1, activation="relu"), second, Attending(2, 1, 2, 2))).to(
+        device
+    )
     images, optimiser = torch.randn(4, 4, 9, 9).to(device)[rank::ranks], torch.optim.SGD(model.parameters(), 0.1)
     wrapped = nn.parallel.DistributedDataParallel(model) if ranks > 1 else model
     for _ in range(3):

@@ -12,7 +12,7 @@ from numbadcn._problem import Operands, Operation, sum_type
 from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.records.backward import TAP_RUN, THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
-from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Scratch, View
+from numbadcn.cuda.runtime.program import Address, Card, Kernel, Launch, Scratch, View
 from numbadcn.sampling.taps import Levels
 
 CHUNK_BYTES = 100 * 10**6  # of a chunk's columns and its rows of the output
@@ -49,7 +49,8 @@ class Chunks:
         self.bundles = operation.bundles(_BUNDLE_CHANNELS)
         self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
         self._held: tuple[range, Rows] | None = None
-        self._table, self._order = given.input.table.start if taps.ragged else 0, 0
+        self._table: Address = given.input.table.start if taps.ragged else 0
+        self._order: Address = 0
         self.first_steps = [self._index_levels(taps.levels, sizes)] if taps.levels else []
 
     def _index_levels(self, levels: Levels, sizes: View) -> Launch:

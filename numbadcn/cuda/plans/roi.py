@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import Backward, Forward, Operands
+from numbadcn._problem import Backward, Forward, Operands, box_operands
 from numbadcn.cuda.plans import backward
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
@@ -35,10 +35,11 @@ def _bins(taps: Taps, rois: View, offset: View | None, pooled: View) -> Bins:
 def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     views, taps = operand_views(specs), problem.operation.taps
     boxes = taps.in_boxes
+    image, rois, offset = box_operands(problem, views)
     if isinstance(problem, Forward):
-        (image, rois, offset), pooled, grads = (*views, None)[:3], View.of(Pointer(OUTPUT), problem.output), Operands()
+        pooled, grads = View.of(Pointer(OUTPUT), problem.output), Operands()
     else:
-        (image, offset, rois), pooled, grads = views[:3], views[5], backward.gradient_views(problem, specs)
+        pooled, grads = views[5], backward.gradient_views(problem, specs)
     reads = isinstance(problem, Forward) or bool(grads.offset)
     if not (pooled.nbytes and (reads or grads.input)):
         return backward.all_zero(grads, "direct")

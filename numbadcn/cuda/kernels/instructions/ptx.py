@@ -6,9 +6,8 @@ A twin says in Python what the instruction does; the emulator runs it in the ins
 import functools
 
 import numpy as np
-from numba import int32, uint32
 
-from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers
+from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
 from numbadcn.cuda.records.forward import STAGED_SLOT_BYTES
 
 
@@ -23,21 +22,17 @@ def quotient(thread: Value, number: int, divisor: int) -> int:
 
 
 @instruction(
-    "{.reg .s32 a,m,q,s; .reg .pred p; mul.lo.s32 a, $1, $2; shr.s32 s, a, 31; xor.b32 a, a, s; mul.hi.u32 q, a, $4;"
-    "mul.lo.s32 m, q, $3; sub.s32 a, a, m; setp.ge.u32 p, a, $3; @p add.s32 q, q, 1; xor.b32 $0, q, s;}",
+    "{.reg .s32 q,r,s; .reg .pred p; setp.ge.s32 p, $1, $2; shr.s32 q, $1, 31; selp.s32 q, 1, q, p;"
+    "mul.lo.s32 r, q, $2; sub.s32 r, $1, r; max.s32 s, $2, 0; setp.lt.u32 p, r, s; @p bra DONE;"
+    "div.s32 q, $1, $2; mul.lo.s32 r, q, $2; sub.s32 r, $1, r; xor.b32 s, r, $2; setp.ne.s32 p, r, 0;"
+    "setp.lt.and.s32 p, s, 0, p; @p sub.s32 q, q, 1; setp.eq.s32 p, $2, 0; selp.s32 q, 0, q, p; DONE: mov.b32 $0, q;}",
     "r",
-    "rrrr",
+    "rr",
     pure=True,
 )
-def _times_reciprocal(thread: Value, number: int, sign: int, size: int, reciprocal: int) -> int:
-    return ((number * sign + 2**31) % 2**32 - 2**31) // size
-
-
-@device
-def floor_divide(number: Value, divisor: Value) -> Value:
-    """Of int32, and 0 by 0. Numba's would be in 64 bits. The compiler takes the reciprocal out of loops."""
-    size = max(uint32(abs(divisor)), uint32(1))
-    return _times_reciprocal(number, int32(max(min(divisor, 1), -1)), size, uint32(uint32(2**32 - 1) // size))
+def floor_divide(thread: Value, number: int, divisor: int) -> int:
+    """Of int32, and 0 by 0. Near an image the quotient is -1, 0 or 1, which takes no division."""
+    return number // divisor if divisor else 0
 
 
 @instruction(
