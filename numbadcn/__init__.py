@@ -111,6 +111,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """The public subpackages load on first use."""
-    if name in ("formats", "layers", "models", "torch", "viz"):
+    if name in ("compat", "formats", "layers", "models", "torch", "viz"):
         return importlib.import_module(f"numbadcn.{name}")
     raise AttributeError(f"module 'numbadcn' has no attribute {name!r}")

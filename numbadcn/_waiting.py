@@ -30,6 +30,12 @@ if hasattr(os, "register_at_fork"):  # a child would wait for ever on a lock tha
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
+def announce(message: str) -> None:
+    if os.environ.get("NUMBADCN_QUIET", "0") in ("", "0"):
+        with contextlib.suppress(OSError):
+            print(f"numbadcn: {message} NUMBADCN_QUIET=1 hides this.", file=sys.stderr, flush=True)
+
+
 def result_of(future: "Future[Result]", message: str = "") -> Result:
     """Wait for it. Waits that follow one another count as one, and share a `message`."""
     global _next_message, _last_wait
@@ -38,9 +44,7 @@ def result_of(future: "Future[Result]", message: str = "") -> Result:
     while not wait([future], 0.1).done:  # on Windows, a wait without a limit would not hear Ctrl-C
         if message and time.monotonic() > _next_message:
             _next_message = time.monotonic() + _REMINDER
-            if os.environ.get("NUMBADCN_QUIET", "0") in ("", "0"):
-                with contextlib.suppress(OSError):
-                    print(f"numbadcn: {message} NUMBADCN_QUIET=1 hides this.", file=sys.stderr, flush=True)
+            announce(message)
     if message:
         _last_wait = time.monotonic()
     return future.result()

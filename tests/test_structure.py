@@ -15,7 +15,15 @@ from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.program import Build, Kernel
 
 PACKAGE = Path(numbadcn.__file__).parent
-LEVELS = [{"sampling"}, {"reference", "cpu", "cuda"}, {"ops"}, {"layers"}, {"models", "torch", "viz"}, {"_cli"}]
+LEVELS = [
+    {"sampling"},
+    {"reference", "cpu", "cuda"},
+    {"ops"},
+    {"layers"},
+    {"models", "torch", "viz"},
+    {"compat"},
+    {"_cli"},
+]
 
 
 def imports(file):

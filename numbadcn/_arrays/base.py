@@ -42,6 +42,18 @@ class Library(ABC):
     def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
         """A new array, inside `compute`."""
 
+    def borrow(self, array: Array) -> np.ndarray:
+        """`to_numpy`, for the length of one call."""
+        return self.to_numpy(array)
+
+    def new_on_host(self, spec: Spec) -> Array:
+        """An array that `borrow` gives in place. It is of this library's kind if that has one on the host."""
+        return spec.empty()
+
+    def is_tracked(self, array: Array) -> bool:
+        """Whether autograd expects to follow what is done with it."""
+        return False
+
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
         return self.compute(lambda _, array: array.reshape(shape), array)
 

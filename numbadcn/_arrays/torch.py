@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -38,6 +39,21 @@ class TorchLibrary(GpuLibrary):
         if array.dtype == torch.bfloat16:
             return array.detach().view(torch.int16).numpy(force=True).view(numpy_dtype("bfloat16"))
         return array.numpy(force=True)
+
+    def borrow(self, array: Array) -> np.ndarray:
+        """`Tensor.numpy` would stop it from ever being resized."""
+        if array.is_cuda or not array.numel():
+            return self.to_numpy(array if array.is_cuda else torch.empty(array.shape, dtype=array.dtype))
+        size, name = array.itemsize, str(array.dtype).removeprefix("torch.")
+        layout = {"shape": array.shape, "strides": tuple([size * step for step in array.stride()]), "version": 3}
+        interface = layout | {"typestr": f"=i{size}", "data": (array.data_ptr(), False)}
+        return np.asarray(SimpleNamespace(owner=array, __array_interface__=interface)).view(numpy_dtype(name))
+
+    def new_on_host(self, spec: Spec) -> Array:
+        return torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device="cpu")
+
+    def is_tracked(self, array: Array) -> bool:
+        return array.requires_grad and torch.is_grad_enabled()
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Array:
         if not array.flags.writeable or min(array.strides) < 0:  # a tensor can be neither

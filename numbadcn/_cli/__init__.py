@@ -36,9 +36,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     ahead = commands.add_parser("compile", help=summary, description=summary)
     ahead.add_argument("--gpu", nargs="+", default=[], choices=CARDS, metavar="ARCHITECTURE", help=", ".join(CARDS))
     ahead.add_argument("--dtype", nargs="+", choices=ITEM_BYTES, help="default: float32, and on a GPU float16 too")
+    summary = "run a Python script with numbadcn standing in for the deformable extensions that are missing"
+    run = commands.add_parser("run", help=summary, description=summary)
+    run.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name, as for python -m")
+    run.add_argument(
+        "--force", action="append", default=[], metavar="NAME", help="hide this module though it is installed"
+    )
+    run.add_argument("script", metavar="SCRIPT")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own")
     options = vars(parser.parse_args(arguments))
 
     module = importlib.import_module(f"numbadcn._cli.{options.pop('command')}")
+    if "script" in options:  # its errors keep their tracebacks
+        return module.run(**options) or 0
     if options.get("backend", "") is None:
         options["backend"] = "cuda" if numbadcn.cuda_available() and importlib.util.find_spec("cupy") else "cpu"
     try:

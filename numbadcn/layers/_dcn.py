@@ -194,7 +194,7 @@ class DCN(Layer):
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
         groups = {"groups": self._groups, "offset_groups": self._offset_groups, "modulated": self._modulated}
-        named: Any = zip(("interpolation", "border"), self._rule, DEFAULT, strict=True)
+        named = zip(("interpolation", "border"), self._rule[:2], DEFAULT[:2], strict=True)
         rule = {role: tuple(each.__name__ for each in own[1:]) for role, own, usual in named if own != usual}
         return self._filters.settings(self._channels, len(self._filters.weight.values), **geometry, **groups, **rule)
 

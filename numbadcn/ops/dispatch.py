@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -176,6 +180,23 @@ def check_path(path: str | None, backend: str) -> None:
         raise ValueError(f"path is {path!r} on backend {backend!r}; expected None, or backend 'cuda' or 'emulator'")
 
 
+def _warn_of_lost_gradients() -> None:
+    """It is for whoever called into the package, unless that was to get gradients by hand or to explain a call."""
+    frames = list(
+        itertools.takewhile(
+            lambda frame: frame.f_globals.get("__name__", "").startswith("numbadcn"),
+            (frame for frame, _ in traceback.walk_stack(sys._getframe())),
+        )
+    )
+    name = frames[-1].f_code.co_name
+    if not (name.endswith("_backward") or _explaining.get()):
+        own, twin = (
+            (f"numbadcn.{name}", f".{name}") if name in imported("numbadcn.torch").__all__ else ("this call", "")
+        )
+        advice = f"use numbadcn.torch{twin} to train, or else torch.no_grad() or .detach()"
+        warnings.warn(f"a tensor that requires gradients gets none through {own}; {advice}", stacklevel=len(frames) + 1)
+
+
 def execute(
     family: str,
     problem: Any,
@@ -190,12 +211,14 @@ def execute(
     library, device = libraries[0], specs[0].device
     backend = chosen_backend(backend, device)
     check_path(path, backend)
+    if any([owner and owner.is_tracked(array) for owner, array in zip(libraries, arrays, strict=True)]):  # noqa: C419
+        _warn_of_lost_gradients()
     if backend == "cuda" and device is not None:
         return _run_on_gpu(family, problem, arrays, libraries, specs, path, tables)
     if backend not in _PLANNING and _explaining.get():
         return Route(backend)
 
-    hosted = [owner and owner.to_numpy(array) for owner, array in zip(libraries, arrays, strict=True)]
+    hosted = [owner and owner.borrow(array) for owner, array in zip(libraries, arrays, strict=True)]
     if backend == "emulator":
         emulator = _module("cuda.emulator", "backend")
         program = _module("cuda.plans", family).plan(problem, tuple(map(emulator.spec_of, hosted)), emulator.CARD, path)
@@ -203,12 +226,14 @@ def execute(
             return Route(backend, program.path, program.instruction, program.scratch_bytes)
     if backend != "cuda":
         several, given = isinstance(problem, Backward), [*hosted, *(table.host for table in tables)]
-        result = _each(Spec.empty, problem.outputs if several else problem.output)
+        outputs, in_place = problem.outputs if several else problem.output, device is None
+        owned = _each(library.new_on_host if in_place else Spec.empty, outputs)
+        result = _each(library.borrow, owned) if in_place else owned
         if backend == "emulator":
             emulator.run(program, problem, result, given)
         elif several or result.size:
             _module(backend, family).run(problem, result, *given)
-        return _each(lambda array: library.from_numpy(array, device), result)
+        return owned if in_place else _each(lambda array: library.from_numpy(array, device), result)
 
     _module("cuda.runtime", "driver").gpu(0)  # says what to install, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(library))

@@ -35,12 +35,14 @@ class Gradients:
     weights: Array = None
 
 
-def _names(only: Only) -> tuple[str, ...] | None:
+def _names(only: Only, operands: Iterable[str]) -> tuple[str, ...] | None:
+    """A convolution's names are taken for any operation."""
     if only is None:
         return None
     names = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
-    if not all(isinstance(name, str) and name in Gradients.__dataclass_fields__ for name in names):
-        raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, Gradients.__dataclass_fields__))}")
+    known = [name for name in Gradients.__dataclass_fields__ if name in (*Operands._fields, "offset_mask", *operands)]
+    if not all(isinstance(name, str) and name in known for name in names):
+        raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, known))}")
     return names
 
 
@@ -98,7 +100,7 @@ class Pass:
         for name, *operand in zip(operands, arrays, libraries, specs, strict=False):
             at = _PLACES[name]
             self.arrays[at], self.libraries[at], self.specs[at] = operand
-        self.outputs = _outputs(tuple(self.specs), tuple(operands), _names(only))
+        self.outputs = _outputs(tuple(self.specs), tuple(operands), _names(only, operands))
 
     def run(
         self,

@@ -56,6 +56,10 @@ class _Traced:
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._text,)
 
+    def __fx_create_arg__(self, tracer: Any) -> Any:
+        """How PyTorch's FX puts it in a graph."""
+        return tracer.create_node("call_function", *self.__reduce__(), {})
+
 
 class Interpolation(_Traced):
     """What `nd.interpolation` makes. Call it for a pixel's weight at `t`, before any normalising."""

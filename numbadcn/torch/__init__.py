@@ -36,7 +36,8 @@ from numbadcn.torch._pooling import (
     deform_psroi_pool,
     deform_roi_pool,
 )
-from numbadcn.torch._transformers import _attend, _AttentionCore, _new_converted
+from numbadcn.torch._public import ArgumentError
+from numbadcn.torch._rebinding import _new_converted
 from numbadcn.torch._transposed import (
     DeformConvTranspose1d,
     DeformConvTranspose2d,
@@ -48,6 +49,7 @@ from numbadcn.torch._transposed import (
 
 __all__ = [
     "DCN",
+    "ArgumentError",
     "Conv3d",
     "ConvTranspose3d",
     "DCN1d",
@@ -96,5 +98,5 @@ __all__ = [
 ]
 
 # Pickles name a class or a hook by its module, and must outlive the private ones.
-for _named in (_adopt_offset_keys, _attend, _AttentionCore, _new_converted, *map(globals().get, __all__)):
+for _named in (_adopt_offset_keys, _new_converted, *map(globals().get, __all__)):
     _named.__module__ = __name__

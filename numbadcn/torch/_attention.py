@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from numbadcn._geometry import whole_number
 from numbadcn._settings import one_of
@@ -16,10 +15,11 @@ from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _operators
 from numbadcn.torch._calling import as_tensor, call, computed_as
 from numbadcn.torch._modules import Interpolating
+from numbadcn.torch._public import ArgumentError, public
 from numbadcn.torch._routing import is_watched
 
 
-def _table_or_sides(sizes: Any, value: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
+def table_or_sides(sizes: Any, value: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
     """A table is left to the operator to read, unless it is on the host and no tracer would freeze it."""
     if isinstance(sizes, list | tuple) and is_watched((value,)):
         sides = [side for size in sizes for side in size]
@@ -35,6 +35,7 @@ def _table_or_sides(sizes: Any, value: Tensor) -> tuple[Tensor | None, tuple[Any
     return None, sum(attention.checked_sizes(sizes), ())
 
 
+@public(4)
 def deform_attention(
     value: Tensor,
     sizes: Tensor | Sequence[Sequence[int]],
@@ -49,25 +50,45 @@ def deform_attention(
     backend: str | None = None,
 ) -> Tensor:
     """`numbadcn.deform_attention` with gradients. Autocast narrows the value, and leaves the locations as they are."""
-    if has_torch_function_unary(value):
-        more = {
-            "points": points,
-            "softmax": softmax,
-            "method": method,
-            "interpolation": interpolation,
-            "border": border,
-        }
-        return handle_torch_function(
-            deform_attention, (value,), value, sizes, locations, weights, **more, backend=backend
-        )
     value = computed_as(value, "value")
     tensors: Any = value, as_tensor("locations", locations, value), as_tensor("weights", weights, value)
-    (table, sides), counts = _table_or_sides(sizes, value), attention.checked_points(points)
+    (table, sides), counts = table_or_sides(sizes, value), attention.checked_points(points)
     if is_watched(tensors) or not (value.is_cuda or value.is_cpu):  # the kernels' own checks would come late, or never
         shapes = tuple(value.shape), tuple(tensors[1].shape), tuple(tensors[2].shape)
         attention.count_points(*shapes, len(sides) // 2 if table is None else table.shape[0], counts)
     options = sides, counts, flag("softmax", softmax), one_of("method", method, attention.METHODS)
     return call(_operators.DEFORM_ATTENTION, (*tensors, table), options, (backend,), as_text(interpolation, border, 2))
+
+
+@torch.fx.wrap
+def _split(tokens: Tensor, sides: list[int]) -> Tensor:
+    """`unflatten` of the last axis, which the ONNX exporter that traces would give the example's sizes."""
+    return tokens.reshape(list(tokens.shape[:-1]) + sides)
+
+
+@torch.fx.wrap
+def _without_padding(value: Tensor, padding: Tensor | None) -> Tensor:
+    return value if padding is None else value.masked_fill(padding.unsqueeze(-1), 0)
+
+
+@torch.fx.wrap
+def _locations(offsets: Tensor, references: Tensor, sizes: Tensor | list[tuple[int, int]]) -> Tensor:
+    if references.dim() != offsets.dim() - 2 or references.size(-1) not in (2, 4):
+        raise ArgumentError(
+            f"reference_points has shape {list(references.shape)}; expected (N, Q, L, 2), or 4 for boxes"
+        )
+    references = references.to(torch.promote_types(offsets.dtype, torch.float32)).unsqueeze(-2).unsqueeze(-4)
+    if references.size(-1) == 4:
+        return torch.addcmul(references[..., :2], offsets, references[..., 2:] * (0.5 / offsets.size(-2)))
+    if isinstance(sizes, Tensor):
+        sides = sizes.flip(-1).to(references.device, references.dtype)
+    else:  # filled, as a copy from the host could not be captured in a graph
+        sides = torch.stack(
+            [torch.stack([references.new_full((), size[1]), references.new_full((), size[0])]) for size in sizes]
+        )
+    if list(sides.shape) != [offsets.size(-3), 2]:
+        raise ArgumentError(f"input_spatial_shapes has shape {list(sides.shape)}; expected ({offsets.size(-3)}, 2)")
+    return references + offsets / sides.unsqueeze(1)
 
 
 class MSDeformAttn(Interpolating):
@@ -114,29 +135,14 @@ class MSDeformAttn(Interpolating):
             offsets = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
             offsets.copy_(steps[:, None, None] * torch.arange(1, self.n_points + 1)[:, None])
 
-    _reset_parameters = reset_parameters  # the name by which Deformable DETR's transformer calls it
-
-    def _locations(self, query: Tensor, references: Tensor, sizes: Any) -> Tensor:
-        if references.dim() != 4 or references.shape[3] not in (2, 4):
-            raise ValueError(
-                f"reference_points has shape {tuple(references.shape)}; expected (N, Q, L, 2), or 4 for boxes"
-            )
-        offsets = self.sampling_offsets(query).unflatten(2, (self.n_heads, self.n_levels, self.n_points, 2))
-        references = references.to(torch.promote_types(offsets.dtype, torch.float32))[:, :, None, :, None]
-        if references.shape[5] == 4:
-            return torch.addcmul(references[..., :2], offsets, references[..., 2:], value=0.5 / self.n_points)
-        if not isinstance(sizes, Tensor):  # filled, as a copy from the host could not be captured in a graph
-            sizes = torch.stack([references.new_full((), side) for size in sizes for side in size]).view(-1, 2)
-        if sizes.shape != (self.n_levels, 2):
-            raise ValueError(f"input_spatial_shapes has shape {tuple(sizes.shape)}; expected ({self.n_levels}, 2)")
-        return references + offsets / sizes.flip(1).to(references)[:, None]
+    _reset_parameters = init_weights = reset_parameters  # the names by which Deformable DETR and mmengine call it
 
     def forward(
         self,
         query: Tensor,
         reference_points: Tensor,
         input_flatten: Tensor,
-        input_spatial_shapes: Tensor | Sequence[Sequence[int]],
+        input_spatial_shapes: Tensor | list[tuple[int, int]],
         input_level_start_index: Tensor | None = None,
         input_padding_mask: Tensor | None = None,
     ) -> Tensor:
@@ -148,10 +154,15 @@ class MSDeformAttn(Interpolating):
             input_padding_mask: (N, V), true where a pixel is padding.
         """
         value = self.value_proj(input_flatten)
-        value = value if input_padding_mask is None else value.masked_fill(input_padding_mask[..., None], 0)
-        locations = self._locations(query, reference_points, input_spatial_shapes)
-        logits = self.attention_weights(query).unflatten(2, (self.n_heads, self.n_levels, self.n_points))
-        heads = value.unflatten(2, (self.n_heads, -1))
+        value, (interpolation, border) = _without_padding(value, input_padding_mask), self._rule()
+        offsets = _split(self.sampling_offsets(query), [self.n_heads, self.n_levels, self.n_points, 2])
+        logits = _split(self.attention_weights(query), [self.n_heads, self.n_levels, self.n_points])
+        heads, locations = (
+            _split(value, [self.n_heads, self.d_model // self.n_heads]),
+            _locations(offsets, reference_points, input_spatial_shapes),
+        )
         return self.output_proj(
-            deform_attention(heads, input_spatial_shapes, locations, logits, softmax=True, **self._rule())
+            deform_attention(
+                heads, input_spatial_shapes, locations, logits, softmax=True, interpolation=interpolation, border=border
+            )
         )

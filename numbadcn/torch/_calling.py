@@ -1,6 +1,5 @@
 """What every differentiable function does: follow autocast, and choose between kernels, composite and ONNX."""
 
-import contextlib
 import functools
 import warnings
 from typing import Any
@@ -26,15 +25,14 @@ def _can_autocast(input: Tensor) -> bool:
 def _warn_of_no_kernels(device_type: str) -> None:
     warnings.warn(
         f"numbadcn has no kernels for {device_type}, and runs PyTorch's own operations there, which are slower",
-        stacklevel=5,
+        stacklevel=6,
     )
 
 
 def _without_kernels(convolution: Convolution, input: Tensor, *rest: Any) -> Tensor:
     if not torch.compiler.is_compiling():
         _warn_of_no_kernels(input.device.type)
-    with torch.autocast(input.device.type, enabled=False) if _can_autocast(input) else contextlib.nullcontext():
-        return convolution.in_pytorch(input, *rest)
+    return convolution.in_pytorch(input, *rest)
 
 
 def computed_as(input: Any, name: str = "input") -> Tensor:

@@ -13,13 +13,13 @@ from numbadcn._geometry import (
     ceil_div,
     centred_padding,
     centred_window,
-    make_window,
     transposed_window,
 )
 from numbadcn._problem import CLAMPS
 from numbadcn.ops import attention, roi
 from numbadcn.sampling.boxes import Boxes, bin_graph, sample_graph
-from numbadcn.torch._gathers import Along, blend, evaluate, rule_in, samples
+from numbadcn.torch._gathers import Along, along_window, blend, evaluate, rule_in, scatter, unflatten
+from numbadcn.torch._shapes import transposed_size
 
 
 def _finish(sums: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
@@ -30,17 +30,24 @@ def activated(sums: Tensor, activation: str | None) -> Tensor:
     return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
 
 
-def _masked_samples(window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, *how: Any) -> Tensor:
+def _window(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, out_size: Any) -> Window:
+    """Unlike `make_window`, it looks at no size, as that would fix one that an export is to leave free."""
+    before = tuple(pair[0] for pair in pads(size, kernel, stride, padding, dilation))
+    return Window(tuple(size), tuple(map(int, kernel)), tuple(stride), before, tuple(dilation), tuple(out_size))
+
+
+def _masked_samples(window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, moved: Any, rest: Any) -> Tensor:
     """(N, C, taps, pixels), in the type of the `moves`, for a mask (N, G, taps, *size)."""
-    found = samples(window, input.to(moves.dtype).flatten(2).unflatten(1, (moves.shape[1], -1)), moves, *how)
+    planes = unflatten(input.to(moves.dtype).flatten(2), 1, (moves.shape[1], -1))
+    found = blend(planes, rule_in(rest, len(window.size)), along_window(window, moves, moved))
     found = found if mask is None else found * mask.to(moves.dtype).flatten(2)[:, :, None]
-    return found.flatten(1, 2).unflatten(2, (window.taps, math.prod(window.out_size)))
+    return unflatten(found.flatten(1, 2), 2, (window.taps, math.prod(window.out_size)))
 
 
 def _multiplied(columns: Tensor, weight: Tensor) -> Tensor:
     groups = columns.shape[1] // weight.shape[1]
-    filters = weight.to(columns.dtype).flatten(1).unflatten(0, (groups, -1))
-    return (filters @ columns.unflatten(1, (groups, -1)).flatten(2, 3)).flatten(1, 2)
+    filters = unflatten(weight.to(columns.dtype).flatten(1), 0, (groups, -1))
+    return (filters @ unflatten(columns, 1, (groups, -1)).flatten(2, 3)).flatten(1, 2)
 
 
 def _columns(
@@ -53,16 +60,16 @@ def _columns(
     dilation: Any,
     **rest: Any,
 ) -> Tensor:
-    window = make_window(tuple(input.shape[2:]), tuple(kernel_size), tuple(stride), padding, tuple(dilation))
-    return _columns_in(window, input, offset, mask, **rest)
+    window = _window(input.shape[2:], kernel_size, stride, padding, dilation, offset.shape[2:])
+    moves, moved = _moves(window, input, offset, **rest)
+    return _masked_samples(
+        window, input, moves, None if mask is None else unflatten(mask, 1, (-1, window.taps)), moved, rest
+    )
 
 
-def _columns_in(
-    window: Window, input: Tensor, offset: Tensor, mask: Tensor | None, axes: str = "yx", **rest: Any
-) -> Tensor:
-    moves = offset.to(torch.promote_types(input.dtype, torch.float32)).unflatten(1, (-1, window.taps, len(axes)))
-    masks = None if mask is None else mask.unflatten(1, (-1, window.taps))
-    return _masked_samples(window, input, moves, masks, ["zyx".index(each) - 3 for each in axes], rest)
+def _moves(window: Window, input: Tensor, offset: Tensor, axes: str = "yx", **_: Any) -> tuple[Tensor, list[int]]:
+    moves = unflatten(offset.to(torch.promote_types(input.dtype, torch.float32)), 1, (-1, window.taps, len(axes)))
+    return moves, ["zyx".index(each) - 3 for each in axes]
 
 
 def columns(input: Tensor, **rest: Any) -> Tensor:
@@ -71,17 +78,29 @@ def columns(input: Tensor, **rest: Any) -> Tensor:
 
 def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Tensor:
     sums = _multiplied(_columns(input, offset, kernel_size=weight.shape[2:], **rest), weight)
-    return _finish(sums.unflatten(2, offset.shape[2:]), bias, input)
+    return _finish(unflatten(sums, 2, offset.shape[2:]), bias, input)
 
 
-def scattered(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **rest: Any) -> Tensor:
+def scattered(
+    input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, groups: int, **rest: Any
+) -> Tensor:
     """The adjoint of `deformed`."""
-    steps = tuple(rest["stride"]), rest["padding"], tuple(rest["dilation"]), tuple(rest["output_padding"])
-    window = transposed_window(tuple(input.shape[2:]), tuple(weight.shape[2:]), *steps)
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
-    blank = wide.new_zeros(input.shape[0], groups * weight.shape[1], *window.size)
-    _, adjoint = torch.func.vjp(lambda image: _multiplied(_columns_in(window, image, **rest), weight), blank)
-    return _finish(adjoint(wide.flatten(2))[0], bias, input)
+    kernel, steps = tuple(map(int, weight.shape[2:])), (rest["stride"], rest["padding"], rest["dilation"])
+    size = transposed_size(input.shape[2:], kernel, *steps, rest["output_padding"])
+    window = _window(size, kernel, *steps, input.shape[2:])
+    moves, moved = _moves(window, input, **rest)
+    filters = unflatten(weight.to(moves.dtype).flatten(1), 0, (groups, -1)).transpose(1, 2)
+    columns = filters @ unflatten(input.to(moves.dtype).flatten(2), 1, (groups, -1))
+    values = columns.reshape(
+        input.shape[0], moves.shape[1], groups * weight.shape[1] // moves.shape[1], window.taps * columns.shape[3]
+    )
+    values = (
+        values
+        if mask is None
+        else values * unflatten(mask.to(moves.dtype), 1, (-1, window.taps)).flatten(2)[:, :, None]
+    )
+    sums = scatter(values, math.prod(size), rule_in(rest, len(size)), along_window(window, moves, moved))
+    return _finish(unflatten(sums.flatten(1, 2), 2, size), bias, input)
 
 
 def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
@@ -105,7 +124,7 @@ def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, poin
             height, width = (torch.where(fits, side, 0).long() for side in (height, width))
         (x, y), still = own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
         axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
-        total = total + (blend(planes, rule, axes, first).unflatten(3, mask.shape[2:]) * mask[:, :, None]).sum(4)
+        total = total + (unflatten(blend(planes, rule, axes, first), 3, mask.shape[2:]) * mask[:, :, None]).sum(4)
         first = first + height * width
     return total.flatten(1, 2).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
 
@@ -117,7 +136,7 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
     i, j = torch.meshgrid(*(torch.arange(side, device=device) for side in boxes.bins), indexing="ij")
     moves = rois.new_zeros(1, 2, *boxes.parts) if offset is None else offset.to(rois.dtype)
     moves = moves[:, :, i * boxes.parts[0] // boxes.bins[0], j * boxes.parts[1] // boxes.bins[1]]
-    moves, places, kept, share = moves.unflatten(1, (-1, 2)).permute(2, 1, 0, 3, 4), [], [], 1
+    moves, places, kept, share = unflatten(moves, 1, (-1, 2)).permute(2, 1, 0, 3, 4), [], [], 1
     for axis, index in enumerate((i, j)):
         where = rois[:, 2 - axis], rois[:, 4 - axis], moves[1 - axis], index, boxes.bins[axis], size[axis]
         found = evaluate(bin_graph(boxes.sensitive), rois, *where, *boxes[-3:])
@@ -132,11 +151,11 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
     own_map = i * maps // boxes.bins[0] * maps + j * maps // boxes.bins[1]
     z = torch.where(kept[0] & kept[1] & (rois[:, 0] >= 0), rois[:, 0].floor() * maps**2 + own_map, -2)
     points = torch.stack(torch.broadcast_tensors(z, *places), -1).flatten(0, 1).transpose(0, 1)[None]
-    volume = input.unflatten(1, (channels // maps**2, -1)).transpose(0, 1).flatten(1, 2)[None].to(rois.dtype)
+    volume = unflatten(input, 1, (channels // maps**2, -1)).transpose(0, 1).flatten(1, 2)[None].to(rois.dtype)
     sums = sampled(
         volume, points, None, interpolation=("nearest", "linear", "linear"), border=("zeros", "replicate", "replicate")
     )
-    return (sums[0].unflatten(0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)  # type: ignore[index]
+    return (unflatten(sums[0], 0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)  # type: ignore[index]
 
 
 def aligned_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:
@@ -162,7 +181,7 @@ def sampled(
     window = Window(tuple(input.shape[2:]), (*ones, moves.shape[2]), still, still, still, (*ones, moves.shape[4]))
     found = _masked_samples(window, input, moves, mask, list(range(-axes, 0)), rest)
     sums = found.sum(2) if weight is None else _multiplied(found, weight)
-    return _finish(sums.unflatten(2, points.shape[3:-1]), bias, input)
+    return _finish(unflatten(sums, 2, points.shape[3:-1]), bias, input)
 
 
 def dcnv3(
@@ -176,7 +195,7 @@ def dcnv3(
     groups: int,
     **rest: Any,
 ) -> Tensor:
-    window = make_window(tuple(input.shape[1:3]), tuple(kernel_size), tuple(stride), padding, tuple(dilation))
+    window = _window(input.shape[1:3], kernel_size, stride, padding, dilation, offset.shape[1:3])
     (height, width), kind = window.kernel, torch.promote_types(input.dtype, torch.float32)
     taps = [
         (i, j)
@@ -188,33 +207,32 @@ def dcnv3(
     places = torch.tensor(
         [[i * dilation[0] - centre[0], j * dilation[1] - centre[1]] for i, j in taps], device=input.device
     )
-    moves = (offset.to(kind).unflatten(3, (groups, len(taps), 2)).flip(5) + places) * rest["offset_scale"]
+    moves = (unflatten(offset.to(kind), 3, (groups, len(taps), 2)).flip(5) + places) * rest["offset_scale"]
 
     # All taps start at the centre, as those of a kernel with no dilation.
     before = tuple(pad - middle for pad, middle in zip(window.padding, centre, strict=True))
     centred = window._replace(kernel=(len(taps), 1), padding=before, dilation=(0, 0))
-    planes = input.to(kind).flatten(1, 2).transpose(1, 2).unflatten(1, (groups, -1))
-    found = samples(centred, planes, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1), rest).unflatten(
-        3, (len(taps), *window.out_size)
-    )
-    masks = mask.to(kind).unflatten(3, (groups, len(taps)))
+    planes = unflatten(input.to(kind).flatten(1, 2).transpose(1, 2), 1, (groups, -1))
+    found = blend(planes, rule_in(rest, 2), along_window(centred, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1)))
+    found = unflatten(found, 3, (len(taps), *window.out_size))
+    masks = unflatten(mask.to(kind), 3, (groups, len(taps)))
     masks = (masks.softmax(4) if rest["softmax"] else masks).permute(0, 3, 4, 1, 2)
     return (found * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
 
 
 def dcnv4(offset_mask: Tensor, **rest: Any) -> Tensor:
     groups, taps = rest["groups"], math.prod(rest["kernel_size"]) - rest["remove_center"]
-    offset, mask = offset_mask[..., : 3 * groups * taps].unflatten(3, (groups, -1)).split([2 * taps, taps], 4)
+    offset, mask = unflatten(offset_mask[..., : 3 * groups * taps], 3, (groups, -1)).split([2 * taps, taps], 4)
     return dcnv3(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
 
 
-def pads(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:
+def pads(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:
     """Each axis's padding, before and after. Only "same" at a stride looks at the input's size, which may be traced."""
     pairs = []
-    for axis, (step, pad, gap) in enumerate(zip(stride, padding, dilation, strict=True), 2):
-        extent = gap * (int(weight.shape[axis]) - 1) + 1
+    for side, taps, step, pad, gap in zip(size, kernel, stride, padding, dilation, strict=True):
+        extent = gap * (int(taps) - 1) + 1
         if pad == "same" and step > 1:
-            lacking = extent - 1 - (input.shape[axis] + step - 1) % step
+            lacking = extent - 1 - (side + step - 1) % step
             total = (lacking + abs(lacking)) // 2  # a trace would keep just one branch of `max`
             pairs.append((total // 2, total - total // 2))
         else:
@@ -230,7 +248,7 @@ def plain(
     input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any
 ) -> Tensor:
     convolve = functional.conv2d if len(stride) == 2 else functional.conv3d
-    whole = padded(input, pads(input, weight, stride, padding, dilation))
+    whole = padded(input, pads(input.shape[2:], weight.shape[2:], stride, padding, dilation))
     return _finish(convolve(whole, weight.to(input.dtype), None, stride, 0, dilation, groups), bias, input)
 
 

@@ -11,15 +11,15 @@ from numbadcn._geometry import Padding, PerAxis, whole_number
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
 
-# By whether there is a mask. PyTorch 2.11's compiler cannot index a tuple with a bool.
-_PREDICTORS = {False: "conv_offset", True: "conv_offset_mask"}
-
-
+_MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
 PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 class SelfPredicting(nn.Module):
     """Goes before a deformable module among a class's bases. Any `more` keywords are that module's."""
+
+    __jit_unused_properties__ = ["predictor"]  # noqa: RUF012
+    _MODULATED_NAME = _CENTERNETS
 
     def __init__(
         self,
@@ -42,7 +42,10 @@ class SelfPredicting(nn.Module):
         dtype: Any = None,
         **more: Any,
     ) -> None:
-        geometry = kernel_size, stride, padding, dilation
+        geometry, deformable_groups = (
+            (kernel_size, stride, padding, dilation),
+            more.pop("deform_groups", deformable_groups),
+        )
         more |= {"interpolation": interpolation, "border": border, "activation": activation}
         super().__init__(in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype, **more)
         if (self.padding == "same" and max(self.stride) > 1) or tuple in map(type, self.padding):
@@ -53,63 +56,84 @@ class SelfPredicting(nn.Module):
         self._add_predictor(deformable_groups, modulated, mask_scale)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
         _watch_parents()
 
     def _add_predictor(self, groups: int, modulated: bool, mask_scale: float) -> None:
+        _watch_parents()
         self.deformable_groups, self.modulated, self.mask_scale = groups, bool(modulated), mask_scale
-        channels = self.in_channels, (self._moves + self.modulated) * groups * math.prod(self.kernel_size)
+        channels = self.in_channels, (len(self.axes) + self.modulated) * groups * math.prod(self.kernel_size)
         geometry = self.kernel_size, self.stride, self.padding, self.dilation
         predictor = PLAIN_LAYERS[self._AXES](*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
-        self.add_module(_PREDICTORS[self.modulated], predictor.train(self.training))
-        self._reset_predictor()
-
-    @property
-    def _moves(self) -> int:
-        """Of each tap."""
-        return len(self.axes) if self._AXES == 3 else self._AXES
+        self.add_module(self._MODULATED_NAME if modulated else _MMCVS, predictor.train(self.training))
+        self.init_weights()
 
     @property
     def predictor(self) -> nn.Module:
         """The offset convolution: `conv_offset_mask`, or `conv_offset` if there is no mask."""
-        return self._modules[_PREDICTORS[self.modulated]]
+        return self._modules[_CENTERNETS if _CENTERNETS in self._modules else _MMCVS]
 
-    def _reset_predictor(self) -> None:
+    def init_weights(self) -> None:
+        """Zero the predictor. mmengine calls this after it has given every convolution random weights."""
         for parameter in self.predictor.parameters():
             nn.init.zeros_(parameter)
 
+    init_offset = init_weights  # CenterNet's and mmcv's name
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._reset_predictor()
+        self.init_weights()
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
     def offsets(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
         """The offset and the mask that the layer uses for `input`."""
-        predicted = self.predictor(input)
+        predicted = self.conv_offset_mask(input) if hasattr(self, "conv_offset_mask") else self.conv_offset(input)
         if not self.modulated:
             return predicted, None
-        samples = self.predictor.out_channels // (self._moves + 1)
-        offset, logits = predicted.split([self._moves * samples, samples], dim=1)
+        samples = self.deformable_groups
+        for side in self.kernel_size:  # TorchScript has no `math.prod`
+            samples = samples * side
+        offset, logits = predicted.split([len(self.axes) * samples, samples], dim=-1 - len(self.kernel_size))
         return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
 
     def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input, *self.offsets(input))
+        offset, mask = self.offsets(input)
+        return self._convolve(input, offset, mask)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        own, other = (f"{prefix}{_PREDICTORS[each]}." for each in (self.modulated, not self.modulated))
-        from_mmcv = f"{prefix}conv_offset.weight" in state
+    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if self.modulated and prefix[:-1] in getattr(state, "_metadata", ()):
+            state._metadata[prefix[:-1]]["mask_scale"] = float(self.mask_scale)
+        super()._save_to_state_dict(state, prefix, *rest)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+        own, other = (
+            f"{prefix}{name}." for name in sorted((_MMCVS, _CENTERNETS), key=lambda name: name not in self._modules)
+        )
+        from_mmcv = f"{prefix}{_MMCVS}.weight" in state
+        if (
+            self.modulated
+            and (scale := metadata.get("mask_scale", 1.0 if from_mmcv else self.mask_scale)) != self.mask_scale
+        ):
+            rest[-1].append(
+                f"the mask of {prefix[:-1] or 'the layer'} is {scale:g} times a sigmoid in the checkpoint, but "
+                f"{self.mask_scale:g} times here; expected the layer to be made with mask_scale={scale:g}"
+            )
+            return
         _rename(state, other, own)
         if f"{own}weight" in state:
             self._check_predictor(state[f"{own}weight"], f"{own}weight", errors=rest[-1])
         if from_mmcv and self.bias is not None and f"{prefix}weight" in state:  # mmcv's bias is optional
             state.setdefault(f"{prefix}bias", state[f"{prefix}weight"].new_zeros(self.out_channels))
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _check_predictor(self, weight: Tensor, key: str, errors: list[str]) -> None:
         taps, filters = math.prod(self.kernel_size), weight.shape[0] if weight.dim() else 0
         fitting = [
-            f"modulated={each > self._moves}, deformable_groups={filters // (each * taps)}"
-            for each in (self._moves + 1, self._moves)
+            f"modulated={each > len(self.axes)}, deformable_groups={filters // (each * taps)}"
+            for each in (len(self.axes) + 1, len(self.axes))
             if filters and filters % (each * taps) == 0
         ]
         if filters != self.predictor.out_channels and fitting:
@@ -120,7 +144,7 @@ class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
     """CenterNet's `DCN`: a plain convolution predicts the offsets and the mask, and starts at zero.
 
     Args:
-        deformable_groups: The offset groups.
+        deformable_groups: The offset groups. mmcv's name, `deform_groups`, is taken too.
         modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
         border: Of the samples. The plain convolution pads with zeros.
     """
@@ -148,18 +172,17 @@ def _rename(state: dict[str, Any], old: str, new: str) -> None:
 def _adopt_offset_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Early mmcv and detectron2 keep a layer P's offset convolution beside it, as `P_offset`."""
     for name, child in parent.named_children():
-        if isinstance(child, DCN) and f"{name}_offset" not in parent._modules:
+        if isinstance(child, SelfPredicting) and f"{name}_offset" not in parent._modules:
             _rename(state, f"{prefix}{name}_offset.", f"{prefix}{name}.conv_offset.")
+
+
+def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """PyTorch shows a module only the keys under its own name, so a DCN's parent must pass those on."""
+    hooks = parent._load_state_dict_pre_hooks.values() if isinstance(child, SelfPredicting) else None
+    if hooks is not None and not any(getattr(hook, "hook", None) is _adopt_offset_keys for hook in hooks):
+        parent.register_load_state_dict_pre_hook(_adopt_offset_keys)
 
 
 @functools.cache
 def _watch_parents() -> None:
-    """PyTorch shows a module only the keys under its own name, so a DCN's parent must pass those on."""
-
-    def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
-        if isinstance(child, DCN) and not any(
-            hook.hook is _adopt_offset_keys for hook in parent._load_state_dict_pre_hooks.values()
-        ):
-            parent.register_load_state_dict_pre_hook(_adopt_offset_keys)
-
     torch.nn.modules.module.register_module_module_registration_hook(adopt)

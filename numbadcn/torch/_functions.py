@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from numbadcn._geometry import Padding, PerAxis, frozen, per_axis, whole_number
 from numbadcn._ragged import Ragged
@@ -16,9 +15,11 @@ from numbadcn.ops.points import outline
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _operators
 from numbadcn.torch._calling import as_tensor, as_volumes, call, computed_as, flat_steps
+from numbadcn.torch._public import public
 from numbadcn.torch._routing import is_watched
 
 
+@public(4)
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
@@ -37,11 +38,6 @@ def deform_conv2d(
     path: str | None = None,
 ) -> Tensor:
     """`numbadcn.deform_conv2d` with gradients: a drop-in for `torchvision.ops.deform_conv2d`."""
-    if has_torch_function_unary(input):  # lets a mode see the call, as `viz.record` does
-        arguments = input, offset, weight, bias, stride, padding, dilation, mask
-        finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
-        rule = {"interpolation": interpolation, "border": border}
-        return handle_torch_function(deform_conv2d, (input,), *arguments, **rule, **finish)
     tensors, steps = (computed_as(input), offset, weight, bias, mask), flat_steps(2, stride, padding, dilation)
     return call(
         _operators.DEFORM_CONV2D,
@@ -52,6 +48,7 @@ def deform_conv2d(
     )
 
 
+@public(5)
 def deform_conv3d(
     input: Tensor,
     offset: Tensor,
@@ -72,11 +69,6 @@ def deform_conv3d(
 ) -> Tensor:
     """`numbadcn.deform_conv3d` with gradients."""
     finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
-    if has_torch_function_unary(input):
-        arguments = input, offset, weight, bias, stride, padding, dilation, mask
-        return handle_torch_function(
-            deform_conv3d, (input,), *arguments, axes=axes, interpolation=interpolation, border=border, **finish
-        )
     moved_axes(axes)
     tensors, options = (
         (computed_as(input), offset, weight, bias, mask),
@@ -85,6 +77,7 @@ def deform_conv3d(
     return call(_operators.DEFORM_CONV3D, tensors, options, (*finish.values(),), as_text(interpolation, border, 3))
 
 
+@public(3)
 def deform_conv1d(
     input: Tensor,
     offset: Tensor,
@@ -109,6 +102,7 @@ def deform_conv1d(
     return deform_conv3d(**volumes, bias=bias, **options)[:, :, 0, 0]
 
 
+@public(4)
 def deform_im2col(
     input: Tensor,
     offset: Tensor,
@@ -135,6 +129,7 @@ def _rule_at_points(input: Tensor, points: Any, mask: Any, interpolation: Any, b
     return as_text(interpolation, border, input.dim() - 2)
 
 
+@public()
 def sample(
     input: Tensor,
     points: Tensor,
@@ -149,6 +144,7 @@ def sample(
     return call(_operators.SAMPLE, tensors, (), (backend,), _rule_at_points(*tensors, interpolation, border))
 
 
+@public()
 def sample_conv(
     input: Tensor,
     points: Tensor,
@@ -169,7 +165,7 @@ def sample_conv(
     return call(_operators.SAMPLE_CONV, tensors, (), (activation, precision, backend, path), rule)
 
 
-def _dcnv3_options(
+def dcnv3_options(
     kernel_size: Any, stride: Any, padding: Any, dilation: Any, groups: Any, scale: Any, *flags: Any
 ) -> tuple[Any, ...]:
     geometry = per_axis("kernel_size", kernel_size, 2), *flat_steps(2, stride, padding, dilation)
@@ -182,6 +178,7 @@ def _dcnv3_options(
     )
 
 
+@public(4)
 def dcnv3(
     input: Tensor,
     offset: Tensor,
@@ -201,28 +198,16 @@ def dcnv3(
 ) -> Tensor:
     """`numbadcn.dcnv3` with gradients."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
-    if has_torch_function_unary(input):
-        return handle_torch_function(
-            dcnv3,
-            (input,),
-            input,
-            offset,
-            mask,
-            *options,
-            softmax=softmax,
-            interpolation=interpolation,
-            border=border,
-            backend=backend,
-        )
     return call(
         _operators.DCNV3,
         (computed_as(input), offset, mask),
-        _dcnv3_options(*options, softmax),
+        dcnv3_options(*options, softmax),
         (backend,),
         as_text(interpolation, border, 2),
     )
 
 
+@public(4)
 def dcnv4(
     input: Tensor,
     offset_mask: Tensor,
@@ -241,27 +226,16 @@ def dcnv4(
 ) -> Tensor:
     """`numbadcn.dcnv4` with gradients."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center
-    if has_torch_function_unary(input):
-        return handle_torch_function(
-            dcnv4,
-            (input,),
-            input,
-            offset_mask,
-            *options,
-            softmax=softmax,
-            interpolation=interpolation,
-            border=border,
-            backend=backend,
-        )
     return call(
         _operators.DCNV4,
         (computed_as(input), offset_mask),
-        _dcnv3_options(*options, softmax),
+        dcnv3_options(*options, softmax),
         (backend,),
         as_text(interpolation, border, 2),
     )
 
 
+@public(4)
 def conv2d(
     input: Tensor,
     weight: Tensor,
@@ -281,6 +255,7 @@ def conv2d(
     return call(_operators.CONV2D, (computed_as(input), weight, bias), options, (activation, precision, backend, path))
 
 
+@public(5)
 def conv3d(
     input: Tensor,
     weight: Tensor,
@@ -300,6 +275,7 @@ def conv3d(
     return call(_operators.CONV3D, (computed_as(input), weight, bias), options, (activation, precision, backend, path))
 
 
+@public(5)
 def conv_transpose3d(
     input: Tensor,
     weight: Tensor,
@@ -321,6 +297,7 @@ def conv_transpose3d(
     return call(_operators.CONV_TRANSPOSE3D, tensors, options, (activation, precision, backend, path))
 
 
+@public(scripts=False)
 def var_conv2d(
     batch: Ragged,
     weight: Tensor,
@@ -342,20 +319,6 @@ def var_conv2d(
     """`numbadcn.var_conv2d` with gradients, for a batch of tensors."""
     ragged.check_ragged("batch", batch)
     finish = {"activation": activation, "precision": precision, "backend": backend, "path": path}
-    if has_torch_function_unary(batch.data):
-        more = {"offset": offset, "mask": mask, "dilation": dilation, "groups": groups, "kernel_size": kernel_size}
-        return handle_torch_function(
-            var_conv2d,
-            (batch.data,),
-            batch,
-            weight,
-            bias,
-            stride,
-            **more,
-            interpolation=interpolation,
-            border=border,
-            **finish,
-        )
     data, stride = computed_as(batch.data), per_axis("stride", stride, 2)
     filters: Any = as_tensor("weight", weight, data)
     if kernel_size is not None or filters.dim() != 4:

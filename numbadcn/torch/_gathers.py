@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from numbadcn._geometry import Window
 from numbadcn.sampling import rules
@@ -16,6 +17,7 @@ from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.derivatives import derivative
 from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
 from numbadcn.sampling.traced import Interpolation
+from numbadcn.torch._routing import in_an_operator
 
 
 def _cast(like: Tensor, value: Any, kind: str) -> Tensor:
@@ -28,6 +30,17 @@ def _derivative(rule: Interpolation, order: int) -> Graph:
     return derivative(_derivative(rule, order - 1)) if order > 1 else rule._slopes if order else rule._weights
 
 
+def _weights(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
+    return torch.stack([each.expand_as(fraction) for each in evaluate(_derivative(rule, order), fraction, fraction)])
+
+
+def _as_series(fraction: Tensor, rule: Interpolation) -> Tensor:
+    """`_Weights` up to the third derivative, for forward mode, which cannot run a Function inside an operator."""
+    at, change = fraction.detach(), fraction - fraction.detach()
+    terms = [_weights(at, rule, order).nan_to_num(0, 0, 0) for order in (1, 2, 3)]
+    return _weights(at, rule, 0) + change * (terms[0] + change * (terms[1] / 2 + change * terms[2] / 6))
+
+
 class _Weights(torch.autograd.Function):
     """A derivative of each pixel's weight. Autograd's own would differ at kinks, and ignore a slope that was given."""
 
@@ -35,8 +48,7 @@ class _Weights(torch.autograd.Function):
 
     @staticmethod
     def forward(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
-        found = _derivative(rule, order).on_arrays(torch, functools.partial(_cast, fraction), fraction)
-        return torch.stack([each.expand_as(fraction) for each in found])
+        return _weights(fraction, rule, order)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -58,30 +70,48 @@ class Along(NamedTuple):
     step: Any  # in pixels, from one index to the next
 
 
-def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 0) -> Tensor:
-    """From planes (N, G, C / G, pixels), the samples (N, G, C / G, samples) of images that start at `first`."""
-    cast, choices = functools.partial(_cast, planes), []
+def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any) -> tuple[Tensor, list[tuple[Any, ...]]]:
+    """Which samples are NaN; and for each corner, its pixel, whether it exists, and its weight."""
+    cast, choices, found = functools.partial(_cast, like), [], []
     undefined, reached = cast(False, BOOL), cast(True, BOOL)
     for own, (position, move, is_moved, size, step) in enumerate(axes, 3 - len(axes)):
         around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32))
         weights, interpolation = around.weights, rule.interpolations[own]
         if is_moved and interpolation != rules.linear and not torch.onnx.is_in_onnx_export():
-            weights = _Weights.apply(around.fraction, interpolation, 0).unbind()
+            given, forward_mode = (
+                (around.fraction, interpolation),
+                forward_ad._current_level >= 0 or in_an_operator.get(),
+            )
+            weights = (_as_series(*given) if forward_mode else _Weights.apply(*given, 0)).unbind()
         pixels = [index * step for index in around.indices]
         choices.append(list(zip(pixels, around.inside, weights, strict=True)))
         undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
-
-    total = torch.where(undefined & reached, cast(math.nan, REAL), cast(0, REAL))
     for corner in itertools.product(*choices):
         steps, inside, weights = zip(*corner, strict=True)
         exists = functools.reduce(operator.and_, inside)
-        values = planes.gather(3, torch.where(exists, sum(steps, first), 0).expand(*planes.shape[:3], -1))
-        total = total + torch.where(exists, values, 0) * math.prod(weights)
+        found.append((torch.where(exists, sum(steps, first), 0), exists, math.prod(weights)))
+    return undefined & reached, found
+
+
+def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 0) -> Tensor:
+    """From planes (N, G, C / G, pixels), the samples (N, G, C / G, samples) of images that start at `first`."""
+    is_nan, corners = _corners(planes, rule, axes, first)
+    total = torch.where(is_nan, _cast(planes, math.nan, REAL), _cast(planes, 0, REAL))
+    for pixel, exists, weight in corners:
+        total = total + torch.where(exists, planes.gather(3, pixel.expand(*planes.shape[:3], -1)), 0) * weight
     return total
 
 
-def samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int], keywords: dict[str, Any]) -> Tensor:
-    """`blend` for a window, with moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
+def scatter(values: Tensor, pixels: Any, rule: rules.Rule, axes: Sequence[Along]) -> Tensor:
+    """The adjoint of `blend`: from a value for each sample, planes of so many `pixels`."""
+    total = values.new_zeros(*values.shape[:3], pixels)
+    for pixel, exists, weight in _corners(values, rule, axes, 0)[1]:
+        total = total.scatter_add(3, pixel.expand(*values.shape[:3], -1), torch.where(exists, values * weight, 0))
+    return total
+
+
+def along_window(window: Window, moves: Tensor, moved: Sequence[int]) -> list[Along]:
+    """For moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
     count, axes = len(window.size), []
     ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
     places = torch.meshgrid(*ranges, indexing="ij")
@@ -90,7 +120,14 @@ def samples(window: Window, planes: Tensor, moves: Tensor, moved: Sequence[int],
         move = moves[:, :, :, moved.index(axis - count) if is_moved else 0].flatten(2)[:, :, None]
         position = (places[count + axis] * stride - padding + places[axis] * dilation).flatten()
         axes.append(Along(position, move, is_moved, size, math.prod(window.size[axis + 1 :])))
-    return blend(planes, rule_in(keywords, count), axes)
+    return axes
+
+
+def unflatten(tensor: Tensor, axis: int, sides: Sequence[Any]) -> Tensor:
+    """The ONNX exporter that traces would give PyTorch's own the example's sizes."""
+    if not torch.jit.is_tracing():
+        return tensor.unflatten(axis, sides)
+    return tensor.reshape(*tensor.shape[:axis], *sides, *tensor.shape[axis + 1 :])
 
 
 def rule_in(keywords: dict[str, Any], axes: int) -> rules.Rule:

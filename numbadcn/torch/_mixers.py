@@ -1,17 +1,41 @@
 """DCNv3 and DCNv4 as token mixers on (N, H, W, C). Their parts have the names that InternImage and DCNv4 give them."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from numbadcn._geometry import PerAxis, per_axis, round_up, whole_number
+from numbadcn._settings import one_of
 from numbadcn.ops.checks import flag
 from numbadcn.ops.dcn import checked_scale, count_taps
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch import _functions
 from numbadcn.torch._dcn import check_offset_groups
 from numbadcn.torch._modules import Interpolating
+from numbadcn.torch._public import ArgumentError
+
+_ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
+
+
+def _channels_first(image: Tensor) -> Tensor:
+    return image.transpose(-1, -2).transpose(-2, -3)  # the ONNX exporter that traces gets `movedim(-1, -3)` wrong
+
+
+def _channels_last(image: Tensor) -> Tensor:
+    return image.transpose(-3, -2).transpose(-2, -1)
+
+
+def _started(linear: nn.Linear, predicts: bool) -> nn.Linear:
+    (nn.init.zeros_ if predicts else nn.init.xavier_uniform_)(linear.weight)
+    if linear.bias is not None:
+        nn.init.zeros_(linear.bias)
+    return linear
 
 
 class _Mixer(Interpolating):
+    center_feature_scale = False
+
     def __init__(
         self,
         channels: int,
@@ -31,7 +55,7 @@ class _Mixer(Interpolating):
         self.remove_center = flag("remove_center", remove_center)
         self._samples = groups * count_taps(self.kernel_size, self.remove_center)
 
-    def _options(self) -> tuple:
+    def _options(self) -> tuple[Any, Any, Any, Any, int, float, bool]:
         return (
             self.kernel_size,
             self.stride,
@@ -42,23 +66,59 @@ class _Mixer(Interpolating):
             self.remove_center,
         )
 
+    def _keeps_size(self) -> bool:
+        reaches = zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
+        return all(step == 1 and 2 * pad == gap * (kernel - 1) for kernel, step, pad, gap in reaches)
+
     def _depthwise(self, side: int | None) -> nn.Conv2d | None:
         """What the offsets are predicted from. Where the operator changes the size, this must too."""
-        reaches = zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
-        if any(step > 1 or 2 * pad != gap * (kernel - 1) for kernel, step, pad, gap in reaches):
+        if not self._keeps_size():
             return nn.Conv2d(self.channels, self.channels, *self._options()[:4], groups=self.channels)
         return nn.Conv2d(self.channels, self.channels, side, padding="same", groups=self.channels) if side else None
 
-    def _linear(self, outputs: int = 0) -> nn.Linear:
-        """A projection, or with `outputs` a predictor, which starts at zero."""
-        linear = nn.Linear(self.channels, outputs or self.channels)
-        (nn.init.zeros_ if outputs else nn.init.xavier_uniform_)(linear.weight)
-        nn.init.zeros_(linear.bias)
-        return linear
+    def _linear(self, outputs: int = 0, bias: bool = True) -> nn.Linear:
+        """A projection, or with `outputs` a predictor."""
+        return _started(nn.Linear(self.channels, outputs or self.channels, bias), bool(outputs))
+
+    def _add_centre(self, wanted: bool) -> None:
+        self.center_feature_scale = flag("center_feature_scale", wanted)
+        if wanted and not self._keeps_size():
+            raise ValueError("center_feature_scale is True; expected a stride and a padding that keep the input's size")
+        if wanted:
+            self.center_feature_scale_proj_weight = nn.Parameter(torch.zeros(self.groups, self.channels))
+            self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(self.groups))
+
+    def _with_centre(self, sampled: Tensor, values: Tensor, context: Tensor) -> Tensor:
+        """Each group takes a share of its own pixel's values, which is predicted from the `context`."""
+        if hasattr(self, "center_feature_scale_proj_weight"):
+            logits = nn.functional.linear(
+                context, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
+            )
+            shares = logits.sigmoid().index_select(
+                -1, torch.arange(self.channels, device=logits.device) // (self.channels // self.groups)
+            )
+            sampled = sampled + shares * (values - sampled)
+        return sampled
+
+    def init_weights(self) -> None:
+        """Start the linear layers again. mmengine and InternImage call this after they have made all random."""
+        for name, child in self.named_children():
+            if isinstance(child, nn.Linear):
+                _started(child, not name.endswith("_proj"))
+
+    _reset_parameters = init_weights  # InternImage's name
 
 
 class DCNv3(_Mixer):
-    """Projects, mixes with `dcnv3` under a softmax, and projects again."""
+    """Projects, mixes with `dcnv3` under a softmax, and projects again.
+
+    Args:
+        act_layer: "GELU", "ReLU" or "SiLU", in the predictor.
+        norm_layer: "LN" or "BN", in the predictor.
+        center_feature_scale: Blends each pixel's own values into its result, as InternImage-H does.
+    """
+
+    norm_layer = "LN"
 
     def __init__(
         self,
@@ -72,27 +132,60 @@ class DCNv3(_Mixer):
         remove_center: bool = False,
         *,
         dw_kernel_size: int | None = None,
+        act_layer: str = "GELU",
+        norm_layer: str = "LN",
+        center_feature_scale: bool = False,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
     ) -> None:
         super().__init__(channels, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
         self._take_rule(interpolation, border, 2)
-        norm = nn.Sequential(nn.Identity(), nn.LayerNorm(channels, eps=1e-6))
-        self.dw_conv = nn.ModuleList([self._depthwise(dw_kernel_size or max(self.kernel_size)), norm, nn.GELU()])
+        self.norm_layer, activation = (
+            str(one_of("norm_layer", norm_layer, ("LN", "BN"))),
+            _ACTIVATIONS[str(one_of("act_layer", act_layer, tuple(_ACTIVATIONS)))],
+        )
+        norm = [nn.BatchNorm2d(channels)] if norm_layer == "BN" else [nn.Identity(), nn.LayerNorm(channels, eps=1e-6)]
+        depthwise = self._depthwise(dw_kernel_size or max(self.kernel_size))
+        self.dw_conv = nn.ModuleList([depthwise, nn.Sequential(*norm), activation()])
         self.offset, self.mask = self._linear(2 * self._samples), self._linear(self._samples)
         self.input_proj, self.output_proj = self._linear(), self._linear()
+        self._add_centre(center_feature_scale)
 
     def forward(self, input: Tensor) -> Tensor:
-        depthwise, norm, activation = self.dw_conv
-        context = activation(norm(depthwise(input.movedim(3, 1)).movedim(1, 3)))
-        moves = self.offset(context), self.mask(context)
-        return self.output_proj(
-            _functions.dcnv3(self.input_proj(input), *moves, *self._options(), softmax=True, **self._rule())
+        context = self.dw_conv[0](_channels_first(input))
+        context = (
+            _channels_last(self.dw_conv[1](context))
+            if self.norm_layer == "BN"
+            else self.dw_conv[1](_channels_last(context))
         )
+        context, values, (interpolation, border) = self.dw_conv[2](context), self.input_proj(input), self._rule()
+        offset, mask = self.offset(context), self.mask(context)
+        sampled = _functions.dcnv3(
+            values, offset, mask, *self._options(), softmax=True, interpolation=interpolation, border=border
+        )
+        return self.output_proj(self._with_centre(sampled, values, context))
+
+
+@torch.fx.wrap
+def _as_image(input: Tensor, shape: tuple[int, int] | None) -> Tensor:
+    if shape is not None and input.size(-2) != shape[0] * shape[1]:
+        raise ArgumentError(f"input has {input.size(-2)} tokens; expected those of its shape, {shape[0]} by {shape[1]}")
+    return input if shape is None else input.reshape(list(input.shape[:-2]) + [shape[0], shape[1], input.size(-1)])  # noqa: RUF005 (TorchScript)
+
+
+@torch.fx.wrap
+def _as_given(result: Tensor, shape: tuple[int, int] | None) -> Tensor:
+    return result if shape is None else result.flatten(-3, -2)
 
 
 class DCNv4(_Mixer):
-    """Projects, mixes with `dcnv4`, and projects again. Its mask starts at zero, as DCNv4's does."""
+    """Projects, mixes with `dcnv4`, and projects again. Its mask starts at zero, as DCNv4's does.
+
+    Args:
+        center_feature_scale: As in `DCNv3`.
+        output_bias: Whether the last projection has a bias. If it has, a checkpoint's may be missing, and is then zero.
+        without_pointwise: Leaves out both projections.
+    """
 
     def __init__(
         self,
@@ -106,6 +199,9 @@ class DCNv4(_Mixer):
         remove_center: bool = False,
         *,
         dw_kernel_size: int | None = None,
+        center_feature_scale: bool = False,
+        output_bias: bool = True,
+        without_pointwise: bool = False,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
     ) -> None:
@@ -115,10 +211,25 @@ class DCNv4(_Mixer):
             self._depthwise(dw_kernel_size),
             self._linear(round_up(3 * self._samples, 8)),
         )
-        self.value_proj, self.output_proj = self._linear(), self._linear()
-
-    def forward(self, input: Tensor) -> Tensor:
-        context = input if self.offset_mask_dw is None else self.offset_mask_dw(input.movedim(3, 1)).movedim(1, 3)
-        return self.output_proj(
-            _functions.dcnv4(self.value_proj(input), self.offset_mask(context), *self._options(), **self._rule())
+        self.value_proj, self.output_proj = (
+            nn.Identity() if without_pointwise else self._linear(bias=bias) for bias in (True, output_bias)
         )
+        self._add_centre(center_feature_scale)
+
+    def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
+        """With a `shape` (H, W), the input and the result are tokens (N, H * W, C)."""
+        return self._mix(input, shape)
+
+    def _mix(self, input: Tensor, shape: tuple[int, int] | None) -> Tensor:
+        input, (interpolation, border) = _as_image(input, shape), self._rule()
+        context = input if self.offset_mask_dw is None else _channels_last(self.offset_mask_dw(_channels_first(input)))
+        values = self.value_proj(input)
+        sampled = _functions.dcnv4(
+            values, self.offset_mask(context), *self._options(), interpolation=interpolation, border=border
+        )
+        return _as_given(self.output_proj(self._with_centre(sampled, values, sampled)), shape)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if getattr(self.output_proj, "bias", None) is not None and f"{prefix}output_proj.weight" in state:
+            state.setdefault(f"{prefix}output_proj.bias", state[f"{prefix}output_proj.weight"].new_zeros(self.channels))
+        super()._load_from_state_dict(state, prefix, *rest)

@@ -10,8 +10,11 @@ from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis
 from numbadcn._ragged import Ragged
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
-from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
 from numbadcn.torch import _foresight, _functions
+from numbadcn.torch._public import ArgumentError
+
+_FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
 
 
 class Interpolating(nn.Module):
@@ -26,8 +29,17 @@ class Interpolating(nn.Module):
             tuple(each) if isinstance(each, list) else each for each in (interpolation, border)
         )
 
-    def _rule(self) -> dict[str, Any]:
-        return {"interpolation": self.interpolation, "border": self.border}
+    def _rule(self) -> tuple[str, str]:
+        if torch.jit.is_scripting():
+            return self._rule_text, "zeros"
+        else:
+            return self.interpolation, self.border
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """TorchScript can hold a rule only as text, and does not see what a module has from its class."""
+        self._rule_text = as_text(self.interpolation, self.border, len(getattr(self, "kernel_size", "yx"))) or "linear"
+        self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
+        return self
 
 
 class _Filters(Interpolating):
@@ -73,7 +85,7 @@ class _Filters(Interpolating):
             "padding": (0,) * len(ones),
             "dilation": ones,
             "groups": 1,
-            "axes": "zyx",
+            "axes": "zyx"[-len(ones) :],
             "interpolation": "linear",
             "border": "zeros",
             "activation": None,
@@ -92,6 +104,7 @@ def checked_padding(padding: Padding, axes: int) -> Any:
 
 class _Deformable(_Filters):
     _AXES: int
+    axes: str  # that are moved
 
     def __init__(
         self,
@@ -120,25 +133,38 @@ class _Deformable(_Filters):
         super().__setstate__(state)
         _foresight.layers.add(self)
 
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self._convolve(input, offset, mask)
+
 
 class DeformConv1d(_Deformable):
     """`deform_conv1d` as a module. Its call takes `(input, offset, mask=None)`."""
 
-    _AXES = 1
+    _AXES, axes = 1, "x"
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        return _functions.deform_conv1d(input, offset, *arguments, **self._rule(), activation=self.activation)
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        (interpolation, border), given = (
+            self._rule(),
+            (self.weight, self.bias, self.stride, self.padding, self.dilation),
+        )
+        return _functions.deform_conv1d(
+            input, offset, *given, mask, interpolation=interpolation, border=border, activation=self.activation
+        )
 
 
 class DeformConv2d(_Deformable):
     """A drop-in for `torchvision.ops.DeformConv2d`. Its call takes `(input, offset, mask=None)`."""
 
-    _AXES = 2
+    _AXES, axes = 2, "yx"
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        return _functions.deform_conv2d(input, offset, *arguments, **self._rule(), activation=self.activation)
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        (interpolation, border), given = (
+            self._rule(),
+            (self.weight, self.bias, self.stride, self.padding, self.dilation),
+        )
+        return _functions.deform_conv2d(
+            input, offset, *given, mask, interpolation=interpolation, border=border, activation=self.activation
+        )
 
 
 class DeformConv3d(_Deformable):
@@ -175,10 +201,20 @@ class DeformConv3d(_Deformable):
         moved_axes(axes)
         self.axes = axes
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        (interpolation, border), given = (
+            self._rule(),
+            (self.weight, self.bias, self.stride, self.padding, self.dilation),
+        )
         return _functions.deform_conv3d(
-            input, offset, *arguments, axes=self.axes, **self._rule(), activation=self.activation
+            input,
+            offset,
+            *given,
+            mask,
+            axes=self.axes,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
         )
 
 
@@ -205,15 +241,46 @@ class VarConv2d(_Filters):
         super().__init__(2, *filters, device=device, dtype=dtype)
         self._take_rule(interpolation, border, 2)
 
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise TypeError(
+            "the model has a VarConv2d, whose Ragged batches TorchScript cannot hold; expected torch.compile"
+        )
+
     def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
         options = {
             "offset": offset,
             "mask": mask,
             "dilation": self.dilation,
             "groups": self.groups,
+            "interpolation": self.interpolation,
+            "border": self.border,
             "activation": self.activation,
         }
-        return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options, **self._rule())  # type: ignore[arg-type]
+        return _functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options)
+
+
+@torch.fx.wrap
+def output_padding_for(
+    input: Tensor,
+    output_size: list[int] | None,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    own: list[int],
+) -> list[int]:
+    """What gives a transposed convolution that `output_size`, if there is one."""
+    if output_size is None:
+        return own
+    if len(output_size) not in (len(kernel), input.dim()):
+        raise ArgumentError(f"output_size is {output_size}; expected {len(kernel)} sides")
+    added: list[int] = []
+    for axis in range(-len(kernel), 0):
+        least = (input.size(axis) - 1) * stride[axis] - 2 * padding[axis] + dilation[axis] * (kernel[axis] - 1) + 1
+        if not least <= output_size[axis] < least + stride[axis]:
+            raise ArgumentError(f"output_size has {output_size[axis]}; expected {least} to {least + stride[axis] - 1}")
+        added.append(output_size[axis] - least)
+    return added
 
 
 def _check_zeros(module: nn.Module) -> None:
@@ -244,6 +311,8 @@ class ConvTranspose3d(nn.ConvTranspose3d):
         self.activation = finish_options(activation, None)[0]
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        added = self._output_padding(input, output_size, self.stride, self.padding, self.kernel_size, 3, self.dilation)
+        added = output_padding_for(
+            input, output_size, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
+        )
         arguments = self.weight, self.bias, self.stride, self.padding, added, self.groups, self.dilation
         return _functions.conv_transpose3d(input, *arguments, activation=self.activation)

@@ -3,6 +3,8 @@
 Anything else is its composite.
 """
 
+import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -38,7 +40,8 @@ def _deform_conv(
     input: Tensor, offset: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **rest: Any
 ) -> Tensor:
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # these sizes are constants
-        kernel, pairs = list(map(int, weight.shape[2:])), _composites.pads(input, weight, stride, padding, dilation)
+        kernel = list(map(int, weight.shape[2:]))
+        pairs = _composites.pads(input.shape[2:], kernel, stride, padding, dilation)
         if not all(type(side) is int for pair in pairs for side in pair):  # an attribute cannot follow the input's size
             input, pairs = _composites.padded(input, pairs), [(0, 0)] * 2
         attributes = {
@@ -71,13 +74,21 @@ def _grid_samples(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor,
     return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
 
 
+def _dynamos_opset() -> int:
+    """The exporter that does not trace would write a node that its opset lacks, and tells no one which that is."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._compat":
+            return frame.f_locals.get("opset_version") or _FIRST_OPSET
+    return _FIRST_OPSET
+
+
 def export(convolution: Convolution, *arguments: Any) -> Tensor:
     if convolution.not_in_onnx:
         raise TypeError(convolution.not_in_onnx)
     keywords, composite = convolution.keywords(arguments), convolution.composite
     if keywords.get("sampling_ratio") == 0:
         raise ValueError("sampling_ratio is 0, so the boxes set the number of samples; expected 1 or more, for ONNX")
-    if convolution is DEFORM_CONV2D and rule_in(keywords, 2) == DEFAULT:
+    if convolution is DEFORM_CONV2D and rule_in(keywords, 2) == DEFAULT and _dynamos_opset() >= _FIRST_OPSET:
         composite = _deform_conv
     if convolution is DEFORM_ATTENTION and isinstance(keywords["sizes"], list) and keywords["method"] == "default":
         composite = (

@@ -3,6 +3,7 @@
 Their names and schemas are written into exported programs, so they may only gain arguments that have defaults.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
@@ -45,6 +46,11 @@ _TYPES |= dict.fromkeys(("spatial_scale", "gamma", "trans_std"), "float") | {"si
 _TYPES |= dict.fromkeys(("pooled_size", "output_dim", "group_size", "part_size", "sample_per_part"), "int")
 _TYPES |= {"output_size": "int[]", "sampling_ratio": "int"}
 _CONSTANT = "rois", "table"  # tensors that have no gradient
+
+
+def without_autocast(like: torch.Tensor) -> Any:
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext()
 
 
 def chosen_precision(input: torch.Tensor, precision: str | None) -> str | None:
@@ -106,6 +112,7 @@ class Convolution:
         self._options = *options, *(_FINISH if "weight" in tensors else ["backend"])
         self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
+        self._is_transposed = "output_padding" in options
         replays, rule = self.replays, ", str? rule=None" * (tensors != _FILTERED and "rois" not in tensors)
         self._has_gradient = [each not in _CONSTANT for each in tensors]
         self._variables = list(itertools.compress(tensors, self._has_gradient))
@@ -118,6 +125,8 @@ class Convolution:
             self._fake,
             self._save,
             self._differentiate,
+            self.in_pytorch,
+            self._count_flops,
             replays,
             self._build_ahead if replays else None,
         )
@@ -129,6 +138,8 @@ class Convolution:
             self._fake_backward,
             self._save_backward,
             self._differentiate_again,
+            self._gradients_in_pytorch,
+            self._count_backward_flops,
             replays,
         )
 
@@ -169,7 +180,18 @@ class Convolution:
         """The result by way of the composite, after the usual checks."""
         keywords = self.keywords(arguments)
         self._check(keywords)
-        return _composites.activated(self.composite(**keywords), keywords.get("activation"))
+        with without_autocast(arguments[0]):
+            return _composites.activated(self.composite(**keywords), keywords.get("activation"))
+
+    def _count_flops(self, *arguments: Any, out_val: torch.Tensor) -> int:
+        return 2 * _shapes.multiply_adds(out_val, self._is_transposed, **self.keywords(arguments))
+
+    def _count_backward_flops(self, grad: torch.Tensor, *arguments: Any, out_val: Any) -> int:
+        """As much again for the samples' gradient, and again for that of what weighs them."""
+        given, wanted = self._wanted_apart(arguments)
+        names = set(itertools.compress(self.tensors, wanted)) - {"bias"}
+        weights = {"weight"} if "weight" in self.tensors else {"mask", "weights", "offset_mask"}
+        return self._count_flops(*given, out_val=grad) * (bool(names - weights) + bool(names & weights))
 
     def _fake(self, *arguments: Any) -> torch.Tensor:
         return self._shape(**self.keywords(arguments))
@@ -210,22 +232,28 @@ class Convolution:
 
     def _save_backward(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*inputs[: 1 + len(self.tensors)])
-        given, ctx.wanted = self._wanted_apart(inputs[1:])
-        ctx.options = given[len(self.tensors) :]
+        ctx.options, ctx.wanted = inputs[1 + len(self.tensors) :], self._wanted_apart(inputs[1:])[1]
+
+    def _gradients_in_pytorch(self, grad: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        given, wanted = self._wanted_apart(arguments)
+        keywords = self.keywords(given)
+        variables = {name: keywords[name] for name in itertools.compress(self.tensors, wanted)}
+        with without_autocast(grad):
+            (found,) = torch.func.vjp(lambda variables: self.composite(**keywords | variables), variables)[1](grad)
+        return tuple([found.get(name, grad.new_empty(0)) for name in self.tensors])
 
     def _differentiate_again(self, ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
         """Second and higher derivatives are those of the composite."""
         grad, *tensors = ctx.saved_tensors
-        keywords = self.keywords([*tensors, *ctx.options])
-        given = {name: keywords[name] for name in self._variables if keywords[name] is not None}
-        wanted = {name: each for name, each, needed in zip(self.tensors, grads, ctx.wanted, strict=True) if needed}
+        saved = dict(zip(self.tensors, tensors, strict=True))
 
-        def gradients(grad: torch.Tensor, given: Options) -> Options:
-            (found,) = torch.func.vjp(lambda given: self.composite(**keywords | given), given)[1](grad)
-            return {name: found[name] for name in wanted}
+        def gradients(grad: torch.Tensor, variables: Options) -> list[torch.Tensor]:
+            found = self._gradients_in_pytorch(grad, *(saved | variables).values(), *ctx.options)
+            return list(itertools.compress(found, ctx.wanted))
 
-        by_grad, by_tensor = torch.func.vjp(gradients, grad, given)[1](wanted)
-        return by_grad, *map(by_tensor.get, self.tensors), *[None] * (len(ctx.options) + 1)
+        variables = {name: saved[name] for name in self._variables if saved[name] is not None}
+        by_grad, by_tensor = torch.func.vjp(gradients, grad, variables)[1](list(itertools.compress(grads, ctx.wanted)))
+        return by_grad, *map(by_tensor.get, self.tensors), *[None] * len(ctx.options)
 
 
 class RaggedConvolution(Convolution):
@@ -259,6 +287,11 @@ class RaggedConvolution(Convolution):
 
 
 class PointConvolution(Convolution):
+    def _run(self, *arguments: Any) -> torch.Tensor:
+        """Autograd would not let a view be changed in place."""
+        result = super()._run(*arguments)
+        return result if result._base is None else result.detach()
+
     def _gradients(self, grad: torch.Tensor, keywords: Options) -> numbadcn.Gradients:
         """One that was reshaped or summed may not have the layout that a compiler has been told of."""
         found = {name: each for name, each in vars(self._backward(grad, **keywords)).items() if each is not None}
@@ -285,7 +318,6 @@ class Attention(Convolution):
 
 class TransposedConvolution(Convolution):
     replays = False
-    not_in_onnx = "the model has a transposed deformable convolution; expected none in a model for ONNX"
 
     def _run(self, *arguments: Any) -> torch.Tensor:
         return self._forward(**self.keywords(arguments), deterministic=torch.are_deterministic_algorithms_enabled())

@@ -5,13 +5,13 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from numbadcn._geometry import PerAxis, whole_number
 from numbadcn.ops import roi
 from numbadcn.sampling.boxes import Boxes
 from numbadcn.torch import _operators
 from numbadcn.torch._calling import as_tensor, call, computed_as
+from numbadcn.torch._public import public
 
 
 def _operands(input: Any, rois: Any, offset: Any, boxes: Boxes, filters: int | None) -> tuple[Any, ...]:
@@ -25,6 +25,7 @@ def _operands(input: Any, rois: Any, offset: Any, boxes: Boxes, filters: int | N
     return input, rois.detach() if rois.requires_grad else rois, offset
 
 
+@public()
 def deform_roi_pool(
     input: Tensor,
     rois: Tensor,
@@ -38,13 +39,12 @@ def deform_roi_pool(
 ) -> Tensor:
     """`numbadcn.deform_roi_pool` with gradients, for the input and the offset."""
     options = output_size, spatial_scale, sampling_ratio, gamma
-    if has_torch_function_unary(input):
-        return handle_torch_function(deform_roi_pool, (input,), input, rois, offset, *options, backend=backend)
     boxes = roi.aligned_boxes(*options)
     checked = boxes.bins, boxes.spatial_scale, boxes.samples, boxes.offset_scale
     return call(_operators.DEFORM_ROI_POOL, _operands(input, rois, offset, boxes, None), checked, (backend,))
 
 
+@public()
 def deform_psroi_pool(
     input: Tensor,
     rois: Tensor,
@@ -61,8 +61,6 @@ def deform_psroi_pool(
 ) -> Tensor:
     """`numbadcn.deform_psroi_pool` with gradients, for the input and the offset."""
     options = spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std
-    if has_torch_function_unary(input):
-        return handle_torch_function(deform_psroi_pool, (input,), input, rois, offset, *options, backend=backend)
     boxes, filters = roi.sensitive_boxes(*options)
     checked = boxes.spatial_scale, boxes.bins[0], filters, boxes.maps, boxes.parts[0], boxes.samples, boxes.offset_scale
     return call(_operators.DEFORM_PSROI_POOL, _operands(input, rois, offset, boxes, filters), checked, (backend,))
@@ -70,13 +68,24 @@ def deform_psroi_pool(
 
 def _predictor(*widths: int) -> nn.Sequential:
     """Linear layers with ReLU between them. The last starts at zero."""
-    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))][:-1]
-    for parameter in layers[-1].parameters():
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
+    return _started(nn.Sequential(*layers[:-1]))
+
+
+def _started(predictor: nn.Module) -> nn.Module:
+    for parameter in list(predictor.parameters())[-2:]:
         nn.init.zeros_(parameter)
-    return nn.Sequential(*layers)
+    return predictor
 
 
-class DeformRoIPool(nn.Module):
+class _Pooling(nn.Module):
+    def init_weights(self) -> None:
+        """Zero the last layer of any predictors. mmengine calls this after it has given all random weights."""
+        for predictor in self.children():
+            _started(predictor)
+
+
+class DeformRoIPool(_Pooling):
     """`deform_roi_pool` as a module. Its call takes `(input, rois, offset=None)`."""
 
     def __init__(
@@ -88,6 +97,9 @@ class DeformRoIPool(nn.Module):
         self.sampling_ratio, self.gamma = boxes.samples, boxes.offset_scale
 
     def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return self._pool(input, rois, offset)
+
+    def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
         return deform_roi_pool(
             input, rois, offset, self.output_size, self.spatial_scale, self.sampling_ratio, self.gamma
         )
@@ -112,12 +124,9 @@ class DeformRoIPoolPack(DeformRoIPool):
         self.offset_fc = _predictor(output_channels * bins, hidden, hidden, 2 * bins)
 
     def _pool_twice(self, input: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
-        first = super().forward(input, rois)
-        if first.shape[1] != self.output_channels:
-            raise ValueError(f"input has {first.shape[1]} channels; expected output_channels, {self.output_channels}")
-        return first, super().forward(
-            input, rois, self.offset_fc(first.flatten(1)).unflatten(1, (2, *self.output_size))
-        )
+        first = self._pool(input, rois, None)
+        offset = self.offset_fc(first.flatten(1)).reshape(-1, 2, self.output_size[0], self.output_size[1])
+        return first, self._pool(input, rois, offset)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         return self._pool_twice(input, rois)[1]
@@ -141,10 +150,10 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         first, second = self._pool_twice(input, rois)
-        return second * self.mask_fc(first.flatten(1)).unflatten(1, (1, *self.output_size))
+        return second * self.mask_fc(first.flatten(1)).reshape(-1, 1, self.output_size[0], self.output_size[1])
 
 
-class DCNv2Pooling(nn.Module):
+class DCNv2Pooling(_Pooling):
     """`deform_psroi_pool` as a module. Its call takes `(input, rois, offset)`, and `no_trans` ignores the last."""
 
     def __init__(
@@ -166,6 +175,9 @@ class DCNv2Pooling(nn.Module):
         self.group_size, self.sample_per_part = boxes.maps, boxes.samples
 
     def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return self._pool(input, rois, offset)
+
+    def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
         sizes = self.pooled_size, self.output_dim, self.group_size, self.part_size, self.sample_per_part
         return deform_psroi_pool(
             input, rois, None if self.no_trans else offset, self.spatial_scale, *sizes, self.trans_std
@@ -199,8 +211,8 @@ class DCNPooling(DCNv2Pooling):
             self.offset_mask_fc = _predictor(output_dim * pooled_size**2, hidden, hidden, 3 * pooled_size**2)
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
-        first = super().forward(input, rois)
-        if self.no_trans:
-            return first
-        offset, logits = self.offset_mask_fc(first.flatten(1)).unflatten(1, (3, *first.shape[2:])).split([2, 1], 1)
-        return super().forward(input, rois, offset) * logits.sigmoid()
+        pooled = self._pool(input, rois, None)
+        if hasattr(self, "offset_mask_fc"):
+            predicted = self.offset_mask_fc(pooled.flatten(1)).reshape(-1, 3, self.pooled_size, self.pooled_size)
+            pooled = self._pool(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()
+        return pooled

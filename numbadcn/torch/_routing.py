@@ -2,15 +2,19 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import flop_counter
 
 from numbadcn._settings import framework_threads
 from numbadcn._waiting import foresight
 from numbadcn.torch._replay import Replayed
 
+_LIBRARY = torch.library.Library("numbadcn", "IMPL")
+in_an_operator = ContextVar("numbadcn_in_an_operator", default=False)
 _PLAIN = {torch.Tensor, torch.nn.Parameter, type(None)}
 
 
@@ -43,6 +47,7 @@ class Registered:
     """`run` as the operator `numbadcn::name`, whose first `count` arguments are tensors or `None`.
 
     The dispatcher costs more than a small layer's kernels, so a call that nothing watches goes around it.
+    Forward-mode derivatives are those of `composite`, which does the same in PyTorch's own operations.
     """
 
     def __init__(
@@ -54,6 +59,8 @@ class Registered:
         fake: Callable[..., Any],
         setup: Callable[..., None],
         backward: Callable[..., Any],
+        composite: Callable[..., Any],
+        count_flops: Callable[..., int],
         replays: bool,
         build_ahead: Callable[..., None] | None = None,
     ) -> None:
@@ -63,6 +70,16 @@ class Registered:
         definition.register_autograd(backward, setup_context=setup)
         run = Replayed(run, count) if replays else run
         self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
+
+        self._composite = composite
+        flop_counter.register_flop_formula(getattr(torch.ops.numbadcn, name), get_raw=True)(count_flops)
+        for key in ("AutogradCPU", "AutogradCUDA"):  # a registered backward would drop tangents without a word
+            _LIBRARY.impl(
+                name,
+                functools.partial(self._with_tangents, torch.library.get_kernel(self.operator, key)),
+                key,
+                with_keyset=True,
+            )
 
         def run_and_set_up(ctx: Any, *arguments: Any) -> Any:
             token = foresight.set(build_ahead and (lambda: build_ahead(*arguments)))
@@ -83,10 +100,21 @@ class Registered:
             lambda *arguments: self.operator(*arguments), setup_context=staticmethod(setup), generate_vmap_rule=True
         )
 
+    def _with_tangents(self, usual: Any, keys: Any, *arguments: Any) -> Any:
+        tensors = [each for each in arguments[: self._count] if each is not None]
+        if any(forward_ad.unpack_dual(each, level=0).tangent is not None for each in tensors):
+            token = in_an_operator.set(True)
+            try:
+                return self._composite(*arguments)
+            finally:
+                in_an_operator.reset(token)
+        return usual.call_boxed(keys, *arguments)
+
     def __call__(self, *arguments: Any) -> Any:
         if is_watched(arguments[: self._count]):
-            transformed = not torch.compiler.is_compiling() and _is_transformed()
-            return (self._transformed.apply if transformed else self.operator)(*arguments)
+            if torch.compiler.is_compiling() or not _is_transformed():
+                return self.operator(*arguments)
+            return (self._composite if forward_ad._current_level >= 0 else self._transformed.apply)(*arguments)
         return self.unwatched(*arguments)
 
     def unwatched(self, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """Each operator's result without its values, from sizes that may be symbolic. The kernels' own checks come later."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,14 +18,25 @@ def _result(input: Tensor, axes: int, filters: int, size: Sequence[int], items: 
     return input.new_empty_strided(spec.shape, spec.strides)
 
 
-def _axes(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[Any, ...]]:
+def _axes(size: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> Iterator[tuple[Any, ...]]:
     """Each axis's side, stride, and the kernel's reach less the padding, which is `None` for "same"."""
-    for side, kernel, step, pad, gap in zip(input.shape[2:], weight.shape[2:], stride, padding, dilation, strict=False):
+    for side, kernel, step, pad, gap in zip(size, kernel_size, stride, padding, dilation, strict=False):
         yield (
             side,
             step,
             None if pad == "same" else gap * (kernel - 1) + 1 - (2 * pad if isinstance(pad, int) else sum(pad)),
         )
+
+
+def multiply_adds(result: Tensor, is_transposed: bool, **given: Any) -> int:
+    """Of the product, or of the weighted sum over taps. Sampling and pooling are free, as in PyTorch."""
+    if "weight" in given:
+        return (given["input"] if is_transposed else result).numel() * math.prod(given["weight"].shape[1:])
+    if "weights" in given:
+        return result.numel() * math.prod(given["weights"].shape[3:])
+    if "remove_center" in given:
+        return result.numel() * (math.prod(given["kernel_size"]) - given["remove_center"])
+    return result.numel() * given["points"].shape[2] if "points" in given else 0
 
 
 def deformed(input: Tensor, offset: Tensor, weight: Tensor, stride: Any, **_: Any) -> Tensor:
@@ -57,19 +69,23 @@ def pooled(input: Tensor, rois: Tensor, **rest: Any) -> Tensor:
 
 
 def plain(input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **_: Any) -> Tensor:
-    axes = _axes(input, weight, stride, padding, dilation)
+    axes = _axes(input.shape[2:], weight.shape[2:], stride, padding, dilation)
     size = [torch.sym_max((side - (1 if reach is None else reach)) // step + 1, 0) for side, step, reach in axes]
     return _result(input, len(stride), weight.shape[0], size)
+
+
+def transposed_size(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, output_padding: Any) -> list[Any]:
+    axes = zip(_axes(size, kernel, stride, padding, dilation), output_padding, strict=False)
+    return [
+        side * step if reach is None or side == 0 else (side - 1) * step + reach + more
+        for (side, step, reach), more in axes
+    ]
 
 
 def transposed(
     input: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, output_padding: Any, **_: Any
 ) -> Tensor:
-    axes = zip(_axes(input, weight, stride, padding, dilation), output_padding, strict=False)
-    size = [
-        side * step if reach is None or side == 0 else (side - 1) * step + reach + more
-        for (side, step, reach), more in axes
-    ]
+    size = transposed_size(input.shape[2:], weight.shape[2:], stride, padding, dilation, output_padding)
     return _result(input, len(stride), weight.shape[1] * groups, size)
 
 

@@ -1,6 +1,5 @@
 """Transposed deformable convolution, as functions, and as modules with the keys and initial values of PyTorch's."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,9 +9,10 @@ from numbadcn.ops import transposed
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
-from numbadcn.torch import _operators
+from numbadcn.torch import _modules, _operators
 from numbadcn.torch._calling import as_tensor, as_volumes, call, computed_as, flat_steps
 from numbadcn.torch._modules import Interpolating
+from numbadcn.torch._public import public
 
 
 def _options(axes: int, tensors: Any, steps: tuple[Any, ...], output_padding: Any, groups: Any) -> tuple[Any, ...]:
@@ -26,6 +26,7 @@ def _options(axes: int, tensors: Any, steps: tuple[Any, ...], output_padding: An
     return *flat_steps(axes, *steps), groups, per_axis("output_padding", output_padding, axes, least=0)
 
 
+@public(3)
 def deform_conv_transpose1d(
     input: Tensor,
     offset: Tensor,
@@ -51,6 +52,7 @@ def deform_conv_transpose1d(
     return deform_conv_transpose3d(**as_volumes(input, offset, weight, mask), bias=bias, **options)[:, :, 0, 0]
 
 
+@public(4)
 def deform_conv_transpose2d(
     input: Tensor,
     offset: Tensor,
@@ -76,6 +78,7 @@ def deform_conv_transpose2d(
     return call(_operators.DEFORM_CONV_TRANSPOSE2D, tensors, options, finish, as_text(interpolation, border, 2))
 
 
+@public(5)
 def deform_conv_transpose3d(
     input: Tensor,
     offset: Tensor,
@@ -120,13 +123,10 @@ class _Transposed(Interpolating):
         self._take_rule(interpolation, border, len(self.kernel_size))
         self.activation = finish_options(activation, None)[0]
 
-    def _convolve(
-        self, function: Callable[..., Tensor], input: Tensor, offset: Tensor, mask: Any, output_size: Any
-    ) -> Tensor:
-        geometry = self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation
-        steps = self.stride, self.padding, self._output_padding(input, output_size, *geometry), self.dilation
-        options = {"groups": self.groups, "activation": self.activation, **self._rule()}
-        return function(input, offset, self.weight, self.bias, *steps, mask, **options)
+    def _added(self, input: Tensor, output_size: list[int] | None) -> list[int]:
+        return _modules.output_padding_for(
+            input, output_size, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
+        )
 
 
 class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
@@ -135,7 +135,17 @@ class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
     def forward(
         self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
     ) -> Tensor:
-        return self._convolve(deform_conv_transpose1d, input, offset, mask, output_size)
+        (interpolation, border), added = self._rule(), self._added(input, output_size)
+        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
+        return deform_conv_transpose1d(
+            input,
+            offset,
+            *given,
+            groups=self.groups,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
+        )
 
 
 class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
@@ -144,7 +154,17 @@ class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
     def forward(
         self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
     ) -> Tensor:
-        return self._convolve(deform_conv_transpose2d, input, offset, mask, output_size)
+        (interpolation, border), added = self._rule(), self._added(input, output_size)
+        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
+        return deform_conv_transpose2d(
+            input,
+            offset,
+            *given,
+            groups=self.groups,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
+        )
 
 
 class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
@@ -153,4 +173,14 @@ class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
     def forward(
         self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
     ) -> Tensor:
-        return self._convolve(deform_conv_transpose3d, input, offset, mask, output_size)
+        (interpolation, border), added = self._rule(), self._added(input, output_size)
+        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
+        return deform_conv_transpose3d(
+            input,
+            offset,
+            *given,
+            groups=self.groups,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
+        )

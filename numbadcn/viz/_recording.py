@@ -96,7 +96,7 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
 
     import torch
 
-    from numbadcn.torch import dcnv3, dcnv4, deform_conv2d, deform_conv3d, var_conv2d
+    from numbadcn.torch import dcnv3, dcnv4, deform_conv1d, deform_conv2d, deform_conv3d, var_conv2d
 
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(
@@ -107,12 +107,15 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Layer]:
 
     class Watcher(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is deform_conv1d:  # it is recorded as the volume that it makes
+                with self:
+                    return inspect.unwrap(function)(*args, **kwargs or {})
             result = function(*args, **kwargs or {})
             name = running[-1] + f" (call {calls[running[-1]] + 1})" * (running[-1] in calls)
             if function in (deform_conv2d, deform_conv3d, var_conv2d, dcnv3, dcnv4):
-                found = _layers_of(
-                    function.__name__, inspect.signature(function).bind(*args, **kwargs or {}).arguments, name
-                )
+                call = inspect.signature(function).bind(*args, **kwargs or {})
+                call.apply_defaults()
+                found = _layers_of(function.__name__, call.arguments, name)
             else:
                 found = [_layer_of(_from_torchvision(*args), name)] if str(function).startswith(_TORCHVISION) else []
             layers.extend(found)

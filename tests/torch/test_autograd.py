@@ -148,12 +148,6 @@ def test_gradients_for_each_item_by_vmap():
     torch.testing.assert_close(each, torch.stack([slope(weight, *item) for item in zip(image, offset, strict=True)]))
 
 
-def test_forward_mode_fails_loudly():
-    first, *rest = (each.detach() for each in leaves("deformable"))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        CALLS["deformable"][0](torch.autograd.forward_ad.make_dual(first, first), *rest)
-
-
 @everywhere
 @each_call
 def test_the_operators_pass_opcheck(device, name):

@@ -186,8 +186,6 @@ def test_an_export_to_onnx_runs(dynamo):
 def test_what_onnx_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="sampling_ratio is 0"):
         in_onnx(ours.DeformRoIPool(2), False, IMAGE, ROIS)
-    with pytest.raises(TypeError, match="transposed deformable"):
-        in_onnx(ours.DeformConvTranspose2d(4, 1, 1), False, IMAGE, IMAGE[:, :2])
 
 
 @pytest.mark.gpu

@@ -143,9 +143,9 @@ def test_convert_keeps_parameters_hooks_and_sharing():
     )
     parameters, expected = list(model.parameters()), shared(*given)
     shared.register_forward_hook(lambda *call: seen.append(call[2]))
-    with pytest.warns(UserWarning, match="2 is a Special, a subclass"):
-        assert ours.convert(model) is model
-    assert [type(each) for each in (model[0], model[1][0], model[2])] == [ours.DeformConv2d, ours.DeformConv2d, Special]
+    assert ours.convert(model) is model
+    assert [type(each) for each in (model[0], model[1][0])] == [ours.DeformConv2d, ours.DeformConv2d]
+    assert isinstance(model[2], Special)
     assert list(map(id, model.parameters())) == list(map(id, parameters))
     torch.testing.assert_close(model[0](*given), expected)
     assert len(seen) == 1
@@ -266,9 +266,7 @@ def test_an_export_to_onnx_runs_at_other_sizes(name, dynamo):
     (model, shape), file = EXPORTED[name](), io.BytesIO()
     for parameter in model.eval().parameters():
         nn.init.normal_(parameter, std=0.3, generator=torch.Generator().manual_seed(0))
-    example, axes = torch.randn(2, *shape), (0, 2, 3)
-    if name in ("deformed volumes", "dcnv4"):
-        axes = (0,) if dynamo else ()
+    example, axes = torch.randn(2, *shape), (0, 1, 2) if name == "dcnv4" else (0, 2, 3)
     if dynamo:
         dynamic = [{axis: f"axis{axis}" for axis in axes}]
         options = {"input_names": ["input"], "dynamic_shapes": dynamic, "verbose": False}

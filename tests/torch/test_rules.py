@@ -240,7 +240,9 @@ def test_a_spheres_taps_are_equally_far_from_their_centre_everywhere():
 
 
 def test_recorded_layers_have_their_rule():
-    (layer,) = nd.viz.record(model := Turning().first, IMAGE)
+    (layer,) = nd.viz.record(Turning().first, IMAGE)
     single = IMAGE[:1, :1], torch.tensor(layer.offset[:1]), torch.ones(1, 1, 3, 3)
-    expected = ours.deform_conv2d(*single, padding=1, mask=torch.tensor(layer.mask[:1]), **model._rule())
+    expected = ours.deform_conv2d(
+        *single, padding=1, mask=torch.tensor(layer.mask[:1]), interpolation="cubic", border=wrap_right
+    )
     np.testing.assert_allclose((layer.footprint((1, 5)) * IMAGE[0, 0].numpy()).sum(), expected[0, 0, 1, 5], 1e-5)

@@ -111,9 +111,8 @@ class Chunks:
         scale = np.array(taps.scale, sum_type(image.dtype))
         scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
         fields: Any = *geometry, *divisors, self.operation.group_channels, taps.skipped, *scaling
-        samples = Samples(
-            offset, mask, self._table, self._order if len(chunk[-1]) == window.out_size[2] else 0, *fields
-        )
+        order = self._order if self._order and len(chunk[-1]) == window.out_size[2] else 0
+        samples = Samples(offset, mask, self._table, order, *fields)
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
     def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:

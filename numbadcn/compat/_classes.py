@@ -1,0 +1,188 @@
+"""Our modules under the signatures of CenterNet, mmcv, InternImage and DCNv4."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import numbadcn.torch as ours
+from numbadcn._geometry import PerAxis
+from numbadcn.torch._dcn import check_offset_groups
+
+
+class DCN(ours.DCN):
+    """CenterNet's layer that predicts its offsets and mask."""
+
+
+class DCNv2(ours.DeformConv2d):
+    """CenterNet's layer that is called with `(input, offset, mask)`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis,
+        padding: PerAxis,
+        dilation: PerAxis = 1,
+        deformable_groups: int = 1,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation)
+        check_offset_groups("deformable_groups", deformable_groups, in_channels)
+        self.deformable_groups = deformable_groups
+        nn.init.zeros_(self.bias)
+
+
+class ModulatedDeformConv2dPack(ours.DCN):
+    """mmcv's "DCNv2". Its predictor is `conv_offset`, so checkpoints go both ways."""
+
+    _MODULATED_NAME, _version = "conv_offset", 2
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool = True,
+        **options: Any,
+    ) -> None:
+        self.deform_groups = options.pop("deformable_groups", deform_groups)
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            self.deform_groups,
+            groups=groups,
+            bias=bias,
+            **options,
+        )
+        bound = 1 / math.sqrt(in_channels * math.prod(self.kernel_size))
+        nn.init.uniform_(self.weight, -bound, bound)
+
+
+class DeformConv2dPack(ModulatedDeformConv2dPack):
+    """mmcv's "DCN", which has no mask."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        deform_groups: int = 1,
+        bias: bool = False,
+        im2col_step: int = 32,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride,
+            padding,
+            dilation,
+            groups,
+            deform_groups,
+            bias,
+            modulated=False,
+            **options,
+        )
+        nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
+
+
+class DCNv3(ours.DCNv3):
+    """InternImage's. Its third argument is `dw_kernel_size`, where that of `numbadcn.torch.DCNv3` is the stride."""
+
+    def __init__(
+        self,
+        channels: int = 64,
+        kernel_size: int = 3,
+        dw_kernel_size: int | None = None,
+        stride: int = 1,
+        pad: int = 1,
+        dilation: int = 1,
+        group: int = 4,
+        offset_scale: float = 1.0,
+        act_layer: str = "GELU",
+        norm_layer: str = "LN",
+        center_feature_scale: bool = False,
+        remove_center: bool = False,
+    ) -> None:
+        parts: Any = {"dw_kernel_size": dw_kernel_size, "act_layer": act_layer, "norm_layer": norm_layer}
+        super().__init__(
+            channels,
+            kernel_size,
+            stride,
+            pad,
+            dilation,
+            group,
+            offset_scale,
+            remove_center,
+            **parts,
+            center_feature_scale=center_feature_scale,
+        )
+        self.pad, self.group, self.group_channels = pad, group, channels // group
+
+
+@torch.fx.wrap
+def _square(tokens: Tensor, shape: tuple[int, int] | None) -> tuple[int, int]:
+    side = int(tokens.size(-2) ** 0.5 + 0.5)
+    return (side, side) if shape is None else shape
+
+
+class DCNv4(ours.DCNv4):
+    """FlashInternImage's. Its input is always tokens (N, H * W, C), of a square unless there is a `shape`."""
+
+    def __init__(
+        self,
+        channels: int = 64,
+        kernel_size: int = 3,
+        stride: int = 1,
+        pad: int = 1,
+        dilation: int = 1,
+        group: int = 4,
+        offset_scale: float = 1.0,
+        dw_kernel_size: int | None = None,
+        center_feature_scale: bool = False,
+        remove_center: bool = False,
+        output_bias: bool = True,
+        without_pointwise: bool = False,
+        **ignored: Any,
+    ) -> None:
+        parts: Any = {
+            "dw_kernel_size": dw_kernel_size,
+            "output_bias": output_bias,
+            "without_pointwise": without_pointwise,
+        }
+        super().__init__(
+            channels,
+            kernel_size,
+            stride,
+            pad,
+            dilation,
+            group,
+            offset_scale,
+            remove_center,
+            **parts,
+            center_feature_scale=center_feature_scale,
+        )
+        self.pad, self.group, self.group_channels = pad, group, channels // group
+
+    def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
+        return self._mix(input, _square(input, shape))
+
+
+class FlashDeformAttn(ours.MSDeformAttn):
+    """DCNv4's attention layer, without its rounding of locations to float16."""

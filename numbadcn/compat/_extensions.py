@@ -1,0 +1,288 @@
+"""The functions of other codebases' compiled modules. Their own autograd code calls these, so none records a graph.
+
+Arguments that only tune, that follow from the shapes, or that are the original's scratch are taken and ignored.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numbadcn.ops import roi
+from numbadcn.sampling.boxes import bin_graph
+from numbadcn.torch import _operators, _originals
+from numbadcn.torch._attention import table_or_sides
+from numbadcn.torch._calling import flat_steps
+from numbadcn.torch._functions import dcnv3_options
+from numbadcn.torch._gathers import evaluate
+from numbadcn.torch._operators import Convolution
+
+
+def _run(
+    operation: Convolution,
+    tensors: tuple[Any, ...],
+    options: tuple[Any, ...],
+    grad: Tensor | None = None,
+    wanted: Any = None,
+) -> Any:
+    """The result, in the input's type whatever autocast says. Or with `grad`, all or the `wanted` gradients."""
+    finish = (None,) * (4 if "weight" in operation.tensors else 1)
+    with torch.no_grad():
+        if grad is None:
+            return operation.call(*tensors, *options, *finish)
+        wanted = wanted or tuple([each is not None and each.is_floating_point() for each in tensors])
+        return operation.gradients(grad, *tensors, *options, *finish, wanted)
+
+
+def _numbers(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """mmcv passes them by name, and others in this order."""
+    return [*args, *(kwargs[name] for name in names.split()[len(args) :])][: len(names.split())]
+
+
+def _steps(numbers: Any) -> tuple[Any, ...]:
+    """From the kernel, stride, padding and dilation, each as (y, x)."""
+    return flat_steps(2, tuple(numbers[2:4]), tuple(numbers[4:6]), tuple(numbers[6:8]))
+
+
+def _add(targets: Any, gradients: Any) -> None:
+    for target, gradient in zip(targets, gradients, strict=False):
+        if target is not None and target.numel() and gradient is not None and gradient.numel():
+            target.add_(gradient)
+
+
+# DCNv2's `_ext`
+
+
+def dcn_v2_forward(input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *numbers: int) -> Tensor:
+    return _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias, mask), _steps(numbers))
+
+
+def dcn_v2_backward(
+    input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, grad: Tensor, *numbers: int
+) -> list[Tensor]:
+    found = _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias, mask), _steps(numbers), grad)
+    return [found[at] for at in (0, 1, 4, 2, 3)]
+
+
+def _sensitive(
+    no_trans: Any, spatial_scale: float, output_dim: int, group_size: int, pooled_size: int, *rest: Any
+) -> tuple[Any, ...]:
+    return spatial_scale, pooled_size, output_dim, group_size, *rest
+
+
+def dcn_v2_psroi_pooling_forward(input: Tensor, rois: Tensor, offset: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    """The result, and how many samples each bin kept."""
+    moves, ordered = None if options[0] or not offset.numel() else offset, _sensitive(*options)
+    result, (boxes, filters) = (
+        _run(_operators.DEFORM_PSROI_POOL, (input, rois, moves), ordered),
+        roi.sensitive_boxes(*ordered),
+    )
+    edges, counts = rois.detach().double()[:, :, None, None, None], 1
+    places = torch.meshgrid(*[torch.arange(boxes.bins[0], device=input.device)] * 2, indexing="ij")
+    for axis, index in enumerate(places):
+        move = (
+            0
+            if moves is None
+            else moves.detach()[:, 1 - axis :: 2, *(each * boxes.parts[0] // boxes.bins[0] for each in places)]
+        )
+        where = edges[:, 2 - axis], edges[:, 4 - axis], move, index, boxes.bins[axis], input.shape[2 + axis]
+        counts = counts * evaluate(bin_graph(True), edges, *where, *boxes[-3:]).total
+    return result, counts.repeat_interleave(filters // counts.shape[1], 1).to(result.dtype)  # type: ignore[attr-defined]
+
+
+def dcn_v2_psroi_pooling_backward(
+    grad: Tensor, input: Tensor, rois: Tensor, offset: Tensor, count: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    moves = None if options[0] or not offset.numel() else offset
+    found = _run(
+        _operators.DEFORM_PSROI_POOL, (input, rois, moves), _sensitive(*options), grad, (True, False, moves is not None)
+    )
+    return found[0], torch.zeros_like(offset) if moves is None else found[2]
+
+
+# The convolutions of mmcv, detectron2 and BasicSR, which fill their callers' tensors
+
+_X_FIRST = "kW kH dW dH padW padH dilationW dilationH group deformable_group"
+_Y_FIRST = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group deformable_group with_bias"
+
+
+def _steps_from_x_first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    numbers = _numbers(_X_FIRST, args, kwargs)
+    return _steps([numbers[at ^ 1] for at in range(8)])
+
+
+def deform_conv_forward(
+    input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, columns: Any, ones: Any, *args: Any, **kwargs: Any
+) -> None:
+    output.copy_(_run(_operators.DEFORM_CONV2D, (input, offset, weight, None, None), _steps_from_x_first(args, kwargs)))
+
+
+def deform_conv_backward_input(
+    input: Tensor,
+    offset: Tensor,
+    grad: Tensor,
+    grad_input: Tensor,
+    grad_offset: Tensor,
+    weight: Tensor,
+    columns: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    steps, wanted = _steps_from_x_first(args, kwargs), (True, True, False, False, False)
+    _add(
+        (grad_input, grad_offset),
+        _run(_operators.DEFORM_CONV2D, (input, offset, weight, None, None), steps, grad, wanted),
+    )
+
+
+def deform_conv_backward_parameters(
+    input: Tensor, offset: Tensor, grad: Tensor, grad_weight: Tensor, columns: Any, ones: Any, *args: Any, **kwargs: Any
+) -> None:
+    """The weight is not given, and its gradient does not depend on it."""
+    steps, wanted = _steps_from_x_first(args, kwargs), (False, False, True, False, False)
+    found = _run(_operators.DEFORM_CONV2D, (input, offset, grad_weight, None, None), steps, grad, wanted)
+    grad_weight.add_(found[2], alpha=_numbers(f"{_X_FIRST} scale", args, kwargs)[-1])
+
+
+def modulated_deform_conv_forward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Any,
+    offset: Tensor,
+    mask: Tensor,
+    output: Tensor,
+    columns: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    numbers = _numbers(_Y_FIRST, args, kwargs)
+    output.copy_(
+        _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias if numbers[-1] else None, mask), _steps(numbers))
+    )
+
+
+def modulated_deform_conv_backward(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    ones: Any,
+    offset: Tensor,
+    mask: Tensor,
+    columns: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    (grad_input, grad_weight, grad_bias, grad_offset, grad_mask, grad), numbers = (
+        args[:6],
+        _numbers(_Y_FIRST, args[6:], kwargs),
+    )
+    found = _run(
+        _operators.DEFORM_CONV2D, (input, offset, weight, bias if numbers[-1] else None, mask), _steps(numbers), grad
+    )
+    _add((grad_input, grad_offset, grad_weight, grad_bias, grad_mask), found)
+
+
+# mmcv's RoI pooling
+
+
+def _aligned(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    height, width, *rest = _numbers("pooled_height pooled_width spatial_scale sampling_ratio gamma", args, kwargs)
+    return (height, width), *rest
+
+
+def deform_roi_pool_forward(
+    input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, *args: Any, **kwargs: Any
+) -> None:
+    output.copy_(
+        _run(_operators.DEFORM_ROI_POOL, (input, rois, offset if offset.numel() else None), _aligned(args, kwargs))
+    )
+
+
+def deform_roi_pool_backward(
+    grad: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor,
+    grad_input: Tensor,
+    grad_offset: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    tensors, wanted = (input, rois, offset if offset.numel() else None), (True, False, bool(offset.numel()))
+    _add(
+        (grad_input, None, grad_offset), _run(_operators.DEFORM_ROI_POOL, tensors, _aligned(args, kwargs), grad, wanted)
+    )
+
+
+# Attention
+
+
+def _attention(
+    value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, softmax: bool, grad: Tensor | None = None
+) -> Any:
+    table, sides = table_or_sides(sizes, value)
+    return _run(
+        _operators.DEFORM_ATTENTION, (value, locations, weights, table), (sides, None, softmax, "default"), grad
+    )
+
+
+def ms_deform_attn_forward(
+    value: Tensor, sizes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int = 0
+) -> Tensor:
+    return _attention(value, sizes, locations, weights, False)
+
+
+def ms_deform_attn_backward(
+    value: Tensor,
+    sizes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    grad: Tensor,
+    *rest: Any,
+    im2col_step: int = 0,
+) -> list[Tensor]:
+    """mmcv passes three tensors to fill."""
+    found = _attention(value, sizes, locations, weights, False, grad)[:3]
+    _add(rest[:3] if rest[2:] else (), found)
+    return list(found)
+
+
+def flash_deform_attn_forward(value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, *tuning: Any) -> Tensor:
+    return _attention(value, sizes, *_originals.unpacked(packed, len(sizes)), True)
+
+
+def flash_deform_attn_backward(
+    value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, grad: Tensor, *tuning: Any
+) -> list[Tensor]:
+    found = _attention(value, sizes, *_originals.unpacked(packed, len(sizes)), True, grad)
+    return [found[0], torch.cat([found[1].flatten(3), found[2].flatten(3)], 3)]
+
+
+# DCNv3 and DCNv4. Their `numbers` start with the geometry, group, group_channels and offset_scale.
+
+
+def _mixing(numbers: Any, remove_center: Any, softmax: Any) -> tuple[Any, ...]:
+    return dcnv3_options(*_originals.sampling_options(numbers, numbers[8], numbers[10], remove_center), softmax)
+
+
+def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> Tensor:
+    """Then come im2col_step and, from version 1.1 on, remove_center."""
+    return _run(_operators.DCNV3, (input, offset, mask), _mixing(numbers, any(numbers[12:]), False))
+
+
+def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> list[Tensor]:
+    return list(_run(_operators.DCNV3, (input, offset, mask), _mixing(numbers, any(numbers[13:]), False), numbers[11]))
+
+
+def dcnv4_forward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> Tensor:
+    """Then come im2col_step, remove_center, d_stride, block_thread and softmax."""
+    return _run(_operators.DCNV4, (input, offset_mask), _mixing(numbers, numbers[12], numbers[15]))
+
+
+def dcnv4_backward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> list[Tensor]:
+    return list(_run(_operators.DCNV4, (input, offset_mask), _mixing(numbers, numbers[13], numbers[16]), numbers[12]))
+
+
+deform_conv_backward_filter = deform_conv_backward_parameters  # detectron2's name
