@@ -78,7 +78,8 @@ for child in children:
 
 def test_interrupts_throughout_a_first_call_are_heard_and_spoil_nothing(run):
     heard = run("""
-import _thread
+import _thread, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start deaf to it
 for count in range(2000):
     timer = threading.Timer(0.04 + 0.004 * count, _thread.interrupt_main)
     try:

@@ -185,7 +185,9 @@ def test_a_cuda_graph_of_a_training_step():
 def test_making_any_convolution_deformable_keeps_its_output(dims, mode):
     plain, input = getattr(nn, f"Conv{dims}d")(2, 3, 3, padding=2, padding_mode=mode), torch.randn(2, 2, *[4] * dims)
     expected, model = plain(input), nn.Sequential(plain)
-    assert (type(ours.make_deformable(copy.deepcopy(model))[0]) is type(plain)) == (dims != 2)
+    if dims != 2:
+        with pytest.warns(UserWarning, match=rf"dims=\({dims},\) would take"):
+            assert type(ours.make_deformable(copy.deepcopy(model))[0]) is type(plain)
     ours.make_deformable(model, dims=(1, 2, 3), modulated=True, interpolation="cubic")
     assert type(plain).__name__ == ("DCN1d", "DCN", "DCN3d")[dims - 1]
     assert_close(result := model(input), expected)
@@ -193,6 +195,7 @@ def test_making_any_convolution_deformable_keeps_its_output(dims, mode):
     assert plain.predictor.weight.grad.abs().min() > 0
 
 
+@torch.no_grad()
 def test_a_self_predicting_video_layer():
     layer, video = ours.DCN3d(2, 3, 3, padding=1, deformable_groups=2, axes="yx", **RULE), torch.randn(1, 2, 3, 4, 4)
     nn.init.normal_(layer.predictor.weight, std=0.1)

@@ -61,7 +61,8 @@ def test_it_runs_inside_a_compiled_model():
 
 def test_kinds_mix_on_the_host():
     arguments = layer()
-    result = nd.deform_conv2d(**arguments | {"weight": torch.nn.Parameter(torch.from_numpy(arguments["weight"]))})
+    with torch.no_grad():
+        result = nd.deform_conv2d(**arguments | {"weight": torch.nn.Parameter(torch.from_numpy(arguments["weight"]))})
     np.testing.assert_array_equal(result, nd.deform_conv2d(**arguments), strict=True)
 
 
