@@ -3,13 +3,14 @@
 import functools
 import importlib.util
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import numbadcn as nd
 from numbadcn import layers
-from numbadcn._problem import Backward, Operands, Raster, Spec
+from numbadcn._problem import Backward, Operands, Raster, Spec, sum_type
 from numbadcn.cuda.plans import attention, deform, grid, network, raster, roi
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
@@ -179,6 +180,26 @@ def test_layers_link_cleanly(card, dtype, batch):
     model = layers.Sequential(dcn, layers.MaxPool2d(2), layers.GlobalAvgPool2d())
     specs = (Spec.dense((batch, 64, 66, 66), dtype, True),)
     check_builds(network.plan(model._networks(specs, None), specs, card, None), card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_load_in_a_loop_stays_behind_its_condition(dtype):
+    """An absent operand's address is 0, so a load that was hoisted out of the loop would be an illegal access."""
+    from numbadcn.cuda.kernels.instructions import elements
+
+    load, store = elements.load(dtype, sum_type(dtype)), elements.store(dtype)
+
+    def fill(source, target, count):
+        for index in range(count):
+            store(target + 8 * index, index + (load(source) if source else 0))
+
+    kernel = SimpleNamespace(source=lambda: fill, bounds=None)
+    ptx = compiler.build(kernel, type_tree((0, 0, 0)), "sm_80").ptx
+    source = re.search(r"ld\.param\.u64\s+(%rd\d+), \[\w+_param_0]", ptx)[1]
+    before = ptx[: ptx.index("ld.global")]
+    condition = re.findall(rf"setp\.\w+\.s64\s+(%p\d+), {source}, 0;", before)
+    assert any(f"{each} bra" in before for each in condition)
 
 
 build_once = functools.cache(compiler.build)

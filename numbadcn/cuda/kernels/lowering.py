@@ -35,11 +35,12 @@ def instruction(
     `returns` and `takes` have a letter for each operand: r is 32 bits, l int64, f float32, d float64.
     `text` numbers them from $0, results first. An instruction that `updates` registers in place takes
     a float32 local array and a first index before its other arguments, and has no other result.
-    A `pure` one may be moved or dropped. The twin takes the emulated thread, then the same arguments.
+    A `pure` one may be moved or dropped, unless it is a load. The twin takes the emulated thread, then the arguments.
     """
     results = "f" * updates or returns
     constraints = [f"={letter}" for letter in results] + [*map(str, range(updates)), *takes]
     constraints += [] if pure else ["~{memory}"]
+    is_pinned = not pure or "ld.global" in text  # NVVM would hoist a load out of a loop, past the test of its address
     result_type = types.void
     if returns:
         result_type = _TYPES[returns[0]] if len(returns) == 1 else types.UniTuple(_TYPES[returns[0]], len(returns))
@@ -60,7 +61,7 @@ def instruction(
         outputs = [context.get_value_type(_TYPES[letter]) for letter in results]
         output = ir.LiteralStructType(outputs) if len(outputs) > 1 else outputs[0] if outputs else ir.VoidType()
         kind = ir.FunctionType(output, [operand.type for operand in operands])
-        call = builder.asm(kind, text, ",".join(constraints), operands, side_effect=not pure)
+        call = builder.asm(kind, text, ",".join(constraints), operands, side_effect=is_pinned)
         if len(outputs) <= 1:
             return call if outputs else context.get_dummy_value()
         members = [builder.extract_value(call, index) for index in range(len(outputs))]
