@@ -1,4 +1,4 @@
-"""A graph as source code: typed Python for Numba's CUDA target, or JavaScript for the explorer."""
+"""A graph as source code: typed Python for the GPU's emulator, or JavaScript for the explorer."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -57,10 +57,7 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
     """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`; `floor_divide` for int32;
-    and `exponent` and `power_of_two`.
-
-    Numba widens arithmetic to 64 bits, so every step is cast back to its kind.
-    """
+    and `exponent` and `power_of_two`. Every step is cast to its kind."""
     scope = {"math": math, "inf": math.inf, "nan": math.nan, **casts}
 
     def expression(step: Step, *operands: str) -> str:

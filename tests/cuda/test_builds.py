@@ -126,6 +126,20 @@ def test_a_rule_with_every_series_and_a_planar_sum_link():
     check_builds(deform.plan(check_points(specs, checked_rule(weight, "zeros", 2)), specs, T4, None), T4, "float32")
 
 
+def every_operation(t):
+    smooth = np.exp(-t * t) + np.log(2 + t) * np.tanh(t) + np.sqrt(np.abs(t)) / (3 - t) + np.floor(3 * t)
+    return np.where((t != 0) & ~(t <= -0.5) | (t == 0.25), smooth, t > 0)
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_rule_with_every_operation_links(dtype):
+    border = nd.border(lambda index, size: abs(-index * 3_000_000_000) // (size - 1) % size)
+    rule = checked_rule(nd.interpolation(every_operation), border, 2)
+    specs = Spec.dense((2, 12, 8, 8), dtype), Spec.dense((2, 1, 3, 8, 8, 2), dtype), None
+    check_builds(deform.plan(check_points(specs, rule), specs, T4, None), T4, dtype, spare_bytes=48)
+
+
 @needs_compiler
 @pytest.mark.parametrize(("card", "dtype", "sizes"), [(H100, "float16", 2), (T4, "float32", ((9, 8), (4, 4)))])
 def test_attention_links_cleanly(card, dtype, sizes):

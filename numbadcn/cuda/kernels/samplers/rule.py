@@ -5,19 +5,17 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from numbadcn._problem import sum_type
-from numbadcn.cuda.kernels.instructions import ptx
-from numbadcn.cuda.kernels.lowering import Function, device
+from numbadcn.cuda.kernels.graphs import as_device_function
+from numbadcn.cuda.kernels.lowering import Function
 from numbadcn.cuda.records.backward import Corners
 from numbadcn.sampling import boxes, corners
 from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.elementary import with_series
 from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Tree
 from numbadcn.sampling.rules import Rule
-from numbadcn.sampling.source import as_python
 from numbadcn.sampling.tracing import cast, inline, trace
 
 _ZYX = (INT32,) * 3
@@ -29,11 +27,7 @@ def _device(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
 
 
 def _of_graph(graph: Graph, real: str) -> Function:
-    casts = {"real": getattr(numba, real), "int32": numba.int32, "uint32": numba.uint32, "int64": numba.int64}
-    graph = with_series(graph, _AS_SERIES if real == "float32" else ())
-    return device(
-        as_python(graph, casts | {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")})
-    )
+    return as_device_function(with_series(graph, _AS_SERIES if real == "float32" else ()), real)
 
 
 def _either(values: Any) -> Any:

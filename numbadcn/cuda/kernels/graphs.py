@@ -1,0 +1,117 @@
+"""Turns a traced graph into a function that kernels can call.
+
+Numba's analysis of a function takes time in the square of its length, and a rule's slope can have a thousand steps.
+So each step goes straight to Numba's implementation of its operation. The emulator runs the same steps as Python.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from numba import types, uint32
+from numba.cuda.extending import intrinsic
+
+from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, Tree, leaves, tree_map
+from numbadcn.sampling.source import as_python
+
+_INSTRUCTIONS = {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")}
+
+
+@device
+def _floor_divide_widely(number: Value, divisor: Value) -> Value:
+    return number // divisor if divisor else 0
+
+
+@device
+def _is_below(index: Value, size: Value) -> Value:
+    return uint32(index) < uint32(size)
+
+
+_NOT_OPERATORS = {
+    **{name: getattr(math, name) for name in MATH},
+    **_INSTRUCTIONS,
+    "abs": abs,
+    "invert": operator.not_,
+    "floordiv": _floor_divide_widely,
+    "is_below": _is_below,
+}
+
+
+class _Emitter:
+    """Its values are lists of two: an LLVM value and its Numba type. A graph would take a tuple apart."""
+
+    def __init__(self, context: Any, builder: Any, kinds: dict[str, Any]) -> None:
+        self._context, self._builder, self._kinds = context, builder, kinds
+        self._implementation = functools.cache(self._implementation_of)
+
+    def _implementation_of(self, function: Any, *kinds: Any) -> tuple[Any, Any]:
+        typing = self._context.typing_context
+        typed = typing.resolve_value_type(function)
+        signature = typing.resolve_function_type(typed, kinds, {})
+        return self._context.get_function(typed, signature), signature
+
+    def _cast(self, value: Any, kind: Any) -> Any:
+        return [self._context.cast(self._builder, *value, kind), kind]
+
+    def _call(self, function: Any, *operands: Any) -> Any:
+        values, kinds = zip(*operands, strict=True)
+        emit, signature = self._implementation(function, *kinds)
+        if isinstance(signature.args[0], types.StarArgTuple | types.StarArgUniTuple):  # an instruction
+            arguments = [self._context.make_tuple(self._builder, signature.args[0], values)]
+        else:
+            arguments = [self._cast(*pair)[0] for pair in zip(operands, signature.args, strict=True)]
+        return emit(self._builder, arguments), signature.return_type
+
+    def arguments(self, value: Any, kinds: Tree) -> Iterator[Any]:
+        """Each number in an argument, where a local array may stand for a tuple."""
+        if not isinstance(kinds, tuple):
+            yield self._cast(value, self._kinds[kinds])
+            return
+        for index, member in enumerate(kinds):
+            if isinstance(value[1], types.Array):
+                found = self._call(operator.getitem, value, (self._context.get_constant(types.intp, index), types.intp))
+            else:
+                found = self._builder.extract_value(value[0], index), value[1][index]
+            yield from self.arguments(found, member)
+
+    def step(self, step: Step, *operands: Any) -> Any:
+        name, kind = step.operation, self._kinds[step.kind]
+        if name == "constant":
+            return [self._context.get_constant(kind, step.operands[0]), kind]
+        if name == "where":
+            return [self._builder.select(*(value for value, _ in operands)), kind]
+        if name == "cast":
+            return self._cast(operands[0], kind)
+        name = "floor_divide" if (name, step.kind) == ("floordiv", INT32) else name
+        return self._cast(self._call(_NOT_OPERATORS.get(name) or getattr(operator, name), *operands), kind)
+
+    def result(self, values: Iterator[Any], kind: Any) -> Any:
+        if not isinstance(kind, types.BaseTuple):
+            return next(values)
+        return self._context.make_tuple(self._builder, kind, [self.result(values, member) for member in kind])
+
+
+def _numba_type(tree: Tree) -> Any:
+    return types.BaseTuple.from_types(list(map(_numba_type, tree)), type(tree)) if isinstance(tree, tuple) else tree
+
+
+def as_device_function(graph: Graph, real: str) -> Function:
+    """A function of scalars and tuples of them, whose reals have the type named `real`."""
+    kinds = {BOOL: types.boolean, INT32: types.int32, INT64: types.int64, REAL: getattr(types, real)}
+    returned = _numba_type(tree_map(lambda number: kinds[graph.steps[number].kind], graph.result))
+
+    def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        emitter = _Emitter(context, builder, kinds)
+        found = graph.interpret(emitter.step, *emitter.arguments((packed[0], signature.args[0]), graph.arguments))
+        return emitter.result((value for value, _ in leaves(found)), returned)
+
+    @intrinsic
+    def traced(typing_context: Any, *arguments: Any) -> Any:
+        return returned(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
+
+    traced.py_func = as_python(graph, kinds | _INSTRUCTIONS | {"uint32": uint32})  # what the emulator calls
+    return traced
