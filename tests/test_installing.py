@@ -14,12 +14,13 @@ from numbadcn.cuda.runtime import toolchain
 ROOT = Path(__file__).parents[1]
 
 # From `pip-freeze.gpu.txt` of googlecolab/backend-info.
+OCTOBER = (
+    "numba-cuda==0.28.2 cuda-bindings==13.0.3 cuda-core==0.7.0 nvidia-nvvm==13.0.88 nvidia-nvjitlink==13.0.88 "
+    "nvidia-cuda-nvrtc==13.0.88 cupy-cuda13x==14.0.1"
+)
 IMAGES = {
-    "October 2026": (
-        "cuda13",
-        "numba-cuda==0.28.2 cuda-bindings==13.0.3 cuda-core==0.7.0 nvidia-nvvm==13.0.88 nvidia-nvjitlink==13.0.88 "
-        "nvidia-cuda-nvrtc==13.0.88 cupy-cuda13x==14.0.1",
-    ),
+    "October 2026": ("cuda13", f"{OCTOBER} cuda-toolkit==13.0.2"),
+    "October 2026, with nothing to hold the compiler back": ("cuda13", OCTOBER),
     "August 2026": (
         "cuda12",
         "numba-cuda==0.22.2 cuda-bindings==12.9.7 cuda-core==0.3.2 cuda-toolkit[nvcc,nvjitlink,nvrtc,cudart]==12.8.*",

@@ -92,11 +92,18 @@ def test_processes_build_a_program_and_outlive_a_bad_kernel(capfd, monkeypatch):
 
 
 @needs_compiler
-@pytest.mark.parametrize("fault", ["raise ImportError('no Linker')", "import os; os._exit(7)"])
-def test_an_unfit_compiler_gives_one_error_with_the_cure(tmp_path, monkeypatch, capsys, fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("raise ImportError('no Linker')", "ImportError: no Linker"),
+        (r"raise OSError('log:\n  Unsupported .version\nJIT\n\0')", "OSError: log: Unsupported .version JIT"),
+        ("import os; os._exit(7)", "The compiler's process ended with status 7"),
+    ],
+)
+def test_an_unfit_compiler_gives_one_error_with_the_cure(tmp_path, monkeypatch, capsys, fault, cause):
     (tmp_path / "numba.py").write_text(fault)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    with pytest.raises(RuntimeError, match=f"(?s)(no Linker|status 7).*{re.escape(toolchain.mending_command())}"):
+    with pytest.raises(RuntimeError, match=rf"(?s)\({cause}\).*{re.escape(toolchain.mending_command())}"):
         fetch()
     card = SimpleNamespace(gpu=lambda _: SimpleNamespace(card=H100))
     monkeypatch.setattr(dispatch, "_module", lambda _, name: card if name == "driver" else builders)
@@ -105,11 +112,11 @@ def test_an_unfit_compiler_gives_one_error_with_the_cure(tmp_path, monkeypatch, 
     assert "GPU compiler: FAILS" in capsys.readouterr().out
 
 
-def test_the_cure_keeps_the_environments_cuda_and_raises_its_linker(monkeypatch):
+def test_the_cure_keeps_the_environments_cuda_and_matches_its_linker(monkeypatch):
     found = {"cuda-bindings": "12.9.7", "nvidia-cuda-nvcc-cu12": "12.9.86", "nvidia-nvjitlink-cu12": "12.8.93"}
     monkeypatch.setattr(toolchain, "versions", lambda: found)
     assert '"numba-cuda[cu12]' in toolchain.mending_command()
-    assert toolchain.mending_command().endswith('"nvidia-nvjitlink-cu12>=12.9,<13"')
+    assert toolchain.mending_command().endswith('"cuda-toolkit[nvjitlink]==12.*"')
 
 
 def test_compiling_ahead_covers_a_layer_between_the_listed_ones(made):

@@ -9,6 +9,7 @@ import functools
 import os
 import pickle
 import queue
+import re
 import subprocess
 import sys
 import threading
@@ -118,7 +119,8 @@ def check_compiler(architecture: str) -> None:
     try:
         _awaited(probe, request([probe])[probe])
     except (OSError, RuntimeError) as error:
-        raise toolchain.unfit(str(error).strip().splitlines()[-1]) from None
+        cause = re.split(r"(?m)^  File .*\n(?:    .*\n)*", str(error))[-1]  # what follows the traceback's frames
+        raise toolchain.unfit(" ".join(cause.replace("\0", "").split())) from None
 
 
 def cubins(builds: Iterable[Build]) -> dict[Build, bytes]:

@@ -8,8 +8,13 @@ from pathlib import Path
 
 from numbadcn._sources import PACKAGE, source_digest
 
-# As in setup.cfg's extras, for a user who has no checkout at hand.
-REQUIREMENTS = "numba-cuda[cu{0}]>=0.30.4,<0.31", "cuda-core[minimal-sysctk{0}]>=1.3.1,<2"
+# As in setup.cfg's extras, for a user who has no checkout at hand. The linker refuses PTX from a newer compiler,
+# and numba-cuda would keep any old one, so the last takes it from the same toolkit as the compiler.
+REQUIREMENTS = (
+    "numba-cuda[cu{0}]>=0.30.4,<0.31",
+    "cuda-core[minimal-sysctk{0}]>=1.3.1,<2",
+    "cuda-toolkit[nvjitlink]=={0}.*",
+)
 _COMPILERS = (
     "numba", "llvmlite", "numba-cuda", "cuda-core", "cuda-bindings",
     "nvidia-nvvm", "nvidia-nvjitlink", "nvidia-cuda-nvcc-cu12", "nvidia-nvjitlink-cu12",
@@ -33,14 +38,9 @@ def fingerprint() -> str:
 
 
 def mending_command() -> str:
-    """For the CUDA that the environment already has. The linker must be no older than the compiler."""
-    found = versions()
-    major = 12 if found.get("cuda-bindings", "").startswith("12.") else 13
-    linker, compiler = ("nvjitlink-cu12", "cuda-nvcc-cu12") if major == 12 else ("nvjitlink", "nvvm")
-    needed = [each.format(major) for each in REQUIREMENTS]
-    if version := found.get(f"nvidia-{compiler}"):
-        needed.append(f"nvidia-{linker}>={'.'.join(version.split('.')[:2])},<{major + 1}")
-    return "pip install " + " ".join(f'"{each}"' for each in needed)
+    """For the CUDA that the environment already has."""
+    major = 12 if versions().get("cuda-bindings", "").startswith("12.") else 13
+    return "pip install " + " ".join(f'"{each.format(major)}"' for each in REQUIREMENTS)
 
 
 def unfit(cause: str) -> RuntimeError:
