@@ -23,7 +23,7 @@ from numbadcn.ops.backward import (
 from numbadcn.ops.dcn import dcnv3, dcnv3_backward, dcnv4, dcnv4_backward
 from numbadcn.ops.deform import deform_conv2d, deform_conv3d, deform_im2col
 from numbadcn.ops.deform1d import deform_conv1d, deform_conv1d_backward
-from numbadcn.ops.dispatch import Route, cuda_available, explain
+from numbadcn.ops.dispatch import Route, cuda_available, describe_backend, explain
 from numbadcn.ops.gradients import Gradients
 from numbadcn.ops.grid import col2im3d, conv2d, conv3d, conv_transpose3d, im2col3d
 from numbadcn.ops.points import sample, sample_backward, sample_conv, sample_conv_backward, window_points
@@ -87,6 +87,7 @@ __all__ = [
     "deform_psroi_pool_backward",
     "deform_roi_pool",
     "deform_roi_pool_backward",
+    "describe_backend",
     "explain",
     "get_backend",
     "get_num_threads",

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy import special
 
 import numbadcn as nd
-from numbadcn._cli import photograph
+from numbadcn.viz import _photographs
 
 SIDE = 299
 _RESIZED = 341  # the shorter side, of which the crop keeps 0.875
@@ -39,7 +39,7 @@ def _read_labels(path: Path, classes: int) -> list[str]:
 def run(path: Path, weights: Path, labels: Path | None, top: int, count_include_pad: bool, backend: str) -> None:
     if top < 1:
         raise ValueError(f"--top is {top}; expected at least 1")
-    images = prepare(photograph.read(path)[0])
+    images = prepare(_photographs.read(path)[0])
     model = nd.models.InceptionV4(nd.formats.read_weights(weights), count_include_pad)
     names = _read_labels(labels, model.classes) if labels else [""] * model.classes
     logits = model(images, backend=backend)[0].astype(np.float64)

@@ -8,7 +8,8 @@ import numpy as np
 
 import numbadcn as nd
 from numbadcn import viz
-from numbadcn._cli import figure, photograph
+from numbadcn._cli import figure
+from numbadcn.viz import _photographs
 
 _DIRECTIONS = 8
 _CHECKED_PIXELS = 40_000  # the reference is slow, so it checks a lattice of about this many outputs
@@ -43,7 +44,7 @@ def _timed(backend: str, operands: list[Any], options: dict[str, Any]) -> tuple[
 
 def run(path: Path | None, output: Path, backend: str) -> None:
     figure.check_target(output, path)
-    picture, remark = photograph.read(path)
+    picture, remark = _photographs.read(path)
     height, width, channels = picture.shape
     print(f"image:   {remark}", flush=True)
 

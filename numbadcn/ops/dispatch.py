@@ -16,7 +16,7 @@ from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._arrays.table import Table
 from numbadcn._problem import ITEM_BYTES, Backward, Operands, Spec
-from numbadcn._settings import BACKENDS, get_backend, one_of
+from numbadcn._settings import BACKENDS, get_backend, get_num_threads, one_of
 from numbadcn._waiting import imported
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
@@ -119,6 +119,16 @@ def cuda_available() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def describe_backend(backend: str | None = None) -> str:
+    """A line about `backend` and the device that it runs on. By default, the one that host arrays would now use."""
+    name = chosen_backend(backend, None)
+    if name == "cuda":
+        card = _module("cuda.runtime", "driver").gpu(0).card
+        return f"backend cuda, on a GPU of {card.architecture} with {card.multiprocessors} multiprocessors"
+    threads = get_num_threads() if name == "cpu" else 1
+    return f"backend {name}, on {threads} thread(s) of the CPU ({_module('cpu.runtime', 'machine').PROCESSOR})"
 
 
 @functools.cache

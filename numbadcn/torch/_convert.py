@@ -2,12 +2,13 @@
 hooks and every reference to it are kept."""
 
 import collections
+import contextlib
 import fnmatch
 import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import fx, nn
@@ -18,7 +19,7 @@ from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.torch import _foresight
 from numbadcn.torch._dcn import DCN, PLAIN_LAYERS, DCN1d, DCN3d, SelfPredicting, adopt, check_offset_groups
 from numbadcn.torch._modules import DeformConv2d
-from numbadcn.torch._originals import _AttentionCore, ours_for
+from numbadcn.torch._originals import ATTENTIONS, BY_NAME, _AttentionCore, ours_for
 from numbadcn.torch._rebinding import converted_class, methods_of, names_in
 
 _DEFORMABLE = {nn.Conv1d: DCN1d, nn.Conv2d: DCN, nn.Conv3d: DCN3d}
@@ -47,6 +48,29 @@ def _convert_layer(layer: nn.Module) -> bool:
     return bool(stored) or type(layer) is not kind
 
 
+def _used_by(layer: nn.Module) -> list[tuple[str, Any]]:
+    """Its attributes; and the names in its own methods, each with any global of that name."""
+    methods = [method for base in type(layer).__mro__ for method in methods_of(base).values()]
+    return [*vars(layer).items(), *((name, each.__globals__.get(name)) for each in methods for name in names_in(each))]
+
+
+def _calls_attention(layer: nn.Module) -> bool:
+    used = _used_by(layer)
+    found = [*(ours_for(value) for _, value in used), *(BY_NAME.get(name) for name, _ in used)]
+    return type(layer).__name__ == "MultiScaleDeformableAttention" or not ATTENTIONS.isdisjoint(found)
+
+
+@contextlib.contextmanager
+def attention_converted(model: nn.Module) -> Iterator[None]:
+    """For a while, so that views see other codebases' attention as one call."""
+    with contextlib.ExitStack() as undo:
+        for layer in filter(_calls_attention, model.modules()):
+            undo.callback(setattr, layer, "__class__", type(layer))
+            undo.callback(vars(layer).update, {name: each for name, each in vars(layer).items() if ours_for(each)})
+            _convert_layer(layer)
+        yield
+
+
 def _is_ours(value: Any) -> bool:
     if inspect.isclass(value) and not issubclass(value, nn.Module):
         value = getattr(value, "apply", value)
@@ -61,13 +85,7 @@ def _is_ours(value: Any) -> bool:
 
 
 def _has_our_kernels(layer: nn.Module) -> bool:
-    methods = [method for base in type(layer).__mro__ for method in methods_of(base).values()]
-    used = [
-        *type(layer).__mro__,
-        *vars(layer).values(),
-        *(each.__globals__.get(name) for each in methods for name in names_in(each)),
-    ]
-    return any(map(_is_ours, used))
+    return any(map(_is_ours, [*type(layer).__mro__, *(value for _, value in _used_by(layer))]))
 
 
 def _seems_deformable(layer: nn.Module) -> bool:

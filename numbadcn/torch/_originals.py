@@ -144,6 +144,7 @@ BY_NAME: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("multi_scale_deformable_attention", "multi_scale_deformable_attention_v2"), _attend),
     **dict.fromkeys(("multi_scale_deformable_attn_pytorch", "ms_deform_attn_core_pytorch"), _attend),
 }
+ATTENTIONS = {_attend, _attend_from_starts, _attend_packed}
 _UNNAMED = {
     *(f"{what}_{axis}" for what in ("kernel", "stride", "pad", "dilation") for axis in "hw"),
     *("group", "group_channels", "offset_scale", "remove_center", "groups", "deformable_groups", "im2col_step", "K"),

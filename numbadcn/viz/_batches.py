@@ -11,6 +11,7 @@ from numbadcn._geometry import checked_shape, whole_number
 from numbadcn._ragged import Ragged
 from numbadcn._regions import Region, Regions
 from numbadcn.viz._grid import checked_index
+from numbadcn.viz._style import Style, colour_key
 
 _MOST_ITEMS = 100
 _MOST_ELEMENTS = 4_000_000  # that regions are drawn over, or move
@@ -40,8 +41,9 @@ def _gallery(
     pictures: list[np.ndarray],
     labels: Iterable[str],
     title: str,
+    style: Style,
     box: Sequence[int] | None = None,
-    **style: Any,
+    **colours: Any,
 ) -> list[Any]:
     """Draw pictures at one scale, each in a hatched `box` if there is one. An empty picture gives `None`."""
     from matplotlib import patches, pyplot
@@ -56,15 +58,21 @@ def _gallery(
         if box:
             ax.add_patch(patches.Rectangle((left, top), box[1], box[0], fc="0.93", ec="0.75", hatch="///", zorder=0))
         extent = left, left + picture.shape[1], top + picture.shape[0], top
-        shown = {"extent": extent, "origin": "upper", "interpolation": "nearest"} | (style if picture.ndim == 2 else {})
+        shown = {"extent": extent, "origin": "upper", "interpolation": "nearest"} | (
+            colours if picture.ndim == 2 else {}
+        )
         drawn.append(ax.imshow(picture, **shown) if picture.size else None)
         ax.annotate(label, (left, top), (0, 2), textcoords="offset points", fontsize=7)
-    ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal", title=title)
+    ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
+    style.set_title(ax, title)
     ax.set_axis_off()
+    style.add_legend(ax, [("hatched: padding", {"marker": "s", "color": "0.9"})] * bool(box))
     return drawn
 
 
-def _show(ax: Any, stacks: list[np.ndarray], channel: int | None, *rest: Any) -> list[Any]:
+def _show(
+    ax: Any, stacks: list[np.ndarray], channel: int | None, labels: Any, title: str, style: Style, box: Any = None
+) -> list[Any]:
     """Draw (C, h, w) stacks on one colour scale: a channel, three channels as colours, or else their mean."""
     if channel is not None:
         pictures = [stack[channel] for stack in stacks]
@@ -76,10 +84,15 @@ def _show(ax: Any, stacks: list[np.ndarray], channel: int | None, *rest: Any) ->
     if pictures and pictures[0].ndim == 3:
         low, high = (0, 1) if low >= 0 and high <= 1 else (low, high)
         pictures = [np.nan_to_num((picture - low) / ((high - low) or 1)).clip(0, 1) for picture in pictures]
-    return _gallery(ax, pictures, *rest, vmin=low, vmax=high, cmap="viridis")
+    drawn = _gallery(ax, pictures, labels, title, style, box, **style.scale("viridis", low, high))
+    for each in [each for each in drawn if each is not None and pictures[0].ndim == 2][:1]:
+        style.add_bar(each.axes, each)
+    return drawn
 
 
-def plot_ragged(batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Any = None) -> list[Any]:
+def plot_ragged(
+    batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Any = None, **style: Any
+) -> list[Any]:
     """Draw a batch's first 100 items at their true sizes, and return their `AxesImage`s; `None` for an empty one.
 
     With `padded`, hatching shows what a padded batch would add.
@@ -94,11 +107,18 @@ def plot_ragged(batch: Ragged, *, channel: int | None = None, padded: bool = Fal
     box = sizes.max(axis=0, initial=0).tolist() if padded else None
     if box and all(box):
         title += f"; a padded batch is {1 - sizes.prod(axis=1).mean() / math.prod(box):.0%} padding"
-    return _show(ax, stacks, channel, labels, title, box)
+    return _show(ax, stacks, channel, labels, title, Style(**style), box)
 
 
 def plot_slices(
-    volume: Any, *, axis: int = 0, item: int = 0, channel: int | None = None, slices: int = 16, ax: Any = None
+    volume: Any,
+    *,
+    axis: int = 0,
+    item: int = 0,
+    channel: int | None = None,
+    slices: int = 16,
+    ax: Any = None,
+    **style: Any,
 ) -> list[Any]:
     """Draw evenly spaced slices across `axis` (0 is z, 2 is x), and return their `AxesImage`s.
 
@@ -119,7 +139,7 @@ def plot_slices(
         return to_host("volume", library.compute(lambda _, whole: whole.reshape(shape)[index], volume))
 
     labels = (f"{'zyx'[axis]} = {place}" for place in places)
-    return _show(ax, list(map(cut, places)), channel, labels, f"{'x'.join(map(str, shape[2:]))} voxels")
+    return _show(ax, list(map(cut, places)), channel, labels, f"{'x'.join(map(str, shape[2:]))} voxels", Style(**style))
 
 
 def plot_regions(
@@ -156,5 +176,6 @@ def plot_regions(
             owners[offset + np.tensordot(strides, np.indices(region.size), 1)] = number
         planes = owners.reshape(math.prod(shape[:-2]), *(1, *shape)[-2:])
         labels = (", ".join(map(str, index)) for index in np.ndindex(shape[:-2]))
-        drawn.append(_gallery(ax, list(planes), labels, f"{end} {shape}", **style))
+        drawn.append(_gallery(ax, list(planes), labels, f"{end} {shape}", Style(), **style))
+    Style().add_legend(ax, colour_key("region", range(len(regions)), palette(np.arange(min(palette.N, 10)))))
     return drawn[0], drawn[1]

@@ -4,7 +4,7 @@ import html
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,21 @@ from numbadcn._geometry import whole_number
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
-from numbadcn.viz._layer import Layer, as_list, chain
-from numbadcn.viz._page_data import page_data
+from numbadcn.viz._layer import Layers, as_list, chain
+from numbadcn.viz._models.recording import record, spread
+from numbadcn.viz._page_data import described_field, page_data
 from numbadcn.viz._pictures import pictures
-from numbadcn.viz._recording import record
+from numbadcn.viz._receptive import field_of
 from numbadcn.viz._summary import problem_of, warn_of
-from numbadcn.viz._tracing import Layers
 
 _PAGE_BYTES = 60_000  # the page without its data, as escaped in a notebook, with room to spare
+
+# It shows only where the frame before it has been taken out.
+_HINT = (
+    "<style>iframe ~ .numbadcn-hint { display: none }</style>"
+    '<p class="numbadcn-hint">The explorer is hidden until this notebook is trusted. Run this cell, '
+    "or run <code>jupyter trust NOTEBOOK.ipynb</code> and open it again.</p>"
+)
 
 
 def _rules_script(rules: Sequence[Rule]) -> str:
@@ -38,7 +45,7 @@ class Explorer:
         files = resources.files("numbadcn.viz") / "page"
         page, style, *scripts = (
             (files / name).read_text("utf-8")
-            for name in ("page.html", "page.css", "model.js", "draw.js", "controls.js")
+            for name in ("page.html", "page.css", "model.js", "brushes.js", "draw.js", "panel.js", "controls.js")
         )
         # With no "<" left in it, no name can end the element that holds the data.
         payload = json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
@@ -54,38 +61,75 @@ class Explorer:
         return f"<Explorer: {len(self._page) / 1e6:.1f} MB; display it in Jupyter, or save('explorer.html')>"
 
     def _repr_html_(self) -> str:
-        frame = 'sandbox="allow-scripts" title="numbadcn explorer" style="width:100%;height:660px;border:0"'
-        hint = "<small>If no explorer shows above, trust or run this notebook.</small>"
-        return f'<div><iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>{hint}</div>'
+        frame = (
+            'sandbox="allow-scripts allow-downloads" title="numbadcn explorer" style="width:100%;height:660px;border:0"'
+        )
+        return f'<div><iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>{_HINT}</div>'
 
 
-def _outline(layers: list[Layer]) -> list[Any]:
-    return [(layer.offset.shape, layer._window, layer._rule, layer.mask is None) for layer in layers]
+def _outline(layers: list[Any]) -> list[Any]:
+    return [
+        (each.offset.shape, each._window if each._is_map else each.sizes, each._rule, each.mask is None)
+        for each in layers
+    ]
+
+
+def _first_image(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arrays = [each for each in (*args, *kwargs.values()) if hasattr(each, "shape")]
+    if not arrays:
+        raise TypeError("the model's inputs have no array to draw on; expected image=")
+    return next((each for each in arrays if len(each.shape) == 4), arrays[0])
+
+
+def _fields(model: Any, inputs: Any, layers: list[Any], wanted: Iterable[tuple[Any, Any]]) -> list[dict[str, Any]]:
+    found, names = [], [layer.name for layer in layers]
+    for name, pixel in wanted:
+        if name not in names:
+            raise ValueError(
+                f"receptive_fields has {name!r}; expected the name of a sampling layer, such as {names[:5]}"
+            )
+        layer = layers[names.index(name)]
+        (output,) = layer._checked_outputs(pixel, 0).tolist()
+        field = field_of(model, inputs, layer, pixel)
+        found.append(described_field(names.index(name), output if layer._is_map else [0, output], field))
+    return found
 
 
 def explore(
     source: Any,
     layers: Any = None,
     /,
-    *,
+    *more_inputs: Any,
     steps: Sequence[Layers] | Mapping[Any, Layers] | None = None,
     image: Any = None,
     max_bytes: int = 10_000_000,
+    receptive_fields: Iterable[tuple[str, Any]] = (),
+    **named_inputs: Any,
 ) -> Explorer:
     """Look around a network's offsets: hover, pin, switch layer, group and item, trace, and slide over steps.
 
-        explore(image, layers)          one `Layer`, or several in the order that they run
+        explore(image, layers)          one `Layer` or `Queries`, or several in the order that they run
         explore(image, steps=history)   such layers for each training step; a dict's keys label them
-        explore(model, input)           what `record` finds, over `input` or over another `image`
+        explore(model, *inputs)         what `record` finds, over the first image among them or over `image`
 
+    With a model, each (layer's name, pixel) of `receptive_fields` is pinned, and shows its field under its trace.
     If the page would pass `max_bytes`, offsets are rounded and then thinned, with a warning.
     """
+    fields = []
     if hasattr(source, "named_modules") or isinstance(source, inference.Layer):
-        if layers is None or steps is not None:
+        if (layers is None and not named_inputs) or steps is not None:
             raise TypeError("explore(model, input) needs the model's input and takes no steps; see viz.record")
-        source, layers = layers if image is None else image, record(source, layers)
+        args, kwargs = (
+            ((layers, *more_inputs), {}) if more_inputs else ((), {}) if layers is None else spread(source, layers)
+        )
+        model, kwargs = source, kwargs | named_inputs
+        source, layers = _first_image(args, kwargs) if image is None else image, record(model, *args, **kwargs)
+        fields = _fields(model, (args, kwargs), layers, receptive_fields)
     elif image is not None:
         raise TypeError("image is given twice; expected image= only beside a model")
+    elif more_inputs or named_inputs or receptive_fields:
+        extra = next(iter(named_inputs), "a third argument" if more_inputs else "receptive_fields")
+        raise TypeError(f"explore got {extra}; expected that only beside a model")
     if (layers is None) == (steps is None):
         raise TypeError("explore expects either layers or steps=, and not both")
 
@@ -108,7 +152,7 @@ def explore(
 
     rules = list(dict.fromkeys([DEFAULT, *(layer._rule for layer in first)]))
     room = whole_number("max_bytes", max_bytes, least=1) - _PAGE_BYTES - len(html.escape(_rules_script(rules[1:])))
-    data = page_data(backgrounds, history, problems, room)
+    data = page_data(backgrounds, history, problems, room - 2 * len(json.dumps(fields))) | {"fields": fields}
     for described, layer in zip(data["layers"], first, strict=True):
         described["rule"] = rules.index(layer._rule)
     for note in data["notes"]:

@@ -1,5 +1,6 @@
 """The rest of the deformable family as `Layer`s, so that every view can show them; and a volume's taps in 3D."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,37 @@ from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
 from numbadcn.ops import dcn
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
+from numbadcn.ops.points import outline
 from numbadcn.ops.ragged import check_ragged, check_sizes
 from numbadcn.reference import dcn as as_2d
 from numbadcn.reference.grid import plain_grid
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
-from numbadcn.viz._grid import checked_index, frozen_geometry
-from numbadcn.viz._layer import Layer
+from numbadcn.viz._grid import checked_index, frozen_geometry, rescale
+from numbadcn.viz._layer import Layer, tap_strengths
+from numbadcn.viz._queries import Queries
+
+
+def over_all_channels(weight: Array, channels: int) -> Array:
+    """Side by side, the weight groups give each input channel its own place on the second axis."""
+    filters, group_channels, *kernel = weight.shape
+    groups = channels // group_channels
+    return weight.reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
+
+
+def convolution_layer(call: dict[str, Any], name: str) -> Layer:
+    """From the arguments of a `deform_conv2d`."""
+    (_, channels, *size), weight = call["input"].shape, call["weight"]
+    shared = {
+        key: call[key] for key in ("stride", "padding", "dilation", "mask", "interpolation", "border") if key in call
+    }
+    return Layer(
+        call["offset"],
+        weight.shape[2:],
+        **shared,
+        input_size=size,
+        weight=over_all_channels(weight, channels),
+        name=name,
+    )
 
 
 def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, **more: Any) -> Layer:
@@ -121,6 +147,62 @@ def ragged_layer(
         interpolation=interpolation,
         border=border,
     )
+
+
+def own_places(out_size: Sequence[int], input_size: Sequence[int]) -> np.ndarray:
+    """Where each output lies in the input's pixels, if they cover the same area: (*out_size, axes)."""
+    return rescale(np.moveaxis(np.indices(out_size), 0, -1), out_size, input_size)
+
+
+def points_layer(
+    points: Array,
+    input_size: PerAxis,
+    mask: Array | None = None,
+    *,
+    weight: Array | None = None,
+    name: str = "",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+) -> Layer | Queries:
+    """What shows a `sample` or a `sample_conv`, whose `weight` is (O, C, T). A volume is seen along z.
+
+    If the output has as many axes as the input, it is a `Layer` whose offsets are from each output's own place; of a
+    volume, the middle plane. Otherwise it is `Queries`, whose offsets are from the mean of each output's points.
+    """
+    places: Any = to_host("points", points)
+    masks: Any = None if mask is None else to_host("mask", mask)
+    axes = places.shape[-1] if places.ndim and places.shape[-1] in (1, 3) else 2
+    size, rule = per_axis("input_size", input_size, axes), checked_rule(interpolation, border, axes)
+    items, groups = np.maximum((*places.shape, 1, 1)[:2], (*np.shape(masks), 1, 1)[:2]).tolist()
+    outline((items, groups, *size), places.shape, None if masks is None else masks.shape)
+    places = np.broadcast_to(places, (items, groups, *places.shape[2:]))
+    masks = None if masks is None else np.broadcast_to(masks, places.shape[:-1])
+    is_map, taps, size = places.ndim - 4 == axes, places.shape[2], (1, *size)[-2:]
+    if is_map and axes == 3:
+        places, masks = (each if each is None else each[:, :, :, each.shape[3] // 2] for each in (places, masks))
+    places = np.concatenate([np.zeros_like(places), places], axis=-1) if axes == 1 else places[..., -2:]
+    if not is_map:
+        places, masks = (
+            each if each is None else np.moveaxis(each.reshape(items, groups, taps, -1, *end), 3, 1)
+            for each, end in ((places, [2]), (masks, []))
+        )
+        means, levels = places.mean(axis=(2, 3), keepdims=True), np.zeros(taps, np.intp)
+        references = (means[:, :, 0] + 0.5) / size
+        return Queries(name, ("output", "group"), [size], levels, references, places - means, masks, None, rule)
+
+    out_size = (1, *places.shape[3:-1])[-2:]
+    moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
+    offset = np.moveaxis(moves, -1, 2).reshape(items, 2 * groups * taps, *out_size)
+    masks = None if masks is None else masks.reshape(items, groups * taps, *out_size)
+    layer = Layer(offset, (1, taps), padding="same", mask=masks, input_size=out_size, name=name)
+    stride = np.divide(size, out_size)  # a window whose taps all begin at the output's own place
+    layer._window = Window(
+        size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size
+    )
+    layer._rule = rule
+    if weight is not None:
+        layer._strengths = tap_strengths(to_host("weight", weight)[:, :, None], layer._window, groups)
+    return layer
 
 
 class Volume:
@@ -225,14 +307,22 @@ class Volume:
         if ax.name != "3d":
             raise ValueError("ax is flat; expected axes made with projection='3d'")
         shown = np.isfinite(moved).all(axis=1)
-        ax.scatter(*plain.T[::-1], s=10, c="0.6")
+        grid = ax.scatter(*plain.T[::-1], s=10, c="0.6")
         for pair in np.stack([plain, moved], axis=-1)[shown]:
             ax.plot(*pair[::-1], c="0.6", lw=0.7)
         ax.set(xlabel="x", ylabel="y", zlabel="z")
         ax.set_title(self.name, parse_math=False)
-        return ax.scatter(
+        dots = ax.scatter(
             *moved[shown].T[::-1],
             s=40 * np.nan_to_num(np.abs(masks[shown])).clip(0.05, 4),
             c=plain[shown, 0],
             cmap="plasma",
         )
+        marks, planes = dots.legend_elements(num=None) if shown.any() else ([], [])
+        ax.legend(
+            [grid, *marks],
+            ["plain tap", *(f"moved from z = {each}" for each in planes)],
+            fontsize="small",
+            loc="upper left",
+        )
+        return dots

@@ -2,16 +2,18 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, make_window, per_axis, size_behind
+from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
 from numbadcn.viz._grid import Reads, checked_index, checked_pixel, frozen_geometry, plain_grid, plain_points, rescale
+from numbadcn.viz._paths import Origin
+from numbadcn.viz._queries import Queries
 
 
 def mean_of(values: np.ndarray, axis: Any = None) -> Any:
@@ -31,6 +33,8 @@ class Layer:
     """
 
     _rule = DEFAULT  # for one that was pickled before it could have another
+    _origin: Origin | None = None  # of one that was recorded
+    _is_map, _words = True, ("output", "group")
 
     def __init__(
         self,
@@ -62,7 +66,7 @@ class Layer:
             check_mask(self.mask.shape, shape)
         self._strengths = np.ones((self.groups, self._window.taps))
         if weight is not None:
-            self._strengths = _tap_strengths(to_host("weight", weight), self._window, self.groups)
+            self._strengths = tap_strengths(to_host("weight", weight), self._window, self.groups)
 
     def __repr__(self) -> str:
         sizes = "{}x{} from {}x{}".format(*self.output_size, *self.input_size)
@@ -136,6 +140,22 @@ class Layer:
         plain = plain_points(self._window, y, x)
         return plain, plain + moves.astype(np.float64), masks
 
+    def _checked_outputs(self, pixels: Any, item: int) -> np.ndarray:
+        given = frozen("pixels", pixels)
+        several = isinstance(given, tuple) and given and isinstance(given[0], tuple)
+        return np.array(
+            [checked_pixel(each, self.output_size, "the output") for each in (given if several else [given])]
+        )
+
+    def _marks(self, pixels: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
+        """What is drawn of outputs (P, 2): plain and moved points (G, taps, P, 2), masks, and which are outside."""
+        checked_index("level", level or 0, 1)
+        plain, moved, masks = self._taps_at(pixels, item, group)
+        return [np.broadcast_to(plain, moved.shape), moved, masks, self._reads(moved).is_outside()]
+
+    def _share_outside(self) -> float:
+        return float(self._reads(self.points()).is_outside().mean())
+
     def _centres(self, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
         """Where outputs lie in an image of `size`: at the centres of their plain windows."""
         return rescale(plain_points(self._window, y, x).mean(axis=0), self.input_size, size)
@@ -143,7 +163,7 @@ class Layer:
     def _after(self, size: tuple[int, ...]) -> "Layer":
         """This layer, reading a map of `size` if its input's size was left open and that one fits."""
         try:
-            window = make_window(size, *self._geometry)
+            window = self._window if self._sized else make_window(size, *self._geometry)
         except ValueError:
             return self
         if self._sized or window.out_size != self.output_size:
@@ -153,7 +173,11 @@ class Layer:
         return fitted
 
 
-def _tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
+AnyLayer = Layer | Queries
+Layers = AnyLayer | Sequence[AnyLayer]
+
+
+def tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
     """The mean size of each tap's weights, relative to that of all: (G, taps)."""
     if weight.ndim != 4 or weight.shape[2:] != window.kernel or weight.shape[1] % groups or not weight.size:
         raise ValueError(
@@ -163,18 +187,20 @@ def _tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarra
     return sizes / (sizes.mean() or 1)
 
 
-def checked_layer(layer: Any, name: str = "layer") -> Layer:
-    if not isinstance(layer, Layer):
+def checked_layer(layer: Any, name: str = "layer", or_queries: bool = False) -> Any:
+    if isinstance(layer, Queries) and not or_queries:
+        raise TypeError(f"{name} has queries and no map of outputs; expected a viz.Layer. See viz.plot_attention")
+    if not isinstance(layer, AnyLayer):
         raise TypeError(f"{name} is a {type(layer).__name__}; expected viz.Layer(offset, kernel_size, ...)")
     if not layer.offset.size:
         raise ValueError(f"{name} has offsets of shape {layer.offset.shape}; expected some to show")
     return layer
 
 
-def as_list(layers: Any) -> list[Layer]:
+def as_list(layers: Any) -> list[Any]:
     """One layer or several, as a list in which each has a name."""
     several = isinstance(layers, Iterable) and not hasattr(layers, "shape")
-    found = [copy.copy(checked_layer(layer)) for layer in (layers if several else [layers])]
+    found = [copy.copy(checked_layer(layer, or_queries=True)) for layer in (layers if several else [layers])]
     if not found:
         raise ValueError("layers is empty; expected at least one")
     for number, layer in enumerate(found):
@@ -182,12 +208,12 @@ def as_list(layers: Any) -> list[Layer]:
     return found
 
 
-def chain(layers: Any, image_size: tuple[int, ...] | None = None) -> list[Layer]:
+def chain(layers: Any, image_size: tuple[int, ...] | None = None) -> list[Any]:
     """Layers in the order that they run, each fitted to what comes before it."""
     fitted, size = [], image_size
     for layer in as_list(layers):
         fitted.append(layer._after(size) if size else layer)
-        size = layer.output_size
+        size = layer.output_size if layer._is_map else None
     return fitted
 
 

@@ -7,25 +7,31 @@ import numpy as np
 
 from numbadcn._geometry import ceil_div, whole_number
 from numbadcn.viz._grid import rescale
-from numbadcn.viz._layer import Layer, checked_layer
-from numbadcn.viz._pictures import GROUP_COLOURS, backdrop, fitted_to
-from numbadcn.viz._tracing import Groups, Layers, readers
+from numbadcn.viz._layer import Layer, Layers, checked_layer
+from numbadcn.viz._pictures import backdrop, fitted_to
+from numbadcn.viz._style import UNIT_COLOUR, Style
+from numbadcn.viz._tracing import Groups, readers
 
 _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
 
 
-def _lay(ax: Any, layer: Layer, values: np.ndarray, size: tuple[int, ...], **style: Any) -> Any:
+def _lay(ax: Any, layer: Layer, values: np.ndarray, size: tuple[int, ...], **colours: Any) -> Any:
     height, width = layer.output_size
     (top, left), (bottom, right) = layer._centres([-0.5, height - 0.5], [-0.5, width - 0.5], size)
-    return ax.imshow(values, extent=(left, right, bottom, top), origin="upper", interpolation="nearest", **style)
+    return ax.imshow(values, extent=(left, right, bottom, top), origin="upper", interpolation="nearest", **colours)
 
 
-def _draw(values: np.ndarray, layer: Layer, title: str, image: Any, item: int, ax: Any, **style: Any) -> Any:
+def _draw(
+    values: np.ndarray, layer: Layer, title: str, image: Any, item: int, ax: Any, style: Style, *scale: Any
+) -> Any:
+    """`scale` is the default colour map and range, for a map of numbers."""
     picture, (fitted,), size = fitted_to(image, layer, item)
-    ax = backdrop(ax, picture, size, f"{layer.name}: {title}" if layer.name else title)
-    drawn = _lay(ax, fitted, values, size, alpha=1 if picture is None else _OVER_IMAGE, **style)
-    if values.ndim == 2:
-        ax.figure.colorbar(drawn, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+    ax = backdrop(ax, picture, size, style, f"{layer.name}: {title}" if layer.name else title)
+    drawn = _lay(
+        ax, fitted, values, size, alpha=1 if picture is None else _OVER_IMAGE, **style.scale(*scale) if scale else {}
+    )
+    if scale:
+        style.add_bar(ax, drawn)
     return drawn
 
 
@@ -35,6 +41,12 @@ def typical_peak(*maps: np.ndarray) -> float:
     return (
         float(max((np.quantile(values, 0.995) or values.max() for values in finite if values.size), default=0)) or 1.0
     )
+
+
+def mask_range(masks: np.ndarray) -> tuple[float, float]:
+    """0 to 1, widened to hold every finite mask."""
+    finite = masks[np.isfinite(masks)]
+    return float(finite.min(initial=0)), float(finite.max(initial=1))
 
 
 def size_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
@@ -49,39 +61,48 @@ def speed_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
 
 
 def plot_size(
-    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+    layer: Layer,
+    *,
+    image: Any = None,
+    item: int = 0,
+    group: int | None = None,
+    tap: int | None = None,
+    ax: Any = None,
+    **style: Any,
 ) -> Any:
-    """Draw `layer.size_map()`, over `image` if there is one, and return the map's `AxesImage`."""
+    """Draw `layer.size_map()`, over `image` if there is one, and return the map's `AxesImage`.
+
+    `style` takes `title`, `key`, `cmap`, `vmin` and `vmax`.
+    """
     values = checked_layer(layer).size_map(item=item, group=group, tap=tap)
-    return _draw(
-        values,
-        layer,
-        "offset size, px",
-        image,
-        item,
-        ax,
-        cmap="magma",
-        vmin=0,
-        vmax=typical_peak(*size_maps(layer, item, tap)),
-    )
+    peak = typical_peak(*size_maps(layer, item, tap))
+    return _draw(values, layer, "offset size, px", image, item, ax, Style(**style), "magma", 0, peak)
 
 
 def plot_mask(
-    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+    layer: Layer,
+    *,
+    image: Any = None,
+    item: int = 0,
+    group: int | None = None,
+    tap: int | None = None,
+    ax: Any = None,
+    **style: Any,
 ) -> Any:
     """Draw `layer.mask_map()`, as `plot_size` does."""
     values = checked_layer(layer).mask_map(item=item, group=group, tap=tap)
-    low, high = (-typical_peak(-values) if (values < 0).any() else 0), max(typical_peak(values), 1)
-    return _draw(values, layer, "mask", image, item, ax, cmap="cividis", vmin=low, vmax=high)
+    return _draw(values, layer, "mask", image, item, ax, Style(**style), "cividis", *mask_range(values))
 
 
-def plot_dilation(layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, ax: Any = None) -> Any:
+def plot_dilation(
+    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, ax: Any = None, **style: Any
+) -> Any:
     """Draw `layer.dilation_map()`, as `plot_size` does."""
     if checked_layer(layer)._window.taps == 1:
         raise ValueError("layer has a 1x1 kernel; expected two taps or more, to have a distance between them")
     values = layer.dilation_map(item=item, group=group)
     return _draw(
-        values, layer, "effective dilation, px", image, item, ax, cmap="viridis", vmin=0, vmax=typical_peak(values)
+        values, layer, "effective dilation, px", image, item, ax, Style(**style), "viridis", 0, typical_peak(values)
     )
 
 
@@ -95,17 +116,21 @@ def _wheel(moves: np.ndarray, longest: float) -> np.ndarray:
 
 
 def plot_direction(
-    layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, tap: int | None = None, ax: Any = None
+    layer: Layer,
+    *,
+    image: Any = None,
+    item: int = 0,
+    group: int | None = None,
+    tap: int | None = None,
+    ax: Any = None,
+    **style: Any,
 ) -> Any:
-    """Draw `layer.direction_map()` in the colours of a wheel, as `plot_size` does. NaN is black."""
-    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
-    longest = typical_peak(*speed_maps(layer, item, tap))
-    drawn = _draw(_wheel(moves, longest), layer, "offset direction", image, item, ax)
+    """Draw `layer.direction_map()` as `plot_size` does, on a colour wheel whose rim is `vmax`. NaN is black."""
+    moves, look = checked_layer(layer).direction_map(item=item, group=group, tap=tap), Style(**style)
+    longest = look.vmax or typical_peak(*speed_maps(layer, item, tap))
+    drawn = _draw(_wheel(moves, longest), layer, "offset direction", image, item, ax, look)
     disc = np.moveaxis(np.indices((81, 81)) / 40 - 1, 0, -1)
-    key = drawn.axes.inset_axes((1.02, 0.02, 0.18, 0.18))
-    key.imshow(np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), origin="upper")
-    key.set_title(f"{longest:.3g} px", fontsize="small")
-    key.set_axis_off()
+    look.add_wheel(drawn.axes, np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), f"{longest:.3g} px")
     return drawn
 
 
@@ -118,27 +143,43 @@ def plot_quiver(
     tap: int | None = None,
     arrows: int = 20,
     ax: Any = None,
+    **style: Any,
 ) -> Any:
     """Draw `layer.direction_map()` as about `arrows` by `arrows` arrows of true length, and return the `Quiver`."""
-    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
+    moves, look = checked_layer(layer).direction_map(item=item, group=group, tap=tap), Style(**style)
     picture, (fitted,), size = fitted_to(image, layer, item)
     step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
     y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
     starts, shown = fitted._centres(y, x, size), np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size))
-    ax = backdrop(ax, picture, size, f"{layer.name}: mean offset" if layer.name else "mean offset", brightness=0.7)
-    style = {"angles": "xy", "scale_units": "xy", "scale": 1, "width": 0.004, "color": GROUP_COLOURS[0]}
-    return ax.quiver(starts[..., 1], starts[..., 0], shown[..., 1], shown[..., 0], **style)
+    ax = backdrop(
+        ax, picture, size, look, f"{layer.name}: mean offset" if layer.name else "mean offset", brightness=0.7
+    )
+    colour, width = look.palette()[0], 0.016 * max(look.mark_size(ax), 0.4)
+    arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "inches", "width": width, "color": colour}
+    look.add_legend(ax, [("true length", {"marker": r"$\rightarrow$", "color": colour})])
+    return ax.quiver(starts[..., 1], starts[..., 0], shown[..., 1], shown[..., 0], **arrow)
 
 
 def plot_readers(
-    image: Any, layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, ax: Any = None
+    image: Any,
+    layers: Layers,
+    pixel: Sequence[int],
+    *,
+    item: int = 0,
+    group: Groups = None,
+    ax: Any = None,
+    **style: Any,
 ) -> Any:
     """Draw `readers(layers, pixel)` over the image, with the pixel in green, and return the map's `AxesImage`."""
     picture, stack, size = fitted_to(image, layers, item)
-    values = readers(stack, pixel, item=item, group=group)
-    ax = backdrop(ax, picture, size, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
-    top = values.max() or 1
-    style = {"cmap": "autumn", "vmin": 0, "vmax": top, "alpha": 0.3 + 0.65 * np.sqrt(values / top)}
-    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, **style)
-    ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], "+", color="#39ff6a", markersize=11, markeredgewidth=2)
+    values, look = readers(stack, pixel, item=item, group=group), Style(**style)
+    ax = backdrop(ax, picture, size, look, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
+    top, cross = values.max() or 1, {"marker": "+", "mec": UNIT_COLOUR, "mew": 2}
+    colours = look.scale("autumn", 0, top) | {
+        "alpha": 0.3 + 0.65 * np.sqrt(np.abs(values) / np.abs(values).max(initial=top))
+    }
+    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, **colours)
+    ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], **cross, markersize=11 * look.mark_size(ax))
+    look.add_bar(ax, drawn, "how much it is read")
+    look.add_legend(ax, [("the input pixel", cross)], under_bar=True)
     return drawn

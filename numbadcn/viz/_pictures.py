@@ -7,15 +7,13 @@ from PIL import Image
 
 from numbadcn._arrays import to_host
 from numbadcn.viz._grid import checked_index
-from numbadcn.viz._layer import Layer, as_list, chain
+from numbadcn.viz._layer import as_list, chain
+from numbadcn.viz._style import Style
 
 _COLOUR_CHANNELS = (1, 3, 4)
 
-GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
-OUTSIDE_COLOUR = "#ff3b30"
 
-
-def pictures(image: Any, items: int) -> np.ndarray:
+def pictures(image: Any, items: int | None) -> np.ndarray:
     """An image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all."""
     values = to_host("image", np.asarray(image.convert("RGBA")) if isinstance(image, Image.Image) else image)
     shape = values.shape
@@ -24,7 +22,7 @@ def pictures(image: Any, items: int) -> np.ndarray:
     values = values.reshape((1,) * (4 - len(shape)) + shape)
     last = len(shape) > 2 and shape[-1] in _COLOUR_CHANNELS and shape[-3] not in _COLOUR_CHANNELS
     values = values if last else np.moveaxis(values, 1, -1)
-    if len(values) not in (1, items):
+    if len(values) not in (1, items or len(values)):
         raise ValueError(f"image has shape {shape}; expected one image, or {items} as the offsets have")
     if values.shape[-1] != 3 and not (last and values.shape[-1] == 4):  # a feature map is shown as its mean
         values = values.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
@@ -38,7 +36,7 @@ def pictures(image: Any, items: int) -> np.ndarray:
     return np.clip(np.nan_to_num((values - low) / ((high - low) or 1)), 0, 1)
 
 
-def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, list[Layer], tuple[int, ...]]:
+def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, list[Any], tuple[int, ...]]:
     """An item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
     listed = as_list(layers)
     items = len(listed[0].offset)
@@ -49,7 +47,9 @@ def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, li
     return found[item % len(found)], chain(listed, found.shape[1:3]), found.shape[1:3]
 
 
-def backdrop(ax: Any, picture: np.ndarray | None, size: tuple[int, ...], title: str, brightness: float = 1) -> Any:
+def backdrop(
+    ax: Any, picture: np.ndarray | None, size: tuple[int, ...], style: Style, title: str, brightness: float = 1
+) -> Any:
     """Axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
     if ax is None:
         from matplotlib import pyplot
@@ -59,6 +59,6 @@ def backdrop(ax: Any, picture: np.ndarray | None, size: tuple[int, ...], title: 
         picture = np.full((*size, 3), 0.13)
     ax.imshow(picture * [brightness, brightness, brightness, 1][: picture.shape[-1]], origin="upper")
     ax.set_facecolor("#4a4f58")
-    ax.set_title(title, parse_math=False)
+    style.set_title(ax, title)
     ax.autoscale(False)
     return ax

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import frozen
-from numbadcn.viz._grid import checked_index, checked_pixel, rescale
-from numbadcn.viz._layer import Layer, checked_layer
-from numbadcn.viz._pictures import GROUP_COLOURS, OUTSIDE_COLOUR, backdrop, fitted_to
-from numbadcn.viz._tracing import Groups, Layers, trace
+from numbadcn._arrays import Array
+from numbadcn.viz._grid import rescale
+from numbadcn.viz._layer import AnyLayer, Layers, checked_layer
+from numbadcn.viz._pictures import backdrop, fitted_to
+from numbadcn.viz._queries import Queries
+from numbadcn.viz._receptive import checked_field, extent_of, lay_field
+from numbadcn.viz._style import OUTSIDE_COLOUR, UNIT_COLOUR, Style, colour_key
+from numbadcn.viz._tracing import Groups, follow
 
 _DOT_AREA = 60  # of a tap with a mask of 1, in square points
+_UNIT = {"marker": "o", "color": UNIT_COLOUR, "mec": "black"}
 
 
 class Taps(NamedTuple):
@@ -22,12 +26,6 @@ class Taps(NamedTuple):
     moved: Any  # the moved taps that read the image
     outside: Any  # the moved taps that do not
     undefined: Any  # the plain taps whose offset is NaN
-
-
-def _checked_pixels(layer: Layer, pixels: Any) -> np.ndarray:
-    given = frozen("pixels", pixels)
-    several = isinstance(given, tuple) and given and isinstance(given[0], tuple)
-    return np.array([checked_pixel(each, layer.output_size, "the output") for each in (given if several else [given])])
 
 
 def _within_reach(plain: np.ndarray, moved: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
@@ -42,6 +40,8 @@ def _within_reach(plain: np.ndarray, moved: np.ndarray, size: tuple[int, ...]) -
 
 def _frame(ax: Any, points: np.ndarray, size: tuple[int, ...], pitch: float, zoom: bool) -> None:
     """Show the points alone, or the whole image and any points beyond it."""
+    if not len(points := points[np.isfinite(points).all(axis=1)]):
+        return
     low, high = points.min(axis=0) - pitch, points.max(axis=0) + pitch
     if zoom:
         middle, reach = (low + high) / 2, 0.6 * (high - low).max()
@@ -52,66 +52,121 @@ def _frame(ax: Any, points: np.ndarray, size: tuple[int, ...], pitch: float, zoo
 
 
 def _draw_taps(
-    ax: Any, layer: Layer, pixels: np.ndarray, size: tuple[int, ...], item: int, group: int | None
+    ax: Any, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray], size: tuple[int, ...], style: Style
 ) -> tuple[Taps, np.ndarray]:
-    """The artists, and every point that they cover."""
-    plain, moved, masks = layer._taps_at(pixels, item, group)
-    outside = layer._reads(moved).is_outside()
+    """The artists, and every point that they cover. `marks` are the layer's, of `outputs`."""
+    plain, moved, masks, outside = marks
     undefined = np.isnan(moved).any(axis=-1) & ~outside
     inside, ends = ~outside & ~undefined, _within_reach(plain, moved, layer.input_size)
-    starts, ends = (rescale(np.broadcast_to(points, moved.shape), layer.input_size, size) for points in (plain, ends))
-    shade = np.indices(masks.shape)[0 if len(masks) > 1 else 2]  # by group where there are several, else by pixel
-    colours = np.take(GROUP_COLOURS, shade, mode="wrap")
+    starts, ends = (rescale(points, layer.input_size, size) for points in (plain, ends))
+    by_group, palette, scale = len(masks) > 1, style.palette(), style.mark_size(ax)
+    colours = palette[np.indices(masks.shape)[0 if by_group else 2] % len(palette)]
 
-    def dots(points: np.ndarray, **style: Any) -> Any:
-        return ax.scatter(*points.reshape(-1, 2).T[::-1], zorder=3, **style)
+    def dots(points: np.ndarray, area: Any, **look: Any) -> Any:
+        return ax.scatter(*points.reshape(-1, 2).T[::-1], s=area * scale**2, zorder=3, **look)
 
-    (y, x), (dy, dx) = starts.reshape(-1, 2).T, (ends - starts).reshape(-1, 2).T
-    true_length = {"angles": "xy", "scale_units": "xy", "scale": 1, "minlength": 0}
-    areas = _DOT_AREA * np.clip(np.nan_to_num(np.abs(masks)), 0.03, 4)
+    (y, x), (dy, dx), line = starts.reshape(-1, 2).T, (ends - starts).reshape(-1, 2).T, max(scale, 0.5)
+    arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "minlength": 0, "units": "inches", "width": 0.016 * line}
+    sizes = np.where(np.isfinite(masks), np.abs(masks), 0)
+    full = (sizes.max(initial=0) or 1) if isinstance(layer, Queries) else max(sizes.max(initial=0), 1)
+    fills = np.where(masks[..., None] < 0, 0, colours)
+    edges = np.where(masks[..., None] < 0, colours, (0, 0, 0, 1))
     taps = Taps(
-        dots(starts[0], s=16, marker="s", facecolors="none", edgecolors="white", linewidths=0.8, alpha=0.8),
-        ax.quiver(x, y, dx, dy, color=colours.ravel(), width=0.004, alpha=0.85, zorder=2, **true_length),
-        dots(ends[inside], s=areas[inside], c=colours[inside], edgecolors="black", linewidths=0.6),
-        dots(ends[outside], s=45, marker="X", c=OUTSIDE_COLOUR, edgecolors="white", linewidths=0.5, clip_on=False),
-        dots(starts[undefined], s=90, marker="$?$", c=OUTSIDE_COLOUR),
+        dots(starts[0], 16, marker="s", facecolors="none", edgecolors="white", linewidths=0.8 * line, alpha=0.8),
+        ax.quiver(
+            x, y, dx, dy, color=colours.reshape(-1, 4), edgecolor="black", linewidth=0.25 * line, zorder=4, **arrow
+        ),
+        dots(
+            ends[inside],
+            _DOT_AREA * np.maximum(sizes / full, 0.03)[inside],
+            c=fills[inside],
+            edgecolors=edges[inside],
+            linewidths=0.6 * line,
+        ),
+        dots(ends[outside], 45, marker="X", c=OUTSIDE_COLOUR, edgecolors="white", linewidths=0.5 * line, clip_on=False),
+        dots(starts[undefined], 90, marker="$?$", c=OUTSIDE_COLOUR),
     )
+
+    meaning = "weight" if isinstance(layer, Queries) else "mask"
+    key: list[Any] = [("plain tap" if layer._is_map else "reference", {"marker": "s", "mfc": "none"})]
+    key += [("moved tap" if layer.mask is None else f"area: {meaning}", {"marker": "o", "color": "0.7"})]
+    key += [(f"{meaning} < 0", {"marker": "o", "mfc": "none"})] * bool((masks < 0).any())
+    key += [("outside", {"marker": "X", "color": OUTSIDE_COLOUR})] * bool(outside.any())
+    key += [("NaN", {"marker": "$?$", "color": OUTSIDE_COLOUR, "mew": 0})] * bool(undefined.any())
+    if by_group:
+        key += colour_key(layer._words[1], range(len(masks)), palette)
+    elif len(outputs) > 1:
+        key += colour_key(
+            layer._words[0], [tuple(each) if layer._is_map else each for each in outputs.tolist()], palette
+        )
+    style.add_legend(ax, key)
     return taps, np.concatenate([starts, ends]).reshape(-1, 2)
+
+
+def _draw_boxes(ax: Any, boxes: np.ndarray, size: tuple[int, ...], style: Style) -> np.ndarray:
+    from matplotlib.patches import Rectangle
+
+    corners = boxes.reshape(-1, 2, 2) * size - 0.5
+    for (top, left), (bottom, right) in corners[np.isfinite(corners).all(axis=(1, 2))]:
+        look: Any = {"fill": False, "edgecolor": "white", "linewidth": max(1.2 * style.mark_size(ax), 0.6)}
+        ax.add_patch(Rectangle((left, top), right - left, bottom - top, **look))
+    return np.clip(corners.reshape(-1, 2), -0.1 * max(size), np.multiply(size, 1.1))
 
 
 def plot_taps(
     image: Any,
-    layer: Layer,
+    layer: AnyLayer,
     pixels: Any,
     *,
     item: int = 0,
     group: int | None = None,
+    level: int | None = None,
     zoom: bool = False,
     footprint: bool = False,
     ax: Any = None,
+    **style: Any,
 ) -> Taps:
     """Draw where some outputs read: the plain grid, arrows to the moved taps, and the mask as their area.
 
     Args:
         image: What the layer's input covers, at any resolution; or None.
-        pixels: (y, x) in the layer's output, or several.
+        pixels: (y, x) in the layer's output, or several. For `Queries`, their numbers.
         group: One offset group. None draws all, each in its own colour.
+        level: One level of attention's pyramid. None draws all.
         zoom: Show only the surroundings of the taps.
         footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
+        style: `title`, `key`, `colors` and `dot_size`, and for other plots `cmap`, `vmin` and `vmax`.
     """
-    picture, (fitted,), size = fitted_to(image, checked_layer(layer), item)
-    outputs = _checked_pixels(fitted, pixels)
-    if group is not None:  # now, or a bad one would leave an empty figure behind
-        checked_index("group", group, fitted.groups)
-    ax = backdrop(ax, picture, size, layer.name)
+    picture, (fitted,), size = fitted_to(image, checked_layer(layer, or_queries=not footprint), item)
+    outputs, look = fitted._checked_outputs(pixels, item), Style(**style)
+    marks = fitted._marks(outputs, item, group, level)
+    chosen = (
+        {}
+        if fitted._is_map
+        else {fitted._words[0]: outputs[0] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
+    )
+    title = ", ".join(filter(None, [layer.name, *(f"{word} {at}" for word, at in chosen.items() if at is not None)]))
+    ax = backdrop(ax, picture, size, look, title or "taps")
     if footprint:
         weights = np.nan_to_num(sum(fitted.footprint(each, item=item, group=group) for each in outputs))
         shades = np.sign(weights) * np.sqrt(np.abs(weights) / (np.abs(weights).max() or 1))  # so that faint ones show
-        style = {"cmap": "bwr", "vmin": -1, "vmax": 1, "alpha": 0.8, "interpolation": "nearest"}
-        ax.imshow(np.ma.masked_equal(shades, 0), extent=(-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), **style)
-    taps, covered = _draw_taps(ax, fitted, outputs, size, item, group)
+        shading = look.scale("bwr", -1, 1) | {"alpha": 0.8, "interpolation": "nearest"}
+        ax.imshow(np.ma.masked_equal(shades, 0), extent=(-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), **shading)
+    taps, covered = _draw_taps(ax, fitted, outputs, marks, size, look)
+    if getattr(fitted, "boxes", None) is not None:
+        covered = np.vstack([covered, _draw_boxes(ax, fitted.boxes[item, outputs], size, look)])
     _frame(ax, covered, size, max(np.divide(size, fitted.input_size)), zoom)
     return taps
+
+
+def plot_attention(image: Any, layer: Queries, query: Any, *, head: int | None = None, **options: Any) -> Taps:
+    """`plot_taps` for one query or several: the reference point or box, and each head's points in its colour.
+
+    A dot's area is its weight, relative to the largest that is drawn. `head` and `level` choose one of each.
+    """
+    if not isinstance(layer, Queries):
+        raise TypeError(f"layer is a {type(layer).__name__}; expected viz.Queries, from record or attention_layer")
+    return plot_taps(image, layer, query, group=head, **options)
 
 
 def plot_trace(
@@ -123,34 +178,46 @@ def plot_trace(
     group: Groups = None,
     exact: bool = False,
     zoom: bool = False,
+    field: Array | None = None,
     ax: Any = None,
+    **style: Any,
 ) -> Any:
     """Draw `trace(layers, pixel)`, stronger points larger and brighter, and return their scatter.
 
-    The unit itself is green. Points that read nothing of the image are left out.
+    The unit itself is green. Points that read nothing of the image are counted and not drawn. `field`, that
+    output's `receptive_field`, is drawn beneath.
     """
     picture, stack, size = fitted_to(image, layers, item)
-    points, weights = trace(stack, pixel, item=item, group=group, exact=exact)
-    share = stack[0]._reads(points).coverage()
-    points, weights = (
-        rescale(points[share > 0], stack[0].input_size, size),
-        np.nan_to_num(np.abs(weights) * share)[share > 0],
-    )
+    look, beneath = Style(**style), None if field is None else checked_field(field)
+    traced, share = follow(stack, pixel, item, group, exact)
+    points = rescale(traced.points[share > 0], stack[0].input_size, size)
+    weights = np.nan_to_num(np.abs(traced.weights) * share)[share > 0]
     order = np.argsort(weights)
     strength = weights[order] / (weights.max(initial=0) or 1)
     unit = stack[-1]._centres(pixel[0], pixel[1], size)
 
-    ax = backdrop(ax, picture, size, f"{stack[-1].name}: {len(points):,} points", brightness=0.7)
-    style = {"cmap": "autumn", "vmin": 0, "vmax": 1, "alpha": 0.85, "linewidths": 0}
-    scatter = ax.scatter(*points[order].T[::-1], s=3 + 11 * strength, c=strength, **style)
-    ax.plot(*unit[::-1], "o", color="#39ff6a", markeredgecolor="black", markersize=7)
-    _frame(ax, np.vstack([points, unit]), size, max(np.divide(size, stack[0].input_size)), zoom)
+    title = f"{stack[-1].name}: {len(share):,} points" + f", {len(share) - len(points):,} outside" * (
+        len(share) > len(points)
+    )
+    ax = backdrop(ax, picture, size, look, title, brightness=0.7)
+    key, covered, scale = [("traced output", _UNIT)], [points, unit], look.mark_size(ax)
+    if beneath is not None:
+        lay_field(ax, beneath, size, Style(), "winter")
+        key.append((f"receptive field: {extent_of(beneath)}", {"marker": "s", "color": "#0080c0"}))
+        covered.append(rescale(np.argwhere(beneath), beneath.shape, size))
+    key += [("deformable layers only", {"marker": "o", "color": "darkorange"})] * bool(traced.left_out)
+    colours = look.scale("autumn", 0, 1) | {"c": strength, "alpha": 0.85, "linewidths": 0}
+    scatter = ax.scatter(*points[order].T[::-1], s=(3 + 11 * strength) * scale**2, **colours)
+    ax.plot(*unit[::-1], **_UNIT, markersize=7 * scale)
+    look.add_bar(ax, scatter, "share of the strongest")
+    look.add_legend(ax, key, under_bar=True)
+    _frame(ax, np.vstack(covered), size, max(np.divide(size, stack[0].input_size)), zoom)
     return scatter
 
 
 def animate(
     image: Any,
-    steps: Sequence[Layer],
+    steps: Sequence[AnyLayer],
     pixels: Any,
     *,
     item: int = 0,
@@ -158,23 +225,25 @@ def animate(
     zoom: bool = False,
     interval_ms: int = 120,
     ax: Any = None,
+    **style: Any,
 ) -> Any:
     """`plot_taps` for each of `steps` in turn, as a matplotlib animation: `.save("taps.gif")` or `.to_jshtml()`."""
     from matplotlib.animation import FuncAnimation
 
-    steps = [checked_layer(step, "a step") for step in steps]
+    steps, look = [checked_layer(step, "a step", or_queries=True) for step in steps], Style(**style)
     picture, _, size = fitted_to(image, steps[:1], item)
     frames = [step._after(size) for step in steps]
-    outputs = [_checked_pixels(frame, pixels) for frame in frames]
-    ax = backdrop(ax, picture, size, "")
+    outputs = [frame._checked_outputs(pixels, item) for frame in frames]
+    marks = [frame._marks(own, item, group, None) for frame, own in zip(frames, outputs, strict=True)]
+    ax = backdrop(ax, picture, size, look, "")
     shown: list[Any] = []
 
     def show(number: int) -> np.ndarray:
         while shown:
             shown.pop().remove()
-        taps, covered = _draw_taps(ax, frames[number], outputs[number], size, item, group)
+        taps, covered = _draw_taps(ax, frames[number], outputs[number], marks[number], size, look)
         shown.extend(taps)
-        ax.set_title(frames[number].name or f"step {number}", parse_math=False)
+        look.set_title(ax, frames[number].name or f"step {number}")
         return covered
 
     covered = np.concatenate([show(number) for number in reversed(range(len(frames)))])

@@ -1,21 +1,20 @@
 """A table of what each layer's offsets do, and warnings about those that have gone wrong."""
 
-import html
 import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from numbadcn.viz._grid import plain_grid
-from numbadcn.viz._layer import Layer, chain, mean_of
-from numbadcn.viz._tracing import Layers
+from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain, mean_of
+from numbadcn.viz._tables import Table
 
 _MOST_LOST = 0.5  # of the taps that began inside the map
 _LONGEST_SIDES = 10
 
 
 class OffsetWarning(UserWarning):
-    """A layer's offsets are NaN or have run away."""
+    """A layer's offsets or masks are NaN or have run away."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class LayerSummary:
     problem: str | None
 
 
-class Summary(tuple[LayerSummary, ...]):
+class Summary(Table, tuple[LayerSummary, ...]):
     """A `LayerSummary` for each layer. It shows itself as a table."""
 
     def _cells(self) -> list[list[str]]:
@@ -43,29 +42,28 @@ class Summary(tuple[LayerSummary, ...]):
             rows.append([row.name, *figures, f"{row.outside:.1%}", groups, row.problem or ""])
         return rows
 
-    def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._cells(), strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._cells())
-
-    def _repr_html_(self) -> str:
-        rows = (
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
-            for row, tag in zip(self._cells(), ["th"] + ["td"] * len(self), strict=True)
-        )
-        return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{"</tr><tr>".join(rows)}</tr></table>'
-
 
 @np.errstate(over="ignore")
-def problem_of(layer: Layer) -> str | None:
-    """What is wrong with a layer's offsets, if anything."""
+def _problem_of_offsets(layer: AnyLayer) -> str | None:
     if undefined := np.count_nonzero(np.isnan(layer.offset)):
         return f"{undefined:,} of {layer.offset.size:,} offsets are NaN"
     longest = float(np.abs(layer.offset).max())
     if longest > _LONGEST_SIDES * max(layer.input_size):
         return "offsets have run away: one is {:.3g} px on a {}x{} map".format(longest, *layer.input_size)
+    if not isinstance(layer, Layer):  # a healthy query leaves the small levels of a pyramid
+        return None
     began_inside = ~layer._reads(plain_grid(layer._window)).is_outside()
     lost = mean_of(layer._reads(layer.points()).is_outside()[:, :, began_inside])
     return f"offsets have run away: {lost:.0%} of the taps have left the map" if lost > _MOST_LOST else None
+
+
+def problem_of(layer: AnyLayer) -> str | None:
+    """What is wrong with a layer's offsets and masks, if anything."""
+    problems = [_problem_of_offsets(layer)]
+    if layer.mask is not None:
+        counts = {"NaN": np.isnan(layer.mask).sum(), "infinite": np.isinf(layer.mask).sum()}
+        problems += [f"{count:,} of {layer.mask.size:,} masks are {kind}" for kind, count in counts.items() if count]
+    return "; ".join(filter(None, problems)) or None
 
 
 def warn_of(name: str, problem: str | None) -> None:
@@ -78,15 +76,15 @@ def summary(layers: Layers) -> Summary:
     rows = []
     for layer in chain(layers):
         sizes = np.hypot(*np.moveaxis(layer._moves(), -1, 0), dtype=np.float64)
-        dilations = np.stack([layer.dilation_map(item=item) for item in range(len(sizes))])
+        dilations = [layer.dilation_map(item=item) for item in range(len(sizes))] if isinstance(layer, Layer) else []
         row = LayerSummary(
             layer.name,
             float(mean_of(sizes)),
             float(np.fmax.reduce(sizes, axis=None)),
-            tuple(mean_of(sizes, (0, 2, 3, 4)).tolist()),
-            float(mean_of(dilations)),
+            tuple(mean_of(sizes, (0, *range(2, sizes.ndim))).tolist()),
+            float(mean_of(np.array(dilations))),
             float(mean_of(layer._masks())),
-            float(layer._reads(layer.points()).is_outside().mean()),
+            layer._share_outside(),
             problem_of(layer),
         )
         warn_of(row.name, row.problem)

@@ -1,26 +1,36 @@
-"""Follows samples through a stack of layers, backward from a unit and forward from a pixel."""
+"""Follows samples through layers, backward from a unit and forward from a pixel."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbadcn.viz import _paths
 from numbadcn.viz._grid import checked_pixel, nearest_pixel, plain_grid, rescale
-from numbadcn.viz._layer import Layer, chain
+from numbadcn.viz._layer import Layer, Layers, chain, checked_layer
 
-Layers = Layer | Sequence[Layer]
 Groups = int | Sequence[int | None] | None
 
 _MOST_POINTS = 4_000_000
 
 
-class Trace(NamedTuple):
+class _Points(NamedTuple):
     points: np.ndarray  # (M, 2), in the first layer's input pixels; outside the map, where its border leads
     weights: np.ndarray  # (M,): each point's contribution, the product of masks and tap sizes on its way
 
 
-def _group_of_each(layers: list[Layer], group: Groups) -> list[Any]:
+class Trace(_Points):
+    """A pair of `points` and `weights`. For recorded layers, `left_out` says what else the output depends on."""
+
+    left_out: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return super().__repr__() + f"\nLeft out: {'; '.join(self.left_out)}." * bool(self.left_out)
+
+
+def _group_of_each(layers: list[Any], group: Groups) -> list[Any]:
     if not isinstance(group, Sequence):
         some_have_groups = any(layer.groups > 1 for layer in layers)
         return [None if some_have_groups and layer.groups == 1 else group for layer in layers]
@@ -33,7 +43,7 @@ def _strengths(layer: Layer, group: int | None) -> np.ndarray:
     return layer._pick(layer._strengths[None], 0, group, None)
 
 
-def _pixels_behind(traced: Trace, layer: Layer, exact: bool) -> tuple[np.ndarray, np.ndarray]:
+def _pixels_read(traced: _Points, layer: Layer, exact: bool) -> tuple[np.ndarray, np.ndarray]:
     """The pixels that samples read, with their weights: every corner, or the strongest for them all."""
     reads = layer._reads(traced.points)
     if not exact:
@@ -43,52 +53,85 @@ def _pixels_behind(traced: Trace, layer: Layer, exact: bool) -> tuple[np.ndarray
     return pixels[shares != 0], (traced.weights[:, None] * shares)[shares != 0]
 
 
+def _checked_links(stack: list[Any]) -> list[list[tuple[int, _paths.Link]]]:
+    checked_layer(stack[-1], f"the last layer, {stack[-1].name},")
+    if notes := _paths.layers_left_out(stack):
+        warnings.warn(f"the trace leaves out {'; and '.join(notes)}", stacklevel=4)
+    return _paths.feeds(stack)
+
+
+def follow(stack: list[Any], pixel: Any, item: int, group: Groups, exact: bool) -> tuple[Trace, np.ndarray]:
+    """A trace, and the share of each of its points that falls on the map."""
+    links, groups, ends = _checked_links(stack), _group_of_each(stack, group), []
+    start = np.array([checked_pixel(pixel, stack[-1].output_size, f"the output of {stack[-1].name}")])
+    units = {len(stack) - 1: [(start, np.ones(1))]}
+    for depth in reversed(_paths.reached(links)):
+        layer, strengths, arrived = stack[depth], _strengths(stack[depth], groups[depth]), units.pop(depth)
+        corners = math.prod(layer._rule.widths((1, 2))) if exact and links[depth] else 4
+        count = sum(len(weights) for _, weights in arrived) * strengths.size
+        if count * max(corners // 4, 1) > _MOST_POINTS:
+            raise ValueError(
+                f"the trace reaches {count:,} points at {layer.name}; expected at most {_MOST_POINTS:,}: "
+                "give fewer layers, or one group, or see viz.receptive_field"
+            )
+        pixels, weights = map(np.concatenate, zip(*arrived, strict=True))
+        _, points, masks = layer._taps_at(pixels, item, groups[depth])
+        traced = _Points(points.reshape(-1, 2), (np.abs(masks) * strengths[..., None] * weights).ravel())
+        if not links[depth]:
+            reads, sizes = layer._reads(traced.points), (layer.input_size, stack[0].input_size)
+            points = reads.folded() if sizes[0] == sizes[1] else rescale(reads.folded(), *sizes)
+            ends.append((points, traced.weights, reads.coverage()))
+            continue
+        pixels, weights = _pixels_read(traced, layer, exact)
+        for source, link in links[depth]:
+            behind, exists = link.behind(pixels, item, layer.input_size, stack[source].output_size)
+            units.setdefault(source, []).append((behind[exists], weights[exists]))
+    points, weights, shares = map(np.concatenate, zip(*ends, strict=True))
+    found = Trace(points, weights)
+    found.left_out = _paths.left_out(stack)
+    return found, shares
+
+
 def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, exact: bool = False) -> Trace:
-    """The points in the first layer's input that one output of the last layer depends on.
+    """The points in the first layer's input that one output of the last layer reads, through the given layers.
 
     Args:
-        layers: In the order that they run. Where one's output is not the next one's input, as
-            across pooling, the trace steps to the same place in the other map.
+        layers: In the order that they run. Those of one `record` are joined as the model joins them, with a warning
+            for any that lead elsewhere. Others are taken to feed each the next, at the same place in its map.
         pixel: (y, x) in the last layer's output.
         group: The offset group to follow, or one for each layer. None follows them all.
         exact: A sample between layers reads several pixels. By default the trace follows the strongest, so three
             3x3 layers give 729 points; `exact` follows all, with their signs. Zero padding leads nowhere.
     """
-    stack = chain(layers)
-    pixels = np.array([checked_pixel(pixel, stack[-1].output_size, f"the output of {stack[-1].name}")])
-    weights, groups = np.ones(1), _group_of_each(stack, group)
-    for depth in reversed(range(len(stack))):
-        layer, strengths = stack[depth], _strengths(stack[depth], groups[depth])
-        corners = math.prod(layer._rule.widths((1, 2))) if exact and depth else 4
-        if len(pixels) * strengths.size * max(corners // 4, 1) > _MOST_POINTS:
-            raise ValueError(
-                f"the trace reaches {len(pixels) * strengths.size:,} points at {layer.name}; "
-                f"expected at most {_MOST_POINTS:,}: give fewer layers, or one group"
-            )
-        _, points, masks = layer._taps_at(pixels, item, groups[depth])
-        traced = Trace(points.reshape(-1, 2), (np.abs(masks) * strengths[..., None] * weights).ravel())
-        if depth:
-            pixels, weights = _pixels_behind(traced, layer, exact)
-            before = stack[depth - 1].output_size
-            pixels = nearest_pixel(rescale(pixels, layer.input_size, before), before)
-    return traced._replace(points=stack[0]._reads(traced.points).folded())
+    return follow(chain(layers), pixel, item, group, exact)[0]
+
+
+def _response(layer: Layer, image: np.ndarray, item: int, group: int | None) -> np.ndarray:
+    moves, masks = (layer._pick(values, item, group, None) for values in (layer._moves(), layer._masks()))
+    plain, response = plain_grid(layer._window), np.zeros(layer.output_size)
+    for (own, tap), strength in np.ndenumerate(_strengths(layer, group)):
+        pixels, shares = layer._reads(plain[tap] + moves[own, tap]).corners()
+        samples = (image[pixels[..., 0], pixels[..., 1]] * shares).sum(axis=-1)
+        response += strength * np.nan_to_num(np.abs(masks[own, tap])) * samples
+    return response
 
 
 def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None) -> np.ndarray:
     """How much each output of the last layer reads one pixel of the first layer's input: (Ho, Wo).
 
-    It is the operation's own response to that pixel, with the sizes of masks and taps as in `trace`.
+    It is the operation's own response to that pixel, along the paths and with the sizes of masks and taps of `trace`.
     """
-    stack = chain(layers)
-    response = np.zeros(stack[0].input_size)
-    response[checked_pixel(pixel, stack[0].input_size, f"the input of {stack[0].name}")] = 1
-    for layer, own_group in zip(stack, _group_of_each(stack, group), strict=True):
-        places = np.moveaxis(np.indices(layer.input_size), 0, -1)
-        y, x = np.moveaxis(nearest_pixel(rescale(places, layer.input_size, response.shape), response.shape), -1, 0)
-        moves, masks = (layer._pick(values, item, own_group, None) for values in (layer._moves(), layer._masks()))
-        image, plain, response = response[y, x], plain_grid(layer._window), np.zeros(layer.output_size)
-        for (own, tap), strength in np.ndenumerate(_strengths(layer, own_group)):
-            pixels, shares = layer._reads(plain[tap] + moves[own, tap]).corners()
-            samples = (image[pixels[..., 0], pixels[..., 1]] * shares).sum(axis=-1)
-            response += strength * np.nan_to_num(np.abs(masks[own, tap])) * samples
-    return response
+    stack: list[Any] = chain(layers)
+    links, groups = _checked_links(stack), _group_of_each(stack, group)
+    impulse, responses = np.zeros(stack[0].input_size), dict[int, np.ndarray]()
+    impulse[checked_pixel(pixel, impulse.shape, f"the input of {stack[0].name}")] = 1
+    for depth in _paths.reached(links):
+        size = stack[depth].input_size
+        places, image = np.moveaxis(np.indices(size), 0, -1), np.zeros(size)
+        for source, link in links[depth]:
+            behind, exists = link.behind(places, item, size, responses[source].shape)
+            image += exists * responses[source][behind[..., 0], behind[..., 1]]
+        if not links[depth]:
+            image = impulse[*np.moveaxis(nearest_pixel(rescale(places, size, impulse.shape), impulse.shape), -1, 0)]
+        responses[depth] = _response(stack[depth], image, item, groups[depth])
+    return responses[len(stack) - 1]

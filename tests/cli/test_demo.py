@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from numbadcn._cli import main, photograph
+from numbadcn._cli import main
+from numbadcn.viz import _photographs
 
 RAMP = Image.linear_gradient("L").resize((48, 32))
 
@@ -36,7 +37,7 @@ def test_the_default_photograph(tmp_path):
 def test_every_kind_of_picture_reads_as_the_same_ramp(tmp_path, mode, suffix, channels):
     path = tmp_path / f"my photo.{suffix}"
     (Image.fromarray(np.asarray(RAMP, np.uint16) * 257) if mode == "I;16" else RAMP.convert(mode)).save(path)
-    picture, _ = photograph.read(path)
+    picture, _ = _photographs.read(path)
     assert picture.shape[2] in (channels, 1)
     np.testing.assert_allclose(picture.mean(axis=2), np.asarray(RAMP) / 255, atol=0.03)
 
@@ -45,7 +46,7 @@ def test_a_phones_photograph_is_upright_and_scaled(tmp_path):
     tags = Image.Exif()
     tags[0x0112] = 6  # taken on its side
     RAMP.resize((4000, 3000)).convert("RGB").save(tmp_path / "phone.jpg", exif=tags)
-    picture, remark = photograph.read(tmp_path / "phone.jpg")
+    picture, remark = _photographs.read(tmp_path / "phone.jpg")
     assert picture.shape == (2048, 1536, 3)
     assert "3000x4000, scaled to 1536x2048" in remark
 
@@ -55,7 +56,7 @@ def test_a_dim_16_bit_picture_reads_as_its_8_bit_copy(tmp_path, name, inverts):
     dim = np.arange(64, dtype=np.uint16).reshape(8, 8)
     stored = Image.fromarray((257 * (255 - dim if inverts else dim)).astype(np.int32 if "pgm" in name else np.uint16))
     stored.save(tmp_path / name, **({"tiffinfo": {262: 0}} if inverts else {}))
-    np.testing.assert_allclose(photograph.read(tmp_path / name)[0][..., 0], dim / 255, atol=1e-6)
+    np.testing.assert_allclose(_photographs.read(tmp_path / name)[0][..., 0], dim / 255, atol=1e-6)
 
 
 def test_the_doctor_tries_each_backend(capsys):

@@ -9,7 +9,8 @@ from PIL import Image
 
 import numbadcn as nd
 from numbadcn import _cli, models
-from numbadcn._cli import classify, photograph
+from numbadcn._cli import classify
+from numbadcn.viz import _photographs
 from tests.cases import assert_close, random_array
 
 PHOTO = str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
@@ -106,7 +107,7 @@ def test_the_trained_network_sees_what_timm_sees():
 
 
 def test_a_photograph_is_prepared_as_timm_does():
-    ours = classify.prepare(photograph.read(None)[0])
+    ours = classify.prepare(_photographs.read(None)[0])
     np.testing.assert_allclose(ours, timms_input(), atol=2.01 / 255)
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn import layers, viz
-from numbadcn._cli import photograph
+from numbadcn.viz import _photographs
 
 torch = pytest.importorskip("torch")
 ours = pytest.importorskip("numbadcn.torch")
@@ -189,7 +189,7 @@ def test_a_refused_change_leaves_the_model_alone(options, message):
 def test_a_pretrained_resnet_sees_the_same_photograph_when_deformable():
     timm = pytest.importorskip("timm")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    picture = torch.from_numpy(photograph.read(None)[0]).permute(2, 0, 1)[None]
+    picture = torch.from_numpy(_photographs.read(None)[0]).permute(2, 0, 1)[None]
     mean, sigma = (torch.tensor(model.pretrained_cfg[name])[:, None, None] for name in ("mean", "std"))
     image = (nn.functional.interpolate(picture, (262, 224), mode="bilinear", antialias=True) - mean) / sigma
     expected = model(image)

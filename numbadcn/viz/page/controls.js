@@ -1,123 +1,141 @@
-// The page's state, and what changes it. Pins are places in the image, so they outlast a change of layer.
-const element = (id) => document.getElementById(id);
-const view = { layer: data.layers.length - 1, group: -1, item: 0, step: data.steps.length - 1, map: "", trace: false };
+// The page's state, and what changes it. The focus and the pins are spots: places in the image, which outlast a
+// change of layer, and which keep their query in layers with as many.
+const firstBad = problemsAt(data.steps.length - 1).findIndex(Boolean);
+const view = { layer: firstBad < 0 ? (data.fields[0]?.layer ?? data.layers.length - 1) : firstBad, step: data.steps.length - 1 };
+Object.assign(view, { group: -1, level: -1, item: 0, map: "", trace: data.fields.length > 0 });
 const pictures = data.images.map((src) => Object.assign(new Image(), { src }));
-const pins = [];
-let focus = data.imageSize.map((side) => (side - 1) / 2), map = null, camera = null;
+for (const field of data.fields) field.picture = Object.assign(new Image(), { src: field.image });
+const pins = [], knownMarks = remembering(24), knownMaps = remembering(64), still = remembering(1);
+let focus = { place: fromShares([0.5, 0.5]) }, map = null, camera = null;
 
-/** What is drawn for the output at a place, in the image's pixels. */
-function marksAt(place, number, label) {
-  const layer = data.layers[view.layer], pixel = outputAt(layer, place), own = tapsOf(view, view.layer, pixel);
-  const colourOf = (index) => data.colours[index % data.colours.length];
-  const marks = { pixel, own, label, colour: colourOf(number), centre: centreOf(layer, pixel), taps: [], traced: [], read: [] };
+const present = () => reading(view, view.layer);
+const outputOf = (spot) => outputAt(view, present(), spot);
+const pinAt = (spot) => pins.findIndex((pin) => String(outputOf(pin)) === String(outputOf(spot)));
+const picture = () => pictures[Math.min(view.item, pictures.length - 1)];
+
+function spotOf(pixel, read = present()) {
+  const place = centreOf(read, pixel).map((at, axis) => (Number.isFinite(at) ? at : focus.place[axis]));
+  return read.layer.isMap ? { place } : { place, query: pixel[1], queries: read.layer.outputSize[1] };
+}
+
+/** What is drawn for one output, in the image's pixels. */
+function marksOf(pixel) {
+  const read = present(), { layer } = read, own = tapsOf(read, pixel), at = read.at(pixel);
+  const marks = { pixel, own, centre: centreOf(read, pixel), taps: [], traced: [], read: [], leastPeak: Number(layer.isMap) };
   marks.pitch = data.imageSize[1] / layer.inputSize[1];
+  marks.field = data.fields.find((each) => String([each.layer, 0, each.output]) === String([view.layer, view.item, pixel]));
+  if (read.boxes && Number.isFinite(read.boxes[at])) marks.box = [0, 1].map((corner) => fromShares(read.pair(read.boxes, corner, at)));
   if (view.trace) {
-    const { index, points } = traceFrom(view, pixel);
+    const { first, points, isShort } = traceFrom(view, pixel);
     const peak = points.reduce((most, point) => Math.max(most, point.weight), 0) || 1;
-    marks.reached = data.layers[index].name;
-    marks.traced = points
-      .map(({ moved, weight }) => ({ place: toImage(data.layers[index], folded(data.layers[index], moved)), share: weight / peak }))
-      .sort((a, b) => a.share - b.share);
-    return marks;
+    marks.traced = points.map((point) => ({ ...point, share: point.weight / peak || 0 })).sort((a, b) => a.share - b.share);
+    return { ...marks, reached: data.layers[first].name, isShort };
   }
-  if (layer.rule) // under the default, the dots say it all
+  if (layer.rule && layer.isMap) // under the default, the dots say it all
     marks.read = footprint(layer, own).map(({ pixel, weight }) => {
-      const [low, high] = [-0.5, 0.5].map((edge) => toImage(layer, pixel.map((at) => at + edge)));
+      const [low, high] = [-0.5, 0.5].map((edge) => toImage(layer.inputSize, pixel.map((at) => at + edge)));
       return { pixel, weight, low, high };
     });
-  marks.taps = own.map(({ plain, moved, mask, group }) => ({
-    kind: isOutside(layer, moved) ? "outside" : moved.some(Number.isNaN) ? "undefined" : "moved",
-    plain: toImage(layer, plain),
-    moved: toImage(layer, moved),
-    colour: colourOf(own.length > layer.taps.length ? group : number),
-    mask,
+  marks.taps = own.map((tap) => ({
+    ...tap,
+    kind: isOutside(layer, tap) ? "outside" : tap.moved.some(Number.isNaN) ? "undefined" : "moved",
+    plain: toImage(tap.size, tap.plain),
+    moved: toImage(tap.size, tap.moved),
   }));
   return marks;
 }
 
-function describe(marks) {
-  const layer = data.layers[view.layer], figures = measure(layer, marks.own);
-  const px = (value) => `${Number(value.toPrecision(3))} px`;
-  const outside = marks.own.filter((tap) => isOutside(layer, tap.moved)).length;
-  const rows = [["Mean offset", px(figures.size)], ["Mean mask", figures.mask.toFixed(2)]];
-  if (layer.taps.length > 1) rows.push(["Effective dilation", px(figures.dilation)]);
-  rows.push(["Taps outside", `${outside} of ${marks.own.length}`], ["Input map", layer.inputSize.join(" × ")]);
-  if (marks.read.length) rows.push(["Pixels read", `${marks.read.length}; blue ones are subtracted`]);
-  if (view.trace) rows.push(["Traced", `${marks.traced.length} points in ${marks.reached}`]);
-  element("heading").textContent = `${layer.name} at (${marks.pixel.join(", ")})`;
-  const cell = (textContent, index) => Object.assign(document.createElement(index ? "dd" : "dt"), { textContent });
-  element("figures").replaceChildren(...rows.flatMap((row) => row.map(cell)));
+/** Those of a spot, in the colour of pin `number` unless they have several groups. */
+function marksAt(spot, number) {
+  const pixel = outputOf(spot), marks = knownMarks([{ ...view, map: "" }, pixel], () => marksOf(pixel)), byGroup = present().groups.length > 1;
+  const taps = marks.taps.map((tap) => ({ ...tap, colour: colourOf(byGroup ? tap.group : number) }));
+  return { ...marks, taps, colour: colourOf(number), label: number < pins.length && String(number + 1) };
 }
 
-function paintLoupe(marks, picture) {
-  const points = [marks.centre, ...marks.traced.map((point) => point.place)];
-  for (const tap of marks.taps) points.push(tap.plain, ...(tap.kind === "moved" ? [tap.moved] : []));
-  const bound = (pick, pad) => [0, 1].map((axis) => points.reduce((at, point) => pick(at, point[axis]), points[0][axis]) + pad);
+/** What stays while the pointer moves. */
+function paintStill(camera) {
+  paintBackdrop(camera, view, picture(), map);
+  return pins.map((spot, number) => paintMarks(camera, marksAt(spot, number)));
+}
+
+function paintLoupe(marks) {
   const margin = marks.pitch * (marks.read.length ? 1 + around(data.layers[view.layer], [0, 0])[1].indices.length / 2 : 1);
-  const close = aim(element("loupe"), bound(Math.min, -margin), bound(Math.max, margin), 14);
-  paintBackdrop(close, view, picture, null);
+  const [low, high] = boundsOf(marks), close = aim(element("loupe"), low.map((at) => at - margin), high.map((at) => at + margin), 14);
+  paintBackdrop(close, view, picture(), null);
   paintMarks(close, marks, true);
 }
 
 function paint() {
-  const picture = pictures[Math.min(view.item, pictures.length - 1)], marks = marksAt(focus, pins.length);
-  camera = aim(element("view"), [-0.5, -0.5], data.imageSize.map((side) => side - 0.5), 26);
-  paintBackdrop(camera, view, picture, map);
-  const pinned = pins.map((place, number) => paintMarks(camera, marksAt(place, number, String(number + 1))));
-  const onPin = pins.findIndex((place) => sameOutput(place, focus));
+  const onPin = pinAt(focus), marks = marksAt(focus, onPin < 0 ? pins.length : onPin), ratio = window.devicePixelRatio;
+  camera = aim(element("view"), ...data.layers[view.layer].frame.map(fromShares), 14);
+  const { canvas, pinned } = still([view, pins, camera.size, ratio], () => {
+    const canvas = make("canvas");
+    return { canvas, pinned: paintStill({ ...camera, brush: canvasBrush(penFor(canvas, camera.size, ratio)) }) };
+  });
+  camera.pen.drawImage(canvas, 0, 0, canvas.width / ratio, canvas.height / ratio);
   const drawn = onPin < 0 ? paintMarks(camera, marks) : pinned[onPin];
-  paintLoupe(onPin < 0 ? marks : marksAt(focus, onPin), picture);
-  describe(marks);
+  paintLoupe(marks);
+  describe(view, marks);
+  element("pin").textContent = onPin < 0 ? "Pin" : "Unpin";
   element("clear").disabled = !pins.length;
   window.painted = { pixel: marks.pixel, read: marks.read, drawn, pinned, origin: camera.toCanvas([0, 0]), zoom: camera.zoom };
 }
 
-function offer(id, choices, value) {
-  element(id).replaceChildren(...choices.map(([text, choice]) => new Option(text, choice)));
-  element(id).value = value;
-  element(id).parentElement.hidden = choices.length < 2;
-}
-
 /** Bring the controls and the map up to date with `view`. */
 function refresh() {
-  const layer = data.layers[view.layer], step = data.steps[view.step];
+  const layer = data.layers[view.layer];
   if (view.group >= layer.groups || layer.groups === 1) view.group = -1;
+  if (!(layer.sizes?.length > Math.max(view.level, 1))) view.level = -1;
   view.item = Math.min(view.item, layer.items - 1);
-  const numbered = (count) => range(count).map((index) => [String(index), index]);
-  offer("layer", data.layers.map(({ name }, index) => [name, index]), view.layer);
-  offer("group", layer.groups > 1 ? [["all", -1], ...numbered(layer.groups)] : [], view.group);
-  offer("item", numbered(layer.items), view.item);
-  element("step-label").textContent = step.label;
-  map = view.map ? paintMap(view) : null;
-  element("scale").hidden = !map;
-  paintKey(element("key"), view.map);
-  element("key-text").textContent = `0 to ${Number(mapTop(layer, view.map).toPrecision(3))}${view.map === "mask" ? "" : " px"}`;
-  const problems = step.layers.flatMap(({ problem }, index) => (problem ? [`${data.layers[index].name}: ${problem}`] : []));
-  element("notes").textContent = [...problems, ...data.notes].join("\n");
+  view.trace = layer.isMap && element("trace").checked;
+  map = view.map && layer.isMap ? knownMaps({ ...view, trace: false }, () => paintMap(present(), view.map)) : null;
+  showControls(view);
+  showKeys(view, Boolean(map));
+  showNotes(view);
   paint();
 }
 
-function sameOutput(a, b) {
-  const layer = data.layers[view.layer];
-  return String(outputAt(layer, a)) === String(outputAt(layer, b));
+/** The picture without the bare canvas beside it, over a caption. */
+function save(kind) {
+  const [[top, left], [bottom, right]] = data.layers[view.layer].frame.map((corner) => camera.toCanvas(fromShares(corner)));
+  const size = [Math.round(bottom - top + 28), Math.max(Math.round(right - left + 28), 300)], marks = marksAt(focus, pins.length);
+  const lines = captionOf(view, marks, Boolean(map), size[1]), key = element("key"), keyHeight = map ? key.height : 0;
+  const whole = [size[0] + 18 * lines.length + Math.max(keyHeight, 10), size[1]], shift = [14 - top, (size[1] - right - left) / 2];
+  download(kind, whole, (brush) => {
+    const own = { ...camera, brush, size, toCanvas: (point) => camera.toCanvas(point).map((at, axis) => at + shift[axis]) };
+    brush.box([0, 0], whole, "#12151b");
+    paintStill(own);
+    if (pinAt(focus) < 0) paintMarks(own, marks);
+    brush.box([size[0], 0], whole, "#12151b");
+    lines.forEach((line, row) => line.forEach(({ words, colour, left }) => brush.text([size[0] + 18 * row + 14, left], words, colour)));
+    const keyTop = size[0] + 18 * lines.length - 13;
+    if (map) brush.picture([keyTop, 12], [keyTop + keyHeight, 12 + key.width], key, 1);
+  });
 }
 
 function togglePin() {
-  const found = pins.findIndex((place) => sameOutput(place, focus));
-  if (found < 0) pins.push(focus);
+  const found = pinAt(focus);
+  if (found < 0) pins.push(spotOf(outputOf(focus)));
   else pins.splice(found, 1);
+}
+
+/** Move the focus to an output, and say whether it was elsewhere. */
+function moveTo(pixel) {
+  const hasMoved = String(pixel) !== String(outputOf(focus));
+  focus = spotOf(pixel);
+  return hasMoved;
 }
 
 function follow(event) {
   const box = element("view").getBoundingClientRect();
-  const place = camera.toImage([event.clientY - box.top, event.clientX - box.left]);
-  focus = centreOf(data.layers[view.layer], outputAt(data.layers[view.layer], place));
+  return moveTo(outputOf({ place: camera.toImage([event.clientY - box.top, event.clientX - box.left]) }));
 }
 
 function press(event) {
   const layer = data.layers[view.layer];
   const move = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
-  if (move) focus = centreOf(layer, keptPixel(layer, outputAt(layer, focus).map((at, axis) => at + move[axis] * layer.every)));
+  const steps = layer.isMap ? move : move && [0, sum(move)];
+  if (move) moveTo(keptPixel(layer, outputOf(focus).map((at, axis) => at + steps[axis] * layer.every)));
   else if (event.key === "Enter") togglePin();
   else if (event.key === "Escape") pins.length = 0;
   else return;
@@ -125,19 +143,28 @@ function press(event) {
 }
 
 function start() {
-  const on = (id, name, change, after) => element(id).addEventListener(name, (event) => (change(event), after()));
+  const on = (id, name, change, after) => element(id).addEventListener(name, (event) => (change(event), after?.()));
+  const isMouse = (event) => event.pointerType === "mouse";
   Object.assign(element("step"), { max: view.step }).value = view.step;
-  element("step").parentElement.hidden = data.steps.length < 2;
-  element("trace").parentElement.hidden = data.layers.length < 2;
-  for (const id of ["layer", "group", "item", "step"]) on(id, "input", (event) => (view[id] = Number(event.target.value)), refresh);
+  element("steps").hidden = data.steps.length < 2;
+  [element("trace").checked, element("map").value] = [view.trace, view.map];
+  markBadSteps();
+  pins.push(...data.fields.map(({ layer, output }) => spotOf(output, reading(view, layer))));
+  focus = pins[0] ?? focus;
+  for (const id of ["layer", "group", "level", "step"]) on(id, "input", (event) => (view[id] = Number(event.target.value)), refresh);
+  on("item", "input", (event) => ((view.item = Number(event.target.value)), (focus = { place: focus.place })), refresh);
   on("map", "input", (event) => (view.map = event.target.value), refresh);
-  on("trace", "input", (event) => (view.trace = event.target.checked), paint);
+  on("trace", "input", refresh);
+  on("query", "input", (event) => moveTo(keptPixel(data.layers[view.layer], [0, event.target.valueAsNumber || 0])), paint);
+  on("pin", "click", togglePin, paint);
   on("clear", "click", () => (pins.length = 0), paint);
-  on("view", "pointermove", follow, paint);
-  on("view", "pointerdown", (event) => event.button === 0 && (follow(event), togglePin()), paint);
+  for (const kind of ["svg", "png"]) on(`save-${kind}`, "click", () => save(kind));
+  on("view", "pointermove", (event) => follow(event) && paint());
+  on("view", "pointerdown", (event) => event.button === 0 && (follow(event), isMouse(event) && togglePin()), paint);
+  on("view", "pointerleave", (event) => isMouse(event) && (focus = pins.at(-1) ?? focus), paint);
   on("view", "keydown", press, paint);
   refresh();
   new ResizeObserver(paint).observe(element("stage"));
 }
 
-Promise.all(pictures.map((picture) => new Promise((resolve) => (picture.onload = resolve)))).then(start);
+Promise.all([...pictures, ...data.fields.map((field) => field.picture)].map((each) => new Promise((resolve) => (each.onload = resolve)))).then(start);

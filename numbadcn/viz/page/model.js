@@ -1,4 +1,5 @@
 // The geometry, as in _grid.py and _tracing.py. Points are [y, x]; a pixel's centre is at its index.
+// A layer of queries is held as a map of one row, so its outputs are [0, query].
 // `rules` comes before this script, and is written from numbadcn/sampling: `neighbours(position, move, size)` for
 // y and for x, under each rule. Rule 0 is the default.
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -10,10 +11,21 @@ function fromHalf(bits) {
   return sign * (exponent ? (1024 + fraction) * 2 ** (exponent - 25) : fraction * 2 ** -24);
 }
 
-function decode(text) {
+function decode({ text, width }) {
   const raw = atob(text), bytes = new Uint8Array(raw.length);
   for (let at = 0; at < raw.length; at++) bytes[at] = raw.charCodeAt(at);
-  return data.half ? Float32Array.from(new Uint16Array(bytes.buffer), fromHalf) : new Float32Array(bytes.buffer);
+  return width === 2 ? Float32Array.from(new Uint16Array(bytes.buffer), fromHalf) : new Float32Array(bytes.buffer);
+}
+
+/** `make()`, unless one of the last `most` calls had this key. */
+function remembering(most) {
+  const known = new Map();
+  return (parts, make) => {
+    const key = JSON.stringify(parts), value = known.has(key) ? known.get(key) : make();
+    known.delete(key);
+    if (known.set(key, value).size > most) known.delete(known.keys().next().value);
+    return value;
+  };
 }
 
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
@@ -21,17 +33,15 @@ const range = (count) => Array.from({ length: count }, (_, index) => index);
 const rescale = (point, size, newSize) => point.map((at, axis) => ((at + 0.5) * newSize[axis]) / size[axis] - 0.5);
 const nearestPixel = (point, size) => point.map((at, axis) => clamp(Math.floor(at + 0.5), 0, size[axis] - 1));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const around = (layer, point) => point.map((at, axis) => rules[layer.rule][axis](0, at, layer.inputSize[axis]));
-const isOutside = (layer, point) => around(layer, point).some((axis) => !axis.touches && !axis.is_nan);
+const around = (layer, point, size = layer.inputSize) => point.map((at, axis) => rules[layer.rule][axis](0, at, size[axis]));
+const isOutside = (layer, tap) => around(layer, tap.moved, tap.size).some((axis) => !axis.touches && !axis.is_nan);
 const sizesRead = (axis) => axis.weights.map((weight, at) => (axis.inside[at] ? Math.abs(weight) : 0));
-const coverage = (layer, point) =>
-  around(layer, point).reduce((share, axis) => (share * sum(sizesRead(axis))) / (sum(axis.weights.map(Math.abs)) || 1), 1);
-const strongest = (layer, point) =>
-  around(layer, point).map((axis) => axis.indices[sizesRead(axis).lastIndexOf(Math.max(...sizesRead(axis)))]);
+const coverage = (axes) => axes.reduce((share, axis) => (share * sum(sizesRead(axis))) / (sum(axis.weights.map(Math.abs)) || 1), 1);
+const strongest = (axis, sizes = sizesRead(axis)) => axis.indices[sizes.lastIndexOf(Math.max(...sizes))];
 
 /** A point, carried along with its nearest pixel to the one that the border reads for it. */
-const folded = (layer, point) =>
-  around(layer, point).map((axis, number) => {
+const folded = (point, axes) =>
+  axes.map((axis, number) => {
     const up = axis.indices.length % 2 === 0 && axis.fraction >= 0.5, at = ((axis.indices.length - 1) >> 1) + up;
     return axis.inside[at] ? axis.indices[at] + axis.fraction - up : point[number];
   });
@@ -52,79 +62,137 @@ function footprint(layer, taps) {
   return [...found.values()];
 }
 
-function mean(values) {
-  const known = values.filter((value) => !Number.isNaN(value));
-  return sum(known) / known.length;
-}
-
 const keptSize = (layer) => layer.outputSize.map((side) => Math.ceil(side / layer.every));
-const middleTap = (layer) => [0, 1].map((axis) => mean(layer.taps.map((tap) => tap[axis])));
+const middleTap = (layer) => [0, 1].map((axis) => sum(layer.taps.map((tap) => tap[axis])) / layer.taps.length);
+const toImage = (size, point) => rescale(point, size, data.imageSize);
+const fromShares = (point) => point.map((at, axis) => at * data.imageSize[axis] - 0.5);
 
 /** The nearest output whose offsets the page holds. */
 const keptPixel = (layer, point) =>
   nearestPixel(point.map((at) => at / layer.every), keptSize(layer)).map((at) => at * layer.every);
 
-const toImage = (layer, point) => rescale(point, layer.inputSize, data.imageSize);
-
-/** Where in the image an output lies: at the centre of its plain window. */
-const centreOf = (layer, pixel) => toImage(layer, middleTap(layer).map((at, axis) => at + pixel[axis] * layer.stride[axis]));
-
-function outputAt(layer, place) {
-  const middle = middleTap(layer), point = rescale(place, data.imageSize, layer.inputSize);
-  return keptPixel(layer, point.map((at, axis) => (at - middle[axis]) / layer.stride[axis]));
+/** What `view` chooses of one layer. A `group` or `level` of -1, or one that the layer lacks, means all. */
+function reading(view, index) {
+  const layer = data.layers[index], values = data.steps[view.step].layers[index];
+  values.decoded ??= Object.fromEntries(Object.entries(values.arrays).map(([name, packed]) => [name, decode(packed)]));
+  const [height, width] = keptSize(layer), plane = height * width, item = Math.min(view.item, layer.items - 1);
+  const own = (array) => array?.subarray((item * array.length) / layer.items, ((item + 1) * array.length) / layer.items);
+  const arrays = Object.fromEntries(Object.entries(values.decoded).map(([name, array]) => [name, own(array)]));
+  const groups = view.group >= 0 && view.group < layer.groups ? [view.group] : range(layer.groups);
+  const count = (layer.taps ?? layer.levels).length;
+  const numbers = range(count).filter((tap) => layer.isMap || view.level < 0 || layer.levels[tap] === view.level);
+  const at = (pixel) => keptPixel(layer, pixel).reduce((index, each) => index * width + each / layer.every, 0);
+  const pair = (array, channel, at) => [array[2 * channel * plane + at], array[(2 * channel + 1) * plane + at]];
+  return { ...values, ...arrays, layer, item, groups, count, numbers, plane, at, pair };
 }
 
-/** One output's taps, in the layer's input pixels. A `group` of -1, or one that the layer lacks, means all. */
-function tapsOf(view, index, pixel) {
-  const layer = data.layers[index], values = data.steps[view.step].layers[index];
-  values.decoded ??= [decode(values.offset), values.mask && decode(values.mask)];
-  const [offset, mask] = values.decoded, [height, width] = keptSize(layer), plane = height * width;
-  const [row, column] = keptPixel(layer, pixel).map((at) => at / layer.every), at = row * width + column;
-  const item = Math.min(view.item, layer.items - 1);
-  const groups = view.group >= 0 && view.group < layer.groups ? [view.group] : range(layer.groups);
-  return groups.flatMap((group) =>
-    layer.taps.map((tap, number) => {
-      const channel = (item * layer.groups + group) * layer.taps.length + number;
-      const plain = tap.map((start, axis) => start + pixel[axis] * layer.stride[axis]);
-      const move = [offset[2 * channel * plane + at], offset[(2 * channel + 1) * plane + at]];
-      const moved = [plain[0] + move[0], plain[1] + move[1]], strength = values.strengths[group][number];
-      return { group, number, plain, move, moved, strength, mask: mask ? mask[channel * plane + at] : 1 };
+/** Where in the image an output lies: at the centre of its plain window, or of its reference points. */
+function centreOf(read, pixel) {
+  const { layer } = read;
+  if (layer.isMap) return toImage(layer.inputSize, middleTap(layer).map((at, axis) => at + pixel[axis] * layer.stride[axis]));
+  const points = range(read.references.length / read.plane / 2).map((each) => read.pair(read.references, each, read.at(pixel)));
+  return fromShares([0, 1].map((axis) => sum(points.map((point) => point[axis])) / points.length));
+}
+
+const queryCentres = remembering(8);
+
+/** Those that lie somewhere in this item. */
+const queriesOf = (view, read) =>
+  queryCentres([view.step, view.layer, read.item], () =>
+    range(read.plane)
+      .map((at) => ({ pixel: [0, at * read.layer.every], place: centreOf(read, [0, at * read.layer.every]) }))
+      .filter(({ place }) => place.every(Number.isFinite)),
+  );
+
+/** The output at a `spot`: a `place` in the image, and perhaps a `query` of so many `queries`. */
+function outputAt(view, read, spot) {
+  const { layer } = read;
+  if (layer.isMap) {
+    const middle = middleTap(layer), point = rescale(spot.place, data.imageSize, layer.inputSize);
+    return keptPixel(layer, point.map((at, axis) => (at - middle[axis]) / layer.stride[axis]));
+  }
+  if (spot.queries === layer.outputSize[1]) return keptPixel(layer, [0, spot.query]);
+  const distance = ({ place }) => Math.hypot(place[0] - spot.place[0], place[1] - spot.place[1]);
+  return queriesOf(view, read).reduce((best, each) => (best && distance(best) <= distance(each) ? best : each), null)?.pixel ?? [0, 0];
+}
+
+/** One output's taps, each in the pixels of a map of its `size`. */
+function tapsOf(read, pixel) {
+  const { layer } = read, at = read.at(pixel);
+  return read.groups.flatMap((group) =>
+    read.numbers.map((number) => {
+      const channel = group * read.count + number, size = layer.isMap ? layer.inputSize : layer.sizes[layer.levels[number]];
+      const plain = layer.isMap
+        ? layer.taps[number].map((start, axis) => start + pixel[axis] * layer.stride[axis])
+        : read.pair(read.references, layer.referenceOf[number], at).map((share, axis) => share * size[axis] - layer.shift);
+      const move = read.pair(read.offset, channel, at), mask = read.mask ? read.mask[channel * read.plane + at] : 1;
+      return { group, size, plain, moved: [plain[0] + move[0], plain[1] + move[1]], mask, strength: read.strengths?.[group][number] };
     }),
   );
 }
 
-/** Follow an output back toward the first layer, as far as MOST_TRACED points allow. */
-function traceFrom(view, pixel) {
-  let units = [{ pixel, weight: 1 }];
-  for (let index = view.layer; ; index--) {
-    const layer = data.layers[index], before = data.layers[index - 1];
-    const points = units
-      .flatMap((unit) =>
-        tapsOf(view, index, unit.pixel).map(({ moved, mask, strength }) => {
-          const share = coverage(layer, moved);
-          return { moved, share, weight: unit.weight * (Math.abs(mask) || 0) * strength * share };
-        }),
-      )
-      .filter((point) => point.share > 0);
-    if (!before || points.length * tapsOf(view, index - 1, [0, 0]).length > MOST_TRACED) return { index, points };
-    units = points.map(({ moved, weight }) => {
-      const place = rescale(strongest(layer, moved), layer.inputSize, before.outputSize);
-      return { pixel: nearestPixel(place, before.outputSize), weight };
-    });
-  }
+/** The pixel of an earlier layer's output that a link leads to, if any. */
+function behind({ source, pixels }, read, pixel) {
+  const size = data.layers[source].outputSize, pick = (list, at) => list[at % list.length];
+  if (!pixels) return nearestPixel(rescale(pixel, read.layer.inputSize, size), size);
+  const found = pixels.map((table) => [read.item, ...pixel].reduce(pick, table));
+  return found.every((at) => at >= 0) ? found : null;
 }
 
-/** What the maps show of one output's taps. */
-function measure(layer, taps) {
-  const width = layer.kernel[1], gaps = [];
-  taps.forEach(({ number, moved }, at) => {
-    const neighbours = [(number + 1) % width && taps[at + 1], number + width < layer.taps.length && taps[at + width]];
-    for (const next of neighbours) if (next) gaps.push(Math.hypot(next.moved[0] - moved[0], next.moved[1] - moved[1]));
-  });
-  return {
-    size: mean(taps.map((tap) => Math.hypot(...tap.move))),
-    direction: [0, 1].map((axis) => mean(taps.map((tap) => tap.move[axis]))),
-    dilation: mean(gaps),
-    mask: mean(taps.map((tap) => tap.mask)),
-  };
+/** The points of `viz.trace` for the layers from `first` on; or null if there would be over MOST_TRACED. */
+function traceTo(view, pixel, first) {
+  const units = { [view.layer]: [{ pixel, weight: 1 }] }, points = [];
+  for (let index = view.layer, count = 0; index >= first; index--) {
+    if (!units[index]) continue;
+    const read = reading(view, index), { layer } = read, links = layer.links.filter(({ source }) => source >= first);
+    count = points.length + units[index].length * read.groups.length * read.count;
+    if (count > MOST_TRACED && index < view.layer) return null;
+    for (const { source } of links) units[source] ??= [];
+    for (const unit of units[index])
+      for (const { moved, mask, strength } of tapsOf(read, unit.pixel)) {
+        const axes = around(layer, moved), share = coverage(axes) || 0, weight = unit.weight * (Math.abs(mask) || 0) * strength * share;
+        if (!links.length) points.push({ place: toImage(layer.inputSize, folded(moved, axes)), inside: share > 0, weight });
+        for (const link of share > 0 ? links : []) {
+          const next = behind(link, read, axes.map((axis) => strongest(axis)));
+          if (next) units[link.source].push({ pixel: next, weight });
+        }
+      }
+  }
+  return points;
+}
+
+/** Follow an output back as far as MOST_TRACED points allow. */
+function traceFrom(view, pixel) {
+  const onPath = new Set([view.layer]);
+  for (let index = view.layer; index >= 0; index--)
+    if (onPath.has(index)) for (const { source } of data.layers[index].links) onPath.add(source);
+  let found;
+  for (const first of [...onPath].sort((a, b) => b - a)) {
+    const points = traceTo(view, pixel, first);
+    if (!points) return { ...found, isShort: true };
+    found = { first, points };
+  }
+  return found;
+}
+
+/** What a map shows of the output at `at`: a mean over the chosen taps that leaves out NaN. It runs for every pixel. */
+function measure(read, name, at) {
+  const { layer, offset, mask, plane, count } = read;
+  let total = 0, terms = 0;
+  const add = (value) => Number.isNaN(value) || ((total += value), terms++);
+  const move = (channel, axis) => offset[(2 * channel + axis) * plane + at];
+  const apart = (channel, tap, step, axis) => layer.taps[tap + step][axis] - layer.taps[tap][axis] + move(channel + step, axis) - move(channel, axis);
+  const gap = (channel, tap, step) => add(Math.sqrt(apart(channel, tap, step, 0) ** 2 + apart(channel, tap, step, 1) ** 2));
+  for (const group of read.groups)
+    for (const tap of read.numbers) {
+      const channel = group * count + tap;
+      if (name === "size") add(Math.sqrt(move(channel, 0) ** 2 + move(channel, 1) ** 2));
+      else if (name === "mask") add(mask ? mask[channel * plane + at] : 1);
+      else if (name !== "dilation") add(move(channel, name === "dy" ? 0 : 1));
+      else {
+        if ((tap + 1) % layer.kernel[1]) gap(channel, tap, 1);
+        if (tap + layer.kernel[1] < count) gap(channel, tap, layer.kernel[1]);
+      }
+    }
+  return total / terms;
 }

@@ -1,12 +1,14 @@
-"""Reads the commands' photographs."""
+"""Reads photographs as people save them."""
 
+import os
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import cbook
 from PIL import Image, ImageOps, TiffImagePlugin
+
+from numbadcn._geometry import whole_number
 
 LONGEST_SIDE = 2048  # the offsets take 72 bytes a pixel, and the figure shows far less than this
 
@@ -19,8 +21,10 @@ def _levels(file: Any) -> tuple[int, int]:
     return (white, 0) if file.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 else (0, white)
 
 
-def read(path: Path | None) -> tuple[np.ndarray, str]:
+def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarray, str]:
     """The picture as (H, W, 1 or 3) float32 in [0, 1], upright and on white, and a line about it."""
+    from matplotlib import cbook
+
     path = path or Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     try:
         with (
@@ -44,8 +48,18 @@ def read(path: Path | None) -> tuple[np.ndarray, str]:
     else:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if grey else "RGB")
-    if max(image.size) > LONGEST_SIDE:
-        image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    if max(image.size) > longest_side:
+        image.thumbnail((longest_side, longest_side))
         remark += f", scaled to {image.width}x{image.height}"
     picture = np.atleast_3d(np.asarray(image, np.float32))
     return picture / (1 if deep else 255), remark
+
+
+def read_image(path: str | os.PathLike[str] | None = None, *, longest_side: int = LONGEST_SIDE) -> np.ndarray:
+    """A picture file of any kind as (H, W, 3) float32 in [0, 1]: upright, on white, and reduced whole to fit.
+
+    With no `path` it is the photograph of Grace Hopper that ships with matplotlib.
+    """
+    path = None if path is None else Path(path).expanduser()
+    picture, _ = read(path, whole_number("longest_side", longest_side, least=1))
+    return picture.repeat(3 // picture.shape[2], axis=2).clip(0, 1)

@@ -1,0 +1,188 @@
+"""Asks whether offsets matter: by changing them as a model runs, and by a table of standard changes."""
+
+import contextlib
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from numbadcn.viz._tables import Table
+
+Chosen = str | Iterable[str] | Callable[[str, Any], bool] | None
+Edit = Callable[[str, Any, Any], tuple[Any, Any]]
+
+_ALL = "all layers"
+_STANDARD = "zeroed", "averaged", "rounded", "another image", "no mask"
+
+
+@contextlib.contextmanager
+def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
+    """Inside the block, each sampling call of `model` uses `edit(name, offset, mask)` for its offset and mask.
+
+    Gradients pass through the edit. Afterwards the model is as it was.
+
+    Args:
+        edit: Gets copies, and a mask of `None` where there is none. Giving `None` back removes the mask.
+        layers: Modules' names, in which * matches anything, for every call inside them; or a test of (name, module).
+    """
+    from numbadcn.viz._models.editor import Editor
+
+    if not callable(edit):
+        raise TypeError(f"edit is a {type(edit).__name__}; expected a function of (name, offset, mask)")
+    editor = Editor(model, lambda name, offset, mask, _: edit(name, offset, mask), layers)
+    with editor.attached():
+        yield model
+    if not editor.has_edited:
+        warnings.warn("intervene changed nothing: no chosen module made a sampling call in the block", stacklevel=3)
+
+
+class Ablation(Table, Mapping[str, dict[str, float]]):
+    """`table[layer][edit]` is a score, or NaN if the edit does not apply. The last row is "all layers".
+
+    `baseline` is the score with no edit. It shows itself as a table.
+    """
+
+    def __init__(self, baseline: float, rows: dict[str, dict[str, float]]) -> None:
+        self.baseline, self._rows = baseline, rows
+
+    def __getitem__(self, layer: str) -> dict[str, float]:
+        return self._rows[layer]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _cells(self) -> list[list[str]]:
+        rows = [["layer", "unchanged", *self[_ALL]]]
+        for name, scores in self.items():
+            rows.append(
+                [name, *("n/a" if math.isnan(each) else f"{each:.4g}" for each in (self.baseline, *scores.values()))]
+            )
+        return rows
+
+
+class _StandardEdits:
+    """Remembers each layer's last offsets, which stand in for another image's in a batch of one."""
+
+    def __init__(self) -> None:
+        self.last: dict[str, Any] = {}
+        self.masked: set[str] = set()
+        self.with_others: set[str] = set()
+
+    def note(self, name: str, offset: Any, mask: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+        if len(offset) > 1 or (name in self.last and not self.last[name].equal(offset)):
+            self.with_others.add(name)
+        self.last[name] = offset.detach() if offset.numel() or name not in self.last else self.last[name]
+        self.masked |= {name} if mask is not None else set()
+        return offset, mask
+
+    def applies(self, edit: str, names: Iterable[str]) -> bool:
+        return not {"no mask": self.masked, "another image": self.with_others}.get(edit, set(self.last)).isdisjoint(
+            names
+        )
+
+    def named(self, edit: str) -> Callable[..., tuple[Any, Any]]:
+        last = dict(self.last)
+
+        def another(name: str, offset: Any, axes: Sequence[int]) -> Any:
+            if len(offset) > 1 or not offset.numel():
+                return offset.roll(1, 0)
+            other, last[name] = last.get(name, offset)[-1:], offset
+            for axis in axes:  # stretched to this image's size
+                side, own = other.shape[axis], offset.shape[axis]
+                other = other[(slice(None),) * axis + ([(2 * at + 1) * side // (2 * own) for at in range(own)],)]
+            return other if other.shape == offset.shape else offset
+
+        edits: dict[str, Callable[..., tuple[Any, Any]]] = {
+            "zeroed": lambda name, offset, mask, axes: (0, mask),
+            "averaged": lambda name, offset, mask, axes: (offset.mean((0, *axes), keepdim=True), mask),
+            "rounded": lambda name, offset, mask, axes: (offset.round(), mask),
+            "another image": lambda name, offset, mask, axes: (another(name, offset, axes), mask),
+            "no mask": lambda name, offset, mask, axes: (offset, None),
+        }
+        return edits[edit]
+
+
+def _checked_edits(edits: Any) -> dict[str, Any]:
+    """Each column's function, or `None` for a standard one."""
+    chosen = dict(edits) if isinstance(edits, Mapping) else dict.fromkeys([edits] if isinstance(edits, str) else edits)
+    for name, edit in chosen.items():
+        if not (callable(edit) or (edit is None and name in _STANDARD)):
+            raise ValueError(f"edits has {name!r}; expected some of {_STANDARD}, or a dict of functions")
+    return {str(name): edit for name, edit in chosen.items()}
+
+
+def _scored(editor: Any, score: Callable[[Any], Any]) -> float:
+    """Each score starts from the same random numbers and buffers, and leaves them as they were."""
+    import torch
+
+    from numbadcn.viz._models.watching import in_eval_mode
+
+    model, cards = editor.model, range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(cards), editor.attached():
+        kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
+        try:
+            result = score(model)
+        finally:
+            for buffer, copy in kept:
+                if buffer.shape == copy.shape and not buffer.equal(copy):
+                    buffer.copy_(copy)
+    if not (isinstance(result, numbers.Real) or math.prod(getattr(result, "shape", (0,))) == 1):
+        raise TypeError(f"score gave {result!r:.80}; expected one number")
+    return float(result.item() if hasattr(result, "item") else result)
+
+
+def ablate(
+    model: Any,
+    score: Callable[[Any], Any],
+    layers: Chosen = None,
+    *,
+    edits: Iterable[str] | Mapping[str, Edit | None] = _STANDARD,
+    by_layer: bool = True,
+    progress: bool | TextIO = True,
+) -> Ablation:
+    """A table of `score(model)` under each edit: of each layer alone, and of all together.
+
+    The model runs in eval mode without gradients, and is left as it was.
+
+    Args:
+        score: Runs the model and gives a number, such as an accuracy.
+        layers: As in `intervene`.
+        edits: Some of "zeroed"; "averaged", each tap's mean over a batch's outputs; "rounded"; "another image", the
+            item before, or in batches of one the batch before; and "no mask". Or a dict of `intervene`'s functions.
+        by_layer: Without it, only all together, which takes one score for each edit.
+        progress: Shows a bar on stderr, or on this file.
+    """
+    from numbadcn.viz._models.editor import Editor
+
+    if not callable(score):
+        raise TypeError(f"score is a {type(score).__name__}; expected a function of the model")
+    chosen, standard = _checked_edits(edits), _StandardEdits()
+    watcher = Editor(model, standard.note, layers)
+    file = sys.stderr if isinstance(progress, bool) else progress
+    with tqdm(total=1, desc="ablate", unit="score", file=file, disable=not progress, ncols=80) as bar:
+        baseline, names = _scored(watcher, score), tuple(standard.last)
+        if not names:
+            raise ValueError(f"score made no sampling call in the chosen layers of the model ({type(model).__name__})")
+        rows = {name: (name,) for name in names if by_layer} | {_ALL: names}
+        cases = [
+            (own, edit)
+            for own in dict.fromkeys(rows.values())
+            for edit in chosen
+            if chosen[edit] or standard.applies(edit, own)
+        ]
+        bar.total, scores = 1 + len(cases), {}
+        bar.update()
+        for own, name in cases:
+            edit = (lambda *moves, edit=chosen[name]: edit(*moves[:3])) if chosen[name] else standard.named(name)
+            scores[own, name] = _scored(Editor(model, edit, lambda name, _, own=own: name in own), score)
+            bar.update()
+    return Ablation(
+        baseline, {row: {edit: scores.get((own, edit), math.nan) for edit in chosen} for row, own in rows.items()}
+    )

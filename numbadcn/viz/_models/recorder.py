@@ -1,0 +1,44 @@
+"""Makes a layer of each sampling call of a PyTorch model, with its place among the others."""
+
+import uuid
+from typing import Any
+
+import torch
+
+from numbadcn.viz._layer import AnyLayer
+from numbadcn.viz._models.calls import Call
+from numbadcn.viz._models.flow import Flow, tensors_in
+from numbadcn.viz._models.watching import Watcher, in_eval_mode
+from numbadcn.viz._paths import INPUT, Origin
+
+
+class Recorder(Watcher):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._flow, self._run = Flow(), uuid.uuid4().hex
+        self._ancestors: list[frozenset[int]] = []  # of each call
+        self._layers: list[AnyLayer] = []
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[AnyLayer]:
+        for tensor in [each for each in tensors_in((args, kwargs)) if each.is_floating_point()][:1]:
+            is_image = tensor.dim() == 4 and tensor.shape[1] <= tensor.shape[3]  # else its channels may come last
+            self._flow.start(INPUT, tensor, 1 if is_image else None)
+        with in_eval_mode(self.model), torch.no_grad(), self.attached():
+            self.model(*args, **kwargs)
+        return self._layers
+
+    def on_call(self, name: str, call: Call) -> Any:
+        links, number = self._flow.links(call.input, call.channel_axis), len(self._ancestors)
+        sources = {link.source for link in links} - {INPUT}
+        self._ancestors.append(frozenset(sources.union(*(self._ancestors[source] for source in sources))))
+        result = call.run()
+        layers = call.layers(name)
+        for part, layer in layers.items():
+            is_moved = self._flow.is_moved(links, layer.input_size)
+            layer._origin = Origin(self._run, number, part, links, self._ancestors[number], is_moved)
+        self._layers += layers.values()
+        self._flow.start(number, result, call.channel_axis, None if layers else name)
+        return result
+
+    def on_other(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self._flow.pass_on(function, args, kwargs, result, self.innermost.name)

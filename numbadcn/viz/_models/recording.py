@@ -1,0 +1,89 @@
+"""Finds the sampling layers of a PyTorch model, or of our own layers."""
+
+import inspect
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from numbadcn import layers as inference
+from numbadcn._arrays import to_host
+from numbadcn.viz._family import convolution_layer
+from numbadcn.viz._paths import INPUT, Link, Origin
+
+
+def _layer_of(model: Any, name: str, input: Any, *moves: Any) -> Any:
+    call = {"input": input, "weight": model._filters.weight.values}
+    if isinstance(model, inference.DCN):
+        call["offset"], call["mask"] = model.offsets(input)
+        call |= {"interpolation": model._rule.interpolations[1:], "border": model._rule.borders[1:]}
+    else:
+        cut = 2 * moves[0].shape[1] // 3
+        call |= {"offset": to_host("offset", moves[0])[:, :cut], "mask": to_host("offset_mask", moves[1])[:, cut:]}
+    return convolution_layer(call | dict(zip(("stride", "padding", "dilation"), model._geometry, strict=True)), name)
+
+
+def _record_layers(whole: inference.Layer, args: tuple[Any, ...]) -> list[Any]:
+    found: list[Any] = []
+    run = uuid.uuid4().hex
+
+    def walk(model: Any, name: str, links: list[Link], input: Any, *moves: Any) -> list[Link]:
+        """From the links of its input, those of its output."""
+        if isinstance(model, inference.Concat):
+            ends = (walk(part, f"{name}[{number}]", links, input) for number, part in enumerate(model))
+            return list({link.source: link for own in ends for link in own}.values())
+        if isinstance(model, inference.Sequential):
+            for number, part in enumerate(model):
+                links, input = walk(part, f"{name}[{number}]", links, input), part(input)
+            return links
+        if not isinstance(model, inference.DCN | inference.DCNv2Plugin):
+            return [link._replace(plain=(*link.plain, name)) for link in links]
+        sources = {link.source for link in links} - {INPUT}
+        ancestors = frozenset(sources.union(*(found[source]._origin.ancestors for source in sources)))
+        found.append(_layer_of(model, name, input, *moves))
+        found[-1]._origin = Origin(run, len(found) - 1, 0, tuple(links), ancestors)
+        return [Link(len(found) - 1)]
+
+    walk(whole, type(whole).__name__, [Link(INPUT)], *args)
+    return found
+
+
+def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+    """Run `model(*args, **kwargs)` and return a `Layer` or `Queries` for each sampling call, in order.
+
+    It finds numbadcn's, torchvision's, and the deformable attention that `convert` knows, as modules or as functions.
+    Each is named after the module that calls it, and knows which others feed it. The model runs in eval mode without
+    gradients, and is left as it was. It may also be one of `numbadcn.layers`, and then needs no PyTorch.
+    """
+    if isinstance(model, inference.Layer):
+        model(*args, **kwargs)  # checks the inputs
+        if not (found := _record_layers(model, args)):
+            raise ValueError(f"model ({type(model).__name__}) has no DCN or DCNv2Plugin")
+        return found
+
+    from numbadcn.viz._models import recorder, watching
+
+    watching.check_model(model, "a numbadcn layer, or ")
+    if not (found := recorder.Recorder(model).record(args, kwargs)):
+        raise ValueError(
+            f"model ({type(model).__name__}) ran no deformable convolution, attention or pooling that is known"
+        )
+    return found
+
+
+def spread(model: Any, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A model's arguments. A tuple or a dict stands for several, if it fills more than the model's first parameter."""
+    if not isinstance(input, Mapping | tuple | list):
+        return (input,), {}
+    signature = inspect.signature(getattr(model, "forward", model))
+    named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.KEYWORD_ONLY)]
+    if isinstance(input, Mapping) and (not named or named[0].name in input):
+        return (), dict(input)
+    if isinstance(input, tuple | list) and named:
+        is_open = any(each.kind is each.VAR_POSITIONAL for each in named)
+        if is_open or (len(named) >= len(input) and all(_takes_tensors(each) for each in named[1 : len(input)])):
+            return tuple(input), {}
+    return (input,), {}
+
+
+def _takes_tensors(parameter: inspect.Parameter) -> bool:
+    return parameter.default is None or parameter.default is parameter.empty

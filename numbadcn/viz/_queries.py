@@ -1,0 +1,234 @@
+"""Layers whose outputs are a list and not a map: attention's queries, RoI pooling's boxes, and given points."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from numbadcn._arrays import Array, library_of, to_host
+from numbadcn._geometry import whole_number
+from numbadcn.ops import attention
+from numbadcn.ops.dcn import checked_scale
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
+from numbadcn.viz._grid import Reads, checked_index, rescale
+from numbadcn.viz._paths import Origin
+
+
+class Queries:
+    """A copy of where each of Q queries reads, with M heads of T taps. `record` and the `..._layer` functions make one.
+
+    Attributes:
+        offset: (N, Q, M, T, 2): (dy, dx) from each tap's reference point, in its level's pixels.
+        mask: (N, Q, M, T): the weights, after any softmax; or `None`.
+        sizes: Each level's (H, W).
+        levels: (T,): each tap's level.
+        centres: (N, Q, 2): where each query lies, as (y, x) from 0 to 1. NaN for a box of another item.
+        boxes: (N, Q, 4): top, left, bottom and right, from 0 to 1; or `None`.
+    """
+
+    _is_map = False
+    _origin: Origin | None = None
+
+    def __init__(
+        self,
+        name: str,
+        words: tuple[str, str],
+        sizes: Sequence[tuple[int, ...]],
+        levels: np.ndarray,
+        references: np.ndarray,
+        offset: np.ndarray,
+        mask: np.ndarray | None,
+        boxes: np.ndarray | None = None,
+        rule: Rule = DEFAULT,
+        shift: float = 0.5,
+    ) -> None:
+        """`references` are (N, Q, L or T, 2), as `centres`. `words` are what a query and a head are called."""
+        self.name, self.offset, self.mask, self.boxes = str(name), offset, mask, boxes
+        self.sizes, self.levels, self.groups = list(sizes), levels, offset.shape[2]
+        self.centres = references.mean(axis=2)
+        self._words, self._references, self._rule, self._shift = words, references, rule, shift
+        self._reference_of = levels if references.shape[2] == len(sizes) else np.arange(len(levels))
+
+    def __repr__(self) -> str:
+        items, queries, heads, taps, _ = self.offset.shape
+        counts = f"{queries} {self._words[0]}(s), {heads} {self._words[1]}(s) of {taps} taps, {items} item(s)"
+        return f"<Queries {self.name!r}: {counts}, on {', '.join('{}x{}'.format(*size) for size in self.sizes)}>"
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        """That of the largest level."""
+        return max(self.sizes, key=math.prod)
+
+    def points(self) -> np.ndarray:
+        """Where every tap reads, in its level's pixels: (N, Q, M, T, 2) of (y, x)."""
+        return self._plain(self._references)[:, :, None] + self.offset
+
+    def _plain(self, references: np.ndarray) -> np.ndarray:
+        return references[..., self._reference_of, :] * np.array(self.sizes, np.float64)[self.levels] - self._shift
+
+    def _moves(self) -> np.ndarray:
+        """(N, M, T, Q, 2), as a `Layer`'s."""
+        return np.moveaxis(self.offset, 1, 3)
+
+    def _masks(self) -> np.ndarray:
+        return (
+            np.broadcast_to(np.float32(1), self._moves().shape[:-1])
+            if self.mask is None
+            else np.moveaxis(self.mask, 1, 3)
+        )
+
+    def _is_outside(self, points: np.ndarray) -> np.ndarray:
+        """Of points (..., T, 2)."""
+        outside = np.empty(points.shape[:-1], bool)
+        for level, size in enumerate(self.sizes):
+            outside[..., self.levels == level] = Reads(
+                self._rule, points[..., self.levels == level, :], size
+            ).is_outside()
+        return outside
+
+    def _share_outside(self) -> float:
+        return float(self._is_outside(self.points()[~np.isnan(self.centres).any(axis=-1)]).mean())
+
+    def _after(self, size: tuple[int, ...]) -> "Queries":
+        return self
+
+    def _checked_outputs(self, queries: Any, item: int) -> np.ndarray:
+        word, item = self._words[0], checked_index("item", item, len(self.offset))
+        listed = [checked_index(word, each, self.offset.shape[1]) for each in np.atleast_1d(queries).tolist()]
+        if not listed:
+            raise ValueError(f"{word} is empty; expected a number, or several")
+        for each in listed:
+            if (
+                np.isnan(self.centres[item, each]).all()
+                and (owners := np.flatnonzero(~np.isnan(self.centres[:, each, 0]))).size
+            ):
+                raise ValueError(f"{word} {each} is not in item {item}; expected item={owners[0]}")
+        return np.array(listed)
+
+    def _marks(self, queries: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
+        """As `Layer._marks`, with every level stretched to `input_size`."""
+        heads = slice(None) if group is None else [checked_index(self._words[1], group, self.groups)]
+        taps = slice(None) if level is None else self.levels == checked_index("level", level, len(self.sizes))
+        plain = self._plain(self._references[item, queries])[:, None]
+        moved = plain + self.offset[item, queries][:, heads]
+        masks = np.moveaxis(self._masks()[item], 2, 0)[queries][:, heads]
+        sides = np.array(self.sizes)[self.levels]
+        places = (rescale(np.broadcast_to(each, moved.shape), sides, self.input_size) for each in (plain, moved))
+        return [np.moveaxis(each[:, :, taps], 0, 2) for each in (*places, masks, self._is_outside(moved))]
+
+
+def level_sizes(sizes: Any) -> tuple[tuple[int, ...], ...]:
+    listed = sizes if isinstance(sizes, list | tuple) else library_of("sizes", sizes).to_numpy(sizes).tolist()
+    return attention.checked_sizes(listed)
+
+
+def own_pixels(sizes: Sequence[tuple[int, ...]]) -> np.ndarray:
+    """The centres of all the levels' pixels, end to end, as (x, y) from 0 to 1."""
+    return np.concatenate([(np.indices(size).reshape(2, -1).T + 0.5) / size for size in sizes])[:, ::-1]
+
+
+def fits_as_reference(shape: Sequence[int], items: int, queries: int, levels: int) -> bool:
+    return (
+        len(shape) == 4
+        and shape[0] in (1, items)
+        and shape[1] == queries
+        and shape[2] in (1, levels)
+        and shape[3] in (2, 4)
+    )
+
+
+def attention_layer(
+    sizes: Array | Sequence[Sequence[int]],
+    locations: Array,
+    weights: Array,
+    reference_points: Array | None = None,
+    *,
+    points: Sequence[int] | None = None,
+    softmax: bool = False,
+    method: str = "default",
+    name: str = "",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+) -> Queries:
+    """The `Queries` of a `deform_attention`.
+
+    Args:
+        reference_points: (N, Q, L or 1, 2 or 4), as `MSDeformAttn` takes them. Without them, a query's is its own
+            pixel if there is a query for each, and else the mean of its locations.
+    """
+    sides, places, masks = level_sizes(sizes), to_host("locations", locations), to_host("weights", weights)
+    items, queries, heads = (*places.shape, 1, 1, 1)[:3]
+    counts = attention.count_points(
+        (items, 0, heads, 1), places.shape, masks.shape, len(sides), attention.checked_points(points)
+    )
+    levels = np.repeat(np.arange(len(sides)), counts)
+    places, masks = (
+        places.reshape(items, queries, heads, len(levels), 2),
+        masks.reshape(items, queries, heads, len(levels)),
+    )
+    if reference_points is not None:
+        given = to_host("reference_points", reference_points)
+        if not fits_as_reference(given.shape, items, queries, len(sides)):
+            raise ValueError(
+                f"reference_points has shape {given.shape}; expected ({items}, {queries}, {len(sides)} or 1, 2 or 4)"
+            )
+    elif queries == sum(map(math.prod, sides)):
+        given = own_pixels(sides)[None, :, None].astype(places.dtype)
+    else:
+        given = places.mean(axis=(2, 3))[:, :, None]
+    given = np.broadcast_to(given, (items, queries, len(sides), given.shape[3]))
+    references, halves = given[..., 1::-1], given[:, :, 0, :1:-1] / 2
+    boxes = np.concatenate([references[:, :, 0] - halves, references[:, :, 0] + halves], -1) if halves.size else None
+    with np.errstate(invalid="ignore", over="ignore"):
+        offset = (places[..., ::-1] - references[:, :, None, levels]) * np.array(sides, places.dtype)[levels]
+        masks = special.softmax(masks, axis=-1) if softmax and masks.size else masks
+    rule = attention.rule_of(method, checked_rule(interpolation, border, 2))
+    return Queries(name, ("query", "head"), sides, levels, references, offset, masks, boxes, *rule)
+
+
+def roi_layer(
+    input_shape: Sequence[int],
+    rois: Array,
+    offset: Array,
+    spatial_scale: float = 1.0,
+    gamma: float = 0.1,
+    *,
+    pooled_size: int | None = None,
+    name: str = "",
+) -> Queries:
+    """The `Queries` of a `deform_roi_pool`: a query for each box, and a tap at the centre of each of its bins.
+
+    Args:
+        input_shape: (N, C, H, W).
+        pooled_size: Makes it those of a `deform_psroi_pool`, with a head for each class. `gamma` is its `trans_std`.
+    """
+    corners, moves = to_host("rois", rois).astype(np.float64), to_host("offset", offset)
+    if (
+        len(input_shape) != 4
+        or corners.shape[1:] != (5,)
+        or moves.ndim != 4
+        or len(moves) != len(corners)
+        or moves.shape[1] % 2
+    ):
+        raise ValueError(
+            f"input_shape, rois and offset are {tuple(input_shape)}, {corners.shape} and {moves.shape}; "
+            "expected (N, C, H, W), (R, 5) and (R, 2 * classes, rows, columns)"
+        )
+    size, parts, scale = tuple(input_shape[2:]), moves.shape[2:], checked_scale(spatial_scale)
+    low, high, bins = corners[:, 2:0:-1], corners[:, :2:-1], parts
+    if pooled_size is not None:
+        low, high = (np.sign(edge) * np.floor(np.abs(edge) + 0.5) + more for edge, more in ((low, 0), (high, 1)))
+        high, bins = np.maximum(high, low + 0.1 / scale), (whole_number("pooled_size", pooled_size, least=1),) * 2
+    places, sides = np.indices(bins).reshape(2, -1).T, (high - low)[:, None] * scale
+    y, x = (places * parts // bins).T
+    moves = np.moveaxis(moves.reshape(len(moves), moves.shape[1] // 2, 2, *parts)[:, :, ::-1, y, x], 2, 3)
+    moves = (moves * checked_scale(gamma) * sides[:, None]).astype(moves.dtype)
+    in_item = np.where(np.arange(input_shape[0])[:, None] == np.trunc(corners[:, 0]), 1, np.nan)[..., None]
+    references = in_item[..., None] * (low[:, None] * scale + (places + 0.5) / bins * sides) / size
+    boxes, moves = (
+        in_item * np.hstack([low, high]) * scale / (size * 2),
+        np.broadcast_to(moves, (len(in_item), *moves.shape)),
+    )
+    return Queries(name, ("box", "class"), [size], np.zeros(len(places), np.intp), references, moves, None, boxes)

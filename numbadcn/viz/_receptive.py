@@ -1,0 +1,81 @@
+"""What an output really depends on, from gradients: through plain layers, branches, skips and the offsets too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from numbadcn._arrays import Array, to_host
+from numbadcn.viz._grid import checked_index
+from numbadcn.viz._models.recording import spread
+from numbadcn.viz._pictures import backdrop, pictures
+from numbadcn.viz._style import Style
+
+FAINTEST = 1e-4  # of the peak, where the colours begin
+
+
+def receptive_field(
+    model: Any, input: Any, layer: Any, pixel: int | Sequence[int], *, item: int = 0, channels_last: bool | None = None
+) -> np.ndarray:
+    """How much one output depends on each pixel of a PyTorch model's input: (H, W).
+
+    It is the gradient by the input of that output's squared length over its channels, and then the length of that
+    over the input's channels. The model runs in eval mode, and is left as it was.
+
+    Args:
+        input: (N, C, H, W); or a tuple or dict of the model's inputs, of which the first image counts.
+        layer: Any module of the model or its name, an entry of `record`, or `None` for the model itself.
+        pixel: (y, x) in the layer's output, or the number of a query or token.
+        channels_last: Whether that output has its channels last. By default, those of tokens, DCNv3 and DCNv4 have.
+    """
+    return field_of(model, spread(model, input), layer, pixel, item, channels_last)
+
+
+def field_of(
+    model: Any, inputs: Any, layer: Any, pixel: Any, item: int = 0, channels_last: bool | None = None
+) -> np.ndarray:
+    """`inputs` are the model's arguments and its keywords."""
+    from numbadcn.viz._models import gradient, watching
+
+    watching.check_model(model)
+    return np.linalg.norm(gradient.input_gradient(model, inputs, layer, pixel, item, channels_last), axis=0)
+
+
+def checked_field(field: Array) -> np.ndarray:
+    values = to_host("field", field)
+    if values.ndim != 2 or not values.size:
+        raise ValueError(f"field has shape {values.shape}; expected (H, W), as viz.receptive_field gives")
+    return values
+
+
+def shares_of_peak(field: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(field), field, 0) / (field[np.isfinite(field)].max(initial=0) or 1)
+
+
+def extent_of(field: np.ndarray) -> str:
+    if undefined := np.count_nonzero(~np.isfinite(field)):
+        return f"{undefined:,} pixels are not finite"
+    return "{}x{} px".format(*(np.ptp(each) + 1 if each.size else 0 for each in np.nonzero(field)))
+
+
+def lay_field(ax: Any, field: np.ndarray, size: tuple[int, ...], style: Style, cmap: str) -> Any:
+    from matplotlib.colors import LogNorm
+
+    scale = LogNorm(*style.limits(FAINTEST, 1))
+    place = {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), "origin": "upper", "interpolation": "nearest"}
+    return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, alpha=0.8, **place)
+
+
+def plot_receptive_field(image: Any, field: Array, *, item: int = 0, ax: Any = None, **style: Any) -> Any:
+    """Draw a `receptive_field` over the image, as shares of its peak on a log scale, and return its `AxesImage`.
+
+    Pixels that do not count at all stay bare. `plot_trace(..., field=field)` draws it under a trace.
+    """
+    values, look = checked_field(field), Style(**style)
+    found = None if image is None else pictures(image, None)
+    picture = None if found is None else found[checked_index("item", item, len(found)) if len(found) > 1 else 0]
+    size = values.shape if picture is None else picture.shape[:2]
+    ax = backdrop(ax, picture, size, look, f"receptive field: {extent_of(values)}", brightness=0.7)
+    drawn = lay_field(ax, values, size, look, look.cmap or "viridis")
+    look.add_bar(ax, drawn, "share of the peak")
+    return drawn
