@@ -1,0 +1,134 @@
+"""The views of attention, RoI pooling and given points, against what those operations read."""
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import numbadcn as nd
+from numbadcn import viz
+from tests.viz.models import Model, is_untouched, torch
+
+SIZES = [(8, 12), (4, 6)]
+
+
+def attention(coordinates):
+    torch.manual_seed(0)
+    layer = nd.torch.MSDeformAttn(8, 2, 2, 3)
+    torch.nn.init.normal_(layer.sampling_offsets.weight, std=0.3)
+    torch.nn.init.normal_(layer.attention_weights.weight)
+    return layer, (torch.randn(2, 5, 8), 0.3 + 0.4 * torch.rand(2, 5, 2, coordinates), torch.randn(2, 120, 8), SIZES)
+
+
+@pytest.mark.parametrize("coordinates", [2, 4])
+def test_offsets_are_from_the_reference_in_each_levels_pixels(coordinates):
+    layer, inputs = attention(coordinates)
+    query, references, seen = *inputs[:2], []
+    with torch.no_grad():
+        offset = layer.sampling_offsets(query).view(2, 5, 2, 2, 3, 2)
+        if coordinates == 4:
+            offset = offset / 3 * references[:, :, None, :, None, 2:] / 2 * torch.tensor(SIZES).flip(1)[:, None]
+        expected = offset.flip(-1).flatten(3, 4), layer.attention_weights(query).view(2, 5, 2, 6).softmax(3)
+        with viz.intervene(layer, lambda name, *moves: seen.extend(moves) or (0, None)):
+            edited = layer(*inputs)
+        (entry,) = viz.record(layer, *inputs)
+        for found in (seen, (entry.offset, entry.mask)):
+            for each, wanted in zip(found, expected, strict=True):
+                np.testing.assert_allclose(each, wanted, atol=1e-5)
+        for parameter in (*layer.sampling_offsets.parameters(), *layer.attention_weights.parameters()):
+            parameter.zero_()
+        torch.testing.assert_close(edited, layer(*inputs))
+    assert (entry.boxes is None) == (coordinates == 2)
+
+
+def test_a_plot_by_query_head_and_level():
+    layer, inputs = attention(4)
+    (entry,), ax = viz.record(layer, *inputs), Figure().add_subplot()
+    taps = viz.plot_attention(np.zeros((16, 24)), entry, 3, item=1, head=1, level=1, ax=ax)
+    np.testing.assert_allclose(
+        taps.moved.get_offsets()[:, ::-1], (entry.points()[1, 3, 1, 3:] + 0.5) * 4 - 0.5, atol=1e-5
+    )
+    weights = entry.mask[1, 3, 1, 3:]
+    np.testing.assert_allclose(
+        taps.moved.get_sizes() / taps.moved.get_sizes().max(), np.maximum(weights / weights.max(), 0.03), 1e-5
+    )
+    x, y, width, height = inputs[1][1, 3, 0].numpy() * (24, 16, 24, 16)
+    np.testing.assert_allclose(
+        ax.patches[0].get_bbox().bounds, (x - width / 2 - 0.5, y - height / 2 - 0.5, width, height), 1e-5
+    )
+    assert viz.summary(entry)[0].mask == pytest.approx(1 / 6)
+    with pytest.raises(TypeError, match="has queries"):
+        viz.trace(entry, (0, 0))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("name", "calls"), [("DeformableDetr", 3), ("RTDetrV2", 2), ("DFine", 2), ("Mask2Former", 2)])
+def test_hugging_faces_attention_converted_or_not(name, calls):
+    pytest.importorskip("transformers")
+    from tests.torch.test_transformers import model_of
+
+    model, image = model_of(name), torch.randn(2, 3, 64, 96)
+    kinds, before = [(type(each), dict(vars(each))) for each in model.modules()], model(image)
+    entries = viz.record(model, pixel_values=image)
+    with viz.intervene(model, lambda name, offset, mask: (0, mask)):
+        edited = model(image)
+    assert len(entries) == calls and is_untouched(model)
+    assert all(
+        type(each) is kind and all(vars(each)[key] is own[key] for key in own if callable(own[key]))
+        for each, (kind, own) in zip(model.modules(), kinds, strict=True)
+    )
+
+    zeroed = model_of(name)
+    for key, parameter in zeroed.named_parameters():
+        parameter.data *= "sampling_offsets" not in key
+    key = next(key for key in before if "last_hidden_state" in key and "encoder" not in key)
+    torch.testing.assert_close(edited[key], zeroed(image)[key], atol=1e-4, rtol=1e-4)
+    for own, other in zip(entries, viz.record(nd.torch.convert(model), image), strict=True):
+        assert own.name == other.name
+        np.testing.assert_array_equal(own.offset, other.offset)
+
+
+def coordinates(*size):
+    """An image whose samples are their own places."""
+    return torch.from_numpy(np.indices(size, float))[None].repeat(2, *[1] * (len(size) + 1))
+
+
+@pytest.mark.parametrize("sensitive", [False, True])
+def test_a_bins_tap_is_where_it_pools(sensitive):
+    torch.manual_seed(0)
+    rois, offset, image = (
+        torch.tensor([[1, 12.4, 14, 39, 33], [0, 20, 16.5, 31, 30]]),
+        torch.rand(2, 2, 2, 2) - 0.5,
+        coordinates(24, 28),
+    )
+    pool = nd.torch.deform_psroi_pool if sensitive else nd.torch.deform_roi_pool
+    model = Model(
+        lambda _: pool(
+            image, rois, offset, *((0.5, 4, 2, 1, 2, 256, 0.3) if sensitive else (2, 0.5, 0, 0.3)), backend="reference"
+        )
+    )
+    (entry,) = viz.record(model)
+    np.testing.assert_allclose(
+        entry.points()[[1, 0], [0, 1], 0], model().flatten(2).mT, atol=0.01 if sensitive else 1e-5
+    )
+    assert len(viz.plot_taps(None, entry, 0, item=1, ax=Figure().add_subplot()).moved.get_offsets()) == (
+        16 if sensitive else 4
+    )
+    with pytest.raises(ValueError, match="box 0 is not in item 0; expected item=1"):
+        viz.plot_taps(None, entry, 0)
+
+
+@pytest.mark.parametrize(
+    ("size", "out"), [((6, 8), (12, 5)), ((6, 8), (7,)), ((8,), (5,)), ((4, 6, 8), (3, 2, 5)), ((4, 6, 8), (2, 3))]
+)
+def test_given_points_are_shown_where_they_are(size, out):
+    points = 3 * torch.rand(1, 1, 3, *out, len(size), dtype=torch.float64)
+    weight = torch.ones(1, len(size), 3)
+    model = Model(lambda _: nd.torch.sample_conv(coordinates(*size), points, weight, backend="reference"))
+    (entry,) = viz.record(model)
+    given = points[0, 0, :, 1] if len(out) == 3 else points[0, 0]
+    found = entry.points()[1, 0] if len(out) == len(size) else entry.points()[1, :, 0].swapaxes(0, 1)
+    np.testing.assert_allclose(
+        found.reshape(3, -1, 2)[..., -len(size) :], given.reshape(3, -1, len(size))[..., -2:], atol=1e-12
+    )
+    assert viz.summary(entry)[0].outside == 0 and viz.explore(np.zeros((6, 8)), entry)
