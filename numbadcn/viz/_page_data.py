@@ -15,7 +15,7 @@ from numbadcn.viz._grid import plain_points, rescale
 from numbadcn.viz._layer import AnyLayer, Layer
 from numbadcn.viz._maps import mask_range, size_maps, speed_maps, typical_peak
 from numbadcn.viz._receptive import FAINTEST, extent_of, shares_of_peak
-from numbadcn.viz._style import GROUP_COLOURS, OUTSIDE_COLOUR, UNIT_COLOUR
+from numbadcn.viz._style import FIELD_COLOUR, GROUP_COLOURS, OUTSIDE_COLOUR, UNIT_COLOUR
 
 _LONGEST_SIDE = 1024  # of an embedded image; the page shows less
 _CRISP_SIDE = 128  # up to this, single pixels are seen, so they are stored exactly
@@ -40,7 +40,7 @@ def described_field(layer: int, output: list[int], field: np.ndarray) -> dict[st
     """A receptive field of item 0, in one colour whose opacity is a log scale."""
     strength = np.log(np.maximum(shares_of_peak(field), FAINTEST)) / -math.log(FAINTEST) + 1
     opacity = np.where(field > 0, 0.15 + np.round(strength * 12) / 16, 0)
-    picture = np.dstack([*np.full((*field.shape, 3), (0.1, 0.7, 1)).transpose(2, 0, 1), opacity])
+    picture = np.dstack([np.full((*field.shape, 3), FIELD_COLOUR), opacity])
     size = np.array(field.shape)
     box = [each(np.argwhere(field) if field.any() else [size // 2], axis=0) / size for each in (np.min, np.max)]
     words = {"image": _address(picture, _LONGEST_SIDE // 2, see_through=True), "extent": extent_of(field)}

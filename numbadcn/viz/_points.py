@@ -10,8 +10,8 @@ from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import AnyLayer, Layers, checked_layer
 from numbadcn.viz._pictures import backdrop, fitted_to
 from numbadcn.viz._queries import Queries
-from numbadcn.viz._receptive import checked_field, extent_of, lay_field
-from numbadcn.viz._style import OUTSIDE_COLOUR, UNIT_COLOUR, Style, colour_key
+from numbadcn.viz._receptive import checked_field, lay_field
+from numbadcn.viz._style import FIELD_COLOUR, OUTSIDE_COLOUR, UNIT_COLOUR, Style, colour_key
 from numbadcn.viz._tracing import Groups, follow
 
 _DOT_AREA = 60  # of a tap with a mask of 1, in square points
@@ -202,8 +202,8 @@ def plot_trace(
     ax = backdrop(ax, picture, size, look, title, brightness=0.7)
     key, covered, scale = [("traced output", _UNIT)], [points, unit], look.mark_size(ax)
     if beneath is not None:
-        lay_field(ax, beneath, size, Style(), "winter")
-        key.append((f"receptive field: {extent_of(beneath)}", {"marker": "s", "color": "#0080c0"}))
+        lay_field(ax, beneath, size, Style())
+        key.append(("receptive field", {"marker": "s", "color": FIELD_COLOUR}))
         covered.append(rescale(np.argwhere(beneath), beneath.shape, size))
     key += [("deformable layers only", {"marker": "o", "color": "darkorange"})] * bool(traced.left_out)
     colours = look.scale("autumn", 0, 1) | {"c": strength, "alpha": 0.85, "linewidths": 0}

@@ -9,7 +9,7 @@ from numbadcn._arrays import Array, to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._models.recording import spread
 from numbadcn.viz._pictures import backdrop, pictures
-from numbadcn.viz._style import Style
+from numbadcn.viz._style import FIELD_COLOUR, Style
 
 FAINTEST = 1e-4  # of the peak, where the colours begin
 
@@ -58,12 +58,15 @@ def extent_of(field: np.ndarray) -> str:
     return "{}x{} px".format(*(np.ptp(each) + 1 if each.size else 0 for each in np.nonzero(field)))
 
 
-def lay_field(ax: Any, field: np.ndarray, size: tuple[int, ...], style: Style, cmap: str) -> Any:
-    from matplotlib.colors import LogNorm
+def lay_field(ax: Any, field: np.ndarray, size: tuple[int, ...], style: Style) -> Any:
+    """By default in one colour, whose opacity is the scale."""
+    from matplotlib.colors import LinearSegmentedColormap, LogNorm
+
+    cmap = style.cmap or LinearSegmentedColormap.from_list("field", [(*FIELD_COLOUR, 0.15), (*FIELD_COLOUR, 0.9)])
 
     scale = LogNorm(*style.limits(FAINTEST, 1))
     place = {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), "origin": "upper", "interpolation": "nearest"}
-    return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, alpha=0.8, **place)
+    return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, **place)
 
 
 def plot_receptive_field(image: Any, field: Array, *, item: int = 0, ax: Any = None, **style: Any) -> Any:
@@ -75,7 +78,7 @@ def plot_receptive_field(image: Any, field: Array, *, item: int = 0, ax: Any = N
     found = None if image is None else pictures(image, None)
     picture = None if found is None else found[checked_index("item", item, len(found)) if len(found) > 1 else 0]
     size = values.shape if picture is None else picture.shape[:2]
-    ax = backdrop(ax, picture, size, look, f"receptive field: {extent_of(values)}", brightness=0.7)
-    drawn = lay_field(ax, values, size, look, look.cmap or "viridis")
+    ax = backdrop(ax, picture, size, look, f"receptive field: {extent_of(values)}", brightness=0.55)
+    drawn = lay_field(ax, values, size, look)
     look.add_bar(ax, drawn, "share of the peak")
     return drawn

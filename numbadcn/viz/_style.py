@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
-OUTSIDE_COLOUR, UNIT_COLOUR = "#ff3b30", "#39ff6a"
+OUTSIDE_COLOUR, UNIT_COLOUR, FIELD_COLOUR = "#ff3b30", "#39ff6a", (0.1, 0.7, 1)
 
 _ROOMY, _NARROW = 300, 150  # widths of a panel, in points: for marks at full size, and for ticks and a bar at its side
 _LETTER = 0.62  # the width of a letter, with room to spare, in the font's size
@@ -76,7 +76,12 @@ class Style:
         size, text = _font_size(ax, "axes.titlesize"), default if self.title is None else str(self.title)
         letters = max(int(_width(ax) / (size * _LETTER)), 8)
         wrapped = "\n".join(textwrap.fill(line, letters) for line in text.splitlines())
-        ax.set_title(text if "$" in (self.title or "") else wrapped, fontsize=size, parse_math=self.title is not None)
+        ax.set_title(
+            text if "$" in (self.title or "") else wrapped,
+            fontsize=size,
+            pad=size / 2,
+            parse_math=self.title is not None,
+        )
         if _width(ax) < _NARROW:
             ax.set(xticks=[], yticks=[])
 
@@ -86,7 +91,7 @@ class Style:
         is_narrow, size = _width(ax) < _NARROW, _font_size(ax, "xtick.labelsize")
         place = ax.inset_axes((0.1, -0.1, 0.8, 0.06) if is_narrow else (1.03, 0, 0.04, 1))
         bar = ax.figure.colorbar(drawn, cax=place, orientation="horizontal" if is_narrow else "vertical")
-        bar.set_label(label, fontsize=size, labelpad=2)
+        bar.set_label("" if is_narrow else label, fontsize=size, labelpad=2)
         place.tick_params(labelsize=size, length=2, pad=1)
 
     def add_wheel(self, ax: Any, wheel: np.ndarray, label: str) -> None:
@@ -106,7 +111,7 @@ class Style:
         size, is_narrow = 0.85 * _font_size(ax, "legend.fontsize"), _width(ax) < _NARROW
         usual: dict[str, Any] = {"linestyle": "", "markersize": 0.7 * size, "mec": "0.2", "mew": 0.5}
         column = size * (2 + _LETTER * max(len(label) for label, _ in entries))
-        drop = (30 if under_bar else 1) if is_narrow else 18 * bool(ax.axison)
+        drop = (20 if under_bar else 1) if is_narrow else 18 * bool(ax.axison)
         ax.legend(
             [lines.Line2D([], [], **usual | own) for _, own in entries],
             [label for label, _ in entries],

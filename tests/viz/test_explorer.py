@@ -1,9 +1,11 @@
-"""The explorer's page: its size and, in headless Chromium, what it draws."""
+"""The explorer's page: its size and, in headless Chromium and Firefox, what it draws."""
 
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from numbadcn import viz
 from tests.sampling.examples import RULES
@@ -50,12 +52,14 @@ def test_bad_arguments(call, error, message):
         call()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api")
-    program = shutil.which("chromium") or pytest.skip("no chromium on PATH")
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+def browser(request):
+    api, name = pytest.importorskip("playwright.sync_api"), request.param
+    program = shutil.which(name) or pytest.skip(f"no {name} on PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield getattr(playwright, name).launch(
+            executable_path=program, channel="moz-firefox" if name == "firefox" else None
+        )
 
 
 class Viewer:
@@ -94,9 +98,12 @@ class Viewer:
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens an explorer from a file, or as a notebook holds it. Errors and requests fail the test."""
-    page, faults = browser.new_context(offline=True).new_page(), []
+    as_it_is = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")  # for Firefox
+    page, faults = browser.new_context(has_touch=True, **as_it_is).new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
+    )
 
     def show(explorer, in_notebook=False):
         explorer.save(path := tmp_path / "explorer.html")
@@ -210,3 +217,170 @@ def test_names_stay_text_and_wild_offsets_are_marked(show, in_notebook):
     assert viewer.frame.text_content("#layer option") == viewer.frame.text_content("#step-label") == name
     assert viewer.frame.text_content("#notes").startswith(f"{name}: 1 of ")
     assert [len(viewer.points(kind)) for kind in ("moved", "outside", "undefined")] == [6, 2, 1]
+
+
+def pin(viewer, place):
+    viewer.hover(place)
+    viewer.page.mouse.down()
+    viewer.page.mouse.up()
+
+
+def text(viewer, name):
+    return viewer.frame.text_content(f"#{name}")
+
+
+def test_each_step_has_its_own_scale_and_bad_ones_are_marked(show):
+    steps = [random_layer((48, 64)) for _ in range(3)]
+    steps[2].offset *= 1e4
+    steps[0].mask = RANDOM.uniform(-3, 5, steps[0].mask.shape).astype(np.float32)
+    steps[1].mask[0, 0, 0, 0] = np.nan
+    with pytest.warns(viz.OffsetWarning, match="1 of 55,296 masks are NaN"):
+        viewer = show(viz.explore(IMAGE, steps=steps))
+    assert viewer.frame.evaluate("[...document.querySelectorAll('#bad-steps i')].map((i) => i.style.left)") == [
+        "50%",
+        "100%",
+    ]
+    viewer.frame.fill("#step", "0")
+    viewer.choose(map="size")
+    assert 2 < float(text(viewer, "key-text").split()[2]) < 2.5
+    viewer.choose(map="mask")
+    assert text(viewer, "key-text") == "-3 to 5"
+
+
+def test_offsets_past_float16_keep_their_figure(show):
+    layers = [random_layer((48, 64)), random_layer((48, 64))]
+    layers[1].offset[:] = 3e5
+    with pytest.warns(UserWarning):
+        viewer = show(explorer := viz.explore(IMAGE, layers, max_bytes=1_600_000))
+    assert "float16" in explorer.notes[0] and "424000 px" in text(viewer, "figures")
+
+
+def test_it_opens_on_the_first_bad_layer(show):
+    layers = [random_layer((6, 8)) for _ in range(25)]
+    for layer in layers[2:]:
+        layer.offset[:] = np.nan
+    with pytest.warns(viz.OffsetWarning):
+        viewer = show(viz.explore(IMAGE, layers))
+    assert text(viewer, "heading").startswith("layer 2 ") and "23 layers have" in text(viewer, "notes")
+    assert viewer.frame.evaluate("[...layer.options].slice(1, 3).map((each) => each.label)") == ["layer 1", "⚠ layer 2"]
+
+
+def test_a_trace_at_a_border_has_pythons_points_and_one_cut_short_says_so(show):
+    layers = [random_layer((48, 64)) for _ in range(6)]
+    viewer = show(viz.explore(IMAGE, layers))
+    viewer.frame.check("#trace")
+    viewer.hover((24, 32))
+    assert "stops at layer 2" in text(viewer, "remarks")
+    assert f"{len(viz.trace(layers[2:], (24, 32)).points)} points" in text(viewer, "figures")
+    viewer.choose(layer=2)
+    viewer.hover((0, 0))
+    points = np.vstack([viewer.points("traced"), viewer.points("outside")])
+    np.testing.assert_allclose(
+        np.sort(points, axis=0), np.sort(viz.trace(layers[:3], (0, 0)).points, axis=0), atol=1e-6
+    )
+    assert len(viewer.points("outside")) and not text(viewer, "remarks")
+
+
+def test_a_model_of_two_inputs_is_traced_along_its_own_paths(show, torch):
+    from tests.viz.models import Model, Theirs
+
+    model = Model(lambda m, x, y: m.d(m.a(x).roll(4, 3) + m.b(y)) + m.c(x), **{name: Theirs() for name in "abcd"})
+    inputs = torch.rand(2, 2, 2, 12, 12).unbind()
+    layers, fields = viz.record(model, *inputs), [("d.dcn", (3, 9))]
+    viewer = show(viz.explore(model, inputs, receptive_fields=fields))
+    points = np.vstack([viewer.points("traced", 0), viewer.points("outside", 0)])
+    np.testing.assert_allclose(
+        np.sort(points, axis=0), np.sort(viz.trace(layers[:3], (3, 9)).points, axis=0), atol=1e-6
+    )
+    assert "Receptive field" in text(viewer, "figures")
+    viewer.choose(layer=3)
+    assert "a.dcn, b.dcn, d.dcn, not feeding c.dcn" in text(viewer, "remarks")
+    assert viz.explore(model, *inputs)._repr_html_() == viz.explore(model, inputs)._repr_html_()
+
+
+def test_the_close_up_goes_back_to_the_pin(show):
+    viewer = show(viz.explore(IMAGE, steps=[stack()[0], stack()[0]]))
+    pin(viewer, (10, 12))
+    viewer.hover((1, 40))
+    viewer.frame.hover("#step")
+    assert text(viewer, "heading") == "layer 0 at (10, 12)"
+
+
+def test_taps_at_the_edge_of_a_small_map_are_in_their_true_places(show):
+    layer = viz.Layer(RANDOM.uniform(-2, 2, (1, 18, 7, 7)), 3, 1, 1)
+    viewer = show(viz.explore(np.zeros((56, 56)), layer))
+    for pixel in [(0, 0), (6, 3)]:
+        viewer.hover(in_image(np.array(pixel), 8))
+        painted = viewer.painted()
+        drawn = (np.array([mark["canvas"] for mark in painted["drawn"]]) - painted["origin"]) / painted["zoom"]
+        np.testing.assert_allclose(drawn, in_image(layer.points()[0, 0, :, *pixel], 8), atol=1e-4)
+
+
+def test_on_a_phone_the_panel_is_below_and_a_touch_only_looks(show):
+    viewer = show(viz.explore(IMAGE, stack()))
+    viewer.page.set_viewport_size({"width": 390, "height": 800})
+    picture, panel = (viewer.frame.locator(each).bounding_box() for each in ("#view", "aside"))
+    assert picture["width"] > 370 and panel["y"] >= picture["y"] + picture["height"]
+    viewer.page.touchscreen.tap(100, picture["y"] + 150)
+    touched = viewer.painted()
+    viewer.frame.click("#pin")
+    assert touched["pixel"][1] < 5 and not touched["pinned"] and len(viewer.painted()["pinned"]) == 1
+
+
+def test_the_keyboard_alone(show):
+    viewer = show(viz.explore(IMAGE, stack()))
+    viewer.frame.focus("#save-png")
+    for key in ("Tab", "Enter", "ArrowLeft", "Enter"):
+        viewer.page.keyboard.press(key)
+    assert viewer.frame.evaluate("getComputedStyle(document.activeElement).outlineStyle") == "solid"
+    assert len(viewer.painted()["pinned"]) == 2
+    viewer.page.keyboard.press("Escape")
+    assert not viewer.painted()["pinned"]
+
+
+def test_moving_traces_no_pin_again_and_a_step_seen_before_redraws_no_map(show):
+    viewer = show(viz.explore(IMAGE, steps=[stack(), stack()]))
+    viewer.frame.check("#trace")
+    viewer.choose(map="size")
+    for place in [(10, 10), (20, 30), (40, 50)]:
+        pin(viewer, place)
+    viewer.frame.fill("#step", "0")
+    viewer.frame.evaluate("""() => {
+        window.calls = [];
+        for (const name of ["traceFrom", "paintMap"]) {
+            const own = window[name];
+            window[name] = (...given) => (calls.push(name), own(...given));
+        }
+    }""")
+    viewer.frame.fill("#step", "1")
+    viewer.hover((30, 10))
+    assert viewer.frame.evaluate("calls") == ["traceFrom"]
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_the_view_is_saved_with_its_keys(show, in_notebook, tmp_path):
+    viewer = show(viz.explore(IMAGE, random_layer((48, 64), 2, name="<b>&")), in_notebook)
+    viewer.choose(map="size")
+    assert text(viewer, "colours") == "● group 0● group 1"
+    assert not viewer.page.is_visible(".numbadcn-hint")
+    for kind in ("svg", "png"):
+        with viewer.page.expect_download() as download:
+            viewer.frame.click(f"#save-{kind}")
+        download.value.save_as(tmp_path / f"view.{kind}")
+    svg = ElementTree.parse(tmp_path / "view.svg").getroot()
+    assert len(svg.findall("{*}circle")) == 18 and len(svg.findall("{*}image")) == 3
+    assert {"<b>& at (24, 32)", "group 1"} < {each.text for each in svg.findall("{*}text")}
+    assert Image.open(tmp_path / "view.png").width == 3 * float(svg.get("width"))
+
+
+def test_attention_by_query_head_and_level(show):
+    references = RANDOM.uniform(0.3, 0.7, (2, 5, 1, 4))
+    locations = references[:, :, None, :, None, :2] + RANDOM.uniform(-0.2, 0.2, (2, 5, 3, 2, 4, 2))
+    layer = viz.attention_layer([(12, 16), (6, 8)], locations, RANDOM.random((2, 5, 3, 2, 4)), references)
+    viewer, places = show(viz.explore(IMAGE, layer)), locations[..., ::-1] * (48, 64) - 0.5
+    viewer.hover(references[0, 3, 0, 1::-1] * (48, 64) - 0.5)
+    np.testing.assert_allclose(viewer.points(), places[0, 3].reshape(-1, 2), atol=1e-4)
+    viewer.choose(item=1, group=2, level=1)
+    viewer.frame.fill("#query", "4")
+    assert text(viewer, "heading") == "layer 0, query 4"
+    np.testing.assert_allclose(viewer.points(), places[1, 4, 2, 1], atol=1e-4)

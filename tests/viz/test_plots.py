@@ -1,5 +1,7 @@
 """What the matplotlib views draw, and the summary."""
 
+import itertools
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -153,3 +155,45 @@ def test_device_arrays(ax, cupy):
     for move in (cupy.asarray, cuda.to_device):
         taps = viz.plot_taps(move(RGB), viz.Layer(move(np.ones((1, 2, 6, 7), np.float16)), 1), (2, 3), ax=ax)
         assert dots(taps.moved) == [[3, 4]]
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_five_panels_in_seven_inches_keep_apart(layout):
+    layer = viz.Layer(np.ones((1, 36, 9, 9)), 3, 1, 1, name="backbone.layer3.11.conv2.deformable")
+    figure = Figure((7, 2.4), layout=layout)
+    axes = figure.subplots(1, 5)
+    taps = viz.plot_taps(None, layer, (4, 4), ax=axes[0])
+    for ax, plot in zip(axes[1:], (viz.plot_size, viz.plot_direction, viz.plot_dilation, viz.plot_quiver), strict=True):
+        plot(layer, ax=ax)
+    figure.draw_without_rendering()
+    assert not any(left.get_tightbbox().x1 > right.get_tightbbox().x0 for left, right in itertools.pairwise(axes))
+    assert taps.arrows.zorder > taps.moved.zorder and taps.moved.get_sizes().max() < 12
+    assert [each.get_text() for each in axes[0].get_legend().texts][-2:] == ["group 0", "group 1"]
+
+
+def test_options_for_figures(ax):
+    layer = viz.Layer(
+        np.ones((1, 18, 9, 9)), 3, 1, 1, mask=np.linspace(-3, 5, 81).reshape(9, 9) * np.ones((1, 9, 1, 1))
+    )
+    style = {"title": "ours", "key": False, "cmap": "gray", "vmax": 4, "colors": "blue", "dot_size": 2}
+    drawn, taps = viz.plot_size(layer, ax=ax, **style), viz.plot_taps(None, layer, (4, 4), ax=ax, **style)
+    assert (drawn.get_clim(), drawn.cmap.name, drawn.colorbar, ax.get_legend(), ax.get_title()) == (
+        (0, 4),
+        "gray",
+        None,
+        None,
+        "ours",
+    )
+    assert (taps.moved.get_facecolor() == (0, 0, 1, 1)).all() and set(taps.moved.get_sizes()) == {240}
+    assert viz.plot_mask(layer, ax=ax).get_clim() == pytest.approx((-3, 5))
+    with pytest.raises(TypeError, match="colour_map"):
+        viz.plot_size(layer, colour_map="gray")
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA", "P"])
+def test_a_picture_is_read_whole_and_in_colour(mode, tmp_path):
+    whole = np.zeros((1800, 2400), np.uint8)
+    whole[900:, 1200:] = 255
+    Image.fromarray(whole).convert(mode).save(tmp_path / "picture.png")
+    picture = viz.read_image(str(tmp_path / "picture.png"), longest_side=128)
+    assert (picture.shape, picture[0, 0, 0], picture[-1, -1, 2]) == ((96, 128, 3), 0, 1)

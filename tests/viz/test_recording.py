@@ -69,3 +69,11 @@ def test_a_model_without_deformable_layers():
 
 def test_exploring_a_model():
     assert "1 (call 2)" in viz.explore(network(), torch.randn(1, 4, 16, 16))._repr_html_()
+
+
+def test_nan_offsets_never_reach_torchvision():
+    model = network()
+    model[1].offsets.bias.data[:] = np.nan
+    with pytest.warns(viz.OffsetWarning) as caught:
+        viz.explore(model, torch.randn(1, 4, 14, 16))
+    assert str(caught[0].message).startswith("1: 2,016 of 2,016 offsets are NaN")
