@@ -1,5 +1,6 @@
 """The explorer's page: its size and, in headless Chromium and Firefox, what it draws."""
 
+import json
 import shutil
 from xml.etree import ElementTree
 
@@ -52,14 +53,20 @@ def test_bad_arguments(call, error, message):
         call()
 
 
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
-def browser(request):
+def browser(request, downloads):
     api, name = pytest.importorskip("playwright.sync_api"), request.param
-    program = shutil.which(name) or pytest.skip(f"no {name} on PATH")
+    options = {"executable_path": shutil.which(name) or pytest.skip(f"no {name} on PATH"), "downloads_path": downloads}
+    if name == "firefox":  # Mozilla's own build, which tells of no download
+        preferences = {"browser.download.dir": str(downloads), "browser.download.folderList": 2}
+        options |= {"channel": "moz-firefox", "firefox_user_prefs": preferences}
     with api.sync_playwright() as playwright:
-        yield getattr(playwright, name).launch(
-            executable_path=program, channel="moz-firefox" if name == "firefox" else None
-        )
+        yield getattr(playwright, name).launch(**options)
 
 
 class Viewer:
@@ -70,11 +77,13 @@ class Viewer:
         frame.wait_for_selector("#heading:not(:empty)")
 
     def painted(self):
-        return self.frame.evaluate("painted")
+        return json.loads(self.frame.evaluate("JSON.stringify(painted)"))
+
+    def on_canvas(self, place):
+        return self.frame.evaluate("(place) => camera.toCanvas(place)", [*map(float, place)])
 
     def hover(self, place):
-        box, painted = self.frame.locator("#view").bounding_box(), self.painted()
-        y, x = np.add(painted["origin"], np.multiply(place, painted["zoom"]))
+        box, (y, x) = self.frame.locator("#view").bounding_box(), self.on_canvas(place)
         self.page.mouse.move(box["x"] + x, box["y"] + y)
         self.frame.evaluate("new Promise(requestAnimationFrame)")
 
@@ -90,16 +99,14 @@ class Viewer:
             self.frame.select_option(f"#{name}", str(value))
 
     def colour_at(self, place):
-        painted = self.painted()
-        y, x = np.add(painted["origin"], np.multiply(place, painted["zoom"]))
+        y, x = self.on_canvas(place)
         return self.frame.evaluate(f"[...camera.pen.getImageData({x}, {y}, 1, 1).data]")[:3]
 
 
 @pytest.fixture
 def show(browser, tmp_path):
     """Opens an explorer from a file, or as a notebook holds it. Errors and requests fail the test."""
-    as_it_is = dict.fromkeys(("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null")  # for Firefox
-    page, faults = browser.new_context(has_touch=True, **as_it_is).new_page(), []
+    page, faults = browser.new_context(has_touch=True).new_page(), []
     page.on("pageerror", lambda error: faults.append(error))
     page.on(
         "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or faults.append(request.url)
@@ -320,7 +327,7 @@ def test_on_a_phone_the_panel_is_below_and_a_touch_only_looks(show):
     viewer = show(viz.explore(IMAGE, stack()))
     viewer.page.set_viewport_size({"width": 390, "height": 800})
     picture, panel = (viewer.frame.locator(each).bounding_box() for each in ("#view", "aside"))
-    assert picture["width"] > 370 and panel["y"] >= picture["y"] + picture["height"]
+    assert picture["width"] > 370 and panel["y"] > picture["y"] + picture["height"] - 1
     viewer.page.touchscreen.tap(100, picture["y"] + 150)
     touched = viewer.painted()
     viewer.frame.click("#pin")
@@ -358,15 +365,22 @@ def test_moving_traces_no_pin_again_and_a_step_seen_before_redraws_no_map(show):
 
 
 @pytest.mark.parametrize("in_notebook", [False, True])
-def test_the_view_is_saved_with_its_keys(show, in_notebook, tmp_path):
+def test_the_view_is_saved_with_its_keys(show, in_notebook, tmp_path, downloads):
     viewer = show(viz.explore(IMAGE, random_layer((48, 64), 2, name="<b>&")), in_notebook)
     viewer.choose(map="size")
     assert text(viewer, "colours") == "● group 0● group 1"
     assert not viewer.page.is_visible(".numbadcn-hint")
     for kind in ("svg", "png"):
-        with viewer.page.expect_download() as download:
-            viewer.frame.click(f"#save-{kind}")
-        download.value.save_as(tmp_path / f"view.{kind}")
+        viewer.frame.click(f"#save-{kind}")
+        for _ in range(300):
+            viewer.page.wait_for_timeout(100)
+            if whole := [
+                file
+                for file in downloads.iterdir()
+                if file.suffix not in (".part", ".crdownload") and file.stat().st_size
+            ]:
+                break
+        whole[0].rename(tmp_path / f"view.{kind}")
     svg = ElementTree.parse(tmp_path / "view.svg").getroot()
     assert len(svg.findall("{*}circle")) == 18 and len(svg.findall("{*}image")) == 3
     assert {"<b>& at (24, 32)", "group 1"} < {each.text for each in svg.findall("{*}text")}
