@@ -10,6 +10,8 @@ from tests.runners import RUNNERS, runner_params
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
     builders._MOST_BUILDERS = 2
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

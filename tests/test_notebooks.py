@@ -1,12 +1,14 @@
-"""Every notebook is committed with its figures, and runs from top to bottom."""
+"""Every notebook is committed with its figures, has links that lead somewhere, and runs from top to bottom."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 NOTEBOOKS = sorted((Path(__file__).parent.parent / "notebooks").glob("*.ipynb"))
-pytestmark = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 def opens_with_a_picture(notebook):
@@ -14,15 +16,37 @@ def opens_with_a_picture(notebook):
     return any("image/jpeg" in output.get("data", ()) for output in first["outputs"])
 
 
+@each_notebook
 def test_it_is_committed_small_and_with_its_figures(path):
     assert path.stat().st_size < 1.5e6
-    assert opens_with_a_picture(json.loads(path.read_bytes()))
+    assert opens_with_a_picture(notebook := json.loads(path.read_bytes()))
+    text = "".join("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "markdown")
+    assert not [link for link in re.findall(r"]\((?!https:)([^)#]+)", text) if not (path.parent / link).exists()]
 
 
-def test_it_runs(path):
+def run(path, monkeypatch, *changes):
     client, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    if "timm" in path.read_text("utf-8") and "import torch" in path.read_text("utf-8"):
-        pytest.importorskip("timm")
-    notebook = client.execute(nbformat.read(path, as_version=4), cwd=path.parent, timeout=300)
-    assert opens_with_a_picture(notebook)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests fill the cores
+    monkeypatch.setenv("NUMBADCN_QUIET", "1")
+    notebook = nbformat.read(path, as_version=4)
+    for old, new in changes:
+        assert old in notebook.cells[1].source
+        notebook.cells[1].source = notebook.cells[1].source.replace(old, new)
+    notebook = client.execute(notebook, cwd=path.parent, timeout=300)
     assert not [out for cell in notebook.cells for out in cell.get("outputs", ()) if out.get("name") == "stderr"]
+    return notebook
+
+
+@each_notebook
+def test_it_runs_and_says_where(path, monkeypatch):
+    for package in ("torch", "timm"):
+        if re.search(f'" *import {package}', path.read_text("utf-8")):
+            pytest.importorskip(package)
+    assert opens_with_a_picture(notebook := run(path, monkeypatch))
+    assert re.match("backend (cpu|cuda), on ", notebook.cells[1].outputs[0].text)
+
+
+def test_the_first_takes_another_picture_and_window(monkeypatch, tmp_path):
+    Image.linear_gradient("L").resize((2400, 1800)).save(picture := tmp_path / "grey.jpg")
+    changes = ("PICTURE = None", f"PICTURE = {str(picture)!r}"), ('"kernel_size": 3', '"kernel_size": (2, 5)')
+    assert "columns: (1, 30, 12288)" in str(run(NOTEBOOKS[0], monkeypatch, *changes))

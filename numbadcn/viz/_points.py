@@ -66,7 +66,7 @@ def _draw_taps(
         return ax.scatter(*points.reshape(-1, 2).T[::-1], s=area * scale**2, zorder=3, **look)
 
     (y, x), (dy, dx), line = starts.reshape(-1, 2).T, (ends - starts).reshape(-1, 2).T, max(scale, 0.5)
-    arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "minlength": 0, "units": "inches", "width": 0.016 * line}
+    arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "minlength": 0, "units": "inches", "width": 0.02 * line}
     sizes = np.where(np.isfinite(masks), np.abs(masks), 0)
     full = (sizes.max(initial=0) or 1) if isinstance(layer, Queries) else max(sizes.max(initial=0), 1)
     fills = np.where(masks[..., None] < 0, 0, colours)
@@ -74,7 +74,7 @@ def _draw_taps(
     taps = Taps(
         dots(starts[0], 16, marker="s", facecolors="none", edgecolors="white", linewidths=0.8 * line, alpha=0.8),
         ax.quiver(
-            x, y, dx, dy, color=colours.reshape(-1, 4), edgecolor="black", linewidth=0.25 * line, zorder=4, **arrow
+            x, y, dx, dy, color=colours.reshape(-1, 4), edgecolor="black", linewidth=0.15 * line, zorder=4, **arrow
         ),
         dots(
             ends[inside],
@@ -207,7 +207,7 @@ def plot_trace(
         covered.append(rescale(np.argwhere(beneath), beneath.shape, size))
     key += [("deformable layers only", {"marker": "o", "color": "darkorange"})] * bool(traced.left_out)
     colours = look.scale("autumn", 0, 1) | {"c": strength, "alpha": 0.85, "linewidths": 0}
-    scatter = ax.scatter(*points[order].T[::-1], s=(3 + 11 * strength) * scale**2, **colours)
+    scatter = ax.scatter(*points[order].T[::-1], s=(3 + 11 * strength) * scale, **colours)
     ax.plot(*unit[::-1], **_UNIT, markersize=7 * scale)
     look.add_bar(ax, scatter, "share of the strongest")
     look.add_legend(ax, key, under_bar=True)

@@ -11,8 +11,8 @@ import numpy as np
 GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
 OUTSIDE_COLOUR, UNIT_COLOUR, FIELD_COLOUR = "#ff3b30", "#39ff6a", (0.1, 0.7, 1)
 
-_ROOMY, _NARROW = 300, 150  # widths of a panel, in points: for marks at full size, and for ticks and a bar at its side
-_LETTER = 0.62  # the width of a letter, with room to spare, in the font's size
+_ROOMY, _NARROW = 230, 130  # widths of a panel, in points: for marks at full size, and for ticks and a side bar
+_LETTER = 0.57  # the width of a letter, with room to spare, in the font's size
 
 
 def _width(ax: Any) -> float:
@@ -24,6 +24,17 @@ def _font_size(ax: Any, setting: Any) -> float:
     from matplotlib import font_manager, rcParams
 
     return min(font_manager.FontProperties(size=rcParams[setting]).get_size_in_points(), max(_width(ax) / 16, 6.5))
+
+
+def _inset_below(ax: Any, height: float) -> Any:
+    """`height` is in points."""
+    from matplotlib import transforms
+
+    points = transforms.Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans
+    from_bottom = points + transforms.ScaledTranslation(0, 0, ax.transAxes)
+    return ax.inset_axes(
+        (0.1, -3 - height, 0.8, height), transform=transforms.blended_transform_factory(ax.transAxes, from_bottom)
+    )
 
 
 def colour_key(word: str, numbers: Sequence[Any], palette: np.ndarray) -> list[tuple[str, dict[str, Any]]]:
@@ -89,17 +100,16 @@ class Style:
         if not self.key:
             return
         is_narrow, size = _width(ax) < _NARROW, _font_size(ax, "xtick.labelsize")
-        place = ax.inset_axes((0.1, -0.1, 0.8, 0.06) if is_narrow else (1.03, 0, 0.04, 1))
+        place = _inset_below(ax, 5) if is_narrow else ax.inset_axes((1.03, 0, 0.04, 1))
         bar = ax.figure.colorbar(drawn, cax=place, orientation="horizontal" if is_narrow else "vertical")
         bar.set_label("" if is_narrow else label, fontsize=size, labelpad=2)
         place.tick_params(labelsize=size, length=2, pad=1)
 
     def add_wheel(self, ax: Any, wheel: np.ndarray, label: str) -> None:
         if self.key:
-            is_narrow = _width(ax) < _NARROW
-            place = ax.inset_axes((0.35, -0.34, 0.3, 0.3) if is_narrow else (1.02, 0.12, 0.18, 0.18), frame_on=False)
+            place = _inset_below(ax, 20) if _width(ax) < _NARROW else ax.inset_axes((1.02, 0.12, 0.18, 0.18))
             place.imshow(wheel, origin="upper")
-            place.set(xticks=[], yticks=[])
+            place.set(xticks=[], yticks=[], frame_on=False)
             place.set_xlabel(label, fontsize=0.85 * _font_size(ax, "xtick.labelsize"), labelpad=1)
 
     def add_legend(self, ax: Any, entries: Sequence[tuple[str, dict[str, Any]]], under_bar: bool = False) -> None:

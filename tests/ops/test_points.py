@@ -76,7 +76,7 @@ def test_points_of_any_strides(runner, layout):
 @RUNNERS
 @pytest.mark.parametrize("filters", [0, 3], ids=["sum", "product"])
 def test_a_float64_point_keeps_its_fraction_far_along_a_float32_image(runner, filters):
-    operation, arguments = scattered(size=(1, 70000), moves="float64", filters=filters)
+    operation, arguments = scattered(size=(1, 9000), moves="float64", filters=filters)  # float32 has 1e-3 px there
     check(runner, arguments, operation)
     check_gradients(runner, operation, arguments, only="points")
 

@@ -1,7 +1,9 @@
 """Edits of offsets and masks as a model runs, against the same edits made by hand."""
 
+import copy
 import io
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -50,6 +52,13 @@ def test_gradients_pass_through_an_edit(image, run):
         found = torch.autograd.grad(model(image).square().sum(), (scale, model.a.offset))
     expected = by_hand(model.a, image, scale * model.a.offset, model.a.mask).square().sum()
     assert_close(found, torch.autograd.grad(expected, (scale, model.a.offset)))
+
+
+def test_a_copy_made_in_the_block_is_not_edited(image):
+    model = Theirs()
+    with viz.intervene(model, lambda name, offset, mask: (0, mask)):
+        copies, edited = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))], model(image)
+    assert all(each(image).equal(model(image)) for each in copies) and not edited.equal(model(image))
 
 
 def test_record_sees_what_an_edit_gave(image):

@@ -69,6 +69,14 @@ def test_an_exact_trace_reads_the_pixels_that_have_a_gradient(image, between):
         assert [viz.readers(layers, (y, 6), item=item)[pixel] > 0 for y in range(12)] == read[:, 6].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_trace_passes_scripted_code(image):
+    scripted = torch.jit.trace(lambda x: x.tanh().flip(3), image)
+    model = Model(lambda m, x: m.b(scripted(m.a(x))), a=Theirs(), b=Theirs())
+    traced = viz.trace(viz.record(model, image), (4, 2), exact=True)
+    np.testing.assert_array_equal(pixels_of(traced), by_autograd(model, image, (4, 2)) > 0)
+
+
 def test_a_branch_beside_the_last_layer_is_not_traced(image):
     layers = viz.record(Model(lambda m, x: m.a(x) + m.b(x), a=Theirs(), b=Theirs()), image)
     with pytest.warns(UserWarning, match="leaves out a.dcn, not feeding b.dcn"):

@@ -20,35 +20,18 @@ from numbadcn._ragged import Ragged
 from numbadcn.viz._grid import nearest_pixel, rescale
 from numbadcn.viz._paths import INPUT, Link
 
+# Operations, by name. Any other is taken to leave each pixel in its place, if its result's shape allows that.
 _MOVING = {
-    *(
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-    ),
+    *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten"),
+    *("squeeze", "unsqueeze", "expand", "expand_as"),
     *("permute", "transpose", "t", "T", "mT", "movedim", "moveaxis", "swapaxes", "swapdims", "broadcast_to", "unfold"),
     *("flip", "fliplr", "flipud", "rot90", "roll", "pad", "repeat", "repeat_interleave", "tile", "as_strided"),
     *("getitem", "setitem", "narrow", "select", "index_select", "gather", "split", "chunk", "unbind", "tensor_split"),
     *("cat", "concat", "concatenate", "stack", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
 }
 _SCRAMBLING = {
-    "grid_sample",
-    "sort",
-    "topk",
-    "scatter",
-    "scatter_add",
-    "index_put",
-    "index_copy",
-    "matmul",
-    "bmm",
-    "einsum",
+    *("grid_sample", "grid_sampler_2d", "matmul", "bmm", "einsum", "sort", "topk"),
+    *("scatter", "scatter_add", "index", "index_put", "index_copy", "take", "take_along_dim"),
 }
 _STRETCHING = {"interpolate", "conv_transpose2d", "adaptive_avg_pool2d", "adaptive_max_pool2d"}
 _CONVOLUTION, _POOLING = (
@@ -122,7 +105,7 @@ def _replayed(function: Any, name: str, args: Any, kwargs: dict[str, Any], place
 
     def swapped(tensor: Any, like: Tensor) -> Tensor:
         nothing = like.new_full((), _NO_PIXEL).expand(getattr(tensor, "shape", ()))
-        return places.get(id(tensor), nothing)
+        return places.get(id(tensor), nothing)[...]  # a view of its own, for such as `unsqueeze_`
 
     like, kwargs = (
         next(iter(places.values())),
@@ -165,7 +148,8 @@ class Flow:
     def pass_on(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, layer: str) -> None:
         """Give `result` the routes of the operands. `layer` is the module that runs."""
         is_property = getattr(function, "__name__", "") == "__get__"
-        name = getattr(function.__self__ if is_property else function, "__name__", "an operation").strip("_")
+        name = getattr(function.__self__ if is_property else function, "__name__", "an operation")
+        name = name.partition(".")[0].strip("_") if getattr(function, "namespace", "aten") == "aten" else str(function)
         results = list(tensors_in(args[0] if name == "setitem" else result))
         if not results or name.endswith("_like") or name.startswith("new"):
             return
@@ -216,7 +200,7 @@ class Flow:
                 return [
                     Route(_narrowed(each).clone().expand_as(to), plain) for each, to in zip(moved, results, strict=True)
                 ]
-            if name not in _SCRAMBLING:
+            if name not in _SCRAMBLING and "." not in name:  # another library's operator may do anything
                 return [
                     functools.reduce(_merged, (Route(carry(each, to).expand_as(to), plain) for each in known.values()))
                     for to in results

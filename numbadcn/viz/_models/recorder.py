@@ -4,12 +4,20 @@ import uuid
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from numbadcn.viz._layer import AnyLayer
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.flow import Flow, tensors_in
 from numbadcn.viz._models.watching import Watcher, in_eval_mode
 from numbadcn.viz._paths import INPUT, Origin
+
+
+class _ThroughPython(TorchDispatchMode):
+    """Scripted code and extensions call operators directly. Called again from here, a `Watcher` sees them."""
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*args, **kwargs or {})
 
 
 class Recorder(Watcher):
@@ -23,7 +31,7 @@ class Recorder(Watcher):
         for tensor in [each for each in tensors_in((args, kwargs)) if each.is_floating_point()][:1]:
             is_image = tensor.dim() == 4 and tensor.shape[1] <= tensor.shape[3]  # else its channels may come last
             self._flow.start(INPUT, tensor, 1 if is_image else None)
-        with in_eval_mode(self.model), torch.no_grad(), self.attached():
+        with in_eval_mode(self.model), torch.no_grad(), self.attached(), _ThroughPython():
             self.model(*args, **kwargs)
         return self._layers
 

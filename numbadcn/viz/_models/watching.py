@@ -36,6 +36,20 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         yield
 
 
+class _Hook:
+    """In a copy or a pickle of a module, which is another model's, it does nothing."""
+
+    def __init__(self, run: Any = None) -> None:
+        self._run = run
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._run:
+            self._run(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Hook, ()
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.running: list[Running] = []
@@ -94,8 +108,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if self.running and self.running[-1].module is module:
                 self._unwind(len(self.running) - 1)
 
-        undo.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-        undo.enter_context(module.register_forward_hook(leave, always_call=True))
+        undo.enter_context(module.register_forward_pre_hook(_Hook(enter), prepend=True, with_kwargs=True))
+        undo.enter_context(module.register_forward_hook(_Hook(leave), always_call=True))
 
     def _unwind(self, depth: int) -> None:
         if self.running and not depth:

@@ -61,7 +61,7 @@ function paintBackdrop(camera, view, picture, map) {
   layOverImage(camera, picture, view.trace || !layer.isMap ? 0.6 : 0.9);
   const corner = (outputs) => camera.toCanvas(centreOf(read, outputs.map((at) => (at - 0.5) * layer.every)));
   if (map) camera.brush.picture(corner([0, 0]), corner(keptSize(layer)), map, 0.62);
-  if (!layer.isMap && read.plane <= MOST_QUERY_DOTS)
+  if (!layer.isMap && layer.outputSize[1] <= MOST_QUERY_DOTS)
     for (const { place } of queriesOf(view, read)) camera.brush.dot(camera.toCanvas(place), 1.5, "rgba(255,255,255,0.55)");
 }
 
