@@ -19,7 +19,8 @@ def opens_with_a_picture(notebook):
 @each_notebook
 def test_it_is_committed_small_and_with_its_figures(path):
     assert path.stat().st_size < 1.5e6
-    assert opens_with_a_picture(notebook := json.loads(path.read_bytes()))
+    notebook = json.loads(path.read_bytes())
+    assert opens_with_a_picture(notebook)
     text = "".join("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "markdown")
     assert not [link for link in re.findall(r"]\((?!https:)([^)#]+)", text) if not (path.parent / link).exists()]
 
@@ -42,7 +43,8 @@ def test_it_runs_and_says_where(path, monkeypatch):
     for package in ("torch", "timm"):
         if re.search(f'" *import {package}', path.read_text("utf-8")):
             pytest.importorskip(package)
-    assert opens_with_a_picture(notebook := run(path, monkeypatch))
+    notebook = run(path, monkeypatch)
+    assert opens_with_a_picture(notebook)
     assert re.match("backend (cpu|cuda), on ", notebook.cells[1].outputs[0].text)
 
 

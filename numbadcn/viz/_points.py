@@ -200,7 +200,8 @@ def plot_trace(
         len(share) > len(points)
     )
     ax = backdrop(ax, picture, size, look, title, brightness=0.7)
-    key, covered, scale = [("traced output", _UNIT)], [points, unit], look.mark_size(ax)
+    key: list[Any] = [("traced output", _UNIT)]
+    covered, scale = [points, unit], look.mark_size(ax)
     if beneath is not None:
         lay_field(ax, beneath, size, Style())
         key.append(("receptive field", {"marker": "s", "color": FIELD_COLOUR}))
