@@ -10,9 +10,9 @@ from numbadcn import _parts
 from numbadcn._geometry import Window, tap_spans
 from numbadcn._parts import slices
 from numbadcn._problem import CLAMPS, Grid, sum_type
-from numbadcn.cpu.forward import depthwise, tiles
+from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.forward.product import Packed
-from numbadcn.cpu.samplers import layout
+from numbadcn.cpu.samplers import addresses, layout
 from numbadcn.cpu.samplers.grid import Source
 from numbadcn.cpu.samplers.runs import Target
 
@@ -73,10 +73,8 @@ def run(
         for part, taps, outputs, _ in parts:
             filters = None
             if product and weight is not None:
-                filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None)
+                filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None, by_tap=True)
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])
             source, pixels = Source.of(readable, 0, channels, part), len(items) * math.prod(part.out_size)
-            if filters and depthwise.suits(filters, like):
-                depthwise.run(like, source, target, pixels, filters)
-            else:
-                tiles.run(like, source, target, range(pixels), filters)
+            source, filters = addresses.in_place(source, filters, like)
+            tiles.run(like, source, target, range(pixels), filters)

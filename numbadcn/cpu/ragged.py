@@ -5,6 +5,7 @@ import numpy as np
 from numbadcn._problem import Forward, sum_type
 from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.forward.product import Packed
+from numbadcn.cpu.samplers import addresses
 from numbadcn.cpu.samplers.batch import Batch
 from numbadcn.cpu.samplers.grid import Source
 
@@ -15,8 +16,9 @@ def run(
     """`rest` is any weight and bias, then the two tables."""
     like, operation, tables = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, rest[-2:]
     packed = packed or Packed()  # which owns the filters' memory
-    filters = packed.filters(rest[0], rest[1], problem.product, like) if problem.product else None
+    filters = packed.filters(rest[0], rest[1], problem.product, like, by_tap=True) if problem.product else None
     batch, window = Batch(operation, like, data, output, tables, tiles.COPY_BYTES), operation.taps.window.in_3d()
     for image, pixels in batch.ragged_images():
         source = Source.of(image, tables[0].ctypes.data, operation.channels, window._replace(size=(1, 1, 1)))
-        tiles.run(like, source, batch.output, pixels, filters)
+        source, own = addresses.in_place(source, filters, like)
+        tiles.run(like, source, batch.output, pixels, own)

@@ -1,7 +1,8 @@
 """3D and ragged convolution on the CPU, in float32."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -10,21 +11,25 @@ from benchmarks.common import TOLERANCE, best_ms, checked_error, host_scratch_mb
 from benchmarks.plain import BATCHES, VOLUMES, Batch, Volume, channels_last, flat
 
 
+def _in_turn(*calls: Callable[[], Any]) -> list[float]:
+    """Each one's best over several rounds, so that a busy spell of the machine falls on them all."""
+    rounds = [[best_ms(call, 0.05) for call in calls] for _ in range(3)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def _measure_volume(volume: Volume) -> dict[str, float]:
     plain = volume._replace(input=(1, *volume.input[1:])).operands(torch.float32, "cpu")
     last, expected = list(map(channels_last, plain)), volume.peer(*plain).double()
-    times = {}
-    for name, operands in (("numbadcn", last), ("from NCDHW", plain)):
+    for operands in (last, plain):
         checked_error(volume.ours(*operands), expected, TOLERANCE[torch.float32])
-        times[name] = best_ms(functools.partial(volume.ours, *operands), 0.2)
-    peers = [best_ms(functools.partial(volume.peer, *each), 0.2) for each in (last, plain)]
-    return times | {"PyTorch": min(peers), "PyTorch, NCDHW": peers[1]}
+    times = _in_turn(*(functools.partial(run, *each) for run in (volume.ours, volume.peer) for each in (last, plain)))
+    return {"numbadcn": times[0], "from NCDHW": times[1], "PyTorch": min(times[2:]), "PyTorch, NCDHW": times[3]}
 
 
 def _measure_batch(case: Batch) -> dict[str, float]:
     calls = case.contestants(torch.float32, "cpu")
     checked_error(calls["numbadcn"]().data, flat(calls["loop"]()).double(), TOLERANCE[torch.float32])
-    return {name: best_ms(calls[name], 0.2) for name in ("numbadcn", "loop")}
+    return dict(zip(("numbadcn", "loop"), _in_turn(calls["numbadcn"], calls["loop"]), strict=True))
 
 
 def sections() -> Iterator[tuple[str, str]]:

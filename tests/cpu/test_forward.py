@@ -13,7 +13,7 @@ from numbadcn._problem import sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.runtime import atomics, threads
-from tests.cases import CASES, channels_last, check, for_columns, layer, random_array
+from tests.cases import CASES, assert_close, channels_last, check, for_columns, layer, random_array
 from tests.runners import RUNNERS
 
 LARGE = {"batch": 3, "channels": 130, "filters": 70, "size": (20, 23), "offset_groups": 2}
@@ -149,3 +149,25 @@ def test_every_half_value_is_read_and_rounded_as_numpy_does(dtype, scale):
         np.testing.assert_array_equal(
             nd.deform_im2col(values, offset, 1, mask=mask).astype(np.float32), expected[..., 0]
         )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        pytest.param((2, 3, 9, 23), (70, 3, 3, 7), {"stride": (1, 2), "padding": (1, 3)}, id="joined taps"),
+        pytest.param((1, 2, 5, 3), (112, 2, 2, 5), {"padding": (2, 6)}, id="a kernel wider than the image"),
+        pytest.param((1, 4, 14, 13), (48, 4, 9, 9), {"padding": 7, "dilation": (1, 2)}, id="over a block of taps"),
+        pytest.param((1, 600, 4, 5), (16, 300, 2, 2), {"groups": 2}, id="a group across blocks"),
+        pytest.param((1, 1024, 4, 5), (80, 1024, 1, 3), {"padding": 1}, id="pixels that share a cache set"),
+        pytest.param((2, 624, 5, 6), (624, 1, 3, 3), {"padding": 1, "groups": 624}, id="depthwise across blocks"),
+    ],
+)
+def test_a_plain_layer_reads_its_image_in_place(shape, weight, options, dtype):
+    random = np.random.default_rng(0)
+    image, weight, bias = (random.normal(size=each).astype(dtype) for each in (shape, weight, weight[:1]))
+    expected = nd.conv2d(image.astype("f8"), weight, bias, **options, backend="reference")
+    last = channels_last(image), channels_last(weight)
+    assert_close(nd.conv2d(image, weight, bias, **options), expected)
+    assert_close(nd.conv2d(*last, bias, **options), expected)
+    assert_close(nd.conv2d(last[0][..., ::-1], last[1][..., ::-1], bias, **options)[..., ::-1], expected)

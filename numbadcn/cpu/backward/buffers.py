@@ -10,10 +10,9 @@ from numbadcn._settings import get_num_threads
 from numbadcn.cpu.backward import stages as kernels
 from numbadcn.cpu.backward.stages import Chunk, Shared
 from numbadcn.cpu.backward.workers import Stage
-from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.memory import Strided
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
-from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of, pointer
+from numbadcn.cpu.runtime.vectors import PANEL_BYTES, ROWS, TILE, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import new_array
 from numbadcn.cpu.samplers.rule import cells_of, count_corners
 

@@ -11,10 +11,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
-from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, bytes_of
+from numbadcn.cpu.runtime.vectors import PANEL_BYTES, TILE, Emitter, Value, bytes_of
 from numbadcn.cpu.samplers.batch import Rows
 
 _long = cgutils.intp_t

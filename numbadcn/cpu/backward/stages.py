@@ -11,12 +11,12 @@ from numba import int32, uint32
 from numbadcn.cpu.backward import slopes
 from numbadcn.cpu.backward.inner_loops import Corners, Piece, Span, blend_and_dot, scatter_add, widest
 from numbadcn.cpu.backward.slopes import DOTS, Slopes
-from numbadcn.cpu.forward.product import PANEL_BYTES
 from numbadcn.cpu.runtime.compiler import helper, reassociating
 from numbadcn.cpu.runtime.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
     AHEAD_BYTES,
+    PANEL_BYTES,
     ROWS,
     TILE,
     VECTORS,

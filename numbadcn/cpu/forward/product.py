@@ -18,23 +18,28 @@ from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
     AHEAD_BYTES,
+    PANEL_BYTES,
     ROWS,
+    TRANSPOSED,
     VECTORS,
+    WIDE_PANEL_BYTES,
+    WIDE_VECTORS,
     Loop,
     Value,
     bytes_of,
     convert,
+    finish_vector,
     multiplier,
-    pointer,
+    rows_beside,
     weigh_taps,
 )
-from numbadcn.cpu.samplers.runs import store
+from numbadcn.cpu.samplers.runs import ADDRESS, CHANNEL_BYTES, COUNT, count_runs, run_at, store
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
 PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets
-PANEL_BYTES = VECTORS * VECTOR_BYTES
+WIDE_ROWS = rows_beside(WIDE_VECTORS)
 
-_multiply_panel, _multiply_vector = multiplier(VECTORS, PITCH), multiplier(1, PITCH)
+_multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, PITCH) for vectors in (WIDE_VECTORS, VECTORS, 1))
 
 
 class Block(NamedTuple):
@@ -54,7 +59,7 @@ class Panels(NamedTuple):
 
 
 class Filters(NamedTuple):
-    """Packed weights: for each group, panels (depth, filters) that are one or VECTORS vectors wide.
+    """Packed weights: for each group, panels (depth, filters) that are WIDE_PANEL_BYTES wide, but for the last.
 
     A depthwise layer is packed as one group of one channel, and each filter meets its own channel.
     """
@@ -65,7 +70,7 @@ class Filters(NamedTuple):
     group_filters: int
     row_bytes: int  # of a group's filters, padded to whole vectors
     depth: int
-    channel_rows: int  # from one channel to the next in a panel, which keeps the weights' own order
+    channel_rows: int  # from one channel to the next in a panel
     tap_rows: int
     bias: int  # a row of shifts, then one of scales
     low: float
@@ -79,29 +84,39 @@ class Filters(NamedTuple):
 
 @Kernel
 def _pack_panels(like: Value, filters: Value, weight: Value, _: Value, first: Value, stop: Value) -> None:
-    size, panels = bytes_of(like), -(-filters.row_bytes // PANEL_BYTES)
+    size, panels = bytes_of(like), -(-filters.row_bytes // WIDE_PANEL_BYTES)
     for index in range(first, stop):
         group, panel = divmod(index, panels)
-        skipped = panel * PANEL_BYTES // size
-        width_bytes = min(PANEL_BYTES, filters.row_bytes - skipped * size)
-        count = min(PANEL_BYTES // size, filters.group_filters - skipped)
+        skipped = panel * WIDE_PANEL_BYTES // size
+        width_bytes = min(WIDE_PANEL_BYTES, filters.row_bytes - skipped * size)
+        count = min(WIDE_PANEL_BYTES // size, filters.group_filters - skipped)
         target = filters.start + (group * filters.row_bytes + skipped * size) * filters.depth
         if count * size < width_bytes:
             fill(like, target, filters.depth * width_bytes // size, like - like)
         source = weight.start + (group * filters.group_filters + skipped) * weight.item
-        read_matrix(
-            like, target, width_bytes, source, (weight.channel, weight.item), (filters.depth, count), weight.kind
-        )
+        channels, taps = filters.group_channels, filters.depth // filters.group_channels
+        outer = Loop(channels, weight.channel, filters.channel_rows * width_bytes)
+        inner = Loop(taps, weight.x, filters.tap_rows * width_bytes)
+        if taps < TRANSPOSED or weight.x != size:  # the inner loop is along the weights' memory, if it can be
+            outer, inner = inner, outer
+        rows, source_bytes, target_bytes = inner
+        if outer[1:] == (rows * source_bytes, rows * target_bytes):  # one loop
+            outer, rows = Loop(1, 0, 0), rows * outer.iterations
+        for at in range(outer.iterations):
+            to, steps = target + at * outer[2], (source_bytes, weight.item)
+            read_matrix(like, to, target_bytes, source + at * outer[1], steps, (rows, count), weight.kind)
 
 
-def _pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating) -> tuple[Filters, object]:
+def _pack(
+    weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating, by_tap: bool
+) -> tuple[Filters, object]:
     """The packed weights, and what keeps their memory alive."""
     depthwise = product.groups == product.filters > 1 and weight.shape[1] == 1
     groups = 1 if depthwise else product.groups
     group_filters = product.filters // groups
     channels, taps = weight.shape[1], math.prod(weight.shape[2:])
-    by_tap = taps == 1 or (channels > 1 and weight.strides[1] == weight.itemsize)
-    flat = (np.moveaxis(weight, 1, -1) if by_tap else weight).reshape(product.filters, -1, 1, 1)
+    by_tap = by_tap or taps == 1 or (channels > 1 and weight.strides[1] == weight.itemsize)
+    flat = weight.reshape(product.filters, channels, 1, taps)
     row_bytes = round_up(group_filters * like.itemsize, VECTOR_BYTES)
     memory = aligned(groups * row_bytes * channels * taps)
     shift = np.zeros((2, groups, row_bytes // like.itemsize), like.dtype)
@@ -111,16 +126,16 @@ def _pack(weight: np.ndarray, bias: np.ndarray | None, product: Product, like: n
     channel_rows, tap_rows = (1, channels) if by_tap else (taps, 1)
     sizes = groups, channels, group_filters, row_bytes, channels * taps, channel_rows, tap_rows
     filters = Filters(memory.ctypes.data, *sizes, shift.ctypes.data, *CLAMPS[product.activation], depthwise)
-    panels = groups * ceil_div(row_bytes, PANEL_BYTES)
-    _pack_panels.parallel_for((like, filters, Strided.of(flat)), panels, 8 * PANEL_BYTES * filters.depth)
+    panels = groups * ceil_div(row_bytes, WIDE_PANEL_BYTES)
+    _pack_panels.parallel_for((like, filters, Strided.of(flat)), panels, 8 * WIDE_PANEL_BYTES * filters.depth)
     return filters, (memory, shift)
 
 
 class Packed:
-    """Packs one weight and bias, once for each type and phase."""
+    """Packs one weight and bias, once for each type, phase and order."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[np.dtype, Ranges | None], tuple[Filters, object]] = {}
+        self._kept: dict[tuple[np.dtype, Ranges | None, bool], tuple[Filters, object]] = {}
 
     def filters(
         self,
@@ -129,15 +144,19 @@ class Packed:
         product: Product,
         like: np.floating,
         phase: Ranges | None = None,
+        by_tap: bool = False,
     ) -> Filters:
-        """A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...)."""
-        if (like.dtype, phase) not in self._kept:
+        """A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...).
+
+        Unless `by_tap` puts each tap's channels together, the depth keeps the weights' own order.
+        """
+        if (like.dtype, phase, by_tap) not in self._kept:
             if phase:
-                taps = weight[slices(*map(range, weight.shape[:2]), *phase)]
+                taps = weight[slices(*map(range, weight.shape[:2]), *phase)].copy("K")
                 grouped = taps.reshape(product.groups, -1, *taps.shape[1:]).swapaxes(1, 2)
                 weight = grouped.reshape(product.filters, *grouped.shape[2:])
-            self._kept.setdefault((like.dtype, phase), _pack(weight, bias, product, like))
-        return self._kept[like.dtype, phase][0]
+            self._kept.setdefault((like.dtype, phase, by_tap), _pack(weight, bias, product, like, by_tap))
+        return self._kept[like.dtype, phase, by_tap][0]
 
 
 @helper
@@ -147,7 +166,25 @@ def clear_spare_rows(like: Value, columns: Value, pixels: Value) -> None:
 
 
 @helper
-def weigh_channels(
+def next_vectors(left_bytes: Value) -> Value:
+    """Of what is left of a panel's row: the bytes to take at once, and for how many pixels."""
+    if left_bytes >= WIDE_PANEL_BYTES:
+        return WIDE_PANEL_BYTES, WIDE_ROWS
+    return PANEL_BYTES if left_bytes >= PANEL_BYTES else VECTOR_BYTES, ROWS
+
+
+@helper
+def weights_at(filters: Value, group: Value, place: Value, row: Value) -> Value:
+    """The address of some bytes into a row of a group's filters, and the width of the panel that they are in."""
+    panel = place & -WIDE_PANEL_BYTES
+    width_bytes = min(WIDE_PANEL_BYTES, filters.row_bytes - panel)
+    return filters.start + (
+        group * filters.row_bytes + panel
+    ) * filters.depth + row * width_bytes + place - panel, width_bytes
+
+
+@helper
+def _weigh_channels(
     like: Value, sums: Value, pitch: Value, samples: Value, pixels: Value, filters: Value, block: Value, fresh: Value
 ) -> None:
     """Add a block to depthwise sums. `samples` is their address, and the bytes from pixel to pixel and tap to tap.
@@ -157,15 +194,10 @@ def weigh_channels(
     (first_channel, channels, first_tap, taps), (start, pixel_bytes, tap_bytes) = block, samples
     for skipped in range(0, channels * bytes_of(like), VECTOR_BYTES):
         place = first_channel * bytes_of(like) + skipped
-        panel = place & -PANEL_BYTES
-        width_bytes = min(PANEL_BYTES, filters.row_bytes - panel)
-        weights = filters.start + panel * filters.depth + first_tap * width_bytes + place - panel
+        weights, width_bytes = weights_at(filters, 0, place, first_tap)
         for pixel in range(pixels):
             total, at = sums + pixel * pitch + place, start + pixel * pixel_bytes + skipped
-            if taps == 3:  # the usual row of a kernel, which a constant unrolls
-                weigh_taps(like, total, fresh, at, weights, (3, tap_bytes, width_bytes))
-            else:
-                weigh_taps(like, total, fresh, at, weights, (taps, tap_bytes, width_bytes))
+            weigh_taps(like, total, fresh, at, weights, (taps, tap_bytes, width_bytes))
 
 
 @helper
@@ -176,7 +208,7 @@ def multiply(
     """Add a `Block` to each weight group that has channels in it: to the `Panels` that are a `part` of its sums."""
     if filters.depthwise:
         samples = columns, PITCH * bytes_of(like), block.channels * bytes_of(like)
-        weigh_channels(like, sums, pitch, samples, pixels, filters, block, block.first_tap == 0)
+        _weigh_channels(like, sums, pitch, samples, pixels, filters, block, block.first_tap == 0)
         return
     first_channel, channels, first_tap, taps = block
     size, stop = bytes_of(like), first_channel + channels
@@ -185,13 +217,12 @@ def multiply(
         low, high = max(start, first_channel), min(start + filters.group_channels, stop)
         fresh = low == start and first_tap == 0
         first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
-        for skipped in range(part.start, part.stop, PANEL_BYTES):
-            width_bytes, place = (min(PANEL_BYTES, filters.row_bytes - skipped), group * filters.row_bytes + skipped)
-            panel = filters.start + place * filters.depth + first_row * width_bytes
+        for skipped in range(part.start, part.stop, WIDE_PANEL_BYTES):
+            panel, width_bytes = weights_at(filters, group, skipped, first_row)
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
             last = skipped + width_bytes == part.stop
             following = (
-                filters.start + part.start * filters.depth + (first_row + taps * (high - low)) * PANEL_BYTES
+                filters.start + part.start * filters.depth + (first_row + taps * (high - low)) * WIDE_PANEL_BYTES
                 if last
                 else panel + width_bytes * filters.depth
             )
@@ -202,32 +233,42 @@ def multiply(
             count, column_bytes, filter_bytes = inner
             if outer.column_bytes == count * column_bytes and outer.filter_bytes == count * filter_bytes:  # one loop
                 outer, inner = Loop(1, 0, 0), Loop(outer.iterations * count, column_bytes, filter_bytes)
-            for pixel in range(0, pixels, ROWS):
-                rows = columns + (pixel * PITCH + low - first_channel) * size
-                ahead = following + pixel // ROWS * taps * (high - low) * AHEAD_BYTES
-                if width_bytes == PANEL_BYTES:
-                    _multiply_panel(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
-                else:
-                    _multiply_vector(like, sums + pixel * pitch + place, pitch, fresh, rows, panel, ahead, outer, inner)
+            done = 0
+            while done < width_bytes:
+                taken, step = next_vectors(width_bytes - done)
+                for pixel in range(0, pixels, step):
+                    at = sums + pixel * pitch + group * filters.row_bytes + skipped + done
+                    rows = columns + (pixel * PITCH + low - first_channel) * size
+                    ahead = following + pixel // step * taps * (high - low) * AHEAD_BYTES
+                    if taken == WIDE_PANEL_BYTES:
+                        _multiply_wide(like, at, pitch, fresh, rows, panel, ahead, outer, inner)
+                    elif taken == VECTOR_BYTES:
+                        _multiply_one(like, at, pitch, fresh, rows, panel + done, ahead, outer, inner)
+                    else:
+                        _multiply_pair(like, at, pitch, fresh, rows, panel + done, ahead, outer, inner)
+                done += taken
 
 
 @helper
 @never_inlined
-def finish(
-    like: Value, sums: Value, pitch: Value, pixels: Value, filters: Value, part: Value, runs: Value, output: Value
-) -> None:
+def finish(like: Value, sums: Value, pitch: Value, filters: Value, part: Value, runs: Value, output: Value) -> None:
     """Scale, add the bias, apply the activation and store."""
-    size, low, high = bytes_of(like), convert(like, filters.low), convert(like, filters.high)
+    size, limits = bytes_of(like), (convert(like, filters.low), convert(like, filters.high))
     first, count = part.start // size, (part.stop - part.start) // size
+    count, scales = min(count, filters.group_filters - first), filters.groups * filters.row_bytes
+    # Whole vectors of adjacent channels go straight to the output.
+    is_direct = output.kind == size and count * size % VECTOR_BYTES == 0
+    for number in range(count_runs(runs)):
+        is_direct &= run_at(runs, number)[CHANNEL_BYTES] == size
     for group in range(filters.groups):
-        place = group * filters.row_bytes + part.start
-        bias = pointer(like, filters.bias + place)
-        scale = pointer(like, filters.bias + filters.groups * filters.row_bytes + place)
-        for pixel in range(pixels):
-            row = pointer(like, sums + pixel * pitch + place)
-            for index in range(count):
-                value = row[index] * scale[index] + bias[index]
-                value = low if value < low else value
-                row[index] = high if value > high else value
-        channels = group * filters.group_filters + first, 1, min(count, filters.group_filters - first)
-        store(like, runs, output, channels, sums + place, pitch)
+        place, channel = group * filters.row_bytes + part.start, group * filters.group_filters + first
+        row, bias = sums + place, filters.bias + place
+        for number in range(count_runs(runs)):
+            run = run_at(runs, number)
+            for pixel in range(run[COUNT]):
+                target = run[ADDRESS] + pixel * output.x + channel * size if is_direct else row
+                for at in range(0, count * size, VECTOR_BYTES):
+                    finish_vector(like, target + at, row + at, bias + scales + at, bias + at, limits)
+                row += pitch
+        if not is_direct:
+            store(like, runs, output, (channel, 1, count), sums + place, pitch)

@@ -1,6 +1,7 @@
 """Joins any sampler to the product, a tile of pixels at a time, on all threads.
 
 A sampler is a module with a `Source` record and the helpers `begin_tile` and `gather`, which may use TABLE_BYTES.
+One that lists addresses in place of columns has its own `multiply`.
 """
 
 import functools
@@ -12,20 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbadcn._geometry import ceil_div
+from numbadcn.cpu.forward import product
 from numbadcn.cpu.forward.product import (
     BLOCK_DEPTH,
-    PANEL_BYTES,
     PITCH,
     Block,
     Filters,
     Panels,
     clear_spare_rows,
     finish,
-    multiply,
 )
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.threads import Kernel, threads_for
-from numbadcn.cpu.runtime.vectors import ROWS, TILE, Value, bytes_of
+from numbadcn.cpu.runtime.vectors import ROWS, TILE, WIDE_PANEL_BYTES, Value, bytes_of
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, store
 
 SPAN = 64  # the channels that are sampled together
@@ -33,14 +33,15 @@ COPY_BYTES = 16 * 2**20  # an input is repacked in slices of about this size, wh
 TABLE_BYTES = 80 * 2**10
 _SUMS_BYTES = 16 * 2**20  # of one thread
 _PLACING_COST = 20  # of an entry, from which on a sampler is a deformed one
+_MOST_ADDRESS_ROWS = 64  # which fit the table
 _WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
 
 def _of_the_sampler(function: Callable[..., None]) -> Callable[..., None]:
-    """Stands for the helper of the same name in the module of its `source` argument's type."""
+    """Stands for the helper of the same name in the module of its `source` argument's type, if it has one."""
 
     def choose(like: Any, table: Any, runs: Any, source: Any, *rest: Any) -> Callable[..., None]:
-        return getattr(sys.modules[source.instance_class.__module__], function.__name__)
+        return getattr(sys.modules[source.instance_class.__module__], function.__name__, function)
 
     return helper(function, choose)
 
@@ -53,6 +54,22 @@ def begin_tile(like: Value, table: Value, runs: Value, source: Value, first: Val
 @_of_the_sampler
 def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
     """Fill one block of the tile's columns."""
+
+
+@_of_the_sampler
+def multiply(
+    like: Value,
+    table: Value,
+    sums: Value,
+    source: Value,
+    pitch: Value,
+    columns: Value,
+    pixels: Value,
+    filters: Value,
+    block: Value,
+    part: Value,
+) -> None:
+    product.multiply(like, sums, pitch, columns, pixels, filters, block, part)
 
 
 class Blocking(NamedTuple):
@@ -91,12 +108,12 @@ def _convolve(
     stop: Value,
 ) -> None:
     _, _, tile, parts, channels, taps, block_channels, block_taps, pitch = blocking
-    panels = -(-filters.row_bytes // PANEL_BYTES)
+    panels = -(-filters.row_bytes // WIDE_PANEL_BYTES)
     for unit in range(first, stop):
         number, share = divmod(unit, parts)
         part = Panels(
-            panels * share // parts * PANEL_BYTES,
-            min(panels * (share + 1) // parts * PANEL_BYTES, filters.row_bytes),
+            panels * share // parts * WIDE_PANEL_BYTES,
+            min(panels * (share + 1) // parts * WIDE_PANEL_BYTES, filters.row_bytes),
         )
         pixels, table, runs, columns = _begin(like, source, target, blocking, scratch, number)
         sums = columns + tile * PITCH * bytes_of(like)
@@ -105,8 +122,8 @@ def _convolve(
             for tap in range(0, taps, block_taps):
                 block = Block(channel, min(block_channels, channels - channel), tap, min(block_taps, taps - tap))
                 gather(like, table, runs, source, pixels, columns, block)
-                multiply(like, sums, pitch, columns, pixels, filters, block, part)
-        finish(like, sums, pitch, pixels, filters, part, runs, target.array)
+                multiply(like, table, sums, source, pitch, columns, pixels, filters, block, part)
+        finish(like, sums, pitch, filters, part, runs, target.array)
 
 
 @Kernel
@@ -143,19 +160,25 @@ def run(
 ) -> None:
     """Convolve some `pixels` of the target or, with no `filters`, store their columns or the `sums` of those.
 
-    `source` also gives its `channels`, its `taps` and the `cost` of one entry in multiply-adds.
+    `source` also gives its `channels`, its `taps`, the `cost` of one entry in multiply-adds, and whether it
+    `lists_addresses`.
     """
     channels, taps = source.channels, source.taps
     tile, parts, width, sums_pitch = TILE, 1, 1, filters.sums_pitch if filters else 0
     most = TILE if TILE * sums_pitch < _SUMS_BYTES else ROWS
     if filters and filters.depthwise:  # columns had best stay in L1, unless placing the samples needs long runs
-        tile = most if source.cost >= _PLACING_COST else ROWS
+        tile = most if source.cost >= _PLACING_COST or source.lists_addresses else ROWS
     elif filters:
-        width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, PANEL_BYTES)
+        width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, WIDE_PANEL_BYTES)
         threads = threads_for(len(pixels) * channels * taps * (source.cost + width))
         tile, parts = _cut(len(pixels), most, panels, width, source.cost, threads)
-    block_channels = min(channels, SPAN if sums else max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN)
-    block_taps = ceil_div(taps, ceil_div(taps, BLOCK_DEPTH // block_channels)) if filters else taps if sums else 1
+    block_channels, most_taps = min(channels, SPAN if sums else max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN), 1
+    if filters and source.lists_addresses:  # all of a tap's channels, so that a block's weights are adjacent
+        block_channels = min(channels, BLOCK_DEPTH)
+        most_taps = min(BLOCK_DEPTH // min(filters.group_channels, BLOCK_DEPTH), _MOST_ADDRESS_ROWS)
+    elif filters:
+        most_taps = BLOCK_DEPTH // block_channels
+    block_taps = taps if sums else ceil_div(taps, ceil_div(taps, most_taps))
     blocking = Blocking(pixels.start, pixels.stop, tile, parts, channels, taps, block_channels, block_taps, sums_pitch)
 
     units, cost = (

@@ -21,7 +21,11 @@ _REGISTERS = 32 if VECTOR_BYTES == 64 or platform.machine().lower() in ("arm64",
 TILE = 96  # the pixels whose columns are gathered together
 # The sums held in registers: ROWS pixels by up to VECTORS vectors of filters.
 ROWS, VECTORS = (12, 2) if _REGISTERS == 32 else (6, 2)
+# Where there are filters enough, twice the vectors by half the pixels take fewer loads.
+WIDE_VECTORS = 4 if _REGISTERS == 32 else VECTORS
+PANEL_BYTES, WIDE_PANEL_BYTES = VECTORS * VECTOR_BYTES, WIDE_VECTORS * VECTOR_BYTES
 AHEAD_BYTES = ROWS * VECTORS * VECTOR_BYTES // TILE  # a tile's blocks prefetch one panel between them
+ADDRESSES = VECTOR_BYTES // 8  # in one vector
 TRANSPOSED = 8  # the side of `transpose_block`
 
 
@@ -163,12 +167,26 @@ class Loop(NamedTuple):
     filter_bytes: int
 
 
-def multiplier(vectors: int, column_pitch: int) -> Any:
+def rows_beside(vectors: int) -> int:
+    return ROWS * VECTORS // max(vectors, VECTORS)
+
+
+def _rows(v: Emitter, columns: Any, skip_bytes: Any, column_pitch: int | None, count: int) -> list[Any]:
+    if column_pitch:
+        return [v.at(columns, skip_bytes, row * column_pitch * v.item_bytes) for row in range(count)]
+    table, within = cgutils.unpack_tuple(v.builder, columns)
+    return [v.at(v.load(table, skip_bytes, 8 * row, kind=cgutils.intp_t), within) for row in range(count)]
+
+
+def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) -> Any:
     """`multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)` for one block of sums.
 
-    It adds ROWS columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
+    It adds `rows_beside(vectors)` columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
     or to zero if they are `fresh`. The depth is an `outer` and an `inner` `Loop`.
     Each iteration prefetches AHEAD_BYTES more from `ahead`.
+
+    With no `column_pitch`, `columns` is a table and some bytes to skip: each outer iteration finds their addresses
+    there. If `depthwise`, a lane of the filters meets its own lane of those, and not all the same value.
     """
 
     @intrinsic
@@ -188,26 +206,40 @@ def multiplier(vectors: int, column_pitch: int) -> Any:
             like_value, sums, pitch, fresh, columns, filters, ahead = values[:7]
             outer, inner = (Loop(*cgutils.unpack_tuple(builder, loop)) for loop in values[7:])
             v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
-            totals = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in range(ROWS * vectors)]
-            with cgutils.for_range(builder, outer.iterations) as i, cgutils.for_range(builder, inner.iterations) as j:
-                column, weight = (
-                    v.at(start, builder.mul(i.index, outer[axis]), builder.mul(j.index, inner[axis]))
-                    for start, axis in ((columns, 1), (filters, 2))
-                )
-                weights = [v.load(weight, index * VECTOR_BYTES) for index in range(vectors)]
-                done = builder.add(builder.mul(i.index, inner.iterations), j.index)
-                v.prefetch(ahead, builder.mul(done, cgutils.intp_t(AHEAD_BYTES)))
-                for row in range(ROWS):
-                    sample = v.splat(v.load(column, row * column_pitch * v.item_bytes, kind=v.scalar))
-                    for factor, total in zip(weights, totals[row * vectors :], strict=False):
-                        builder.store(v.fma(sample, factor, builder.load(total)), total)
+            totals = [cgutils.alloca_once_value(builder, v.vector(None)) for _ in range(rows_beside(vectors) * vectors)]
+            with cgutils.for_range(builder, outer.iterations) as i:
+                rows = _rows(v, columns, builder.mul(i.index, outer.column_bytes), column_pitch, rows_beside(vectors))
+                with cgutils.for_range(builder, inner.iterations) as j:
+                    weight = v.at(
+                        filters, builder.mul(i.index, outer.filter_bytes), builder.mul(j.index, inner.filter_bytes)
+                    )
+                    weights = [v.load(weight, index * VECTOR_BYTES) for index in range(vectors)]
+                    if column_pitch:  # addresses leave no register for it
+                        done = builder.add(builder.mul(i.index, inner.iterations), j.index)
+                        v.prefetch(ahead, builder.mul(done, cgutils.intp_t(AHEAD_BYTES)))
+                    for number, row in enumerate(rows):
+                        column = v.at(
+                            row,
+                            builder.mul(j.index, inner.column_bytes)
+                            if column_pitch
+                            else builder.mul(j.index, cgutils.intp_t(v.item_bytes)),
+                        )
+                        for index, (factor, total) in enumerate(zip(weights, totals[number * vectors :], strict=False)):
+                            sample = (
+                                v.load(column, index * VECTOR_BYTES)
+                                if depthwise
+                                else v.splat(v.load(column, kind=v.scalar))
+                            )
+                            builder.store(v.fma(sample, factor, builder.load(total)), total)
             for index, total in enumerate(totals):
                 place = v.at(sums, builder.mul(pitch, cgutils.intp_t(index // vectors)), index % vectors * VECTOR_BYTES)
                 earlier = builder.select(fresh, v.vector(None), v.load(place))
                 v.store(builder.fadd(earlier, builder.load(total)), place)
 
         address = types.int64
-        return types.void(like, address, address, types.boolean, address, address, address, outer, inner), emit
+        return types.void(
+            like, address, address, types.boolean, address if column_pitch else columns, address, address, outer, inner
+        ), emit
 
     return multiply
 
@@ -232,6 +264,39 @@ def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: A
 
     address = types.int64
     return types.void(like, address, types.boolean, address, address, types.UniTuple(address, 3)), emit
+
+
+@intrinsic
+def list_addresses(typing_context: Any, target: Any, count: Any, line: Any, x: Any, stride: Any, absent: Any) -> Any:
+    """Write those of pixels `x`, `x + stride`... of a `line` (start, step, width), in whole vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        v, (target, count, line, x, stride, absent) = Emitter(builder, cgutils.intp_t, ADDRESSES), values
+        (start, step, width), lanes = cgutils.unpack_tuple(builder, line), v.vector(list(range(ADDRESSES)))
+        places, moves = (builder.mul(lanes, v.splat(each)) for each in (stride, builder.mul(stride, step)))
+        with cgutils.for_range_slice(builder, cgutils.intp_t(0), count, cgutils.intp_t(ADDRESSES)) as (done, _):
+            first = builder.add(x, builder.mul(done, stride))
+            inside = builder.icmp_unsigned("<", builder.add(v.splat(first), places), v.splat(width))
+            found = builder.add(v.splat(builder.add(start, builder.mul(first, step))), moves)
+            v.store(builder.select(inside, found, v.splat(absent)), target, builder.mul(done, cgutils.intp_t(8)))
+
+    word = types.int64
+    return types.void(word, word, types.UniTuple(word, 3), word, word, word), emit
+
+
+@intrinsic
+def finish_vector(typing_context: Any, like: Any, target: Any, sums: Any, scale: Any, bias: Any, limits: Any) -> Any:
+    """Store one vector of sums times their scales plus their biases, within two `limits`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        v = Emitter(builder, values[0].type, VECTOR_BYTES * 8 // like.bitwidth)
+        sums, scale, bias = map(v.load, values[2:5])
+        value = builder.fadd(builder.fmul(sums, scale), bias)
+        for passes, limit in zip("<>", map(v.splat, cgutils.unpack_tuple(builder, values[5])), strict=True):
+            value = builder.select(builder.fcmp_ordered(passes, value, limit), limit, value)
+        v.store(value, values[1])
+
+    return types.void(like, *[types.int64] * 4, types.UniTuple(like, 2)), emit
 
 
 def mover(nbytes: int) -> Any:

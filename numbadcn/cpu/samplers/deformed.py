@@ -33,6 +33,10 @@ class Source(NamedTuple):
         return self.locator.taps
 
     @property
+    def lists_addresses(self) -> bool:
+        return False
+
+    @property
     def cost(self) -> int:
         return 5 * self.locator.cells * self.locator.corners
 

@@ -32,14 +32,19 @@ class Source(NamedTuple):
     stride: Zyx
     padding: Zyx
     dilation: Zyx
+    joined: int = 1  # so many adjacent taps count as one, which has all their channels
 
     @classmethod
     def of(cls, image: Image, table: int, channels: int, window: Window) -> "Source":
-        return cls(image, table, channels, *map(Zyx._make, window[:5]))
+        return cls._make((image, table, channels, *map(Zyx._make, window[:5]), 1))
 
     @property
     def taps(self) -> int:
         return math.prod(self.kernel)
+
+    @property
+    def lists_addresses(self) -> bool:
+        return False
 
     @property
     def cost(self) -> int:
@@ -74,7 +79,7 @@ def _copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: 
 
 
 @helper
-def _copy_taps(
+def copy_taps(
     target: Value, pitch: Value, row_at: Value, zeros: Value, source: Value, x: Value, width: Value, shape: Value
 ) -> None:
     """Copy some adjacent taps, the first at `x`, for a run of pixels. `shape` is (pixels, taps, a tap's bytes)."""
@@ -96,10 +101,23 @@ def _copy_taps(
 
 
 @helper
+def row_of(source: Value, run: Value, tap_z: Value, tap_y: Value) -> Value:
+    """The address and the width of the input row that a run reads at one row of the kernel. Padding has no width."""
+    image, (depth, height, width) = source.image, source.size
+    item_at, row_bytes = image.start + run[ITEM] * image.item, image.y
+    if source.table:
+        first, height, width = item_row(source.table, run[ITEM])
+        item_at, row_bytes = image.start + first * image.x, width * image.x
+    z = run[Z] * source.stride.z - source.padding.z + tap_z * source.dilation.z
+    y = run[Y] * source.stride.y - source.padding.y + tap_y * source.dilation.y
+    return item_at + z * image.z + y * row_bytes, width if 0 <= z < depth and 0 <= y < height else 0
+
+
+@helper
 def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value, columns: Value, block: Value) -> None:
     first_channel, channels, first_tap, taps = block
     image, stride, padding, dilation = source.image, source.stride, source.padding, source.dilation
-    nbytes, pitch, (depth, height, width) = channels * bytes_of(like), PITCH * bytes_of(like), source.size
+    nbytes, pitch = channels * bytes_of(like), PITCH * bytes_of(like)
     row, tap_x = divmod(first_tap, source.kernel.x)
     tap_z, tap_y = divmod(row, source.kernel.y)
     done = 0
@@ -108,16 +126,11 @@ def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value,
         target = columns + done * nbytes
         for number in range(count_runs(runs)):
             run = run_at(runs, number)
-            item_at, row_bytes = image.start + run[ITEM] * image.item, image.y
-            if source.table:
-                first, height, width = item_row(source.table, run[ITEM])
-                item_at, row_bytes = image.start + first * image.x, width * image.x
-            z = run[Z] * stride.z - padding.z + tap_z * dilation.z
-            y = run[Y] * stride.y - padding.y + tap_y * dilation.y
+            row_at, width = row_of(source, run, tap_z, tap_y)
             x = run[X] * stride.x - padding.x + tap_x * dilation.x
-            if 0 <= z < depth and 0 <= y < height:
-                row_at = item_at + z * image.z + y * row_bytes + first_channel * bytes_of(like)
-                _copy_taps(target, pitch, row_at, zeros, source, x, width, (run[COUNT], together, nbytes))
+            if width:
+                row_at += first_channel * bytes_of(like)
+                copy_taps(target, pitch, row_at, zeros, source, x, width, (run[COUNT], together, nbytes))
             else:
                 _copy_rows(target, pitch, zeros, 0, together * nbytes, run[COUNT])
             target += run[COUNT] * pitch

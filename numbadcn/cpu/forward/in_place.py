@@ -1,0 +1,65 @@
+"""The product for a sampler that lists addresses: it reads each tap's channels where they lie in the image."""
+
+from numbadcn.cpu.forward.product import WIDE_ROWS, next_vectors, weights_at
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
+from numbadcn.cpu.runtime.vectors import (
+    ROWS,
+    VECTORS,
+    WIDE_PANEL_BYTES,
+    WIDE_VECTORS,
+    Loop,
+    Value,
+    bytes_of,
+    multiplier,
+)
+
+_multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, None) for vectors in (WIDE_VECTORS, VECTORS, 1))
+_weigh_wide, _weigh_one = (multiplier(vectors, None, depthwise=True) for vectors in (WIDE_VECTORS, 1))
+
+
+@helper
+def _weigh_channels(
+    like: Value, sums: Value, pitch: Value, table: Value, pixels: Value, filters: Value, block: Value
+) -> None:
+    first, done = block.first_channel * bytes_of(like), 0
+    while done < block.channels * bytes_of(like):
+        weights, width_bytes = weights_at(filters, 0, first + done, block.first_tap)
+        taken, step = (WIDE_PANEL_BYTES, WIDE_ROWS) if width_bytes == WIDE_PANEL_BYTES else (VECTOR_BYTES, ROWS)
+        loops = Loop(block.taps, table[1], width_bytes), Loop(1, 0, 0)
+        for pixel in range(0, pixels, step):
+            at, rows = sums + pixel * pitch + first + done, (table[0] + 8 * pixel, done)
+            if taken == WIDE_PANEL_BYTES:
+                _weigh_wide(like, at, pitch, block.first_tap == 0, rows, weights, 0, loops[0], loops[1])
+            else:
+                _weigh_one(like, at, pitch, block.first_tap == 0, rows, weights, 0, loops[0], loops[1])
+        done += taken
+
+
+@helper
+@never_inlined
+def multiply_at(
+    like: Value, sums: Value, pitch: Value, table: Value, pixels: Value, filters: Value, block: Value, part: Value
+) -> None:
+    """`multiply`, for a `table` (start, pitch) with a row of addresses for each tap. The filters are packed by tap."""
+    if filters.depthwise:
+        _weigh_channels(like, sums, pitch, table, pixels, filters, block)
+        return
+    (first_channel, channels, first_tap, taps), size, own = block, bytes_of(like), filters.group_channels
+    for group in range(first_channel // own, (first_channel + channels - 1) // own + 1):
+        low, high = max(group * own, first_channel), min(group * own + own, first_channel + channels)
+        first_row, done = low - group * own + first_tap * own, part.start
+        while done < part.stop:
+            weights, width_bytes = weights_at(filters, group, done, first_row)
+            taken, step = next_vectors(min(part.stop - done, width_bytes))
+            outer, inner = Loop(taps, table[1], own * width_bytes), Loop(high - low, size, width_bytes)
+            for pixel in range(0, pixels, step):
+                at = sums + pixel * pitch + group * filters.row_bytes + done
+                rows = table[0] + 8 * pixel, (low - first_channel) * size
+                if taken == WIDE_PANEL_BYTES:
+                    _multiply_wide(like, at, pitch, first_row == 0, rows, weights, 0, outer, inner)
+                elif taken == VECTOR_BYTES:
+                    _multiply_one(like, at, pitch, first_row == 0, rows, weights, 0, outer, inner)
+                else:
+                    _multiply_pair(like, at, pitch, first_row == 0, rows, weights, 0, outer, inner)
+            done += taken
