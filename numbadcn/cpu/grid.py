@@ -73,7 +73,8 @@ def run(
         for part, taps, outputs, _ in parts:
             filters = None
             if product and weight is not None:
-                filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None, by_tap=True)
+                by_tap = addresses.is_worth_reordering(product, output.size // len(parts))
+                filters = packed.filters(weight, bias, product, like, taps if problem.transposed else None, by_tap)
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])
             source, pixels = Source.of(readable, 0, channels, part), len(items) * math.prod(part.out_size)
             source, filters = addresses.in_place(source, filters, like)

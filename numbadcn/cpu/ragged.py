@@ -16,7 +16,11 @@ def run(
     """`rest` is any weight and bias, then the two tables."""
     like, operation, tables = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, rest[-2:]
     packed = packed or Packed()  # which owns the filters' memory
-    filters = packed.filters(rest[0], rest[1], problem.product, like, by_tap=True) if problem.product else None
+    filters, product = None, problem.product
+    if product:
+        filters = packed.filters(
+            rest[0], rest[1], product, like, by_tap=addresses.is_worth_reordering(product, output.size)
+        )
     batch, window = Batch(operation, like, data, output, tables, tiles.COPY_BYTES), operation.taps.window.in_3d()
     for image, pixels in batch.ragged_images():
         source = Source.of(image, tables[0].ctypes.data, operation.channels, window._replace(size=(1, 1, 1)))

@@ -13,6 +13,7 @@ from numbadcn._problem import sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.runtime import atomics, threads
+from numbadcn.cpu.samplers import addresses
 from tests.cases import CASES, assert_close, channels_last, check, for_columns, layer, random_array
 from tests.runners import RUNNERS
 
@@ -163,7 +164,8 @@ def test_every_half_value_is_read_and_rounded_as_numpy_does(dtype, scale):
         pytest.param((2, 624, 5, 6), (624, 1, 3, 3), {"padding": 1, "groups": 624}, id="depthwise across blocks"),
     ],
 )
-def test_a_plain_layer_reads_its_image_in_place(shape, weight, options, dtype):
+def test_a_plain_layer_reads_its_image_in_place(shape, weight, options, dtype, monkeypatch):
+    monkeypatch.setattr(addresses, "_REORDER_PIXELS", 0)
     random = np.random.default_rng(0)
     image, weight, bias = (random.normal(size=each).astype(dtype) for each in (shape, weight, weight[:1]))
     expected = nd.conv2d(image.astype("f8"), weight, bias, **options, backend="reference")

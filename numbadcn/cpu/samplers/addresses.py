@@ -6,6 +6,7 @@ a row of the kernel is joined into one tap. Only where that passes the image's e
 
 import numpy as np
 
+from numbadcn._problem import Product
 from numbadcn.cpu.forward.in_place import multiply_at
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH, Filters
 from numbadcn.cpu.runtime.compiler import helper
@@ -17,6 +18,7 @@ from numbadcn.cpu.samplers.runs import COUNT, X, count_runs, run_at
 
 _WAY_BYTES = 4096  # addresses this far apart share a set of the L1 cache, which has fewer ways than ROWS
 _FEW_CHANNELS = 16
+_REORDER_PIXELS = 4  # for each filter of a group
 _ROWS_AT, _ROW_BYTES = 8 * BLOCK_DEPTH, 8 * (TILE + ROWS + ADDRESSES)  # the last vector of a row may pass its end
 
 
@@ -30,10 +32,19 @@ class Source(grid.Source):
         return 1
 
 
+def is_worth_reordering(product: Product, outputs: int) -> bool:
+    """Whether to pack weights by tap, which this sampler needs. That costs each weight, and copying each column."""
+    return outputs // product.filters > _REORDER_PIXELS * product.filters // product.groups
+
+
 def in_place(source: grid.Source, filters: Filters | None, like: np.floating) -> tuple[grid.Source, Filters | None]:
-    """The same convolution with this sampler, if it suits. The `filters` are packed by tap."""
+    """The same convolution with this sampler, if it suits."""
     pixel_bytes, row_channels = source.channels * like.itemsize, source.channels * source.kernel.x
-    if not filters or (source.stride.x * source.image.x) % _WAY_BYTES == 0:
+    if (
+        not filters
+        or filters.tap_rows != filters.group_channels
+        or (source.stride.x * source.image.x) % _WAY_BYTES == 0
+    ):
         return source, filters
     if filters.depthwise:  # it reads whole vectors, which must not pass a pixel's end
         return source if pixel_bytes % VECTOR_BYTES else Source(*source), filters
