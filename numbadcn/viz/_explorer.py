@@ -119,10 +119,9 @@ def explore(
     if hasattr(source, "named_modules") or isinstance(source, inference.Layer):
         if (layers is None and not named_inputs) or steps is not None:
             raise TypeError("explore(model, input) needs the model's input and takes no steps; see viz.record")
-        args, kwargs = (
-            ((layers, *more_inputs), {}) if more_inputs else ((), {}) if layers is None else spread(source, layers)
-        )
-        model, kwargs = source, kwargs | named_inputs
+        model, args, kwargs = source, (layers, *more_inputs) if more_inputs or layers is not None else (), named_inputs
+        if len(args) == 1 and not kwargs:
+            args, kwargs = spread(model, layers, prefers_one=image is not None)
         source, layers = _first_image(args, kwargs) if image is None else image, record(model, *args, **kwargs)
         fields = _fields(model, (args, kwargs), layers, receptive_fields)
     elif image is not None:

@@ -218,3 +218,18 @@ def test_bad_arguments(image, edit, layers, error, message):
 def test_an_edit_that_reaches_nothing_says_so(image):
     with pytest.warns(UserWarning, match="changed nothing"), viz.intervene(pair(), print, "norm") as model:
         model(image)
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu_gives_the_same_answers(image, monkeypatch):
+    def answers(model, image):
+        table = viz.ablate(model, lambda model: model(image).square().mean(), progress=False)
+        traced = viz.trace(viz.record(model, image), (5, 5))
+        return list(table["all layers"].values()), traced.points, viz.receptive_field(model, image, None, (5, 5))
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = ours.convert(
+        Model(lambda m, x: m.b(m.pool(m.a(x).flip(3))), a=Theirs(), pool=torch.nn.AvgPool2d(2), b=Theirs((6, 6)))
+    )
+    for expected, found in zip(answers(model, image), answers(model.cuda(), image.cuda()), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)

@@ -77,3 +77,11 @@ def test_nan_offsets_never_reach_torchvision():
     with pytest.warns(viz.OffsetWarning) as caught:
         viz.explore(model, torch.randn(1, 4, 14, 16))
     assert str(caught[0].message).startswith("1: 2,016 of 2,016 offsets are NaN")
+
+
+def test_a_list_beside_an_image_stays_one_argument():
+    class Video(Block):
+        def forward(self, frames, state=None):
+            return super().forward(torch.cat(frames, 1))
+
+    assert viz.explore(Video(None), [torch.randn(1, 2, 5, 5)] * 2, image=np.zeros((5, 5)))
