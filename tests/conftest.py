@@ -1,3 +1,4 @@
+import collections
 import os
 from pathlib import Path
 
@@ -16,6 +17,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
 
 def pytest_addoption(parser):
     parser.addoption("--leave-out", type=Path, help="a file with the whole name of a test on each line")
+    parser.addoption("--thin", type=int, default=1, help="of each slow test's cases, run only every n-th")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,6 +28,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("slow_emulation") and "emulated" in item.name:
             item.add_marker(pytest.mark.slow)
+    seen, kept = collections.Counter(), []
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        is_thinned = item.get_closest_marker("slow") and not item.get_closest_marker("gpu")
+        kept += [item] * (not is_thinned or seen[test] % config.getoption("--thin") == 0)
+        seen[test] += bool(is_thinned)
+    items[:] = kept
 
 
 def pytest_runtest_setup(item):

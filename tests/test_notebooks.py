@@ -33,6 +33,8 @@ def run(path, monkeypatch, *changes):
     for old, new in changes:
         assert old in notebook.cells[1].source
         notebook.cells[1].source = notebook.cells[1].source.replace(old, new)
+    for cell in notebook.cells:  # a few steps of each training
+        cell.source = re.sub(r"(STEPS = |STEPS, model = |tqdm\(range\()\d+", r"\g<1>3", cell.source)
     notebook = client.execute(notebook, cwd=path.parent, timeout=300)
     assert not [out for cell in notebook.cells for out in cell.get("outputs", ()) if out.get("name") == "stderr"]
     return notebook

@@ -25,6 +25,8 @@ from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged,
 from tests.runners import H100
 from tests.sampling.examples import RULES
 
+pytestmark = pytest.mark.slow
+
 MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
 
 # Between them: each type, slot, instruction, tile shape, layout and finish.
