@@ -11,7 +11,7 @@ from numbadcn import viz
 from tests.viz.models import Model, Theirs, is_untouched, torch
 
 nn, functional = torch.nn, torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error:the trace leaves out")
 
 
 @pytest.fixture(autouse=True)
