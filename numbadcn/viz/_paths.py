@@ -42,6 +42,12 @@ class Origin(NamedTuple):
     is_moved: bool = False  # whether its input is known to lie elsewhere than over the model's
 
 
+def ancestors_of(links: Iterable[Link], earlier: Sequence[frozenset[int]]) -> frozenset[int]:
+    """Of a call with these links. `earlier` has those of each call before it."""
+    sources = {link.source for link in links} - {INPUT}
+    return frozenset(sources.union(*(earlier[source] for source in sources)))
+
+
 def _is_one_run(stack: Sequence[Any]) -> bool:
     places = {layer._origin[:3] for layer in stack if layer._origin}
     return len(places) == len(stack) and len({run for run, _, _ in places}) == 1

@@ -12,6 +12,7 @@ from numbadcn._geometry import per_axis
 from numbadcn._ragged import Ragged
 from numbadcn.ops import dcn, deform1d, roi
 from numbadcn.torch._calling import as_volumes
+from numbadcn.torch._patterns import _precise
 from numbadcn.viz import _family, _queries
 from numbadcn.viz._layer import AnyLayer, Layer
 
@@ -19,11 +20,6 @@ from numbadcn.viz._layer import AnyLayer, Layer
 Edit = Callable[[Tensor, Any, Sequence[int]], tuple[Tensor, Any]]
 
 _RULE, _STEPS = ("interpolation", "border"), ("stride", "padding", "dilation")
-
-
-def _precise(values: Any, like: Tensor) -> Tensor:
-    values = torch.as_tensor(values, device=like.device)
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def _moved_to(points: Tensor, origins: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -160,7 +156,7 @@ class _Mixing(Call):
             offset, mask = (each.flatten(3) for each in by_group.split([2 * taps, taps], 4))
         else:
             offset, mask = self._tensor("offset"), self._tensor("mask")
-        mask = _precise(mask, mask).unflatten(3, (groups, taps)).softmax(4).flatten(3) if softmax else mask
+        mask = _precise(mask).unflatten(3, (groups, taps)).softmax(4).flatten(3) if softmax else mask
         offset, edited = edit(offset, mask, (1, 2))
         edited = torch.full_like(mask, 1 if is_packed and not softmax else 1 / taps) if edited is None else edited
         return ours.dcnv3(self.input, offset, edited, **self._options(), backend=self.given["backend"])
@@ -180,7 +176,7 @@ class _Points(Call):
         return 1 if self.input.dim() == 4 and len(self.given["points"].shape) == 6 else None
 
     def run_edited(self, edit: Edit) -> Any:
-        points, size = _precise(self.given["points"], self.input), self.input.shape[2:]
+        points, size = _precise(self._tensor("points")), self.input.shape[2:]
         if points.dim() - 4 == len(size):
             origins = points.new_tensor(_family.own_places(points.shape[3:-1], size))
         else:
@@ -210,7 +206,7 @@ class _Attention(Call):
         return self.references if _queries.fits_as_reference(shape, items, queries, levels) else None
 
     def run_edited(self, edit: Edit) -> Any:
-        sizes, locations = _queries.level_sizes(self.given["sizes"]), _precise(self.given["locations"], self.input)
+        sizes, locations = _queries.level_sizes(self.given["sizes"]), _precise(self._tensor("locations"))
         counts = list(self.given["points"] or [locations.shape[4]] * len(sizes))
         levels = [level for level, count in enumerate(counts) for _ in range(count)]
         locations, mask = locations.flatten(3, -2), self._tensor("weights").flatten(3)
@@ -222,7 +218,7 @@ class _Attention(Call):
             origins = locations.mean(dim=(2, 3), keepdim=True)
         sides = locations.new_tensor(sizes)[levels]
         before = (locations - origins).flip(-1) * sides
-        mask = _precise(mask, mask).softmax(3) if self.given["softmax"] else mask
+        mask = _precise(mask).softmax(3) if self.given["softmax"] else mask
         offset, edited = edit(before, mask, (1,))
         locations = _moved_to(locations, origins, *((each / sides).flip(-1) for each in (before, offset)))
         edited = torch.full_like(mask, 1 / len(levels)) if edited is None else edited

@@ -10,7 +10,7 @@ from numbadcn.viz._layer import AnyLayer
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.flow import Flow, tensors_in
 from numbadcn.viz._models.watching import Watcher, in_eval_mode
-from numbadcn.viz._paths import INPUT, Origin
+from numbadcn.viz._paths import INPUT, Origin, ancestors_of
 
 
 class _ThroughPython(TorchDispatchMode):
@@ -37,8 +37,7 @@ class Recorder(Watcher):
 
     def on_call(self, name: str, call: Call) -> Any:
         links, number = self._flow.links(call.input, call.channel_axis), len(self._ancestors)
-        sources = {link.source for link in links} - {INPUT}
-        self._ancestors.append(frozenset(sources.union(*(self._ancestors[source] for source in sources))))
+        self._ancestors.append(ancestors_of(links, self._ancestors))
         result = call.run()
         layers = call.layers(name)
         for part, layer in layers.items():

@@ -9,7 +9,7 @@ from typing import Any
 from numbadcn import layers as inference
 from numbadcn._arrays import to_host
 from numbadcn.viz._family import convolution_layer
-from numbadcn.viz._paths import INPUT, Link, Origin
+from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
 
 def _layer_of(model: Any, name: str, input: Any, *moves: Any) -> Any:
@@ -38,8 +38,7 @@ def _record_layers(whole: inference.Layer, args: tuple[Any, ...]) -> list[Any]:
             return links
         if not isinstance(model, inference.DCN | inference.DCNv2Plugin):
             return [link._replace(plain=(*link.plain, name)) for link in links]
-        sources = {link.source for link in links} - {INPUT}
-        ancestors = frozenset(sources.union(*(found[source]._origin.ancestors for source in sources)))
+        ancestors = ancestors_of(links, [layer._origin.ancestors for layer in found])
         found.append(_layer_of(model, name, input, *moves))
         found[-1]._origin = Origin(run, len(found) - 1, 0, tuple(links), ancestors)
         return [Link(len(found) - 1)]
