@@ -31,8 +31,9 @@ class Window(NamedTuple):
 
     def in_3d(self) -> "Window":
         """An image as a volume of one slice."""
-        added = zip((1, 1, 1, 0, 1, 1), self, strict=True)
-        return Window(*((neutral,) * (3 - len(self.kernel)) + values for neutral, values in added))
+        size, kernel, stride, padding, dilation, out_size = self
+        ones, zeros = (1,) * (3 - len(kernel)), (0,) * (3 - len(kernel))
+        return Window(ones + size, ones + kernel, ones + stride, zeros + padding, ones + dilation, ones + out_size)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -40,7 +41,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
+    return -count % multiple + count
 
 
 def frozen(name: str, value: Any) -> Any:

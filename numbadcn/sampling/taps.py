@@ -82,7 +82,8 @@ class Taps(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """The kernel's sides, in the taps' `order`."""
-        return tuple(self.window.in_3d().kernel[axis] for axis in self.order)
+        kernel = (1, 1, 1, *self.window.kernel)[-3:]
+        return tuple([kernel[axis] for axis in self.order])
 
     @property
     def group_steps(self) -> tuple[int, int]:
@@ -93,7 +94,8 @@ class Taps(NamedTuple):
     @property
     def move_steps(self) -> tuple[Steps, Steps]:
         """In the offsets and in the mask. Those of `points` follow from their strides instead."""
-        return Steps(self.group_steps[0], len(self.moved), 1), Steps(self.group_steps[1], 1, 0)
+        offsets, masks = self.group_steps
+        return Steps(offsets, len(self.moved), 1), Steps(masks, 1, 0)
 
     @property
     def corners(self) -> int:

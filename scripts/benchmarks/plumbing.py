@@ -19,7 +19,8 @@ from benchmarks.common import Layer, channels_last, figure, processor, table, tr
 from numbadcn.cpu.runtime import memory, threads
 from numbadcn.cuda.plans import deform
 from numbadcn.cuda.runtime import driver
-from numbadcn.cuda.runtime.program import Build, Launch, Pointer, parameters, type_tree
+from numbadcn.cuda.runtime.parameters import Parameters, codes
+from numbadcn.cuda.runtime.program import Launch, Program, type_tree
 from numbadcn.torch._replay import Replayed
 
 ROUNDS, CALLS = 7, 50
@@ -38,15 +39,15 @@ def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scra
         future.result()
 
 
-def _with_stock_packing(gpu: driver.Gpu, launch: Launch) -> driver.Step:
-    codes, values = zip(*parameters(launch.arguments), strict=True)
-    kinds = tuple({"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}[code] for code in codes)
-    pointers = [(at, each.buffer, each.offset_bytes) for at, each in enumerate(values) if isinstance(each, Pointer)]
-    function = gpu._functions[Build(launch.kernel, type_tree(launch.arguments), gpu.card.architecture)]
+def _with_stock_packing(gpu: driver.Gpu, program: Program, launch: Launch) -> driver.Step:
+    parameters, (function, _) = Parameters(launch.arguments), gpu._entry(program, launch)
+    types = {"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}
+    kinds = tuple(types[code] for code in codes(type_tree(launch.arguments)))
+    pointers = [(at, each.buffer, each.offset_bytes) for at, each in parameters.pointers]
     shape = function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes
 
     def start(addresses: Any, stream: int) -> None:
-        given = list(values)
+        given = list(parameters.values)
         for index, buffer, offset_bytes in pointers:
             given[index] = addresses[buffer] + offset_bytes
         driver._checked(driver.driver.cuLaunchKernel(*shape, stream, (tuple(given), kinds), 0))

@@ -13,7 +13,8 @@ from numbadcn import layers
 from numbadcn._problem import Backward, Operands, Raster, Spec, sum_type
 from numbadcn.cuda.plans import attention, deform, grid, network, raster, roi
 from numbadcn.cuda.runtime import compiler
-from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, parameters, type_tree
+from numbadcn.cuda.runtime.parameters import Parameters, codes
+from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, type_tree
 from numbadcn.ops.attention import check as check_attention
 from numbadcn.ops.grid import _check_fold
 from numbadcn.ops.points import check as check_points
@@ -239,4 +240,5 @@ def check_builds(program, card, dtype, spare_bytes=0):
         declared = re.findall(
             r"\.param \.[a-z](\d+) (?:\.ptr \.align 1 )?\w+_param_\d+", built.ptx.partition(".entry")[2]
         )
-        assert declared == ["64" if code == "q" else "32" for code, _ in parameters(arguments)], kernel
+        assert declared == ["64" if code == "q" else "32" for code in codes(type_tree(arguments))], kernel
+        assert len(declared) == len(Parameters(arguments).values), kernel

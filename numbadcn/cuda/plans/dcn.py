@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import replace
 from typing import Any
 
 from numbadcn._parts import Ranges
@@ -63,7 +62,7 @@ def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
     """(N, Ho, Wo, groups, taps)."""
     (items, _, _, *size), (item, channel, _, *steps) = mask.shape, mask.byte_strides
     strides = item, *steps, (group_step or taps.group_steps[1]) * channel, channel
-    return replace(mask, shape=(items, *size, taps.groups, taps.total), byte_strides=strides)
+    return mask.laid_out((items, *size, taps.groups, taps.total), strides)
 
 
 class _ThroughSoftmax(backward.Planner):

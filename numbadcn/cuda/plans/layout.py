@@ -1,7 +1,6 @@
 """Views of a call's arrays as the general sampler and cuBLAS take them."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import Window, round_up
@@ -41,7 +40,8 @@ def as_offsets(taps: Taps, views: Operands) -> Operands:
 
 
 def moves_of(taps: Taps, offset: View | None, mask: View | None) -> tuple[Moves, Moves]:
-    return Moves.of(offset, taps.move_steps[0]), Moves.of(mask, taps.move_steps[1])
+    offset_steps, mask_steps = taps.move_steps
+    return Moves.of(offset, offset_steps), Moves.of(mask, mask_steps)
 
 
 def rule_for(taps: Taps, image: View) -> Rule:
@@ -100,5 +100,5 @@ def diagonal_blocks(weight: View, matrices: View) -> tuple[View, View]:
     count = groups // bundles
     shape = bundles, count, filters, channels, math.prod(kernel)
     strides = bundle, filters * row + channels * item, row, item, count * channels * item
-    blocks = replace(matrices, shape=shape, byte_strides=strides).split(4, tuple(kernel))
+    blocks = matrices.laid_out(shape, strides).split(4, tuple(kernel))
     return weight.split(0, (bundles, count)), blocks

@@ -1,5 +1,6 @@
 """How a kernel finds its way in an array: strides, numbered pixels, and division by a constant."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Divisor(NamedTuple):
     shift: Int32
 
     @classmethod
+    @functools.lru_cache(maxsize=4096)
     def of(cls, value: int) -> "Divisor":
         shift = (value - 1).bit_length()
         return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
@@ -38,7 +40,7 @@ class Triple(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[int], missing: int = 0) -> "Triple":
-        return cls(*[missing] * (3 - len(values)), *values)
+        return cls._make((missing, missing, missing, *values)[-3:])
 
 
 class Strided(NamedTuple):
@@ -53,7 +55,8 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Strided":
-        return cls(view.start, *view.with_axes(5, 2).byte_strides)
+        item, channel, *steps = view.byte_strides
+        return cls._make((view.start, item, channel, *(0, 0, 0, *steps)[-3:]))
 
 
 class Moves(NamedTuple):

@@ -1,13 +1,11 @@
 """Runs programs on a GPU. The only module that knows the CUDA driver."""
 
-import array
 import contextlib
 import functools
 import importlib.util
 import itertools
 import math
 import os
-import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +13,8 @@ from typing import Any
 
 from numbadcn._network import Fork
 from numbadcn.cuda.runtime import builders, toolchain
-from numbadcn.cuda.runtime.program import Build, Card, Clear, Kernel, Launch, Pointer, Program, parameters, type_tree
+from numbadcn.cuda.runtime.parameters import Packing, Parameters
+from numbadcn.cuda.runtime.program import Build, Card, Clear, Kernel, Launch, Program, type_tree
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 
@@ -69,6 +68,7 @@ class Gpu:
         if self.card.capability < 75:
             raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
         self._functions: dict[Build, Any] = {}
+        self._entries: dict[Any, tuple[Any, Packing]] = {}  # by a kernel and its arguments' outline
         self._loading = threading.Lock()
 
     def _attribute(self, name: str) -> int:
@@ -122,17 +122,19 @@ class Gpu:
                 self._functions[build] = self._function(build.kernel, content)
 
     def _load(self, program: Program) -> list[Step]:
-        self.prepare(program)
-        with self._loading:
-            steps = program.loaded[self.number] = list(map(self._step, program.steps))
+        steps = program.loaded[self.number] = [self._step(program, step) for step in program.steps]
         return steps
 
-    def _step(self, step: Any) -> Step:
+    def _step(self, program: Program, step: Any) -> Step:
+        if isinstance(step, Launch):
+            return self._launcher(program, step)
         if isinstance(step, Fork):
-            return functools.partial(_run_branches, [list(map(self._step, branch)) for branch in step.branches])
+            branches = [[self._step(program, each) for each in branch] for branch in step.branches]
+            return functools.partial(_run_branches, branches)
         if isinstance(step, Clear):
             return functools.partial(_clear, step)
-        return self._launcher(step) if isinstance(step, Launch) else self._cublas.caller(step)
+        with self._loading:
+            return self._cublas.caller(step)
 
     def _function(self, kernel: Kernel, content: bytes) -> Any:
         entry, cubin = content.split(b"\0", 1)
@@ -147,21 +149,18 @@ class Gpu:
                 _checked(driver.cuFuncSetAttribute(function, attribute, value))
         return function
 
-    def _launcher(self, launch: Launch) -> Step:
-        """Pack a launch's parameters once, so that a call only fills in addresses.
+    def _entry(self, program: Program, launch: Launch) -> tuple[Any, Packing]:
+        build = Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)
+        if build not in self._functions:
+            self.prepare(program)
+        return self._functions[build], Packing(build.signature)
 
-        The words are the driver's `extra` list (1, the parameters' address, 2, their size's address,
-        0), then that size, then the parameters.
-        """
-        layout, values, pointers = "6q", [1, 0, 2, 0, 0, 0], []
-        for code, value in parameters(launch.arguments):
-            layout += code
-            if isinstance(value, Pointer):
-                pointers.append((struct.calcsize(layout) // 8 - 1, value.buffer, value.offset_bytes))
-            values.append(0 if isinstance(value, Pointer) else value)
-        values[5] = struct.calcsize(layout) - 48
-        template = array.array("q", struct.pack(layout + "0q", *values))
-        function = self._functions[Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)]
+    def _launcher(self, program: Program, launch: Launch) -> Step:
+        """Pack a launch's parameters once, so that a call only fills in addresses."""
+        parameters = Parameters(launch.arguments)
+        key = launch.kernel, *parameters.outline
+        function, packing = self._entries.get(key) or self._entries.setdefault(key, self._entry(program, launch))
+        template, pointers = packing.pack(parameters)
         shape = (function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
 
         def start(addresses: Sequence[int], stream: int) -> None:

@@ -1,4 +1,4 @@
-"""A plan for the GPU as plain data, and how its arguments become a kernel's parameters."""
+"""A plan for the GPU as plain data. Each new size of input has its own, so these are made to be cheap."""
 
 import functools
 import importlib
@@ -35,7 +35,7 @@ class Card(NamedTuple):
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class Pointer:
     """A place in one of a call's buffers, whose addresses change from call to call."""
 
@@ -44,10 +44,10 @@ class Pointer:
     packed: bool = False  # scratch that holds repacked weights, which a layer keeps elsewhere
 
     def __add__(self, offset_bytes: int) -> "Pointer":
-        return replace(self, offset_bytes=self.offset_bytes + offset_bytes)
+        return Pointer(self.buffer, self.offset_bytes + offset_bytes, self.packed)
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class View:
     """A strided array in a buffer. A kernel receives it as a Numba array."""
 
@@ -63,45 +63,55 @@ class View:
     def of(cls, start: Pointer, spec: Spec) -> "View":
         return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
 
+    def laid_out(self, shape: tuple[int, ...], byte_strides: tuple[int, ...], skipped_bytes: int = 0) -> Self:
+        """The same memory, seen in another way."""
+        view = object.__new__(type(self))
+        view.__dict__.update(self.__dict__)
+        view.shape, view.byte_strides = shape, byte_strides
+        view.start = self.start + skipped_bytes if skipped_bytes else self.start
+        return view
+
     def __getitem__(self, chunk: tuple[range, ...]) -> Self:
         """A part, cut along the first axes."""
-        cut = list(zip(chunk, self.byte_strides, strict=False))
-        start = self.start + sum(side.start * stride for side, stride in cut)
-        strides = (*(side.step * stride for side, stride in cut), *self.byte_strides[len(chunk) :])
-        return replace(self, start=start, shape=(*map(len, chunk), *self.shape[len(chunk) :]), byte_strides=strides)
+        shape, strides, skipped_bytes = [*self.shape], [*self.byte_strides], 0
+        for axis, side in enumerate(chunk):
+            skipped_bytes += side.start * strides[axis]
+            shape[axis], strides[axis] = len(side), side.step * strides[axis]
+        return self.laid_out(tuple(shape), tuple(strides), skipped_bytes)
 
-    def _with(self, axes: list[tuple[int, int]]) -> Self:
-        shape, strides = zip(*axes, strict=True)
-        return replace(self, shape=shape, byte_strides=strides)
-
-    @property
-    def _axes(self) -> list[tuple[int, int]]:
-        return list(zip(self.shape, self.byte_strides, strict=True))
+    def _spliced(self, first: int, stop: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Self:
+        sides, steps = self.shape, self.byte_strides
+        return self.laid_out(sides[:first] + shape + sides[stop:], steps[:first] + strides + steps[stop:])
 
     def with_axes(self, count: int, at: int) -> Self:
         """With axes of one index put in `at`, to make `count`."""
-        return self._with(self._axes[:at] + [(1, 0)] * (count - len(self.shape)) + self._axes[at:])
+        added = count - len(self.shape)
+        return self._spliced(at, at, (1,) * added, (0,) * added) if added > 0 else self
 
     def split(self, axis: int, shape: tuple[int, ...]) -> Self:
-        strides = (step * self.byte_strides[axis] for step in Spec.dense(shape, "float32").strides)
-        return self._with([*self._axes[:axis], *zip(shape, strides, strict=True), *self._axes[axis + 1 :]])
+        strides = [self.byte_strides[axis]]
+        for side in shape[:0:-1]:
+            strides.insert(0, strides[0] * (side or 1))
+        return self._spliced(axis, axis + 1, shape, tuple(strides))
 
     def in_groups(self, groups: int) -> Self:
         return self.split(0, (groups, self.shape[0] // groups))
 
     def swapped(self, first: int, second: int) -> Self:
-        axes = self._axes
-        axes[first], axes[second] = axes[second], axes[first]
-        return self._with(axes)
+        shape, strides = [*self.shape], [*self.byte_strides]
+        for each in (shape, strides):
+            each[first], each[second] = each[second], each[first]
+        return self.laid_out(tuple(shape), tuple(strides))
 
     def moved(self, source: int, destination: int) -> Self:
-        axes = self._axes
-        axes.insert(destination, axes.pop(source))
-        return self._with(axes)
+        shape, strides = [*self.shape], [*self.byte_strides]
+        for each in (shape, strides):
+            each.insert(destination, each.pop(source))
+        return self.laid_out(tuple(shape), tuple(strides))
 
     def first(self) -> Self:
         """Index 0 of the first axis."""
-        return self._with(self._axes[1:])
+        return self.laid_out(self.shape[1:], self.byte_strides[1:])
 
     @property
     def item_bytes(self) -> int:
@@ -118,7 +128,7 @@ class View:
     @property
     def used_strides(self) -> tuple[int, ...]:
         """The byte strides, with 0 for an axis that has no second index."""
-        return tuple(stride if size > 1 else 0 for size, stride in self._axes)
+        return tuple([stride if size > 1 else 0 for size, stride in zip(self.shape, self.byte_strides, strict=True)])
 
     @property
     def longest_step(self) -> int:
@@ -126,17 +136,19 @@ class View:
         return max(map(abs, self.used_strides[1:]))
 
     def is_laid_out_as(self, spec: Spec) -> bool:
-        axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
-        return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
+        axes = zip(self.shape, self.byte_strides, strides := spec.byte_strides, strict=True)
+        same = self.byte_strides == strides or all(size == 1 or has == needs for size, has, needs in axes)
+        return same and self.dtype == spec.dtype
 
     def has_whole_vectors(self, unit: int) -> bool:
         """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
         item, _, *steps = self.used_strides
-        whole = all(size % 16 == 0 for size in (self.start.offset_bytes, unit * self.item_bytes, item, *steps))
-        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and self.longest_step < 2**31
+        whole = math.gcd(16, self.start.offset_bytes, unit * self.item_bytes, item, *steps) == 16
+        near = max(map(abs, steps), default=0) < 2**31
+        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and near
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(unsafe_hash=True, kw_only=True)
 class RaggedView(View):
     """A ragged batch, or a run of its pixels, as one item of shape (1, C, pixels).
 
@@ -161,7 +173,7 @@ class RaggedView(View):
         return self.shape[2] * max(abs(self.byte_strides[2]), 1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(unsafe_hash=True, kw_only=True)
 class PhasedView(View):
     """The first of a transposed convolution's merged phases. At the ends, its pixels may be outside the output."""
 
@@ -171,7 +183,7 @@ class PhasedView(View):
     whole: "Convolution"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(unsafe_hash=True, kw_only=True)
 class MovesView(View):
     """Offsets or a mask whose `steps` are not the usual ones."""
 
@@ -331,18 +343,6 @@ def _narrow_fields(kind: type) -> list[bool]:
 def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:
     """The members of a tuple or record, each with whether it is an `Int32`."""
     return zip(value, _narrow_fields(type(value)) or [False] * len(value), strict=True)
-
-
-def parameters(value: Any, narrow: bool = False) -> Iterator[tuple[str, Any]]:
-    """Flatten an argument as Numba does, into `struct` codes and values."""
-    if isinstance(value, tuple):
-        for member in members(value):
-            yield from parameters(*member)
-    elif isinstance(value, View):
-        fields = 0, 0, math.prod(value.shape), value.item_bytes, value.start, *value.shape, *value.byte_strides
-        yield from parameters(fields)  # the zeros are Numba's owner and parent
-    else:
-        yield "f" if isinstance(value, float) else "i" if narrow else "q", value
 
 
 def type_tree(value: Any, narrow: bool = False) -> Any:

@@ -5,7 +5,6 @@ A large float32 product is split for the tensor cores: each value is a high and 
 of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from numbadcn._geometry import ceil_div
@@ -45,7 +44,7 @@ class Filters:
         self._split_rows: Pointer | None = None
 
     def _blocks(self, weight: View, matrices: View) -> tuple[View, View]:
-        return diagonal_blocks(weight.in_groups(self._groups), replace(matrices, shape=self._shape))
+        return diagonal_blocks(weight.in_groups(self._groups), matrices.laid_out(self._shape, matrices.byte_strides))
 
     def _as_matrices(self, weight: View) -> View | None:
         """A weight that is laid out as its matrices already."""
@@ -136,7 +135,7 @@ class Filters:
         if self._sums.start == target.start:
             return []
         (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
-        target, source = self._blocks(target, replace(self._sums, byte_strides=(bundle, row, terms * item)))
+        target, source = self._blocks(target, self._sums.laid_out(self._shape, (bundle, row, terms * item)))
         parts = self._sums.shape[0] // self._shape[0] * terms, bundle * self._shape[0] // terms
         return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
 

@@ -1,7 +1,5 @@
 """Plans the direct path of a deformable depthwise layer: repack the weights and perhaps the image, then sum."""
 
-from dataclasses import replace
-
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output
@@ -29,7 +27,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     rows = scratch.array((*window.kernel, units, padded), "float32", packed=True)
     *tap_strides, unit_bytes, item_bytes = rows.byte_strides
     filters = weight.swapped(0, 2).first().first().split(0, (units, unit))
-    packed = replace(rows, shape=filters.shape, byte_strides=(unit_bytes, item_bytes, *tap_strides))
+    packed = rows.laid_out(filters.shape, (unit_bytes, item_bytes, *tap_strides))
     steps: list[Launch] = [launches.copy(filters, packed)._replace(packs=rows.nbytes)]
 
     slices = Slices(channels, image, output.pixels // batch * fragments, SCRATCH_LIMIT - scratch.nbytes)

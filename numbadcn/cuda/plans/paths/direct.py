@@ -1,7 +1,5 @@
 """Plans the direct path, for small weight groups: repack the weights, then sum on the ordinary cores."""
 
-from dataclasses import replace
-
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import sum_type
 from numbadcn.cuda.plans import launches
@@ -27,7 +25,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     if too_long or scratch.nbytes > SCRATCH_LIMIT:
         return None
     *depth_strides, item_bytes = rows.byte_strides
-    packed = replace(rows, shape=weight.shape, byte_strides=(group_filters * item_bytes, item_bytes, *depth_strides))
+    packed = rows.laid_out(weight.shape, (group_filters * item_bytes, item_bytes, *depth_strides))
     kernel_size = Triple.of(window.kernel, 1)
     filters = DirectFilters(
         rows.start, item_bytes, depth_strides[-1], Divisor.of(group_filters), group_channels, kernel_size

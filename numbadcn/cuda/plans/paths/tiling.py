@@ -6,7 +6,8 @@ best in a sweep of plain layers. Other cards use the same constants, and have no
 """
 
 import functools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from numbadcn._geometry import ceil_div, round_up
@@ -25,6 +26,7 @@ _MOST_PARTS = 32
 _MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
 
 
+@functools.cache
 def gather_ns(corners: int) -> dict[int, float]:
     return {slot_bytes: max(corners / 4, 1) * time for slot_bytes, time in _GATHER_NS[min(corners, 4)].items()}
 
@@ -94,12 +96,20 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
             yield tile if blocks * tile.shared_bytes <= most * card.shared_bytes else tile._replace(stages=2)
 
 
-def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
-    blocks, steps = ceil_div(work.tiles(tile) * parts, card.multiprocessors), ceil_div(work.steps, parts)
-    waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * (_LEADING_STEP_NS if tile.lead else _STEP_NS))
+def _times(card: Card, work: Work, tile: Tile, cuts: Iterable[int]) -> Iterator[tuple[float, Tile, int]]:
+    """The nanoseconds for each number of parts."""
+    tiles, step_ns = work.tiles(tile), _LEADING_STEP_NS if tile.lead else _STEP_NS
     warp_step = gather_ns(work.corners)[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
-    sums = parts * work.tiles(tile) * tile.pixels * tile.filters / card.multiprocessors
-    return waiting + blocks * tile.warps * steps * warp_step + (_FINISH_NS + _PART_NS * sums if parts > 1 else 0)
+    sums = tiles * tile.pixels * tile.filters / card.multiprocessors
+    for parts in cuts:
+        blocks, steps = ceil_div(tiles * parts, card.multiprocessors), ceil_div(work.steps, parts)
+        waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * step_ns)
+        finish = _FINISH_NS + _PART_NS * parts * sums if parts > 1 else 0
+        yield waiting + blocks * tile.warps * steps * warp_step + finish, tile, parts
+
+
+def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
+    return next(_times(card, work, tile, [parts]))[0]
 
 
 def packing(card: Card, work: Work) -> float:
@@ -115,8 +125,8 @@ def repacking(card: Card, copies_image: bool, planar_bytes: int) -> float:
 
 def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
     """The tile, and the number of parts into which the depth is cut."""
-    options = []
+    options: list[tuple[float, Tile, int]] = []
     for tile in candidates(card, instruction, work):
         most = min(3 * tile.blocks * card.multiprocessors // work.tiles(tile), work.steps // 2, _MOST_PARTS)
-        options += [(tile, parts) for parts in range(1, max(most, 1) + 1)]
-    return min(options, key=lambda option: nanoseconds(card, work, *option))
+        options += _times(card, work, tile, range(1, max(most, 1) + 1))
+    return min(options, key=operator.itemgetter(0))[1:]
