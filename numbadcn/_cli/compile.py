@@ -7,12 +7,11 @@ import numpy as np
 
 import numbadcn as nd
 from numbadcn._cache import cache_directory, check_writable
-from numbadcn._problem import Backward, Operands, Spec
+from numbadcn._problem import Operands, Spec
 from numbadcn._waiting import imported
-from numbadcn.cuda.plans import backward, deform
 from numbadcn.cuda.runtime import builders
-from numbadcn.cuda.runtime.program import Build, Card
-from numbadcn.ops.deform import check_convolution
+from numbadcn.cuda.runtime.program import Card
+from numbadcn.ops.ahead import training_builds
 
 # The most common card of each architecture: a T4, an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
 CARDS = {
@@ -49,25 +48,21 @@ def _run_each_cpu_kernel(dtype: str) -> None:
     nd.raster(image, [nd.Region((1, 1, 1), 0, (0, 0, 0), 0, (0, 0, 0))], (1,))
 
 
-def _gpu_builds(card: Card, dtype: str) -> Iterator[Build]:
+def _usual_calls(dtype: str) -> Iterator[Operands]:
     for (channels, side), batch, last in itertools.product(_LAYERS, (1, 2, 8), (True, False)):
-        image, weight = (
-            Spec.dense(shape, dtype, last) for shape in ((batch, channels, side, side), (channels, channels, 3, 3))
-        )
-        for moves_last, bias in itertools.product({False, last}, (None, Spec.dense((channels,), dtype))):
+        image = Spec.dense((batch, channels, side, side), dtype, last)
+        for kind, moves_last, biased in itertools.product({dtype, "float32"}, {False, last}, (False, True)):
             offset, mask = (Spec.dense((batch, count, side, side), dtype, moves_last) for count in (18, 9))
-            specs = image, offset, mask, weight, bias
-            problem = check_convolution(specs, 1, 1, 1, None, None)
-            gradients = Backward(problem.operation, Operands(*specs), False)
-            yield from deform.plan(problem, specs, card, None).builds(card)
-            yield from backward.plan(gradients, (*specs, problem.output), card, None).builds(card)
+            weight = Spec.dense((channels, channels, 3, 3), kind, last)  # under autocast it stays float32
+            yield Operands(image, offset, mask, weight, Spec.dense((channels,), kind) if biased else None)
 
 
 def run(gpu: list[str], dtype: list[str] | None) -> None:
     check_writable(backend := "cuda" if gpu else "cpu")
     if gpu:
         kinds = itertools.product(gpu, dtype or ["float16", "float32"])
-        builders.cubins(build for name, each in kinds for build in _gpu_builds(CARDS[name], each))
+        found = (training_builds(_usual_calls(each), (1, 1, 1, None, None), CARDS[name]) for name, each in kinds)
+        builders.cubins(itertools.chain(*found))
     else:
         nd.set_num_threads(2)  # the thread pool has kernels too
         imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))

@@ -163,13 +163,12 @@ class Convolution:
 
     def _build_ahead(self, *arguments: Any) -> None:
         """Start on the kernels that a training step will need after those of this call."""
-        own, deterministic = self.keywords(arguments), torch.are_deterministic_algorithms_enabled()
-        others = _foresight.likely_calls(own) if self is DEFORM_CONV2D else ()
-        for keywords in itertools.chain([own], others):
-            only = [name for name in self._variables if keywords[name] is not None and keywords[name].requires_grad]
-            build_ahead(self._forward, **keywords)
-            rest = {name: each for name, each in keywords.items() if name != "activation"}
-            build_ahead(self._backward, self._shape(**keywords), **rest, only=only, deterministic=deterministic)
+        keywords, deterministic = self.keywords(arguments), torch.are_deterministic_algorithms_enabled()
+        only = [name for name in self._variables if keywords[name] is not None and keywords[name].requires_grad]
+        rest = {name: each for name, each in keywords.items() if name != "activation"}
+        build_ahead(self._backward, self._shape(**keywords), **rest, only=only, deterministic=deterministic)
+        if self is DEFORM_CONV2D:
+            _foresight.build_likely_calls(keywords)
 
     def _check(self, keywords: Options) -> None:
         given = {name: keywords[name] for name in self.tensors if keywords[name] is not None}

@@ -1,13 +1,18 @@
 """A device that has no kernels, a thread that flushes subnormal values, and guesses of what a GPU will need."""
 
 import copy
+import itertools
 import weakref
 
 import numpy as np
 import pytest
 
 import numbadcn as nd
+from numbadcn._problem import Operands, Spec
+from numbadcn.ops.ahead import training_builds
+from numbadcn.ops.deform import check_convolution
 from tests.cases import assert_close, exact, layer
+from tests.cuda.test_plans import A100, H100, T4
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +72,33 @@ def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
     first, later = nd.torch.DCN(8, 8, 3, padding=1), copy.deepcopy(nd.torch.DCN(16, 4, 5, 2, 2, 1, 2))
     image = torch.zeros(2, 8, 12, 20).contiguous(memory_format=torch.channels_last)
     offset, mask = first.offsets(image)
-    (call,) = _foresight.likely_calls({"input": image, "offset": offset, "mask": mask, "weight": first.weight})
-    assert call["weight"] is later.weight
-    result = nd.torch.deform_conv2d(**call)
-    assert result.shape == (2, 4, 6, 10)
-    assert result.is_contiguous(memory_format=torch.channels_last)
+    keywords = {"input": image, "offset": offset, "mask": mask, "weight": first.weight, "bias": first.bias}
+    own, other, *_ = _foresight.likely_calls(keywords)
+    assert (own.weight.shape, other.weight.shape) == (first.weight.shape, later.weight.shape)
+    result = check_convolution(other, 1, 0, 1, None, None).output
+    assert (result.shape, result.channels_last) == ((2, 4, 6, 10), True)
+
+
+@pytest.mark.parametrize("card", [H100, A100, T4], ids=str)
+@pytest.mark.parametrize(("dtype", "kind"), [("float16", "float32"), ("float16", "float16"), ("float32", "float32")])
+def test_the_first_step_foresees_the_kernels_of_every_size_of_a_detectors_input(torch, monkeypatch, card, dtype, kind):
+    from numbadcn.torch import _foresight
+
+    def specs(channels, height, width):
+        size = -(-16 * height // channels), -(-16 * width // channels)
+        arrays = (Spec.dense((2, count, *size), dtype, True) for count in (channels, 18, 9))
+        return *arrays, Spec.dense((channels, channels, 3, 3), kind, True), None
+
+    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    options = {"bias": False, "dtype": getattr(torch, kind)}
+    stages = [nd.torch.DCN(each, each, 3, **options).to(memory_format=torch.channels_last) for each in (128, 256, 512)]
+    tensors = (
+        each and torch.empty_strided(*each[:2], dtype=getattr(torch, each.dtype)) for each in specs(128, 800, 1344)
+    )
+    calls = _foresight.likely_calls(dict(zip(Operands._fields, tensors, strict=True)))
+    foreseen = set(training_builds(calls, (1, 0, 1, None, None), card))
+
+    sizes = itertools.product(stages, range(480, 1025, 32), range(640, 1345, 64))
+    later = (specs(stage.in_channels, *size) for stage, *size in sizes)
+    assert set(training_builds(later, (1, 1, 1, None, None), card)) <= foreseen
+    assert len(foreseen) < 20
