@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
+from numbadcn._cli.compile import CARDS
 from numbadcn.cuda.emulator import backend
 from numbadcn.cuda.emulator.backend import spec_of
 from numbadcn.cuda.emulator.memory import POISON, span
-from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops import dispatch
-from tests.cases import leading
+from tests.cases import flat, leading
 
-H100 = Card(90, 132, 228 * 1024)
+H100 = CARDS["sm_90"]
 MOST_DIRECT_WEIGHTS = 400  # under the emulator
 TINY = backend.CARD
 
@@ -87,7 +87,8 @@ class OnGpu(OnPath):
         cupy = pytest.importorskip("cupy")
         if self.path not in (None, "explicit", "direct"):
             capability = int(cupy.cuda.Device().compute_capability)
-            if capability < 80 or (self.path == "wgmma" and capability != 90):
+            dtypes = {each.dtype.name for each in map(flat, arguments.values()) if isinstance(each, np.ndarray)}
+            if (capability < 80 and dtypes != {"float16"}) or (self.path == "wgmma" and capability != 90):
                 pytest.skip(f"no {self.path} on this card")
 
         guard, guards = self.guard_bytes, []

@@ -15,9 +15,10 @@ from numbadcn.ops.ahead import training_builds
 
 # The most common card of each architecture: a T4, an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
 CARDS = {
-    f"sm_{capability}": Card(capability, multiprocessors, 1024 * shared_kb)
-    for capability, multiprocessors, shared_kb in (
-        (75, 40, 64), (80, 108, 164), (86, 72, 100), (89, 58, 100), (90, 132, 228), (100, 148, 228), (120, 170, 100),
+    f"sm_{capability}": Card(capability, multiprocessors, shared_kb * 2**10, cache_mb * 2**20)
+    for capability, multiprocessors, shared_kb, cache_mb in (
+        (75, 40, 64, 4), (80, 108, 164, 40), (86, 72, 100, 6), (89, 58, 100, 48),
+        (90, 132, 228, 50), (100, 148, 228, 126), (120, 170, 100, 96),
     )
 }  # fmt: skip
 _LAYERS = (64, 128), (128, 96), (256, 48), (512, 24)  # channels and sides, as in a backbone's stages

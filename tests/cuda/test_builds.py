@@ -33,6 +33,11 @@ MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where
 # Between them: each type, slot, instruction, tile shape, layout and finish.
 VARIANTS = [
     (T4, "float16", MANY, 64, 64, {}),
+    (T4, "float16", MANY, 128, 128, {"last": False}),
+    (T4, "float16", FEW, 64, 64, {"offset_groups": 8}),
+    (T4, "float16", MANY, 64, 64, {"groups": 64}),
+    (T4, "float32", MANY, 64, 64, {"groups": 64}),
+    (T4, "float16", FEW, 512, 256, {"path": "staged"}),
     (T4, "bfloat16", FEW, 64, 64, {"last": False, "groups": 2}),
     (T4, "float32", MANY, 64, 64, {"last": False}),
     (A100, "float64", FEW, 64, 64, {}),
@@ -96,6 +101,8 @@ FAMILY_VARIANTS = [
     (H100, "float32", "deform", {"backward": True, "last": False, **VOLUME}),
     (T4, "bfloat16", "ragged", {"backward": False}),
     (RTX, "float64", "dcnv4", {"backward": True}),
+    (A100, "float16", "dcnv4", {}),
+    (A100, "float16", "deform", {"backward": False}),
     (H100, "float16", "deform", VOLUME),
     (H100, "float32", "deform", VOLUME),
     (A100, "bfloat16", "deform", VOLUME),
@@ -103,6 +110,8 @@ FAMILY_VARIANTS = [
     (RTX, "float32", "ragged", {}),
     (H100, "bfloat16", "dcnv4", {}),
     (T4, "float16", "dcnv4", {}),
+    (T4, "float16", "deform", {"backward": False}),
+    (T4, "float16", "ragged", {}),
     (H100, "float16", "deform", {"backward": False, "moved": (1, 2), **VOLUME}),
 ]
 
@@ -212,7 +221,7 @@ def test_a_load_in_a_loop_stays_behind_its_condition(dtype):
             store(target + 8 * index, index + (load(source) if source else 0))
 
     kernel = SimpleNamespace(source=lambda: fill, bounds=None)
-    ptx = compiler.build(kernel, type_tree((0, 0, 0)), "sm_80").ptx
+    ptx = compiler.build(kernel, type_tree((0, 0, 0)), "sm_80", with_ptx=True).ptx
     source = re.search(r"ld\.param\.u64\s+(%rd\d+), \[\w+_param_0]", ptx)[1]
     before = ptx[: ptx.index("ld.global")]
     condition = re.findall(rf"setp\.\w+\.s64\s+(%p\d+), {source}, 0;", before)
@@ -232,7 +241,7 @@ def check_builds(program, card, dtype, spare_bytes=0):
     launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
     assert launches
     for kernel, arguments in launches.items():
-        built = build_once(kernel, type_tree(arguments), card.architecture)
+        built = build_once(kernel, type_tree(arguments), card.architecture, with_ptx=True)
         spilled_bytes = max(map(int, re.findall(r"(\d+) bytes stack frame", built.log)))
         assert spilled_bytes <= (32 if trades_a_spill_for_a_block(kernel) else spare_bytes), kernel
         assert not re.search("serialized|injected", built.log), kernel

@@ -68,7 +68,8 @@ def test_a_batch_in_slices(monkeypatch):
         ({"offset_groups": 64}, "explicit"),
         ({"filters": 128}, "explicit"),
         ({"dtype": "float64"}, "explicit"),
-        ({"card": T4}, "explicit"),
+        ({"card": T4}, "direct"),
+        ({"card": T4, "dtype": "bfloat16"}, "explicit"),
     ],
     ids=str,
 )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
+from numbadcn._cli.compile import CARDS
 from numbadcn._geometry import centred_window
 from numbadcn._parts import chunks_of
 from numbadcn._problem import Backward, Operands, Spec
@@ -16,7 +17,7 @@ from numbadcn.cuda.plans import bfloat16, dcn, deform, grid, ragged
 from numbadcn.cuda.plans.paths import explicit, fused, tiling
 from numbadcn.cuda.records.forward import Tile
 from numbadcn.cuda.records.indexing import Divisor
-from numbadcn.cuda.runtime.program import Card, Launch, Matmul
+from numbadcn.cuda.runtime.program import Launch, Matmul
 from numbadcn.ops.dcn import check as check_dcn
 from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
@@ -26,7 +27,7 @@ from numbadcn.sampling.rules import DEFAULT
 from tests.cases import check, check_gradients, layer
 from tests.runners import H100, TINY, Emulated, runner_params
 
-T4, A100, RTX = Card(75, 40, 64 * 1024), Card(80, 108, 164 * 1024), Card(120, 170, 100 * 1024)
+T4, A100, RTX = (CARDS[f"sm_{capability}"] for capability in (75, 80, 120))
 
 
 def plan(shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups=1, offset_groups=1, last=True):
@@ -120,7 +121,9 @@ def kernels(program):
         ({"path": "mma"}, "mma"),
         ({"card": A100}, "mma"),
         ({"card": RTX, "dtype": "bfloat16", "path": "fused"}, "mma"),
-        ({"card": T4}, None),
+        ({"card": T4}, "mma"),
+        ({"card": T4, "dtype": "float32"}, None),
+        ({"card": T4, "dtype": "bfloat16"}, None),
         ({"dtype": "float64"}, None),
         ({"groups": 32}, None),
         ({"groups": 64, "path": "fused"}, "wgmma"),
@@ -163,7 +166,11 @@ def test_odd_channel_counts_are_fused(channels):
 
 @pytest.mark.parametrize(
     "options",
-    [{"card": T4, "path": "fused"}, {"card": A100, "path": "wgmma"}, {"dtype": "float64", "path": "mma"}],
+    [
+        {"card": T4, "dtype": "float32", "path": "fused"},
+        {"card": A100, "path": "wgmma"},
+        {"dtype": "float64", "path": "mma"},
+    ],
     ids=str,
 )
 def test_an_impossible_path_is_refused(options):
@@ -244,7 +251,7 @@ def test_phases_with_equal_taps_share_a_launch_and_all_share_the_copy(kernel, pr
     assert (names.count("fused.convolve"), names.count("fused.pack_image")) == (products, 1)
 
 
-@pytest.mark.parametrize("card", [H100, A100, RTX], ids=str)
+@pytest.mark.parametrize("card", [H100, A100, RTX, T4], ids=str)
 def test_a_layer_needs_few_kernels_however_its_input_changes(card):
     sizes = np.random.default_rng(0).integers(1, (20, 200, 200), (200, 3)).tolist()
     used = {kernel for n, h, w in sizes for kernel in kernels(plan((n, 256, h, w), 256, card=card, path="fused")[0])}

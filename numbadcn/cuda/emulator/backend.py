@@ -10,7 +10,8 @@ from numbadcn._problem import Backward, Spec
 from numbadcn.cuda.emulator import launcher
 from numbadcn.cuda.runtime.program import Card, Program
 
-CARD = Card(90, 1, 228 * 1024)  # one multiprocessor of an H100, so that a small layer is not cut into many blocks
+# One multiprocessor of an H100, so that a small layer is not cut into many blocks.
+CARD = Card(90, 1, 228 * 1024, 50 * 2**20)
 
 
 def spec_of(array: np.ndarray | None) -> Spec | None:

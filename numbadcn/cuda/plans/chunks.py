@@ -117,13 +117,13 @@ class Chunks:
 
     def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:
         """For a kernel of which that many `blocks` fit a multiprocessor. Some variants need more registers."""
-        halvings = (self.output.item_bytes == 8) + (self.corners.total == 8 or wide) + (self.card.capability < 80)
+        halvings = (self.output.item_bytes == 8) + (self.corners.total == 8 or wide)
         return THREADS, max(ceil_div(blocks, 2**halvings), 1)
 
     @property
     def width(self) -> int:
         """The channels that a thread takes at once."""
-        packs = self.output.item_bytes > 2 or self.card.capability >= 80  # rounding two halves at once needs sm_80
+        packs = self.card.computes_in(self.output.dtype)
         return math.gcd(self.unit, VECTOR_BYTES // self.output.item_bytes if packs else 1)
 
     def resample(

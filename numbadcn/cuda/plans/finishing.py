@@ -12,7 +12,7 @@ def describe_output(card: Card, product: Product, bias: View | None, view: View,
     """How to finish `view`, a part of the output whose sums come in `groups`."""
     group_filters = product.filters // groups
     recent = card.capability >= 80 and view.dtype != "float64"
-    packs = recent or view.dtype == "float32"
+    packs = view.dtype != "float64" and card.computes_in(view.dtype)
     dense = packs and group_filters % FRAGMENT == 0 and view.has_whole_vectors(group_filters)
     planar = not dense and view.byte_strides[-1] == view.item_bytes
     bias_at = bias.start if bias else 0

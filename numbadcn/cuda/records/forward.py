@@ -26,6 +26,7 @@ class Tile(NamedTuple):
     stages: int  # steps of weights held in shared memory
     blocks: int  # that share a multiprocessor
     lead: bool  # samples are fetched a step early, which takes 16 registers for each corner
+    sm_75: bool = False  # which has no asynchronous copies, and multiplies half as much depth at once
 
     @property
     def pixels(self) -> int:

@@ -15,8 +15,8 @@ from numbadcn.cuda.runtime.program import Kernel, View
 class Built(NamedTuple):
     entry: str
     cubin: bytes
-    ptx: str
     log: str  # the assembler's report of registers, stack and spills
+    ptx: str  # if it was asked for
 
 
 def _numba_type(tree: Any) -> Any:
@@ -32,8 +32,12 @@ def _numba_type(tree: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(member) for member in members], kind)
 
 
-def build(kernel: Kernel, signature: Any, architecture: str) -> Built:
-    """Compile and link `kernel` for arguments whose `type_tree` is `signature`."""
+def build(kernel: Kernel, signature: Any, architecture: str, with_ptx: bool = False) -> Built:
+    """Compile and link `kernel` for arguments whose `type_tree` is `signature`.
+
+    The linker gets LTO-IR. It would assemble PTX as relocatable code, in which a division, and before sm_90 a
+    shuffle, is a call that spills registers.
+    """
     from unittest import mock
 
     from cuda.core import Linker, LinkerOptions, ObjectCode
@@ -47,11 +51,17 @@ def build(kernel: Kernel, signature: Any, architecture: str) -> Built:
     card = SimpleNamespace(compute_capability=capability[:2])
     with compiler.global_compiler_lock, mock.patch.object(dispatcher, "get_current_device", lambda: card):
         function = getattr(function, "py_func", function)
-        ptx, _ = cuda.compile_ptx(function, arguments, cc=capability, launch_bounds=kernel.bounds)
-    options = LinkerOptions(arch=architecture, ptxas_options=["-v"], no_cache=True)
-    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=options)
-    cubin = bytes(linker.link("cubin").code)
-    return Built(re.findall(r"\.entry (\w+)", ptx)[0], cubin, ptx, linker.get_info_log())
+        options = {"device": False, "abi": "numba", "cc": capability, "launch_bounds": kernel.bounds}
+        code, _ = cuda.compile(function, arguments, output="ltoir", **options)
+
+    def link(kind: str, **options: Any) -> tuple[bytes, str]:
+        settings = LinkerOptions(arch=architecture, link_time_optimization=True, no_cache=True, **options)
+        linker = Linker(ObjectCode.from_ltoir(code), options=settings)
+        return bytes(linker.link(kind).code), linker.get_info_log()
+
+    cubin, log = link("cubin", ptxas_options=["-v"])
+    ptx = link("ptx", ptx=True)[0].decode() if with_ptx else ""
+    return Built(re.findall(r"entry function '(\w+)'", log)[0], cubin, log, ptx)
 
 
 def serve() -> None:

@@ -64,7 +64,8 @@ class Gpu:
         self._device = _checked(driver.cuDeviceGet(number))
         names = "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT"
         major, minor, multiprocessors = map(self._attribute, names)
-        self.card = Card(10 * major + minor, multiprocessors, self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"))
+        memories = map(self._attribute, ("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR", "L2_CACHE_SIZE"))
+        self.card = Card(10 * major + minor, multiprocessors, *memories)
         if self.card.capability < 75:
             raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
         self._functions: dict[Build, Any] = {}

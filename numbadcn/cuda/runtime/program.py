@@ -16,6 +16,8 @@ from numbadcn.sampling.taps import Steps
 SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
 
+_TENSOR_RATES = {80: 1024, 90: 2048, 100: 4096, 103: 4096}  # multiply-adds a cycle, where the card has over 512
+
 # The buffers of a call, in order: its result, its scratch, its operands, its tables, then any gradients.
 OUTPUT, SCRATCH, FIRST_OPERAND = RESULT, ARENA, FIRST_INPUT
 
@@ -29,10 +31,20 @@ class Card(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # of one multiprocessor
+    cache_bytes: int  # of L2
 
     @property
     def architecture(self) -> str:
         return "sm_90a" if self.capability == 90 else f"sm_{self.capability}"
+
+    @property
+    def multiply_add_ns(self) -> float:
+        """The least time of one in half precision, on a multiprocessor's tensor cores at 1.9 GHz."""
+        return 1 / (1.9 * _TENSOR_RATES.get(self.capability, 512))
+
+    def computes_in(self, dtype: str) -> bool:
+        """Whether it can round to that type, and blend in it. Otherwise kernels store values one by one."""
+        return self.capability >= 80 or dtype != "bfloat16"
 
 
 @dataclass(unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make

@@ -1,26 +1,34 @@
-"""The fused kernel's product from sm_80 on: `mma.sync`, with weights copied ahead into a ring of stages."""
+"""The fused kernel's product on `mma.sync`, with weights copied ahead into a ring of stages."""
 
 from numba import cuda, float32, int32, uint32
 
 from numbadcn.cuda.kernels.fused import operands
 from numbadcn.cuda.kernels.instructions import ptx, tensor_cores
-from numbadcn.cuda.kernels.lowering import Function, Value, device, unrolled
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.kernels.samplers.indexing import swizzled
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(tile: Tile) -> tuple[Function, Function, Function]:
-    stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
-    split, blocks, pass_bytes = tile.split, tile.filters // 8, tile.threads * VECTOR_BYTES
+    start, multiply = (_ring_through_registers if tile.sm_75 else _asynchronous_ring)(tile, _step_adder(tile))
+
+    @device
+    def complete(sums: Value) -> None:
+        """No product is ever in flight."""
+
+    return start, multiply, complete
+
+
+def _step_adder(tile: Tile) -> Function:
+    plane_bytes, split = tile.plane_bytes, tile.split
     main, cross = (
         operands.fragments(operands.column_main_term(tile.dtype, split)),
         operands.fragments(operands.column_cross_terms),
     )
-    wait, wait_next = ptx.cp_async_wait(stages - 1), ptx.cp_async_wait(stages - 2)
 
     def adder(dtype: str) -> Function:
-        mma = tensor_cores.mma(dtype)
+        mma = tensor_cores.mma(dtype, tile.sm_75)
 
         @device
         def add(sums: Value, first: Value, left: Value, rows_smem: Value) -> None:
@@ -51,7 +59,19 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
         else:
             add_main(sums, 4 * block, left, rows_smem)
 
-    add_blocks = unrolled(blocks, add_block)
+    add_blocks = unrolled(tile.filters // 8, add_block)
+
+    @device
+    def add_step(sums: Value, columns: Value, stage_smem: Value) -> None:
+        left = main(columns)
+        add_blocks(0, sums, left, cross(columns) if split else left, stage_smem)
+
+    return add_step
+
+
+def _asynchronous_ring(tile: Tile, add_step: Function) -> tuple[Function, Function]:
+    stages, stage_bytes, pass_bytes = tile.stages, tile.stage_bytes, tile.threads * VECTOR_BYTES
+    wait, wait_next = ptx.cp_async_wait(stages - 1), ptx.cp_async_wait(stages - 2)
 
     @device
     def stage_of(ring_smem: Value, step: Value) -> Value:
@@ -78,12 +98,29 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
             wait_next()
             cuda.syncthreads()  # this step's weights have arrived, and everyone is done with the last step's
             load_stage(ring_smem, weights, int32(step - 1 + stages), steps)
-        left = main(columns)
-        small = cross(columns) if split else left
-        add_blocks(0, sums, left, small, stage_of(ring_smem, step))
+        add_step(sums, columns, stage_of(ring_smem, step))
+
+    return start, multiply
+
+
+def _ring_through_registers(tile: Tile, add_step: Function) -> tuple[Function, Function]:
+    """Two stages. A step's weights are loaded beside its samples, which the warp must wait for anyway."""
+    stage_bytes, pass_bytes, take = tile.stage_bytes, tile.threads * VECTOR_BYTES, table_row(4)
+    passes, held_words = stage_bytes // pass_bytes, 4 * stage_bytes // pass_bytes
 
     @device
-    def complete(sums: Value) -> None:
-        """Nothing is ever in flight."""
+    def start(ring_smem: Value, weights: Value, steps: Value) -> None:
+        """Nothing is copied ahead."""
 
-    return start, multiply, complete
+    @device
+    def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
+        own, held = cuda.threadIdx.x * VECTOR_BYTES, cuda.local.array(held_words, uint32)
+        stage_smem, source = ring_smem + (step & 1) * stage_bytes, ptx.mad_wide(step, stage_bytes, weights + own)
+        for index in range(passes):
+            put(held, 4 * index, ptx.load_vector_past_l1(source + index * pass_bytes))
+        for index in range(passes):
+            ptx.store_shared_vector(stage_smem + own + index * pass_bytes, take(held, index))
+        cuda.syncthreads()  # this step's weights are whole, and everyone is done with the last step's
+        add_step(sums, columns, stage_smem)
+
+    return start, multiply

@@ -135,7 +135,10 @@ def store(dtype: str) -> Function:
 
 @functools.cache
 def pack_pair(dtype: str) -> Function:
-    @instruction(f"cvt.rn.{PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
+    """sm_75 rounds one float16 at a time. For later cards the assembler joins the two instructions."""
+    apart = "{.reg .b16 a,b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a,b};}"
+
+    @instruction(apart if dtype == "float16" else f"cvt.rn.{PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
     def cvt(thread: Value, first: float, second: float) -> int:
         return as_word([first, second], dtype)
 

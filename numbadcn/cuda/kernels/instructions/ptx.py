@@ -142,6 +142,11 @@ def load_vector(thread: Value, address: int) -> tuple[int, ...]:
     return thread.memory.read(address, "4I")
 
 
+@instruction(f"ld.global.cg.v4.u32 {registers(0, 4)}, [$4];", "rrrr", "l", pure=True)
+def load_vector_past_l1(thread: Value, address: int) -> tuple[int, ...]:
+    return thread.memory.read(address, "4I")
+
+
 @instruction(
     "{.reg .b64 at,step; cvt.u64.u32 step, $5; ld.global.nc.u32 $0, [$4]; mov.b64 at, $4;"
     + "".join(f"add.s64 at, at, step; ld.global.nc.u32 ${index}, [at];" for index in (1, 2, 3))
@@ -196,6 +201,11 @@ def shared_address(thread: Value, array: Value) -> int:
 @instruction("st.shared.u32 [$0], $1;", "", "rr")
 def store_shared_word(thread: Value, word_smem: int, word: int) -> None:
     thread.shared.write(word_smem, "I", word)
+
+
+@instruction(f"st.shared.v4.u32 [$0], {registers(1, 4)};", "", "rrrrr")
+def store_shared_vector(thread: Value, vector_smem: int, words: tuple[int, ...]) -> None:
+    thread.shared.write(vector_smem, "4I", *words)
 
 
 @instruction(f"st.shared.v4.f32 [$0], {registers(1, 4)};", "", "rffff")

@@ -36,15 +36,20 @@ def ldmatrix(thread: Value, row_smem: int) -> tuple[int, ...]:
 
 
 @functools.cache
-def mma(dtype: str) -> Function:
-    depth, kinds = _operands(dtype)
-    text = f"mma.sync.aligned.m16n8k{depth}.row.col.{kinds}.f32 {registers(0, 4)}, {registers(8, 4)}, "
+def mma(dtype: str, sm_75: bool = False) -> Function:
+    """sm_75 takes half of the depth at a time: words q, and then words q + 4."""
+    (depth, kinds), totals, parts = _operands(dtype), registers(0, 4), 2 if sm_75 else 1
+    text = "".join(
+        f"mma.sync.aligned.m16n8k{depth // parts}.row.col.{kinds}.f32 {totals}, "
+        f"{registers(8 + 2 * part, 4 // parts)}, {registers(12 + part, 2 // parts)}, {totals};"
+        for part in range(parts)
+    )
 
     def multiply(lanes: list[Value]) -> np.ndarray:
         left, right = zip(*lanes, strict=True)
         return _product(left, np.array(right, np.uint32).reshape(8, 4, 2).swapaxes(1, 2).reshape(8, 8), dtype)
 
-    @instruction(f"{text}{registers(12, 2)}, {registers(0, 4)};", takes="r" * 6, updates=4)
+    @instruction(text, takes="r" * 6, updates=4)
     def mma_sync(thread: Value, sums: Value, first: int, left: Value, right: Value) -> None:
         """Add to 8 columns. Lane 4 * c + q gives words q and q + 4 of the right matrix's column c."""
         sums[first : first + 4] += thread.meet_warp((left, right), multiply)[thread.lane]

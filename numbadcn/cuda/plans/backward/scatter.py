@@ -26,7 +26,7 @@ from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
 
 _MOST_LANE_BITS = 4
-_RESIDENT_BLOCKS = 4
+_MOST_RESIDENT, _BLOCK_SHARED_BYTES = 4, 49 * 2**10  # blocks on a multiprocessor, and what each takes of its memory
 _LEAST_PRESORTED = 2**17  # samples; fewer do not repay the launches
 _SUM_BITS = 60  # see `kernels.backward.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
@@ -36,12 +36,9 @@ _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
 class Scatter:
     def __init__(self, chunks: Chunks, deterministic: bool) -> None:
         operation, taps, card, corners = chunks.operation, chunks.operation.taps, chunks.card, chunks.corners
-        self._operation, self._card, self._corners, self._bounds = (
-            operation,
-            card,
-            corners,
-            chunks.bounds(_RESIDENT_BLOCKS),
-        )
+        self._operation, self._card, self._corners = operation, card, corners
+        self._resident = min(_MOST_RESIDENT, card.shared_bytes // _BLOCK_SHARED_BYTES)
+        self._bounds = chunks.bounds(self._resident)
         kind = sum_type(corners.dtype)
         width = math.gcd(chunks.unit, 2 if kind == "float64" else 4)
         # Deformed samples may all land on one pixel, with all their corners. Of the others, one does for each tap.
@@ -107,7 +104,7 @@ class Scatter:
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
         count = math.prod(map(round_up, (pixels.total, samples.taps.value), self._corners.runs)) * cells
-        copies, wave = samples.groups.value * slices, _RESIDENT_BLOCKS * self._card.multiprocessors
+        copies, wave = samples.groups.value * slices, self._resident * self._card.multiprocessors
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         most = self._corners.most_samples

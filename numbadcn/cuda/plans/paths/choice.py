@@ -12,8 +12,9 @@ _MOST_DIRECT_PRODUCTS = 8  # of a group's channels and filters; more are worth a
 
 
 def _instructions(convolution: Convolution) -> list[str]:
-    capability = convolution.card.capability
-    return ["wgmma"] * (capability == 90) + ["mma"] * (capability >= 80) if convolution.image.dtype != "float64" else []
+    capability, dtype = convolution.card.capability, convolution.image.dtype
+    fits = dtype != "float64" if capability >= 80 else dtype == "float16"
+    return ["wgmma"] * (capability == 90) + ["mma"] if fits else []
 
 
 def instruction(convolution: Convolution, path: str | None) -> str:
@@ -26,7 +27,7 @@ def check(convolution: Convolution, path: str | None) -> None:
     if path not in allowed:
         raise ValueError(
             f"path is {path!r}, which cannot run {convolution.image.dtype} on sm_{convolution.card.capability}: "
-            f"tensor cores need sm_80 and a type narrower than float64, and 'wgmma' needs sm_90; "
+            f"tensor cores take float16, and from sm_80 on also bfloat16 and float32, and 'wgmma' needs sm_90; "
             f"expected one of {allowed}"
         )
 

@@ -63,7 +63,8 @@ def nanoseconds(operation: Operation, convolution: Convolution) -> float:
         launches, entry_ns = _LAUNCHES_NS, _ENTRY_NS
     pixel_ns = window.taps * (operation.taps.groups * _SAMPLE_NS + operation.channels * entry_ns)
     pixel_ns *= loaded_corners(operation.taps) / 4
-    products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * _MULTIPLY_ADD_NS[image.item_bytes]
+    multiply_add_ns = max(_MULTIPLY_ADD_NS[image.item_bytes], card.multiply_add_ns)
+    products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * multiply_add_ns
     return launches + (products + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS)) / card.multiprocessors
 
 

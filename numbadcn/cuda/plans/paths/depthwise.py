@@ -9,14 +9,17 @@ from numbadcn.cuda.records.forward import FRAGMENT, Depth, Sampling
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch
 
-NEEDS = "a filter for each channel, sm_80, a type narrower than float64, and each image to fit the limit on scratch"
+NEEDS = (
+    "a filter for each channel, a type narrower than float64, sm_80 for bfloat16, "
+    "and each image to fit the limit on scratch"
+)
 _THREADS = 256
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
-    if weight.shape[1:3] != (1, 1) or card.capability < 80 or image.dtype == "float64":
+    if weight.shape[1:3] != (1, 1) or not card.computes_in(image.dtype) or image.dtype == "float64":
         return None
     unit, padded, batch = sampling.channels, round_up(sampling.channels, FRAGMENT), output.shape[0]
     units, slot_bytes = product.filters // unit, FRAGMENT * image.item_bytes

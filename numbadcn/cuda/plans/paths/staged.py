@@ -25,6 +25,8 @@ _BLOCK_SAMPLES = 32
 # Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
 _LAUNCHES_NS, _COLUMN_BYTE_NS, _MULTIPLY_ADD_NS = 5000, 0.066, 0.00036
 _FINISH_NS, _SUM_NS = 1200, 0.25
+# Columns of more than so many times L2 are written to memory and read back, which by data sheets is so much slower.
+_MOST_CACHES, _UNCACHED = 1.25, 3
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
@@ -53,7 +55,9 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
 
     program, share = explicit.by_pixel(convolution, stage, 1, [whole], Scratch()), count / card.multiprocessors
     column_ns = row_bytes * _COLUMN_BYTE_NS * max(sampling.corners / 8, 1)  # past 8, the loads outweigh the store
-    nanoseconds = _LAUNCHES_NS + share * (column_ns + depth * filters * _MULTIPLY_ADD_NS)
+    column_ns *= 1 if count * row_bytes <= _MOST_CACHES * card.cache_bytes else _UNCACHED
+    product_ns = depth * filters * max(_MULTIPLY_ADD_NS, card.multiply_add_ns)
+    nanoseconds = _LAUNCHES_NS + share * (column_ns + product_ns)
     finishes = not isinstance(program.steps[-1], Matmul)
     return replace(
         program, path="staged", nanoseconds=nanoseconds + finishes * (_FINISH_NS + share * filters * _SUM_NS)

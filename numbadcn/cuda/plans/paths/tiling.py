@@ -2,7 +2,8 @@
 
 The constants are nanoseconds on an H100, fitted to a sweep over tiles and deformable layers; the model
 is within about 7% of it. The one-corner gathers are estimates, whose choices came within 10% of the
-best in a sweep of plain layers. Other cards use the same constants, and have not been measured.
+best in a sweep of plain layers. Other cards have not been measured: they differ here by their tensor cores' rate and
+their shared memory.
 """
 
 import functools
@@ -53,9 +54,11 @@ def _widths(work: Work, widest: int) -> list[int]:
     return sorted({round_up(ceil_div(work.group_filters, ceil_div(work.group_filters, limit)), 32) for limit in limits})
 
 
-def _mma_shapes(work: Work, filters: int, blackwell: bool) -> list[tuple[int, int, bool]]:
+def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bool]]:
     """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
-    if work.dtype == "float32" or blackwell or work.corners >= 8:
+    if work.dtype == "float32" or card.capability >= 100 or work.corners >= 8:
+        return [(8, 1, False)]
+    if card.capability == 75:  # the weights of several blocks would take half of its L1
         return [(8, 1, False)]
     if filters <= 64:
         return [(8, 1, False), (4, 3, False)]
@@ -90,16 +93,18 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     else:
         widest = (96 if blackwell else 128) if halves and work.slot_bytes > VECTOR_BYTES else 64
     for filters in _widths(work, widest):
-        for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(work, filters, blackwell):
-            tile = make(warps, filters, 3, blocks, lead)
+        for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(card, work, filters):
+            tile = make(warps, filters, 3, blocks, lead, sm_75=card.capability == 75)
             most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > VECTOR_BYTES else 0.25  # the rest is L1
-            yield tile if blocks * tile.shared_bytes <= most * card.shared_bytes else tile._replace(stages=2)
+            has_room = blocks * tile.shared_bytes <= most * card.shared_bytes and not tile.sm_75
+            yield tile if has_room else tile._replace(stages=2)
 
 
 def _times(card: Card, work: Work, tile: Tile, cuts: Iterable[int]) -> Iterator[tuple[float, Tile, int]]:
     """The nanoseconds for each number of parts."""
     tiles, step_ns = work.tiles(tile), _LEADING_STEP_NS if tile.lead else _STEP_NS
-    warp_step = gather_ns(work.corners)[work.slot_bytes] + _MULTIPLY_NS[tile.instruction] * tile.stage_bytes
+    byte_ns = max(_MULTIPLY_NS[tile.instruction], 8 * card.multiply_add_ns)  # 16 pixels meet each two bytes
+    warp_step = gather_ns(work.corners)[work.slot_bytes] + byte_ns * tile.stage_bytes
     sums = tiles * tile.pixels * tile.filters / card.multiprocessors
     for parts in cuts:
         blocks, steps = ceil_div(tiles * parts, card.multiprocessors), ceil_div(work.steps, parts)
