@@ -12,6 +12,7 @@ from numbadcn._waiting import imported
 from numbadcn.cuda.runtime import builders
 from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops.ahead import training_builds
+from numbadcn.ops.joined import keyword_options
 
 # The most common card of each architecture: a T4, an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
 CARDS = {
@@ -49,21 +50,26 @@ def _run_each_cpu_kernel(dtype: str) -> None:
     nd.raster(image, [nd.Region((1, 1, 1), 0, (0, 0, 0), 0, (0, 0, 0))], (1,))
 
 
-def _usual_calls(dtype: str) -> Iterator[Operands]:
+def _usual_calls(dtype: str, joined: bool) -> Iterator[Operands]:
     for (channels, side), batch, last in itertools.product(_LAYERS, (1, 2, 8), (True, False)):
         image = Spec.dense((batch, channels, side, side), dtype, last)
         for kind, moves_last, biased in itertools.product({dtype, "float32"}, {False, last}, (False, True)):
-            offset, mask = (Spec.dense((batch, count, side, side), dtype, moves_last) for count in (18, 9))
+            offset, mask, both = (Spec.dense((batch, count, side, side), dtype, moves_last) for count in (18, 9, 27))
             weight = Spec.dense((channels, channels, 3, 3), kind, last)  # under autocast it stays float32
-            yield Operands(image, offset, mask, weight, Spec.dense((channels,), kind) if biased else None)
+            bias = Spec.dense((channels,), kind) if biased else None
+            yield Operands(image, both, None, weight, bias) if joined else Operands(image, offset, mask, weight, bias)
 
 
 def run(gpu: list[str], dtype: list[str] | None) -> None:
     check_writable(backend := "cuda" if gpu else "cpu")
     if gpu:
-        kinds = itertools.product(gpu, dtype or ["float16", "float32"])
-        found = (training_builds(_usual_calls(each), (1, 1, 1, None, None), CARDS[name]) for name, each in kinds)
-        builders.cubins(itertools.chain(*found))
+        kinds = itertools.product(gpu, dtype or ["float16", "float32"], (False, True))
+        options = keyword_options((1, 1), 1, 1)
+        builders.cubins(
+            build
+            for name, each, joined in kinds
+            for build in training_builds(_usual_calls(each, joined), options, CARDS[name], joined=joined)
+        )
     else:
         nd.set_num_threads(2)  # the thread pool has kernels too
         imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))

@@ -6,6 +6,7 @@ from typing import Any
 from numbadcn._problem import Backward, Operands, Spec
 from numbadcn._waiting import imported
 from numbadcn.ops.deform import check_convolution
+from numbadcn.ops.joined import check_joined
 
 
 def training_builds(
@@ -14,13 +15,14 @@ def training_builds(
     card: Any,
     wanted: Sequence[bool] = (True,) * 5,
     deterministic: bool = False,
+    joined: bool = False,
 ) -> Iterator[Any]:
-    """A `Build` for each kernel of those calls of `check_convolution`, and of their `wanted` gradients."""
+    """A `Build` for each kernel of those calls, as `check_convolution` takes them, and of their `wanted` gradients."""
     # Without their caches, out of which guesses would push real calls.
     forward, backward = (imported(f"numbadcn.cuda.plans.{name}").plan.__wrapped__ for name in ("deform", "backward"))
     seen: set[Any] = set()
     for specs in calls:
-        problem = check_convolution.__wrapped__(specs, *options)
+        problem = (check_joined if joined else check_convolution).__wrapped__(specs, *options)
         outputs = Operands(*(spec.like() if spec and wanted[at] else None for at, spec in enumerate(specs)))
         gradients = Backward(problem.operation, outputs, deterministic)
         for program in forward(problem, specs, card, None), backward(gradients, (*specs, problem.output), card, None):

@@ -54,10 +54,11 @@ class Taps(NamedTuple):
     skips_centre: bool = False  # the kernel's middle tap is left out
     scale: float = 1.0
     packed: bool = False  # one operand has each group's offsets and then its mask
-    mask_activation: str | None = None  # "sigmoid" in a forward convolution; or "softmax", over a sum's taps
+    mask_activation: str | None = None  # "sigmoid" in a convolution; or "softmax", over a sum's taps
     points: bool = False  # the offsets are (N, G, T, *out, axes), and the mask is (N, G, T, *out)
     levels: Levels | None = None
     boxes: Boxes | None = None
+    joined: bool = False  # one operand has all the offsets and then the mask
 
     @property
     def in_boxes(self) -> Boxes:

@@ -81,6 +81,11 @@ def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None,
     return _finish(unflatten(sums, 2, offset.shape[2:]), bias, input)
 
 
+def joined(input: Tensor, offset: Tensor, axes: str, **rest: Any) -> Tensor:
+    offset, logits = offset.split(offset.shape[1] // (len(axes) + 1) * len(axes), dim=1)
+    return deformed(input, offset, mask=logits.sigmoid(), axes=axes, **rest)
+
+
 def scattered(
     input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, groups: int, **rest: Any
 ) -> Tensor:

@@ -6,10 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
 from numbadcn._geometry import Padding, PerAxis, whole_number
-from numbadcn.sampling.rules import Borders, Interpolations
+from numbadcn._settings import get_backend
+from numbadcn.sampling.rules import Borders, Interpolations, as_text
+from numbadcn.torch._calling import call, computed_as, flat_steps
 from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
+from numbadcn.torch._operators import JOINED_CONV
+from numbadcn.torch._routing import is_watched
 
 _MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
 PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
@@ -100,8 +105,29 @@ class SelfPredicting(nn.Module):
         return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
 
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
+            if self._can_join(input):
+                return self._convolve_joined(input)
         offset, mask = self.offsets(input)
         return self._convolve(input, offset, mask)
+
+    def _can_join(self, input: Any) -> bool:
+        """Whether a GPU's kernels may take the predictor's result whole, as nothing else is to see its parts.
+
+        A deterministic sum is scaled by the largest mask value, which would not be at hand.
+        """
+        if is_watched((input, self.weight, self.bias)) or has_torch_function_unary(input):
+            return False
+        plain = self.modulated and self.mask_scale == 1 and getattr(self.offsets, "__func__", None) is _OWN_OFFSETS
+        on_gpu = (get_backend() in (None, "cuda") and input.is_cuda) or get_backend() == "emulator"
+        batched = input.dim() == self._AXES + 2 > 3
+        return plain and on_gpu and batched and not torch.are_deterministic_algorithms_enabled()
+
+    def _convolve_joined(self, input: Tensor) -> Tensor:
+        tensors = computed_as(input), self.predictor(input), self.weight, self.bias
+        options = *flat_steps(self._AXES, self.stride, self.padding, self.dilation), self.axes
+        finish = self.activation, None, get_backend() or "cuda", None
+        return call(JOINED_CONV, tensors, options, finish, as_text(self.interpolation, self.border, self._AXES))
 
     def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if self.modulated and prefix[:-1] in getattr(state, "_metadata", ()):
@@ -138,6 +164,9 @@ class SelfPredicting(nn.Module):
         ]
         if filters != self.predictor.out_channels and fitting:
             errors.append(f"{key} has {filters} filters; expected the DCN to be made with {' or '.join(fitting)}")
+
+
+_OWN_OFFSETS = SelfPredicting.offsets
 
 
 class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]

@@ -12,7 +12,7 @@ from numbadcn._geometry import size_behind
 from numbadcn._problem import Operands, Spec
 from numbadcn._waiting import imported
 from numbadcn.ops.ahead import training_builds
-from numbadcn.sampling.rules import checked_rule
+from numbadcn.ops.joined import keyword_options
 
 _MOST_GUESSES = 6  # other layers
 # Of a layer's sides, nearest first. Its best tile changes back and forth as its blocks fill waves, so steps are small.
@@ -25,41 +25,43 @@ def _spec(tensor: Any) -> Any:
     return None if tensor is None else library_of("operand", tensor).describe("operand", tensor)
 
 
-def _resized(given: Operands, scale: float, channels: int, groups: int) -> Operands:
+def _resized(given: Operands, scale: float, channels: int, groups: int, joined: bool) -> Operands:
     """A call with stride 1 and no padding, for the weight that is given."""
     kernel, items = given.weight.shape[2:], given.input.shape[0]
     out_size = tuple(max(round(side * scale), 1) for side in given.offset.shape[2:])
-    image = Spec.dense((items, channels, *size_behind(out_size, kernel, 1, 0, 1)), "", given.input.channels_last)
-    offset, mask = (Spec.dense((items, each * groups * math.prod(kernel), *out_size), "") for each in (2, 1))
-    moves = offset._replace(dtype=given.offset.dtype), given.mask and mask._replace(dtype=given.mask.dtype)
-    return Operands(image._replace(dtype=given.input.dtype), *moves, given.weight, given.bias)
+    size, samples = size_behind(out_size, kernel, 1, 0, 1), groups * math.prod(kernel)
+    return given._replace(
+        input=Spec.dense((items, channels, *size), given.input.dtype, given.input.channels_last),
+        offset=Spec.dense((items, (2 + joined) * samples, *out_size), given.offset.dtype),
+        mask=given.mask and Spec.dense((items, samples, *out_size), given.mask.dtype),
+    )
 
 
 def likely_calls(keywords: dict[str, Any]) -> Iterator[Operands]:
-    """The specs of a call of `deform_conv2d` for each shape of weight, and then of those calls at other sizes.
+    """The specs of a call of `deform_conv2d`, or `joined_conv`, for each shape of weight; then at other sizes.
 
     Twice the channels mean half the sides.
     """
-    own, device = Operands(*(_spec(keywords[name]) for name in Operands._fields)), keywords["weight"].device
+    own, device = Operands(*(_spec(keywords.get(name)) for name in Operands._fields)), keywords["weight"].device
     others = {each.weight.shape: each for each in list(layers) if (each._AXES, each.weight.device) == (2, device)}
     others.pop(own.weight.shape, None)
-    channels = own.input.shape[1]
-    guesses = [(own, 1.0, channels, own.offset.shape[1] // (2 * math.prod(own.weight.shape[2:])))]
+    channels, joined = own.input.shape[1], "mask" not in keywords
+    guesses = [(own, 1.0, channels, own.offset.shape[1] // ((2 + joined) * math.prod(own.weight.shape[2:])))]
     for layer in list(others.values())[:_MOST_GUESSES]:
         given, scale = own._replace(weight=_spec(layer.weight), bias=_spec(layer.bias)), channels / layer.in_channels
         guesses.append((given, min(scale, 4), layer.in_channels, getattr(layer, "deformable_groups", 1)))
     for scale in _SCALES:
-        for given, own_scale, *rest in guesses:
-            yield _resized(given, scale * own_scale, *rest)
+        for given, own_scale, channels, groups in guesses:
+            yield _resized(given, scale * own_scale, channels, groups, joined)
 
 
 def build_likely_calls(keywords: dict[str, Any]) -> None:
     """Start on their kernels, without waiting."""
     driver, builders = (imported(f"numbadcn.cuda.runtime.{name}") for name in ("driver", "builders"))
-    rule = checked_rule(keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), 2)
-    options = 1, 0, 1, keywords["activation"], keywords["precision"], 2, (1, 2), rule
-    wanted = [keywords[name] is None or keywords[name].requires_grad for name in Operands._fields]
+    steps: dict[str, Any] = {"stride": (1, 1), "padding": 0, "dilation": 1}
+    options = keyword_options(**keywords | steps)
+    wanted = [keywords.get(name) is None or keywords[name].requires_grad for name in Operands._fields]
     card = driver.gpu(keywords["input"].get_device()).card
     deterministic = torch.are_deterministic_algorithms_enabled()
-    for build in training_builds(likely_calls(keywords), options, card, wanted, deterministic):
+    for build in training_builds(likely_calls(keywords), options, card, wanted, deterministic, "mask" not in keywords):
         builders.request([build])

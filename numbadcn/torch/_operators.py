@@ -18,6 +18,7 @@ import numbadcn
 from numbadcn._lod import Sizes
 from numbadcn._problem import Spec
 from numbadcn._ragged import Ragged
+from numbadcn.ops import joined
 from numbadcn.ops.dispatch import build_ahead
 from numbadcn.ops.gradients import gate
 from numbadcn.sampling.rules import from_text
@@ -97,6 +98,7 @@ class Convolution:
     """
 
     replays = True  # whether the result is all the work of one GPU program, for any tensors like these
+    functions: Any = numbadcn  # has the function of its name, and that of its gradients
     not_in_onnx = ""  # the reason, if it cannot be exported
 
     def __init__(
@@ -110,7 +112,7 @@ class Convolution:
     ) -> None:
         self.tensors, self._shape, self.composite, self.optional = tensors, shape, composite, optional
         self._options = *options, *(_FINISH if "weight" in tensors else ["backend"])
-        self._forward, self._backward = getattr(numbadcn, name), getattr(numbadcn, f"{name}_backward")
+        self._forward, self._backward = (getattr(self.functions, each) for each in (name, f"{name}_backward"))
         given = ", ".join(f"{_TYPES[each]} {each}" for each in (*tensors, *self._options))
         self._is_transposed = "output_padding" in options
         replays, rule = self.replays, ", str? rule=None" * (tensors != _FILTERED and "rois" not in tensors)
@@ -167,7 +169,7 @@ class Convolution:
         only = [name for name in self._variables if keywords[name] is not None and keywords[name].requires_grad]
         rest = {name: each for name, each in keywords.items() if name != "activation"}
         build_ahead(self._backward, self._shape(**keywords), **rest, only=only, deterministic=deterministic)
-        if self is DEFORM_CONV2D:
+        if self in (DEFORM_CONV2D, JOINED_CONV) and len(keywords["stride"]) == 2:
             _foresight.build_likely_calls(keywords)
 
     def _check(self, keywords: Options) -> None:
@@ -315,6 +317,12 @@ class Attention(Convolution):
         return tensor.new_empty(tensor.shape)
 
 
+class JoinedConvolution(Convolution):
+    """`DCN` takes it only while nothing is watching, so no stored program has it."""
+
+    functions = joined
+
+
 class TransposedConvolution(Convolution):
     replays = False
 
@@ -329,6 +337,7 @@ _MOVED, _DCNV3_OPTIONS = (
 )
 DEFORM_CONV2D = Convolution("deform_conv2d", _MOVED, _STEPS, _shapes.deformed, _composites.deformed)
 DEFORM_CONV3D = Convolution("deform_conv3d", _MOVED, (*_STEPS, "axes"), _shapes.deformed, _composites.deformed)
+JOINED_CONV = JoinedConvolution("joined_conv", _MOVED[:4], (*_STEPS, "axes"), _shapes.deformed, _composites.joined)
 DCNV3 = Convolution("dcnv3", ("input", "offset", "mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv3, ())
 DCNV4 = Convolution("dcnv4", ("input", "offset_mask"), _DCNV3_OPTIONS, _shapes.dcnv3, _composites.dcnv4)
 DEFORM_IM2COL = Convolution(

@@ -28,7 +28,11 @@ def arranged(operation: Operation, specs: tuple[Any, ...], views: Operands) -> O
 
 
 def as_offsets(taps: Taps, views: Operands) -> Operands:
-    """Given points and their weight, or the gradients of those, in the shapes of a deformable layer's."""
+    """Given points and their weight, a joined mask, or the gradients of those, as a deformable layer's operands."""
+    if taps.joined and views.offset:
+        (items, channels, *_), first = views.offset.shape, taps.groups * taps.group_steps[0]
+        offset, mask = (views.offset[range(items), part] for part in (range(first), range(first, channels)))
+        return views._replace(offset=offset, mask=mask)
     if not taps.points:
         return views
     offset, mask = (

@@ -140,7 +140,7 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         elements.mask_activation(config.sigmoid, kind),
         ptx.bits_double if kind == "float64" else ptx.bits_float,
     )
-    offset_count, splits = max(axes, 1), config.splits
+    offset_count, splits, sigmoid = max(axes, 1), config.splits, config.sigmoid
 
     @device
     def anchor(samples: Value, pixels: Value, number: Value) -> Value:
@@ -201,7 +201,8 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         as a dot product with the sample's gradient."""
         if grads.mask.array.start:
             address, step = place(grads.mask.array, pixel)
-            store_mask(address + channel_of(grads.mask, group, tap) * step, slopes[0])
+            slope = slopes[0] * sample.mask * (real(1) - sample.mask) if sigmoid else slopes[0]
+            store_mask(address + channel_of(grads.mask, group, tap) * step, slope)
         if grads.offset.array.start:
             (address, step), factor = place(grads.offset.array, pixel), sample.mask * from_bits(samples.scale_bits)
             _, height, width = level_of(samples, tap) if in_levels else (int32(0), int32(1), int32(1))

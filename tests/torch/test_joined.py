@@ -1,0 +1,133 @@
+"""On a GPU, `DCN` hands its predictor's result to the kernels whole. The emulator takes the same route."""
+
+import copy
+
+import pytest
+
+import numbadcn as nd
+from tests.cases import TOLERANCE, assert_close
+
+torch, ops = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
+ours = nd.torch
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with nd.use_backend("emulator" if request.param == "emulated" else None):
+        yield "cpu" if request.param == "emulated" else "cuda"
+
+
+def shaken(layer):
+    """Its offsets and logits are exact in any type, so that all types sample at the same places."""
+    with torch.no_grad():
+        layer.predictor.weight.random_(-1, 2).div_(16)
+        layer.predictor.bias.random_(-8, 9).div_(4).add_(1 / 64)
+    return layer
+
+
+def coarse(*shape):
+    return torch.randint(-2, 3, shape) / 2
+
+
+def is_joined(result):
+    return result.grad_fn.name() == "joined_convBackward"
+
+
+def with_gradients(run, layer, image):
+    """The result, then the gradients of the image and of each trained parameter."""
+    result = run(image := image.detach().requires_grad_())
+    grad = torch.arange(result.numel(), device=image.device).remainder(7).sub(3).view(result.shape).to(result.dtype)
+    trained = [each for each in layer.parameters() if each.requires_grad]
+    return result, *torch.autograd.grad(result, [image, *trained], grad)
+
+
+def assert_all_close(found, expected, dtype):
+    for index, (each, right) in enumerate(zip(found, expected, strict=True)):
+        pair = (tensor.detach().cpu().double().numpy() for tensor in (each, right))
+        assert_close(*pair, TOLERANCE[dtype] * (4 if index else 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "last", "options"),
+    [
+        ("float32", False, {"padding": 1, "deformable_groups": 2, "activation": "relu"}),
+        ("float16", True, {"stride": 2, "padding": 1, "bias": False}),
+        ("float64", True, {"dilation": (1, 2), "padding": (0, 2), "groups": 2}),
+    ],
+    ids=str,
+)
+def test_it_equals_torchvisions_layer(device, dtype, last, options):
+    layer, image = shaken(ours.DCN(8, 4, (2, 3), **options)).to(getattr(torch, dtype)), coarse(2, 8, 3, 4)
+    wide = copy.deepcopy(layer).double()
+
+    def theirs(image):
+        offset, logits = wide.predictor(image).split(12 * wide.deformable_groups, dim=1)
+        steps = wide.stride, wide.padding, wide.dilation
+        sums = ops.deform_conv2d(image, offset, wide.weight, wide.bias, *steps, logits.sigmoid())
+        return sums.relu() if wide.activation else sums
+
+    layout = torch.channels_last if last else torch.contiguous_format
+    layer.to(device, memory_format=layout)
+    found = with_gradients(layer, layer, image.to(device, layer.weight.dtype, memory_format=layout))
+    assert is_joined(found[0])
+    assert found[0].is_contiguous(memory_format=layout)
+    assert_all_close(found, with_gradients(theirs, wide, image.double()), dtype)
+
+
+def in_parts(layer):
+    return lambda image: layer._convolve(image, *layer.offsets(image))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: ours.DCN3d(2, 3, 2, axes="zx", deformable_groups=2), (1, 2, 2, 3, 3)),
+        (lambda: ours.DCN(4, 3, 2, interpolation="cubic", border="reflect"), (1, 4, 3, 3)),
+        (lambda: ours.DCN(2, 3, 2).requires_grad_(False), (1, 2, 3, 3)),
+        (lambda: ours.DCN(2, 3, 2), (0, 2, 3, 3)),
+    ],
+    ids=["volume", "rule", "frozen", "empty"],
+)
+def test_it_equals_the_layer_in_parts(device, make, shape):
+    layer, image = shaken(make()).to(device), coarse(*shape).to(device)
+    found = with_gradients(layer, layer, image)
+    assert is_joined(found[0])
+    assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float32")
+
+
+def test_a_repeated_call_takes_new_values(device):
+    layer = shaken(ours.DCN(2, 3, 2)).to(device)
+    for _ in range(2):
+        image = coarse(1, 2, 3, 3).to(device)
+        assert_all_close(*(with_gradients(run, layer, image) for run in (layer, in_parts(layer))), "float32")
+
+
+def test_second_derivatives(device):
+    layer, image = shaken(ours.DCN(2, 2, 2)).to(device, torch.float64), coarse(1, 2, 3, 3).to(device, torch.float64)
+
+    def slopes_of(run):
+        return lambda image: torch.autograd.grad(run(image).square().sum(), image, create_graph=True)[0]
+
+    found, expected = (with_gradients(slopes_of(run), layer, image) for run in (layer, in_parts(layer)))
+    assert_all_close(found, expected, "float64")
+
+
+def test_autocast_and_a_hook_on_the_predictor(device):
+    layer, seen = shaken(ours.DCN(2, 3, 2)).to(device), []
+    layer.predictor.register_forward_hook(lambda module, given, result: seen.append(result.dtype) or 0 * result)
+    image = coarse(1, 2, 3, 3).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        result = layer(image)
+    assert (is_joined(result), result.dtype, seen) == (True, torch.bfloat16, [torch.bfloat16])
+    assert_all_close([result], [torch.conv2d(image, layer.weight / 2, layer.bias)], "bfloat16")
+
+
+def test_whatever_would_see_the_parts_gets_them(device):
+    layer, image = ours.DCN(2, 3, 2).to(device), coarse(1, 2, 3, 3).to(device)
+    assert len(nd.viz.record(layer, image)) == 1
+    assert not is_joined(layer(image[0]))
+    assert not is_joined(ours.DCN(2, 3, 2, mask_scale=2).to(device)(image))
+    layer.offsets = lambda image: (image.new_zeros(1, 8, 2, 2), None)
+    assert_all_close([layer(image)], [torch.conv2d(image, layer.weight, layer.bias)], "float32")
