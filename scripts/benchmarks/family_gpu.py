@@ -17,7 +17,9 @@ from benchmarks.gpu import device_us
 from benchmarks.plain import BATCHES, channels_last, flat
 
 VOLUMES = [((8, 64, 7, 32, 32), 64), ((1, 32, 64, 64, 64), 32)]
-TOKENS = [(56, 128), (28, 256), (14, 512), (7, 1024)]
+# Batch, height, width, groups and a group's channels.
+TOKENS = [(64, 56 >> stage, 56 >> stage, 4 << stage, 32) for stage in range(4)]
+TOKENS += [(64, 56, 56, 4, 16), (2, 200, 320, 5, 16)]
 _HALF = TOLERANCE[torch.float16]
 
 
@@ -78,7 +80,7 @@ def volume_by_gather(input: Any, offset: Any, weight: Any, mask: Any) -> torch.T
 
 def _token_places(input: torch.Tensor, offset_mask: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
     """(y, x) and the mask, each (N, H, W, groups, taps)."""
-    groups = input.shape[3] // 32
+    groups = offset_mask.shape[3] // 27
     both = (
         offset_mask[..., : 27 * groups].unflatten(3, (groups, 27)).to(torch.promote_types(input.dtype, torch.float32))
     )
@@ -92,16 +94,16 @@ def _token_places(input: torch.Tensor, offset_mask: torch.Tensor) -> tuple[list[
 def tokens_by_grid_sample(input: Any, offset_mask: Any) -> torch.Tensor:
     (places, mask), size = _token_places(input, offset_mask), input.shape[1:3]
     grid = _grid(places, size, input).movedim(3, 1).flatten(0, 1).flatten(1, 2)
-    samples = functional.grid_sample(input.movedim(3, 1).reshape(-1, 32, *size), grid, align_corners=False)
+    samples = functional.grid_sample(input.movedim(3, 1).reshape(len(grid), -1, *size), grid, align_corners=False)
     sums = (samples * mask.to(input.dtype).movedim(3, 1).reshape(len(samples), 1, -1, 9)).sum(3)
     return sums.view(len(input), -1, *size).movedim(1, 3).contiguous()
 
 
 def tokens_by_gather(input: Any, offset_mask: Any) -> torch.Tensor:
-    (places, mask), groups = _token_places(input, offset_mask), input.shape[3] // 32
-    count = functools.partial(torch.arange, device=input.device)
-    first = count(len(input)).view(-1, 1, 1, 1, 1) * (input[0].numel() // 32) + count(groups)[:, None]
-    samples = _gathered(input.reshape(-1, 32), first, places, input.shape[1:3], groups)
+    (places, mask), groups = _token_places(input, offset_mask), offset_mask.shape[3] // 27
+    count, channels = functools.partial(torch.arange, device=input.device), input.shape[3] // groups
+    first = count(len(input)).view(-1, 1, 1, 1, 1) * (input[0].numel() // channels) + count(groups)[:, None]
+    samples = _gathered(input.reshape(-1, channels), first, places, input.shape[1:3], groups)
     return (samples * mask[..., None]).sum(4).flatten(3).to(input.dtype)
 
 
@@ -159,15 +161,13 @@ def volume_rows(shape: tuple[int, ...], filters: int) -> list[list[str]]:
     return _rows(f"{shape}→{filters}", ours, [volume_by_grid_sample, volume_by_gather], operands, last)
 
 
-def token_rows(side: int, channels: int) -> list[list[str]]:
+def token_rows(batch: int, height: int, width: int, groups: int, channels: int) -> list[list[str]]:
     torch.manual_seed(0)
-    groups = channels // 32
-    both = torch.cat(
-        [_random(64, side, side, groups, 18, scale=2), _random(64, side, side, groups, 9).sigmoid()], 4
-    ).flatten(3)
-    operands = [_random(64, side, side, channels), functional.pad(both, (0, -27 * groups % 8))]
+    pixels, name = (batch, height, width), f"{batch}, {height}x{width}, {groups}x{channels}"
+    both = torch.cat([_random(*pixels, groups, 18, scale=2), _random(*pixels, groups, 9).sigmoid()], 4).flatten(3)
+    operands = [_random(*pixels, groups * channels), functional.pad(both, (0, -27 * groups % 8))]
     ours = functools.partial(numbadcn.torch.dcnv4, kernel_size=3, padding=1, groups=groups)
-    rows = _rows(f"{side}x{side}x{channels}", ours, [tokens_by_grid_sample, tokens_by_gather], operands, operands)
+    rows = _rows(name, ours, [tokens_by_grid_sample, tokens_by_gather], operands, operands)
     floor = (2 * operands[0].nbytes + operands[1].nbytes) / _bytes_per_us()
     return [[*rows[0], figure(floor), f"{float(rows[0][1]) / floor:.1f}x"], [*rows[1], "", ""]]
 

@@ -102,7 +102,6 @@ FAMILY_VARIANTS = [
     (T4, "bfloat16", "ragged", {"backward": False}),
     (RTX, "float64", "dcnv4", {"backward": True}),
     (A100, "float16", "dcnv4", {}),
-    (A100, "float16", "deform", {"backward": False}),
     (H100, "float16", "deform", VOLUME),
     (H100, "float32", "deform", VOLUME),
     (A100, "bfloat16", "deform", VOLUME),
@@ -120,6 +119,12 @@ FAMILY_VARIANTS = [
 @pytest.mark.parametrize(("card", "dtype", "name", "options"), FAMILY_VARIANTS)
 def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
     check_builds(plan_family(name, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+def test_a_shuffle_is_no_call_before_hopper():
+    """As relocatable code, `resample` would spill 160 bytes around its shuffles."""
+    check_builds(plan_family("deform", card=A100, backward=False)[0], A100, "float16", spare_bytes=16)
 
 
 @needs_compiler
