@@ -87,6 +87,10 @@ CASES = {
     "128-byte slots, float32": {"channels": 32, "filters": 8, "kernel": (3, 2), "last": True, "activation": "relu"},
     "64-byte slots": {"dtype": "bfloat16", "channels": 64, "offset_groups": 2, "kernel": (2, 2), "last": True},
     "16 channels a group": {"dtype": "float16", "channels": 32, "filters": 40, "offset_groups": 2, "last": True},
+    "24 channels a group, in slots for 32": {
+        "dtype": "float16", "channels": 48, "offset_groups": 2, "kernel": (1, 3), "size": (3, 4), "last": True,
+    },
+    "36 channels, in three slots for 16": {"channels": 36, "kernel": (2, 1), "size": (3, 4), "last": True},
     "8 channels a group": {"dtype": "float16", "channels": 24, "filters": 8, "offset_groups": 3, "last": True},
     "8 channels a group, float32": {"channels": 16, "offset_groups": 2, "kernel": (3, 1)},
     "RGB, channels-last": {"dtype": "float16", "channels": 3, "filters": 8, "last": True},

@@ -51,6 +51,8 @@ VARIANTS = [
     (H100, "float16", MANY, 64, 64, {}),
     (H100, "float16", MANY, 64, 64, {"offset_groups": 8, "last": False}),
     (H100, "float16", MANY, 64, 256, {"last": False}),
+    (H100, "float16", MANY, 48, 48, {"offset_groups": 2}),
+    (H100, "float16", MANY, 48, 48, {}),
     (H100, "bfloat16", MANY, 128, 128, {}),
     (H100, "bfloat16", MANY, 96, 192, {"offset_groups": 6}),
     (H100, "float32", MANY, 128, 128, {}),

@@ -194,11 +194,11 @@ def test_large_weights_are_not_packed_for_few_pixels(dtype, last):
     assert many.path == "fused"
 
 
-def test_channels_last_is_read_in_place():
-    assert [kernel.name for kernel in kernels(plan((16, 64, 128, 128), 64)[0])] == [
-        "fused.pack_weights",
-        "fused.convolve",
-    ]
+@pytest.mark.parametrize("channels", [8, 16, 24, 32, 40, 48, 56, 64, 96])
+def test_channels_last_is_read_in_place_and_in_slots_as_wide_as_a_copy_gets(channels):
+    (packing, in_place), (*_, copied) = (kernels(plan((16, channels, 128, 128), 64, last=each)[0]) for each in (1, 0))
+    assert (packing.name, in_place.name) == ("fused.pack_weights", "fused.convolve")
+    assert in_place.config[1].slot_bytes == copied.config[1].slot_bytes
 
 
 @pytest.mark.parametrize("path", [None, "explicit"])

@@ -91,6 +91,12 @@ def test_an_infinite_pixel_touches_only_samples_with_it_as_a_corner(runner, dtyp
     np.testing.assert_array_equal(~np.isfinite(runner(nd.deform_conv2d, **arguments)), touched)
 
 
+def test_an_infinite_channel_stays_in_its_group_where_that_does_not_fill_a_slot(runner):
+    arguments = layer("float16", channels=48, filters=2, groups=2, size=(3, 4), kernel=(1, 1), padding=0, last=True)
+    arguments["input"][0, 24] = np.inf
+    assert np.isfinite(runner(nd.deform_conv2d, **arguments)).all(axis=(0, 2, 3)).tolist() == [True, False]
+
+
 @pytest.mark.parametrize(("dtype", "width"), [("float16", 2100), ("bfloat16", 600), ("float32", 2**18)])
 def test_the_fraction_keeps_its_bits_far_along_a_row(runner, dtype, width):
     stride, fraction = width // 40 | 1, 0.25 + (dtype == "float32") / 1024

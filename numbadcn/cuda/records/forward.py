@@ -67,6 +67,7 @@ class Sampler(NamedTuple):
     config: tuple[Any, ...]
     slot_bytes: int  # the channels that one sample stands for: 16 to 128 in the fused kernel
     planar: bool = False  # float32 channels are read one by one from where they lie
+    spare_bytes: int = 0  # of a slot, past its piece. Those lanes read the piece's last vector, and meet zero weights
 
 
 class Deforming(NamedTuple):
@@ -92,8 +93,8 @@ class Sampling(NamedTuple):
     # Its argument, for some items of the batch, their channels-last image and the pieces in a pixel.
     source: Callable[[range, View, int], Any]
 
-    def sampler(self, slot_bytes: int, planar: bool = False) -> Sampler:
-        return Sampler(self.name, self.config, slot_bytes, planar)
+    def sampler(self, slot_bytes: int, planar: bool = False, spare_bytes: int = 0) -> Sampler:
+        return Sampler(self.name, self.config, slot_bytes, planar, spare_bytes)
 
 
 class Finish(NamedTuple):

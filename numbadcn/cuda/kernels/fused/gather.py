@@ -59,6 +59,7 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     round_steps, lane_samples = round_slots // step_slots, round_slots // 2
     shared_slots = slot_vectors > 1
     alternates = shared_slots and not sampler.planar
+    has_spare, last_vector = sampler.spare_bytes > 0, slot_vectors - 1 - sampler.spare_bytes // VECTOR_BYTES
 
     @device
     def anchor_both(source: Value, pixels: Value) -> Value:
@@ -130,11 +131,8 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
     def fetch_row(row: Value, tables: Value, source: Value) -> None:
         for half in range(2):
             sample, vector = take_sample(tables.shared, 2 * row + half), first_vector() ^ 4 * half
-            put(
-                tables.fetched,
-                fetched_words * (2 * row + half),
-                fetch(source, sample, vector % slot_vectors * VECTOR_BYTES),
-            )
+            own = min(vector % slot_vectors, last_vector) if has_spare else vector % slot_vectors
+            put(tables.fetched, fetched_words * (2 * row + half), fetch(source, sample, own * VECTOR_BYTES))
 
     @device
     def blend_row(row: Value, columns: Value, tables: Value) -> None:

@@ -99,7 +99,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
     slot_bytes, config = sampler.slot_bytes, Deforming(*sampler.config)
     (anchor, item_of, place), axes, masked = _KINDS[config.kind], len(config.moved), config.mask_dtype is not None
     volume, points, splits = config.kind == "volume", config.points, config.splits
-    request_words = axes + 1 + axes * splits
+    request_words, piece_bytes = axes + 1 + axes * splits, slot_bytes - sampler.spare_bytes
     once = slot_bytes == VECTOR_BYTES  # there are then so many offsets that they would crowd the image out of L1
     load_offset, load_mask = (
         elements.load_bits(each or dtype, once) for each in (config.offset_dtype, config.mask_dtype)
@@ -154,7 +154,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
             if splits:
                 positions[3 - axes + index] = int32(words[axes + 1 + index])
         mask = activate(widen_mask(words[axes])) if masked else float32(1)
-        channels_at = ptx.mad_wide(group * depth.group_pieces + piece, slot_bytes, item.address)
+        channels_at = ptx.mad_wide(group * depth.group_pieces + piece, piece_bytes, item.address)
         return describe(item, positions, moves, mask, channels_at, int32(slot) < depth.slots)
 
     return SamplerCode((request_words, sample_words, fetched_words), anchor, request, resolve, fetch, blend)

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Spec
 from numbadcn.cuda.plans.paths.tiling import gather_ns
-from numbadcn.cuda.records.forward import Units
+from numbadcn.cuda.records.forward import STEP_BYTES, Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
 
 _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
+_PIECES = range(VECTOR_BYTES, STEP_BYTES + 1, VECTOR_BYTES)  # in bytes
 _MOST_PLANAR_TAPS = 9  # with more, a copy costs less than the narrow loads, unless its slots would be narrow too
 
 
@@ -20,16 +21,24 @@ class Channels(NamedTuple):
     unit_bytes: int  # with padding
     slot_bytes: int
     planar: bool  # in place, though a pixel's channels are apart
+    spare_bytes: int = 0  # in place: of each slot, which a unit does not fill
 
     @classmethod
     def of(cls, image: View, unit: int, corners: int, taps: int) -> "Channels":
-        """Take the widest slots that divide a unit or, if it is copied anyway, the cheapest padding."""
+        """Take the cheapest slots. A copy is padded to fill them; in place, they must divide a unit.
+
+        But a deformed sample is so dear that it pays to cut a unit into pieces that leave their slots part empty.
+        """
         nbytes, in_place = unit * image.item_bytes, image.has_whole_vectors(unit)
         planes = image.dtype == "float32" and image.byte_strides[-1] == 4 and image.byte_strides[1] >= 0
         can = planes and corners == 1 and nbytes % VECTOR_BYTES == 0 and image.longest_step < INDEX_LIMIT
         planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * VECTOR_BYTES)
         in_place = in_place or planar
         times = gather_ns(corners)
+        if in_place and corners > 1:
+            cuts = [(piece, 1 << (piece - 1).bit_length()) for piece in _PIECES if nbytes % piece == 0]
+            piece, slot = min(cuts, key=lambda cut: cut[1] / cut[0] * (times[cut[1]] + _REST_OF_STEP_NS))
+            return cls(True, piece // image.item_bytes, slot, slot, False, slot - piece)
         slots = [slot for slot in times if not in_place or nbytes % slot == 0]
         slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (times[slot] + _REST_OF_STEP_NS))
         return cls(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes, planar)

@@ -82,7 +82,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
         finishing, target = describe_output(*convolution.finish, output[items,], groups)
         in_rows = sampling.corners == 1 and (finishing.planar or channels.planar)  # long runs gain more than patches
         pixels = number_pixels(output[items,], in_strips=not in_rows)
-        config = tile, sampling.sampler(channels.slot_bytes, channels.planar), finishing
+        config = tile, sampling.sampler(channels.slot_bytes, channels.planar, channels.spare_bytes), finishing
         kernel = Kernel("fused.convolve", config, (tile.threads, tile.blocks), tile.shared_bytes)
         grid = ceil_div(pixels.total, tile.pixels) * panel_count, parts
         arguments = sampling.source(items, readable, pieces), depth, pixels, panels, target, sums
