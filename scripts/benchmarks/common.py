@@ -111,11 +111,12 @@ def best_ms(call: Callable[[], Any], seconds: float = 0.7) -> float:
 
 
 def host_scratch_mb(call: Callable[[], Any]) -> str:
+    """The trace sees NumPy's memory, and not PyTorch's."""
     tracemalloc.start()
     result = call()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return figure((peak - result.nbytes) / 1e6)
+    return figure((peak - (0 if torch.is_tensor(result) else result.nbytes)) / 1e6)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
