@@ -1,8 +1,6 @@
 """PyTorch tensors, on the host or on a GPU."""
 
-import ctypes
 import functools
-import mmap
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -11,15 +9,6 @@ import torch
 
 from numbadcn._arrays.base import INTEGER, Array, GpuLibrary
 from numbadcn._problem import Spec, numpy_dtype
-
-_HUGE_BYTES = 4 * 2**20
-
-
-def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
-    """As NumPy does for its arrays. A fault for each small page can take a quarter of a layer's time."""
-    skipped = -tensor.data_ptr() % mmap.PAGESIZE
-    start, nbytes = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(tensor.nbytes - skipped)
-    ctypes.CDLL(None).madvise(start, nbytes, mmap.MADV_HUGEPAGE)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,10 +87,7 @@ class TorchLibrary(GpuLibrary):
         return torch._C._cuda_getCurrentRawStream(device)
 
     def empty(self, like: Array, spec: Spec) -> Array:
-        tensor = like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
-        if like.is_cpu and tensor.nbytes >= _HUGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
-            _ask_for_huge_pages(tensor)
-        return tensor
+        return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
     def scratch(self, like: Array, nbytes: int) -> tuple[int, object]:
         scratch = like.new_empty_strided((nbytes // like.itemsize,), (1,))  # the cheapest way to ask
