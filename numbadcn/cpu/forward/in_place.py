@@ -1,6 +1,6 @@
 """The product for a sampler that lists addresses: it reads each tap's channels where they lie in the image."""
 
-from numbadcn.cpu.forward.product import WIDE_ROWS, next_vectors, weights_at
+from numbadcn.cpu.forward.product import WIDE_ROWS, groups_in, next_vectors, share_of, weights_at
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import (
@@ -45,17 +45,16 @@ def multiply_at(
     if filters.depthwise:
         _weigh_channels(like, sums, pitch, table, pixels, filters, block)
         return
-    (first_channel, channels, first_tap, taps), size, own = block, bytes_of(like), filters.group_channels
-    for group in range(first_channel // own, (first_channel + channels - 1) // own + 1):
-        low, high = max(group * own, first_channel), min(group * own + own, first_channel + channels)
-        first_row, done = low - group * own + first_tap * own, part.start
+    (first_group, stop_group), size = groups_in(filters, block), bytes_of(like)
+    for group in range(first_group, stop_group):
+        (earlier, channels, first_row), done = share_of(filters, block, group), part.start
         while done < part.stop:
             weights, width_bytes = weights_at(filters, group, done, first_row)
             taken, step = next_vectors(min(part.stop - done, width_bytes))
-            outer, inner = Loop(taps, table[1], own * width_bytes), Loop(high - low, size, width_bytes)
+            outer, inner = Loop(block.taps, table[1], filters.tap_rows * width_bytes), Loop(channels, size, width_bytes)
             for pixel in range(0, pixels, step):
                 at = sums + pixel * pitch + group * filters.row_bytes + done
-                rows = table[0] + 8 * pixel, (low - first_channel) * size
+                rows = table[0] + 8 * pixel, earlier * size
                 if taken == WIDE_PANEL_BYTES:
                     _multiply_wide(like, at, pitch, first_row == 0, rows, weights, 0, outer, inner)
                 elif taken == VECTOR_BYTES:

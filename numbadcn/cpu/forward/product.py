@@ -178,26 +178,38 @@ def weights_at(filters: Value, group: Value, place: Value, row: Value) -> Value:
     """The address of some bytes into a row of a group's filters, and the width of the panel that they are in."""
     panel = place & -WIDE_PANEL_BYTES
     width_bytes = min(WIDE_PANEL_BYTES, filters.row_bytes - panel)
-    return filters.start + (
-        group * filters.row_bytes + panel
-    ) * filters.depth + row * width_bytes + place - panel, width_bytes
+    panel_at = filters.start + (group * filters.row_bytes + panel) * filters.depth
+    return panel_at + row * width_bytes + place - panel, width_bytes
+
+
+@helper
+def groups_in(filters: Value, block: Value) -> Value:
+    """The first weight group that has channels in a block, and the one after the last."""
+    last_channel = block.first_channel + block.channels - 1
+    return block.first_channel // filters.group_channels, last_channel // filters.group_channels + 1
+
+
+@helper
+def share_of(filters: Value, block: Value, group: Value) -> Value:
+    """The channels of a block that come before a group's, those that are its own, and its first row of weights."""
+    start, stop = group * filters.group_channels, block.first_channel + block.channels
+    low, high = max(start, block.first_channel), min(start + filters.group_channels, stop)
+    first_row = (low - start) * filters.channel_rows + block.first_tap * filters.tap_rows
+    return low - block.first_channel, high - low, first_row
 
 
 @helper
 def _weigh_channels(
-    like: Value, sums: Value, pitch: Value, samples: Value, pixels: Value, filters: Value, block: Value, fresh: Value
+    like: Value, sums: Value, pitch: Value, columns: Value, pixels: Value, filters: Value, block: Value
 ) -> None:
-    """Add a block to depthwise sums. `samples` is their address, and the bytes from pixel to pixel and tap to tap.
-
-    Blocks start on a vector. The last vector's spare lanes land in the padding of the sums.
-    """
-    (first_channel, channels, first_tap, taps), (start, pixel_bytes, tap_bytes) = block, samples
-    for skipped in range(0, channels * bytes_of(like), VECTOR_BYTES):
-        place = first_channel * bytes_of(like) + skipped
+    """Add a block to depthwise sums. It starts on a vector, and its spare lanes land in the padding of the sums."""
+    (first_channel, channels, first_tap, taps), size = block, bytes_of(like)
+    for skipped in range(0, channels * size, VECTOR_BYTES):
+        place = first_channel * size + skipped
         weights, width_bytes = weights_at(filters, 0, place, first_tap)
         for pixel in range(pixels):
-            total, at = sums + pixel * pitch + place, start + pixel * pixel_bytes + skipped
-            weigh_taps(like, total, fresh, at, weights, (taps, tap_bytes, width_bytes))
+            total, at = sums + pixel * pitch + place, columns + pixel * PITCH * size + skipped
+            weigh_taps(like, total, first_tap == 0, at, weights, (taps, channels * size, width_bytes))
 
 
 @helper
@@ -207,27 +219,23 @@ def multiply(
 ) -> None:
     """Add a `Block` to each weight group that has channels in it: to the `Panels` that are a `part` of its sums."""
     if filters.depthwise:
-        samples = columns, PITCH * bytes_of(like), block.channels * bytes_of(like)
-        _weigh_channels(like, sums, pitch, samples, pixels, filters, block, block.first_tap == 0)
+        _weigh_channels(like, sums, pitch, columns, pixels, filters, block)
         return
-    first_channel, channels, first_tap, taps = block
-    size, stop = bytes_of(like), first_channel + channels
-    for group in range(first_channel // filters.group_channels, (stop - 1) // filters.group_channels + 1):
-        start = group * filters.group_channels
-        low, high = max(start, first_channel), min(start + filters.group_channels, stop)
-        fresh = low == start and first_tap == 0
-        first_row = (low - start) * filters.channel_rows + first_tap * filters.tap_rows
+    (first_group, stop_group), taps, size = groups_in(filters, block), block.taps, bytes_of(like)
+    for group in range(first_group, stop_group):
+        earlier, channels, first_row = share_of(filters, block, group)
+        fresh = first_row == 0
         for skipped in range(part.start, part.stop, WIDE_PANEL_BYTES):
             panel, width_bytes = weights_at(filters, group, skipped, first_row)
             # The weights to prefetch: the next panel's, or after the last, the first panel's next block.
             last = skipped + width_bytes == part.stop
             following = (
-                filters.start + part.start * filters.depth + (first_row + taps * (high - low)) * WIDE_PANEL_BYTES
+                filters.start + part.start * filters.depth + (first_row + taps * channels) * WIDE_PANEL_BYTES
                 if last
                 else panel + width_bytes * filters.depth
             )
-            outer = Loop(high - low, size, filters.channel_rows * width_bytes)
-            inner = Loop(taps, channels * size, filters.tap_rows * width_bytes)
+            outer = Loop(channels, size, filters.channel_rows * width_bytes)
+            inner = Loop(taps, block.channels * size, filters.tap_rows * width_bytes)
             if filters.channel_rows < filters.tap_rows:
                 outer, inner = inner, outer
             count, column_bytes, filter_bytes = inner
@@ -238,8 +246,8 @@ def multiply(
                 taken, step = next_vectors(width_bytes - done)
                 for pixel in range(0, pixels, step):
                     at = sums + pixel * pitch + group * filters.row_bytes + skipped + done
-                    rows = columns + (pixel * PITCH + low - first_channel) * size
-                    ahead = following + pixel // step * taps * (high - low) * AHEAD_BYTES
+                    rows = columns + (pixel * PITCH + earlier) * size
+                    ahead = following + pixel // step * taps * channels * AHEAD_BYTES
                     if taken == WIDE_PANEL_BYTES:
                         _multiply_wide(like, at, pitch, fresh, rows, panel, ahead, outer, inner)
                     elif taken == VECTOR_BYTES:
