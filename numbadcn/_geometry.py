@@ -41,7 +41,7 @@ def ceil_div(count: int, size: int) -> int:
 
 
 def round_up(count: int, multiple: int) -> int:
-    return -count % multiple + count
+    return ceil_div(count, multiple) * multiple
 
 
 def frozen(name: str, value: Any) -> Any:

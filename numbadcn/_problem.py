@@ -65,7 +65,7 @@ class Spec(NamedTuple):
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
-        return tuple(map(ITEM_BYTES[self.dtype].__mul__, self.strides))
+        return tuple(stride * ITEM_BYTES[self.dtype] for stride in self.strides)
 
     @property
     def channels_last(self) -> bool:

@@ -83,8 +83,8 @@ class Taps(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         """The kernel's sides, in the taps' `order`."""
-        kernel = (1, 1, 1, *self.window.kernel)[-3:]
-        return tuple([kernel[axis] for axis in self.order])
+        kernel = self.window.in_3d().kernel
+        return tuple(kernel[axis] for axis in self.order)
 
     @property
     def group_steps(self) -> tuple[int, int]:

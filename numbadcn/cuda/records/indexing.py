@@ -40,7 +40,7 @@ class Triple(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[int], missing: int = 0) -> "Triple":
-        return cls._make((missing, missing, missing, *values)[-3:])
+        return cls(*[missing] * (3 - len(values)), *values)
 
 
 class Strided(NamedTuple):
@@ -55,8 +55,7 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Strided":
-        item, channel, *steps = view.byte_strides
-        return cls._make((view.start, item, channel, *(0, 0, 0, *steps)[-3:]))
+        return cls(view.start, *view.with_axes(5, 2).byte_strides)
 
 
 class Moves(NamedTuple):

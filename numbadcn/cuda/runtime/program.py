@@ -148,16 +148,14 @@ class View:
         return max(map(abs, self.used_strides[1:]))
 
     def is_laid_out_as(self, spec: Spec) -> bool:
-        axes = zip(self.shape, self.byte_strides, strides := spec.byte_strides, strict=True)
-        same = self.byte_strides == strides or all(size == 1 or has == needs for size, has, needs in axes)
-        return same and self.dtype == spec.dtype
+        axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
+        return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
 
     def has_whole_vectors(self, unit: int) -> bool:
         """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
         item, _, *steps = self.used_strides
         whole = math.gcd(16, self.start.offset_bytes, unit * self.item_bytes, item, *steps) == 16
-        near = max(map(abs, steps), default=0) < 2**31
-        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and near
+        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and self.longest_step < 2**31
 
 
 @dataclass(unsafe_hash=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""The fused kernel's product on `mma.sync`, with weights copied ahead into a ring of stages."""
+"""The fused kernel's product on `mma.sync`, with weights copied into a ring of stages."""
 
 from numba import cuda, float32, int32, uint32
 

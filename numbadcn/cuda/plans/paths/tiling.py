@@ -56,9 +56,8 @@ def _widths(work: Work, widest: int) -> list[int]:
 
 def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bool]]:
     """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
-    if work.dtype == "float32" or card.capability >= 100 or work.corners >= 8:
-        return [(8, 1, False)]
-    if card.capability == 75:  # the weights of several blocks would take half of its L1
+    # On sm_75 the weights of several blocks would take half of L1.
+    if work.dtype == "float32" or work.corners >= 8 or not 80 <= card.capability < 100:
         return [(8, 1, False)]
     if filters <= 64:
         return [(8, 1, False), (4, 3, False)]
