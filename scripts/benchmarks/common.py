@@ -110,6 +110,11 @@ def best_ms(call: Callable[[], Any], seconds: float = 0.7) -> float:
     return 1e3 * min(times)
 
 
+def best_in_turn(timer: Callable[[Any], float], calls: Sequence[Callable[[], Any]], rounds: int = 3) -> list[float]:
+    """Each call's best time over several rounds, so that a busy spell of the machine falls on them all."""
+    return [min(times) for times in zip(*[list(map(timer, calls)) for _ in range(rounds)], strict=True)]
+
+
 def host_scratch_mb(call: Callable[[], Any]) -> str:
     """The trace sees NumPy's memory, and not PyTorch's."""
     tracemalloc.start()

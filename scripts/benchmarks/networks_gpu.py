@@ -12,7 +12,7 @@ import torchvision
 from torch import Tensor, nn
 
 import numbadcn.torch
-from benchmarks.common import checked_error, figure, table, versions
+from benchmarks.common import best_in_turn, checked_error, figure, table, versions
 from benchmarks.gpu import device_us
 
 DEVICE = "cuda"
@@ -98,9 +98,9 @@ def _wall_ms(call: Callable[[], Any], calls: int = 1) -> float:
 
 
 def _best_ms(calls: list[Callable[[], Any]]) -> list[float]:
-    """In turn, so that a slow spell of the host falls on all. The first round warms up."""
-    rounds = [[_wall_ms(call, STEPS if number else 2) for call in calls] for number in range(ROUNDS + 1)]
-    return list(map(min, *rounds[1:]))
+    for call in calls:
+        _wall_ms(call, 2)  # to warm up
+    return best_in_turn(functools.partial(_wall_ms, calls=STEPS), calls, ROUNDS)
 
 
 def _sizes_table() -> str:

@@ -1,20 +1,24 @@
 """3D and ragged convolution on the CPU, in float32."""
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 
 import numbadcn as nd
-from benchmarks.common import TOLERANCE, best_ms, checked_error, host_scratch_mb, processor, times_table, versions
+from benchmarks.common import (
+    TOLERANCE,
+    best_in_turn,
+    best_ms,
+    checked_error,
+    host_scratch_mb,
+    processor,
+    times_table,
+    versions,
+)
 from benchmarks.plain import BATCHES, VOLUMES, Batch, Volume, channels_last, flat
 
-
-def _in_turn(*calls: Callable[[], Any]) -> list[float]:
-    """Each one's best over several rounds, so that a busy spell of the machine falls on them all."""
-    rounds = [[best_ms(call, 0.05) for call in calls] for _ in range(3)]
-    return [min(times) for times in zip(*rounds, strict=True)]
+_briefly = functools.partial(best_ms, seconds=0.05)
 
 
 def _measure_volume(volume: Volume) -> dict[str, float]:
@@ -22,14 +26,15 @@ def _measure_volume(volume: Volume) -> dict[str, float]:
     last, expected = list(map(channels_last, plain)), volume.peer(*plain).double()
     for operands in (last, plain):
         checked_error(volume.ours(*operands), expected, TOLERANCE[torch.float32])
-    times = _in_turn(*(functools.partial(run, *each) for run in (volume.ours, volume.peer) for each in (last, plain)))
+    calls = [functools.partial(run, *each) for run in (volume.ours, volume.peer) for each in (last, plain)]
+    times = best_in_turn(_briefly, calls)
     return {"numbadcn": times[0], "from NCDHW": times[1], "PyTorch": min(times[2:]), "PyTorch, NCDHW": times[3]}
 
 
 def _measure_batch(case: Batch) -> dict[str, float]:
     calls = case.contestants(torch.float32, "cpu")
     checked_error(calls["numbadcn"]().data, flat(calls["loop"]()).double(), TOLERANCE[torch.float32])
-    return dict(zip(("numbadcn", "loop"), _in_turn(calls["numbadcn"], calls["loop"]), strict=True))
+    return dict(zip(("numbadcn", "loop"), best_in_turn(_briefly, [calls["numbadcn"], calls["loop"]]), strict=True))
 
 
 def sections() -> Iterator[tuple[str, str]]:
