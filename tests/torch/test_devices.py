@@ -73,7 +73,8 @@ def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
     image = torch.zeros(2, 8, 12, 20).contiguous(memory_format=torch.channels_last)
     offset, mask = first.offsets(image)
     keywords = {"input": image, "offset": offset, "mask": mask, "weight": first.weight, "bias": first.bias}
-    own, other, *_ = _foresight.likely_calls(keywords)
+    own, other, *rest = _foresight.likely_calls(keywords)
+    assert {call.weight for call in rest} == {own.weight, other.weight}
     assert (own.weight.shape, other.weight.shape) == (first.weight.shape, later.weight.shape)
     result = check_convolution(other, 1, 0, 1, None, None).output
     assert (result.shape, result.channels_last) == ((2, 4, 6, 10), True)

@@ -11,7 +11,8 @@ from numbadcn import viz
 from tests.viz.models import Model, Theirs, is_untouched, torch
 
 nn, functional = torch.nn, torch.nn.functional
-pytestmark = pytest.mark.filterwarnings("error:the trace leaves out")
+# pyparsing's deprecations, which an old matplotlib meets, are also of the first kind.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "default::DeprecationWarning")
 
 
 @pytest.fixture(autouse=True)
