@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
-from numba import types, uint32
+from numba import int64, types, uint32, uint64
 from numba.cuda.extending import intrinsic
 
 from numbadcn.cuda.kernels.instructions import ptx
@@ -18,12 +18,14 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, Tree, leaves, tree_map
 from numbadcn.sampling.source import as_python
 
+_WRAPPING = "add", "sub", "mul", "neg"  # on whole numbers, as NumPy's do; Numba's may assume that none overflows
 _INSTRUCTIONS = {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")}
 
 
 @device
 def _floor_divide_widely(number: Value, divisor: Value) -> Value:
-    return number // divisor if divisor else 0
+    """Numba's own quotient of the least number by -1 is 0, where NumPy's wraps."""
+    return number // divisor if (divisor > 0) | (divisor < -1) else int64(uint64(number) * uint64(divisor))
 
 
 @device
@@ -86,6 +88,8 @@ class _Emitter:
             return [self._builder.select(*(value for value, _ in operands)), kind]
         if name == "cast":
             return self._cast(operands[0], kind)
+        if name in _WRAPPING and step.kind in (INT32, INT64):
+            return [getattr(self._builder, name)(*(self._cast(each, kind)[0] for each in operands)), kind]
         name = "floor_divide" if (name, step.kind) == ("floordiv", INT32) else name
         return self._cast(self._call(_NOT_OPERATORS.get(name) or getattr(operator, name), *operands), kind)
 
