@@ -15,7 +15,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number
 from numbadcn.cuda.runtime.program import Address, Card, Kernel, Launch, Scratch, View
 from numbadcn.sampling.taps import Levels
 
-CHUNK_BYTES = 100 * 10**6  # of a chunk's columns and its rows of the output
+CHUNK_BYTES = 128 * 10**6  # of a chunk's columns and its rows of the output. With a slice and `filters`, under 256 MB
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
 _BUNDLE_CHANNELS = 64
 _MOST_LANE_BITS = 3

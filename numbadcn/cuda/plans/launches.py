@@ -45,6 +45,18 @@ def copy(source: View, target: View) -> Launch:
     return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target)
 
 
+def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
+    """See the kernel. Where both arrays have runs of four adjacent values, a thread takes those."""
+    axis = min(range(len(target.shape)), key=lambda at: abs(target.used_strides[at]) or math.inf)
+    runs = [view.split(axis, (view.shape[axis] // 4, 4)).moved(axis + 1, 0) for view in (source, target)]
+    whole = source.aligned and source.item_bytes <= 4 and source.shape[axis] % 4 == 0 == apart_bytes % 8
+    for view in runs:
+        (step, *others), size = view.used_strides, view.item_bytes
+        whole = whole and step == size and math.gcd(view.start.offset_bytes, *others) % (4 * size) == 0
+    arrays = [view.first() for view in runs] if whole else [source, target]
+    return over_arrays("arrays.split_array", (source.dtype, low_at, 4 if whole else 1), *arrays, apart_bytes)
+
+
 def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:
     axes, total = _axes(source, source), math.prod(source.shape)
     threads, config = (

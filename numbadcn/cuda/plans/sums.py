@@ -7,7 +7,7 @@ from numbadcn._problem import Product
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, in_rows
-from numbadcn.cuda.records.backward import THREADS, Teams
+from numbadcn.cuda.records.backward import THREADS, GroupSets
 from numbadcn.cuda.records.forward import FRAGMENT, Sums
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Kernel, Launch, Program
@@ -15,6 +15,13 @@ from numbadcn.cuda.runtime.program import Kernel, Launch, Program
 _LINE_BYTES = 128  # of a pixel's groups that a block takes together
 _PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
 _BLOCKS_WANTED = 8  # on a multiprocessor
+_MOST_PIXEL_BITS = 2
+
+
+def _groups_in_a_set(groups: int, line_groups: int, teams: int) -> int:
+    """About as many as share a line, and so many that the last set is full."""
+    counts = range(1, min(2 * line_groups - 1, groups, teams) + 1)
+    return min(counts, key=lambda count: round_up(groups, count) * max(line_groups / count, 1))
 
 
 def plan(chunks: Chunks) -> Program:
@@ -28,13 +35,16 @@ def plan(chunks: Chunks) -> Program:
     copy_at = chunks.scratch.take(chunks.chunk_pixels * row_bytes)
     vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
     lane_bits = min((vectors - 1).bit_length(), 4)
-    group_bits = min(line_groups, taps.groups, THREADS >> lane_bits).bit_length() - 1
-    group_sets, slices = ceil_div(taps.groups, 1 << group_bits), ceil_div(vectors, 1 << lane_bits)
-    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits
-    kernel, together = (
-        Kernel("forward.aggregate", config, chunks.bounds(4, not chunks.corners.is_one_quad)),
-        THREADS >> lane_bits + group_bits,
+    # Lanes that each find their own pixel's samples share a tap's arithmetic, but a thread then has more sums.
+    pixel_bits = lane_bits if lane_bits <= _MOST_PIXEL_BITS and chunks.corners.is_one_quad and not taps.levels else 0
+    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits, pixel_bits
+    kernel = Kernel(
+        "forward.aggregate", config, chunks.bounds(4, width << pixel_bits > 16 or not chunks.corners.is_one_quad)
     )
+
+    groups = _groups_in_a_set(taps.groups, line_groups, THREADS >> lane_bits)
+    group_sets, slices = ceil_div(taps.groups, groups), ceil_div(vectors, 1 << lane_bits)
+    together = (teams := (THREADS >> lane_bits) // groups) << pixel_bits
 
     pitch = row_bytes // output.item_bytes or channels
     steps: list[Any] = [*chunks.first_steps]
@@ -44,7 +54,13 @@ def plan(chunks: Chunks) -> Program:
         iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
         part = cut(output, chunk)
         rows = chunks.columns._replace(start=copy_at if row_bytes else part.start, pitch=pitch)
-        arguments = samples, pixels, rows, image, Teams(iterations, group_bits, group_sets, Divisor.of(group_sets))
+        arguments = (
+            samples,
+            pixels,
+            rows,
+            image,
+            GroupSets(Divisor.of(groups), Divisor.of(group_sets), teams, iterations),
+        )
         steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
         if row_bytes:
             finish = describe_output(chunks.card, Product(channels, 1, None, None), None, part, 1)

@@ -184,3 +184,12 @@ class Teams(NamedTuple):
     task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
     task_sets: Int32
     run_warps: Divisor  # that share a run of pixels, and so its sets of tasks
+
+
+class GroupSets(NamedTuple):
+    """How `aggregate` shares out its work. A block takes one set of offset groups."""
+
+    groups: Divisor  # in a set
+    total: Divisor
+    teams: Int32  # of a block, for each group
+    iterations: Int32  # of a team, each on other pixels

@@ -7,7 +7,7 @@ from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.arrays.split_array import high_and_low
-from numbadcn.cuda.kernels.instructions import adjacent, ptx
+from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import corners, rule, separable
 from numbadcn.cuda.kernels.samplers.corners import column_of
@@ -30,31 +30,61 @@ def _writer(config: Corners, width: int, writes: bool, split: bool) -> Function:
     return write_column
 
 
+def _blender(config: Corners, width: int, lanes: int, write: Function) -> Function:
+    """`blend(column_at, fetched, weights, owner)` stores the corners' blend by the lane `owner`'s `weights`.
+
+    Pairs of halves are blended as they are, as in the forward pass.
+    """
+    kind, size, count, take = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total, table_row(4)
+    real, unpack, butterfly = getattr(numba, kind), adjacent.reader(config.dtype, width)[1], ptx.butterfly(kind)
+    halves, store = config.dtype if size == 2 else "float16", adjacent.storer(max(width * size, 4))
+    pair, blend_quad, add = elements.pack_pair(halves), elements.blend(halves), elements.add(halves)
+    shuffle = ptx.shuffle(2)
+
+    @device
+    def blend_values(column_at: Value, fetched: Value, weights: Value, owner: Value) -> None:
+        values, sums = cuda.local.array(width, real), cuda.local.array(width, real)
+        for corner in range(count):
+            unpack(values, take(fetched, corner))
+            shared = butterfly(weights[corner], owner ^ cuda.threadIdx.x & 31) if lanes > 1 else weights[corner]
+            for index in range(width):
+                sums[index] = sums[index] + shared * values[index] if corner else shared * values[index]
+        write(column_at, sums)
+
+    @device
+    def blend_pairs(column_at: Value, fetched: Value, weights: Value, owner: Value) -> None:
+        words = cuda.local.array(4, uint32)
+        for quad in range(0, count, 4):
+            own = pair(weights[quad], weights[quad + 1]), pair(weights[quad + 2], weights[quad + 3])
+            shared = shuffle(own, owner) if lanes > 1 else own
+            for word in range(4):
+                at = 4 * quad + word
+                blended = blend_quad((fetched[at], fetched[at + 4], fetched[at + 8], fetched[at + 12]), shared)
+                words[word] = add(words[word], blended) if quad else blended
+        if column_at:
+            store(column_at, take(words, 0))
+
+    return blend_pairs if size == 2 and width > 1 and count >= 4 else blend_values
+
+
 def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, write: Function) -> Function:
     """`take_turns`, for samples of one cell."""
     kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
     real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
-    (_, _, weigh, _, corner_step, _), slopes_of = corners.build(config), rule.differentiator(config)
+    (_, _, weigh, _, corner_step, *_), slopes_of = corners.build(config), rule.differentiator(config)
     (fetch, unpack), take = adjacent.reader(config.dtype, width), table_row(4)
-    shuffle, butterfly = ptx.shuffle(4 + config.step_words), ptx.butterfly(kind)
+    shuffle = ptx.shuffle(4 + config.step_words) if lanes > 1 else device(lambda words, _: words)
+    blend, butterfly = _blender(config, width, lanes, write), ptx.butterfly(kind)
 
     @device
-    def use(fetched: Value, grad: Value, column_at: Value, weights: Value, owner: Value, dots: Value) -> None:
-        """Add each corner times the gradient to `dots`, and store their blend by the lane `owner`'s `weights`."""
-        grads, values, sums = (
-            cuda.local.array(width, real),
-            cuda.local.array(width, real),
-            cuda.local.array(width, real),
-        )
+    def dot(dots: Value, fetched: Value, grad: Value) -> None:
+        """Add each corner times the gradient to `dots`."""
+        grads, values = cuda.local.array(width, real), cuda.local.array(width, real)
         unpack(grads, grad)
         for corner in range(count):
             unpack(values, take(fetched, corner))
-            shared = butterfly(weights[corner], owner ^ cuda.threadIdx.x & 31) if writes else real(0)
             for index in range(width):
-                sums[index] = sums[index] + shared * values[index] if corner else shared * values[index]
-                if reads:
-                    dots[corner] += grads[index] * values[index]
-        write(column_at, sums)
+                dots[corner] += grads[index] * values[index]
 
     @device
     def take_sample(
@@ -74,7 +104,10 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
                 address = ptx.mad_wide(corner_step(samples, steps, corner), image.pixel_bytes, first)
                 put(fetched, 4 * corner, fetch(address if corner else first, inside & 1 << corner))
             column_at = ptx.mad_wide(int32(at) + column_of(columns, channel), size, columns.start)
-            use(fetched, fetch(column_at, exists & reads), column_at if exists else 0, weights, owner, dots)
+            if reads:
+                dot(dots, fetched, fetch(column_at, exists))
+            if writes:
+                blend(column_at if exists else 0, fetched, weights, owner)
             skipped = int32(skipped + lanes * width)
 
     @device
@@ -93,8 +126,8 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
         for corner in range(count):
             dots[corner] = real(math.nan) if sample.is_nan else real(0)
 
-        words = place + (cell.first, present) + cell.steps  # noqa: RUF005
-        for iteration in range(iterations):
+        words, iteration = place + (cell.first, present) + cell.steps, int32(0)  # noqa: RUF005
+        while iteration < (iterations if lanes > 1 else 1):
             owner = int32(lane - own + iteration)
             for corner in range(count):
                 sums[corner] = 0
@@ -103,6 +136,7 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
                 for shift in range(lane_bits):
                     sums[corner] += butterfly(sums[corner], 1 << shift)
                 dots[corner] = sums[corner] if (own == iteration) & (present != 0) else dots[corner]
+            iteration = int32(iteration + 1)
         put(slopes, 0, slopes_of(sample.fractions, dots))
 
     return take_turns
@@ -164,7 +198,10 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
     The kernel `reads` the columns' gradient, and `writes` the columns, each as two bfloat16 parts if they are `split`.
     """
     real, size, by_cell = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], config.cells.total == 1
-    (anchor, find, *_, store_slopes), write = corners.build(config, by_cell), _writer(config, width, writes, split)
+    (anchor, find, *_, place_slopes, store_slopes), write = (
+        corners.build(config, by_cell),
+        _writer(config, width, writes, split),
+    )
     in_levels = config.in_levels
     if by_cell:
         take_turns = _by_cell(config, width, lane_bits, reads, writes, write)
@@ -172,27 +209,21 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         take_turns = _by_rows(config, width, lane_bits, reads, write)
 
     @device
-    def take_samples(samples: Value, pixels: Value, arrays: Value, teams: Value, number: Value, task: Value) -> None:
+    def take_samples(samples: Value, arrays: Value, teams: Value, pixel: Value, task: Value) -> None:
         """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
         if in_levels:  # a head's taps are adjacent in memory
             group, tap = divide(task, samples.taps)
-        own, last = int32(cuda.threadIdx.x & (1 << lane_bits) - 1), int32(samples.groups.value - 1)
-        exists = (
-            (own < teams.iterations)
-            & (number < pixels.total)
-            & (group <= last if in_levels else tap < samples.taps.value)
-        )
-
+        (anchored, places, exists), last = pixel, int32(samples.groups.value - 1)
+        exists &= group <= last if in_levels else tap < samples.taps.value
         tap, group = (tap, min(group, last)) if in_levels else (min(tap, int32(samples.taps.value - 1)), group)
-        anchored = anchor(samples, pixels, number)
         sample, first_channel = find(samples, columns, anchored, tap, group, 0), int32(group * samples.group_channels)
         if reads and exists and teams.iterations > 1:
             ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)
         place, slopes = (sample.column if exists else int32(-1), first_channel), cuda.local.array(4, real)
         take_turns(samples, columns, image, teams.iterations, sample, place, slopes)
         if reads and exists:
-            store_slopes(samples, grads, anchored.output.pixel, tap, group, sample, slopes)
+            store_slopes(samples, grads, places, tap, group, sample, slopes)
 
     def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
         """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
@@ -203,9 +234,12 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         index = int32((lane >> lane_bits) * teams.iterations + (lane & (1 << lane_bits) - 1))
         run, task_set = divide(int32(cuda.blockIdx.x * (THREADS // 32) + (cuda.threadIdx.x >> 5)), teams.run_warps)
         number = int32(run * ((32 >> lane_bits) * teams.iterations >> teams.task_bits) + (index >> teams.task_bits))
+        anchored = anchor(samples, pixels, number)
+        exists = (lane & (1 << lane_bits) - 1 < teams.iterations) & (number < pixels.total)
+        pixel = anchored, place_slopes(grads, anchored.output.pixel), exists
         while task_set < teams.task_sets:
             task = int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1))
-            take_samples(samples, pixels, (columns, image, grads), teams, number, task)
+            take_samples(samples, (columns, image, grads), teams, pixel, task)
             task_set = int32(task_set + teams.run_warps.value)
 
     return resample

@@ -88,7 +88,7 @@ def _count_earlier(counts: Value) -> None:
 
 def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Function:
     real, width, size = getattr(numba, accumulation.dtype), accumulation.width, ITEM_BYTES[config.dtype]
-    (anchor, find, _, axis_steps, corner_step, _), weights_of = corners.build(config), rule.weigher(config)
+    (anchor, find, _, axis_steps, corner_step, *_), weights_of = corners.build(config), rule.weigher(config)
     (scales_of, add, _), (fetch, unpack) = totals.build(accumulation), adjacent.reader(config.dtype, width)
     most, count, stable, record_words = (
         config.most_samples,

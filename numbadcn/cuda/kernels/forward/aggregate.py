@@ -7,17 +7,18 @@ from numba import cuda, int32, uint32
 
 from numbadcn._problem import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.kernels.samplers import corners, separable
 from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.rule import Cell
 from numbadcn.cuda.kernels.samplers.separable import Factors
-from numbadcn.cuda.records.backward import THREADS, Corners
+from numbadcn.cuda.records.backward import Corners
 
 
-def _by_quads(config: Corners, width: int) -> Function:
+def _by_quads(config: Corners, width: int, together: int) -> Function:
     """`add_taps`, for samples of four corners. Pairs of halves are blended as they are."""
     kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
-    real, (_, _, weigh, _, corner_step, _) = getattr(numba, kind), corners.build(config)
+    real, (_, _, weigh, _, corner_step, *_) = getattr(numba, kind), corners.build(config)
     fetch, unpack = adjacent.reader(config.dtype, width)
     paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
     vary, shuffle_steps = config.rule.remaps or config.in_levels, ptx.shuffle(config.step_words)
@@ -57,18 +58,25 @@ def _by_quads(config: Corners, width: int) -> Function:
     steps_of = (shared_steps if config.step_words > 1 else shared_step) if vary else own_steps
 
     @device
+    def add_tap(turn: Value, samples: Value, image: Value, own: Value, owners: Value, sums: Value) -> None:
+        (image_at, pixel_bytes), (cell, weights), owner = image, own, int32(owners + turn)
+        (start, present), fetched = shuffle((cell.first, cell.present), owner), cuda.local.array(16, uint32)
+        top, steps = ptx.mad_wide(start, pixel_bytes, image_at), steps_of(cell.steps, owner)
+        for corner in range(4):
+            address = ptx.mad_wide(corner_step(samples, steps, corner), pixel_bytes, top) if corner else top
+            put(fetched, 4 * corner, fetch(address, present & 1 << corner))
+        add_sample(sums[turn], fetched, weights, owner)
+
+    add_to_each = unrolled(together, add_tap)
+
+    @device
     def add_taps(samples: Value, image: Value, sample: Value, mask: Value, owners: Value, sums: Value) -> None:
-        (image_at, pixel_bytes), cell = image, sample.corners
-        weights, fetched = cuda.local.array(4, real), cuda.local.array(16, uint32)
+        (first, present, steps), (leader, count), weights = sample.corners, owners, cuda.local.array(4, real)
         weigh(weights, sample, mask)
-        for iteration in range(owners[1]):
-            owner = int32(owners[0] + iteration)
-            start, present = shuffle((cell.first, 0 if sample.is_outside else cell.present), owner)
-            top, steps = ptx.mad_wide(start, pixel_bytes, image_at), steps_of(cell.steps, owner)
-            for corner in range(4):
-                address = top + corner_step(samples, steps, corner) * pixel_bytes
-                put(fetched, 4 * corner, fetch(address, present & 1 << corner))
-            add_sample(sums, fetched, weights, owner)
+        cell, tap = Cell(first, int32(0) if sample.is_outside else present, steps), int32(0)
+        while tap < count:
+            add_to_each(0, samples, image, (cell, weights), int32(leader + tap * together), sums)
+            tap = int32(tap + 1)
 
     return add_taps
 
@@ -88,82 +96,103 @@ def _by_rows(config: Corners, width: int) -> Function:
         )
         values = cuda.local.array(width, real)
         prepare(mine, sample)
-        for iteration in range(owners[1]):
-            owner = int32(owners[0] + iteration)
+        for tap in range(owners[1]):
+            owner = int32(owners[0] + tap)
             scale = butterfly(real(math.nan) if sample.is_nan else mask, owner ^ cuda.threadIdx.x & 31)
             share(shared, mine, owner)
             visit(shared, image, True, values, values, values)  # there are no gradients or dots
             for index in range(width):
-                sums[index] += scale * values[index]
+                sums[0, index] += scale * values[index]
 
     return add_taps
 
 
-def build(config: Corners, width: int, softmax: bool, lane_bits: int) -> Function:
-    """A thread takes `width` channels. The taps are summed in float32 or better."""
+def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits: int) -> Function:
+    """A thread takes `width` channels of 2**pixel_bits pixels, in a team of 2**lane_bits.
+
+    The taps are summed in float32 or better.
+    """
     kind, size, in_quads = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.is_one_quad
     real, (anchor, find, *_), butterfly = getattr(numba, kind), corners.build(config, in_quads), ptx.butterfly(kind)
-    add_taps, write = (_by_quads if in_quads else _by_rows)(config, width), adjacent.writer(config.dtype, width)
+    lanes, together, round_taps = 1 << lane_bits, 1 << pixel_bits, 1 << lane_bits - pixel_bits
+    add_taps = _by_quads(config, width, together) if in_quads else _by_rows(config, width)
+    write, shuffle = adjacent.writer(config.dtype, width), ptx.shuffle(1)
 
     @device
-    def over_team(value: Value, lanes: Value, largest: Value) -> Value:
-        flipped = int32(1)
-        while flipped < lanes:
-            other = butterfly(value, flipped)
-            value, flipped = max(value, other) if largest else value + other, int32(2 * flipped)
+    def over_taps(value: Value, largest: Value) -> Value:
+        for bit in range(pixel_bits, lane_bits):
+            other = butterfly(value, 1 << bit)
+            value = max(value, other) if largest else value + other
         return value
 
     @device
-    def sum_taps(samples: Value, pixels: Value, arrays: Value, lanes: Value, task: Value, sums: Value) -> Value:
-        """Each lane of a team finds one tap, and the team takes these in turn. Gives the pixel's place in `output`."""
-        (output, image, image_at), (number, group), taps = arrays, task, samples.taps.value
-        lane, anchored = int32(cuda.threadIdx.x & 31), anchor(samples, pixels, number)
-        own = int32(lane & lanes - 1)
-        most, total, first, place = real(-math.inf), real(0), int32(0), int32(0)
+    def sum_taps(samples: Value, output: Value, image: Value, anchored: Value, group: Value, sums: Value) -> Value:
+        """In a round each lane finds one tap of its own pixel, and the team takes these in turn.
+
+        Gives the sum of that pixel's softmax.
+        """
+        lane, taps = int32(cuda.threadIdx.x & 31), samples.taps.value
+        own, leader = int32((lane & lanes - 1) >> pixel_bits), int32(lane & -lanes)
+        most, total, first = real(-math.inf), real(0), int32(0)
         if softmax:
-            for tap in range(own, taps, lanes):
+            for tap in range(own, taps, round_taps):
                 most = max(most, find(samples, output, anchored, int32(tap), group, 0).mask)
-            most = over_team(most, lanes, True)
+            most = over_taps(most, True)
 
         while first < taps:
-            tap = min(int32(first + own), int32(taps - 1))
+            tap = min(int32(first + own), int32(taps - 1)) if round_taps > 1 else first
             sample = find(samples, output, anchored, tap, group, 0)
-            place, mask = sample.column, sample.mask
+            mask, count = sample.mask, min(int32(round_taps), int32(taps - first)) if round_taps > 1 else 1
             if softmax:
                 mask = real(math.exp(mask - most))
                 total += mask if first + own < taps else real(0)
-            owners = int32(lane - own), min(lanes, int32(taps - first))  # the first, and a count that the warp shares
-            add_taps(samples, (image_at, image.pixel_bytes), sample, mask, owners, sums)
-            first = int32(first + lanes)
+            add_taps(samples, image, sample, mask, (leader, count), sums)
+            first = int32(first + round_taps)
+        return over_taps(total, False) if softmax else real(1)
 
+    @device
+    def store(turn: Value, channels_at: Value, place: Value, total: Value, sums: Value) -> None:
+        lane = cuda.threadIdx.x & 31
+        owner = (lane & -lanes) + turn
+        place = int32(shuffle(place, owner))
         if softmax:
-            inverse = real(1) / over_team(total, lanes, False)
+            inverse = real(1) / butterfly(total, owner ^ lane)
             for index in range(width):
-                sums[index] *= inverse
-        return place
+                sums[turn, index] *= inverse
+        if channels_at and place >= 0:
+            write(ptx.mad_wide(place, size, channels_at), sums[turn])
 
-    def aggregate(samples: Value, pixels: Value, output: Value, image: Value, teams: Value) -> None:
-        """A team of lanes shares a slice of one group's channels at one pixel, and takes `iterations` pixels.
+    store_each = unrolled(together, store)
 
-        A block takes a patch of pixels for the groups in one cache line.
+    def aggregate(samples: Value, pixels: Value, output: Value, image: Value, sets: Value) -> None:
+        """A team of lanes shares a slice of one group's channels at a few adjacent pixels.
+
+        A block takes a patch of pixels for a set of groups, which lie in about one cache line.
         """
-        lanes, team = int32(1 << lane_bits), int32(cuda.threadIdx.x >> lane_bits)
-        patch, group_set = divide(cuda.blockIdx.x, teams.run_warps)
-        group = int32((group_set << teams.task_bits) + (team & (1 << teams.task_bits) - 1))
+        (patch, group_set), (team, own) = (
+            divide(cuda.blockIdx.x, sets.total),
+            divide(cuda.threadIdx.x >> lane_bits, sets.groups),
+        )
+        group = int32(group_set * sets.groups.value + own)
         skipped = int32((cuda.blockIdx.y * lanes + (cuda.threadIdx.x & lanes - 1)) * width)
-        exists = (group < samples.groups.value) & (skipped < samples.group_channels)
+        exists = (group < samples.groups.value) & (skipped < samples.group_channels) & (team < sets.teams)
         group = min(group, int32(samples.groups.value - 1))
         channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
+        channels_at, own_image = (
+            output.start + channel * size if exists else 0,
+            (image.start + channel * size, image.pixel_bytes),
+        )
 
-        together, sums = int32(THREADS >> lane_bits + teams.task_bits), cuda.local.array(width, real)
-        for iteration in range(teams.iterations):
-            number = int32((patch * teams.iterations + iteration) * together + (team >> teams.task_bits))
-            for index in range(width):
-                sums[index] = 0
-            place = sum_taps(
-                samples, pixels, (output, image, image.start + channel * size), lanes, (number, group), sums
-            )
-            if exists and number < pixels.total:
-                write(ptx.mad_wide(place + channel, size, output.start), sums)
+        sums, run = cuda.local.array((together, width), real), int32(patch * sets.iterations)
+        while run < int32((patch + 1) * sets.iterations):
+            number = int32((run * sets.teams + team) * together + (cuda.threadIdx.x & together - 1))
+            for turn in range(together):
+                for index in range(width):
+                    sums[turn, index] = 0
+            anchored = anchor(samples, pixels, number)
+            total = sum_taps(samples, output, own_image, anchored, group, sums)
+            place = int32(anchored.output.row * output.pitch if number < pixels.total else -1)
+            store_each(0, channels_at, place, total, sums)
+            run = int32(run + 1)
 
     return aggregate

@@ -33,7 +33,8 @@ def _load(nbytes: int) -> Function:
 
 
 @functools.cache
-def _store(nbytes: int) -> Function:
+def storer(nbytes: int) -> Function:
+    """`store(address, words)`, for the first `nbytes` of four words."""
     words, kind, sources = _operands(nbytes, 1)
 
     @instruction(f"st.global.{kind} [$0], {sources};", takes="lrrrr")
@@ -71,7 +72,7 @@ def writer(dtype: str, width: int) -> Function:
     """`write(address, values)`."""
     size, take = ITEM_BYTES[dtype], table_row(4)
     pair, store_one = elements.pack_pair(dtype if size == 2 else "float16"), elements.store(dtype)
-    store = _store(max(width * size, 4))
+    store = storer(max(width * size, 4))
 
     @device
     def write_one(address: Value, values: Value) -> None:

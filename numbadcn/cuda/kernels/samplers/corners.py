@@ -118,6 +118,7 @@ class CornerCode(NamedTuple):
     weigh: Function
     axis_steps: Function  # (samples, a cell's steps): the pixels from a low corner to a high one, as (z, y, x)
     corner_step: Function
+    place_slopes: Function  # (grads, pixel): its `Place` in the offsets' gradient, and in the mask's
     store_slopes: Function
 
 
@@ -164,7 +165,7 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
             skipped, height, width = level_of(samples, tap)
             first = int32(first + skipped)
         for index in range(axes):
-            address = moves_at + int32(index * samples.offset.axis) * offsets.step
+            address = moves_at + index * (samples.offset.axis * offsets.step)
             if in_levels:
                 origins[2 - index], moves[index] = read_location(address, height if index else width)
             elif splits:
@@ -194,20 +195,26 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         return int32((z if corner & z_bit else 0) + (y if corner & y_bit else 0) + (x if corner & x_bit else 0))
 
     @device
+    def place_slopes(grads: Value, pixel: Value) -> Value:
+        offsets, masks = place(grads.offset.array, pixel), place(grads.mask.array, pixel)
+        return Place(ptx.keep(offsets.address), offsets.step), Place(ptx.keep(masks.address), masks.step)
+
+    @device
     def store_slopes(
-        samples: Value, grads: Value, pixel: Value, tap: Value, group: Value, sample: Value, slopes: Value
+        samples: Value, grads: Value, places: Value, tap: Value, group: Value, sample: Value, slopes: Value
     ) -> None:
         """Store the mask's and the offsets' `grads`. `slopes` has the sample, then its slope by each offset, each
         as a dot product with the sample's gradient."""
         if grads.mask.array.start:
-            address, step = place(grads.mask.array, pixel)
+            address, step = places[1]
             slope = slopes[0] * sample.mask * (real(1) - sample.mask) if sigmoid else slopes[0]
             store_mask(address + channel_of(grads.mask, group, tap) * step, slope)
         if grads.offset.array.start:
-            (address, step), factor = place(grads.offset.array, pixel), sample.mask * from_bits(samples.scale_bits)
+            (address, step), factor = places[0], sample.mask * from_bits(samples.scale_bits)
             _, height, width = level_of(samples, tap) if in_levels else (int32(0), int32(1), int32(1))
+            address += channel_of(grads.offset, group, tap) * step
             for index in range(axes):
-                channel = int32(channel_of(grads.offset, group, tap) + index * grads.offset.axis)
-                store_offset(address + channel * step, slopes[1 + index] * factor * real(height if index else width))
+                store_offset(address, slopes[1 + index] * factor * real(height if index else width))
+                address += grads.offset.axis * step
 
-    return CornerCode(anchor, find, weigh, axis_steps, corner_step, store_slopes)
+    return CornerCode(anchor, find, weigh, axis_steps, corner_step, place_slopes, store_slopes)

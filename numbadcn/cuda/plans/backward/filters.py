@@ -62,12 +62,10 @@ class Filters:
         )
         source, target = self._blocks(weight, self._weights)
         zeros = [Clear(self._weights.start, self._weights.nbytes)] * (bundles < self._groups)
-        if self._split:
-            return [
-                *zeros,
-                launches.over_arrays("arrays.split_array", (weight.dtype, 2), source, target, 2 * filters * depth),
-            ]
-        return [*zeros, launches.copy(source, target)]
+        return [
+            *zeros,
+            launches.split(source, target, 2, 2 * filters * depth) if self._split else launches.copy(source, target),
+        ]
 
     def take(self, grad: Rows, pixels: int) -> list[Launch]:
         """Start on a chunk, given its rows of the output's gradient. The first chunk is the largest."""
@@ -79,7 +77,7 @@ class Filters:
             return []
         self._split_rows = self._split_rows or self._scratch.take(6 * pixels * filters)
         self._grad = View.of(self._split_rows, Spec.dense((1, pixels, 3 * filters), "bfloat16"))
-        return [launches.over_arrays("arrays.split_array", (self._dtype, 1), rows, self._grad, 2 * filters)]
+        return [launches.split(rows, self._grad, 1, 2 * filters)]
 
     def _matrices(self, pixels: int) -> View:
         (bundles, _, depth), item = self._shape, ITEM_BYTES[self._dtype]

@@ -57,8 +57,11 @@ def _widths(work: Work, widest: int) -> list[int]:
 def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bool]]:
     """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
     # On sm_75 the weights of several blocks would take half of L1.
-    if work.dtype == "float32" or work.corners >= 8 or not 80 <= card.capability < 100:
+    if work.corners >= 8 or not 80 <= card.capability < 100:
         return [(8, 1, False)]
+    if work.dtype == "float32":
+        fits_twice = 4 * filters * STEP_BYTES * (1 + work.split) <= 0.6 * card.shared_bytes
+        return [(4, 2, False) if fits_twice and work.corners == 4 and work.slot_bytes > VECTOR_BYTES else (8, 1, False)]
     if filters <= 64:
         return [(8, 1, False), (4, 3, False)]
     return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
@@ -90,7 +93,10 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     if hopper:
         widest = 256 if halves else 128
     else:
-        widest = (96 if blackwell else 128) if halves and work.slot_bytes > VECTOR_BYTES else 64
+        has_registers = work.slot_bytes > VECTOR_BYTES and (
+            halves or (work.slot_bytes == STEP_BYTES and work.corners < 8)
+        )
+        widest = (96 if blackwell else 128) if has_registers else 64
     for filters in _widths(work, widest):
         for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(card, work, filters):
             tile = make(warps, filters, 3, blocks, lead, sm_75=card.capability == 75)
