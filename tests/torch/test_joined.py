@@ -32,7 +32,7 @@ def coarse(*shape):
 
 
 def is_joined(result):
-    return result.grad_fn.name() == "joined_convBackward"
+    return result.grad_fn.name() in ("joined_convBackward", "PredictedBackward")
 
 
 def with_gradients(run, layer, image):
@@ -131,3 +131,70 @@ def test_whatever_would_see_the_parts_gets_them(device):
     assert not is_joined(ours.DCN(2, 3, 2, mask_scale=2).to(device)(image))
     layer.offsets = lambda image: (image.new_zeros(1, 8, 2, 2), None)
     assert_all_close([layer(image)], [torch.conv2d(image, layer.weight, layer.bias)], "float32")
+
+
+def is_one_node(result):
+    return result.grad_fn.name() == "PredictedBackward"
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "frozen"),
+    [
+        (lambda: ours.DCN(8, 4, 3, stride=2, padding=1, activation="relu"), (2, 8, 4, 5), []),
+        (lambda: ours.DCN(4, 3, 2, dilation=(1, 2), deformable_groups=2), (1, 4, 3, 4), ["weight", "bias"]),
+        (lambda: ours.DCN(2, 3, 2), (1, 2, 3, 3), ["conv_offset_mask.weight"]),
+        (lambda: ours.DCN(2, 3, 2, bias=False), (1, 2, 3, 3), ["conv_offset_mask.bias"]),
+        (lambda: ours.DCN3d(2, 3, 2, axes="zx"), (1, 2, 2, 3, 3), []),
+    ],
+    ids=["strided", "frozen layer", "frozen filters", "frozen shifts", "volume"],
+)
+def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, frozen):
+    layer, image = shaken(make()).to(device), coarse(*shape).to(device)
+    for name in frozen:
+        layer.get_parameter(name).requires_grad_(False)
+    found = with_gradients(torch.autocast(device, torch.float16)(layer), layer, image)
+    assert is_one_node(found[0])
+    assert [each.dtype for each in found] == [torch.float16] + [torch.float32] * (len(found) - 1)
+    assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float16")
+    with torch.no_grad(), torch.autocast(device, torch.float16):
+        assert torch.equal(layer(image), found[0])
+
+
+def test_second_derivatives_reach_the_predictor_inside_the_node(device):
+    wide, image = shaken(ours.DCN(2, 2, 2)).to(device), coarse(1, 2, 3, 3).to(device)
+    layer = copy.deepcopy(wide).half()
+
+    def slopes_of(run):
+        return lambda image: torch.autograd.grad(run(image).square().sum(), image, create_graph=True)[0]
+
+    found = with_gradients(slopes_of(layer), layer, image.half())
+    assert_all_close(found, with_gradients(slopes_of(in_parts(wide)), wide, image), "bfloat16")  # rounded many times
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda predictor: predictor.register_forward_pre_hook(lambda *_: None),
+        lambda predictor: predictor.register_full_backward_hook(lambda *_: None),
+        lambda predictor: torch.nn.utils.parametrizations.weight_norm(predictor),
+        lambda predictor: setattr(predictor, "padding_mode", "reflect"),
+        lambda predictor: setattr(predictor, "forward", predictor.forward),
+    ],
+    ids=["hook", "backward hook", "parametrized", "reflecting", "replaced"],
+)
+def test_a_predictor_that_does_more_is_called(device, change):
+    layer = shaken(ours.DCN(2, 2, 2)).to(device, torch.float16)
+    change(layer.predictor)
+    assert not is_one_node(layer(coarse(1, 2, 2, 2).to(device, torch.float16).requires_grad_()))
+
+
+@pytest.mark.gpu
+def test_a_loop_of_steps_stays_right_once_it_runs_as_graphs():
+    layer = shaken(ours.DCN(16, 8, 3, padding=1)).cuda()
+    for _ in range(12):
+        image = coarse(2, 16, 5, 6).cuda()
+        found = [each.cpu() for each in with_gradients(torch.autocast("cuda", torch.float16)(layer), layer, image)]
+        with torch.backends.cudnn.flags(allow_tf32=False), nd.use_backend("cpu"):
+            assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float16")
+    recent = nd._waiting.imported("numbadcn.cuda.runtime.driver").gpu(0)._recent
+    assert any(not isinstance(each, int) for each in recent.values())

@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ except ImportError as error:
 
 Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
 
+_LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 4, 3  # fewer steps, or runs, would not repay making a graph
+_MOST_RECENT = 512  # runs that are remembered
 _DEFAULT_STREAMS = {0, 1}  # two names of the same stream
 
 
@@ -71,6 +74,7 @@ class Gpu:
         self._functions: dict[Build, Any] = {}
         self._entries: dict[Any, tuple[Any, Packing]] = {}  # by a kernel and its arguments' outline
         self._loading = threading.Lock()
+        self._recent: OrderedDict[Any, Graph | int] = OrderedDict()  # a run's graph, or how often it has been made
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -93,15 +97,30 @@ class Gpu:
             others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
         _checked(driver.cuCtxPushCurrent(self._context))  # not `current()`, as every call pays for this
         try:
-            steps = program.loaded.get(self.number) or self._load(program)
+            steps = program.loaded.get(self.number) or self.load(program)
             for other in others:
                 _order(other, stream)
-            for step in steps:
-                step(addresses, stream)
+            if len(steps) >= _LEAST_GRAPHED and (graph := self._repeated(program, addresses, stream)):
+                graph.launch(stream)
+            else:
+                for step in steps:
+                    step(addresses, stream)
             for other in others:
                 _order(stream, other)
         finally:
             driver.cuCtxPopCurrent()
+
+    def _repeated(self, program: Program, addresses: Sequence[int], stream: int) -> "Graph | None":
+        """A training loop's allocator gives a program the same addresses step after step. They then make a graph."""
+        if _checked(driver.cuStreamIsCapturing(stream)):  # which destroying an old graph would spoil
+            return None
+        seen = self._recent.pop(key := (program, *addresses), 0)
+        if isinstance(seen, int):
+            seen = seen + 1 if seen < _RUNS_BEFORE_GRAPH else Graph(self, program, addresses)
+        self._recent[key] = seen
+        if len(self._recent) > _MOST_RECENT:
+            self._recent.popitem(last=False)
+        return None if isinstance(seen, int) else seen
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -122,7 +141,7 @@ class Gpu:
             for build, content in found.items():
                 self._functions[build] = self._function(build.kernel, content)
 
-    def _load(self, program: Program) -> list[Step]:
+    def load(self, program: Program) -> list[Step]:
         steps = program.loaded[self.number] = [self._step(program, step) for step in program.steps]
         return steps
 
@@ -210,15 +229,19 @@ class Graph:
         with gpu.current(), _new_stream() as stream:
             _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                gpu.run(program, addresses, [stream])
+                for step in program.loaded.get(gpu.number) or gpu.load(program):
+                    step(addresses, stream)
             finally:
                 reply = driver.cuStreamEndCapture(stream)
             self._executable = _checked(driver.cuGraphInstantiate(_checked(reply), 0))
             driver.cuGraphDestroy(reply[-1])
             self._used = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable).atexit = False
-        weakref.finalize(self, driver.cuEventDestroy, self._used).atexit = False
+        weakref.finalize(self, _destroy, os.getpid(), self._executable, self._used).atexit = False
         self._lock = threading.Lock()
+
+    def launch(self, stream: int) -> None:
+        """In the GPU's context."""
+        _checked(driver.cuGraphLaunch(self._executable, stream))
 
     @contextlib.contextmanager
     def turn(self, stream: int) -> Iterator[Callable[[], None]]:
@@ -226,9 +249,15 @@ class Graph:
         with self._lock, self._gpu.current():
             _checked(driver.cuStreamWaitEvent(stream, self._used, 0))
             try:
-                yield lambda: _checked(driver.cuGraphLaunch(self._executable, stream))
+                yield functools.partial(self.launch, stream)
             finally:
                 driver.cuEventRecord(self._used, stream)
+
+
+def _destroy(process: int, executable: Any, event: Any) -> None:
+    if os.getpid() == process:  # a forked child, such as a data loader's, has no CUDA
+        driver.cuGraphExecDestroy(executable)
+        driver.cuEventDestroy(event)
 
 
 def _order(earlier: int, later: int) -> None:

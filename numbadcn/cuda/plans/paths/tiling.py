@@ -93,9 +93,8 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
     if hopper:
         widest = 256 if halves else 128
     else:
-        has_registers = work.slot_bytes > VECTOR_BYTES and (
-            halves or (work.slot_bytes == STEP_BYTES and work.corners < 8)
-        )
+        in_lines = work.slot_bytes == STEP_BYTES and work.corners < 8
+        has_registers = work.slot_bytes > VECTOR_BYTES if halves else in_lines
         widest = (96 if blackwell else 128) if has_registers else 64
     for filters in _widths(work, widest):
         for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(card, work, filters):
