@@ -182,6 +182,19 @@ class Grid(NamedTuple):
         return self._replace(product=product)
 
 
+class Predicted(NamedTuple):
+    """A pass of a deformable layer with the plain convolution that predicts its `joined` offsets and mask.
+
+    A backend gets five `Operands`, with the predictor's weight and bias in the place of the offset and the mask.
+    The forward pass gives the result and the predictor's. The backward pass also gets the latter and the former's
+    gradient, and gives the gradients of the five.
+    """
+
+    layer: Forward
+    predictor: Grid
+    outputs: Operands
+
+
 class Raster(NamedTuple):
     """Strided copies, which come in a table."""
 

@@ -2,16 +2,17 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 import numbadcn as nd
 from numbadcn._cache import cache_directory, check_writable
-from numbadcn._problem import Operands, Spec
+from numbadcn._problem import ITEM_BYTES, Operands, Spec
 from numbadcn._waiting import imported
 from numbadcn.cuda.runtime import builders
 from numbadcn.cuda.runtime.program import Card
-from numbadcn.ops.ahead import training_builds
+from numbadcn.ops.ahead import predicted_builds, training_builds
 from numbadcn.ops.joined import keyword_options
 
 # The most common card of each architecture: a T4, an A100, an A10, an L4, an H100, a B200 and an RTX 5090.
@@ -60,16 +61,28 @@ def _usual_calls(dtype: str, joined: bool) -> Iterator[Operands]:
             yield Operands(image, both, None, weight, bias) if joined else Operands(image, offset, mask, weight, bias)
 
 
+def _with_predictor(call: Operands) -> Operands:
+    image, both, _, weight, _ = call
+    filters = Spec.dense((both.shape[1], *weight.shape[1:]), weight.dtype, image.channels_last)
+    return call._replace(offset=filters, mask=Spec.dense(filters.shape[:1], weight.dtype))
+
+
+def _usual_builds(dtype: str, card: Card) -> Iterator[Any]:
+    """Of the function, and then of `DCN`."""
+    unstrided, strided = (keyword_options((stride, stride), 1, 1) for stride in (1, 2))
+    yield from training_builds(_usual_calls(dtype, False), unstrided, card)
+    if ITEM_BYTES[dtype] > 2:
+        yield from training_builds(_usual_calls(dtype, True), unstrided, card, joined=True)
+    else:
+        calls = dict.fromkeys(map(_with_predictor, _usual_calls(dtype, True)))
+        yield from predicted_builds(itertools.product(calls, (unstrided, strided)), card, [True] * 5)
+
+
 def run(gpu: list[str], dtype: list[str] | None) -> None:
     check_writable(backend := "cuda" if gpu else "cpu")
     if gpu:
-        kinds = itertools.product(gpu, dtype or ["float16", "float32"], (False, True))
-        options = keyword_options((1, 1), 1, 1)
-        builders.cubins(
-            build
-            for name, each, joined in kinds
-            for build in training_builds(_usual_calls(each, joined), options, CARDS[name], joined=joined)
-        )
+        kinds = itertools.product(gpu, dtype or ["float16", "float32"])
+        builders.cubins(build for name, each in kinds for build in _usual_builds(each, CARDS[name]))
     else:
         nd.set_num_threads(2)  # the thread pool has kernels too
         imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))

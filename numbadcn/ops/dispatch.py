@@ -15,13 +15,13 @@ from typing import Any, NamedTuple, cast
 from numbadcn._arrays import Array, Library, gpu_library_for, library_of
 from numbadcn._arrays.base import GpuLibrary, check_real
 from numbadcn._arrays.table import Table
-from numbadcn._problem import ITEM_BYTES, Backward, Operands, Spec
+from numbadcn._problem import ITEM_BYTES, Backward, Operands, Predicted, Spec
 from numbadcn._settings import BACKENDS, get_backend, get_num_threads, one_of
 from numbadcn._waiting import imported
 
 PATHS = (None, "fused", "staged", "direct", "explicit", "mma", "wgmma")
 _PLANNING = ("cuda", "emulator")  # the backends that have paths
-_OPTIONAL = ("bias", "mask", "output")
+_OPTIONAL = ("bias", "mask", "output", "predictor's bias")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ class GpuCall(NamedTuple):
         if program.steps:
             scratch, _owner = library.scratch(like, program.scratch_bytes)
             if isinstance(result, Operands):
-                addresses = [0, scratch, *inputs, *_each(library.address, result)]
+                kept_at = scratch + program.scratch_bytes - program.kept_bytes
+                addresses = [kept_at, scratch, *inputs, *_each(library.address, result)]
             else:
                 addresses = [library.address(result), scratch, *inputs]
             if program.residents:
@@ -217,7 +218,7 @@ def execute(
     path: str | None = None,
     tables: tuple[Table, ...] = (),
 ) -> Any:
-    """Run a checked problem on what `take_in` gave. A `Backward` gives `Operands`, and any other one array."""
+    """Run a checked problem on what `take_in` gave. One with `outputs` gives `Operands`, and any other an array."""
     library, device = libraries[0], specs[0].device
     backend = chosen_backend(backend, device)
     check_path(path, backend)
@@ -235,7 +236,7 @@ def execute(
         if _explaining.get():
             return Route(backend, program.path, program.instruction, program.scratch_bytes)
     if backend != "cuda":
-        several, given = isinstance(problem, Backward), [*hosted, *(table.host for table in tables)]
+        several, given = isinstance(problem, Backward | Predicted), [*hosted, *(table.host for table in tables)]
         outputs, in_place = problem.outputs if several else problem.output, device is None
         owned = _each(library.new_on_host if in_place else Spec.empty, outputs)
         result = _each(library.borrow, owned) if in_place else owned
@@ -282,7 +283,7 @@ def _run_on_gpu(
         if _building_ahead.get():
             _module("cuda.runtime", "builders").request(program.builds(gpu.card))
         return Route("cuda", program.path, program.instruction, program.scratch_bytes)
-    outputs = problem.outputs if isinstance(problem, Backward) else problem.output
+    outputs = problem.outputs if isinstance(problem, Backward | Predicted) else problem.output
     result = _allocate(library, like, outputs)  # first, as planning one that is far too large would take hours
     call = GpuCall(gpu, plan(problem, specs, gpu.card, path), library, outputs)
     inputs, streams = [], [library.stream(like, device)]

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
-from numbadcn._geometry import Padding, PerAxis, whole_number
+from numbadcn._geometry import Padding, PerAxis, frozen_steps, whole_number
 from numbadcn._settings import get_backend
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _predicted
-from numbadcn.torch._calling import call, computed_as, flat_steps
+from numbadcn.torch._calling import computed_as
 from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
-from numbadcn.torch._operators import JOINED_CONV
 from numbadcn.torch._routing import is_watched
 
 _MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
@@ -125,16 +124,12 @@ class SelfPredicting(nn.Module):
         return plain and on_gpu and batched and not torch.are_deterministic_algorithms_enabled()
 
     def _convolve_joined(self, input: Tensor) -> Tensor:
-        image, predictor, rule = (
-            computed_as(input),
-            self.predictor,
-            as_text(self.interpolation, self.border, self._AXES),
-        )
-        options = *flat_steps(self._AXES, self.stride, self.padding, self.dilation), self.axes
-        finish = self.activation, None, get_backend() or "cuda", None
-        if image.itemsize == 2 and _predicted.can_absorb(predictor):
-            return _predicted.convolve(image, self.weight, self.bias, predictor, (*options, *finish, rule))
-        return call(JOINED_CONV, (image, predictor(input), self.weight, self.bias), options, finish, rule)
+        steps, rule = (self.stride, self.padding, self.dilation), as_text(self.interpolation, self.border, self._AXES)
+        layer = _predicted.Layer(frozen_steps(*steps), self.axes, rule, self.activation, get_backend() or "cuda")
+        image, predictor = computed_as(input), self.predictor
+        if _predicted.can_absorb(predictor, layer, image):
+            return _predicted.convolve((image, predictor.weight, predictor.bias, self.weight, self.bias), layer)
+        return layer.joined(image, predictor(input), self.weight, self.bias)
 
     def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         if self.modulated and prefix[:-1] in getattr(state, "_metadata", ()):

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from numbadcn._arrays import library_of
 from numbadcn._geometry import size_behind
 from numbadcn._problem import Operands, Spec
 from numbadcn._waiting import imported
-from numbadcn.ops.ahead import training_builds
+from numbadcn.ops.ahead import predicted_builds, training_builds
 from numbadcn.ops.joined import keyword_options
 
 _MOST_GUESSES = 6  # other layers
@@ -19,6 +19,7 @@ _MOST_GUESSES = 6  # other layers
 _SCALES = [2 ** (step / 40) for step in sorted(range(-40, 25), key=abs)]
 
 layers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # every deformable module
+_foreseen: set[Any] = set()
 
 
 def _spec(tensor: Any) -> Any:
@@ -55,13 +56,45 @@ def likely_calls(keywords: dict[str, Any]) -> Iterator[Operands]:
             yield _resized(given, scale * own_scale, channels, groups, joined)
 
 
-def build_likely_calls(keywords: dict[str, Any]) -> None:
-    """Start on their kernels, without waiting."""
+def likely_layers(tensors: list[Any], options: tuple[Any, ...]) -> Iterator[tuple[Operands, Any]]:
+    """The same for `predicted_conv`, with each call's options, as a layer's stride changes its predictor's kernels."""
+    own, device = Operands(*map(_spec, tensors)), tensors[0].device
+    (items, channels, *size), kinds = own.input.shape, {}
+    for layer in list(layers):
+        if getattr(layer, "modulated", False) and (layer._AXES, layer.weight.device) == (len(size), device):
+            arrays = layer.predictor.weight, layer.predictor.bias, layer.weight, layer.bias
+            kinds[layer.weight.shape, layer.stride] = (
+                arrays,
+                (layer.stride, layer.padding, layer.dilation, *options[3:]),
+            )
+    guesses = [(own[1:], options), *((tuple(map(_spec, arrays)), rest) for arrays, rest in kinds.values())]
+    for scale in _SCALES:
+        for specs, steps in list(dict.fromkeys(guesses))[: 1 + _MOST_GUESSES]:
+            factor = scale * min(channels / specs[0].shape[1], 4) * max(steps[0]) / max(options[0])
+            shape = items, specs[0].shape[1], *(max(round(side * factor), 1) for side in size)
+            yield Operands(Spec.dense(shape, own.input.dtype, own.input.channels_last), *specs), steps
+
+
+def _request(builds: Callable[[Any], Iterator[Any]], like: Any) -> None:
+    """Start on the `builds(card)` for the GPU of a tensor, without waiting."""
     driver, builders = (imported(f"numbadcn.cuda.runtime.{name}") for name in ("driver", "builders"))
+    for build in builds(driver.gpu(like.get_device()).card):
+        builders.request([build])
+
+
+def build_likely_layers(tensors: list[Any], layer: Any) -> None:
+    """Once for the same layers, as the guesses take a second and cover them all."""
+    wanted = [each is None or each.requires_grad for each in tensors]
+    kind = tensors[0].dtype, len(tensors[0]), frozenset(each.weight.shape for each in list(layers)), *wanted
+    if kind in _foreseen:
+        return
+    _foreseen.add(kind)
+    _request(lambda card: predicted_builds(likely_layers(tensors, layer.options), card, wanted), tensors[0])
+
+
+def build_likely_calls(keywords: dict[str, Any]) -> None:
     steps: dict[str, Any] = {"stride": (1, 1), "padding": 0, "dilation": 1}
     options = keyword_options(**keywords | steps)
     wanted = [keywords.get(name) is None or keywords[name].requires_grad for name in Operands._fields]
-    card = driver.gpu(keywords["input"].get_device()).card
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    for build in training_builds(likely_calls(keywords), options, card, wanted, deterministic, "mask" not in keywords):
-        builders.request([build])
+    kind = wanted, torch.are_deterministic_algorithms_enabled(), "mask" not in keywords
+    _request(lambda card: training_builds(likely_calls(keywords), options, card, *kind), keywords["input"])

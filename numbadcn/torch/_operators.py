@@ -124,13 +124,13 @@ class Convolution:
             f"({given}{rule}) -> Tensor",
             len(tensors),
             self._run,
-            self.fake,
+            self._fake,
             self._save,
             self._differentiate,
             self.in_pytorch,
             self._count_flops,
             replays,
-            self.build_ahead if replays else None,
+            self._build_ahead if replays else None,
         )
         self.gradients = Registered(
             f"{name}_backward",
@@ -163,7 +163,7 @@ class Convolution:
     def _run(self, *arguments: Any) -> torch.Tensor:
         return self._forward(**self.keywords(arguments))
 
-    def build_ahead(self, *arguments: Any) -> None:
+    def _build_ahead(self, *arguments: Any) -> None:
         """Start on the kernels that a training step will need after those of this call."""
         keywords, deterministic = self.keywords(arguments), torch.are_deterministic_algorithms_enabled()
         only = [name for name in self._variables if keywords[name] is not None and keywords[name].requires_grad]
@@ -194,7 +194,7 @@ class Convolution:
         weights = {"weight"} if "weight" in self.tensors else {"mask", "weights", "offset_mask"}
         return self._count_flops(*given, out_val=grad) * (bool(names - weights) + bool(names & weights))
 
-    def fake(self, *arguments: Any) -> torch.Tensor:
+    def _fake(self, *arguments: Any) -> torch.Tensor:
         return self._shape(**self.keywords(arguments))
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: torch.Tensor) -> None:

@@ -32,7 +32,7 @@ def _replay(watched: WatchedCall, tensors: Sequence[Any], returned: Any) -> Call
     returned = returned if several else [returned]
     sources, picks = [_place(each, tensors) for each in arrays], [_place(each, results) for each in returned]
     took = all(each is None or at is not None for each, at in zip(arrays, sources, strict=True))
-    gave = all(at is not None or each.shape == (0,) for each, at in zip(returned, picks, strict=True))
+    gave = all(at is not None or each is None or each.shape == (0,) for each, at in zip(returned, picks, strict=True))
     apart = len(set(map(id, given))) == len(given) and len({each.device for each in given}) == 1
     if not (took and gave and apart and call.program.steps):
         return None

@@ -69,7 +69,7 @@ class Registered:
         definition.register_fake(fake)
         definition.register_autograd(backward, setup_context=setup)
         run = Replayed(run, count) if replays else run
-        self._count, self.run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
+        self._count, self._run, self.operator = count, run, getattr(torch.ops.numbadcn, name).default
 
         self._composite = composite
         flop_counter.register_flop_formula(getattr(torch.ops.numbadcn, name), get_raw=True)(count_flops)
@@ -118,4 +118,4 @@ class Registered:
         return self.unwatched(*arguments)
 
     def unwatched(self, *arguments: Any) -> Any:
-        return (self._eager.apply if needs_gradients(arguments[: self._count]) else self.run)(*arguments)
+        return (self._eager.apply if needs_gradients(arguments[: self._count]) else self._run)(*arguments)

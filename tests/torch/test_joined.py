@@ -141,12 +141,14 @@ def is_one_node(result):
     ("make", "shape", "frozen"),
     [
         (lambda: ours.DCN(8, 4, 3, stride=2, padding=1, activation="relu"), (2, 8, 4, 5), []),
-        (lambda: ours.DCN(4, 3, 2, dilation=(1, 2), deformable_groups=2), (1, 4, 3, 4), ["weight", "bias"]),
-        (lambda: ours.DCN(2, 3, 2), (1, 2, 3, 3), ["conv_offset_mask.weight"]),
-        (lambda: ours.DCN(2, 3, 2, bias=False), (1, 2, 3, 3), ["conv_offset_mask.bias"]),
-        (lambda: ours.DCN3d(2, 3, 2, axes="zx"), (1, 2, 2, 3, 3), []),
+        (lambda: ours.DCN(8, 3, 2, dilation=(1, 2), deformable_groups=2), (1, 8, 3, 4), ["weight", "bias"]),
+        (lambda: ours.DCN(8, 3, 2), (1, 8, 3, 3), ["conv_offset_mask.weight"]),
+        (lambda: ours.DCN(8, 3, 2, bias=False), (1, 8, 3, 3), ["conv_offset_mask.bias"]),
+        (lambda: ours.DCN3d(8, 3, 2, axes="zx"), (1, 8, 2, 3, 3), []),
+        (lambda: ours.DCN(40, 8, (2, 3), padding=(2, 0), dilation=(1, 2)), (2, 40, 2, 6), []),
+        (lambda: ours.DCN(8, 8, (1, 2), padding="same").to(memory_format=torch.channels_last), (1, 8, 2, 3), []),
     ],
-    ids=["strided", "frozen layer", "frozen filters", "frozen shifts", "volume"],
+    ids=["strided", "frozen layer", "frozen filters", "frozen shifts", "volume", "more channels than offsets", "same"],
 )
 def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, frozen):
     layer, image = shaken(make()).to(device), coarse(*shape).to(device)
@@ -161,7 +163,7 @@ def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, f
 
 
 def test_second_derivatives_reach_the_predictor_inside_the_node(device):
-    wide, image = shaken(ours.DCN(2, 2, 2)).to(device), coarse(1, 2, 3, 3).to(device)
+    wide, image = shaken(ours.DCN(8, 2, 2)).to(device), coarse(1, 8, 3, 3).to(device)
     layer = copy.deepcopy(wide).half()
 
     def slopes_of(run):
@@ -183,9 +185,10 @@ def test_second_derivatives_reach_the_predictor_inside_the_node(device):
     ids=["hook", "backward hook", "parametrized", "reflecting", "replaced"],
 )
 def test_a_predictor_that_does_more_is_called(device, change):
-    layer = shaken(ours.DCN(2, 2, 2)).to(device, torch.float16)
+    layer = shaken(ours.DCN(8, 2, 2)).to(device, torch.float16)
+    assert is_one_node(layer(image := coarse(1, 8, 2, 2).to(device, torch.float16).requires_grad_()))
     change(layer.predictor)
-    assert not is_one_node(layer(coarse(1, 2, 2, 2).to(device, torch.float16).requires_grad_()))
+    assert not is_one_node(layer(image))
 
 
 @pytest.mark.gpu

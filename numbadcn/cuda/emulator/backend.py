@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn._arrays.base import NumpyLibrary
-from numbadcn._problem import Backward, Spec
+from numbadcn._problem import Backward, Predicted, Spec
 from numbadcn.cuda.emulator import launcher
 from numbadcn.cuda.runtime.program import Card, Program
 
@@ -20,10 +20,10 @@ def spec_of(array: np.ndarray | None) -> Spec | None:
 
 def run(program: Program, problem: Any, result: Any, arrays: Sequence[np.ndarray | None]) -> None:
     """`arrays` are the operands, then any tables. What the program does not write is NaN."""
-    if isinstance(problem, Backward):
+    if isinstance(problem, Backward | Predicted):
         for gradient in result:
             if gradient is not None:
                 gradient[...] = np.nan
-        launcher.run(program, Spec.dense((0,), "float32"), [*arrays, *result])
+        launcher.run(program, Spec.dense((program.kept_bytes // 4,), "float32"), [*arrays, *result])
     else:
         result[...] = launcher.run(program, problem.output, arrays)

@@ -33,7 +33,7 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
         return sums.plan(Chunks(operation, card, given, output, views[-1]))
 
     grads, grad, softmax = (
-        backward.gradient_views(problem, specs),
+        backward.gradient_views(problem.operation, problem.outputs, specs),
         _channels_first(views[5]),
         bool(taps.mask_activation),
     )

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from numbadcn._problem import Forward, Operands
+from numbadcn._problem import Forward, Operands, Operation
 from numbadcn.cuda.plans import sums
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of
@@ -17,7 +17,14 @@ from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Pr
 def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
     given, output = Operands(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output)
-    operation, taps, product = problem.operation, problem.operation.taps, problem.product
+    return over_views(problem.operation, card, given, output, path, specs)
+
+
+def over_views(
+    operation: Operation, card: Card, given: Operands, output: View, path: str | None = None, specs: Any = ()
+) -> Program:
+    """The operands' `specs` tell where a ragged batch's tables are."""
+    taps, product = operation.taps, operation.product
     given = as_offsets(taps, given)
     if operation.sums_taps:
         return sums.plan(Chunks(operation, card, arranged(operation, specs, given), output.with_axes(5, 2)))

@@ -44,11 +44,17 @@ def plan(problem: Grid, specs: tuple[Any, ...], card: Card, path: str | None) ->
         whole = tuple(map(range, (volumes.shape[0], *window.out_size)))
         return Program("explicit", None, [plan_columns(window, volumes, whole, columns)] if output.nbytes else [], 0)
 
-    weight = filters[0].with_axes(5, 2).in_groups(product.groups)
-    if problem.transposed:
-        weight = weight.swapped(1, 2)
-    image, output = image.with_axes(5, 2), output.with_axes(5, 2)
-    return _convolve(Convolution(card, window, product, image, weight, filters[1], output), problem.transposed, path)
+    return over_views(problem, card, image, filters[0], filters[1], output, path)
+
+
+def over_views(
+    problem: Grid, card: Card, image: View, weight: View, bias: View | None, output: View, path: str | None = None
+) -> Program:
+    """Of a problem with a product."""
+    assert problem.product
+    weight = weight.with_axes(5, 2).in_groups(problem.product.groups)
+    arrays = image.with_axes(5, 2), weight.swapped(1, 2) if problem.transposed else weight, bias, output.with_axes(5, 2)
+    return _convolve(Convolution(card, problem.window.in_3d(), problem.product, *arrays), problem.transposed, path)
 
 
 def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program:

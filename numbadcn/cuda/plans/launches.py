@@ -3,7 +3,7 @@
 import math
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cuda.records.indexing import Axis, Divisor
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
 
 _RANKS = 1, 4, 7  # for which the kernels that walk an array are built
@@ -43,6 +43,12 @@ def over_arrays(name: str, config: tuple[object, ...], source: View, target: Vie
 
 def copy(source: View, target: View) -> Launch:
     return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target)
+
+
+def add(source: View, target: View) -> Launch:
+    """Of dense arrays that are laid out alike, in whole vectors."""
+    arguments = source.start, target.start, source.nbytes
+    return over_elements("arrays.add_array", source.nbytes // VECTOR_BYTES, *arguments, config=(source.dtype,))
 
 
 def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:

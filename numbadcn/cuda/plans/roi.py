@@ -39,7 +39,7 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     if isinstance(problem, Forward):
         pooled, grads = View.of(Pointer(OUTPUT), problem.output), Operands()
     else:
-        pooled, grads = views[5], backward.gradient_views(problem, specs)
+        pooled, grads = views[5], backward.gradient_views(problem.operation, problem.outputs, specs)
     reads = isinstance(problem, Forward) or bool(grads.offset)
     if not (pooled.nbytes and (reads or grads.input)):
         return backward.all_zero(grads, "direct")

@@ -9,6 +9,7 @@ from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.rules import Rule
 
 THREADS = 256
+SUM_LANES, SUM_ROWS = 8, 64  # a block of `sum_rows`
 _PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
 TAP_RUN = 4  # in attention: adjacent taps that are read together, as a level has so many as a rule
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk

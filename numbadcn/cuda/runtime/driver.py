@@ -28,7 +28,7 @@ except ImportError as error:
 
 Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
 
-_LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 4, 3  # fewer steps, or runs, would not repay making a graph
+_LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 4, 2  # fewer steps, or runs, would not repay making a graph
 _MOST_RECENT = 512  # runs that are remembered
 _DEFAULT_STREAMS = {0, 1}  # two names of the same stream
 

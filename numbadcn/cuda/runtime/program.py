@@ -235,11 +235,11 @@ def table_view(specs: tuple[Spec | None, ...], number: int, shape: tuple[int, in
 class Scratch:
     """Hands out parts of a call's one scratch buffer."""
 
-    def __init__(self) -> None:
-        self.nbytes = 0
+    def __init__(self, buffer: int = SCRATCH) -> None:
+        self._buffer, self.nbytes = buffer, 0
 
     def take(self, nbytes: int, packed: bool = False) -> Pointer:
-        start = Pointer(SCRATCH, self.nbytes, packed)
+        start = Pointer(self._buffer, self.nbytes, packed)
         self.nbytes += round_up(nbytes, 256)
         return start
 
@@ -316,6 +316,7 @@ class Program:
     scratch_bytes: int
     nanoseconds: float = math.inf  # an estimate, to choose between paths
     residents: Sequence[Resident] = ()  # the last buffers
+    kept_bytes: int = 0  # at the end of the scratch, which its parts leave alone. That is then its `OUTPUT` buffer
 
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
@@ -329,6 +330,9 @@ class Program:
                 steps += itertools.chain(*step.branches)
             elif isinstance(step, Launch):
                 yield Build(step.kernel, type_tree(step.arguments), card.architecture)
+
+    def keeping(self, nbytes: int) -> "Program":
+        return replace(self, scratch_bytes=self.scratch_bytes + nbytes, kept_bytes=nbytes)
 
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":

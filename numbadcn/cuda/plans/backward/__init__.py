@@ -13,7 +13,7 @@ from typing import Any
 
 from numbadcn._geometry import round_up
 from numbadcn._parts import Ranges
-from numbadcn._problem import Backward, Operands
+from numbadcn._problem import Backward, Operands, Operation
 from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
@@ -27,28 +27,35 @@ from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, P
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
     """The launches for a problem. There is one path."""
-    operation = problem.operation
-    (*operands, grad), grads = operand_views(specs), gradient_views(problem, specs)
+    (*operands, grad), grads = operand_views(specs), gradient_views(problem.operation, problem.outputs, specs)
+    given = Operands(*operands)._replace(input=grads.input) if problem.is_adjoint else Operands(*operands)
+    return over_views(problem.operation, card, given, grads, grad, problem.deterministic, specs)
+
+
+def over_views(
+    operation: Operation,
+    card: Card,
+    given: Operands,
+    grads: Operands,
+    grad: View,
+    deterministic: bool = False,
+    specs: Any = (),
+) -> Program:
+    """The operands' `specs` tell where a ragged batch's tables are."""
     if not (grad.nbytes and operation.channels and any(grads)):
         return all_zero(grads, "explicit")
-    given, grads, factors = (
-        as_offsets(operation.taps, Operands(*operands)),
-        as_offsets(operation.taps, grads),
-        operands[2:4],
-    )
+    given, grads, factors = as_offsets(operation.taps, given), as_offsets(operation.taps, grads), given[2:4]
     if not (operation.product or operation.sums_taps):
         grad = grad.split(2, operation.taps.window.out_size)
-    if problem.is_adjoint:
-        given = given._replace(input=grads.input)
     chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
-    planner = Planner(chunks, arranged(operation, specs, grads), problem.deterministic)
+    planner = Planner(chunks, arranged(operation, specs, grads), deterministic)
     return planner.program("explicit", [grad, *factors])
 
 
-def gradient_views(problem: Backward, specs: tuple[Any, ...]) -> Operands:
+def gradient_views(operation: Operation, outputs: Operands, specs: tuple[Any, ...]) -> Operands:
     """Their buffers come after the operands and tables."""
-    first = FIRST_OPERAND + len(specs) + len(problem.operation.taps.ragged)
-    return Operands(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(problem.outputs)))
+    first = FIRST_OPERAND + len(specs) + len(operation.taps.ragged)
+    return Operands(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(outputs)))
 
 
 def all_zero(grads: Operands, path: str) -> Program:
@@ -83,7 +90,8 @@ class Planner:
             steps += scatter.begin(chunks, grads.input, factors)
         if filters and any(grads[:3]):
             steps += filters.read(chunks.given.weight)
-        bias = BiasGradient(chunks) if grads.bias else None
+        summed = chunks.operation.filters, chunks.output.dtype, chunks.chunk_pixels
+        bias = BiasGradient(chunks.card, *summed, chunks.scratch) if grads.bias else None
 
         for own in chunks.slices():
             items, image = own[0][0], chunks.image(own[0], steps)

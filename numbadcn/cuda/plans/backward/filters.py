@@ -10,9 +10,9 @@ from typing import Any
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import ITEM_BYTES, Operation, Spec, sum_type
 from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import diagonal_blocks
-from numbadcn.cuda.records.backward import Columns, Rows
+from numbadcn.cuda.records.backward import SUM_LANES, SUM_ROWS, Columns, Rows
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
 _LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
@@ -141,29 +141,28 @@ class Filters:
 class BiasGradient:
     """Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
 
-    def __init__(self, chunks: Chunks) -> None:
-        card, filters, dtype, pixels, scratch = (
-            chunks.card,
-            chunks.operation.filters,
-            chunks.output.dtype,
-            chunks.chunk_pixels,
-            chunks.scratch,
+    def __init__(self, card: Card, filters: int, dtype: str, pixels: int, scratch: Scratch) -> None:
+        """A chunk has at most so many `pixels`, in rows of whole vectors."""
+        self._dtype, self._adds, self._width = dtype, False, VECTOR_BYTES // ITEM_BYTES[dtype]
+        parts = min(
+            ceil_div(2 * card.multiprocessors, ceil_div(filters, SUM_LANES * self._width)), ceil_div(pixels, 256)
         )
-        self._dtype, self._adds, self._tiles = dtype, False, ceil_div(filters, 32)
-        parts = min(ceil_div(4 * card.multiprocessors, self._tiles), ceil_div(pixels, 128))
         self._parts = scratch.array((parts, filters), sum_type(dtype))
 
     def _launch(
-        self, config: tuple[str, str], source: Rows, rows: int, target: Pointer, parts: int, adds: bool
+        self, config: tuple[str, str, int], source: Rows, rows: int, target: Pointer, parts: int, adds: bool
     ) -> Launch:
-        arguments = source, rows, self._parts.shape[1], target, int(adds)
-        return Launch(Kernel("arrays.sum_rows", config, (512, 1)), (self._tiles, parts), (32, 16), arguments)
+        arguments = source, rows, (filters := self._parts.shape[1]), target, int(adds)
+        grid = ceil_div(filters, SUM_LANES * config[2]), parts
+        return Launch(
+            Kernel("arrays.sum_rows", config, (SUM_LANES * SUM_ROWS, 1)), grid, (SUM_LANES, SUM_ROWS), arguments
+        )
 
     def add(self, grad: Rows, pixels: int) -> Launch:
         parts, adds, self._adds = self._parts, self._adds, True
-        return self._launch((self._dtype, parts.dtype), grad, pixels, parts.start, parts.shape[0], adds)
+        return self._launch((self._dtype, parts.dtype, self._width), grad, pixels, parts.start, parts.shape[0], adds)
 
     def store(self, target: View) -> Launch:
         parts = self._parts
         rows = Rows(parts.start, parts.byte_strides[0])
-        return self._launch((parts.dtype, target.dtype), rows, parts.shape[0], target.start, 1, False)
+        return self._launch((parts.dtype, target.dtype, 1), rows, parts.shape[0], target.start, 1, False)
