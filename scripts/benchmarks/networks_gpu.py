@@ -17,7 +17,7 @@ from benchmarks.gpu import device_us
 
 DEVICE = "cuda"
 KINDS = "plain", "torchvision", "converted", "DCN"
-SIZE, ROUNDS, STEPS = (800, 1344), 3, 8
+SIZE, ROUNDS, WARMING_STEPS, STEPS = (800, 1344), 3, 4, 8
 NEW_SIZES = [(height, width) for height in (640, 768) for width in (896, 960, 1024, 1088, 1152, 1248, 1312)]
 
 
@@ -97,10 +97,9 @@ def _wall_ms(call: Callable[[], Any], calls: int = 1) -> float:
     return 1e3 * (time.perf_counter() - start) / calls
 
 
-def _best_ms(calls: list[Callable[[], Any]]) -> list[float]:
-    for call in calls:
-        _wall_ms(call, 2)  # to warm up
-    return best_in_turn(functools.partial(_wall_ms, calls=STEPS), calls, ROUNDS)
+def _steady_ms(call: Callable[[], Any]) -> float:
+    _wall_ms(call, WARMING_STEPS)
+    return _wall_ms(call, STEPS)
 
 
 def _sizes_table() -> str:
@@ -128,7 +127,8 @@ def sections() -> Iterator[tuple[str, str]]:
         name: [functools.partial(_stepper(_built(make, kind)), images) for kind in KINDS]
         for name, (make, images) in networks.items()
     }
-    walls = {name: _best_ms(calls) for name, calls in steps.items()}  # all before the profiler, which slows launches
+    # All before the profiler, which slows launches.
+    walls = {name: best_in_turn(_steady_ms, calls, ROUNDS) for name, calls in steps.items()}
     rows = []
     for name, times in walls.items():
         (plain, theirs, _, ours), busy = times, device_us(steps[name][-1], calls=2) / 1e3

@@ -1,4 +1,4 @@
-"""Three pieces of our own plumbing, each against the stock way of doing its job."""
+"""Four pieces of our own plumbing, each against the stock way of doing its job."""
 
 import contextlib
 import ctypes
@@ -77,6 +77,7 @@ def sections() -> Iterator[tuple[str, str]]:
     forward, step = functools.partial(nd.deform_conv2d, **on_gpu), training(numbadcn.torch.deform_conv2d, on_gpu)
     rows = [
         _row(f"Replay; {layer}, with backward", step, Replayed, "__call__", lambda own, *given: own._run(*given)),
+        _row(f"Graphs; {layer}, with backward", step, driver, "_LEAST_GRAPHED", math.inf),
         _row(f"Packed launches; {layer}", forward, driver.Gpu, "_launcher", _with_stock_packing),
     ]
     for each in (small, layer):

@@ -71,8 +71,11 @@ def test_an_unwritable_cache_is_done_without(made):
     assert len(made) == 1
 
 
-def test_later_kernels_are_foreseen_only_while_building(made, monkeypatch):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_later_kernels_are_foreseen_once(made, monkeypatch, is_cached):
     monkeypatch.setattr(builders, "usable_cores", lambda: 8)
+    if is_cached:
+        fetch()
     token = foresight.set(lambda: made.append("foreseen"))
     assert fetch() == fetch()
     foresight.reset(token)

@@ -46,6 +46,7 @@ CASES = {
         "version": 3, "dtype": "float64", "batch": 2, "kernel_size": (3, 5), "stride": (2, 1), "dilation": (2, 1),
         "padding": ((3, 1), 1), "offset_scale": 1.3, "remove_center": True, "softmax": True,
     },
+    "five groups of 16, softmax": {"version": 4, "dtype": "float16", "channels": 16, "groups": 5, "softmax": True},
     "no items": {"version": 4, "batch": 0, "softmax": True},
     "all padding": {"version": 3, "size": (0, 2), "padding": 2},
 }  # fmt: skip

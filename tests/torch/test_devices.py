@@ -9,8 +9,9 @@ import pytest
 
 import numbadcn as nd
 from numbadcn._problem import Operands, Spec
-from numbadcn.ops.ahead import training_builds
+from numbadcn.ops.ahead import predicted_builds, training_builds
 from numbadcn.ops.deform import check_convolution
+from numbadcn.ops.joined import keyword_options
 from tests.cases import assert_close, exact, layer
 from tests.cuda.test_plans import A100, H100, T4
 
@@ -103,3 +104,23 @@ def test_the_first_step_foresees_the_kernels_of_every_size_of_a_detectors_input(
     later = (specs(stage.in_channels, *size) for stage, *size in sizes)
     assert set(training_builds(later, (1, 1, 1, None, None), card)) <= foreseen
     assert len(foreseen) < 20
+
+
+def test_the_first_step_foresees_the_kernels_of_strided_layers_and_their_predictors(torch, monkeypatch):
+    from numbadcn.torch import _foresight
+
+    def call(layer, height, width):
+        size = (-(-16 * layer.stride[0] * side // layer.in_channels) for side in (height, width))
+        image = torch.empty(2, layer.in_channels, *size, dtype=torch.float16, memory_format=torch.channels_last)
+        tensors = [image, layer.predictor.weight, layer.predictor.bias, layer.weight, None]
+        return tensors, keyword_options(layer.stride, layer.padding, layer.dilation)
+
+    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    kinds = itertools.product((128, 256, 512), (2, 1))
+    layers = [nd.torch.DCN(n, n, 3, stride, 1, bias=False).to(memory_format=torch.channels_last) for n, stride in kinds]
+    foreseen = set(predicted_builds(_foresight.likely_layers(*call(layers[0], 800, 1344)), H100, [True] * 5))
+
+    calls = itertools.starmap(call, itertools.product(layers, range(480, 1025, 96), range(640, 1345, 160)))
+    later = ((tuple(map(_foresight._spec, tensors)), options) for tensors, options in calls)
+    assert set(predicted_builds(later, H100, [True] * 5)) <= foreseen
+    assert len(foreseen) < 30

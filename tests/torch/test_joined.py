@@ -146,7 +146,7 @@ def is_one_node(result):
         (lambda: ours.DCN(8, 3, 2, bias=False), (1, 8, 3, 3), ["conv_offset_mask.bias"]),
         (lambda: ours.DCN3d(8, 3, 2, axes="zx"), (1, 8, 2, 3, 3), []),
         (lambda: ours.DCN(40, 8, (2, 3), padding=(2, 0), dilation=(1, 2)), (2, 40, 2, 6), []),
-        (lambda: ours.DCN(8, 8, (1, 2), padding="same").to(memory_format=torch.channels_last), (1, 8, 2, 3), []),
+        (lambda: ours.DCN(8, 8, (1, 3), padding="same").to(memory_format=torch.channels_last), (1, 8, 2, 3), []),
     ],
     ids=["strided", "frozen layer", "frozen filters", "frozen shifts", "volume", "more channels than offsets", "same"],
 )
@@ -160,6 +160,17 @@ def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, f
     assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float16")
     with torch.no_grad(), torch.autocast(device, torch.float16):
         assert torch.equal(layer(image), found[0])
+
+
+def test_a_channels_last_image_in_bfloat16(device):
+    layer = shaken(ours.DCN(40, 8, 3, padding=1)).to(device, memory_format=torch.channels_last)
+    image = coarse(1, 40, 2, 3).to(device, memory_format=torch.channels_last)
+    layer.predictor.weight.data[:, 4:] = 0  # so that bfloat16 holds the offsets
+    layer.predictor.bias.data.mul_(4).round_().div_(8).add_(1 / 64)
+    found = with_gradients(torch.autocast(device, torch.bfloat16)(layer), layer, image)
+    assert is_one_node(found[0])
+    assert found[1].is_contiguous(memory_format=torch.channels_last)
+    assert_all_close(found, with_gradients(in_parts(layer), layer, image), "bfloat16")
 
 
 def test_second_derivatives_reach_the_predictor_inside_the_node(device):
@@ -194,7 +205,9 @@ def test_a_predictor_that_does_more_is_called(device, change):
 @pytest.mark.gpu
 def test_a_loop_of_steps_stays_right_once_it_runs_as_graphs():
     layer = shaken(ours.DCN(16, 8, 3, padding=1)).cuda()
-    for _ in range(12):
+    for step in range(16):
+        if step % 6 == 5:  # the same addresses may come back as other allocations
+            torch.cuda.empty_cache()
         image = coarse(2, 16, 5, 6).cuda()
         found = [each.cpu() for each in with_gradients(torch.autocast("cuda", torch.float16)(layer), layer, image)]
         with torch.backends.cudnn.flags(allow_tf32=False), nd.use_backend("cpu"):

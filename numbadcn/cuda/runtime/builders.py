@@ -126,9 +126,13 @@ def check_compiler(architecture: str) -> None:
 def cubins(builds: Iterable[Build]) -> dict[Build, bytes]:
     """For each: the name of its entry, a zero byte, and its cubin."""
     found = request(builds)
-    if (foresee := foresight.get()) and usable_cores() > 3 and not all(type(each) is bytes for each in found.values()):
-        with contextlib.suppress(Exception):  # a guess that cannot be planned is no fault of this call's
-            foresee()
+    if (foresee := foresight.get()) and usable_cores() > 3:
+        # Another model may have built these, and none of those that follow. So the cache notes when they were foreseen.
+        note = Entry("foreseen", "after", (toolchain.fingerprint(), *found))
+        if note.read() is None:
+            with contextlib.suppress(Exception):  # a guess that cannot be planned is no fault of this call's
+                foresee()
+            note.write(b"")
     try:
         return {build: _awaited(build, each) for build, each in found.items()}
     except RuntimeError as error:
