@@ -23,7 +23,7 @@ _lock = threading.RLock()
 _this_thread = threading.local()
 _next_message = _last_wait = -_REMINDER
 
-# Starts building the GPU kernels that the caller will need next. It is called once for the present ones, for each cache.
+# Starts building the GPU kernels that the caller will need next. A cache has it called once for the present ones.
 foresight: ContextVar[Callable[[], None] | None] = ContextVar("numbadcn_foresight", default=None)
 
 if hasattr(os, "register_at_fork"):  # a child would wait for ever on a lock that a missing thread held
