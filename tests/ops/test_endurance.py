@@ -87,6 +87,19 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
     assert early == late
 
 
+@pytest.mark.gpu
+def test_a_layer_that_has_run_as_a_graph_gives_its_memory_back(torch):
+    image = torch.ones(1, 64, 8, 8, device="cuda", dtype=torch.float16)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    network = nd.layers.Sequential(*(nd.layers.Conv2d(random_array(64, 64, 3, 3) / 24, padding=1) for _ in range(4)))
+    first = network(image).cpu()
+    assert all(torch.equal(network(image).cpu(), first) for _ in range(5))
+    del network
+    gc.collect()
+    assert torch.cuda.memory_allocated() <= before
+
+
 def _in_a_child():
     with pytest.raises(RuntimeError, match="fork"):
         nd.deform_conv2d(**ARGUMENTS, backend="cuda")

@@ -144,11 +144,21 @@ def is_one_node(result):
         (lambda: ours.DCN(8, 3, 2, dilation=(1, 2), deformable_groups=2), (1, 8, 3, 4), ["weight", "bias"]),
         (lambda: ours.DCN(8, 3, 2), (1, 8, 3, 3), ["conv_offset_mask.weight"]),
         (lambda: ours.DCN(8, 3, 2, bias=False), (1, 8, 3, 3), ["conv_offset_mask.bias"]),
+        (lambda: ours.DCN(8, 3, (3, 1), stride=(2, 3), dilation=(2, 1), padding=(3, 0)), (1, 8, 4, 5), []),
         (lambda: ours.DCN3d(8, 3, 2, axes="zx"), (1, 8, 2, 3, 3), []),
         (lambda: ours.DCN(40, 8, (2, 3), padding=(2, 0), dilation=(1, 2)), (2, 40, 2, 6), []),
         (lambda: ours.DCN(8, 8, (1, 3), padding="same").to(memory_format=torch.channels_last), (1, 8, 2, 3), []),
     ],
-    ids=["strided", "frozen layer", "frozen filters", "frozen shifts", "volume", "more channels than offsets", "same"],
+    ids=[
+        "strided",
+        "frozen layer",
+        "frozen filters",
+        "frozen shifts",
+        "gaps",
+        "volume",
+        "more channels than offsets",
+        "same",
+    ],
 )
 def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, frozen):
     layer, image = shaken(make()).to(device), coarse(*shape).to(device)

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from numbadcn._geometry import round_up
-from numbadcn._problem import Operands, Operation, Predicted, Product
+from numbadcn._problem import Grid, Operands, Operation, Predicted, Product
 from numbadcn.cuda.plans import backward, deform, grid, launches
 from numbadcn.cuda.plans.backward.filters import BiasGradient
 from numbadcn.cuda.records.backward import Rows
@@ -37,17 +37,19 @@ def _alone(*steps: Any, scratch_bytes: int = 0) -> Program:
 def _backward(problem: Predicted, card: Card, given: Operands, both: View, grad: View, grads: Operands) -> Program:
     """The layer's backward pass, and then the predictor's from the gradient of its result, `moves`."""
     (items, count, *size), kept, weight = both.shape, Scratch(OUTPUT), given.offset
-    padded, operation = round_up(count, _FILTER_UNIT), problem.layer.operation
-    filters = kept.array((padded, *weight.shape[1:]), both.dtype, channels_last=True)
+    padded, operation, window = round_up(count, _FILTER_UNIT), problem.layer.operation, problem.predictor.window
+    # With as many taps in each, the phases of a strided predictor's transpose are one launch.
+    window = window._replace(kernel=tuple(map(round_up, window.kernel, window.stride)))
+    filters = kept.array((padded, operation.channels, *window.kernel), both.dtype, channels_last=True)
     moves = kept.array((items, padded, *size), both.dtype, channels_last=True)
-    programs = [_alone(Clear(filters.start, kept.nbytes))] * (padded > count)
+    programs = [_alone(Clear(filters.start, kept.nbytes))] * (filters.shape != weight.shape)
 
     own = given._replace(offset=both, mask=None), grads._replace(offset=moves[range(items), range(count)], mask=None)
     programs.append(backward.over_views(operation, card, *own, grad))
     if grads.input:
         more = View.of(kept.take(grads.input.nbytes), problem.outputs.input)
-        adjoint = problem.predictor._replace(transposed=True, product=Product(operation.channels, 1, None, None))
-        copy, add = launches.copy(weight, filters[range(count),]), launches.add(more, grads.input)
+        adjoint = Grid(window, True, Product(operation.channels, 1, None, None), problem.outputs.input)
+        copy, add = launches.copy(weight, filters[tuple(map(range, weight.shape))]), launches.add(more, grads.input)
         programs += [_alone(copy), grid.over_views(adjoint, card, moves, filters, None, more), _alone(add)]
     if grads.offset:
         programs += _grad_filters(problem, card, given.input, moves, grads.offset, kept)

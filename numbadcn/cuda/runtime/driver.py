@@ -114,7 +114,8 @@ class Gpu:
         """A training loop's allocator gives a program the same addresses step after step. They then make a graph."""
         if _checked(driver.cuStreamIsCapturing(stream)):  # which destroying an old graph would spoil
             return None
-        seen = self._recent.pop(key := (program, *addresses), 0)
+        key = weakref.ref(program), *addresses  # weakly, as a layer's program owns its weights on the GPU
+        seen = self._recent.pop(key, 0)
         if isinstance(seen, int):
             seen = seen + 1 if seen < _RUNS_BEFORE_GRAPH else Graph(self, program, addresses)
         self._recent[key] = seen

@@ -27,6 +27,7 @@ from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
 
 _MOST_LANE_BITS = 4
 _MOST_RESIDENT, _BLOCK_SHARED_BYTES = 4, 49 * 2**10  # blocks on a multiprocessor, and what each takes of its memory
+_SAMPLES_WANTED = 700  # in a block: with fewer, so few share a cell that fewer blocks are faster
 _LEAST_PRESORTED = 2**17  # samples; fewer do not repay the launches
 _SUM_BITS = 60  # see `kernels.backward.totals`
 _RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
@@ -104,7 +105,8 @@ class Scatter:
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
         count = math.prod(map(round_up, (pixels.total, samples.taps.value), self._corners.runs)) * cells
-        copies, wave = samples.groups.value * slices, self._resident * self._card.multiprocessors
+        copies, multiprocessors = samples.groups.value * slices, self._card.multiprocessors
+        wave = min(max(count * copies // (multiprocessors * _SAMPLES_WANTED), 2), self._resident) * multiprocessors
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         most = self._corners.most_samples
