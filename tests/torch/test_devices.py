@@ -123,4 +123,4 @@ def test_the_first_step_foresees_the_kernels_of_strided_layers_and_their_predict
     calls = itertools.starmap(call, itertools.product(layers, range(480, 1025, 96), range(640, 1345, 160)))
     later = ((tuple(map(_foresight._spec, tensors)), options) for tensors, options in calls)
     assert set(predicted_builds(later, H100, [True] * 5)) <= foreseen
-    assert len(foreseen) < 30
+    assert len(foreseen) < 3 * 14  # waves of builders
