@@ -11,13 +11,15 @@ import pytest
 import numbadcn as nd
 from numbadcn import layers
 from numbadcn._problem import Backward, Operands, Raster, Spec, sum_type
-from numbadcn.cuda.plans import attention, deform, grid, network, raster, roi
+from numbadcn.cuda.plans import attention, deform, grid, network, predicted, raster, roi
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.parameters import Parameters, codes
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, type_tree
 from numbadcn.ops.attention import check as check_attention
 from numbadcn.ops.grid import _check_fold
+from numbadcn.ops.joined import keyword_options
 from numbadcn.ops.points import check as check_points
+from numbadcn.ops.predicted import check_predicted
 from numbadcn.ops.roi import check as check_boxes
 from numbadcn.sampling.boxes import Boxes
 from numbadcn.sampling.rules import DEFAULT, checked_rule
@@ -121,6 +123,16 @@ FAMILY_VARIANTS = [
 @pytest.mark.parametrize(("card", "dtype", "name", "options"), FAMILY_VARIANTS)
 def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
     check_builds(plan_family(name, dtype, card, **options)[0], card, dtype)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype"), [(T4, "bfloat16"), (T4, "float16"), (RTX, "bfloat16")], ids=str)
+def test_the_gradients_of_a_layer_with_its_predictor_link_cleanly(card, dtype):
+    shapes = (27, 64, 3, 3), (27,), (64, 64, 3, 3), (64,)
+    results = (Spec.dense((8, count, 48, 48), dtype, True) for count in (27, 64))
+    specs = Spec.dense((8, 64, 96, 96), dtype, True), *(Spec.dense(shape, "float32") for shape in shapes), *results
+    problem = check_predicted(specs, keyword_options((2, 2), 1, 1), (True,) * 5)
+    check_builds(predicted.plan(problem, specs, card, None), card, dtype, spare_bytes=16)
 
 
 @needs_compiler

@@ -6,6 +6,7 @@ import pytest
 
 import numbadcn as nd
 from tests.cases import TOLERANCE, assert_close
+from tests.runners import TINY
 
 torch, ops = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
 ours = nd.torch
@@ -181,6 +182,12 @@ def test_a_channels_last_image_in_bfloat16(device):
     assert is_one_node(found[0])
     assert found[1].is_contiguous(memory_format=torch.channels_last)
     assert_all_close(found, with_gradients(in_parts(layer), layer, image), "bfloat16")
+
+
+def test_a_card_that_cannot_pack_bfloat16(monkeypatch):
+    monkeypatch.setattr("numbadcn.cuda.emulator.backend.CARD", TINY._replace(capability=75))
+    with nd.use_backend("emulator"):
+        test_a_channels_last_image_in_bfloat16("cpu")
 
 
 def test_second_derivatives_reach_the_predictor_inside_the_node(device):

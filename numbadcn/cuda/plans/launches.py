@@ -45,10 +45,10 @@ def copy(source: View, target: View) -> Launch:
     return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target)
 
 
-def add(source: View, target: View) -> Launch:
+def add(card: Card, source: View, target: View) -> Launch:
     """Of dense arrays that are laid out alike, in whole vectors."""
-    arguments = source.start, target.start, source.nbytes
-    return over_elements("arrays.add_array", source.nbytes // VECTOR_BYTES, *arguments, config=(source.dtype,))
+    arguments, config = (source.start, target.start, source.nbytes), (source.dtype, card.computes_in(source.dtype))
+    return over_elements("arrays.add_array", source.nbytes // VECTOR_BYTES, *arguments, config=config)
 
 
 def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:

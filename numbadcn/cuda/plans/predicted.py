@@ -49,7 +49,8 @@ def _backward(problem: Predicted, card: Card, given: Operands, both: View, grad:
     if grads.input:
         more = View.of(kept.take(grads.input.nbytes), problem.outputs.input)
         adjoint = Grid(window, True, Product(operation.channels, 1, None, None), problem.outputs.input)
-        copy, add = launches.copy(weight, filters[tuple(map(range, weight.shape))]), launches.add(more, grads.input)
+        copy = launches.copy(weight, filters[tuple(map(range, weight.shape))])
+        add = launches.add(card, more, grads.input)
         programs += [_alone(copy), grid.over_views(adjoint, card, moves, filters, None, more), _alone(add)]
     if grads.offset:
         programs += _grad_filters(problem, card, given.input, moves, grads.offset, kept)
