@@ -133,6 +133,13 @@ def test_large_weights_that_meet_few_pixels_are_not_packed(monkeypatch, layout, 
     np.testing.assert_array_equal(nd.deform_conv2d(**arguments), several)
 
 
+@pytest.mark.parametrize(("channels", "width"), [(8, 8), (13, 257), (9, 523), (263, 9)])
+def test_planes_are_transposed_across_strips_and_partial_blocks(channels, width):
+    image = np.arange(channels * 2 * width, dtype=np.float32).reshape(1, channels, 2, width)
+    offset, weight = np.zeros((1, 2, 2, width), np.float32), np.eye(channels, dtype=np.float32)[..., None, None]
+    np.testing.assert_array_equal(nd.deform_conv2d(image, offset, weight, backend="cpu"), image)
+
+
 def test_a_batch_in_slices_and_short_tiles(monkeypatch):
     monkeypatch.setattr(tiles, "COPY_BYTES", 2 * 130 * 20 * 23 * 4)
     monkeypatch.setattr(tiles, "_SUMS_BYTES", 1000)

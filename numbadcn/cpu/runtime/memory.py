@@ -11,6 +11,7 @@ from numbadcn.cpu.runtime.vectors import TRANSPOSED, Value, bits_float, bytes_of
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
 _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
+_STRIP = 256  # the most columns that `_transpose` takes before it turns to the next rows
 
 
 class Strided(NamedTuple):
@@ -104,18 +105,14 @@ def _transpose(
     like: Value, target: Value, target_pitch: Value, source: Value, source_pitch: Value, rows: Value, columns: Value
 ) -> None:
     """Transpose a source of `rows` by `columns`. Blocks at the edges overlap their neighbours."""
-    size = bytes_of(like)
-    for column in range(0, columns, TRANSPOSED):
-        j = min(column, columns - TRANSPOSED)
+    # Rows that lie far apart often share cache sets, so the inner loop runs along those.
+    size, strip = bytes_of(like), _STRIP if abs(source_pitch) > abs(target_pitch) else TRANSPOSED
+    for first in range(0, columns, strip):
         for row in range(0, rows, TRANSPOSED):
-            i = min(row, rows - TRANSPOSED)
-            transpose_block(
-                like,
-                target + j * target_pitch + i * size,
-                target_pitch,
-                source + i * source_pitch + j * size,
-                source_pitch,
-            )
+            for column in range(first, min(first + strip, columns), TRANSPOSED):
+                i, j = min(row, rows - TRANSPOSED), min(column, columns - TRANSPOSED)
+                to, start = target + j * target_pitch + i * size, source + i * source_pitch + j * size
+                transpose_block(like, to, target_pitch, start, source_pitch)
 
 
 @helper

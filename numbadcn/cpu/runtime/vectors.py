@@ -352,11 +352,12 @@ def transpose_block(
 ) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         like_value, target, target_pitch, source, source_pitch = values
-        v, half = Emitter(builder, like_value.type, TRANSPOSED), TRANSPOSED // 2
-        rows = [v.load(source, *[source_pitch] * row) for row in range(TRANSPOSED)]
-        zips = [[start + lane // 2 + TRANSPOSED * (lane % 2) for lane in range(TRANSPOSED)] for start in (0, half)]
-        for _ in range(half.bit_length()):  # zipping the halves log2(n) times is a transpose
-            rows = [v.shuffle(rows[row], rows[row + half], order) for row in range(half) for order in zips]
+        v, lanes = Emitter(builder, like_value.type, TRANSPOSED), range(TRANSPOSED)
+        rows = [v.load(source, *[source_pitch] * row) for row in lanes]
+        for side in (1, 2, 4):  # swap the squares of this side across the diagonals
+            firsts = [(lane & ~side) + (TRANSPOSED if lane & side else 0) for lane in lanes]
+            orders = [[first + (row & side) for first in firsts] for row in lanes]
+            rows = [v.shuffle(rows[row & ~side], rows[row | side], orders[row]) for row in lanes]
         for row, value in enumerate(rows):
             v.store(value, target, *[target_pitch] * row)
 
