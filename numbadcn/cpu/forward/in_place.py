@@ -22,18 +22,20 @@ _weigh_wide, _weigh_one = (multiplier(vectors, None, depthwise=True) for vectors
 def _weigh_channels(
     like: Value, sums: Value, pitch: Value, table: Value, pixels: Value, filters: Value, block: Value
 ) -> None:
-    first, done = block.first_channel * bytes_of(like), 0
-    while done < block.channels * bytes_of(like):
-        weights, width_bytes = weights_at(filters, 0, first + done, block.first_tap)
-        taken, step = (WIDE_PANEL_BYTES, WIDE_ROWS) if width_bytes == WIDE_PANEL_BYTES else (VECTOR_BYTES, ROWS)
-        loops = Loop(block.taps, table[1], width_bytes), Loop(1, 0, 0)
-        for pixel in range(0, pixels, step):
-            at, rows = sums + pixel * pitch + first + done, (table[0] + 8 * pixel, done)
-            if taken == WIDE_PANEL_BYTES:
-                _weigh_wide(like, at, pitch, block.first_tap == 0, rows, weights, 0, loops[0], loops[1])
-            else:
-                _weigh_one(like, at, pitch, block.first_tap == 0, rows, weights, 0, loops[0], loops[1])
-        done += taken
+    first, fresh = block.first_channel * bytes_of(like), block.first_tap == 0
+    for start in range(0, pixels, ROWS):  # all the channels of a few pixels, so that memory is read in order
+        done = 0
+        while done < block.channels * bytes_of(like):
+            weights, width_bytes = weights_at(filters, 0, first + done, block.first_tap)
+            taken, step = (WIDE_PANEL_BYTES, WIDE_ROWS) if width_bytes == WIDE_PANEL_BYTES else (VECTOR_BYTES, ROWS)
+            taps, once = Loop(block.taps, table[1], width_bytes), Loop(1, 0, 0)
+            for pixel in range(start, start + ROWS, step):
+                at, rows = sums + pixel * pitch + first + done, (table[0] + 8 * pixel, done)
+                if taken == WIDE_PANEL_BYTES:
+                    _weigh_wide(like, at, pitch, fresh, rows, weights, 0, taps, once)
+                else:
+                    _weigh_one(like, at, pitch, fresh, rows, weights, 0, taps, once)
+            done += taken
 
 
 @helper
