@@ -68,8 +68,9 @@ def likely_layers(tensors: list[Any], options: tuple[Any, ...]) -> Iterator[tupl
                 (layer.stride, layer.padding, layer.dilation, *options[3:]),
             )
     guesses = [(own[1:], options), *((tuple(map(_spec, arrays)), rest) for arrays, rest in kinds.values())]
+    guesses = list(dict.fromkeys(guesses))[: 1 + _MOST_GUESSES]
     for scale in _SCALES:
-        for specs, steps in list(dict.fromkeys(guesses))[: 1 + _MOST_GUESSES]:
+        for specs, steps in guesses:
             factor = scale * min(channels / specs[0].shape[1], 4) * max(steps[0]) / max(options[0])
             shape = items, specs[0].shape[1], *(max(round(side * factor), 1) for side in size)
             yield Operands(Spec.dense(shape, own.input.dtype, own.input.channels_last), *specs), steps

@@ -47,7 +47,8 @@ def copy(source: View, target: View) -> Launch:
 
 def add(card: Card, source: View, target: View) -> Launch:
     """Of dense arrays that are laid out alike, in whole vectors."""
-    arguments, config = (source.start, target.start, source.nbytes), (source.dtype, card.computes_in(source.dtype))
+    width = VECTOR_BYTES // source.item_bytes if card.computes_in(source.dtype) else 1
+    arguments, config = (source.start, target.start, source.nbytes), (source.dtype, width)
     return over_elements("arrays.add_array", source.nbytes // VECTOR_BYTES, *arguments, config=config)
 
 
