@@ -182,6 +182,9 @@ class Grid(NamedTuple):
         return self._replace(product=product)
 
 
+PREDICTOR_UNIT = 32  # a backward pass pads the predictor's filters to a multiple of this, for whole slots and tiles
+
+
 class Predicted(NamedTuple):
     """A pass of a deformable layer with the plain convolution that predicts its `joined` offsets and mask.
 

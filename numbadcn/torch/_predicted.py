@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from numbadcn._problem import PREDICTOR_UNIT
 from numbadcn._waiting import foresight
 from numbadcn.ops.gradients import gate
 from numbadcn.ops.joined import keyword_options
@@ -18,6 +19,7 @@ from numbadcn.torch._operators import JOINED_CONV, without_autocast
 from numbadcn.torch._replay import Replayed
 from numbadcn.torch._routing import is_watched, needs_gradients
 
+_MOST_PADDING_BYTES = 32 * 10**6  # of the offsets' gradient, which is scratch. The host does not limit so large a layer
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in _HOOKS]
 
@@ -51,6 +53,7 @@ def can_absorb(predictor: Any, layer: Layer, input: Tensor) -> bool:
     ordinary = predictor.padding_mode == "zeros" and predictor.groups == 1
     ordinary = ordinary and (predictor.stride, predictor.padding, predictor.dilation) == layer.steps
     fits = input.itemsize == 2 and input.shape[1] % 8 == 0 < input.numel()
+    fits = fits and -predictor.out_channels % PREDICTOR_UNIT * input.nbytes <= _MOST_PADDING_BYTES * input.shape[1]
     return ordinary and fits and not is_watched((predictor.weight, predictor.bias))
 
 

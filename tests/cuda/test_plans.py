@@ -79,7 +79,9 @@ def plan_family(
         return module.plan(problem, specs, card, options.get("path")), specs
     operands = *specs, *[None] * (5 - len(specs)), problem.output
     module = dcn if name == "dcnv4" else gradients
-    return module.plan(Backward(problem.operation, Operands(*specs), backward), operands, card, None), specs
+    return module.plan(
+        Backward(problem.operation, Operands(*specs), backward), operands, card, options.get("path")
+    ), specs
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -140,6 +142,7 @@ def test_the_path(options, instruction):
 @pytest.mark.parametrize(("name", "path"), [("deform", "explicit"), ("ragged", "explicit"), ("dcnv4", "direct")])
 def test_a_backward_pass_names_the_path_that_it_runs(card, dtype, name, path):
     program = plan_family(name, dtype, card, backward=False)[0]
+    path = "fused" if card == H100 and path == "explicit" else path
     assert program.path == path
     assert any(isinstance(step, Matmul) for step in program.steps) == (path == "explicit")
 

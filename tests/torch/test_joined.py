@@ -5,11 +5,14 @@ import copy
 import pytest
 
 import numbadcn as nd
+from numbadcn._problem import Spec
+from numbadcn.cuda.plans import predicted
+from numbadcn.ops.predicted import check_predicted
 from tests.cases import TOLERANCE, assert_close
-from tests.runners import TINY
+from tests.runners import H100, TINY
 
 torch, ops = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
-ours = nd.torch
+ours, _predicted = nd.torch, pytest.importorskip("numbadcn.torch._predicted")
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -148,6 +151,7 @@ def is_one_node(result):
         (lambda: ours.DCN(8, 3, (3, 1), stride=(2, 3), dilation=(2, 1), padding=(3, 0)), (1, 8, 4, 5), []),
         (lambda: ours.DCN3d(8, 3, 2, axes="zx"), (1, 8, 2, 3, 3), []),
         (lambda: ours.DCN(40, 8, (2, 3), padding=(2, 0), dilation=(1, 2)), (2, 40, 2, 6), []),
+        (lambda: ours.DCN(64, 8, (1, 3), deformable_groups=2), (1, 64, 2, 4), []),
         (lambda: ours.DCN(8, 8, (1, 3), padding="same").to(memory_format=torch.channels_last), (1, 8, 2, 3), []),
     ],
     ids=[
@@ -158,6 +162,7 @@ def is_one_node(result):
         "gaps",
         "volume",
         "more channels than offsets",
+        "wide groups",
         "same",
     ],
 )
@@ -182,6 +187,24 @@ def test_a_channels_last_image_in_bfloat16(device):
     assert is_one_node(found[0])
     assert found[1].is_contiguous(memory_format=torch.channels_last)
     assert_all_close(found, with_gradients(in_parts(layer), layer, image), "bfloat16")
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(("channels", "kernel", "groups"), [(8, 1, 1), (8, 3, 1), (64, 3, 1), (64, 3, 8), (128, 1, 2)])
+def test_the_largest_batch_in_one_node_keeps_to_the_limit_on_scratch(channels, kernel, groups, last):
+    layer = ours.DCN(channels, channels, kernel, padding=kernel // 2, deformable_groups=groups)
+    described = _predicted.Layer((layer.stride, layer.padding, layer.dilation), "yx", None, None, "cuda")
+    shapes = [(items, channels, 256, 256) for items in range(1, 257)]
+    images = (torch.empty((), dtype=torch.float16).expand(shape) for shape in shapes)
+    shape = max(image.shape for image in images if _predicted.can_absorb(layer.predictor, described, image))
+    assert 1 < shape[0] < 256
+
+    counts = channels, layer.predictor.out_channels, channels
+    image, *results = (Spec.dense((shape[0], count, 256, 256), "float16", last) for count in counts)
+    arrays = layer.predictor.weight, layer.predictor.bias, layer.weight, layer.bias
+    specs = image, *(Spec.dense(tuple(each.shape), "float32") for each in arrays), *results
+    program = predicted.plan(check_predicted(specs, described.options, (True,) * 5), specs, H100, None)
+    assert program.scratch_bytes < 256e6 + sum(spec.nbytes for spec in specs)
 
 
 def test_a_card_that_cannot_pack_bfloat16(monkeypatch):

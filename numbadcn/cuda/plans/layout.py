@@ -29,7 +29,7 @@ def arranged(operation: Operation, specs: tuple[Any, ...], views: Operands) -> O
 
 def as_offsets(taps: Taps, views: Operands) -> Operands:
     """Given points and their weight, a joined mask, or the gradients of those, as a deformable layer's operands."""
-    if taps.joined and views.offset:
+    if taps.joined and views.offset and not views.mask:
         (items, channels, *_), first = views.offset.shape, taps.groups * taps.group_steps[0]
         offset, mask = (views.offset[range(items), part] for part in (range(first), range(first, channels)))
         return views._replace(offset=offset, mask=mask)

@@ -1,18 +1,18 @@
 """Plans a deformable layer together with its predictor, as one program for each pass."""
 
 import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from numbadcn._geometry import round_up
-from numbadcn._problem import Grid, Operands, Operation, Predicted, Product
+from numbadcn._problem import PREDICTOR_UNIT, Grid, Operands, Operation, Predicted, Product
 from numbadcn.cuda.plans import backward, deform, grid, launches
 from numbadcn.cuda.plans.backward.filters import BiasGradient
 from numbadcn.cuda.records.backward import Rows
-from numbadcn.cuda.runtime.program import OUTPUT, Card, Clear, Program, Scratch, View, operand_views
+from numbadcn.cuda.runtime.program import OUTPUT, Card, Clear, Launch, MovesView, Program, Scratch, View, operand_views
 from numbadcn.sampling.rules import PLAIN
-from numbadcn.sampling.taps import Taps
-
-_FILTER_UNIT = 32  # the predictor's filters are padded with zeros to a multiple of this, for whole slots and tiles
+from numbadcn.sampling.taps import Steps, Taps
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,29 +34,61 @@ def _alone(*steps: Any, scratch_bytes: int = 0) -> Program:
     return Program("explicit", None, steps, scratch_bytes)
 
 
+def _by_tap(taps: Taps, moves: View) -> tuple[View, View]:
+    """The offsets' and the mask's gradients, each with a tap's groups adjacent, as a warp stores those together."""
+    axes, samples = len(taps.moved), taps.groups * taps.total
+    offsets, masks = (
+        moves[range(moves.shape[0]), range(first * samples, (first + count) * samples)]
+        for first, count in ((0, axes), (axes, 1))
+    )
+    return (
+        MovesView(**vars(offsets), steps=Steps(axes, axes * taps.groups, 1)),
+        MovesView(**vars(masks), steps=Steps(1, taps.groups, 0)),
+    )
+
+
+def _matched(taps: Taps, usual: View, by_tap: View) -> Iterator[tuple[View, View]]:
+    """The same values in two arrays, whose first axis is the predictor's filters in those orders."""
+    if taps.groups == 1:
+        yield usual, by_tap
+        return
+    axes, samples = len(taps.moved), taps.groups * taps.total
+    for first, count in ((0, axes), (axes, 1)):
+        part = (range(first * samples, (first + count) * samples),)
+        swapped = by_tap[part].split(0, (taps.total, taps.groups, count)).swapped(0, 1)
+        yield usual[part].split(0, swapped.shape[:3]), swapped
+
+
+def _in_usual_order(taps: Taps, source: View, target: View) -> list[Launch]:
+    return [launches.copy(by_tap, usual) for usual, by_tap in _matched(taps, target, source)]
+
+
 def _backward(problem: Predicted, card: Card, given: Operands, both: View, grad: View, grads: Operands) -> Program:
     """The layer's backward pass, and then the predictor's from the gradient of its result, `moves`."""
     (items, count, *size), kept, weight = both.shape, Scratch(OUTPUT), given.offset
-    padded, operation, window = round_up(count, _FILTER_UNIT), problem.layer.operation, problem.predictor.window
+    padded, operation, window = round_up(count, PREDICTOR_UNIT), problem.layer.operation, problem.predictor.window
     # With as many taps in each, the phases of a strided predictor's transpose are one launch.
     window = window._replace(kernel=tuple(map(round_up, window.kernel, window.stride)))
     filters = kept.array((padded, operation.channels, *window.kernel), both.dtype, channels_last=True)
     moves = kept.array((items, padded, *size), both.dtype, channels_last=True)
     programs = [_alone(Clear(filters.start, kept.nbytes))] * (filters.shape != weight.shape)
 
-    own = given._replace(offset=both, mask=None), grads._replace(offset=moves[range(items), range(count)], mask=None)
+    offsets, masks = _by_tap(taps := operation.taps, moves)
+    own = given._replace(offset=both, mask=None), grads._replace(offset=offsets, mask=masks)
     programs.append(backward.over_views(operation, card, *own, grad))
     if grads.input:
         more = View.of(kept.take(grads.input.nbytes), problem.outputs.input)
         adjoint = Grid(window, True, Product(operation.channels, 1, None, None), problem.outputs.input)
-        copy = launches.copy(weight, filters[tuple(map(range, weight.shape))])
+        copies = itertools.starmap(launches.copy, _matched(taps, weight, filters[tuple(map(range, weight.shape))]))
         add = launches.add(card, more, grads.input)
-        programs += [_alone(copy), grid.over_views(adjoint, card, moves, filters, None, more), _alone(add)]
+        programs += [_alone(*copies), grid.over_views(adjoint, card, moves, filters, None, more), _alone(add)]
     if grads.offset:
         programs += _grad_filters(problem, card, given.input, moves, grads.offset, kept)
     if grads.mask:
         bias = BiasGradient(card, count, moves.dtype, moves.pixels, scratch := Scratch())
-        steps = bias.add(Rows(moves.start, padded * moves.item_bytes), moves.pixels), bias.store(grads.mask)
+        sums = grads.mask if taps.groups == 1 else kept.array((count,), grads.mask.dtype)
+        steps = [bias.add(Rows(moves.start, padded * moves.item_bytes), moves.pixels), bias.store(sums)]
+        steps += _in_usual_order(taps, sums, grads.mask) if taps.groups > 1 else []
         programs.append(_alone(*steps, scratch_bytes=scratch.nbytes))
     return Program.join(programs).keeping(kept.nbytes)
 
@@ -77,4 +109,4 @@ def _grad_filters(
     program = backward.over_views(operation, card, Operands(image), Operands(weight=sums), moves)
     if swaps:
         sums = sums.swapped(0, 1)[range(channels), range(filters), *(range(side)[::-1] for side in window.kernel)]
-    return [program, _alone(launches.copy(sums[range(target.shape[0]),], target))]
+    return [program, _alone(*_in_usual_order(problem.layer.operation.taps, sums[range(target.shape[0]),], target))]

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.cuda.records.forward import STEP_BYTES
 from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32
 from numbadcn.sampling.corners import Cells
@@ -12,6 +13,8 @@ THREADS = 256
 SUM_LANES, SUM_ROWS = 8, 64  # a block of `sum_rows`
 _PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
 TAP_RUN = 4  # in attention: adjacent taps that are read together, as a level has so many as a rule
+TILE_PIXELS = 64  # that `resample_fused` multiplies at once
+SLOPE_RUN = 8  # adjacent pixels whose slopes `finish_slopes` stores together
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
@@ -83,6 +86,28 @@ class Accumulation(NamedTuple):
     @property
     def channel_bytes(self) -> int:
         return self.item_bytes * max(self.limbs, 1)
+
+
+class Fusion(NamedTuple):
+    """The tile of `resample_fused`: for each warpgroup, 64 pixels by a step of the depth by all the filters."""
+
+    filters: int  # rounded up to 64
+    slots: int  # in a step: the runs of channels that have a sample each, 1 or 2
+    reads: bool  # the weights, for the columns' gradient
+
+    @property
+    def warpgroups(self) -> int:
+        """They share the output's gradient, which for many filters is most of what they read."""
+        return 1 if self.filters <= 128 else 2
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return 128 * self.warpgroups, {64: 3, 128: 2}.get(self.filters, 1) + (self.filters <= 128 and not self.reads)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Two tiles of the output's gradient, each warpgroup's columns and weights, and room to align them."""
+        return STEP_BYTES * (2 * self.filters + self.warpgroups * (TILE_PIXELS + self.reads * self.filters)) + 1024
 
 
 class Samples(NamedTuple):
@@ -168,6 +193,20 @@ class Slopes(NamedTuple):
 
     offset: Moves
     mask: Moves
+
+
+class Products(NamedTuple):
+    """The arrays of `resample_fused`, besides the image and the columns, and how it shares out its work."""
+
+    grad: Rows  # of the output
+    weights: Address  # (filters, depth)
+    sums: Address  # (parts, filters, depth): the weights' gradient, in float32
+    dots: Address  # (slots, pixels, corners): each corner times the columns' gradient, in float32
+    filters: Int32
+    depth: Int32
+    step_sets: Divisor  # the blocks of a part, each with a step for each warpgroup
+    part_pixels: Int32
+    adds: Int32  # to the sums of an earlier chunk
 
 
 class Shares(NamedTuple):

@@ -72,5 +72,4 @@ def store_floats(address: Value, apart_bytes: Value, values: Value) -> None:
     """Store a fragment as float32, in two vectors."""
     for half in range(2):
         a, b, c, d = values[4 * half], values[4 * half + 1], values[4 * half + 2], values[4 * half + 3]
-        words = ptx.float_bits(a), ptx.float_bits(b), ptx.float_bits(c), ptx.float_bits(d)
-        ptx.store_vector(address + half * apart_bytes, words)
+        ptx.store_float_vector(address + half * apart_bytes, (a, b, c, d))

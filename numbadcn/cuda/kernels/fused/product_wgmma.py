@@ -7,19 +7,13 @@ a count of the warpgroups that are done with it. Warpgroups never wait for one a
 them. Otherwise the assembler reuses registers that the tensor cores are still reading, and says nothing.
 """
 
-from numba import cuda, int32, int64, uint32
+from numba import cuda, int32, uint32
 
 from numbadcn.cuda.kernels.fused import operands
 from numbadcn.cuda.kernels.instructions import ptx, tensor_cores
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.cuda.records.forward import Tile
-
-
-@device
-def matrix_descriptor(matrix_smem: Value) -> Value:
-    """Rows of 128 bytes, swizzled, in groups of eight that are 1024 bytes apart."""
-    return 1 << 62 | (1024 // 16) << 32 | 1 << 16 | int64(uint32(matrix_smem >> 4) & 0x3FFF)
 
 
 def _step_product(dtype: str, filters: int, adds: bool) -> Function:
@@ -72,7 +66,7 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
     @device
     def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:
         stage = uint32(uint32(step) % uint32(stages))
-        right = matrix_descriptor(ring_smem + stage * stage_bytes)
+        right = tensor_cores.matrix_descriptor(ring_smem + stage * stage_bytes)
         left = main(columns)
         ptx.mbarrier_wait(barrier_of(ring_smem, stage), uint32(step) // uint32(stages) & 1)
         if split:

@@ -175,6 +175,11 @@ def store_vector(thread: Value, address: int, words: tuple[int, ...]) -> None:
     thread.memory.write(address, "4I", *words)
 
 
+@instruction(f"st.global.v4.f32 [$0], {registers(1, 4)};", "", "lffff")
+def store_float_vector(thread: Value, address: int, values: tuple[float, ...]) -> None:
+    thread.memory.view(address, 16).view(np.float32)[:] = values
+
+
 @instruction("ld.global.u32 $0, [$1];", "r", "l")
 def load_word(thread: Value, address: int) -> int:
     return thread.memory.read(address, "I")[0]
@@ -234,6 +239,11 @@ def cp_async(thread: Value, target_smem: int, source: int) -> None:
     thread.issued.append(thread.start_copy(target_smem, source, 16))
 
 
+@instruction("{.reg .pred p; setp.eq.u32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p;}", "", "rlr")
+def cp_async_or_zeros(thread: Value, target_smem: int, source: int, exists: int) -> None:
+    thread.issued.append(thread.start_copy(target_smem, source if exists else thread.memory.start, 16))
+
+
 @instruction("cp.async.commit_group;")
 def cp_async_commit(thread: Value) -> None:
     thread.commit()
@@ -247,6 +257,11 @@ def cp_async_wait(pending: int) -> Function:
             deliver()
 
     return wait_group
+
+
+@instruction("fence.proxy.async.shared::cta;")
+def fence_for_wgmma(thread: Value) -> None:
+    """Show this thread's writes to shared memory to the tensor cores. It waits for the thread's loads too."""
 
 
 @instruction("mbarrier.init.shared.b64 [$0], 1;", "", "r")

@@ -8,10 +8,11 @@ for row r and then for row r + 8.
 import functools
 
 import numpy as np
+from numba import int64, uint32
 
 from numbadcn._problem import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions.elements import PTX_TYPE, as_floats
-from numbadcn.cuda.kernels.lowering import Function, Value, instruction, registers
+from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers
 
 
 def _operands(dtype: str) -> tuple[int, str]:
@@ -24,7 +25,10 @@ def _product(fragments: Value, right_words: np.ndarray, dtype: str) -> np.ndarra
     """For twins: each lane's sums, from the lanes' left words and the right matrix (columns, 8 words)."""
     left_words = np.array(fragments, np.uint32).reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
     kept = np.uint32(0xFFFFE000 if dtype == "float32" else 0xFFFFFFFF)
-    sums = as_floats(left_words & kept, dtype) @ as_floats(right_words & kept, dtype).T
+    return _by_lane(as_floats(left_words & kept, dtype) @ as_floats(right_words & kept, dtype).T)
+
+
+def _by_lane(sums: np.ndarray) -> np.ndarray:
     return sums.reshape(2, 8, -1, 4, 2).transpose(1, 3, 2, 0, 4).reshape(32, -1)
 
 
@@ -57,6 +61,12 @@ def mma(dtype: str, sm_75: bool = False) -> Function:
     return mma_sync
 
 
+@device
+def matrix_descriptor(matrix_smem: Value) -> Value:
+    """Rows of 128 bytes, swizzled, in groups of eight that are 1024 bytes apart. Its address counts in 16 bytes."""
+    return 1 << 62 | (1024 // 16) << 32 | (8192 // 16) << 16 | int64(uint32(matrix_smem >> 4) & 0x3FFF)
+
+
 @functools.cache
 def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
     depth, kinds = _operands(dtype)
@@ -67,7 +77,7 @@ def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
     @instruction(text, takes="rrrrl", updates=count)
     def mma_async(thread: Value, sums: Value, first: int, left: Value, descriptor: int) -> None:
         """Start a product with a matrix in shared memory: columns 128 bytes apart, swizzled."""
-        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 1, "the twin knows one layout"
+        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 512, "the twin knows one layout"
 
         def multiply(lanes: list[Value]) -> np.ndarray:
             at = (descriptor & 0x3FFF) * 16 + np.arange(columns)[:, None] * 128 + np.arange(0, 32, 4)
@@ -75,6 +85,36 @@ def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
 
         def complete() -> None:
             product = thread.meet_warp(left, multiply)[thread.lane]
+            sums[first : first + count] = product + (sums[first : first + count] if adds else 0)
+
+        thread.issued.append(complete)
+
+    return mma_async
+
+
+@functools.cache
+def wgmma_shared(dtype: str, columns: int, transposed: bool, adds: bool = True) -> Function:
+    """For half precision. Both matrices are in swizzled rows of 128 bytes, and the right one has a row for each index
+    of the depth. So has the left one, if it is `transposed`. Past 64 columns, the right one goes on 64 rows later."""
+    (depth, kinds), count = _operands(dtype), columns // 2
+    text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {registers(0, count)}, "
+    text += f"${2 * count}, ${2 * count + 1}, {int(adds)}, 1, 1, {int(transposed)}, 1;"
+
+    def matrix(thread: Value, descriptor: int, rows: np.ndarray, words: np.ndarray) -> np.ndarray:
+        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 512, "the twin knows one layout"
+        at = (descriptor & 0x3FFF) * 16 + 128 * rows[:, None] + words // 32 * 8192 + words % 32 * 4
+        return as_floats(thread.shared.words(at ^ (at >> 3 & 0x70)), dtype)
+
+    @instruction(text, takes="ll", updates=count)
+    def mma_async(thread: Value, sums: Value, first: int, left: int, right: int) -> None:
+        def multiply(_: list[Value]) -> np.ndarray:
+            rows, words, warp = np.arange(16), np.arange(8), thread.warp % 4
+            own = (rows, 8 * warp + words) if transposed else (16 * warp + rows, words)
+            values = matrix(thread, left, *own)
+            return _by_lane((values.T if transposed else values) @ matrix(thread, right, rows, np.arange(count)))
+
+        def complete() -> None:
+            product = thread.meet_warp(None, multiply)[thread.lane]
             sums[first : first + count] = product + (sums[first : first + count] if adds else 0)
 
         thread.issued.append(complete)

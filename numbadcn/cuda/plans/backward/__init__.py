@@ -5,6 +5,7 @@
 3. `resample` reduces it to the offsets' and the mask's gradients, and overwrites it with the columns.
 4. cuBLAS multiplies those by the output's gradient, and adds the result to the weight's gradient.
 
+In half precision on Hopper, `resample_fused` does steps 1, 3 and 4 at once, and only the scatter has a buffer to read.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left.
 """
 
@@ -15,21 +16,22 @@ from numbadcn._geometry import round_up
 from numbadcn._parts import Ranges
 from numbadcn._problem import Backward, Operands, Operation
 from numbadcn.cuda.plans import bfloat16
+from numbadcn.cuda.plans.backward import fused
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
-from numbadcn.cuda.records.backward import Columns, Rows
+from numbadcn.cuda.records.backward import Columns, Fusion, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, Program, View, operand_views
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
-    """The launches for a problem. There is one path."""
+    """The launches for a problem. A `path` can only rule out the fused kernel."""
     (*operands, grad), grads = operand_views(specs), gradient_views(problem.operation, problem.outputs, specs)
     given = Operands(*operands)._replace(input=grads.input) if problem.is_adjoint else Operands(*operands)
-    return over_views(problem.operation, card, given, grads, grad, problem.deterministic, specs)
+    return over_views(problem.operation, card, given, grads, grad, problem.deterministic, specs, path)
 
 
 def over_views(
@@ -40,6 +42,7 @@ def over_views(
     grad: View,
     deterministic: bool = False,
     specs: Any = (),
+    path: str | None = None,
 ) -> Program:
     """The operands' `specs` tell where a ragged batch's tables are."""
     if not (grad.nbytes and operation.channels and any(grads)):
@@ -48,8 +51,9 @@ def over_views(
     if not (operation.product or operation.sums_taps):
         grad = grad.split(2, operation.taps.window.out_size)
     chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
-    planner = Planner(chunks, arranged(operation, specs, grads), deterministic)
-    return planner.program("explicit", [grad, *factors])
+    tile = None if path in ("explicit", "mma") else fused.fusion_of(chunks, grads)
+    planner = Planner(chunks, arranged(operation, specs, grads), deterministic, tile=tile)
+    return planner.program("fused" if tile else "explicit", [grad, *factors])
 
 
 def gradient_views(operation: Operation, outputs: Operands, specs: tuple[Any, ...]) -> Operands:
@@ -63,7 +67,9 @@ def all_zero(grads: Operands, path: str) -> Program:
 
 
 class Planner:
-    def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool, more_bytes: int = 0) -> None:
+    def __init__(
+        self, chunks: Chunks, grads: Operands, deterministic: bool, more_bytes: int = 0, tile: Fusion | None = None
+    ) -> None:
         """The `chunks` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
         operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
@@ -72,16 +78,14 @@ class Planner:
         multiplies, self._scatter = bool(operation.product and any(grads[:4])), Scatter(chunks, deterministic)
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += self._scatter.output_bytes * bool(grads.input)
-        row_bytes += (
-            operation.taps.total * chunks.corners.cells.total // 8
-        )  # so that a chunk's samples are counted in 32 bits
-        chunks.lay_out(multiplies, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
+        row_bytes += operation.taps.total * chunks.corners.cells.total // 8  # so that samples are counted in 32 bits
+        row_bytes += fused.pixel_bytes(chunks, tile) if tile else 0
+        has_columns = bool(grads.input) if tile else multiplies
+        chunks.lay_out(has_columns, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
-        self._filters = (
-            Filters(operation, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
-            if multiplies
-            else None
-        )
+        self._filters: Filters | None = fused.FusedFilters(chunks, tile) if tile else None
+        if multiplies and not tile:
+            self._filters = Filters(operation, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
 
     def program(self, path: str, factors: list[View | None]) -> Program:
         """The input's gradient is made of products of the three `factors`."""
@@ -103,7 +107,8 @@ class Planner:
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
-        return Program(path, None, bfloat16.for_card(chunks.card, steps, chunks.scratch), chunks.scratch.nbytes)
+        steps = bfloat16.for_card(chunks.card, steps, chunks.scratch)
+        return Program(path, "wgmma" if path == "fused" else None, steps, chunks.scratch.nbytes)
 
     def _work(self, chunk: Ranges, image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None) -> None:
         """Accumulate the `grads` of one output chunk. The sums of `fresh` input pixels are cleared first."""
@@ -111,14 +116,18 @@ class Planner:
         rows, columns = self._rows.read(part, steps), chunks.columns
         if bias and grads.bias:
             steps.append(bias.add(rows, part.pixels))
-        if filters:
+        offset, mask = (view and cut(view, chunk) for view in grads[1:3])
+        samples, grads = chunks.samples(chunk), grads._replace(offset=offset, mask=mask)
+        if isinstance(filters, fused.FusedFilters) and grads.weight:
+            steps += filters.resample(*samples, rows, image, grads)
+            grads = Operands(grads.input)
+        elif filters:
             steps += filters.take(rows, part.pixels) + ([filters.grad_columns()] if any(grads[:3]) else [])
         else:
             columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
         if fresh:
             steps.append(self._scatter.clear(fresh))  # late, so that the zeros stay in L2
-        offset, mask = (view and cut(view, chunk) for view in grads[1:3])
-        self.sample(chunk, *chunks.samples(chunk), columns, image, grads._replace(offset=offset, mask=mask))
+        self.sample(chunk, *samples, columns, image, grads)
         if filters and grads.weight:
             steps += filters.grad_weights(chunks.card, grads.weight, len(chunks.cover))
 

@@ -29,6 +29,10 @@ def is_split(operation: Operation, card: Card, dtype: str, bundles: int, pixels:
     return exact and sized and bundles == 1 and card.capability >= 80
 
 
+def most_parts(sums: int, dtype: str) -> int:
+    return max(_PARTS_BYTES // (sums * ITEM_BYTES[dtype]), 1)
+
+
 class Filters:
     """The weights and their gradient as a matrix (filters, depth) for each bundle, in the columns' order."""
 
@@ -105,7 +109,7 @@ class Filters:
             wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
             accurate = ceil_div(pixels, _MOST_SPLIT_PART if self._split else _MOST_FLOAT32_PART)
             wanted = max(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32))
-            parts = max(min(wanted, _PARTS_BYTES // (bundles * filters * depth * ITEM_BYTES[kind])), 1)
+            parts = min(max(wanted, 1), most_parts(bundles * filters * depth, kind))
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
             in_place = self._as_matrices(target) if rounds_once else None

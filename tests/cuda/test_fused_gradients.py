@@ -1,0 +1,121 @@
+"""Hopper's kernel for the gradients of half-precision layers with wide groups."""
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from numbadcn.cuda.plans import backward, chunks
+from numbadcn.cuda.plans.backward import fused
+from tests.cases import assert_close, check_gradients, layer, with_grad
+from tests.cuda.test_plans import A100, kernels, plan_family
+from tests.ops.test_grid import volume
+from tests.runners import H100, Emulated, runner_params
+
+pytestmark = pytest.mark.slow_emulation
+
+SMALL = {"dtype": "float16", "channels": 32, "filters": 8, "size": (3, 4), "kernel": (1, 3), "last": True}
+
+
+def is_fused(program):
+    return "backward.resample_fused" in [kernel.name for kernel in kernels(program)]
+
+
+@pytest.fixture(params=runner_params("emulated-wgmma", "gpu-wgmma"))
+def fusing(request, monkeypatch):
+    monkeypatch.setattr(fused, "_PIXELS_A_FILTER", 0)
+    backward.plan.cache_clear()
+    yield request.param
+    backward.plan.cache_clear()
+    assert not isinstance(request.param, Emulated) or is_fused(request.param.program)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"channels": 64, "filters": 64, "batch": 2, "size": (5, 7), "kernel": (1, 1), "padding": 0},
+        {"channels": 128, "filters": 72, "kernel": (1, 1), "last": False, "dtype": "bfloat16"},
+        {"channels": 96, "offset_groups": 3, "filters": 136, "kernel": (1, 1), "stride": 2},
+        {"channels": 64, "filters": 256, "kernel": (1, 1), "types": {"offset": "float32", "weight": "float32"}},
+        {"channels": 64, "groups": 8, "kernel": (1, 1)},
+        {"border": "circular", "dilation": 2},
+    ],
+    ids=["half a step", "two tiles", "two steps a tap", "two warpgroups", "mixed types", "bundled", "remapped"],
+)
+def test_layers(fusing, case):
+    check_gradients(fusing, nd.deform_conv2d, layer(**SMALL | case))
+
+
+@pytest.mark.parametrize("only", ["weight", ("weight", "input"), ("weight", "mask")], ids=str)
+def test_some_of_the_gradients(fusing, only):
+    check_gradients(fusing, nd.deform_conv2d, layer(**SMALL), only=only)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_plain_volume(fusing, transposed):
+    case = {"dtype": "float16", "channels": 32, "filters": 32, "size": (2, 2, 3), "kernel": (2, 1, 2), "padding": 0}
+    check_gradients(fusing, *volume(**case, transposed=transposed), only="weight")
+
+
+def test_a_deformed_volume(fusing):
+    random = np.random.default_rng(0)
+    shapes = {"input": (1, 32, 3, 3, 4), "offset": (1, 6, 3, 3, 3), "weight": (8, 32, 1, 1, 2)}
+    check_gradients(
+        fusing, nd.deform_conv3d, {name: random.normal(size=each).astype("f2") for name, each in shapes.items()}
+    )
+
+
+def test_a_ragged_batch(fusing):
+    arguments = layer(**SMALL | {"batch": 2, "padding": "same"})
+    batches = {
+        name: nd.Ragged.from_list([arguments[name][0], arguments[name][1, :, :2, :3]])
+        for name in ("input", "offset", "mask")
+    }
+    check_gradients(fusing, nd.var_conv2d, {"batch": batches.pop("input"), "weight": arguments["weight"]} | batches)
+
+
+def test_chunks_and_parts_add_up(fusing, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 100 * 100)
+    monkeypatch.setattr(fused, "_BLOCK_TILES", 1)
+    arguments = layer(**SMALL | {"batch": 3, "size": (5, 9), "kernel": (1, 1), "padding": 0})
+    check_gradients(fusing, nd.deform_conv2d, arguments, deterministic=True)
+
+
+@pytest.mark.parametrize("name", ["input", "offset", "grad_output"])
+def test_a_wild_value_at_the_last_pixel_spoils_only_what_it_should(fusing, name):
+    """The rest of a tile is past that pixel."""
+    arguments = with_grad(nd.deform_conv2d, layer(**SMALL | {"sigma": 0.3, "padding": "same"}))
+    arguments[name][0, 2, -1, -1] = np.nan if name == "offset" else np.inf
+    with np.errstate(all="ignore"):
+        expected = nd.deform_conv2d_backward(**arguments, backend="reference")
+    found = fusing(nd.deform_conv2d_backward, **arguments)
+    for each in ("input", "offset", "mask", "weight"):
+        finite = np.isfinite(right := getattr(expected, each))
+        np.testing.assert_array_equal(np.isfinite(getattr(found, each)), finite, each)
+        assert_close(getattr(found, each)[finite], right[finite].astype("f8"), 4e-3)
+
+
+@pytest.mark.parametrize("runner", runner_params("gpu-wgmma"))
+def test_a_long_sum_of_equal_terms(runner):
+    """Tensor cores truncate as they add."""
+    image, grad = (np.broadcast_to(np.float16(value), (3, 64, 1024, 1024)) for value in (0.3, 0.7))
+    weight = np.ones((64, 64, 1, 1), np.float32)
+    found = runner(nd.conv2d_backward, grad_output=grad, input=image, weight=weight, only="weight").weight
+    assert_close(found, np.full(weight.shape, float(image.flat[0]) * float(grad.flat[0]) * 3 * 2**20), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "fuses"),
+    [
+        ({}, True),
+        ({"card": A100}, False),
+        ({"dtype": "float32"}, False),
+        ({"filters": 512}, False),
+        ({"path": "explicit"}, False),
+        ({"shape": (8, 48, 96, 96)}, False),
+        ({"shape": (1, 256, 16, 16)}, False),
+    ],
+    ids=str,
+)
+def test_where_it_is_chosen(change, fuses):
+    assert is_fused(plan_family("deform", **{"card": H100, "backward": False} | change)[0]) == fuses
