@@ -6,7 +6,7 @@ import pytest
 import numbadcn as nd
 from numbadcn.cuda.plans import backward, chunks
 from numbadcn.cuda.plans.backward import fused
-from tests.cases import assert_close, check_gradients, layer, with_grad
+from tests.cases import assert_close, check_gradients, layer, random_array, with_grad
 from tests.cuda.test_plans import A100, kernels, plan_family
 from tests.ops.test_grid import volume
 from tests.runners import H100, Emulated, runner_params
@@ -21,8 +21,7 @@ def is_fused(program):
 
 
 @pytest.fixture(params=runner_params("emulated-wgmma", "gpu-wgmma"))
-def fusing(request, monkeypatch):
-    monkeypatch.setattr(fused, "_PIXELS_A_FILTER", 0)
+def fusing(request):
     backward.plan.cache_clear()
     yield request.param
     backward.plan.cache_clear()
@@ -35,12 +34,12 @@ def fusing(request, monkeypatch):
         {},
         {"channels": 64, "filters": 64, "batch": 2, "size": (5, 7), "kernel": (1, 1), "padding": 0},
         {"channels": 128, "filters": 72, "kernel": (1, 1), "last": False, "dtype": "bfloat16"},
-        {"channels": 96, "offset_groups": 3, "filters": 136, "kernel": (1, 1), "stride": 2},
-        {"channels": 64, "filters": 256, "kernel": (1, 1), "types": {"offset": "float32", "weight": "float32"}},
+        {"channels": 96, "offset_groups": 3, "filters": 24, "kernel": (1, 1), "stride": 2},
+        {"channels": 64, "filters": 128, "kernel": (1, 1), "types": {"offset": "float32", "weight": "float32"}},
         {"channels": 64, "groups": 8, "kernel": (1, 1)},
         {"border": "circular", "dilation": 2},
     ],
-    ids=["half a step", "two tiles", "two steps a tap", "two warpgroups", "mixed types", "bundled", "remapped"],
+    ids=["half a step", "two tiles", "two steps a tap", "three groups", "mixed types", "bundled", "remapped"],
 )
 def test_layers(fusing, case):
     check_gradients(fusing, nd.deform_conv2d, layer(**SMALL | case))
@@ -58,11 +57,8 @@ def test_a_plain_volume(fusing, transposed):
 
 
 def test_a_deformed_volume(fusing):
-    random = np.random.default_rng(0)
     shapes = {"input": (1, 32, 3, 3, 4), "offset": (1, 6, 3, 3, 3), "weight": (8, 32, 1, 1, 2)}
-    check_gradients(
-        fusing, nd.deform_conv3d, {name: random.normal(size=each).astype("f2") for name, each in shapes.items()}
-    )
+    check_gradients(fusing, nd.deform_conv3d, {name: random_array(*each).astype("f2") for name, each in shapes.items()})
 
 
 def test_a_ragged_batch(fusing):
@@ -79,6 +75,18 @@ def test_chunks_and_parts_add_up(fusing, monkeypatch):
     monkeypatch.setattr(fused, "_BLOCK_TILES", 1)
     arguments = layer(**SMALL | {"batch": 3, "size": (5, 9), "kernel": (1, 1), "padding": 0})
     check_gradients(fusing, nd.deform_conv2d, arguments, deterministic=True)
+
+
+def test_the_inputs_gradient_in_chunks(fusing, monkeypatch):
+    """The later ones have the columns' gradient from cuBLAS."""
+    monkeypatch.setattr(chunks, "_SLICE_BYTES", 300)
+    check_gradients(fusing, nd.deform_conv2d, layer(**SMALL | {"size": (5, 6), "kernel": (1, 1), "stride": 2}))
+
+
+def test_a_transposed_layer(fusing):
+    shapes = {"input": (1, 8, 3, 3), "offset": (1, 4, 3, 3), "mask": (1, 2, 3, 3), "weight": (8, 32, 1, 2)}
+    arguments = {name: random_array(*shape).astype("f2") for name, shape in shapes.items()}
+    check_gradients(fusing, nd.deform_conv_transpose2d, arguments | {"stride": 2}, only=("offset", "mask", "weight"))
 
 
 @pytest.mark.parametrize("name", ["input", "offset", "grad_output"])
@@ -110,10 +118,9 @@ def test_a_long_sum_of_equal_terms(runner):
         ({}, True),
         ({"card": A100}, False),
         ({"dtype": "float32"}, False),
-        ({"filters": 512}, False),
+        ({"filters": 136}, False),
         ({"path": "explicit"}, False),
         ({"shape": (8, 48, 96, 96)}, False),
-        ({"shape": (1, 256, 16, 16)}, False),
     ],
     ids=str,
 )

@@ -14,7 +14,6 @@ SUM_LANES, SUM_ROWS = 8, 64  # a block of `sum_rows`
 _PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
 TAP_RUN = 4  # in attention: adjacent taps that are read together, as a level has so many as a rule
 TILE_PIXELS = 64  # that `resample_fused` multiplies at once
-SLOPE_RUN = 8  # adjacent pixels whose slopes `finish_slopes` stores together
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
@@ -89,25 +88,16 @@ class Accumulation(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """The tile of `resample_fused`: for each warpgroup, 64 pixels by a step of the depth by all the filters."""
+    """The tile of `resample_fused`: 64 pixels by a step of the depth by all the filters."""
 
-    filters: int  # rounded up to 64
+    filters: int  # rounded up to 64 or 128
     slots: int  # in a step: the runs of channels that have a sample each, 1 or 2
     reads: bool  # the weights, for the columns' gradient
 
     @property
-    def warpgroups(self) -> int:
-        """They share the output's gradient, which for many filters is most of what they read."""
-        return 1 if self.filters <= 128 else 2
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        return 128 * self.warpgroups, {64: 3, 128: 2}.get(self.filters, 1) + (self.filters <= 128 and not self.reads)
-
-    @property
     def shared_bytes(self) -> int:
-        """Two tiles of the output's gradient, each warpgroup's columns and weights, and room to align them."""
-        return STEP_BYTES * (2 * self.filters + self.warpgroups * (TILE_PIXELS + self.reads * self.filters)) + 1024
+        """Two tiles of the output's gradient, the columns, any weights, and room to align them."""
+        return STEP_BYTES * ((2 + self.reads) * self.filters + TILE_PIXELS) + 1024
 
 
 class Samples(NamedTuple):
@@ -204,7 +194,7 @@ class Products(NamedTuple):
     dots: Address  # (slots, pixels, corners): each corner times the columns' gradient, in float32
     filters: Int32
     depth: Int32
-    step_sets: Divisor  # the blocks of a part, each with a step for each warpgroup
+    steps: Divisor  # of the depth: the blocks of a part
     part_pixels: Int32
     adds: Int32  # to the sums of an earlier chunk
 

@@ -1,6 +1,6 @@
 """`resample` together with the products before and after it, so that the columns never leave the multiprocessor.
 
-A warpgroup keeps one step of the depth, 64 entries of the columns, through a part of the pixels. For each tile of
+A block keeps one step of the depth, 64 entries of the columns, through a part of the pixels. For each tile of
 64 pixels it works out the columns' gradient, gathers the corners, and adds the columns' product to the weights'
 gradient. A quad (four lanes) has two pixels. Each of its lanes finds one sample, and shares it by shuffles.
 """
@@ -69,27 +69,34 @@ def _dotter(config: Corners, slots: int) -> Function:
 
 
 def build(config: Corners, tile: Fusion) -> Function:
-    (anchor, find, weigh, _, corner_step, *_), count, (_, slots, reads) = corners.build(config), config.total, tile
+    anchor, find, weigh, _, corner_step, prefetch, *_ = corners.build(config)
+    count, (_, slots, reads) = config.total, tile
     begin, copy_grad, multiply, complete, column_grads, store = tile_products.build(config.dtype, tile)
-    weights_at, warpgroups, sum_count = 2 + config.step_words, tile.warpgroups, tile.filters // 2 + 32
+    weights_at, sum_count = 2 + config.step_words, tile.filters // 2 + 32
     sample_words, fetched_words = weights_at + count // 2, 16 * count
     shared_words, shuffle, shuffle_one = 4 * sample_words, ptx.shuffle(sample_words), ptx.shuffle(1)
     fetch, store_dots, wait = adjacent.reader(config.dtype, 8)[0], _dotter(config, slots), ptx.cp_async_wait(0)
     pair, blend, add = elements.pack_pair(config.dtype), elements.blend(config.dtype), elements.add(config.dtype)
     take, take_sample = table_row(4), table_row(sample_words)
     steps_alike = config.step_words == 1 and config.placement != "ragged"
-    fetches_both = count <= 4 and tile.filters <= 128  # rows at once, as there are registers to spare
+    fetches_both = count <= 4  # rows at once, as there are registers to spare
 
     @device
-    def start_tile(work: Value, pixels: Value, first: Value, stop: Value, turn: Value) -> Value:
-        """Start to copy a tile's gradient. Gives the anchor of the lane's pixel, and its row or -1."""
-        number = int32(first + tile_row(cuda.threadIdx.x & 1))
+    def locate(work: Value, pixels: Value, first: Value, stop: Value, task: Value) -> Value:
+        """The anchor of the lane's pixel in a tile, and its row or -1. What it needs starts on its way to L2."""
+        number, grad = int32(first + tile_row(cuda.threadIdx.x & 1)), work.products.grad
         anchored = anchor(work.samples, pixels, number)
-        own = anchored.output.row if number < stop else int32(-1)
+        prefetch(work.samples, anchored, task[0], task[1])
+        end = (cuda.threadIdx.x >> 1 & 1) * (grad.pixel_bytes - 1)
+        ptx.prefetch(ptx.mad_wide(anchored.output.row, grad.pixel_bytes, grad.start + end))
+        return anchored, anchored.output.row if number < stop else int32(-1)
+
+    @device
+    def copy_tile(work: Value, own_row: Value, turn: Value) -> None:
         for row in range(2):
-            copy_grad(work.tiles, turn, work.products, row, int32(shuffle_one(own, (cuda.threadIdx.x & 28) + row)))
+            grad_row = int32(shuffle_one(own_row, (cuda.threadIdx.x & 28) + row))
+            copy_grad(work.tiles, turn, work.products, row, grad_row)
         ptx.cp_async_commit()
-        return anchored, own
 
     @device
     def find_own(tables: Value, work: Value, pixel: Value, task: Value) -> None:
@@ -145,11 +152,10 @@ def build(config: Corners, tile: Fusion) -> Function:
 
     def resample_fused(samples: Value, pixels: Value, columns: Value, image: Value, products: Value) -> None:
         """Fill `columns` with their gradient, unless their pitch is 0; and the `products`' sums and dots."""
-        part, step_set = divide(cuda.blockIdx.x, products.step_sets)
-        warpgroup = int32(shuffle_one(cuda.threadIdx.x >> 7, 0)) if warpgroups > 1 else 0  # known to be the warp's
-        step, first = int32(step_set * warpgroups + warpgroup), int32(part * products.part_pixels)
-        stop, turn = min(int32(first + products.part_pixels), pixels.total), int32(0)
-        work = _Work(samples, columns, image, products, begin(products, warpgroup, step), step, pixels.total)
+        part, step = divide(cuda.blockIdx.x, products.steps)
+        first, turn = int32(part * products.part_pixels), int32(0)
+        stop = min(int32(first + products.part_pixels), pixels.total)
+        work = _Work(samples, columns, image, products, begin(products, step), step, pixels.total)
 
         column, channels = int32(64 * step + 16 * (cuda.threadIdx.x & 2) * (slots - 1)), columns.bundle_channels
         tap, channel = divide(min(column, int32(products.depth - 1)), channels)
@@ -164,7 +170,9 @@ def build(config: Corners, tile: Fusion) -> Function:
         for index in range(sum_count):
             sums[index] = 0
 
-        find_own(tables, work, start_tile(work, pixels, first, stop, turn), task)
+        pixel = locate(work, pixels, first, stop, task)
+        copy_tile(work, pixel[1], turn)
+        find_own(tables, work, pixel, task)
         while True:
             share(tables)
             wait()
@@ -172,17 +180,21 @@ def build(config: Corners, tile: Fusion) -> Function:
             fetch_row(0, tables, work, starts)
             cuda.syncthreads()  # this tile's gradient and the last one's columns are whole
             multiply(sums, work.tiles, turn)
+            if fetches_both:
+                fetch_row(1, tables, work, starts)
+            pixel = locate(work, pixels, int32(first + TILE_PIXELS), stop, task)
             complete(sums)
             if first >= stop:
                 break
+
             cuda.syncthreads()  # everyone is done with the last tile
+            first, turn = int32(first + TILE_PIXELS), int32(1 - turn)
+            copy_tile(work, pixel[1], turn)
             for row in range(2 * reads):
                 column_grads(tables.grads, sums, row)
-            first, turn = int32(first + TILE_PIXELS), int32(1 - turn)
-            pixel = start_tile(work, pixels, first, stop, turn)
             if not fetches_both:
                 use_row(0, tables, work)
-            fetch_row(1, tables, work, starts)
+                fetch_row(1, tables, work, starts)
             find_own(tables, work, pixel, task)
             if fetches_both:
                 use_row(0, tables, work)

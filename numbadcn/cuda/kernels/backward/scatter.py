@@ -16,19 +16,18 @@ from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.backward.count_earlier import sum_of_earlier_lanes
 from numbadcn.cuda.kernels.backward.sort_samples import numbering
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import corners, rule
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.rule import Cell
 from numbadcn.cuda.records.backward import RECORD_BYTES, THREADS, Accumulation, Corners
 
-# A sample's record in shared memory: its place in the columns, its tag, its cell's first pixel, then its cell's steps.
-_COLUMN, _TAG, _FIRST, _STEPS = range(4)
+# A sample's record in shared memory: its place in the columns, its cell's first pixel, its tag, then its cell's steps.
+_COLUMN, _FIRST, _TAG, _STEPS = range(4)
 # A sample's bin is its cell's place in a 32 by 32 tiling. Its tag is its corners' bits, its bin, and its rank there.
 _BIN_SHIFT, _RANK_SHIFT = 8, 18
-# Once it is sorted, a cell's last sample has other bits there: the corners to add to memory after it, and these two.
-_FLUSH_SHIFT, _ENDS_CELL, _CARRIES = 8, 1 << 16, 1 << 17
+_AHEAD = 2  # samples whose loads are under way together
 
 
 class _Tables(NamedTuple):
@@ -44,14 +43,6 @@ class _Work(NamedTuple):
     first_sample: Any
     held: Any  # how many samples
     group: Any  # of the offsets
-
-
-class _Queue(NamedTuple):
-    """A thread's next few samples."""
-
-    samples: Any
-    tags: Any
-    fetched: Any  # of the columns' gradient
 
 
 class _Target(NamedTuple):
@@ -105,8 +96,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         accumulation.limbs > 0,
         _STEPS + config.step_words,
     )
-    ahead = 2 if stable or count > 4 else 4  # samples whose loads are under way together
-    take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * ahead, count * width
+    take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * _AHEAD, count * width
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged, sample_at = 2 in config.moved, config.placement == "ragged", numbering(config)
 
@@ -123,7 +113,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
                 tag = int32(tag | 1 << 30)  # tells a sample in bin 0 from none
             else:
                 tag = int32(tag | cuda.atomic.add(tables.counts, _counter(tag), 1) << _RANK_SHIFT)
-        put(tables.records[index], 0, (sample.column, tag, cell.first) + cell.steps)  # noqa: RUF005
+        put(tables.records[index], 0, (sample.column, cell.first, tag) + cell.steps)  # noqa: RUF005
         put(tables.weights[index], 0, weights_of(own, sample.mask, sample.fractions))
 
     @device
@@ -160,7 +150,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
                 uint32(index),
             )
             (column, start, present, row), (mask, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
-            put(records[own], 0, (column, present, int32(start), row))
+            put(records[own], 0, (column, int32(start), present, row))
             fractions, order[own] = (ptx.bits_float(z), ptx.bits_float(y), ptx.bits_float(x)), own
             put(weights[own], 0, weights_of(0, ptx.bits_float(mask), fractions))
         cuda.syncthreads()  # every record is there
@@ -169,9 +159,9 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
     take_in = load if presorted else sort
 
     @device
-    def cell_of(records: Value, sample: Value) -> Value:
+    def cell_of(records: Value, sample: Value, kept_bits: Value) -> Value:
         record = take_record(records[sample], 0)
-        return Cell(record[_FIRST], int32(record[_TAG] & 255), record[_STEPS:])
+        return Cell(record[_FIRST], int32(record[_TAG] & kept_bits), record[_STEPS:])
 
     @device
     def is_beside(samples: Value, last: Value, cell: Value) -> Value:
@@ -181,35 +171,11 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         return slides & aligned & ((cell.present ^ last.present >> 1) & lefts == 0)
 
     @device
-    def mark_end(samples: Value, tables: Value, position: Value, stop: Value) -> None:
-        """Rewrite a sample's tag. Lanes do this side by side, so that the loop over samples compares no cells."""
-        sample, goes_on = uint32(tables.order[uint32(position)]), int32(position + 1) < stop
-        cell = cell_of(tables.records, sample)
-        later = cell_of(tables.records, uint32(tables.order[uint32(position + goes_on)]))
-        stays = goes_on & (later.first == cell.first) & (later.present == cell.present) & (later.steps == cell.steps)
-        if goes_on & is_beside(samples, cell, later):
-            marks = _ENDS_CELL | _CARRIES | (cell.present & lefts) << _FLUSH_SHIFT
-        else:
-            marks = _ENDS_CELL | cell.present << _FLUSH_SHIFT
-        tables.records[sample, _TAG] = cell.present | (0 if stays else marks)
-
-    @device
-    def add_sample(index: Value, samples: Value, target: Value, tables: Value, queue: Value, sums: Value) -> None:
-        values, sample, tag = cuda.local.array(width, real), queue.samples[index], queue.tags[index]
-        unpack(values, take(queue.fetched, index))
-        for at in range(sum_count):
-            sums[at] += tables.weights[sample, at // width] * values[at % width]
-        if tag & _ENDS_CELL:
-            cell = cell_of(tables.records, sample)
-            for corner in range(count):
-                if tag & 1 << _FLUSH_SHIFT + corner:
-                    pixel = int32(cell.first + corner_step(samples, cell.steps, corner))
-                    add(target.totals, target.scales, pixel, target.channel, sums, corner)
-            for at in range(sum_count):
-                carries = (tag & _CARRIES != 0) & (at // width % 2 == 0)
-                sums[at] = sums[(at + width) % sum_count] if carries else real(0)
-
-    add_samples = unrolled(ahead, add_sample)
+    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
+        for corner in range(count):
+            if (cell.present & chosen) >> corner & 1:
+                pixel = int32(cell.first + corner_step(samples, cell.steps, corner))
+                add(target.totals, target.scales, pixel, target.channel, sums, corner)
 
     def scatter(
         samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_chunk: Value, shares: Value
@@ -230,31 +196,41 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         work, tables = _Work(int32(part * held), held, group), _Tables(records, weights, counts, order)
         total = take_in(samples, columns, pixels, sorted_chunk, work, tables)
 
-        stretch = int32(uint32((total << lane_bits) + ahead * THREADS - 1) // (ahead * THREADS) * ahead)
-        lane, position = int32(thread & (1 << lane_bits) - 1), int32(stretch * (thread >> lane_bits))
-        stop = min(int32(position + stretch), total)
-        marked = int32(position + lane)
-        while marked < stop:
-            mark_end(samples, tables, marked, stop)
-            marked = int32(marked + (1 << lane_bits))
-        cuda.syncwarp()  # the team's tags are whole
-        if skipped + lane * width >= samples.group_channels:
+        own = int32((thread & (1 << lane_bits) - 1) * width)
+        if skipped + own >= samples.group_channels:
             return
-
-        target = _Target(gradient, scales_of(gradient), int32(first_channel + lane * width))
-        columns_at, sums = columns.start + column_of(columns, target.channel) * size, cuda.local.array(sum_count, real)
-        queue = _Queue(
-            cuda.local.array(ahead, uint32), cuda.local.array(ahead, uint32), cuda.local.array(queue_words, uint32)
+        share = int32(total * (1 << lane_bits))
+        position, stop = (
+            int32(share * (thread >> lane_bits)) // THREADS,
+            int32(share * ((thread >> lane_bits) + 1)) // THREADS,
         )
+        target = _Target(gradient, scales_of(gradient), int32(first_channel + own))
+        columns_at = columns.start + column_of(columns, first_channel + own) * size
+        sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
         for index in range(sum_count):
             sums[index] = 0
+        last, queue, queued = cell_of(records, uint32(0), 0), cuda.local.array(queue_words, uint32), int32(0)
         while position < stop:
-            for index in range(ahead):  # past the end, the last sample is summed again and never added to memory
-                sample = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
-                queue.samples[index], tag = sample, records[sample, _TAG]
-                queue.tags[index] = tag if int32(position + index) < stop else 0
-                put(queue.fetched, 4 * index, fetch(ptx.mad_wide(records[sample, _COLUMN], size, columns_at), True))
-            add_samples(0, samples, target, tables, queue, sums)
-            position = int32(position + ahead)
+            if not queued:
+                for index in range(_AHEAD):
+                    later = uint32(order[uint32(min(int32(position + index), int32(stop - 1)))])
+                    put(queue, 4 * index, fetch(ptx.mad_wide(records[later, _COLUMN], size, columns_at), True))
+                queued = int32(_AHEAD)
+            sample = uint32(order[uint32(position)])
+            cell = cell_of(records, sample, 255)
+            if (cell.first != last.first) | (cell.present != last.present) | (cell.steps != last.steps):
+                beside = is_beside(samples, last, cell)
+                flush(samples, target, last, lefts if beside else 255, sums)
+                for index in range(sum_count):
+                    carries = beside & (index // width % 2 == 0)
+                    sums[index] = sums[(index + width) % sum_count] if carries else real(0)
+                last = cell
+            unpack(values, take(queue, 0))
+            for index in range(queue_words - 4):
+                queue[index] = queue[index + 4]
+            for index in range(sum_count):
+                sums[index] += weights[sample, index // width] * values[index % width]
+            position, queued = int32(position + 1), int32(queued - 1)
+        flush(samples, target, last, 255, sums)
 
     return scatter

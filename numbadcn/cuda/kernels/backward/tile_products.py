@@ -27,7 +27,7 @@ class Tiles(NamedTuple):
     """Addresses in shared memory."""
 
     grads: Any  # the first of two tiles of the output's gradient, which are used in turn
-    columns: Any  # this and the next are a warpgroup's own
+    columns: Any
     weights: Any
 
 
@@ -52,7 +52,7 @@ def _store_or_add(thread: Value, address: int, value: float, adds: int) -> None:
 @device
 def tile_row(row: Value) -> Value:
     """Lane 4 * r + q of a warp has the warp's rows r and r + 8 of a tile. `row` is 0 or 1, for one of them."""
-    return int32((cuda.threadIdx.x >> 5 & 3) * 16 + 8 * row + (cuda.threadIdx.x >> 2 & 7))
+    return int32((cuda.threadIdx.x >> 5) * 16 + 8 * row + (cuda.threadIdx.x >> 2 & 7))
 
 
 @device
@@ -62,9 +62,8 @@ def own_vector(half: Value) -> Value:
 
 
 def build(dtype: str, tile: Fusion) -> TileProducts:
-    (filters, _, reads), warpgroups, count = tile, tile.warpgroups, tile.filters // 2
-    grad_bytes, own_bytes = filters * STEP_BYTES, _PANEL_BYTES + reads * filters * STEP_BYTES
-    weight_words = filters // 4  # that a thread loads
+    filters, reads, count = tile.filters, tile.reads, tile.filters // 2
+    grad_bytes, weight_words = filters * STEP_BYTES, filters // 4
     opening, add_columns = (tensor_cores.wgmma_shared(dtype, 64, False, adds) for adds in (False, True))
     add_weights, fence = tensor_cores.wgmma_shared(dtype, filters, True), tensor_cores.wgmma_fence(count, 0)
     wait, pair = tensor_cores.wgmma_wait(filters + 64 * reads), elements.pack_pair(dtype)
@@ -74,7 +73,7 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
     def load_weights(weights_smem: Value, products: Value, step: Value) -> None:
         """Channels are reordered, so that a lane's sums for a pixel are its two vectors."""
         words, vector = cuda.local.array(weight_words, uint32), int32(cuda.threadIdx.x & 7)
-        first, column = int32(cuda.threadIdx.x >> 3 & 15), int32(64 * step + 8 * vector)
+        first, column = int32(cuda.threadIdx.x >> 3), int32(64 * step + 8 * vector)
         for index in range(filters // 16):
             row = int32(first + 16 * index)
             exists = (row < products.filters) & (column < products.depth)
@@ -85,10 +84,10 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
                 ptx.store_shared_word(word_smem + 16 * STEP_BYTES * index, words[4 * index + word])
 
     @device
-    def begin(products: Value, warpgroup: Value, step: Value) -> Value:
+    def begin(products: Value, step: Value) -> Value:
         """Gives the `Tiles`. The first product is of no columns and no gradient, so those are zeros."""
         grads = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 1023 & ~1023)
-        columns, own = int32(grads + 2 * grad_bytes + warpgroup * own_bytes), (cuda.threadIdx.x & 127) * VECTOR_BYTES
+        columns, own = int32(grads + 2 * grad_bytes), cuda.threadIdx.x * VECTOR_BYTES
         for first in range(0, grad_bytes, 128 * VECTOR_BYTES):
             ptx.store_shared_vector(grads + grad_bytes + first + own, (0, 0, 0, 0))
             ptx.store_shared_vector(columns + first % _PANEL_BYTES + own, (0, 0, 0, 0))
@@ -100,9 +99,8 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
     def copy_grad(tiles: Value, turn: Value, products: Value, row: Value, grad_row: Value) -> None:
         """Start on a quad's `row` of a tile: a row of the output's gradient, or zeros if `grad_row` is negative."""
         source = ptx.mad_wide(grad_row, products.grad.pixel_bytes, products.grad.start)
-        for index in range(filters // 32 // warpgroups):
-            vector = own_vector(cuda.threadIdx.x >> 7 if warpgroups > 1 else index & 1)
-            panel = index * warpgroups // 2
+        for index in range(filters // 32):
+            panel, vector = index // 2, own_vector(index % 2)
             target = tiles.grads + turn * grad_bytes + panel * _PANEL_BYTES + swizzled(tile_row(row), vector)
             exists = (grad_row >= 0) & (int32(64 * panel + 8 * vector) < products.filters)
             ptx.cp_async_or_zeros(target, source + vector * VECTOR_BYTES + panel * STEP_BYTES, exists)

@@ -7,12 +7,11 @@ from numbadcn._problem import Operands
 from numbadcn.cuda.plans.backward.filters import Filters, most_parts
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import moves_of
-from numbadcn.cuda.records.backward import SLOPE_RUN, THREADS, TILE_PIXELS, Fusion, Products, Rows, Samples, Slopes
+from numbadcn.cuda.records.backward import THREADS, TILE_PIXELS, Fusion, Products, Rows, Samples, Slopes
 from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Kernel, Launch
 
-_MOST_FILTERS = 256  # whose sums fit a warpgroup's registers
-_PIXELS_A_FILTER = 8  # of a wide tile; with fewer, its many sums cost more than the columns do
+_MOST_FILTERS = 128  # with more, their sums leave too few registers to gather, and cuBLAS is as fast
 _BLOCK_TILES = 3  # that take as long as a block's start and end
 
 
@@ -24,15 +23,13 @@ def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
     blends = corners.cells.total == 1 and (corners.total >= 4 or not (corners.moved or corners.mask_dtype))
     whole = operation.filters % 8 == 0 == operation.group_channels % 32 and operation.filters <= _MOST_FILTERS
     tile = Fusion(round_up(operation.filters, 64), 2 if operation.group_channels % 64 else 1, any(grads[:3]))
-    pays = tile.warpgroups == 1 or grad.pixels >= _PIXELS_A_FILTER * tile.filters
-    return tile if blends and whole and pays else None
+    return tile if blends and whole else None
 
 
 def pixel_bytes(chunks: Chunks, tile: Fusion) -> int:
     """Of the dots. They count even where there are none, as that keeps each sum of the tensor cores short."""
-    return (
-        chunks.operation.channels * chunks.operation.taps.total * tile.slots // 64 * max(4 * chunks.corners.total, 16)
-    )
+    slots = chunks.operation.channels * chunks.operation.taps.total * tile.slots // 64
+    return 4 * slots * max(chunks.corners.total, 4)
 
 
 class FusedFilters(Filters):
@@ -40,14 +37,16 @@ class FusedFilters(Filters):
         super().__init__(chunks.operation, 1, chunks.output.dtype, False, chunks.columns, chunks.scratch)
         self._chunks, self._tile, (_, filters, depth) = chunks, tile, self._shape
         self._dots = chunks.scratch.take(chunks.chunk_pixels * pixel_bytes(chunks, tile) * tile.reads)
-        self._step_sets, self._adds = ceil_div(depth, 64 * tile.warpgroups), False
+        self._steps, self._adds = ceil_div(depth, 64), False
+        # A block is one warpgroup. With three on a multiprocessor, four corners would spill and be no faster.
+        self._bounds = 128, 2 if tile.reads or chunks.corners.moved else 4 if tile.filters == 64 else 3
 
         # The pixels are cut in parts, whose blocks fill one wave or a few.
-        tiles, wave = ceil_div(chunks.chunk_pixels, TILE_PIXELS), chunks.card.multiprocessors * tile.bounds[1]
+        tiles, wave = ceil_div(chunks.chunk_pixels, TILE_PIXELS), chunks.card.multiprocessors * self._bounds[1]
         most = min(most_parts(filters * depth, "float32"), ceil_div(tiles, _BLOCK_TILES))
         parts = min(
-            (min(max(waves * wave // self._step_sets, 1), most) for waves in (1, 2, 3)),
-            key=lambda count: ceil_div(count * self._step_sets, wave) * (ceil_div(tiles, count) + _BLOCK_TILES),
+            (min(max(waves * wave // self._steps, 1), most) for waves in (1, 2, 3)),
+            key=lambda count: ceil_div(count * self._steps, wave) * (ceil_div(tiles, count) + _BLOCK_TILES),
         )
         self._part_pixels = ceil_div(tiles, parts) * TILE_PIXELS
         parts = ceil_div(chunks.chunk_pixels, self._part_pixels)
@@ -59,14 +58,21 @@ class FusedFilters(Filters):
         tile, corners, (parts, filters, depth) = self._tile, self._chunks.corners, self._sums.shape
         part_pixels = round_up(ceil_div(pixels.total, parts), TILE_PIXELS) if self._adds else self._part_pixels
         arrays = grad, self._weights.start if tile.reads else 0, self._sums.start, self._dots
-        products = Products(*arrays, filters, depth, Divisor.of(self._step_sets), part_pixels, int(self._adds))
-        kernel, self._adds = Kernel("backward.resample_fused", (corners, tile), tile.bounds, tile.shared_bytes), True
-        grid, common = (ceil_div(pixels.total, part_pixels) * self._step_sets, 1), (samples, pixels, self._columns)
-        steps = [Launch(kernel, grid, (tile.bounds[0], 1), (*common, image, products))]
+        products = Products(*arrays, filters, depth, Divisor.of(self._steps), part_pixels, int(self._adds))
+        kernel, self._adds = Kernel("backward.resample_fused", (corners, tile), self._bounds, tile.shared_bytes), True
+        grid, common = (ceil_div(pixels.total, part_pixels) * self._steps, 1), (samples, pixels, self._columns)
+        steps = [Launch(kernel, grid, (self._bounds[0], 1), (*common, image, products))]
         if grads.offset or grads.mask:
-            threads = round_up(pixels.total, SLOPE_RUN) * samples.taps.value * samples.groups.value
-            slopes = Slopes(*moves_of(self._chunks.operation.taps, grads.offset, grads.mask))
-            arguments = *common, self._dots, samples.group_channels * tile.slots // 64, slopes
-            kernel = Kernel("backward.finish_slopes", (corners,))
-            steps.append(Launch(kernel, (ceil_div(threads, THREADS), 1), (THREADS, 1), arguments))
+            steps.append(self._finish_slopes(samples, pixels, grads))
         return steps
+
+    def _finish_slopes(self, samples: Samples, pixels: Any, grads: Operands) -> Launch:
+        """A warp stores along the axis that is adjacent in memory."""
+        chunks, some = self._chunks, grads.offset or grads.mask
+        task_bits, tasks = 2 * (some.byte_strides[1] == some.item_bytes), samples.taps.value * samples.groups.value
+        blocks = ceil_div(pixels.total << task_bits, THREADS)
+        grid = blocks, min(ceil_div(4 * chunks.card.multiprocessors, blocks), ceil_div(tasks, 1 << task_bits))
+        shares = samples.group_channels * self._tile.slots // 64, task_bits
+        slopes = Slopes(*moves_of(chunks.operation.taps, grads.offset, grads.mask))
+        arguments = samples, pixels, self._columns, self._dots, shares, slopes
+        return Launch(Kernel("backward.finish_slopes", (chunks.corners,)), grid, (THREADS, 1), arguments)
