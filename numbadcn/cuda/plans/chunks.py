@@ -153,9 +153,8 @@ class Chunks:
         together = TAP_RUN if self.corners.in_levels else together
         task_bits = min(together, tasks, teams * iterations).bit_length() - 1
         task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels.total, teams * iterations >> task_bits)
-        run_warps = next(
-            (count for count in range(ceil_div(wanted, runs), task_sets) if task_sets % count == 0), task_sets
-        )
+        least = ceil_div(wanted, runs) if self.corners.cells.total == 1 else task_sets
+        run_warps = next((count for count in range(least, task_sets) if task_sets % count == 0), task_sets)
 
         config = self.corners, width, lane_bits, any(slopes), writes, writes and split
         kernel = Kernel("backward.resample", config, self.bounds(3, self.corners.cells.total > 1))

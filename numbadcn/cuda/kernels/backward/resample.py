@@ -229,6 +229,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
 
         A warp keeps a run of adjacent pixels, whose offsets are adjacent too, through several sets of tasks.
+        A wide rule has no registers to keep them in, so its warps take one set.
         """
         lane = int32(cuda.threadIdx.x & 31)
         index = int32((lane >> lane_bits) * teams.iterations + (lane & (1 << lane_bits) - 1))
@@ -240,6 +241,8 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         while task_set < teams.task_sets:
             task = int32((task_set << teams.task_bits) + (index & (1 << teams.task_bits) - 1))
             take_samples(samples, (columns, image, grads), teams, pixel, task)
+            if not by_cell:
+                break
             task_set = int32(task_set + teams.run_warps.value)
 
     return resample
