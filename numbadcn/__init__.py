@@ -42,7 +42,7 @@ from numbadcn.ops.transposed import (
 from numbadcn.sampling.rules import border, interpolation
 from numbadcn.sampling.traced import Border, Interpolation
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Border",

@@ -20,7 +20,9 @@ import numbadcn as nd
 from numbadcn import layers
 from numbadcn._cli import main
 
-MODULES = ["numbadcn", *(f"numbadcn.{name}" for name in ("formats", "layers", "models", "torch", "viz", "viz.fields"))]
+_PACKAGES = "compat", "formats", "layers", "models", "torch", "viz", "viz.fields"
+MODULES = ["numbadcn", *(f"numbadcn.{name}" for name in _PACKAGES)]
+COMMANDS = "demo", "classify", "doctor", "compile", "run"
 # What the docs and notebooks import, and what a copy of one of the readable kernels does.
 ALSO_IMPORTED = {
     "numbadcn.cuda.emulator": ["launch"],
@@ -146,6 +148,71 @@ def use_modules(modules, arrays):
     }
 
 
+def export(model, image, path):
+    import torch
+
+    program = torch.export.export(model, (image,))
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it names this machine's files
+    torch.export.save(program, path)
+
+
+def family_modules():
+    """Those that came with users' rules, in 0.2.0."""
+    import torch
+
+    ours, rules = (
+        nd.torch,
+        {
+            "interpolation": nd.interpolation(lambda t: np.sinc(t) * np.sinc(t / 2), width=4, normalize=True),
+            "border": (nd.border(lambda index, size: np.where(index >= size, index % size, index)), "reflect"),
+        },
+    )
+    torch.manual_seed(0)
+    modules = {
+        "rule": ours.DCN(4, 4, 3, padding=1, **rules),
+        "signal": ours.DCN1d(4, 2, 3, interpolation="cubic"),
+        "volume": ours.DCN3d(2, 2, 2, border="circular"),
+        "transposed": ours.DeformConvTranspose2d(4, 2, 1, stride=2),
+        "attention": ours.MSDeformAttn(4, 1, 2, 2),
+        "boxes": ours.ModulatedDeformRoIPoolPack(2, 4, 8),
+        "parts": ours.DCNPooling(1.0, 2, 4, False, trans_std=0.1, deform_fc_dim=8),
+    }
+    for parameter in (modules := torch.nn.ModuleDict(modules)).parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return modules
+
+
+def as_one(modules):
+    """A model that gives all their results for an image, as one vector."""
+    import torch
+
+    class Family(torch.nn.ModuleDict):
+        def forward(self, image):
+            tokens, boxes = image.flatten(2).mT, image.new_tensor([[0, 1, 0, 4, 5], [1, 2, 2, 5, 4]])
+            results = [
+                self["rule"](image),
+                self["signal"](image.flatten(2)),
+                self["volume"](image.unflatten(1, (2, 2))),
+                self["transposed"](image, image[:, :2]),
+                self["attention"](tokens, tokens[:, :, None, :2].sigmoid(), tokens, [(6, 6)]),
+                self["boxes"](image, boxes),
+                self["parts"](image, boxes),
+            ]
+            return torch.cat([each.flatten() for each in results])
+
+    return Family(modules)
+
+
+def write_family(folder, arrays):
+    import torch
+
+    modules, image = family_modules(), torch.from_numpy(arrays["image"])
+    torch.save({"modules": modules, "state": modules.state_dict()}, folder / "family.pt")
+    export(as_one(modules), image, folder / "family.pt2")
+    arrays["family"] = as_one(modules)(image).detach().numpy()
+
+
 def write_torch(folder, arrays):
     import torch
 
@@ -157,10 +224,7 @@ def write_torch(folder, arrays):
     }
     torch.save(model.state_dict(), folder / "state_dict.pt")
     torch.save(modules | {"model": model}, folder / "modules.pt")
-    program = torch.export.export(model, (image,))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # it names this machine's files
-    torch.export.save(program, folder / "program.pt2")
+    export(model, image, folder / "program.pt2")
     results = use_modules(modules, arrays) | {"model": model(image)}
     arrays |= {name: result.detach().numpy() for name, result in results.items()}
     schemas = [str(each) for each in torch._C._jit_get_all_schemas() if each.name.startswith("numbadcn::")]
@@ -173,10 +237,11 @@ def write(folder):
     with nd.use_backend("reference"):
         write_numpy(folder, arrays)
         write_torch(folder, arrays)
+        write_family(folder, arrays)
     np.savez_compressed(folder / "arrays.npz", **arrays)
     rows = [[module, *row] for module in [*MODULES, *ALSO_IMPORTED] for row in interface(module).items()]
     (folder / "interface.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), "utf-8")
-    (folder / "flags.json").write_text(json.dumps({name: flags(name) for name in ("demo", "classify")}) + "\n", "utf-8")
+    (folder / "flags.json").write_text(json.dumps({name: flags(name) for name in COMMANDS}) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

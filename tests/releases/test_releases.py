@@ -64,11 +64,11 @@ def test_a_break_is_noticed(later, expected):
 
 @pytest.mark.parametrize("module", [*record.MODULES, *record.ALSO_IMPORTED])
 def test_every_public_name_takes_the_same_calls(release, module):
-    if module == "numbadcn.torch":
+    if module in ("numbadcn.torch", "numbadcn.compat"):
         pytest.importorskip("torch")
     rows = map(json.loads, (release / "interface.jsonl").read_text("utf-8").splitlines())
     then, now = {name: parameters for owner, name, parameters in rows if owner == module}, record.interface(module)
-    assert then
+    assert then or (release.name, module) == ("0.1.0", "numbadcn.compat")
     assert then.keys() <= now.keys()
     assert not {name: found for name in then if then[name] and (found := breaks(then[name], now[name]))}
 
@@ -125,6 +125,17 @@ def test_an_exported_program_runs_and_trains(release, arrays, torch):
     assert_close(result.detach(), arrays["model"])
     (result.sum() + torch.load(release / "modules.pt", weights_only=False)["model"](images[1]).sum()).backward()
     assert_close(images[0].grad, images[1].grad)
+
+
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+def test_rules_and_the_rest_of_the_family(release, arrays, torch):
+    stored, fresh = torch.load(release / "family.pt", weights_only=False), record.family_modules()
+    for parameter in fresh.parameters():
+        torch.nn.init.zeros_(parameter)
+    fresh.load_state_dict(stored["state"])
+    exported = torch.export.load(release / "family.pt2").module()
+    for model in (record.as_one(stored["modules"]), record.as_one(fresh), exported):
+        assert_close(model(torch.from_numpy(arrays["image"])).detach(), arrays["family"])
 
 
 def test_the_operators_take_the_calls_that_exported_programs_hold(release, torch):
