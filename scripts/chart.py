@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PANELS = {"gpu float16": "Forward", "training float16": "Forward and backward"}
+PANELS = {"gpu float16": "Forward, on an H200", "training float16": "Forward and backward, on an H100"}
 COLOURS = {"numbadcn": "#0b6fb8", "torch.compile": "#e8a33d", "plain cuDNN": "#c4c9cf"}
 
 
@@ -33,7 +33,7 @@ def main() -> None:
             bars = axes.barh(places, values, height, color=COLOURS[name], label=label)
             axes.bar_label(bars, fmt="%.1fx" if name == "numbadcn" else lambda _: "", padding=2, fontsize=8)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(title=title, xlabel="Speed against torchvision (H200, float16)", ylim=(len(layers) - 0.5, -0.5))
+        axes.set(title=title, xlabel="Speed against torchvision (float16)", ylim=(len(layers) - 0.5, -0.5))
         axes.set_yticks(range(len(layers)), layers)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
