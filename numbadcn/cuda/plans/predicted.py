@@ -34,13 +34,15 @@ def _alone(*steps: Any, scratch_bytes: int = 0) -> Program:
     return Program("explicit", None, steps, scratch_bytes)
 
 
+def _filter_runs(taps: Taps) -> list[tuple[range, int]]:
+    """The predictor's filters for the offsets and those for the mask, each with how many a sample has."""
+    axes, samples = len(taps.moved), taps.groups * taps.total
+    return [(range(axes * samples), axes), (range(axes * samples, (axes + 1) * samples), 1)]
+
+
 def _by_tap(taps: Taps, moves: View) -> tuple[View, View]:
     """The offsets' and the mask's gradients, each with a tap's groups adjacent, as a warp stores those together."""
-    axes, samples = len(taps.moved), taps.groups * taps.total
-    offsets, masks = (
-        moves[range(moves.shape[0]), range(first * samples, (first + count) * samples)]
-        for first, count in ((0, axes), (axes, 1))
-    )
+    axes, (offsets, masks) = len(taps.moved), (moves[range(moves.shape[0]), run] for run, _ in _filter_runs(taps))
     return (
         MovesView(**vars(offsets), steps=Steps(axes, axes * taps.groups, 1)),
         MovesView(**vars(masks), steps=Steps(1, taps.groups, 0)),
@@ -52,11 +54,9 @@ def _matched(taps: Taps, usual: View, by_tap: View) -> Iterator[tuple[View, View
     if taps.groups == 1:
         yield usual, by_tap
         return
-    axes, samples = len(taps.moved), taps.groups * taps.total
-    for first, count in ((0, axes), (axes, 1)):
-        part = (range(first * samples, (first + count) * samples),)
-        swapped = by_tap[part].split(0, (taps.total, taps.groups, count)).swapped(0, 1)
-        yield usual[part].split(0, swapped.shape[:3]), swapped
+    for run, count in _filter_runs(taps):
+        swapped = by_tap[run,].split(0, (taps.total, taps.groups, count)).swapped(0, 1)
+        yield usual[run,].split(0, swapped.shape[:3]), swapped
 
 
 def _in_usual_order(taps: Taps, source: View, target: View) -> list[Launch]:

@@ -48,15 +48,14 @@ class FusedFilters(Filters):
             (min(max(waves * wave // self._steps, 1), most) for waves in (1, 2, 3)),
             key=lambda count: ceil_div(count * self._steps, wave) * (ceil_div(tiles, count) + _BLOCK_TILES),
         )
-        self._part_pixels = ceil_div(tiles, parts) * TILE_PIXELS
-        parts = ceil_div(chunks.chunk_pixels, self._part_pixels)
+        parts = ceil_div(tiles, ceil_div(tiles, parts))  # so that none is empty
         self._sums = chunks.scratch.array((parts, filters, depth), "float32")
 
     def resample(self, samples: Samples, pixels: Any, grad: Rows, image: Rows, grads: Operands) -> list[Launch]:
         """Add a chunk to the weight's gradient, and store its other `grads`: for the input's, that of the columns."""
         assert self._sums
         tile, corners, (parts, filters, depth) = self._tile, self._chunks.corners, self._sums.shape
-        part_pixels = round_up(ceil_div(pixels.total, parts), TILE_PIXELS) if self._adds else self._part_pixels
+        part_pixels = round_up(ceil_div(pixels.total, parts), TILE_PIXELS)
         arrays = grad, self._weights.start if tile.reads else 0, self._sums.start, self._dots
         products = Products(*arrays, filters, depth, Divisor.of(self._steps), part_pixels, int(self._adds))
         kernel, self._adds = Kernel("backward.resample_fused", (corners, tile), self._bounds, tile.shared_bytes), True
