@@ -188,3 +188,14 @@ def check_gradients(runner, operation, arguments, **options):
             assert_close(flat(gradient), flat(getattr(expected, name)), tolerance)
     assert [flat(value).tobytes() for value in arrays.values()][: len(before)] == before
     return found
+
+
+def check_wild_gradients(runner, arguments):
+    """Those of a float16 `deform_conv2d` are finite where the reference's are, and right there."""
+    with np.errstate(all="ignore"):
+        expected = nd.deform_conv2d_backward(**arguments, backend="reference")
+    found = runner(nd.deform_conv2d_backward, **arguments)
+    for each in ("input", "offset", "mask", "weight"):
+        finite = np.isfinite(right := getattr(expected, each))
+        np.testing.assert_array_equal(np.isfinite(getattr(found, each)), finite, each)
+        assert_close(getattr(found, each)[finite], right[finite].astype("f8"), 4e-3)

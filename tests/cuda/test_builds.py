@@ -117,6 +117,8 @@ FAMILY_VARIANTS = [
     (T4, "float16", "ragged", {}),
     (H100, "bfloat16", "deform", {"backward": False, "shape": (8, 96, 96, 96)}),
     (H100, "float16", "deform", {"backward": False, **VOLUME}),
+    (H100, "float16", "deform", {"backward": False, "offset_groups": 8}),
+    (A100, "bfloat16", "deform", {"backward": False, "offset_groups": 4}),
     (H100, "float16", "deform", {"backward": False, "moved": (1, 2), **VOLUME}),
 ]
 

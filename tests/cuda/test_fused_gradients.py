@@ -6,7 +6,7 @@ import pytest
 import numbadcn as nd
 from numbadcn.cuda.plans import backward, chunks
 from numbadcn.cuda.plans.backward import fused
-from tests.cases import assert_close, check_gradients, layer, random_array, with_grad
+from tests.cases import assert_close, check_gradients, check_wild_gradients, layer, random_array, with_grad
 from tests.cuda.test_plans import A100, kernels, plan_family
 from tests.ops.test_grid import volume
 from tests.runners import H100, Emulated, runner_params
@@ -94,13 +94,7 @@ def test_a_wild_value_at_the_last_pixel_spoils_only_what_it_should(fusing, name)
     """The rest of a tile is past that pixel."""
     arguments = with_grad(nd.deform_conv2d, layer(**SMALL | {"sigma": 0.3, "padding": "same"}))
     arguments[name][0, 2, -1, -1] = np.nan if name == "offset" else np.inf
-    with np.errstate(all="ignore"):
-        expected = nd.deform_conv2d_backward(**arguments, backend="reference")
-    found = fusing(nd.deform_conv2d_backward, **arguments)
-    for each in ("input", "offset", "mask", "weight"):
-        finite = np.isfinite(right := getattr(expected, each))
-        np.testing.assert_array_equal(np.isfinite(getattr(found, each)), finite, each)
-        assert_close(getattr(found, each)[finite], right[finite].astype("f8"), 4e-3)
+    check_wild_gradients(fusing, arguments)
 
 
 @pytest.mark.parametrize("runner", runner_params("gpu-wgmma"))

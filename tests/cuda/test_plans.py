@@ -70,8 +70,8 @@ def plan_family(
         )
     else:
         axes, filters = len(size), options.get("filters", channels)
-        moved = options.get("moved", (0, 1, 2)[-axes:])
-        moves = (Spec.dense((batch, each * 3**axes, *size), dtype) for each in (len(moved), 1))
+        moved, samples = options.get("moved", (0, 1, 2)[-axes:]), options.get("offset_groups", 1) * 3**axes
+        moves = (Spec.dense((batch, each * samples, *size), dtype) for each in (len(moved), 1))
         weight = Spec.dense((filters, channels, *[3] * axes), dtype, last)
         specs = Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype)
         problem = check_convolution(specs, 1, 1, 1, None, None, axes, moved, rule)
@@ -273,7 +273,7 @@ def test_new_sizes_stop_adding_kernels(last):
     sizes = [(8, 1, 1), *np.random.default_rng(0).integers(1, (9, 81, 81), (300, 3)).tolist(), (3, 1, 1), (1, 1, 2)]
     used = [training_kernels((batch, 64, *size), last) for batch, *size in sizes]
     assert set().union(*used[:150]) == set().union(*used)
-    assert len(set().union(*used)) < 20
+    assert len(set().union(*used)) <= 20
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 9, 49, 641, 2**16, 2**16 + 1, 2**31 - 1])

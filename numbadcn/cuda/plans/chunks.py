@@ -48,6 +48,7 @@ class Chunks:
         )
         self.bundles = operation.bundles(_BUNDLE_CHANNELS)
         self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
+        self._item_pixels = math.prod(given.input.shape[2:]), math.prod(output.shape[2:])
         self._held: tuple[range, Rows] | None = None
         self._table: Address = given.input.table.start if taps.ragged else 0
         self._order: Address = 0
@@ -65,29 +66,45 @@ class Chunks:
         kernel = Kernel("locate.index_levels", (len(levels.counts), not levels.sizes))
         return Launch(kernel, (ceil_div(max(taps, pixels if self._order else 0), THREADS), 1), (THREADS, 1), arguments)
 
-    def lay_out(self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int = 0) -> None:
-        """An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`."""
-        operation, image, output, taps = self.operation, self.given.input, self.output, self.operation.taps.total
-        pitch = round_up(operation.channels * taps, VECTOR_BYTES // output.item_bytes) * has_columns
-        copies, copy_bytes = (
-            reads_image and not in_rows(image),
-            round_up(operation.channels * image.item_bytes, VECTOR_BYTES),
+    def _pixel_bytes(self, has_columns: bool, reads_image: bool) -> tuple[int, int]:
+        """Of an output pixel's columns, and of an input pixel's copy."""
+        image, channels = self.given.input, self.operation.channels
+        row_bytes = round_up(channels * self.operation.taps.total * self.output.item_bytes, VECTOR_BYTES)
+        copies = reads_image and not in_rows(image)
+        return row_bytes * has_columns, round_up(channels * image.item_bytes, VECTOR_BYTES) * copies
+
+    def whole_items(self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int) -> int:
+        """How many fit, as `lay_out` counts, if a slice is one chunk and they share their room."""
+        (row_bytes, copy_bytes), (pixels, outputs) = self._pixel_bytes(has_columns, reads_image), self._item_pixels
+        return (CHUNK_BYTES + _SLICE_BYTES) // (
+            outputs * (row_bytes + output_bytes) + pixels * (copy_bytes + input_bytes)
         )
-        item_pixels, item_outputs = (math.prod(view.shape[2:]) for view in (image, output))
-        slice_items = max(_SLICE_BYTES // max(item_pixels * max(input_bytes + copies * copy_bytes, 1), 1), 1)
-        most = min(max(CHUNK_BYTES // (pitch * output.item_bytes + output_bytes), 1), slice_items * item_outputs)
+
+    def lay_out(
+        self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int = 0, items: int = 0
+    ) -> None:
+        """An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`.
+
+        Chunks are of so many whole `items`, if that is given.
+        """
+        operation, image, output, taps = self.operation, self.given.input, self.output, self.operation.taps.total
+        (row_bytes, copy_bytes), (item_pixels, item_outputs) = (
+            self._pixel_bytes(has_columns, reads_image),
+            self._item_pixels,
+        )
+        slice_items = items or max(_SLICE_BYTES // max(item_pixels * max(input_bytes + copy_bytes, 1), 1), 1)
+        most = slice_items * item_outputs
+        most = most if items else min(max(CHUNK_BYTES // (row_bytes + output_bytes), 1), most)
         self.cover = list(chunks_of((output.shape[0], *output.shape[2:]), most))
         self.chunk_pixels, self.slice_pixels = math.prod(map(len, self.cover[0])), len(self.cover[0][0]) * item_pixels
 
         # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
         operands = sum(view.nbytes for view in (*self.given[:3], output) if view)
-        self.spare_bytes = _SLICE_BYTES + max(operands - copies * self.slice_pixels * copy_bytes, 0)
+        self.spare_bytes = _SLICE_BYTES + max(operands - self.slice_pixels * copy_bytes, 0)
 
-        self._images = RowReader(self.card, image, not copies, self.slice_pixels, self.scratch)
-        start, channels = (
-            self.scratch.take(self.chunk_pixels * pitch * output.item_bytes),
-            operation.channels // self.bundles,
-        )
+        self._images = RowReader(self.card, image, not copy_bytes, self.slice_pixels, self.scratch)
+        start, channels = self.scratch.take(self.chunk_pixels * row_bytes), operation.channels // self.bundles
+        pitch = row_bytes // output.item_bytes
         self.columns = Columns(
             start, pitch, 0 if operation.sums_taps else channels, Divisor.of(channels), channels * taps
         )

@@ -5,7 +5,17 @@ from numbadcn._parts import chunks_of
 from numbadcn._problem import CLAMPS, ITEM_BYTES, Product
 from numbadcn.cuda.records.forward import FRAGMENT, Finish, Output, Phased, Sums
 from numbadcn.cuda.records.indexing import Divisor, Pixels, RaggedPixels, Strided, number_pixels
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Matmul, PhasedView, View
+from numbadcn.cuda.runtime.program import (
+    INDEX_LIMIT,
+    Card,
+    Convolution,
+    Kernel,
+    Launch,
+    Matmul,
+    PhasedView,
+    Pointer,
+    View,
+)
 
 
 def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:
@@ -39,6 +49,14 @@ def finish_sums(
     grid, block, columns = over_fragments(pixels, finishing, output, fragments)
     arguments = sums, pixels, output, columns, Divisor.of(group_fragments), fragments
     return Launch(Kernel("forward.finish_sums", (finishing, layout)), grid, block, arguments)
+
+
+def copy_from_rows(card: Card, start: Pointer, row_bytes: int, target: View) -> Launch:
+    """Into any layout, from a row of whole fragments for each pixel, in the target's type."""
+    channels = target.shape[1]
+    finish = describe_output(card, Product(channels, 1, None, None), None, target, 1)
+    rows = Sums(start, 1, 0, row_bytes, target.item_bytes)
+    return finish_sums(rows, "rounded", number_pixels(target), *finish, 1, ceil_div(channels, FRAGMENT))
 
 
 def over_fragments(

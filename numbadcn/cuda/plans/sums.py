@@ -3,13 +3,12 @@
 from typing import Any
 
 from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Product
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.plans.finishing import describe_output, finish_sums
+from numbadcn.cuda.plans.finishing import copy_from_rows
 from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import THREADS, GroupSets
-from numbadcn.cuda.records.forward import FRAGMENT, Sums
-from numbadcn.cuda.records.indexing import Divisor, number_pixels
+from numbadcn.cuda.records.forward import FRAGMENT
+from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Kernel, Launch, Program
 
 _LINE_BYTES = 128  # of a pixel's groups that a block takes together
@@ -63,7 +62,5 @@ def plan(chunks: Chunks) -> Program:
         )
         steps.append(Launch(kernel, (ceil_div(runs, iterations) * group_sets, slices), (THREADS, 1), arguments))
         if row_bytes:
-            finish = describe_output(chunks.card, Product(channels, 1, None, None), None, part, 1)
-            held, fragments = Sums(copy_at, 1, 0, row_bytes, output.item_bytes), ceil_div(channels, FRAGMENT)
-            steps.append(finish_sums(held, "rounded", number_pixels(part), *finish, 1, fragments))
+            steps.append(copy_from_rows(chunks.card, copy_at, row_bytes, part))
     return Program("direct", None, steps, chunks.scratch.nbytes)

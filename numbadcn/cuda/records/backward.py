@@ -15,6 +15,11 @@ _PIXEL_RUN = 16  # adjacent pixels whose offsets the scatter reads together
 TAP_RUN = 4  # in attention: adjacent taps that are read together, as a level has so many as a rule
 TILE_PIXELS = 64  # that `resample_fused` multiplies at once
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
+ENTRY_BYTES = 16  # of a sample in a patch's list
+PATCH_BYTES = 16 * 64 * 4  # of the sums of a collecting warp
+STRETCH = 512  # entries of a long list that one warp sums
+WINDOW_SIDE, WINDOW_THREADS = 32, 512  # of `resample_window`. The side is in pixels
+WINDOW_BYTES = WINDOW_SIDE**2 * 32 * 4 + 128  # its sums, and room to align them
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
@@ -36,6 +41,11 @@ class Corners(NamedTuple):
     @property
     def in_levels(self) -> bool:
         return self.shift is not None
+
+    @property
+    def is_image(self) -> bool:
+        """Whether cells are squares, in images of one size."""
+        return self.axes == 2 and self.total == 4 and self.placement == "strided" and not self.in_levels
 
     @property
     def runs(self) -> tuple[int, int]:
@@ -178,6 +188,17 @@ class Order(NamedTuple):
     capacity: Int32  # in records
 
 
+class Lists(NamedTuple):
+    """The samples of each patch: 4x4 pixels of an offset group, in a slice's images stacked one above another."""
+
+    order: Order  # of one group. Patch p has bin 2 * p + 1, so its list ends up between counts 2 * p and 2 * p + 1
+    owners: Address  # the patch of each stretch's first entry
+    sums: Address  # of each stretch
+    rows: Int32  # of pixels
+    width: Divisor
+    across: Divisor  # the patches in a row
+
+
 class Slopes(NamedTuple):
     """Where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
 
@@ -205,6 +226,26 @@ class Shares(NamedTuple):
     held: int  # samples, of a block
     lane_bits: int  # a team has 2**lane_bits lanes
     slices: Divisor  # of an offset group's channels, each with its own blocks
+
+
+class Collecting(NamedTuple):
+    """How `collect` shares out its work."""
+
+    takes_stretches: Int32
+    patches: Int32
+    groups: Divisor
+    group_channels: Int32
+    slices: Divisor  # of those, each with its own warps
+
+
+class Tiles(NamedTuple):
+    """How `resample_window` shares out its work. A block takes `rows` of a strip, and a set of 32 channels."""
+
+    rows: Int32
+    parts: Divisor  # of a strip
+    strips: Divisor  # of an item
+    sets: Divisor
+    limit_bits: Int32  # of a term, so that no sum of a tile's overflows
 
 
 class Teams(NamedTuple):

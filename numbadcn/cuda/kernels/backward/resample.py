@@ -30,7 +30,7 @@ def _writer(config: Corners, width: int, writes: bool, split: bool) -> Function:
     return write_column
 
 
-def _blender(config: Corners, width: int, lanes: int, write: Function) -> Function:
+def blender(config: Corners, width: int, lanes: int, write: Function) -> Function:
     """`blend(column_at, fetched, weights, owner)` stores the corners' blend by the lane `owner`'s `weights`.
 
     Pairs of halves are blended as they are, as in the forward pass.
@@ -67,24 +67,31 @@ def _blender(config: Corners, width: int, lanes: int, write: Function) -> Functi
     return blend_pairs if size == 2 and width > 1 and count >= 4 else blend_values
 
 
-def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, write: Function) -> Function:
-    """`take_turns`, for samples of one cell."""
-    kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
-    real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
-    (_, _, weigh, _, corner_step, *_), slopes_of = corners.build(config), rule.differentiator(config)
-    (fetch, unpack), take = adjacent.reader(config.dtype, width), table_row(4)
-    shuffle = ptx.shuffle(4 + config.step_words) if lanes > 1 else device(lambda words, _: words)
-    blend, butterfly = _blender(config, width, lanes, write), ptx.butterfly(kind)
+def dotter(config: Corners, width: int) -> Function:
+    """`dot(dots, fetched, grad)` adds each corner times the gradient to `dots`."""
+    real, count = getattr(numba, sum_type(config.dtype)), config.total
+    unpack, take = adjacent.reader(config.dtype, width)[1], table_row(4)
 
     @device
     def dot(dots: Value, fetched: Value, grad: Value) -> None:
-        """Add each corner times the gradient to `dots`."""
         grads, values = cuda.local.array(width, real), cuda.local.array(width, real)
         unpack(grads, grad)
         for corner in range(count):
             unpack(values, take(fetched, corner))
             for index in range(width):
                 dots[corner] += grads[index] * values[index]
+
+    return dot
+
+
+def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, write: Function) -> Function:
+    """`take_turns`, for samples of one cell."""
+    kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
+    real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
+    (_, _, weigh, _, corner_step, *_), slopes_of = corners.build(config), rule.differentiator(config)
+    fetch, dot = adjacent.reader(config.dtype, width)[0], dotter(config, width)
+    shuffle = ptx.shuffle(4 + config.step_words) if lanes > 1 else device(lambda words, _: words)
+    blend, butterfly = blender(config, width, lanes, write), ptx.butterfly(kind)
 
     @device
     def take_sample(

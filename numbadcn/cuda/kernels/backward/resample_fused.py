@@ -39,13 +39,12 @@ class _Work(NamedTuple):
     pixels: Any  # in the chunk
 
 
-def _dotter(config: Corners, slots: int) -> Function:
+def _dotter(config: Corners, slots: int, sample_words: int) -> Function:
     """`store_dots(row, tables, work)`: each corner's dot product with its sample's gradient.
 
     With two corners of eight pixels as its rows, and their gradients as its columns, `mma` has these on its diagonal.
     """
     count, mma, take_pair = config.total, tensor_cores.mma(config.dtype), table_row(2)
-    sample_words = 2 + config.step_words + count // 2
 
     @device
     def store_slot(index: Value, row: Value, tables: Value, work: Value) -> None:
@@ -75,7 +74,8 @@ def build(config: Corners, tile: Fusion) -> Function:
     weights_at, sum_count = 2 + config.step_words, tile.filters // 2 + 32
     sample_words, fetched_words = weights_at + count // 2, 16 * count
     shared_words, shuffle, shuffle_one = 4 * sample_words, ptx.shuffle(sample_words), ptx.shuffle(1)
-    fetch, store_dots, wait = adjacent.reader(config.dtype, 8)[0], _dotter(config, slots), ptx.cp_async_wait(0)
+    fetch, wait = adjacent.reader(config.dtype, 8)[0], ptx.cp_async_wait(0)
+    store_dots = _dotter(config, slots, sample_words)
     pair, blend, add = elements.pack_pair(config.dtype), elements.blend(config.dtype), elements.add(config.dtype)
     take, take_sample = table_row(4), table_row(sample_words)
     steps_alike = config.step_words == 1 and config.placement != "ragged"

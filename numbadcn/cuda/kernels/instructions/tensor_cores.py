@@ -39,6 +39,16 @@ def ldmatrix(thread: Value, row_smem: int) -> tuple[int, ...]:
     return tuple(rows[8 * matrix + thread.lane // 4][thread.lane % 4] for matrix in range(4))
 
 
+@instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r", "r")
+def movmatrix(thread: Value, word: int) -> int:
+    """Transposes 8x8 halves, of which lane 4 * r + q has word q of row r."""
+
+    def transposed(words: list[int]) -> list[int]:
+        return np.array(words, np.uint32).view(np.uint16).reshape(8, 8).T.ravel().view(np.uint32).tolist()
+
+    return thread.meet_warp(word, transposed)[thread.lane]
+
+
 @functools.cache
 def mma(dtype: str, sm_75: bool = False) -> Function:
     """sm_75 takes half of the depth at a time: words q, and then words q + 4."""

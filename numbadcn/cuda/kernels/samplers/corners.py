@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numba
-from numba import cuda, int32
+from numba import cuda, int32, uint32
 
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import sum_type
@@ -70,20 +70,27 @@ def level_of(samples: Value, tap: Value) -> Value:
     return int32(first), int32(height), int32(width)
 
 
-def _location_reader(config: Corners) -> Function:
-    """`read(address, size)`: a location in pixels, as a whole origin and a move. So its fraction keeps its bits."""
-    kind = "float64" if "float64" in (config.dtype, config.offset_dtype) else "float32"
-    wide, load, fma = getattr(numba, kind), elements.load(config.offset_dtype or kind, kind), elements.fma(kind)
-    shift = config.shift or 0.0
+def _offset_reader(config: Corners) -> tuple[Function, Function]:
+    """`read(address)` starts to load an offset, and `split(loaded, origin, size)` gives a whole origin and a move.
+
+    A location or a point is split so that its fraction keeps its bits.
+    """
+    kind = "float64" if config.in_levels and config.offset_dtype == "float64" else sum_type(config.dtype)
+    (read, widen), shift = elements.split_load(config.offset_dtype or kind, kind), config.shift or 0.0
+    real, fma = getattr(numba, kind), elements.fma(kind)
 
     @device
-    def read(address: Value, size: Value) -> Value:
-        location = wide(load(address))
-        whole = wide(math.floor(fma(location, wide(size), wide(0.5 - shift))))
-        whole = whole if abs(whole) < wide(SIDE_LIMIT) else wide(0)
-        return int32(whole), fma(location, wide(size), -whole - wide(shift))
+    def split_location(loaded: Value, origin: Value, size: Value) -> Value:
+        location = real(widen(loaded))
+        whole = real(math.floor(fma(location, real(size), real(0.5 - shift))))
+        whole = whole if abs(whole) < real(SIDE_LIMIT) else real(0)
+        return int32(whole), fma(location, real(size), -whole - real(shift))
 
-    return read
+    if config.in_levels:
+        return read, split_location
+    if config.splits:
+        return elements.load_point, device(lambda loaded, origin, size: (int32(loaded[0]), ptx.bits_float(loaded[1])))
+    return read, device(lambda loaded, origin, size: (origin, widen(loaded)))
 
 
 @device
@@ -119,13 +126,15 @@ class CornerCode(NamedTuple):
     axis_steps: Function  # (samples, a cell's steps): the pixels from a low corner to a high one, as (z, y, x)
     corner_step: Function
     prefetch: Function  # (samples, anchored, tap, group): what `find` will load
+    request: Function  # with the next, `find` in two steps, between which a thread can work
+    resolve: Function
     place_slopes: Function  # (grads, pixel): its `Place` in the offsets' gradient, and in the mask's
     store_slopes: Function
 
 
 def build(config: Corners, by_cell: bool = True) -> CornerCode:
     kind, axes, masked = sum_type(config.dtype), len(config.moved), config.mask_dtype is not None
-    in_levels, read_location = config.in_levels, _location_reader(config)
+    in_levels, (read_offset, split_offset) = config.in_levels, _offset_reader(config)
     output_of = _ragged_output if config.placement == "ragged" else _query_output if in_levels else _strided_output
     place, real = PLACEMENTS[config.placement].place, getattr(numba, kind)
     locate, weights_of = rule.locator(config, by_cell), rule.weigher(config)
@@ -134,15 +143,13 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         1 << sorted(config.moved)[::-1].index(axis) if axis in config.moved else 0 for axis in range(3)
     )
 
-    load_offset, load_mask = (
-        elements.load(each or config.dtype, kind) for each in (config.offset_dtype, config.mask_dtype)
-    )
+    read_mask, widen_mask = elements.split_load(config.mask_dtype or config.dtype, kind)
     store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
     activate, from_bits = (
         elements.mask_activation(config.sigmoid, kind),
         ptx.bits_double if kind == "float64" else ptx.bits_float,
     )
-    offset_count, splits, sigmoid = max(axes, 1), config.splits, config.sigmoid
+    offset_count, sigmoid = max(axes, 1), config.sigmoid
 
     @device
     def anchor(samples: Value, pixels: Value, number: Value) -> Value:
@@ -152,37 +159,42 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         return Anchor(output, Place(offsets_at, offsets.step), Place(masks_at, masks.step))
 
     @device
-    def find(samples: Value, columns: Value, anchored: Value, tap: Value, group: Value, cell: Value) -> Value:
-        output, offsets, masks = anchored
+    def request(samples: Value, anchored: Value, tap: Value, group: Value) -> Value:
+        (_, offsets, masks), apart = anchored, samples.offset.axis * anchored.offsets.step
+        at = offsets.address + channel_of(samples.offset, group, tap) * offsets.step
+        first = read_offset(at) if axes else uint32(0)
+        second = read_offset(at + apart) if axes > 1 else first
+        third = read_offset(at + 2 * apart) if axes > 2 else first
+        mask_at = masks.address + channel_of(samples.mask, group, tap) * masks.step
+        return (first, second, third), read_mask(mask_at) if masked else uint32(0)
+
+    @device
+    def resolve(samples: Value, columns: Value, output: Value, tap: Value, cell: Value, requested: Value) -> Value:
         rest, fastest = divide(int32(tap + (tap >= samples.skipped_tap)), samples.fastest)
         slowest, middle = divide(rest, samples.middle)
         (z, y, x), stride, padding = output.coordinates, samples.stride, samples.padding
         origins, moves = cuda.local.array(3, int32), cuda.local.array(offset_count, real)
         put(origins, 0, (z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x))
 
-        moves_at = offsets.address + channel_of(samples.offset, group, tap) * offsets.step
         first, (depth, height, width) = output.item_first, output.item_size
         if in_levels:
             skipped, height, width = level_of(samples, tap)
             first = int32(first + skipped)
         for index in range(axes):
-            address = moves_at + index * (samples.offset.axis * offsets.step)
-            if in_levels:
-                origins[2 - index], moves[index] = read_location(address, height if index else width)
-            elif splits:
-                whole, bits = elements.load_point(address)
-                origins[3 - axes + index], moves[index] = int32(whole), ptx.bits_float(bits)
-            else:
-                moves[index] = load_offset(address)
+            axis = 2 - index if in_levels else 3 - axes + index
+            origins[axis], moves[index] = split_offset(requested[0][index], origins[axis], height if index else width)
         digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
         found, low, fractions, is_outside, is_nan = locate(
             cell, first, digits, samples.dilation, samples.centre, scale, origins, (depth, height, width), moves
         )
-        mask_at = masks.address + channel_of(samples.mask, group, tap) * masks.step
-        mask = real(activate(load_mask(mask_at))) if masked else real(1)
+        mask = real(activate(real(widen_mask(requested[1])))) if masked else real(1)
         return Sample(
             found, low, fractions, is_outside, is_nan, mask, int32(output.row * columns.pitch + tap * columns.tap_pitch)
         )
+
+    @device
+    def find(samples: Value, columns: Value, anchored: Value, tap: Value, group: Value, cell: Value) -> Value:
+        return resolve(samples, columns, anchored.output, tap, cell, request(samples, anchored, tap, group))
 
     @device
     def weigh(weights: Value, sample: Value, mask: Value) -> None:
@@ -227,4 +239,6 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
                 store_offset(address, slopes[1 + index] * factor * real(height if index else width))
                 address += grads.offset.axis * step
 
-    return CornerCode(anchor, find, weigh, axis_steps, corner_step, prefetch, place_slopes, store_slopes)
+    return CornerCode(
+        anchor, find, weigh, axis_steps, corner_step, prefetch, request, resolve, place_slopes, store_slopes
+    )

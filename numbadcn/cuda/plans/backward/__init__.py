@@ -5,7 +5,8 @@
 3. `resample` reduces it to the offsets' and the mask's gradients, and overwrites it with the columns.
 4. cuBLAS multiplies those by the output's gradient, and adds the result to the weight's gradient.
 
-In half precision on Hopper, `resample_fused` does steps 1, 3 and 4 at once, and only the scatter has a buffer to read.
+Half precision has faster ways. On Hopper, `resample_fused` does steps 1, 3 and 4 at once. `patches` does step 2 for
+wide groups, and `window` does steps 2 and 3 for narrow ones.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left.
 """
 
@@ -16,7 +17,7 @@ from numbadcn._geometry import round_up
 from numbadcn._parts import Ranges
 from numbadcn._problem import Backward, Operands, Operation
 from numbadcn.cuda.plans import bfloat16
-from numbadcn.cuda.plans.backward import fused
+from numbadcn.cuda.plans.backward import fused, patches, window
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
@@ -75,17 +76,26 @@ class Planner:
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
         self.steps: list[Any] = [*chunks.first_steps]
         self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
-        multiplies, self._scatter = bool(operation.product and any(grads[:4])), Scatter(chunks, deterministic)
+        multiplies = bool(operation.product and any(grads[:4]))
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
-        row_bytes += self._scatter.output_bytes * bool(grads.input)
         row_bytes += operation.taps.total * chunks.corners.cells.total // 8  # so that samples are counted in 32 bits
         row_bytes += fused.pixel_bytes(chunks, tile) if tile else 0
-        has_columns = bool(grads.input) if tile else multiplies
-        chunks.lay_out(has_columns, any(grads[1:4]), row_bytes, self._scatter.pixel_bytes * bool(grads.input))
+        self._lay_out(deterministic, (bool(grads.input) if tile else multiplies, any(grads[1:4])), row_bytes)
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters: Filters | None = fused.FusedFilters(chunks, tile) if tile else None
         if multiplies and not tile:
             self._filters = Filters(operation, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
+
+    def _lay_out(self, deterministic: bool, needs: tuple[bool, bool], row_bytes: int) -> None:
+        """Choose how to sum the input's gradient, and cut the chunks to suit. The `needs` are `lay_out`'s first two."""
+        chunks, gradient = self.chunks, self.grads.input
+        if gradient and not deterministic and patches.suits(chunks, gradient):
+            self._scatter: Scatter | patches.Patches = patches.Patches(chunks, gradient)
+            room = *needs, row_bytes + self._scatter.output_bytes, self._scatter.pixel_bytes
+            if items := chunks.whole_items(*room):
+                return chunks.lay_out(*room, items)
+        self._scatter = scatter = Scatter(chunks, deterministic)
+        chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))
 
     def program(self, path: str, factors: list[View | None]) -> Program:
         """The input's gradient is made of products of the three `factors`."""
@@ -133,9 +143,10 @@ class Planner:
 
     def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
         """The offsets' and the mask's `grads` are those of the chunk."""
+        scatter, steps, arguments = self._scatter, self.steps, (samples, pixels, columns)
         if grads.input:
-            self.steps += self._scatter.launch(samples, pixels, columns)
+            if isinstance(scatter, Scatter) and (both := window.launch(self.chunks, scatter, *arguments, image, grads)):
+                return steps.append(both)
+            steps += scatter.launch(*arguments)
         if any(grads[1:4]):
-            self.steps.append(
-                self.chunks.resample(samples, pixels, columns, image, grads, bool(grads.weight), self._split)
-            )
+            steps.append(self.chunks.resample(*arguments, image, grads, bool(grads.weight), self._split))

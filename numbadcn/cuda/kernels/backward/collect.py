@@ -1,0 +1,209 @@
+"""col2im without atomic additions: each patch of the input collects its own gradient, from `list_samples`' entries.
+
+It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, 64 channels). The left matrix has the
+corners' weights, and the right one is gathered from the columns' gradient. Lane 4 * r + q reads entry r of each
+eight: its weights for row q of the patch, and vectors q and q + 4 of its gradient. It sums those vectors at two pixels.
+
+Many samples may land on one patch. So a first launch sums each stretch, a run of `STRETCH` entries, that lies within
+one list, and the second takes those sums in the place of their entries.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import cuda, float32, int32, uint32
+
+from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx, tensor_cores
+from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, table_row, unrolled
+from numbadcn.cuda.kernels.samplers.corners import column_of
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.records.backward import ENTRY_BYTES, PATCH_BYTES, STRETCH
+from numbadcn.cuda.records.indexing import VECTOR_BYTES
+
+_take = table_row(4)
+
+
+class _Entries(NamedTuple):
+    """`count` of them from `first`, leaving out `skipped` after the first `head`."""
+
+    first: Any
+    count: Any
+    head: Any
+    skipped: Any
+
+
+@instruction("{.reg .b64 t; cvt.u64.u32 t, $2; shl.b64 t, t, $3; mov.b64 {$0,$1}, t;}", "rr", "rr", pure=True)
+def _shift_left(thread: Value, word: int, bits: int) -> tuple[int, int]:
+    """Into two words. It gives zeros if `bits` is negative, or over 63."""
+    shifted = word << bits if 0 <= bits < 64 else 0
+    return shifted % 2**32, (shifted >> 32) % 2**32
+
+
+@device
+def _own_pixel(row: Value) -> Value:
+    """Where the lane's sums of a `row`, 0 or 1, lie in the patch."""
+    return int32((cuda.threadIdx.x >> 1 & 12) + 2 * row + (cuda.threadIdx.x >> 2 & 1))
+
+
+@device
+def _corner_of(entry: Value, corner: Value) -> Value:
+    """Its pixel, and the bits of its weight."""
+    weights = entry[3] if corner >> 1 else entry[2]
+    return int32(entry[1] >> 8 * corner & 255), uint32(weights >> 16 * (corner & 1) & 0xFFFF)
+
+
+@device
+def _list_of(lists: Value, patch: Value) -> Value:
+    """Where it starts and stops."""
+    at = ptx.mad_wide(patch, 8, lists.order.counts)
+    return int32(ptx.load_word(at)), int32(ptx.load_word(at + 4))
+
+
+@device
+def _find_work(lists: Value, shares: Value, number: Value) -> Value:
+    """A warp's patch, or -1 if it has nothing to do, and its entries."""
+    if shares.takes_stretches:
+        first, patch = int32(number * STRETCH), int32(-1)
+        if first < int32(ptx.load_word(lists.order.counts + 4 * lists.order.bins)):
+            patch = int32(ptx.load_word(lists.owners + 4 * number))
+            patch = patch if first + STRETCH <= _list_of(lists, patch)[1] else int32(-1)
+        return patch, _Entries(first, int32(STRETCH), int32(0), int32(0))
+    first, stop = _list_of(lists, min(number, int32(shares.patches - 1)))
+    head = int32(-first & STRETCH - 1)
+    skipped = int32(max(stop - first - head, 0) & -STRETCH)
+    return number if number < shares.patches else int32(-1), _Entries(
+        first, int32(stop - first - skipped), head, skipped
+    )
+
+
+@device
+def _stretch_sums_at(lists: Value, shares: Value, stretch: Value, own_slice: Value) -> Value:
+    """The lane's first vector of them."""
+    number = int32(stretch * shares.slices.value + own_slice)
+    return ptx.mad_wide(number, PATCH_BYTES, lists.sums) + (cuda.threadIdx.x & 31) * VECTOR_BYTES
+
+
+@device
+def _add_stretch(sums: Value, address: Value) -> None:
+    words = cuda.local.array(32, uint32)
+    for at in range(8):
+        put(words, 4 * at, ptx.load_vector(address + 32 * VECTOR_BYTES * at))
+    for at in range(32):
+        sums[at] += ptx.bits_float(words[at])
+
+
+def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
+    """Two ways to `add(sums, lists, entries, starts)`. The `starts` are the addresses of the lane's vectors in the
+    columns' first sample, or 0."""
+    (fetch, unpack), widen, add = adjacent.reader(dtype, 8), elements.widen(dtype), elements.add(dtype)
+    mma, transpose = tensor_cores.mma(dtype, sm_75), tensor_cores.movmatrix
+
+    @device
+    def entry_at(lists: Value, entries: Value, index: Value) -> Value:
+        place = int32(entries.first + index + (entries.skipped if index >= entries.head else 0))
+        return fetch(ptx.mad_wide(place, ENTRY_BYTES, lists.order.records), index < entries.count)
+
+    @device
+    def weights_of(entry: Value) -> Value:
+        """At the four pixels of the lane's row."""
+        low, high = uint32(0), uint32(0)
+        for corner in range(4):
+            pixel, weight = _corner_of(entry, corner)
+            first, second = _shift_left(weight, int32(16 * pixel - 64 * (cuda.threadIdx.x & 3)))
+            low, high = (add(low, first), add(high, second)) if corner else (first, second)
+        return low, high
+
+    @device
+    def multiply(sixteen: Value, sums: Value, left: Value, grads: Value) -> None:
+        for word in range(8):
+            at = 16 * sixteen + word
+            mma(sums, 4 * word, _take(left, sixteen), (transpose(grads[at]), transpose(grads[at + 8])))
+
+    multiply_both = unrolled(2, multiply)
+
+    @device
+    def add_together(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
+        """32 entries at a time. The next ones are loaded while these wait for their gradients."""
+        held, left, grads = cuda.local.array(16, uint32), cuda.local.array(8, uint32), cuda.local.array(32, uint32)
+        index = int32(cuda.threadIdx.x >> 2 & 7)
+        for eight in range(4):
+            put(held, 4 * eight, entry_at(lists, entries, int32(index + 8 * eight)))
+        while index & ~7 < entries.count:
+            for at in range(8):
+                eight, start = at // 2, starts[1] if at % 2 else starts[0]
+                exists = (int32(index + 8 * eight) < entries.count) & (start != 0)
+                put(grads, 4 * at, fetch(ptx.mad_wide(held[4 * eight], 2, start), exists))
+            index = int32(index + 32)
+            for eight in range(4):
+                low, high = weights_of(_take(held, eight))
+                put(left, 2 * eight, (transpose(low), transpose(high)))
+                put(held, 4 * eight, entry_at(lists, entries, int32(index + 8 * eight)))
+            multiply_both(0, sums, left, grads)
+
+    @device
+    def add_one_by_one(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
+        values, index = cuda.local.array(8, float32), int32(0)
+        while index < 4 * entries.count:
+            entry = entry_at(lists, entries, int32(index >> 2))
+            (pixel, weight), index = _corner_of(entry, index & 3), int32(index + 1)
+            for half in range(2):
+                start = starts[1] if half else starts[0]
+                unpack(values, fetch(ptx.mad_wide(entry[0], 2, start), start != 0))
+                for at in range(16):
+                    if pixel == _own_pixel(at >> 1 & 1):
+                        sums[16 * half + at] += widen(weight) * values[at // 4 * 2 + at % 2]
+
+    return add_together, add_one_by_one
+
+
+def build(dtype: str, sm_75: bool) -> Function:
+    (add_together, add_one_by_one), write = _adders(dtype, sm_75), adjacent.writer(dtype, 8)
+
+    @device
+    def sum_entries(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
+        """The product's zero weights would spread a gradient that is not finite over the patch, as NaN."""
+        for at in range(32):
+            sums[at] = 0
+        add_together(sums, lists, entries, starts)
+        has_nan = False
+        for at in range(32):
+            has_nan |= sums[at] != sums[at]
+        if has_nan:
+            for at in range(32):
+                sums[at] = 0
+            add_one_by_one(sums, lists, entries, starts)
+
+    @device
+    def store(sums: Value, lists: Value, place: Value, vector_at: Value, pixel_bytes: Value, starts: Value) -> None:
+        values, (down, across) = cuda.local.array(8, float32), divide(place, lists.across)
+        for at in range(4):
+            row, half = at // 2, at % 2
+            y, x = int32(4 * down + (_own_pixel(row) >> 2)), int32(4 * across + (_own_pixel(row) & 3))
+            for index in range(8):
+                values[index] = sums[16 * half + 4 * (index // 2) + 2 * row + index % 2]
+            if (y < lists.rows) & (x < lists.width.value) & ((starts[1] if half else starts[0]) != 0):
+                write(ptx.mad_wide(int32(y * lists.width.value + x), pixel_bytes, vector_at + 64 * half), values)
+
+    def collect(lists: Value, columns: Value, gradient: Value, shares: Value) -> None:
+        """A warp takes one patch of one offset group, or else one stretch; and one of `slices` of the channels."""
+        number, own_slice = divide(int32(cuda.grid(1) >> 5), shares.slices)
+        patch, entries = _find_work(lists, shares, number)
+        if patch < 0:
+            return
+        (place, group), own = divide(patch, shares.groups), int32(64 * own_slice + 8 * (cuda.threadIdx.x & 3))
+        channel, sums = int32(group * shares.group_channels + own), cuda.local.array(32, float32)
+        starts = (
+            columns.start + 2 * column_of(columns, channel) if own < shares.group_channels else 0,
+            columns.start + 2 * column_of(columns, channel + 32) if own + 32 < shares.group_channels else 0,
+        )
+        sum_entries(sums, lists, entries, starts)
+        if shares.takes_stretches:
+            address = _stretch_sums_at(lists, shares, number, own_slice)
+            for at in range(8):
+                ptx.store_float_vector(address + 32 * VECTOR_BYTES * at, _take(sums, at))
+            return
+        first = int32((entries.first + entries.head) // STRETCH)
+        for stretch in range(first, first + entries.skipped // STRETCH):
+            _add_stretch(sums, _stretch_sums_at(lists, shares, stretch, own_slice))
+        store(sums, lists, place, gradient.start + 2 * channel, gradient.pixel_bytes, starts)
+
+    return collect

@@ -1,0 +1,92 @@
+"""Plans the input's gradient for wide groups in half precision: a list of samples for each patch, and their sums."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from numbadcn._geometry import ceil_div, round_up
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.finishing import copy_from_rows
+from numbadcn.cuda.plans.layout import in_rows
+from numbadcn.cuda.records.backward import (
+    ENTRY_BYTES,
+    PATCH_BYTES,
+    STRETCH,
+    THREADS,
+    Collecting,
+    Columns,
+    Lists,
+    Order,
+    Rows,
+    Samples,
+)
+from numbadcn.cuda.records.indexing import Divisor
+from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
+
+_LEAST_CHANNELS = 32  # of an offset group
+_MOST_PIXEL_SAMPLES = 16  # for each pixel of the input. With more, a scatter sums most of them in registers
+_WARPS, _RESIDENT = 4, 4  # in a block of `collect`, and blocks on a multiprocessor
+# Nanoseconds on an H100, beside a scatter: what is saved on each byte of the columns and of the input's gradient; and
+# what is lost on each sample, and on the launches.
+_COLUMN_BYTE_NS, _GRADIENT_BYTE_NS, _SAMPLE_NS, _LAUNCHES_NS = 0.0004, 0.0016, 0.037, 6000
+
+
+def suits(chunks: Chunks, gradient: View) -> bool:
+    operation, corners = chunks.operation, chunks.corners
+    wide = gradient.item_bytes == 2 and chunks.width == 8 and operation.group_channels >= _LEAST_CHANNELS
+    samples = chunks.output.pixels * operation.taps.total * corners.cells.total
+    if not (wide and corners.is_image and samples <= _MOST_PIXEL_SAMPLES * gradient.pixels):
+        return False
+    saved_ns = samples * operation.taps.groups * (2 * operation.group_channels * _COLUMN_BYTE_NS - _SAMPLE_NS)
+    return saved_ns + gradient.nbytes * _GRADIENT_BYTE_NS > _LAUNCHES_NS
+
+
+class Patches:
+    """Takes the place of a `Scatter`, where each slice of the batch is one chunk."""
+
+    def __init__(self, chunks: Chunks, gradient: View) -> None:
+        operation, self._card, self._corners = chunks.operation, chunks.card, chunks.corners
+        self._groups, self._slices = operation.taps.groups, ceil_div(operation.group_channels, 64)
+        self._pixel_entries = 4 * self._corners.cells.total * operation.taps.total * self._groups  # at most
+        self._in_place, self._row_bytes = in_rows(gradient), 2 * operation.channels
+        stretch_bytes = STRETCH * ENTRY_BYTES + self._slices * PATCH_BYTES + 4
+        self.output_bytes = ceil_div(self._pixel_entries * stretch_bytes, STRETCH)
+        self.pixel_bytes = 2 * self._groups + self._row_bytes * (not self._in_place)
+
+    def begin(self, chunks: Chunks, gradient: View, factors: list[View | None]) -> list[Any]:
+        scratch, capacity, width = chunks.scratch, chunks.chunk_pixels * self._pixel_entries, gradient.shape[-1]
+        rows, across, stretches = chunks.slice_pixels // width, ceil_div(width, 4), ceil_div(capacity, STRETCH)
+        bins = round_up(2 * ceil_div(rows, 4) * across * self._groups, 256)
+        order = Order(scratch.take(4 * bins + 4), bins, scratch.take(capacity * ENTRY_BYTES), capacity)
+        arrays = scratch.take(4 * stretches), scratch.take(stretches * self._slices * PATCH_BYTES)
+        self._lists = Lists(order, *arrays, rows, Divisor.of(width), Divisor.of(across))
+        self._copy = None if self._in_place else scratch.take(chunks.slice_pixels * self._row_bytes)
+        return []
+
+    def input_chunks(self, gradient: View) -> Iterator[View]:
+        self._rows = Rows(self._copy or gradient.start, self._row_bytes)
+        self._lists = self._lists._replace(rows=gradient.pixels // gradient.shape[-1])
+        yield gradient
+
+    def clear(self, gradient: View) -> Clear:
+        return Clear(self._lists.order.counts, 4 * self._lists.order.bins + 4)
+
+    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
+        lists, corners = self._lists, self._corners
+        count = math.prod(map(round_up, (pixels.total, samples.taps.value), corners.runs)) * corners.cells.total
+        grid, arguments = (ceil_div(count, THREADS), self._groups), (samples, pixels, columns, lists)
+        kernel = Kernel("backward.list_samples", (corners,))
+        counting, writing = (Launch(kernel, grid, (THREADS, 1), (*arguments, writes)) for writes in (0, 1))
+        starts = Launch(Kernel("backward.count_earlier"), (lists.order.bins // 256, 1), (32, 1), (lists.order,))
+        kernel = Kernel("backward.collect", (corners.dtype, self._card.capability == 75), (32 * _WARPS, _RESIDENT))
+        patches, steps = ceil_div(lists.rows, 4) * lists.across.value * self._groups, [counting, starts, writing]
+        for takes_stretches, warps in (1, ceil_div(pixels.total * self._pixel_entries, STRETCH)), (0, patches):
+            shares = Collecting(
+                takes_stretches, patches, samples.groups, samples.group_channels, Divisor.of(self._slices)
+            )
+            grid = ceil_div(warps * self._slices, _WARPS), 1
+            steps.append(Launch(kernel, grid, (32 * _WARPS, 1), (lists, columns, self._rows, shares)))
+        return steps
+
+    def finish(self, gradient: View) -> list[Launch]:
+        return [] if self._in_place else [copy_from_rows(self._card, self._rows.start, self._row_bytes, gradient)]
