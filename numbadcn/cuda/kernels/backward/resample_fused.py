@@ -68,7 +68,7 @@ def _dotter(config: Corners, slots: int, sample_words: int) -> Function:
 
 
 def build(config: Corners, tile: Fusion) -> Function:
-    anchor, find, weigh, _, corner_step, prefetch, *_ = corners.build(config)
+    anchor, _, weigh, _, corner_step, request, resolve, *_ = corners.build(config)
     count, (_, slots, reads) = config.total, tile
     begin, copy_grad, multiply, complete, column_grads, store = tile_products.build(config.dtype, tile)
     weights_at, sum_count = 2 + config.step_words, tile.filters // 2 + 32
@@ -83,13 +83,14 @@ def build(config: Corners, tile: Fusion) -> Function:
 
     @device
     def locate(work: Value, pixels: Value, first: Value, stop: Value, task: Value) -> Value:
-        """The anchor of the lane's pixel in a tile, and its row or -1. What it needs starts on its way to L2."""
+        """The lane's pixel in a tile, its row or -1, and its offsets and mask, which are still on their way."""
         number, grad = int32(first + tile_row(cuda.threadIdx.x & 1)), work.products.grad
         anchored = anchor(work.samples, pixels, number)
-        prefetch(work.samples, anchored, task[0], task[1])
         end = (cuda.threadIdx.x >> 1 & 1) * (grad.pixel_bytes - 1)
-        ptx.prefetch(ptx.mad_wide(anchored.output.row, grad.pixel_bytes, grad.start + end))
-        return anchored, anchored.output.row if number < stop else int32(-1)
+        if fetches_both:  # otherwise it would spill
+            ptx.prefetch(ptx.mad_wide(anchored.output.row, grad.pixel_bytes, grad.start + end))
+        row = anchored.output.row if number < stop else int32(-1)
+        return anchored.output, row, request(work.samples, anchored, task[0], task[1])
 
     @device
     def copy_tile(work: Value, own_row: Value, turn: Value) -> None:
@@ -100,8 +101,8 @@ def build(config: Corners, tile: Fusion) -> Function:
 
     @device
     def find_own(tables: Value, work: Value, pixel: Value, task: Value) -> None:
-        (anchored, row), (tap, group, exists), weights = pixel, task, cuda.local.array(count, float32)
-        sample = find(work.samples, work.columns, anchored, tap, group, 0)
+        (output, row, requested), (tap, _, exists), weights = pixel, task, cuda.local.array(count, float32)
+        sample = resolve(work.samples, work.columns, output, tap, 0, requested)
         cell, exists = sample.corners, exists & (row >= 0)
         present = cell.present if exists & (reads | (not sample.is_outside)) else 0  # only a slope reads at -1
         put(tables.found, 0, (row << _ROW_SHIFT | present, cell.first) + cell.steps)  # noqa: RUF005

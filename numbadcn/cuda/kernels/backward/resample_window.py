@@ -45,7 +45,7 @@ def _find_tile(pixels: Value, tiles: Value, tile: Value) -> Value:
 
 def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bool, writes: bool) -> Function:
     """A sample's channels are those of 2**lane_bits lanes. It `reads` and `writes` as `resample` does."""
-    anchor, find, weigh, _, corner_step, _, request, resolve, place_slopes, store_slopes = corners.build(config)
+    anchor, find, weigh, _, corner_step, request, resolve, place_slopes, store_slopes = corners.build(config)
     begin, add, end = window.build(config, accumulation)
     fetch, dot, slopes_of = adjacent.reader(config.dtype, 8)[0], resample.dotter(config, 8), rule.differentiator(config)
     blend, butterfly = resample.blender(config, 8, 1, adjacent.writer(config.dtype, 8)), ptx.butterfly("float32")

@@ -125,7 +125,6 @@ class CornerCode(NamedTuple):
     weigh: Function
     axis_steps: Function  # (samples, a cell's steps): the pixels from a low corner to a high one, as (z, y, x)
     corner_step: Function
-    prefetch: Function  # (samples, anchored, tap, group): what `find` will load
     request: Function  # with the next, `find` in two steps, between which a thread can work
     resolve: Function
     place_slopes: Function  # (grads, pixel): its `Place` in the offsets' gradient, and in the mask's
@@ -208,15 +207,6 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         return int32((z if corner & z_bit else 0) + (y if corner & y_bit else 0) + (x if corner & x_bit else 0))
 
     @device
-    def prefetch(samples: Value, anchored: Value, tap: Value, group: Value) -> None:
-        _, offsets, masks = anchored
-        for index in range(axes):
-            channel = channel_of(samples.offset, group, tap) + index * samples.offset.axis
-            ptx.prefetch(offsets.address + channel * offsets.step)
-        if masked:
-            ptx.prefetch(masks.address + channel_of(samples.mask, group, tap) * masks.step)
-
-    @device
     def place_slopes(grads: Value, pixel: Value) -> Value:
         offsets, masks = place(grads.offset.array, pixel), place(grads.mask.array, pixel)
         return Place(ptx.keep(offsets.address), offsets.step), Place(ptx.keep(masks.address), masks.step)
@@ -239,6 +229,4 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
                 store_offset(address, slopes[1 + index] * factor * real(height if index else width))
                 address += grads.offset.axis * step
 
-    return CornerCode(
-        anchor, find, weigh, axis_steps, corner_step, prefetch, request, resolve, place_slopes, store_slopes
-    )
+    return CornerCode(anchor, find, weigh, axis_steps, corner_step, request, resolve, place_slopes, store_slopes)
