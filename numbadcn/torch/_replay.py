@@ -10,7 +10,7 @@ from numbadcn._problem import Operands
 from numbadcn._settings import get_backend
 from numbadcn.ops.dispatch import WatchedCall, watching_gpu_calls
 
-_MOST_KNOWN = 1024
+_MOST_KNOWN = 4096  # a detector has hundreds of sizes, and several shapes of layer at each
 
 
 def _signature(tensor: Tensor) -> Any:
