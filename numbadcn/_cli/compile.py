@@ -32,7 +32,7 @@ def _run_each_cpu_kernel(dtype: str) -> None:
     def ones(*shape: int) -> np.ndarray:
         return np.ones(shape, dtype)
 
-    for items, channels, side in ((1, 32, 48), (4, 32, 32), (1, 256, 2)):  # threads together, threads apart, few pixels
+    for items, channels, side in ((1, 32, 48), (1, 32, 96), (1, 256, 2)):  # threads together, in bands, few pixels
         image, offset, weight = (
             ones(items, channels, side, side),
             ones(items, 18, side, side),

@@ -16,6 +16,8 @@ from tests.runners import RUNNERS
 SIZES = [(0, 3), (11, 12), (0, 0), (2, 2), (9, 14), (1, 1), (5, 4), (3, 0)]
 PROBLEMS = {
     "deformable": lambda: (nd.deform_conv2d, layer(batch=7, channels=20, filters=14, size=(10, 11), offset_groups=2)),
+    "bands": lambda: (nd.deform_conv2d, layer(channels=20, filters=14, size=(45, 20), border=("circular", "zeros"))),
+    "bands that reach little": lambda: (nd.deform_conv2d, layer(batch=2, channels=20, size=(30, 20), sigma=300.0)),
     "half, in groups": lambda: (nd.deform_conv2d, layer("float16", 5, 8, filters=4, groups=4, stride=2, last=True)),
     "ragged": lambda: (nd.var_conv2d, test_deform3d.ragged(channels=20, filters=14, sizes=SIZES)),
     "volumes": lambda: (nd.deform_conv3d, test_deform3d.volume(batch=5, size=(5, 6, 7))),
@@ -59,6 +61,7 @@ def bits(gradients):
     ("name", "limits"),
     [
         *((name, "one microbatch") for name in PROBLEMS),
+        ("bands", "input_chunks"),
         *((name, limits) for name in ("deformable", "ragged") for limits in list(LIMITS)[1:]),
     ],
 )
@@ -75,6 +78,7 @@ def test_workers_and_working_together_agree(monkeypatch, planned, name, limits):
         nd.set_num_threads(count)
         planned.clear()
         assert bits(call(**arguments)) == expected
+        assert "bands" not in name or all(microbatch.band_inputs for microbatch in planned)
         most = max(microbatch.workers for microbatch in planned)
         assert most == 0 if power else most == 1 if limits == "no terms" else most > 1
 
@@ -87,7 +91,9 @@ def test_workers_and_working_together_agree(monkeypatch, planned, name, limits):
         (4, 3, 16, 32, [3]),
         (16, 3, 16, 32, [0]),
         (16, 32, 16, 16, [8]),  # four items make a slice
-        (2, 5, 64, 128, [2, 2, 0]),
+        (2, 9, 64, 128, [2, 2, 2, 2, 0]),
+        (16, 1, 64, 128, [11]),  # in bands
+        (16, 1, 64, 64, [0]),
         (2, 2, 512, 32, [0]),
     ],
 )

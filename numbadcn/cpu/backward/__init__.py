@@ -6,6 +6,7 @@ import numpy as np
 
 from numbadcn._geometry import ceil_div
 from numbadcn._problem import Backward, Operands, sum_type
+from numbadcn.cpu.backward.bands import BandSums
 from numbadcn.cpu.backward.buffers import Buffers, Shapes
 from numbadcn.cpu.backward.inner_loops import Span
 from numbadcn.cpu.backward.schedule import MICROBATCH_BYTES, Microbatch, has_terms, plan_microbatches, slice_bytes
@@ -24,24 +25,36 @@ _SUMS_BYTES = MICROBATCH_BYTES  # of the input's gradient, beyond the size of th
 
 
 def _parts(microbatch: Microbatch, buffers: Buffers, bias: np.ndarray) -> list[Part]:
-    """Each slice has its own rows of `bias`, and its own term if there are terms."""
-    matrix, row, parts = buffers.grad_weights.ctypes.data, bias.ctypes.data, []
-    for pixels in microbatch.outputs:
-        matrix += buffers.weights.nbytes if buffers.terms else 0
-        parts.append(Part(pixels.start, len(pixels), matrix, int(buffers.terms > 0 or not pixels.start), row))
+    """Each slice or band has its own rows of `bias`, and its own term if there are terms."""
+    row, parts = bias.ctypes.data, []
+    for number, pixels in enumerate(microbatch.outputs):
+        term = 1 + number % microbatch.at_once if buffers.terms else 0
+        matrix = buffers.grad_weights.ctypes.data + term * buffers.weights.nbytes
+        parts.append(Part(pixels.start, len(pixels), matrix, int(term > 0 or not pixels.start), row))
         row += ceil_div(len(pixels), TILE) * bias[0].nbytes
     return parts
 
 
 def _work(
-    shapes: Shapes, buffers: Buffers, workers: int, parts: list[Part], given: Shared, needs_grad_weights: bool
+    shapes: Shapes, buffers: Buffers, microbatch: Microbatch, parts: list[Part], given: Shared, needs_grad_weights: bool
 ) -> None:
-    chunks, step = buffers.chunks(workers)
-    if workers:
-        work_apart(shapes.like, chunks, step, parts, given, shapes.stages(given, needs_grad_weights))
-    elif parts:
+    (chunks, step), inputs, count = buffers.chunks(microbatch.workers), microbatch.band_inputs, microbatch.at_once
+    if parts and not microbatch.workers:
         given = given._replace(shares=threads_for(min(step, max(part.pixels for part in parts)) * shapes.sample_cost))
-        work_together(shapes.like, chunks[0], step, parts, given, shapes.stages(given, needs_grad_weights))
+    sums = (
+        BandSums(shapes.like, given.sums, count, max(map(len, inputs))) if inputs and given.sums.pixel_bytes else None
+    )
+    stages = shapes.stages(given, needs_grad_weights, sums is not None)
+    for first in range(0, len(parts), count):
+        own = parts[first : first + count]
+        own = sums.given_to(own, [each.start for each in inputs[first:]]) if sums else own
+        if microbatch.workers:
+            work_apart(shapes.like, chunks[: len(own)], step, own, given, stages)
+        else:
+            work_together(shapes.like, chunks[0], step, own, given, stages)
+        if sums:
+            sums.add_up()
+        buffers.add_terms(len(own) if buffers.terms and needs_grad_weights else 0)
 
 
 def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> Slopes:
@@ -62,8 +75,9 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
     microbatches = list(plan_microbatches(shapes, batch.slices))
     inputs = max(len(each.inputs) for each in microbatches)
     pixels = max(sum(map(len, each.outputs)) for each in microbatches)
-    has_many = shapes.needs_grad_weights and has_terms(shapes) and len(batch.slices) > 1
-    terms = max(len(each.outputs) for each in microbatches) * has_many
+    has_many = len(batch.slices) > 1 or len(microbatches[0].outputs) > 1
+    has_many = has_many and shapes.needs_grad_weights and has_terms(shapes)
+    terms = max(each.at_once for each in microbatches) * has_many
     buffers = Buffers(shapes, pixels, {each.workers for each in microbatches}, terms)
     reader = batch.pixel_rows(given.input if any(each is not None for each in outputs[1:4]) else None, inputs)
     # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
@@ -96,9 +110,8 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
                 bias_bytes=biases[-1][:1].nbytes * first,
             )
             writer.clear(pixels_held)
-            _work(shapes, buffers, microbatch.workers, parts, shared, shapes.needs_grad_weights and first)
+            _work(shapes, buffers, microbatch, parts, shared, shapes.needs_grad_weights and first)
             writer.move(pixels_held, stores=True)
-        buffers.add_terms(len(parts) if terms else 0)
 
     if shapes.needs_grad_weights:
         buffers.move_weights(outputs.weight, stores=True)

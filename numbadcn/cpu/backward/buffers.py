@@ -7,6 +7,7 @@ import numpy as np
 from numbadcn._geometry import ceil_div, round_up
 from numbadcn._problem import Backward
 from numbadcn._settings import get_num_threads
+from numbadcn.cpu.backward import bands
 from numbadcn.cpu.backward import stages as kernels
 from numbadcn.cpu.backward.stages import Chunk, Shared
 from numbadcn.cpu.backward.workers import Stage
@@ -74,7 +75,7 @@ class Shapes:
         self.sample_cost = tasks * corners * (_CORNER_COST + _CHANNEL_COST * self.chunk.group_channels)
         self.pixel_cost = COPY_COST * operation.filters + 2 * self.product_cost + 3 * self.sample_cost
 
-    def stages(self, given: Shared, needs_grad_weights: bool) -> list[Stage]:
+    def stages(self, given: Shared, needs_grad_weights: bool, in_bands: bool) -> list[Stage]:
         """Of a pass that adds to the weights' gradient if it `needs_grad_weights`."""
         panels = self.chunk.row_bytes // PANEL_BYTES
         stages = (
@@ -82,6 +83,7 @@ class Shapes:
             (given.weights and self.needs_grad_columns, Stage(kernels.find_grad_columns, 0, panels, self.product_cost)),
             (panels, Stage(kernels.resample, self.chunk.tasks, 0, 2 * self.sample_cost)),
             (needs_grad_weights, Stage(kernels.add_grad_weights, 0, panels, self.product_cost)),
+            (in_bands, Stage(bands.widen, 0, 1, 1)),
             (given.sums.pixel_bytes, Stage(kernels.scatter, 0, given.shares, self.sample_cost)),
         )
         return [stage for needed, stage in stages if needed]

@@ -77,6 +77,8 @@ class Part(NamedTuple):
     grad_weights: int  # a matrix like the weights', to add to
     fresh: int  # or, if 1, to overwrite
     grad_bias: int  # a row for each tile
+    sums: int = 0  # of a band: its own sums of the input's gradient, in the place of `Shared.sums`
+    span: int = 0  # and the address of the first and the stop of the pixels that those hold
 
 
 class Shared(NamedTuple):
@@ -288,17 +290,25 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
         slopes.store(like, table, given.slopes, locator, group, tap)
 
 
+@helper
+def reach_of(chunk: Value, part: Value, given: Value) -> Value:
+    """The span of the summed pixels that the chunk's corners lie in."""
+    least, greatest, reach = given.summed.stop, -1, pointer(chunk.reach, chunk.reach)
+    for unit in range(count_tiles(part) * chunk.tasks):
+        least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])
+    least = max(least, given.summed.start)
+    return least, max(min(greatest + 1, given.summed.stop), least)
+
+
 @Kernel
 def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, first: Value, stop: Value) -> None:
     """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
-    units, sums, reach = count_tiles(part) * chunk.tasks, given.sums, pointer(first, chunk.reach)
-    least, greatest = given.summed.stop, -1
-    for unit in range(units):
-        least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])
-    least = max(least, given.summed.start)
-    reached = max(min(greatest + 1, given.summed.stop) - least, 0)
-    low, high = reached * first // given.shares, reached * stop // given.shares
-    owned = Span(least + low, least + high)
+    (least, end), reach = reach_of(chunk, part, given), pointer(first, chunk.reach)
+    owned = Span(least + (end - least) * first // given.shares, least + (end - least) * stop // given.shares)
+    units, sums = (
+        count_tiles(part) * chunk.tasks,
+        Rows(part.sums if part.span else given.sums.start, given.sums.pixel_bytes),
+    )
     fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
     for unit in range(units):
         done = 0 if reach[2 * unit] < owned.stop and reach[2 * unit + 1] >= owned.start else chunk.group_channels

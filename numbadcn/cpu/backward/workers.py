@@ -1,7 +1,7 @@
 """Two ways for threads to take pixels through the backward pass's stages. Both give the same bits.
 
 In `work_together` they share each stage of one chunk, wait for one another and pass columns from core to core.
-In `work_apart` each takes whole slices of the batch through every stage alone, with buffers of its own.
+In `work_apart` each takes whole slices of the batch, or bands, through every stage alone, with its own buffers.
 """
 
 from collections.abc import Sequence
@@ -42,8 +42,8 @@ class _Queue(NamedTuple):
 def _cut(part: Value, given: Value, done: Value, most: Value) -> Value:
     """What follows a part's first `done` pixels, which are whole tiles."""
     grad_bias = part.grad_bias + done // TILE * given.bias_bytes
-    pixels = min(part.pixels - done, most)
-    return Part(part.first_pixel + done, pixels, part.grad_weights, 0 if done else part.fresh, grad_bias)
+    pixels, fresh = min(part.pixels - done, most), 0 if done else part.fresh
+    return Part(part.first_pixel + done, pixels, part.grad_weights, fresh, grad_bias, part.sums, part.span)
 
 
 @Kernel
