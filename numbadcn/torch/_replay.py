@@ -1,5 +1,6 @@
 """Repeats a call on a GPU without checking or planning it again, as the host sets the pace of a small training step."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,7 +51,7 @@ class Replayed:
 
     def __init__(self, run: Callable[..., Any], count: int) -> None:
         self._run, self._count = run, count
-        self._known: dict[Any, Callable[[Sequence[Any]], Any] | None] = {}
+        self._known = functools.lru_cache(_MOST_KNOWN)(lambda *key: [])  # empty, or with what `_replay` gave
 
     def __call__(self, *arguments: Any) -> Any:
         tensors = arguments[: self._count]
@@ -59,15 +60,11 @@ class Replayed:
             torch.backends.cuda.matmul.fp32_precision,
             get_backend(),
         )
-        key = switches, arguments[self._count :], *[False if each is None else _signature(each) for each in tensors]
-        if replay := self._known.get(key):
-            return replay(tensors)
-        if key in self._known:
-            return self._run(*arguments)
+        signatures = [False if each is None else _signature(each) for each in tensors]
+        if known := self._known(switches, arguments[self._count :], *signatures):
+            return known[0](tensors) if known[0] else self._run(*arguments)
 
         with watching_gpu_calls() as calls:
             returned = self._run(*arguments)
-        if len(self._known) >= _MOST_KNOWN:
-            self._known.clear()
-        self._known[key] = _replay(calls[0], tensors, returned) if len(calls) == 1 else None
+        known.append(_replay(calls[0], tensors, returned) if len(calls) == 1 else None)
         return returned

@@ -1,9 +1,11 @@
 """A long session: memory that runs out, sizes that keep changing, and a fork."""
 
 import gc
+import itertools
 import multiprocessing
 import random
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -40,12 +42,16 @@ def test_a_refused_allocation_on_a_gpu_then_a_working_call(name, backward):
     assert_close(np.float32(nd.deform_conv2d(**given).tolist()), exact(nd.deform_conv2d, ARGUMENTS))
 
 
-def changing_calls(call, count, held):
-    """What `held` gives after half of `count` calls of random sizes, and after all. Caches fill in the first half."""
-    pick, found = random.Random(0), []
-    for _ in range(2):
-        for _ in range(count // 2):
-            call(pick.randint(1, 8), pick.randint(1, 80), pick.randint(1, 80))
+def changing_calls(call, count, held, remembered=0):
+    """What `held` gives after half of `count` calls of new sizes, and after all. Caches fill in the first half.
+
+    Plans differ in size, so both halves end on the same calls, as many as are `remembered`.
+    """
+    every = list(itertools.product(range(1, 9), range(1, 81), range(1, 81)))
+    sizes, found = random.Random(0).sample(every, count + remembered), []
+    for half in (sizes[: count // 2], sizes[count // 2 : count]):
+        for size in half + sizes[count:]:
+            call(*size)
         gc.collect()
         found.append((sys.getallocatedblocks(), held()))
     (early_blocks, early), (late_blocks, late) = found
@@ -71,6 +77,7 @@ def test_changing_sizes_on_the_cpu_hold_no_more_memory_or_kernels():
 def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
     import numbadcn.torch
     from numbadcn.cuda.runtime import driver
+    from numbadcn.torch import _replay
 
     weight = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.float16, requires_grad=True)
 
@@ -83,8 +90,21 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
         return torch.cuda.memory_allocated(), len(driver.gpu(0)._functions)
 
     call(8, 1, 1)  # a result of one pixel is also channels-last, whose kernels are others, and is seldom drawn
-    early, late = changing_calls(call, 10_000, held)
+    early, late = changing_calls(call, 10_000, held, _replay._MOST_KNOWN)
     assert early == late
+
+
+def test_only_the_least_recent_call_is_forgotten(torch, monkeypatch):
+    from numbadcn.torch import _replay
+
+    monkeypatch.setattr(_replay, "_MOST_KNOWN", 3)
+    monkeypatch.setattr(_replay, "watching_gpu_calls", watching := mock.Mock(wraps=_replay.watching_gpu_calls))
+    run, were_new = _replay.Replayed(len, 1), []
+    for size in (1, 2, 3, 1, 4, 3, 1, 4, 2):
+        watching.reset_mock()
+        assert run(torch.ones(size)) == size
+        were_new += [size] * watching.called
+    assert were_new == [1, 2, 3, 4, 2]
 
 
 @pytest.mark.gpu
