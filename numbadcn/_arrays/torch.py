@@ -1,6 +1,8 @@
 """PyTorch tensors, on the host or on a GPU."""
 
+import ctypes
 import functools
+import mmap
 from collections.abc import Callable
 from types import SimpleNamespace
 
@@ -10,11 +12,21 @@ import torch
 from numbadcn._arrays.base import INTEGER, Array, GpuLibrary
 from numbadcn._problem import Spec, numpy_dtype
 
+_FRESH_BYTES = 32 * 2**20  # from which on glibc never reuses freed memory
+
 
 @functools.lru_cache(maxsize=4096)
 def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: int | None, aligned: bool) -> Spec:
     name = str(dtype).removeprefix("torch.")
     return Spec(tuple(shape), strides, INTEGER if name.startswith(("int", "uint", "bool")) else name, device, aligned)
+
+
+def _ask_for_huge_pages(address: int, nbytes: int) -> None:
+    """As NumPy does for its arrays on Linux. Faults of small pages can take half of a convolution's time."""
+    if nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        pages = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
+        ctypes.CDLL(None).madvise(*pages, mmap.MADV_HUGEPAGE)
 
 
 class TorchLibrary(GpuLibrary):
@@ -50,7 +62,9 @@ class TorchLibrary(GpuLibrary):
         return np.asarray(SimpleNamespace(owner=array, __array_interface__=interface)).view(numpy_dtype(name))
 
     def new_on_host(self, spec: Spec) -> Array:
-        return torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device="cpu")
+        tensor = torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device="cpu")
+        _ask_for_huge_pages(tensor.data_ptr(), tensor.nbytes)
+        return tensor
 
     def is_tracked(self, array: Array) -> bool:
         return array.requires_grad and torch.is_grad_enabled()

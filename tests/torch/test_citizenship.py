@@ -2,7 +2,9 @@
 
 import copy
 import io
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -206,6 +208,17 @@ def test_operands_results_and_gradients_can_be_resized_and_changed_in_place(name
     grads = torch.autograd.grad(result.clone().sum(), given)
     CALLS[name][0](*given).mul_(2)
     assert all(each.untyped_storage().resizable() for each in (*given, result, *grads))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_a_large_result_on_the_host_asks_for_huge_pages():
+    result = nd.conv2d(torch.ones(1, 1, 1024, 1024), torch.ones(8, 1, 1, 1))
+    regions = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    middle = result[0, 4].data_ptr()
+    (flags,) = (flags for start, stop, flags in regions if int(start, 16) <= middle < int(stop, 16))
+    assert "hg" in flags.split()
+    assert result.untyped_storage().resizable()
+    assert (result == 1).all()
 
 
 def test_a_reshaped_result_can_be_changed_in_place():
