@@ -9,7 +9,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-PANELS = {"gpu float16": "Forward, on an H200", "training float16": "Forward and backward, on an H100"}
+PANELS = {"gpu float16": "Forward, on an H200", "training float16": "Forward and backward, on an H200"}
 COLOURS = {"numbadcn": "#0b6fb8", "torch.compile": "#e8a33d", "plain cuDNN": "#c4c9cf"}
 
 
