@@ -5,6 +5,7 @@ python scripts/benchmark.py gpu cpu
 
 import argparse
 import importlib
+import multiprocessing
 import sys
 from pathlib import Path
 
@@ -17,17 +18,26 @@ SUITES = [
 ]
 
 
+def run(suite: str, page: Path) -> None:
+    sys.path.insert(0, str(ROOT))
+    for name, text in importlib.import_module(f"benchmarks.{suite}").sections():
+        print(f"\n{name}\n{text}", flush=True)
+        before, opening, rest = page.read_text("utf-8").partition(f"<!-- {name} -->\n")
+        page.write_text(f"{before}{opening}{text}\n{rest[rest.index('<!-- end -->') :]}", "utf-8")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md", help="the page to rewrite")
     options = parser.parse_args()
-    sys.path.insert(0, str(ROOT))
+    # A suite sets threads and PyTorch's switches, and its profiler slows later launches. So each has a new process.
     for suite in options.suites:
-        for name, text in importlib.import_module(f"benchmarks.{suite}").sections():
-            print(f"\n{name}\n{text}", flush=True)
-            before, opening, rest = options.page.read_text("utf-8").partition(f"<!-- {name} -->\n")
-            options.page.write_text(f"{before}{opening}{text}\n{rest[rest.index('<!-- end -->') :]}", "utf-8")
+        process = multiprocessing.get_context("spawn").Process(target=run, args=(suite, options.page))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise SystemExit(f"{suite} failed")
 
 
 if __name__ == "__main__":
