@@ -12,7 +12,6 @@ from benchmarks.common import best_ms, processor
 
 def sections() -> Iterator[tuple[str, str]]:
     layers, clock, found = random_layers.draw(most_entries=4e6), functools.partial(best_ms, seconds=0.05), {}
-    nd.set_num_threads(None)
     for threads in (1, nd.get_num_threads()):
         nd.set_num_threads(threads)
         torch.set_num_threads(threads)

@@ -18,7 +18,6 @@ def sections() -> Iterator[tuple[str, str]]:
         "our backward": lambda: nd.deform_conv2d_backward(operands["input"], **operands),
         "plain PyTorch": lambda: torch.conv2d(operands["input"], operands["weight"], padding="same"),
     }
-    nd.set_num_threads(None)
     times = {1 << power: [math.inf] * len(calls) for power in range(nd.get_num_threads().bit_length())}
     for threads in list(times) * ROUNDS:
         nd.set_num_threads(threads)

@@ -41,7 +41,6 @@ def _measure(layer: Layer, cores: int) -> dict[str, float]:
 
 def sections() -> Iterator[tuple[str, str]]:
     torch.set_num_threads(1)
-    nd.set_num_threads(None)
     cores = nd.get_num_threads()
     times = times_table({str(layer): _measure(layer, cores) for layer in LAYERS}, ["torchvision"])
     yield "training cpu", f"{times}\n\n{processor()}; {versions('numba', 'torch', 'torchvision')}."
