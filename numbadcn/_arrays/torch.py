@@ -12,7 +12,7 @@ import torch
 from numbadcn._arrays.base import INTEGER, Array, GpuLibrary
 from numbadcn._problem import Spec, numpy_dtype
 
-_FRESH_BYTES = 32 * 2**20  # from which on glibc never reuses freed memory
+_FRESH_BYTES = 32 * 2**20  # glibc keeps smaller blocks for reuse, and maps larger ones anew
 
 
 @functools.lru_cache(maxsize=4096)
