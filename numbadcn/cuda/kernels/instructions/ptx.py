@@ -50,8 +50,14 @@ def power_of_two(thread: Value, whole: float) -> np.float32:
     return np.exp2(np.float32(whole))
 
 
-@instruction("mad.wide.s32 $0, $1, $2, $3;", "l", "rrl", pure=True)
+@instruction(
+    "{.reg .b32 a, b; mov.b64 {a,b}, $3; mad.lo.cc.s32 a, $1, $2, a; madc.hi.s32 b, $1, $2, b; mov.b64 $0, {a,b};}",
+    "l",
+    "rrl",
+    pure=True,
+)
 def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
+    """The assembler makes one instruction of these two halves, where it often makes three of `mad.wide`."""
     return address + count * stride
 
 
