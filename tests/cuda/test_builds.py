@@ -31,6 +31,7 @@ from tests.sampling.examples import RULES
 pytestmark = pytest.mark.slow
 
 MANY, FEW = (8, 96, 96), (1, 8, 8)  # batch and size: a full card, and one where blocks share their sums
+WIDE = 8, 128, 96, 96
 
 # Between them: each type, slot, instruction, tile shape, layout and finish.
 VARIANTS = [
@@ -142,7 +143,13 @@ def test_the_gradients_of_a_layer_with_its_predictor_link_cleanly(card, dtype):
 @needs_compiler
 def test_a_wide_float32_tile_spills_little():
     """It gathers half as often as a narrow one, and is a quarter faster."""
-    check_builds(plan((8, 128, 96, 96), 128, "float32", A100)[0], A100, "float32", spare_bytes=64)
+    check_builds(plan(WIDE, 128, "float32", A100)[0], A100, "float32", spare_bytes=64)
+
+
+@needs_compiler
+def test_a_wide_mma_tile_that_fetches_early_spills_little():
+    for program in (plan(WIDE, 128, card=A100, last=False), plan_family("ragged", card=A100, shape=WIDE)):
+        check_builds(program[0], A100, "float16", spare_bytes=32)
 
 
 @needs_compiler

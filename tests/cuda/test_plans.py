@@ -326,6 +326,7 @@ def test_the_fused_path_in_slices_of_the_batch(monkeypatch):
         (("wgmma", "bfloat16", False, 8, 128, 3, 1, True), 2, {"channels": 64, "filters": 8, "last": True}),
         (("wgmma", "float32", True, 4, 32, 3, 3, False), 3, {"channels": 16, "filters": 70, "groups": 2}),
         (("mma", "float16", False, 8, 96, 2, 1, False), 1, {"channels": 32, "filters": 96, "last": True}),
+        (("mma", "bfloat16", False, 4, 128, 2, 2, True), 2, {"channels": 64, "filters": 120, "last": True}),
         (("mma", "float32", True, 4, 32, 3, 3, False), 2, {"channels": 16, "filters": 8, "last": True}),
     ],
     ids=str,

@@ -62,9 +62,10 @@ def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bo
     if work.dtype == "float32":
         fits_twice = 4 * filters * STEP_BYTES * (1 + work.split) <= 0.6 * card.shared_bytes
         return [(4, 2, False) if fits_twice and work.corners == 4 and work.slot_bytes > VECTOR_BYTES else (8, 1, False)]
+    leads = work.corners == 4 and work.slot_bytes == STEP_BYTES
     if filters <= 64:
-        return [(8, 1, False), (4, 3, False)]
-    return [(4, 2, False) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
+        return [(8, 1, leads), (4, 3, False)]
+    return [(4, 2, leads) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
 
 
 def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
