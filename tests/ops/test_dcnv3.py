@@ -47,6 +47,7 @@ CASES = {
         "padding": ((3, 1), 1), "offset_scale": 1.3, "remove_center": True, "softmax": True,
     },
     "five groups of 16, softmax": {"version": 4, "dtype": "float16", "channels": 16, "groups": 5, "softmax": True},
+    "five groups of 16": {"version": 3, "dtype": "float16", "channels": 16, "groups": 5, "size": (2, 3)},
     "no items": {"version": 4, "batch": 0, "softmax": True},
     "all padding": {"version": 3, "size": (0, 2), "padding": 2},
 }  # fmt: skip

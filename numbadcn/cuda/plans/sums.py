@@ -15,6 +15,7 @@ _LINE_BYTES = 128  # of a pixel's groups that a block takes together
 _PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
 _BLOCKS_WANTED = 8  # on a multiprocessor
 _MOST_PIXEL_BITS = 2
+_BLOCKS = {32: 3, 64: 2}  # that fit a multiprocessor where 4 do not, by the bytes of the output that a thread sums
 
 
 def _groups_in_a_set(groups: int, line_groups: int, teams: int) -> int:
@@ -34,12 +35,13 @@ def plan(chunks: Chunks) -> Program:
     copy_at = chunks.scratch.take(chunks.chunk_pixels * row_bytes)
     vectors, line_groups = chunks.unit // width, ceil_div(_LINE_BYTES, chunks.unit * output.item_bytes)
     lane_bits = min((vectors - 1).bit_length(), 4)
+    softmax, in_quads = taps.mask_activation == "softmax", chunks.corners.is_one_quad
     # Lanes that each find their own pixel's samples share a tap's arithmetic, but a thread then has more sums.
-    pixel_bits = lane_bits if lane_bits <= _MOST_PIXEL_BITS and chunks.corners.is_one_quad and not taps.levels else 0
-    config = chunks.corners, width, taps.mask_activation == "softmax", lane_bits, pixel_bits
-    kernel = Kernel(
-        "forward.aggregate", config, chunks.bounds(4, width << pixel_bits > 16 or not chunks.corners.is_one_quad)
-    )
+    # Two lanes lose by it where pixels straddle cache lines, unless they would have to share a softmax.
+    straddles = lane_bits == 1 and taps.groups > line_groups and taps.groups % line_groups and not softmax
+    pixel_bits = lane_bits if lane_bits <= _MOST_PIXEL_BITS and in_quads and not (taps.levels or straddles) else 0
+    bounds = chunks.bounds(_BLOCKS.get(width * output.item_bytes << pixel_bits, 4), not in_quads)
+    kernel = Kernel("forward.aggregate", (chunks.corners, width, softmax, lane_bits, pixel_bits), bounds)
 
     groups = _groups_in_a_set(taps.groups, line_groups, THREADS >> lane_bits)
     group_sets, slices = ceil_div(taps.groups, groups), ceil_div(vectors, 1 << lane_bits)

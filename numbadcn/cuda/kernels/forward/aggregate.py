@@ -113,7 +113,8 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
     The taps are summed in float32 or better.
     """
     kind, size, in_quads = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.is_one_quad
-    real, (anchor, find, *_), butterfly = getattr(numba, kind), corners.build(config, in_quads), ptx.butterfly(kind)
+    real, code, butterfly = getattr(numba, kind), corners.build(config, in_quads), ptx.butterfly(kind)
+    anchor, find, request, resolve = code.anchor, code.find, code.request, code.resolve
     lanes, together, round_taps = 1 << lane_bits, 1 << pixel_bits, 1 << lane_bits - pixel_bits
     add_taps = _by_quads(config, width, together) if in_quads else _by_rows(config, width)
     write, shuffle = adjacent.writer(config.dtype, width), ptx.shuffle(1)
@@ -129,7 +130,7 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
     def sum_taps(samples: Value, output: Value, image: Value, anchored: Value, group: Value, sums: Value) -> Value:
         """In a round each lane finds one tap of its own pixel, and the team takes these in turn.
 
-        Gives the sum of that pixel's softmax.
+        Offsets and masks are requested a round early. Gives the sum of that pixel's softmax.
         """
         lane, taps = int32(cuda.threadIdx.x & 31), samples.taps.value
         own, leader = int32((lane & lanes - 1) >> pixel_bits), int32(lane & -lanes)
@@ -139,9 +140,11 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
                 most = max(most, find(samples, output, anchored, int32(tap), group, 0).mask)
             most = over_taps(most, True)
 
+        requested = request(samples, anchored, min(own, int32(taps - 1)) if round_taps > 1 else first, group)
         while first < taps:
             tap = min(int32(first + own), int32(taps - 1)) if round_taps > 1 else first
-            sample = find(samples, output, anchored, tap, group, 0)
+            sample = resolve(samples, output, anchored.output, tap, 0, requested)
+            requested = request(samples, anchored, min(int32(tap + round_taps), int32(taps - 1)), group)
             mask, count = sample.mask, min(int32(round_taps), int32(taps - first)) if round_taps > 1 else 1
             if softmax:
                 mask = real(math.exp(mask - most))
