@@ -38,6 +38,11 @@ def test_the_table_of_layers(mover, name):
     assert [name for name in NAMES if getattr(found, name) is not None] == [each for each in NAMES if each in arguments]
 
 
+@pytest.mark.parametrize(("channels", "kernel"), [(1, (2, 2)), (3, (1, 3)), (4, (4, 4))])
+def test_narrow_groups_in_rows_wider_than_a_strip(mover, channels, kernel):
+    check_gradients(mover, nd.deform_conv2d, layer(channels=channels, size=(3, 21), kernel=kernel))
+
+
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize("channels", [3, 8])
 def test_deterministic_gradients_are_as_accurate(mover, dtype, channels):

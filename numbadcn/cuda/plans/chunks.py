@@ -165,8 +165,9 @@ class Chunks:
         while iterations > 1 and pixels.total * tasks < iterations * teams * wanted:
             iterations //= 2
         together = ceil_div(_TASK_BYTES, samples.group_channels * size)
-        if samples.group_channels <= _MOST_NARROW_CHANNELS and width * size < VECTOR_BYTES:
-            together = 2 if samples.groups.value == 1 else 4  # each task has its own planes, read best at many pixels
+        if samples.group_channels <= _MOST_NARROW_CHANNELS:  # each task has its own planes, best taken in long runs
+            pixels = pixels if self.operation.taps.ragged else pixels.in_rows(samples.out_size.x)
+            together = 1 if self.operation.channels == 1 else 2 if tasks < 16 else 4
         together = TAP_RUN if self.corners.in_levels else together
         task_bits = min(together, tasks, teams * iterations).bit_length() - 1
         task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels.total, teams * iterations >> task_bits)

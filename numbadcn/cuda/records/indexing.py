@@ -83,6 +83,10 @@ class Pixels(NamedTuple):
     last_width: Divisor
     whole_strips: Int32
 
+    def in_rows(self, width: int) -> "Pixels":
+        """The same pixels as one strip."""
+        return self._replace(strip=self.plane, strip_width=Divisor.of(width), whole_strips=1)
+
 
 class RaggedPixels(NamedTuple):
     """Some pixels of a ragged batch, numbered item by item in rows."""
