@@ -18,7 +18,7 @@ _MEANING[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
 
 def _read_words(text_at: Value, length: Value, at: Value, words_at: Value, count: Value, results_at: Value) -> None:
     text, words, results = pointer(uint8(0), text_at), pointer(uint32(0), words_at), pointer(at, results_at)
-    index = short = digits = 0
+    index = digits = 0
     while index < count:
         if at + 9 < length:  # nearly every word is a space and eight digits: take those without a branch
             word, seen = 0, _MEANING[text[at]] ^ _SPACE | _MEANING[text[at + 9]] ^ _SPACE
@@ -43,8 +43,8 @@ def _read_words(text_at: Value, length: Value, at: Value, words_at: Value, count
         if meaning == _OTHER or not 1 <= digits <= 8:
             at = start
             break
-        words[index], index, short = word, index + 1, short + (digits < 8)
-    results[0], results[1], results[2], results[3] = index, at, short, digits
+        words[index], index = word, index + 1
+    results[0], results[1], results[2] = index, at, digits
 
 
 @functools.cache
@@ -55,8 +55,8 @@ def _compiled() -> Any:
 def read_words(text: np.ndarray, at: int, words: np.ndarray) -> list[int]:
     """Fill uint32 `words` from the bytes `text[at:]`, and stop early at what is not 1 to 8 digits, after any 0x.
 
-    Returns how many were read, where they end, how many had under 8 digits, and the last one's digits.
+    Returns how many were read, where they end, and the last one's digits.
     """
-    results = np.empty(4, np.int64)
+    results = np.empty(3, np.int64)
     _compiled()(text.ctypes.data, len(text), at, words.ctypes.data, len(words), results.ctypes.data)
     return results.tolist()

@@ -20,7 +20,6 @@ class _Text:
     def __init__(self, path: Path) -> None:
         self.data = path.read_bytes()
         self.at = len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8)
-        self.short_words = 0
 
     def token(self, pattern: re.Pattern[bytes] = _TOKEN) -> bytes:
         """Empty at the end."""
@@ -41,15 +40,17 @@ class _Text:
     def values(self) -> np.ndarray:
         read_words = imported("numbadcn.formats._hex").read_words
         words = np.empty(self.count("values", 2), np.uint32)
-        count, self.at, short, digits = read_words(np.frombuffer(self.data, np.uint8), self.at, words)
+        count, self.at, digits = read_words(np.frombuffer(self.data, np.uint8), self.at, words)
         if count < len(words):
             raise ValueError(
                 f"after {count} of its {len(words)} values comes {_shown(self.token())}; expected a hex word"
             )
-        self.short_words += short
-        # A file may end without a newline, and words may be short. One short word there alone is half of a word.
-        if self.at == len(self.data) and count and digits < 8 and self.short_words == 1 and words[-1]:
-            raise ValueError("its last value is cut short")
+        # Words may be short, and a file may end without a newline. Both at once is what a cut inside a word leaves.
+        if self.at == len(self.data) and count and digits < 8:
+            raise ValueError(
+                f"its last value is cut short: the file ends after {digits} of 8 hex digits. "
+                "Copy or write the file again; or if that word is whole, add a newline after it"
+            )
         if surplus := self.token(_REST_OF_LINE):
             raise ValueError(f"after its {count} values comes {_shown(surplus)}; expected the end of the line")
         return words.view(np.float32)

@@ -63,6 +63,20 @@ def test_a_broken_wts_file_is_named_with_its_entry(tmp_path, text, message):
         read_weights(path)
 
 
+@pytest.mark.parametrize("word", ["3f80", "3f80000", "0", "0000", "0x3f", "0x"])
+@pytest.mark.parametrize("before", ["0", "0x1a", "3f800000"])
+def test_a_cut_inside_the_last_word_is_told_whatever_the_other_words(tmp_path, before, word):
+    (path := tmp_path / "net.wts").write_text(f"1\nbias 2 {before} {word}")
+    with pytest.raises(ValueError, match=r"entry 'bias': .*(cut short.*add a newline|expected a hex word)"):
+        read_weights(path)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", " "])
+def test_a_short_last_word_is_whole_once_something_follows_it(tmp_path, end):
+    (path := tmp_path / "net.wts").write_bytes(f"1\nbias 2 3f800000 0{end}".encode())
+    assert bits(read_weights(path)) == {"bias": [0x3F800000, 0]}
+
+
 def npz(path, arrays, save=np.savez):
     with path.open("wb") as file:
         save(file, **arrays)
