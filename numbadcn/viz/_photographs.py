@@ -3,22 +3,105 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, TiffImagePlugin
 
 from numbadcn._geometry import whole_number
 
 LONGEST_SIDE = 2048  # the offsets take 72 bytes a pixel, and the figure shows far less than this
 
+_MOST_PIXELS = 2**29  # of a JPEG. The largest cameras give 400 million
+_MOST_PIXELS_PER_BYTE = 512  # a JPEG needs at least one bit for each block of 8x8
+_DRAFTED_PIXELS = 2**26  # a larger JPEG is reduced as it is decoded
+_ON_ITS_SIDE = 5, 6, 7, 8  # the orientations that swap width and height
+_BY_WAY_OF = {"La": "LA", "HSV": "RGB", "LAB": "RGB"}  # Pillow cannot convert these modes straight to RGBA
 
-def _levels(file: Any) -> tuple[int, int]:
-    """Black and white, in a grey picture of 9 to 16 bits. Wider integers and floats have no fixed range: (0, 0)."""
-    if file.format != "TIFF":
-        return 0, 65535 * (file.mode.startswith("I;16") or (file.mode == "I" and file.format in ("PNG", "PPM")))
-    white = 2 ** file.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1 if file.mode.startswith("I;16") else 0
-    return (white, 0) if file.tag_v2.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0 else (0, white)
+
+def is_deep(image: Image.Image) -> bool:
+    """Return whether a picture is grey with over 8 bits, which Pillow's own conversions would clip at 255."""
+    return image.mode.startswith(("I", "F"))
+
+
+def as_rgba(image: Image.Image) -> Image.Image:
+    """Return a picture of any 8-bit mode as RGBA."""
+    return (image.convert(_BY_WAY_OF[image.mode]) if image.mode in _BY_WAY_OF else image).convert("RGBA")
+
+
+def load(image: Image.Image) -> None:
+    """Load a picture's pixels by reading. Given a file's name, Pillow maps it, and scrambles a TIFF on its side."""
+    if not isinstance(image, TiffImagePlugin.TiffImageFile):
+        return
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
+
+
+def deep_values(image: Image.Image) -> np.ndarray:
+    """Return a deep picture as float32 in which more is brighter, in the units of its file."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", None)
+    if tags is None:
+        return values.astype(np.float32)
+    if image.mode == "I" and tags.get(TiffImagePlugin.SAMPLEFORMAT, (1,))[0] == 1:  # Pillow takes uint32 for int32
+        values = values.view(np.uint32)
+    values = values.astype(np.float32)
+    if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == 0:  # zero is white
+        return (_white(image) or values[np.isfinite(values)].max(initial=0)) - values
+    return values
+
+
+def _white(image: Image.Image) -> int:
+    """Return white in a grey picture of 9 to 16 bits, or 0 for wider integers and floats, which have no fixed range."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile) and image.mode.startswith("I;16"):
+        return 2 ** image.tag_v2[TiffImagePlugin.BITSPERSAMPLE][0] - 1
+    return 65535 * (image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")))
+
+
+def _from_black_to_white(image: Image.Image) -> Image.Image:
+    """Return a deep picture as floats from 0 to 1, with its tags. Without a fixed range, it is stretched to fit."""
+    values = deep_values(image)
+    finite = values[np.isfinite(values)]
+    black = float(finite.min(initial=0))
+    white = _white(image) or float(finite.max(initial=black))
+    scaled = np.nan_to_num((values - black) / ((white - black) or 1), posinf=1, neginf=0)
+    result = Image.fromarray(np.where(values == image.info.get("transparency", np.nan), np.float32(1), scaled))
+    result.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return result
+
+
+def _opened(file: BinaryIO) -> Image.Image:
+    """Open a picture. Pillow's limit on size guards memory, and a JPEG needs little, as it can be decoded reduced."""
+    try:
+        return Image.open(file)
+    except Image.DecompressionBombError as error:
+        file.seek(0)
+        if file.read(2) != b"\xff\xd8":
+            raise OSError(f"{error} Only a JPEG may be larger: reduce it, or save it as one") from None
+    file.seek(0)
+    image, nbytes = JpegImagePlugin.JpegImageFile(file), os.fstat(file.fileno()).st_size
+    if image.width * image.height > (most := min(_MOST_PIXELS, _MOST_PIXELS_PER_BYTE * nbytes)):
+        raise OSError(
+            f"it claims {image.width}x{image.height} pixels in {nbytes} bytes, as a decompression bomb would; "
+            f"expected at most {most} pixels"
+        )
+    return image
+
+
+def _upright(file: BinaryIO, longest_side: int) -> tuple[Image.Image, tuple[int, int]]:
+    """Return the picture, which may be reduced to no less than twice `longest_side`, and its whole size."""
+    image = _opened(file)
+    (width, height), size = image.size, None
+    if isinstance(image, JpegImagePlugin.JpegImageFile) and width * height > _DRAFTED_PIXELS:
+        size = (height, width) if image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE else (width, height)
+        share = 2 * longest_side / max(size)
+        image.draft(None, (int(width * share) + 1, int(height * share) + 1))
+    image.load()
+    image = _from_black_to_white(image) if is_deep(image) else image
+    ImageOps.exif_transpose(image, in_place=True)
+    return image, size or image.size
 
 
 def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarray, str]:
@@ -27,26 +110,16 @@ def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarra
 
     path = path or Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     try:
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path) as file,
-        ):
-            black, white = _levels(file)
-            image = ImageOps.exif_transpose(file)
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), path.open("rb") as file:
+            image, size = _upright(file, longest_side)
     except Image.UnidentifiedImageError:
         raise ValueError(f"{path} is not an image in a format that can be read, such as JPEG or PNG") from None
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
-    remark = f"{path.name}, {image.width}x{image.height}"
-    deep, grey = image.mode.startswith(("I", "F")), Image.getmodebase(image.mode) == "L"
-    if deep:
-        values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-        peak = float(np.abs(values).max()) or 1
-        scaled = values / peak if black == white else (values - black) / (white - black)
-        image = Image.fromarray(np.where(values == image.info.get("transparency", np.nan), np.float32(1), scaled))
-    else:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    remark, deep, grey = f"{path.name}, {size[0]}x{size[1]}", is_deep(image), Image.getmodebase(image.mode) == "L"
+    if not deep:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), as_rgba(image))
         image = image.convert("L" if grey else "RGB")
     if max(image.size) > longest_side:
         image.thumbnail((longest_side, longest_side))

@@ -8,19 +8,27 @@ from PIL import Image
 from numbadcn._arrays import to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._layer import as_list, chain
+from numbadcn.viz._photographs import as_rgba, deep_values, is_deep, load
 from numbadcn.viz._style import Style
 
 _COLOUR_CHANNELS = (1, 3, 4)
 
 
+def _values_of(image: Image.Image) -> np.ndarray:
+    """Return a Pillow image as (1, 1, H, W) if it is deep, and else as (H, W, 4)."""
+    load(image)
+    return deep_values(image)[None, None] if is_deep(image) else np.asarray(as_rgba(image))
+
+
 def pictures(image: Any, items: int | None) -> np.ndarray:
     """An image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all."""
-    values = to_host("image", np.asarray(image.convert("RGBA")) if isinstance(image, Image.Image) else image)
+    values = to_host("image", _values_of(image) if isinstance(image, Image.Image) else image)
     shape = values.shape
     if len(shape) not in (2, 3, 4) or not values.size:
         raise ValueError(f"image has shape {shape}; expected (H, W), (H, W, 3), (C, H, W) or (N, C, H, W)")
     values = values.reshape((1,) * (4 - len(shape)) + shape)
     last = len(shape) > 2 and shape[-1] in _COLOUR_CHANNELS and shape[-3] not in _COLOUR_CHANNELS
+    last = not is_deep(image) if isinstance(image, Image.Image) else last  # whose layout is known, however small it is
     values = values if last else np.moveaxis(values, 1, -1)
     if len(values) not in (1, items or len(values)):
         raise ValueError(f"image has shape {shape}; expected one image, or {items} as the offsets have")
