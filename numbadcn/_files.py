@@ -12,10 +12,31 @@ from typing import BinaryIO
 FilePath = str | os.PathLike[str]
 
 
+def settle(file: BinaryIO) -> None:
+    """Send what has been written to the disk, so that any error is raised now."""
+    file.flush()
+    if not isinstance(file, io.BytesIO):
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def _overwriting(path: FilePath) -> Iterator[BinaryIO]:
+    """Hold the content until it is whole. A file first grows to its new size, as that is what fails on a full disk."""
     yield (held := io.BytesIO())
-    Path(path).write_bytes(held.getbuffer())
+    if not Path(path).is_file():
+        Path(path).write_bytes(held.getbuffer())
+        return
+    old_bytes = Path(path).stat().st_size
+    try:
+        with Path(path).open("ab") as file:
+            file.write(held.getbuffer()[old_bytes:])
+            settle(file)
+    except BaseException:
+        os.truncate(path, old_bytes)
+        raise
+    with Path(path).open("r+b") as file:
+        file.write(held.getbuffer())
+        file.truncate()
 
 
 @contextlib.contextmanager
@@ -35,8 +56,7 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     try:
         with draft.open("xb") as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
+            settle(file)
         if target.exists():
             shutil.copymode(target, draft)
         draft.replace(target)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import numbadcn as nd
-from numbadcn._cache import cache_directory, check_writable
+from numbadcn._cache import cache_directory, check_all_written, check_writable
 from numbadcn._problem import ITEM_BYTES, Operands, Spec
 from numbadcn._waiting import imported
 from numbadcn.cuda.runtime import builders
@@ -88,5 +88,6 @@ def run(gpu: list[str], dtype: list[str] | None) -> None:
         imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))
         for each in dtype or ["float32"]:
             _run_each_cpu_kernel(each)
+    check_all_written(backend)
     folder = cache_directory(backend)
     print(f"{len(list(folder.glob(f'{backend}-*.bin')))} {backend} kernels are in {folder}")

@@ -9,6 +9,7 @@ import numpy as np
 import numbadcn as nd
 from numbadcn import viz
 from numbadcn._cli import figure
+from numbadcn._files import replacing
 from numbadcn.viz import _photographs
 
 _DIRECTIONS = 8
@@ -71,5 +72,7 @@ def run(path: Path | None, output: Path, backend: str) -> None:
     error = np.linalg.norm(swirled[lattice] - exact) / (np.linalg.norm(exact) or 1)
     print(f"error:   {error:.1e} relative to the float64 reference, over {exact.size:,} outputs")
 
-    figure.draw(picture, plain[0], swirled[0], viz.Layer(offset, 3, 1, dilation, dilation)).savefig(output)
+    drawn = figure.draw(picture, plain[0], swirled[0], viz.Layer(offset, 3, 1, dilation, dilation))
+    with replacing(output) as file:
+        drawn.savefig(file, format=output.suffix[1:].lower())
     print(f"figure:  {output}")

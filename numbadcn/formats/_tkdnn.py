@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbadcn._files import FilePath, replacing
+from numbadcn._files import FilePath, replacing, settle
 
 EPS = 1e-5  # of the batch norm
 
@@ -44,4 +44,4 @@ def write(main_path: FilePath, main: Sequence[np.ndarray], offset_path: FilePath
     with replacing(main_path) as main_file, replacing(offset_path) as offset_file:
         for file, arrays in ((main_file, main), (offset_file, offset)):
             file.writelines(array.astype("<f4").tobytes() for array in arrays)
-            file.flush()
+            settle(file)

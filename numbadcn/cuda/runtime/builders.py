@@ -26,6 +26,7 @@ from numbadcn.cuda.runtime.program import Build, Kernel
 _MOST_BUILDERS = 14  # each takes about 400 MB
 _FIRST_BUILDERS = 6  # that start together, as a start takes as long as a build and more kernels usually follow
 _IDLE_SECONDS = 20
+_MOST_JOBS = 100  # for one process, as Numba keeps all that it has compiled
 _START = "import sys; sys.path[:] = sys.argv[1:]; from numbadcn.cuda.runtime.compiler import serve; serve()"
 
 
@@ -48,7 +49,7 @@ class _Pool:
             return self._pending[build]
 
     def _feed(self) -> None:
-        process = None
+        process, jobs = None, 0
         with contextlib.suppress(OSError):  # the first job reports it
             process = _start()
         while job := self._next():
@@ -60,9 +61,10 @@ class _Pool:
                 future.set_exception(error)
             with self._lock:
                 self._pending.pop(build, None)
-        if process:
-            process.kill()
-            process.communicate()
+            if (jobs := jobs + 1) % _MOST_JOBS == 0:
+                _stop(process)
+                process = None
+        _stop(process)
 
     def _next(self) -> Any:
         """A job; or after a while without one, `None`, and this thread no longer counts."""
@@ -80,6 +82,12 @@ def _start() -> Any:
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     apart: Any = {"start_new_session": True, "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)}
     return subprocess.Popen([sys.executable, "-c", _START, *map(str, sys.path)], env=variables, **pipes, **apart)
+
+
+def _stop(process: "subprocess.Popen[bytes] | None") -> None:
+    if process:
+        process.kill()
+        process.communicate()
 
 
 def _ask(process: Any, build: Build) -> bytes:
