@@ -130,7 +130,16 @@ class Ragged:
                 padded[number, :, :h, :w] = self._item(data, number)
             return padded
 
-        return self._library.compute(pad, self._data)
+        def pad_each(xp: Any, data: Array) -> Array:
+            """Pad the items apart, since autograd copies the gradient of a whole array for each write into it."""
+            images = [self._library.full(data, shape[1:], fill) for _ in range(len(self))]
+            for image, item in zip(images, self, strict=True):
+                image[:, : item.shape[1], : item.shape[2]] = item
+            return xp.stack(images)
+
+        return self._library.compute(
+            pad_each if len(self) and self._library.is_tracked(self._data) else pad, self._data
+        )
 
     def to_gpu(self, device: int | None = None) -> "Ragged":
         """The batch on a GPU, by default the current one. NumPy data becomes CuPy's."""
@@ -153,13 +162,17 @@ class Ragged:
         return len(self._sizes.sides)
 
     def __iter__(self) -> Iterator[Array]:
-        return (self[number] for number in range(len(self)))
+        library, shapes = self._library, [(self._channels, *size) for size in self.sizes]
+        return map(library.reshape, library.split(self._data, list(map(math.prod, shapes))), shapes)
+
+    def __reversed__(self) -> Iterator[Array]:
+        return reversed(self.to_list())
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             chosen = range(len(self))[index]
             if chosen.step != 1 and chosen:
-                return Ragged.from_list(self[number] for number in chosen)
+                return Ragged.from_list(self.to_list()[index])
             start, stop = (self._sizes.starts[[chosen[0], chosen.stop]] * self._channels).tolist() if chosen else (0, 0)
             data = self._library.compute(lambda xp, data: data[start:stop], self._data)
             return Ragged(data, Sizes(self._sizes.sides[index]), self._channels)

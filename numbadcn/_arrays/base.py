@@ -1,8 +1,9 @@
 """What numbadcn asks of an array library, and NumPy's answers."""
 
 import functools
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,11 @@ class Library(ABC):
 
     def reshape(self, array: Array, shape: tuple[int, ...]) -> Array:
         return self.compute(lambda _, array: array.reshape(shape), array)
+
+    def split(self, array: Array, lengths: Sequence[int]) -> Iterator[Array]:
+        """Return views of the consecutive parts of a flat array, which have these `lengths`."""
+        for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0)):
+            yield self.compute(lambda _, array, part=slice(*ends): array[part], array)
 
     def to_host(self, array: Array) -> Array:
         """The array on the host, of this library's kind if it has one there."""

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,6 +80,10 @@ class TorchLibrary(GpuLibrary):
 
     def full(self, like: Array, shape: tuple[int, ...], value: float) -> Array:
         return like.new_full(shape, value)
+
+    def split(self, array: Array, lengths: Sequence[int]) -> Iterator[Array]:
+        """Split in one step of autograd's, since the gradient of each slice would be as large as the whole array."""
+        return iter(array.split(lengths)) if lengths and self.is_tracked(array) else super().split(array, lengths)
 
     def to_host(self, array: Array) -> Array:
         return array.cpu()

@@ -277,3 +277,42 @@ REFUSED = [
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+_ROUND_TRIPS = {
+    "to_padded": lambda batch: [batch.to_padded(-1)],
+    "to_list": lambda batch: batch.to_list(),
+    "iteration": lambda batch: [*batch, *reversed(batch)],
+    "slices": lambda batch: [batch[1:].data, batch[::2].data, batch[::-1].data],
+    "from_padded": lambda batch: [nd.Ragged.from_padded(batch.to_padded(), batch.sizes).data],
+    "from_list": lambda batch: [nd.Ragged.from_list(batch.to_list()).data],
+}
+
+
+@pytest.mark.parametrize("convert", _ROUND_TRIPS.values(), ids=_ROUND_TRIPS)
+def test_the_backward_pass_of_a_conversion_is_linear_in_the_items(torch, convert):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Counting(TorchDispatchMode):
+        written = 0
+
+        def __torch_dispatch__(self, function, types, arguments, keywords=None):
+            result = function(*arguments, **keywords or {})
+            self.written += result.numel() if isinstance(result, torch.Tensor) and not function.is_view else 0
+            return result
+
+    def elements_written(count):
+        draw = np.random.default_rng(0).random
+        host = nd.Ragged.from_list([draw((2, number % 3, 4 - number % 2)) for number in range(count)])
+        data = torch.tensor(host.data, dtype=torch.float64, requires_grad=True)
+        results = convert(host.with_data(data))
+        for found, expected in zip(results, convert(host), strict=True):
+            np.testing.assert_array_equal(found.detach(), expected)
+        loss = sum(each.sum() for each in results)
+        with Counting() as counting:
+            loss.backward()
+        numbers = np.concatenate([each.ravel() for each in convert(host.with_data(np.arange(1.0, len(data) + 1)))])
+        np.testing.assert_array_equal(data.grad, np.bincount(numbers.clip(0).astype(int), minlength=len(data) + 1)[1:])
+        return counting.written
+
+    assert elements_written(120) < 11 * elements_written(12)
