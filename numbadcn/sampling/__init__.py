@@ -8,5 +8,6 @@
 | `taps`, `boxes` | The record of where an operation's taps lie; and where those of RoI pooling do |
 | `graph`, `tracing`, `intervals` | A NumPy function as an expression graph; how one is traced, and simplified |
 | `derivatives`, `elementary`, `fitting` | A graph's derivative; its sines as series; the whole of it as a polynomial |
+| `integers`, `limits` | Whether its whole numbers fit in 32 bits; its kinks, and the slopes beside them |
 | `source` | A graph as Python for Numba, or as JavaScript |
 """

@@ -26,6 +26,9 @@ def _sin(x: Any, phase: float = 0.0) -> Any:
     turns = np.floor(x * (1 / np.pi) + (phase + 0.5))
     angle = np.clip(_remainder(x, turns - phase, np.pi), -1.6, 1.6)  # only a huge x is clipped
     value = angle * polynomial(angle * angle, [(-1) ** power / math.factorial(2 * power + 1) for power in range(7)])
+    value = np.where(
+        np.abs(angle) > np.pi / 2 - 2**-12, np.where(angle < 0, -1.0, 1.0), value
+    )  # so cos(0) is exactly 1
     return np.where(np.abs(x) < np.inf, np.where(_is_odd(turns), -value, value), np.nan)
 
 

@@ -40,6 +40,8 @@ def combined(operation: str, interval: Interval, a: Affine, b: Affine | None = N
         return Affine(*map(getattr(operator, operation), a, b))
     if operation in ("lt", "le"):
         return _is_negative(Affine(*map(operator.sub, a, b)), interval, operation == "le")
+    if operation == "ne" and a == b:  # a test for NaN
+        return False
     if operation == "mul" and not (a.slope and b.slope):
         return Affine(a.slope * b.intercept + b.slope * a.intercept, a.intercept * b.intercept)
     if operation == "truediv" and b.intercept and not b.slope:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numbadcn.sampling.graph import BOOL, INT32, MATH, Graph, Step, Tree, leaves
+from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, Tree, leaves
 
 _SHARED = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "truediv": "{} / {}", "pow": "{} ** {}", "neg": "-{}",
@@ -27,9 +27,20 @@ _JAVASCRIPT = {
     **{name: f"Math.{name}({{}})" for name in (*MATH, "abs")},
     "invert": "!{}",
     "where": "{} ? {} : {}",
-    "floordiv": "{1} && Math.floor({0} / {1})",
+    "pow": "{0} == 1 ? 1 : {0} ** {1}",
     "is_below": "{0} >= 0 && {0} < {1}",
 }
+# JavaScript's numbers are exact up to 2**53 only, so a whole number of 64 bits is a BigInt.
+_JAVASCRIPT_BY_KIND = {
+    REAL: {"cast": "Number({})"},
+    INT32: {"cast": "Number({})", "mul": "Math.imul({}, {})", "floordiv": "{1} && Math.floor({0} / {1})"},
+    INT64: {
+        "cast": "typeof {0} == 'bigint' ? {0} : BigInt(isFinite({0}) && Math.trunc({0}))",
+        "abs": "{0} < 0 ? -{0} : {0}",
+        "floordiv": "{1} && {0} / {1} - BigInt({0} % {1} * {1} < 0)",
+    },
+}
+_JAVASCRIPT_WRAPPING = {INT32: "({}) | 0", INT64: "BigInt.asIntN(64, {})"}
 
 
 def _elements(name: str, kinds: Tree) -> Iterator[str]:
@@ -83,9 +94,12 @@ def as_javascript(graph: Graph) -> str:
     """An arrow function, whose result is an object with the fields of the graph's."""
 
     def expression(step: Step, *operands: str) -> str:
+        if not operands and step.kind == INT64:
+            return f"{step.operands[0]}n"
         if not operands:
             return str(float(step.operands[0])).replace("inf", "Infinity").replace("nan", "NaN")
-        return _JAVASCRIPT[step.operation].format(*operands)
+        text = (_JAVASCRIPT | _JAVASCRIPT_BY_KIND.get(step.kind, {}))[step.operation].format(*operands)
+        return _JAVASCRIPT_WRAPPING.get(step.kind, "{}").format(text)
 
     parameters, lines, result = _body(graph, expression)
     steps = "".join(f"  const {name} = {text};\n" for name, _, text in lines)

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import itertools
 import json
 import warnings
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from numbadcn.sampling import stored
 from numbadcn.sampling.derivatives import derivative
 from numbadcn.sampling.diagnosis import traced
 from numbadcn.sampling.graph import INT32, INT64, REAL, Graph
+from numbadcn.sampling.integers import is_exact_in_32_bits, widened
 from numbadcn.sampling.intervals import Interval
 from numbadcn.sampling.tracing import Symbol, cast, inline, trace, within
 
@@ -112,7 +112,7 @@ class Interpolation(_Traced):
         return self._given_slope or derivative(self._weight)
 
     def _at_each_pixel(self, graph: Graph) -> Graph:
-        low = -(self.width % 2) / 2
+        low, graph = -(self.width % 2) / 2, graph if is_exact_in_32_bits(graph) else widened(graph)
         interval = Interval(low, low + 1, closed=graph.is_singular)  # a test may be what keeps it finite at the end
 
         def values(fraction: Symbol) -> tuple[Any, ...]:
@@ -136,8 +136,8 @@ class Interpolation(_Traced):
     @functools.cached_property
     def _slopes(self) -> Graph:
         """From a fraction to the slope of each pixel's weight."""
-        weights = self._at_each_pixel(self._weight)
-        raw = self._at_each_pixel(self._given_slope) if self._given_slope else derivative(weights)
+        weights, low = self._at_each_pixel(self._weight), self._fractions[0]
+        raw = self._at_each_pixel(self._given_slope) if self._given_slope else derivative(weights, low, low + 1)
 
         def normalised(fraction: Symbol) -> tuple[Any, ...]:
             (first, *rest), slopes = inline(weights, fraction), inline(raw, fraction)
@@ -185,14 +185,12 @@ class Border(_Traced):
 
     @functools.cached_property
     def _read(self) -> Graph:
-        """As the kernels take it: in 32 bits, unless those overflow even near an image of ordinary size."""
-        indices = [sign * (2**power + 1) for sign in (-1, 1) for power in range(16)]
-        probes, graph = np.array(list(itertools.product([*indices, *range(-9, 9)], (1, 7, 2**14)))).T, self._function
-        if all(step.kind != INT64 for step in graph.steps) and (graph(*probes, bits=32) == graph(*probes)).all():
-            return graph
+        """The border as the kernels take it: in 32 bits, unless those could overflow for some index and size."""
+        if is_exact_in_32_bits(self._function):
+            return self._function
 
         def widely(index: Symbol, size: Symbol) -> Any:
-            pixel = inline(graph, cast(index, INT64), cast(size, INT64))
+            pixel = inline(widened(self._function), cast(index, INT64), cast(size, INT64))
             return cast(np.where((pixel >= 0) & (pixel < size), pixel, -1), INT32)
 
         return trace(self.__name__, widely, INT32, INT32)

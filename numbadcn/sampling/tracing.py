@@ -24,6 +24,7 @@ from numbadcn.sampling.graph import (
     leaves,
     tree_map,
 )
+from numbadcn.sampling.integers import ranges_of
 from numbadcn.sampling.intervals import Affine, Interval, combined
 
 _PYTHON_TYPES: dict[str, Any] = dict(zip(KINDS, (bool, int, int, float), strict=True))
@@ -88,7 +89,7 @@ def kind_of(value: Any) -> str:
     number = value[()] if isinstance(value, np.ndarray) else value
     if isinstance(number, bool | np.bool_):
         return BOOL
-    if isinstance(number, numbers.Integral) and abs(int(number)) < 2**63:
+    if isinstance(number, numbers.Integral) and -(2**63) <= int(number) < 2**63:
         return INT32 if abs(int(number)) < 2**31 else INT64
     if isinstance(number, numbers.Real):
         return REAL
@@ -124,8 +125,10 @@ def _record(operation: str, *operands: Any) -> Symbol:
         )
     elif operation == "invert" and kind != BOOL:
         return -1 - operands[0]
-    elif kind == BOOL and operation == "add":
-        operation = "or_"
+    elif kind == BOOL and operation in ("add", "mul"):
+        operation = "or_" if operation == "add" else "and_"
+    elif kind == BOOL and operation == "abs":
+        return operands[0]
     elif kind == BOOL and operation not in ("where", "and_", "or_", "invert"):
         kind = INT32
     kinds = [BOOL] * tests + [kind] * (len(operands) - tests)
@@ -190,7 +193,23 @@ def _remainder(a: Any, b: Any) -> Any:
     return rest if rest.kind == REAL else apply("where", b == 0, 0, rest)
 
 
+def _whole_power(base: Any, exponent: Any, largest: int) -> Any:
+    """Return a power of whole numbers by squaring, so that it wraps around as NumPy's does."""
+    product, square = 1, cast(base, max(kind_of(base), INT32, key=KINDS.index))
+    for bit in range(largest.bit_length()):
+        product = apply("mul", product, apply("where", exponent & 2**bit, square, 1))
+        square = apply("mul", square, square)
+    return product
+
+
 def _power(base: Any, exponent: Any) -> Any:
+    if REAL not in map(kind_of, (base, exponent)):
+        varies = isinstance(exponent, Symbol)
+        least, largest = ranges_of(list(exponent.tape.steps))[exponent.number] if varies else (int(exponent),) * 2
+        if least < 0:  # NumPy refuses these
+            base = cast(base, REAL)
+        elif varies or largest > 16:
+            return _whole_power(base, exponent if varies else largest, largest)
     if isinstance(exponent, Symbol) or exponent not in (0.5, *range(-16, 17)):
         return apply("pow", base, exponent)
     if exponent == 0.5:
@@ -212,6 +231,16 @@ def _sinc(t: Any) -> Any:
     return apply("where", np.abs(t) < 0.25, series, np.sin(x) / x)
 
 
+def _extreme(a: Any, b: Any, is_greatest: bool) -> Any:
+    """Return `np.maximum` or `np.minimum`, which are NaN if either operand is."""
+    kept, other = (a, b) if is_greatest else (b, a)  # a comparison with NaN is false, and so chooses `kept`
+    if kind_of(other) != REAL or (not isinstance(other, Symbol) and other == other):
+        return apply("where", a < b, other, kept)
+    if kind_of(kept) != REAL or (not isinstance(kept, Symbol) and kept == kept):
+        return apply("where", b <= a, kept, other)
+    return apply("where", apply("or_", a < b, other != other), other, kept)
+
+
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     for bound, limit in ((np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)):
         a = a if limit is None else bound(a, limit)
@@ -220,7 +249,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 _RENAMED = {
     "add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "negative": "neg", "absolute": "abs",
-    "fabs": "abs", "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne",
+    "less": "lt", "less_equal": "le", "equal": "eq", "not_equal": "ne",
     "bitwise_and": "and_", "bitwise_or": "or_", "invert": "invert", **dict(zip(MATH, MATH, strict=True)),
 }  # fmt: skip
 _NUMPY: dict[Any, Callable[..., Any]] = {
@@ -231,16 +260,17 @@ _NUMPY: dict[Any, Callable[..., Any]] = {
     np.logical_and: lambda a, b: apply("and_", cast(a, BOOL), cast(b, BOOL)),
     np.logical_or: lambda a, b: apply("or_", cast(a, BOOL), cast(b, BOOL)),
     np.logical_not: lambda a: apply("invert", cast(a, BOOL)),
-    np.minimum: lambda a, b: apply("where", a < b, a, b),
-    np.maximum: lambda a, b: apply("where", a < b, b, a),
+    np.minimum: lambda a, b: _extreme(a, b, is_greatest=False),
+    np.maximum: lambda a, b: _extreme(a, b, is_greatest=True),
     np.clip: _clip,
     np.floor: lambda a: apply("floor", a) if a.kind == REAL else a,
-    np.ceil: lambda a: -np.floor(-a),
-    np.sign: lambda a: cast(apply("where", a < 0, -1, a > 0), a.kind),
+    np.ceil: lambda a: -np.floor(-a) if a.kind == REAL else a,
+    np.fabs: lambda a: np.abs(cast(a, REAL)),
+    np.sign: lambda a: apply("where", a < 0, -1, apply("where", a > 0, 1, a)),
     np.floor_divide: _floor_divide,
     np.remainder: _remainder,
     np.power: _power,
-    np.square: lambda a: a * a,
+    np.square: lambda a: _power(a, 2),
     np.positive: lambda a: a,
     np.sinc: _sinc,
     np.isnan: lambda a: a != a,
@@ -261,7 +291,8 @@ def is_below(index: Any, size: Any) -> Any:
 def replay(step: Step, *operands: Any) -> Any:
     """A step of a graph, on symbols and numbers."""
     if step.operation in OPERATIONS:
-        return apply(step.operation, *operands)
+        result = apply(step.operation, *operands)
+        return cast(result, INT64) if step.kind == INT64 else result  # a choice of small constants would be narrow
     return cast((operands or step.operands)[0], step.kind)
 
 
