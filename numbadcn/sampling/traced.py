@@ -20,6 +20,9 @@ from numbadcn.sampling.tracing import Symbol, cast, inline, trace, within
 
 MOST_WIDTH = 8
 
+# The operations' caches hold a rule long after its last use, so the graphs that follow from it are not kept on it.
+_kept_for_a_while = functools.lru_cache(maxsize=128)
+
 
 def _evaluated(graph: Graph, *arguments: Any) -> Any:
     """On numbers and arrays, or inside another rule."""
@@ -107,7 +110,8 @@ class Interpolation(_Traced):
     def _on_the_grid(self, graph: Graph, bits: int = 64) -> np.ndarray:
         return np.array(np.broadcast_arrays(self._fractions, *graph(self._fractions, bits=bits))[1:])
 
-    @functools.cached_property
+    @property
+    @_kept_for_a_while
     def _slope(self) -> Graph:
         return self._given_slope or derivative(self._weight)
 
@@ -120,7 +124,8 @@ class Interpolation(_Traced):
 
         return trace(self.__name__, values, REAL)
 
-    @functools.cached_property
+    @property
+    @_kept_for_a_while
     def _weights(self) -> Graph:
         """From a fraction to the weight of each pixel."""
         raw = self._at_each_pixel(self._weight)
@@ -133,7 +138,8 @@ class Interpolation(_Traced):
         with np.errstate(all="ignore"):
             return trace(self.__name__, normalised, REAL) if self.normalize else raw
 
-    @functools.cached_property
+    @property
+    @_kept_for_a_while
     def _slopes(self) -> Graph:
         """From a fraction to the slope of each pixel's weight."""
         weights, low = self._at_each_pixel(self._weight), self._fractions[0]

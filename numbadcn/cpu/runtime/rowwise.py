@@ -140,7 +140,7 @@ def _module(graph: Graph, real: Any) -> ir.Module:
     return module
 
 
-@functools.cache
+@functools.lru_cache(maxsize=16)
 def compile_rowwise(graph: Graph, item_bytes: int) -> int:
     """The address of `f(*uniforms, *arguments, *results, pixels)`, for `vectors.call`. Reals have `item_bytes`.
 

@@ -110,7 +110,7 @@ def tables_of(taps: Taps, ragged: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     return [np.column_stack([sizes.prod(1).cumsum() - sizes.prod(1), sizes]).repeat(taps.levels.counts, axis=0)]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
     window, code = taps.window.in_3d(), locate_code(taps, item_bytes, backward)
     numbering = len(taps.moved), taps.total, taps.skipped, taps.shape, taps.centre, taps.scale

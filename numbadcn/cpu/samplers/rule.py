@@ -15,6 +15,7 @@ from numbadcn.sampling.taps import Taps
 from numbadcn.sampling.tracing import cast, trace
 
 MOST_CELL_CORNERS = 16
+_MOST_RULES = 128  # whose code is kept
 _ZYX = (INT32,) * 3
 
 
@@ -33,7 +34,7 @@ def _kind(taps: Taps) -> Taps:
     return Taps(taps.rule, 0, window, taps.moved, order=taps.order, mask_activation=taps.mask_activation)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=2 * _MOST_RULES)  # for each pass
 def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
     rule, moved, cells = taps.rule, taps.moved, cells_of(taps)
 
@@ -68,7 +69,7 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
     return compile_rowwise(trace("locate", locate, shared, INT64, (INT64,) * 3, _ZYX, _ZYX, offsets, REAL), item_bytes)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=_MOST_RULES)
 def _slopes_code(taps: Taps, item_bytes: int) -> int:
     moved, cells = taps.moved, cells_of(taps)
 
@@ -92,6 +93,6 @@ def locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
     return _locate_code(_kind(taps), item_bytes, backward)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=_MOST_RULES)
 def slopes_code(taps: Taps, item_bytes: int) -> int:
     return _slopes_code(_kind(taps), item_bytes)
