@@ -1,8 +1,10 @@
 """The functions of other codebases' compiled modules. Their own autograd code calls these, so none records a graph.
 
-Arguments that only tune, that follow from the shapes, or that are the original's scratch are taken and ignored.
+Arguments that only tune, or that are the original's scratch, are taken and ignored. Those that follow from the shapes
+are checked against them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from numbadcn.ops import roi
 from numbadcn.sampling.boxes import bin_graph
 from numbadcn.torch import _operators, _originals
 from numbadcn.torch._attention import table_or_sides
-from numbadcn.torch._calling import flat_steps
+from numbadcn.torch._calling import flat_steps, missing_kernels, without_kernels
 from numbadcn.torch._functions import dcnv3_options
 from numbadcn.torch._gathers import evaluate
 from numbadcn.torch._operators import Convolution
+from numbadcn.torch._public import ArgumentError
+from numbadcn.torch._starts import sizes_with_starts
 
 
 def _run(
@@ -27,11 +31,13 @@ def _run(
 ) -> Any:
     """The result, in the input's type whatever autocast says. Or with `grad`, all or the `wanted` gradients."""
     finish = (None,) * (4 if "weight" in operation.tensors else 1)
-    with torch.no_grad():
-        if grad is None:
-            return operation.call(*tensors, *options, *finish)
+    arguments, kernels, composite = (*tensors, *options, *finish), operation.call, operation.in_pytorch
+    if grad is not None:
         wanted = wanted or tuple([each is not None and each.is_floating_point() for each in tensors])
-        return operation.gradients(grad, *tensors, *options, *finish, wanted)
+        arguments, kernels, composite = (grad, *arguments, wanted), operation.gradients, operation._gradients_in_pytorch
+    with torch.no_grad():
+        fault = missing_kernels(tensors[0])
+        return without_kernels(fault, composite, *arguments) if fault else kernels(*arguments)
 
 
 def _numbers(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -39,9 +45,13 @@ def _numbers(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return [*args, *(kwargs[name] for name in names.split()[len(args) :])][: len(names.split())]
 
 
-def _steps(numbers: Any) -> tuple[Any, ...]:
-    """From the kernel, stride, padding and dilation, each as (y, x)."""
-    return flat_steps(2, tuple(numbers[2:4]), tuple(numbers[4:6]), tuple(numbers[6:8]))
+def _convolve(tensors: tuple[Any, ...], numbers: Sequence[Any], grad: Tensor | None = None, wanted: Any = None) -> Any:
+    """`numbers` are the kernel, stride, padding and dilation, each as (y, x), and the weight's and offset's groups."""
+    if tensors[2].shape[2:] != tuple(numbers[:2]):
+        raise ArgumentError(f"weight has shape {tuple(tensors[2].shape)}; expected a kernel of {tuple(numbers[:2])}")
+    _originals.check_groups(*tensors[:3], *numbers[8:10])
+    steps = flat_steps(2, tuple(numbers[2:4]), tuple(numbers[4:6]), tuple(numbers[6:8]))
+    return _run(_operators.DEFORM_CONV2D, tensors, steps, grad, wanted)
 
 
 def _add(targets: Any, gradients: Any) -> None:
@@ -54,13 +64,13 @@ def _add(targets: Any, gradients: Any) -> None:
 
 
 def dcn_v2_forward(input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, *numbers: int) -> Tensor:
-    return _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias, mask), _steps(numbers))
+    return _convolve((input, offset, weight, bias, mask), (*numbers[:8], None, numbers[8]))
 
 
 def dcn_v2_backward(
     input: Tensor, weight: Tensor, bias: Tensor, offset: Tensor, mask: Tensor, grad: Tensor, *numbers: int
 ) -> list[Tensor]:
-    found = _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias, mask), _steps(numbers), grad)
+    found = _convolve((input, offset, weight, bias, mask), (*numbers[:8], None, numbers[8]), grad)
     return [found[at] for at in (0, 1, 4, 2, 3)]
 
 
@@ -106,15 +116,15 @@ _X_FIRST = "kW kH dW dH padW padH dilationW dilationH group deformable_group"
 _Y_FIRST = "kernel_h kernel_w stride_h stride_w pad_h pad_w dilation_h dilation_w group deformable_group with_bias"
 
 
-def _steps_from_x_first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _y_first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[int]:
     numbers = _numbers(_X_FIRST, args, kwargs)
-    return _steps([numbers[at ^ 1] for at in range(8)])
+    return [numbers[at ^ 1] for at in range(8)] + numbers[8:]
 
 
 def deform_conv_forward(
     input: Tensor, weight: Tensor, offset: Tensor, output: Tensor, columns: Any, ones: Any, *args: Any, **kwargs: Any
 ) -> None:
-    output.copy_(_run(_operators.DEFORM_CONV2D, (input, offset, weight, None, None), _steps_from_x_first(args, kwargs)))
+    output.copy_(_convolve((input, offset, weight, None, None), _y_first(args, kwargs)))
 
 
 def deform_conv_backward_input(
@@ -128,10 +138,10 @@ def deform_conv_backward_input(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    steps, wanted = _steps_from_x_first(args, kwargs), (True, True, False, False, False)
+    numbers, wanted = _y_first(args, kwargs), (True, True, False, False, False)
     _add(
         (grad_input, grad_offset),
-        _run(_operators.DEFORM_CONV2D, (input, offset, weight, None, None), steps, grad, wanted),
+        _convolve((input, offset, weight, None, None), numbers, grad, wanted),
     )
 
 
@@ -139,8 +149,8 @@ def deform_conv_backward_parameters(
     input: Tensor, offset: Tensor, grad: Tensor, grad_weight: Tensor, columns: Any, ones: Any, *args: Any, **kwargs: Any
 ) -> None:
     """The weight is not given, and its gradient does not depend on it."""
-    steps, wanted = _steps_from_x_first(args, kwargs), (False, False, True, False, False)
-    found = _run(_operators.DEFORM_CONV2D, (input, offset, grad_weight, None, None), steps, grad, wanted)
+    numbers, wanted = _y_first(args, kwargs), (False, False, True, False, False)
+    found = _convolve((input, offset, grad_weight, None, None), numbers, grad, wanted)
     grad_weight.add_(found[2], alpha=_numbers(f"{_X_FIRST} scale", args, kwargs)[-1])
 
 
@@ -157,9 +167,7 @@ def modulated_deform_conv_forward(
     **kwargs: Any,
 ) -> None:
     numbers = _numbers(_Y_FIRST, args, kwargs)
-    output.copy_(
-        _run(_operators.DEFORM_CONV2D, (input, offset, weight, bias if numbers[-1] else None, mask), _steps(numbers))
-    )
+    output.copy_(_convolve((input, offset, weight, bias if numbers[-1] else None, mask), numbers))
 
 
 def modulated_deform_conv_backward(
@@ -177,9 +185,7 @@ def modulated_deform_conv_backward(
         args[:6],
         _numbers(_Y_FIRST, args[6:], kwargs),
     )
-    found = _run(
-        _operators.DEFORM_CONV2D, (input, offset, weight, bias if numbers[-1] else None, mask), _steps(numbers), grad
-    )
+    found = _convolve((input, offset, weight, bias if numbers[-1] else None, mask), numbers, grad)
     _add((grad_input, grad_offset, grad_weight, grad_bias, grad_mask), found)
 
 
@@ -219,9 +225,15 @@ def deform_roi_pool_backward(
 
 
 def _attention(
-    value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, softmax: bool, grad: Tensor | None = None
+    value: Tensor,
+    sizes: Tensor,
+    starts: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    softmax: bool,
+    grad: Tensor | None = None,
 ) -> Any:
-    table, sides = table_or_sides(sizes, value)
+    table, sides = table_or_sides(sizes_with_starts(sizes, starts), value)
     return _run(
         _operators.DEFORM_ATTENTION, (value, locations, weights, table), (sides, None, softmax, "default"), grad
     )
@@ -230,7 +242,7 @@ def _attention(
 def ms_deform_attn_forward(
     value: Tensor, sizes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, im2col_step: int = 0
 ) -> Tensor:
-    return _attention(value, sizes, locations, weights, False)
+    return _attention(value, sizes, starts, locations, weights, False)
 
 
 def ms_deform_attn_backward(
@@ -244,45 +256,50 @@ def ms_deform_attn_backward(
     im2col_step: int = 0,
 ) -> list[Tensor]:
     """mmcv passes three tensors to fill."""
-    found = _attention(value, sizes, locations, weights, False, grad)[:3]
+    found = _attention(value, sizes, starts, locations, weights, False, grad)[:3]
     _add(rest[:3] if rest[2:] else (), found)
     return list(found)
 
 
 def flash_deform_attn_forward(value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, *tuning: Any) -> Tensor:
-    return _attention(value, sizes, *_originals.unpacked(packed, len(sizes)), True)
+    return _attention(value, sizes, starts, *_originals.unpacked(packed, len(sizes), tuning), True)
 
 
 def flash_deform_attn_backward(
     value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, grad: Tensor, *tuning: Any
 ) -> list[Tensor]:
-    found = _attention(value, sizes, *_originals.unpacked(packed, len(sizes)), True, grad)
+    found = _attention(value, sizes, starts, *_originals.unpacked(packed, len(sizes), tuning), True, grad)
     return [found[0], torch.cat([found[1].flatten(3), found[2].flatten(3)], 3)]
 
 
 # DCNv3 and DCNv4. Their `numbers` start with the geometry, group, group_channels and offset_scale.
 
 
-def _mixing(numbers: Any, remove_center: Any, softmax: Any) -> tuple[Any, ...]:
+def _mixing(input: Tensor, numbers: Any, remove_center: Any, softmax: Any) -> tuple[Any, ...]:
+    _originals.check_group_channels(input, *numbers[8:10])
     return dcnv3_options(*_originals.sampling_options(numbers, numbers[8], numbers[10], remove_center), softmax)
 
 
 def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> Tensor:
     """Then come im2col_step and, from version 1.1 on, remove_center."""
-    return _run(_operators.DCNV3, (input, offset, mask), _mixing(numbers, any(numbers[12:]), False))
+    return _run(_operators.DCNV3, (input, offset, mask), _mixing(input, numbers, any(numbers[12:]), False))
 
 
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> list[Tensor]:
-    return list(_run(_operators.DCNV3, (input, offset, mask), _mixing(numbers, any(numbers[13:]), False), numbers[11]))
+    return list(
+        _run(_operators.DCNV3, (input, offset, mask), _mixing(input, numbers, any(numbers[13:]), False), numbers[11])
+    )
 
 
 def dcnv4_forward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> Tensor:
     """Then come im2col_step, remove_center, d_stride, block_thread and softmax."""
-    return _run(_operators.DCNV4, (input, offset_mask), _mixing(numbers, numbers[12], numbers[15]))
+    return _run(_operators.DCNV4, (input, offset_mask), _mixing(input, numbers, numbers[12], numbers[15]))
 
 
 def dcnv4_backward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> list[Tensor]:
-    return list(_run(_operators.DCNV4, (input, offset_mask), _mixing(numbers, numbers[13], numbers[16]), numbers[12]))
+    return list(
+        _run(_operators.DCNV4, (input, offset_mask), _mixing(input, numbers, numbers[13], numbers[16]), numbers[12])
+    )
 
 
 deform_conv_backward_filter = deform_conv_backward_parameters  # detectron2's name

@@ -7,23 +7,27 @@ import inspect
 import multiprocessing.spawn
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, Optional
 from unittest import mock
 
+import torch
 from torch import Tensor
 
 import numbadcn.torch
 from numbadcn._waiting import announce
+from numbadcn.compat._fallback import is_left_to_torchvision
 from numbadcn.compat._stand_ins import ADDED, DETECTRON2, FLASH_SOURCE, STAND_INS, WITHDRAWN, WRAPPERS
 from numbadcn.torch._originals import ours_for
 
 _TORCHVISION, _ABSENT = "torchvision.ops.deform_conv", object()
 _COMPILED = [name for name in STAND_INS if not name.startswith("DCNv4.")] + ["detectron2._C"]
-_numbadcn_deform_conv2d = numbadcn.torch.deform_conv2d
+# These three names are also given to torchvision's module, where the last is its function as it was.
+_numbadcn_deform_conv2d, _numbadcn_is_left = numbadcn.torch.deform_conv2d, is_left_to_torchvision
+_numbadcn_original: Callable[..., Tensor]
 
 
 def deform_conv2d(
@@ -37,6 +41,9 @@ def deform_conv2d(
     mask: Optional[Tensor] = None,  # noqa: UP045
 ) -> Tensor:
     """torchvision's function is given this one's code, which reaches every reference to it."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
+        if _numbadcn_is_left(input):
+            return _numbadcn_original(input, offset, weight, bias, stride, padding, dilation, mask)  # noqa: F821
     return _numbadcn_deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
@@ -142,6 +149,8 @@ class _Installation(importlib.abc.MetaPathFinder):
             self._set(module, name, getattr(module, name, value))
         if module.__name__ == _TORCHVISION:
             self._set(module, "_numbadcn_deform_conv2d", _numbadcn_deform_conv2d)
+            self._set(module, "_numbadcn_is_left", _numbadcn_is_left)
+            self._set(module, "_numbadcn_original", FunctionType(module.deform_conv2d.__code__, vars(module)))
             self._set(module.deform_conv2d, "__code__", deform_conv2d.__code__)
             return
         for name, value in list(vars(module).items()):

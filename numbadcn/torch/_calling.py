@@ -2,37 +2,66 @@
 
 import functools
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from numbadcn._arrays import library_of
 from numbadcn._geometry import frozen_steps, padding_pairs, per_axis
-from numbadcn._settings import BACKENDS, one_of
+from numbadcn._settings import BACKENDS, get_backend, one_of
+from numbadcn._waiting import imported
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.dispatch import PATHS
 from numbadcn.torch import _onnx
 from numbadcn.torch._operators import SAME, Convolution
 from numbadcn.torch._routing import is_watched
 
+Result = TypeVar("Result")
+
 
 def _can_autocast(input: Tensor) -> bool:
     return torch.amp.is_autocast_available(input.device.type)
 
 
+_gpu_faults: dict[int, str] = {}
+
+
 @functools.cache
-def _warn_of_no_kernels(device_type: str) -> None:
-    warnings.warn(
-        f"numbadcn has no kernels for {device_type}, and runs PyTorch's own operations there, which are slower",
-        stacklevel=6,
-    )
+def _warn_of_no_kernels(fault: str) -> None:
+    warnings.warn(f"numbadcn runs PyTorch's own operations, which are slower, as it has {fault}", stacklevel=6)
 
 
-def _without_kernels(convolution: Convolution, input: Tensor, *rest: Any) -> Tensor:
+def _gpu_fault(number: int) -> str:
+    """Return why our kernels cannot run on a GPU, or "" if they can. A GPU that is not there holds fake tensors."""
+    if number not in _gpu_faults:
+        fault = "no kernels for ROCm" if torch.version.hip else ""
+        if not fault and torch.cuda.is_available():
+            try:
+                imported("numbadcn.cuda.runtime.driver").gpu(number)
+            except RuntimeError as error:
+                fault = f"no kernels for GPU {number}: {error}"
+        _gpu_faults[number] = fault
+    return _gpu_faults[number]
+
+
+_gpu_fault._dynamo_marked_constant = True  # type: ignore[attr-defined]  # its decorator would import the compiler
+
+
+def missing_kernels(input: Tensor, backend: str | None = None) -> str:
+    """Return why our kernels cannot take a tensor, or "" if they can. A backend that was asked for is always tried."""
+    if not input.is_cuda:
+        return "" if input.is_cpu or input.is_meta else f"no kernels for {input.device.type}"
+    fault = _gpu_fault(input.get_device())
+    return fault if fault and not (backend or (not torch.compiler.is_compiling() and get_backend())) else ""
+
+
+def without_kernels(fault: str, composite: Callable[..., Result], *arguments: Any) -> Result:
+    """Return `composite(*arguments)`, with a warning the first time for each `fault`."""
     if not torch.compiler.is_compiling():
-        _warn_of_no_kernels(input.device.type)
-    return convolution.in_pytorch(input, *rest)
+        _warn_of_no_kernels(fault)
+    return composite(*arguments)
 
 
 def computed_as(input: Any, name: str = "input") -> Tensor:
@@ -84,12 +113,13 @@ def call(
     *rule: str | None,
 ) -> Tensor:
     """`finish` is the activation, precision, backend and path, or the backend alone."""
-    checked: tuple[Any, ...] = (one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS),)
+    backend = one_of("backend", finish[-2 if finish[1:] else 0], BACKENDS)
+    checked: tuple[Any, ...] = (backend,)
     if finish[1:]:
         checked = *finish_options(*finish[:2]), *checked, one_of("path", finish[3], PATHS)
     checked += rule
-    if not (tensors[0].is_cuda or tensors[0].is_cpu or tensors[0].is_meta):
-        return _without_kernels(convolution, *tensors, *options, *checked)
+    if (fault := missing_kernels(tensors[0], backend)) and not (tensors[0].is_cuda and torch.onnx.is_in_onnx_export()):
+        return without_kernels(fault, convolution.in_pytorch, *tensors, *options, *checked)
     if not is_watched(tensors):
         return convolution.call.unwatched(*tensors, *options, *checked)
 

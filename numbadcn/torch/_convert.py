@@ -9,7 +9,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
@@ -19,11 +19,26 @@ from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.torch import _foresight
 from numbadcn.torch._dcn import DCN, PLAIN_LAYERS, DCN1d, DCN3d, SelfPredicting, adopt, check_offset_groups
 from numbadcn.torch._modules import DeformConv2d
-from numbadcn.torch._originals import ATTENTIONS, BY_NAME, _AttentionCore, ours_for
+from numbadcn.torch._originals import (
+    ATTENTIONS,
+    BY_NAME,
+    Unconvertible,
+    _AttentionCore,
+    check_attention_core,
+    is_unpatched,
+    is_untried,
+    ours_for,
+    tried_for,
+)
 from numbadcn.torch._rebinding import converted_class, methods_of, names_in
+from numbadcn.torch._wrappers import hidden_by, renewed_attributes
 
 _DEFORMABLE = {nn.Conv1d: DCN1d, nn.Conv2d: DCN, nn.Conv3d: DCN3d}
 _DEFORMABLE_NAME = re.compile(r"Deform(able)?(Conv|RoI|Roi|Attn|Attention)|^DCN")
+_NO_CALL = (
+    "it found no call of a known deformable operation in a layer's own methods. numbadcn.compat.install() reaches "
+    "calls from anywhere"
+)
 
 
 def _check_model(model: nn.Module) -> None:
@@ -31,21 +46,53 @@ def _check_model(model: nn.Module) -> None:
         raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
 
 
-def _convert_layer(layer: nn.Module) -> bool:
-    """Whether that changed it."""
+class Swap(NamedTuple):
+    """A class and some attributes to give a layer."""
+
+    layer: nn.Module
+    kind: type
+    attributes: dict[str, object]
+    is_untried: bool = False  # whether an operation that it replaces cannot run here, to be compared with ours
+
+    def make(self) -> "Swap":
+        """Change the layer, and return the swap that changes it back."""
+        layer = self.layer
+        back = Swap(layer, type(layer), {name: vars(layer)[name] for name in self.attributes if name in vars(layer)})
+        layer.__class__ = self.kind
+        vars(layer).update(self.attributes)
+        return back
+
+
+def _is_torchvisions(layer: nn.Module) -> bool:
+    """Return whether it is torchvision's own layer, with nothing patched or added that ours would take otherwise."""
+    module = sys.modules.get("torchvision.ops.deform_conv")
+    return (
+        module is not None
+        and type(layer) is module.DeformConv2d
+        and all(is_unpatched(each, module.__name__) for each in (module.DeformConv2d.forward, module.deform_conv2d))
+        and not hidden_by(DeformConv2d, layer)
+    )
+
+
+def _swap_for(layer: nn.Module) -> Swap | None:
+    """Return what puts our kernels in a layer, if it calls a known operation. This may raise `Unconvertible`."""
     kind: Any = type(layer)
-    stored = {
-        name: ours for name, value in vars(layer).items() if not inspect.isclass(value) and (ours := ours_for(value))
-    }
-    vars(layer).update(stored)
-    if kind is getattr(sys.modules.get("torchvision.ops"), "DeformConv2d", None):
-        layer.__class__ = DeformConv2d
-        _foresight.layers.add(layer)
+    held = {name: each for name, each in vars(layer).items() if not inspect.isclass(each)}
+    stored: dict[str, object] = {name: ours for name, each in held.items() if (ours := tried_for(each))}
+    if _is_torchvisions(layer):
+        kind = DeformConv2d
     elif (kind.__module__.partition(".")[0], kind.__name__) == ("transformers", "MultiScaleDeformableAttention"):
-        layer.__class__ = _AttentionCore
+        check_attention_core(kind)
+        kind = _AttentionCore
     elif not isinstance(layer, fx.GraphModule):
-        layer.__class__ = converted_class(kind) or kind
-    return bool(stored) or type(layer) is not kind
+        kind = converted_class(kind) or kind
+    if kind is type(layer) and not stored:
+        return None
+    methods = () if kind is type(layer) else getattr(kind, "_converted_methods", ["forward"])
+    untried = getattr(kind, "_is_untried", False) or any(is_untried(held[name]) for name in stored)
+    return Swap(
+        layer, kind, (renewed_attributes(layer, kind, {*methods, *stored}) if methods else {}) | stored, untried
+    )
 
 
 def _used_by(layer: nn.Module) -> list[tuple[str, Any]]:
@@ -60,15 +107,25 @@ def _calls_attention(layer: nn.Module) -> bool:
     return type(layer).__name__ == "MultiScaleDeformableAttention" or not ATTENTIONS.isdisjoint(found)
 
 
+def attention_swaps(model: nn.Module) -> list[Swap]:
+    """Return the swaps after which views see other codebases' attention as one call."""
+    swaps = []
+    for layer in filter(_calls_attention, model.modules()):
+        with contextlib.suppress(Unconvertible):
+            swaps.append(_swap_for(layer))
+    return list(filter(None, swaps))
+
+
 @contextlib.contextmanager
-def attention_converted(model: nn.Module) -> Iterator[None]:
-    """For a while, so that views see other codebases' attention as one call."""
-    with contextlib.ExitStack() as undo:
-        for layer in filter(_calls_attention, model.modules()):
-            undo.callback(setattr, layer, "__class__", type(layer))
-            undo.callback(vars(layer).update, {name: each for name, each in vars(layer).items() if ours_for(each)})
-            _convert_layer(layer)
-        yield
+def swapped(swaps: Iterable[Swap]) -> Iterator[list[Swap]]:
+    """Make the swaps for the length of a block, which is given those that undo them."""
+    back: list[Swap] = []
+    try:
+        back.extend(swap.make() for swap in swaps)
+        yield back
+    finally:
+        for swap in back:
+            swap.make()
 
 
 def _is_ours(value: Any) -> bool:
@@ -105,22 +162,35 @@ def convert(model: nn.Module) -> nn.Module:
     """Put our kernels in each deformable layer of `model`. Keys and outputs stay as they were. Returns `model`.
 
     It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
-    detectron2, BasicSR, DCNv2 to DCNv4, Deformable DETR or transformers. It says on stderr what it changed, and warns
-    of what it could not.
+    detectron2, BasicSR, DCNv2 to DCNv4, Deformable DETR or transformers. Each operation is first compared with ours on
+    small inputs, and a layer is left whole if they differ. It says on stderr what it changed, and warns of the rest.
     """
     _check_model(model)
     layers = {name or "the model itself": layer for name, layer in model.named_modules()}
-    changed = {name: layer for name, layer in layers.items() if _convert_layer(layer)}
+    swaps, left = {}, collections.defaultdict[str, dict[str, nn.Module]](dict)  # by the reason
+    for name, layer in layers.items():
+        try:
+            if swap := _swap_for(layer):
+                swaps[name] = swap
+        except Unconvertible as reason:
+            left[str(reason)][name] = layer
+    for swap in swaps.values():
+        swap.make()
+        if swap.kind is DeformConv2d:
+            _foresight.layers.add(swap.layer)
+    refused = {layer for each in left.values() for layer in each.values()}
     ours = set(filter(_has_our_kernels, layers.values()))
-    left = {name: each for name, each in layers.items() if _seems_deformable(each) and ours.isdisjoint(each.modules())}
-    if changed:
-        announce(f"converted {_listed(changed)}.")
-    if left or not ours:
-        warnings.warn(
-            f"convert {f'left {_listed(left)} unchanged' if left else 'changed nothing'}: it found no call of a known "
-            "deformable operation in a layer's own methods. numbadcn.compat.install() reaches calls from anywhere",
-            stacklevel=2,
-        )
+    for name, layer in layers.items():
+        if _seems_deformable(layer) and (ours | refused).isdisjoint(layer.modules()):
+            left[_NO_CALL][name] = layer
+    if swaps:
+        untried = {name: swap.layer for name, swap in swaps.items() if swap.is_untried}
+        note = f" The operations of {_listed(untried)} cannot run here, and are known by name and arguments alone."
+        announce(f"converted {_listed({name: layers[name] for name in swaps})}.{note * bool(untried)}")
+    for why, each in left.items():
+        warnings.warn(f"convert left {_listed(each)} unchanged: {why}", stacklevel=2)
+    if not (left or ours):
+        warnings.warn(f"convert changed nothing: {_NO_CALL}", stacklevel=2)
     return model
 
 
@@ -143,6 +213,25 @@ def _chosen(
             raise ValueError(f"layers has {pattern!r}, which names no {named}; the first are {list(plain)[:5]}")
         chosen |= {name: plain[name] for name in names}
     return chosen
+
+
+def _deformable_swap(layer: nn.Conv2d) -> Swap:
+    """Return the swap that makes a plain convolution a DCN, or raise `Unconvertible` if its output would change."""
+    plain, kind = type(layer), _DEFORMABLE[type(layer)]
+    steps = plain.forward, getattr(layer._conv_forward, "__func__", None)
+    if not all(is_unpatched(each, plain.__module__) for each in steps):
+        raise Unconvertible("PyTorch's code for it has been replaced, and a DCN would not run the replacement")
+    if names := hidden_by(kind, layer) + [name for name in layer._modules if name.startswith("conv_offset")]:
+        raise Unconvertible(f"it has an attribute {names[0]!r}, which means something else to a DCN")
+    if layer.weight.is_complex():
+        raise Unconvertible("its weight is complex")
+    if layer.padding_mode != "zeros" and not isinstance(layer.padding, str):
+        sides = [side for side in layer.padding[::-1] for _ in range(2)]
+        if sides != list(layer._reversed_padding_repeated_twice):
+            raise Unconvertible("its padding was changed after it was built, which PyTorch ignores in this mode")
+    if layer.weight.is_meta and "forward" in vars(layer):
+        raise Unconvertible("its weights are offloaded, and the hook would load no predictor; offload it afterwards")
+    return Swap(layer, kind, renewed_attributes(layer, kind, ["forward"]))
 
 
 def make_deformable(
@@ -173,15 +262,19 @@ def make_deformable(
     _check_model(model)
     if not set(counts := checked_shape("dims", dims if isinstance(dims, int) else list(dims))) <= PLAIN_LAYERS.keys():
         raise ValueError(f"dims is {dims!r}; expected some of 1, 2 and 3")
-    chosen = _chosen(model, layers, counts)
+    chosen, swaps = _chosen(model, layers, counts), []
     for name, layer in chosen.items():  # nothing changes unless everything can
         if type(layer) not in _DEFORMABLE:
             plain = PLAIN_LAYERS[len(layer.kernel_size)].__name__
             raise ValueError(f"layer {name!r} is a {type(layer).__name__}; expected a torch.nn.{plain} itself")
         check_offset_groups(f"deformable_groups, for layer {name!r},", deformable_groups, layer.in_channels)
         checked_rule(interpolation, layer.padding_mode if border is None else border, len(layer.kernel_size))
-    for layer in chosen.values():
-        layer.__class__ = _DEFORMABLE[type(layer)]
+        try:
+            swaps.append(_deformable_swap(layer))
+        except Unconvertible as error:
+            raise ValueError(f"layer {name!r} cannot keep its output, so leave it out of layers: {error}") from None
+    for swap in swaps:
+        layer = swap.make().layer
         layer._take_rule(interpolation, layer.padding_mode if border is None else border, layer._AXES)
         layer._add_predictor(deformable_groups, modulated, mask_scale)
         _foresight.layers.add(layer)

@@ -4,6 +4,7 @@ A method keeps its bytecode and its globals. Only the name by which it finds the
 added to those globals. So the class itself, and other models of it, go on as before.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
@@ -11,10 +12,10 @@ from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from numbadcn.torch._originals import ours_for
+from numbadcn.torch._originals import Unconvertible, is_untried, tried_for
 
 _PREFIX = "_numbadcn_"
-_converted: dict[type, type] = {}
+_converted: dict[tuple[object, ...], type] = {}  # by a class and what it had then, as it may be patched later
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -35,62 +36,61 @@ def _renamed(code: CodeType, names: Any) -> CodeType:
     )
 
 
-def _members(module: ModuleType, names: set[str]) -> Iterator[Any]:
-    """What `names` reach in a module and its submodules."""
-    for member in [vars(module)[name] for name in names & vars(module).keys()]:
-        is_part = isinstance(member, ModuleType) and member.__name__.startswith(f"{module.__name__}.")
-        yield from _members(member, names) if is_part else [member]
-
-
 def ours_in_place_of(value: Any) -> Any:
-    ours = ours_for(value)
+    ours = tried_for(value)
     return SimpleNamespace(apply=ours) if ours and inspect.isclass(value) else ours
 
 
 @functools.cache
 def _view_of(module: ModuleType) -> ModuleType:
-    """The same members, but with our operations."""
-
-    def member(name: str) -> Any:
-        value = getattr(module, name)
-        return _view_of(value) if isinstance(value, ModuleType) else ours_in_place_of(value) or value
-
+    """Return a module that has the members of `module`, but for those that it is given."""
     view = ModuleType(module.__name__)
-    view.__getattr__ = member  # type: ignore[method-assign]
+    view.__getattr__ = lambda name: getattr(module, name)  # type: ignore[method-assign]
     return view
 
 
-def _replacement(value: Any, user: FunctionType, callers: tuple[Any, ...]) -> Any:
+def _replacement(value: Any, user: FunctionType, callers: tuple[Any, ...], replaced: list[object]) -> Any:
+    """Return what `user` is to call in place of `value`, if anything. Each operation is added to `replaced`."""
     if isinstance(value, ModuleType):
-        return _view_of(value) if any(map(ours_for, _members(value, names_in(user)))) else None
+        members = {name: vars(value)[name] for name in names_in(user) & vars(value).keys()}
+        found = {
+            name: ours
+            for name, each in members.items()
+            if (not isinstance(each, ModuleType) or each.__name__.startswith(f"{value.__name__}."))
+            and (ours := _replacement(each, user, callers, replaced))
+        }
+        if found:
+            vars(_view_of(value)).update(found)
+        return _view_of(value) if found else None
+    if ours := ours_in_place_of(value):
+        replaced.append(value)
+        return ours
     is_helper = isinstance(value, FunctionType) and (
         value.__globals__ is user.__globals__ or value is getattr(user, "__wrapped__", None)
     )
-    return ours_in_place_of(value) or (
-        _rebound(value, (*callers, user)) if is_helper and value not in (*callers, user) else None
-    )
+    return _rebound(value, (*callers, user), replaced) if is_helper and value not in (*callers, user) else None
 
 
-def _content(cell: CellType) -> Any:
+def content_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # it is not yet assigned
         return None
 
 
-def _rebound(function: FunctionType, callers: tuple[Any, ...] = ()) -> FunctionType | None:
+def _rebound(function: FunctionType, callers: tuple[Any, ...], replaced: list[object]) -> FunctionType | None:
     """`None` if it calls no known operation: itself, or through helpers in its own file."""
     scope, cells = function.__globals__, function.__closure__ or ()
     found = {
         name: ours
         for name in names_in(function) & scope.keys()
-        if (ours := _replacement(scope[name], function, callers))
+        if (ours := _replacement(scope[name], function, callers, replaced))
     }
     for code in _codes(function.__code__) if found else ():  # a name that is also an attribute's cannot be changed
         for step in dis.get_instructions(code):
             if step.opcode in dis.hasname and step.opname != "LOAD_GLOBAL":
                 found.pop(step.argval, None)
-    contents = [_replacement(_content(cell), function, callers) for cell in cells]
+    contents = [_replacement(content_of(cell), function, callers, replaced) for cell in cells]
     if not (found or any(contents)):
         return None
     scope.update({_PREFIX + name: ours for name, ours in found.items()})
@@ -108,24 +108,42 @@ def methods_of(kind: type) -> dict[str, FunctionType]:
     return {name: each for name, each in members.items() if isinstance(each, FunctionType)}
 
 
+def _is_reached(name: str, kind: type) -> bool:
+    """Return whether a base's method can run in a `kind`, which it cannot if that overrides it with no `super`."""
+    methods = methods_of(kind)
+    return name not in methods or any({"super", name} <= names_in(inspect.unwrap(each)) for each in methods.values())
+
+
 def converted_class(kind: Any) -> Any:
-    """A subclass of the same name; or `None` if neither `kind` nor its bases call a known operation."""
-    if kind in _converted or hasattr(kind, "_converted_from"):
-        return _converted.get(kind)
+    """Return a subclass of the same name, or `None` if neither `kind` nor its bases call a known operation.
+
+    Its `_converted_methods` names those that call ours, and `_is_untried` says whether some operation could not be
+    compared with ours. `Unconvertible` is raised if an operation only has the name of a known one.
+    """
+    if hasattr(kind, "_converted_from"):
+        return None
     members: dict[str, Any] = {}
+    replaced: list[object] = []
     for name, method in methods_of(kind).items():
-        if rebound := _rebound(method):
+        if rebound := _rebound(method, (), replaced):
             members[name] = rebound if vars(kind)[name] is method else type(vars(kind)[name])(rebound)
     bases = list(filter(None, map(converted_class, kind.__bases__)))
-    if not (members or bases):
+    inherited = {name for base in bases for name in base._converted_methods if _is_reached(name, kind)}
+    if not (members or inherited):
         return None
+    members["_converted_methods"] = frozenset({*members, *inherited})
+    members["_is_untried"] = any(map(is_untried, replaced)) or any(base._is_untried for base in bases)
 
     def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
         return _new_converted, (kind,), layer.__getstate__()
 
     members |= {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": kind.__doc__, "_converted_from": kind}
-    return _converted.setdefault(kind, type(kind)(kind.__name__, (kind, *bases), members))
+    if (key := (kind, *methods_of(kind).values(), *bases, *replaced)) not in _converted:
+        _converted[key] = type(kind)(kind.__name__, (kind, *bases), members)
+    return _converted[key]
 
 
 def _new_converted(kind: Any) -> Any:
-    return object.__new__(converted_class(kind) or kind)
+    with contextlib.suppress(Unconvertible):
+        kind = converted_class(kind) or kind
+    return object.__new__(kind)

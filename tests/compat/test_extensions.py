@@ -105,7 +105,8 @@ def test_pooling(device):
 
 
 def test_attention(device):
-    tables, ext = (torch.tensor([[2, 3], [1, 2]], device=device), None), STAND_INS["mmcv._ext"] | STAND_INS["DCNv4.ext"]
+    tables = [torch.tensor(each, device=device) for each in ([[2, 3], [1, 2]], [0, 6])]
+    ext = STAND_INS["mmcv._ext"] | STAND_INS["DCNv4.ext"]
     shapes = (1, 8, 2, 3), (1, 9, 2, 2, 4, 2), (1, 9, 2, 2, 4)
     (value, *rest), result, grad, grads = run(
         lambda value, *rest: ours.deform_attention(value, tables[0], *rest), device, *shapes

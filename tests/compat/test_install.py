@@ -51,7 +51,9 @@ def test_it_says_what_it_did_and_is_undone(write, capsys, monkeypatch):
     assert importlib.import_module("DCNv4.functions").DCNv4Function.apply
     assert importlib.metadata.version("DCNv3") == "1.1"
     assert vision.misc._NewEmptyTensorOp.apply(torch.ones(0, 3), [0, 4, 4]).shape == (0, 4, 4)
-    assert our_calls(early, *GIVEN[:3]) == our_calls(torch.jit.script(vision.DeformConv2d(2, 3, 1)), *GIVEN[:2]) == 1
+    assert our_calls(early, *GIVEN[:3]) == 1
+    if hasattr(torch.jit, "script"):
+        assert our_calls(torch.jit.script(vision.DeformConv2d(2, 3, 1)), *GIVEN[:2]) == 1
 
     compat.uninstall()
     assert (sys.meta_path, sys.path) == before

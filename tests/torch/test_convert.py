@@ -97,6 +97,7 @@ def test_any_way_to_call_torchvision_is_converted_in_that_model_alone(kind, call
     assert isinstance(model[0], kind)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_a_converted_layer_of_torchvisions_scripts():
     torch.jit.save(torch.jit.script(layer := ours.convert(torchvision.ops.DeformConv2d(2, 3, 1))), file := io.BytesIO())
     assert_close(torch.jit.load(io.BytesIO(file.getvalue()))(*GIVEN[:2]), layer(*GIVEN[:2]))

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -41,6 +43,56 @@ def test_a_converted_model_trains_there_with_one_warning(torch, lazy):
         assert_close(found.detach().cpu().numpy(), right.detach().numpy())
     with pytest.raises(ValueError, match="offset has shape"):
         model[0](there[0], there[1][:, :4])
+
+
+def test_torchvision_keeps_a_tensor_that_we_cannot_take_with_one_warning(torch, lazy):
+    ops, compat = pytest.importorskip("torchvision.ops"), pytest.importorskip("numbadcn.compat")
+    given = [torch.tensor(layer()[name]).to(lazy) for name in ("input", "offset", "weight")]
+    expected = ops.deform_conv2d(*given, padding=1).cpu()
+    compat.install(quiet=True)
+    try:
+        with pytest.warns(UserWarning, match="runs as it did before.*no kernels for lazy") as warnings:
+            results = [ops.deform_conv2d(*given, padding=1).cpu() for _ in range(2)]
+    finally:
+        compat.uninstall()
+    assert len(warnings) == 1 and all(each.equal(expected) for each in results)
+
+
+@pytest.mark.filterwarnings("ignore:numbadcn runs PyTorch's own")
+def test_a_stand_in_runs_there(torch, lazy):
+    from numbadcn.compat._stand_ins import STAND_INS
+
+    def both(*given):
+        result = STAND_INS["_ext"]["dcn_v2_forward"](*given, *numbers)
+        return [each.cpu() for each in (result, *STAND_INS["_ext"]["dcn_v2_backward"](*given, result, *numbers))]
+
+    torch.manual_seed(0)
+    numbers = 1, 1, 1, 1, 0, 0, 1, 1, 1
+    given = [torch.randn(shape) for shape in [(1, 2, 3, 4), (3, 2, 1, 1), (3,), (1, 2, 3, 4), (1, 1, 3, 4)]]
+    torch.testing.assert_close(both(*(each.to(lazy) for each in given)), both(*given))
+
+
+UNSERVED = """
+import copy, sys, warnings, torch, torchvision
+sys.modules["numba_cuda"] = None  # as without the cuda extra
+import numbadcn.compat, numbadcn.torch as ours
+layer, image = torchvision.ops.DeformConv2d(2, 3, 1).cuda(), torch.randn(1, 2, 5, 6).cuda().requires_grad_()
+expected, dcn = layer(image, image), numbadcn.compat.DCN(2, 3, 3).cuda()
+numbadcn.compat.install()
+with warnings.catch_warnings(record=True, action="always") as told:
+    assert all(layer(image, image).equal(expected) for _ in range(2))
+assert len(told) == 1 and "numba-cuda" in str(told[0].message), told
+torch.testing.assert_close(found := ours.convert(copy.deepcopy(layer))(image, image), expected)
+torch.testing.assert_close(*(torch.autograd.grad(each.sum(), image) for each in (found, expected)))
+dcn(image).sum().backward()
+"""
+
+
+@pytest.mark.gpu
+def test_models_run_on_a_gpu_that_we_cannot_serve():
+    pytest.importorskip("torchvision")
+    done = subprocess.run([sys.executable, "-c", UNSERVED], capture_output=True, text=True, check=False)
+    assert not done.returncode, done.stderr[-3000:]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numbadcn.viz._models import calls
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.watching import Watcher, check_model
 
@@ -50,7 +51,7 @@ class Editor(Watcher):
             for pattern in self._layers
         )
 
-    def on_call(self, name: str, call: Call) -> Any:
+    def edit_for(self, name: str, call: Call) -> calls.Edit | None:
         def edit(offset: Tensor, mask: Any, axes: Sequence[int]) -> tuple[Tensor, Any]:
             self.has_edited = True
             pair = self._edit(name, offset.clone(), None if mask is None else mask.clone(), axes)
@@ -60,4 +61,4 @@ class Editor(Watcher):
             like = call.no_mask(offset) if mask is None and masks is not None else mask
             return moves, None if masks is None else _like(masks, like, f"the mask that edit gave {name}")
 
-        return call.run_edited(edit) if self._is_chosen(name) else call.run()
+        return edit if self._is_chosen(name) else None

@@ -2,11 +2,12 @@
 
 import contextlib
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _pytree, checkpoint
 
 from numbadcn._geometry import frozen
 from numbadcn.torch._mixers import _Mixer
@@ -27,7 +28,7 @@ class _Seeker(Watcher):
         self._name, self.names = name, list[str]()
 
     def on_call(self, name: str, call: Call) -> Any:
-        result = call.run()
+        result = super().on_call(name, call)
         if (self._name and self._name.removeprefix(name).startswith(" (plane ")) or name == self._name:
             raise _Reached(result, call.channel_axis == 3 or "value" in call.given)
         self.names.append(name)
@@ -50,7 +51,12 @@ def _output_of(model: nn.Module, layer: Any, args: Any, kwargs: Any) -> tuple[Te
     name = layer.name if isinstance(layer, AnyLayer) else layer if isinstance(layer, str) else type(layer).__name__
     seeker = _Seeker(model, None if module is not None else name)
     try:
-        with seeker.attached(), contextlib.nullcontext() if module is None else module.register_forward_hook(_stop_at):
+        with (
+            seeker.attached(),
+            contextlib.nullcontext() if module is None else module.register_forward_hook(_stop_at),
+            # A reentrant checkpoint has no graph inside it, and refuses to give the gradient of the input alone.
+            mock.patch.object(checkpoint.CheckpointFunction, "apply", lambda run, _, *inputs: run(*inputs)),
+        ):
             model(*args, **kwargs)
     except _Reached as reached:
         if (output := next(tensors_in(reached.args[0]), None)) is None:

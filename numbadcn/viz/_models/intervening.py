@@ -23,7 +23,8 @@ _STANDARD = "zeroed", "averaged", "rounded", "another image", "no mask"
 def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
     """Inside the block, each sampling call of `model` uses `edit(name, offset, mask)` for its offset and mask.
 
-    Gradients pass through the edit. Afterwards the model is as it was.
+    Gradients pass through the edit, also if the model uses checkpoints and `backward` comes after the block.
+    Afterwards the model is as it was.
 
     Args:
         edit: Gets copies, and a mask of `None` where there is none. Giving `None` back removes the mask.

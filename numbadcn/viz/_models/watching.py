@@ -2,23 +2,34 @@
 
 import collections
 import contextlib
+import functools
 import inspect
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from numbadcn.torch._convert import attention_converted
+from numbadcn.torch._convert import Swap, attention_swaps, swapped
 from numbadcn.torch._originals import _AttentionCore
-from numbadcn.viz._models.calls import Call, call_of
+from numbadcn.viz._models.calls import Call, Edit, call_of
+from numbadcn.viz._models.checkpoints import KeptEdit, cut_off, open_checkpoints, present_pass, run_again_inside
 
 
 class Running(NamedTuple):
     name: str
     module: nn.Module
     references: Any  # its argument `reference_points`, or that of a module around it
+
+
+class _Step(NamedTuple):
+    """A sampling call of a checkpoint's first run."""
+
+    module: nn.Module
+    references: Any
+    edit: KeptEdit | None
 
 
 def check_model(model: Any, expected: str = "") -> None:
@@ -54,18 +65,54 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.running: list[Running] = []
         self.calls = collections.Counter[str]()
+        self.around = weakref.WeakSet[object]()  # the checkpoints that were open when the outermost module began
+
+
+class _UndoneInBackward(torch.overrides.TorchFunctionMode):
+    """Undoes swaps during a backward pass, where a checkpoint from before the block must run its own code again."""
+
+    def __init__(self, back: list[Swap]) -> None:
+        super().__init__()
+        self._back = back
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_backward = function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+        with swapped(self._back if is_backward else ()):
+            return function(*args, **kwargs or {})
 
 
 class Watcher(torch.overrides.TorchFunctionMode):
-    """Sees every operation while a module of the model runs, and none of other models'."""
+    """Sees every operation while a module of the model runs, and none of other models'.
+
+    A checkpoint's second run, in the backward pass, is not seen. It repeats the first, whenever it happens.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self._thread = model, _Thread()
+        self._pass = present_pass()
+        self._older = weakref.WeakSet(open_checkpoints())  # their second runs make a watcher of their own
+        self._steps = weakref.WeakKeyDictionary[object, list[_Step]]()
+
+    def edit_for(self, name: str, call: Call) -> Edit | None:
+        """Return the edit with which a sampling call is to run, if any."""
+        return None
 
     def on_call(self, name: str, call: Call) -> Any:
         """Gives a sampling call's result. A module's later calls in one run are named as "conv (call 2)"."""
-        return call.run()
+        return self._run_call(call, self.edit_for(name, call))
+
+    def _run_call(self, call: Call, edit: Edit | None) -> Any:
+        if points := [each for each in open_checkpoints() if each not in self._older]:
+            edit = KeptEdit(edit, points) if edit and not isinstance(edit, KeptEdit) else edit
+            has_graph = isinstance(call.references, torch.Tensor) and torch.is_grad_enabled()  # it would hold the step
+            step = _Step(self.innermost.module, cut_off(call.references) if has_graph else call.references, edit)
+            for point in points:
+                if point not in self._steps:
+                    self._steps[point], is_inside = [], point not in self._thread.around
+                    run_again_inside(point, functools.partial(_repeating, self.model, self._steps[point], is_inside))
+                self._steps[point].append(step)
+        return call.run_edited(edit) if edit else call.run()
 
     def on_other(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Is told of any other operation."""
@@ -83,7 +130,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.running:
+        if not self.running or self._is_in_a_later_pass():
             return function(*args, **kwargs)
         if call := call_of(function, args, kwargs, self.running[-1].references):
             name = self.innermost.name
@@ -97,32 +144,76 @@ class Watcher(torch.overrides.TorchFunctionMode):
         parameters = list(inspect.signature(module.forward).parameters) if inspect.ismethod(module.forward) else []
 
         def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+            if self._is_in_a_later_pass():
+                return
             around = self.running[-1].references if self.running else None
             references = (dict(zip(parameters, args, strict=False)) | kwargs).get("reference_points", around)
             if not self.running:
                 self._thread.calls.clear()
-                self.__enter__()
+                self._thread.around = weakref.WeakSet(open_checkpoints())
+                self._begin()
             self.running.append(Running(name, module, references))
 
         def leave(module: nn.Module, *_: Any) -> None:
-            if self.running and self.running[-1].module is module:
+            if self.running and self.running[-1].module is module and not self._is_in_a_later_pass():
                 self._unwind(len(self.running) - 1)
 
         undo.enter_context(module.register_forward_pre_hook(_Hook(enter), prepend=True, with_kwargs=True))
         undo.enter_context(module.register_forward_hook(_Hook(leave), always_call=True))
 
+    def _is_in_a_later_pass(self) -> bool:
+        return present_pass() not in ((-1, -1), self._pass)
+
+    def _begin(self) -> None:
+        self.__enter__()
+
+    def _end(self) -> None:
+        self.__exit__(None, None, None)
+
     def _unwind(self, depth: int) -> None:
         if self.running and not depth:
-            self.__exit__(None, None, None)
+            self._end()
         del self.running[depth:]
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            undo.enter_context(attention_converted(self.model))
+            if back := undo.enter_context(swapped(attention_swaps(self.model))):
+                undo.enter_context(_UndoneInBackward(back))
             undo.enter_context(torch.compiler.set_stance("force_eager"))
             for name, module in self.model.named_modules():
                 if not isinstance(module, torch.jit.ScriptModule):
                     self._hook(name or type(module).__name__, module, undo)
             undo.callback(self._unwind, 0)  # PyTorch calls no hook after Ctrl-C
             yield
+
+
+class _Repeater(Watcher):
+    """Runs the sampling calls of a checkpoint as they ran the first time."""
+
+    def __init__(self, model: nn.Module, steps: list[_Step]) -> None:
+        super().__init__(model)
+        self._left = list(steps)
+
+    def on_call(self, name: str, call: Call) -> Any:
+        """A reversible network runs its modules in another order, so each takes the next step of its own."""
+        inner = self.innermost
+        places = (at for at, step in enumerate(self._left) if not inner.name or step.module is inner.module)
+        if (place := next(places, None)) is None:
+            raise RuntimeError(f"a checkpoint ran {name or 'a sampling call'} more often than in its forward pass")
+        step = self._left.pop(place)
+        call.references = step.references if call.references is None else call.references
+        return self._run_call(call, step.edit)
+
+    def _begin(self) -> None:
+        """It is a mode for the whole run, which keeps the edits of nested blocks in their order."""
+
+    _end = _begin
+
+
+@contextlib.contextmanager
+def _repeating(model: nn.Module, steps: list[_Step], is_inside: bool) -> Iterator[None]:
+    """`is_inside` says that a module of the model opened the checkpoint, so that every call in it is the model's."""
+    with (repeater := _Repeater(model, steps)).attached(), repeater:
+        repeater.running.extend([Running("", nn.Module(), None)] * is_inside)
+        yield
