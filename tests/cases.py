@@ -199,3 +199,46 @@ def check_wild_gradients(runner, arguments):
         finite = np.isfinite(right := getattr(expected, each))
         np.testing.assert_array_equal(np.isfinite(getattr(found, each)), finite, each)
         assert_close(getattr(found, each)[finite], right[finite].astype("f8"), 4e-3)
+
+
+def assert_same_wild(result, expected):
+    """The result is finite exactly where it should be, and right there."""
+    finite = np.isfinite(expected)
+    assert finite.any() and not finite.all()
+    np.testing.assert_array_equal(np.isfinite(result.astype("f8")), finite)
+    assert_close(result[finite], expected[finite], 4 * TOLERANCE[result.dtype.name])
+
+
+LOUDNESS = {"float16": 1e-3, "bfloat16": 1e-6, "float32": 1e-9}  # of a quiet part, which the type can still hold
+
+
+def assert_locally_close(result, expected, regions, tolerance):
+    """The promised L2 error in each channel of each image, within each of some `regions` of its last axis."""
+    for region in regions:
+        axes, right = tuple(range(2, result.ndim)), expected[..., region]
+        errors = np.sqrt(((result[..., region].astype("f8") - right) ** 2).sum(axes) / (right**2).sum(axes))
+        assert errors.max() <= tolerance, f"{region} of (image, channel) {np.argwhere(~(errors <= tolerance))[:5]}"
+
+
+def check_local_gradient(runner, arguments, quiet, margin=2):
+    """Make a channel, an image, a region, and a region of one channel `quiet` in turn, and check each part alone.
+
+    Loud samples reach at most `margin` pixels into a quiet region.
+    """
+    forward = {name: value for name, value in arguments.items() if name != "deterministic"}
+    arguments = arguments | {"grad_output": random_array(*nd.deform_conv2d(**forward).shape)}
+    grad, weight = arguments["grad_output"].astype("f8") * 30, arguments["weight"].astype("f8")
+    middle, is_depthwise = grad.shape[-1] // 2, weight.shape[1] == 1
+    if is_depthwise:
+        grad[0, 0] *= quiet
+        grad[0, 1, :, :middle] *= quiet
+    else:
+        weight[:, 3] *= quiet * 30
+    grad[1::2, ..., middle:] *= quiet if is_depthwise else quiet**0.5
+    grad[2::4] *= quiet if is_depthwise else quiet**0.5
+    dtype = arguments["input"].dtype
+    arguments |= {"grad_output": grad.astype(dtype), "weight": weight.astype(dtype)}
+    found = runner(nd.deform_conv2d_backward, **arguments).input
+    expected = exact(nd.deform_conv2d_backward, arguments | {"only": "input"}).input
+    regions = slice(0, middle - margin), slice(middle + margin, None)
+    assert_locally_close(found, expected, regions, 4 * TOLERANCE[dtype.name])

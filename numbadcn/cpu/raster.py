@@ -35,7 +35,8 @@ def _move(
 
 def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.ndarray) -> None:
     """Regions may overlap, so one thread runs them."""
-    like = np.dtype(sum_type(problem.output.dtype)).type(0)
+    # Any number of values may meet in one sum.
+    like = np.dtype("float64" if problem.accumulate else sum_type(problem.output.dtype)).type(0)
     output[...] = 0
     sums = output.astype(like.dtype, copy=False) if problem.accumulate else output
     if problem.largest:

@@ -3,6 +3,7 @@
 A bin's samples are a grid, so along each axis they merge into one weight for each pixel. NumPy lists those.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,8 @@ _SLICE_BYTES = 32 * 2**20  # of the input's rows
 _MOST_BINS, _MOST_SAMPLES = 2**14, 2**18  # that are listed at once
 _SPAN = 512  # the channels that are taken together
 _TERM_COST = 4  # in multiply-adds
+_MOST_FLOAT32_TERMS = 2048  # in one pixel's gradient. With more, the sums are made again in float64
+_COUNTED = 17  # one bin in so many is counted for that
 
 
 class _Terms(NamedTuple):
@@ -156,6 +159,13 @@ def _along(taps: Taps, axis: int, samples: BinSamples, step_bytes: int) -> list[
     return [matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64) * step_bytes, matrix.data]
 
 
+def _reads(terms: list[np.ndarray], step_bytes: int, firsts: np.ndarray, size: int) -> sparse.csr_array:
+    """Return which of `size` rows, or columns, each counted bin reads. A bin's steps are from its own of `firsts`."""
+    starts, steps, _ = terms
+    indices = steps // step_bytes + np.repeat(firsts, np.diff(starts))
+    return sparse.csr_array((np.ones(len(steps)), indices, starts), (len(firsts), size))[::_COUNTED]
+
+
 class _Bins:
     """Some bins, each as its box, class, row and column; with their samples down and across."""
 
@@ -177,9 +187,12 @@ class _Bins:
         self.is_nan = np.isnan(self.samples[0].share * self.samples[1].share)
 
     def works(
-        self, items: np.ndarray, channels: int, item_bytes: int, pooled: np.ndarray
+        self, items: np.ndarray, channels: int, item_bytes: int, pooled: np.ndarray, hits: np.ndarray | None
     ) -> Iterator[tuple[_Work, slice, int]]:
-        """Runs of the bins, each with its cost for a bin. `items` has each box's place in the slice, or -1."""
+        """Runs of the bins, each with its cost for a bin. `items` has each box's place in the slice, or -1.
+
+        It adds to any `hits`, (items * height, width), an estimate of how many bins read each pixel.
+        """
         boxes = self.taps.in_boxes
         (height, width), own_channels, item = (
             self.taps.window.size,
@@ -198,6 +211,10 @@ class _Bins:
                 _along(self.taps, axis, BinSamples(*(field[run] for field in samples[axis])), steps[axis])
                 for axis in (0, 1)
             ]
+            if hits is not None:
+                rows = _reads(arrays[0], steps[0], item[run] * height, len(hits))
+                found = (rows.T @ _reads(arrays[1], steps[1], 0 * item[run], width)).tocoo()
+                hits[found.coords] += _COUNTED * found.data
             down, across = (_Terms(*(array.ctypes.data for array in own)) for own in arrays)
             work = _Work(
                 places[run].ctypes.data, down, across, int(count), own_channels, boxes.maps**2, Strided.of(pooled)
@@ -214,10 +231,18 @@ class _Bins:
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
+    kind = sum_type(arrays[0].dtype.name)
+    if _run_in(np.dtype(kind).type(0), problem, result, arrays) > _MOST_FLOAT32_TERMS and kind == "float32":
+        _run_in(np.float64(0), problem, Operands(sums := np.empty_like(result.input, np.float64)), arrays)
+        result.input[...] = sums
+
+
+def _run_in(like: np.floating, problem: Forward | Backward, result: Any, arrays: tuple[np.ndarray, ...]) -> float:
+    """Run a pass with sums of the type of `like`. Return about how many terms the longest sum of a gradient had."""
     (taps, channels), is_backward = problem.operation[:2], isinstance(problem, Backward)
     image, rois, offset = box_operands(problem, arrays)
     grads, pooled = (result, arrays[5]) if is_backward else (Operands(), result)
-    like, rois, item_pixels = np.dtype(sum_type(image.dtype.name)).type(0), rois.astype(np.float64), taps.item_pixels[0]
+    rois, item_pixels, most_hits = rois.astype(np.float64), taps.item_pixels[0], 0.0
     batch, grad_offset = (
         Batch(problem.operation, like, image, image, (), _SLICE_BYTES),
         np.zeros(np.shape(grads.offset)),
@@ -225,9 +250,9 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
     slices = [each.inputs for each in batch.slices if each.inputs] or [range(0)]
     reader = batch.pixel_rows(image if grads.offset is not None or not is_backward else None, max(map(len, slices)))
     writer = batch.pixel_rows(grads.input, max(map(len, slices)))
-    items = np.where((rois[:, 0] >= 0) & (rois[:, 0] < len(image)) & (item_pixels > 0), rois[:, 0], -1).astype(np.int64)
+    items = np.where(item_pixels > 0, rois[:, 0], -1).astype(np.int64)
 
-    for pixels in slices:  # the first also takes the boxes that have no image
+    for pixels in slices:  # the first also takes the boxes of images that have no pixels
         own = np.where(
             (pixels.start <= items * item_pixels) & (items * item_pixels < pixels.stop),
             items - pixels.start // max(item_pixels, 1),
@@ -236,9 +261,11 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
         chosen = np.flatnonzero((own >= 0) | ((items < 0) & (pixels is slices[0])))
         reader.move(pixels if len(chosen) else pixels[:0], stores=False)
         writer.clear(pixels)
+        counts = grads.input is not None and pixels and len(chosen) * math.prod(pooled.shape[2:]) > _MOST_FLOAT32_TERMS
+        hits = np.zeros((len(pixels) // image.shape[3], image.shape[3])) if counts else None
         for bins in _Bins.of_boxes(taps, rois, offset, chosen):
             slopes = np.zeros((len(bins.box), 2))
-            for work, part, cost in bins.works(own, channels, like.itemsize, pooled):
+            for work, part, cost in bins.works(own, channels, like.itemsize, pooled, hits):
                 if not is_backward:
                     _pool.parallel_for((like, work, reader.rows(pixels).start), work.bins, cost, 16 * _SPAN)
                 if grads.offset is not None:
@@ -259,5 +286,7 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
                 box, group, row, column = (each[bins.is_nan] for each in (bins.box, bins.own, *bins.place))
                 pooled.reshape(len(rois), taps.groups, -1, *pooled.shape[2:])[box, group, :, row, column] = np.nan
         writer.move(pixels, stores=True)
+        most_hits = most_hits if hits is None else max(most_hits, hits.max())
     if grads.offset is not None:
         grads.offset[...] = grad_offset
+    return most_hits

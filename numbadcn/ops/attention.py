@@ -38,7 +38,8 @@ def deform_attention(
 
     Args:
         value: (N, V, M, D): the levels' pixels end to end, each level in row order, with M heads of D channels.
-        sizes: Each level's (H, W), as a list or an integer array. One on the GPU is read there, and is not checked.
+        sizes: Each level's (H, W), as a list or an integer array. One on the GPU is read there, and gives NaN if
+            the levels do not add up to V.
         locations: (N, Q, M, L, P, 2), as (x, y). 0 and 1 are a level's outer edges.
         weights: (N, Q, M, L, P).
         points: A count for each level. `locations` and `weights` then have one axis of all T points, for L and P.

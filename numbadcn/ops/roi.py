@@ -3,12 +3,15 @@
 import functools
 from typing import Any
 
+import numpy as np
+
 from numbadcn._arrays import Array, library_of
+from numbadcn._arrays.base import check_real
 from numbadcn._geometry import SIDE_LIMIT, PerAxis, Window, frozen, per_axis, whole_number
 from numbadcn._problem import Forward, Operation, Spec
 from numbadcn.ops.checks import check_input
 from numbadcn.ops.dcn import checked_scale
-from numbadcn.ops.dispatch import dispatch
+from numbadcn.ops.dispatch import chosen_backend, dispatch
 from numbadcn.ops.gradients import Gradients, Only, Pass, gradients
 from numbadcn.sampling.boxes import Boxes
 from numbadcn.sampling.rules import checked_rule
@@ -31,7 +34,8 @@ def deform_roi_pool(
 ) -> Array:
     """mmcv's operator: torchvision's `roi_align(aligned=True)`, with each bin moved by `gamma * offset` box sides.
 
-    A box whose image index is out of range gives zeros. One that is not finite gives NaN, as does a NaN offset.
+    A box that is not finite gives NaN, as does a NaN offset. An image index that is out of range is an error; on a
+    GPU, which cannot be asked without a wait, that box gives NaN.
 
     Args:
         input: (N, C, H, W).
@@ -44,7 +48,7 @@ def deform_roi_pool(
         (R, C, Ph, Pw).
     """
     boxes = aligned_boxes(output_size, spatial_scale, sampling_ratio, gamma)
-    return dispatch("roi", check, _operands(input, rois, offset), (boxes, None), backend)
+    return dispatch("roi", check, _operands(input, rois, offset, backend), (boxes, None), backend)
 
 
 def deform_psroi_pool(
@@ -74,7 +78,7 @@ def deform_psroi_pool(
         (R, output_dim, P, P).
     """
     options = sensitive_boxes(spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std)
-    return dispatch("roi", check, _operands(input, rois, offset), options, backend)
+    return dispatch("roi", check, _operands(input, rois, offset, backend), options, backend)
 
 
 def deform_roi_pool_backward(
@@ -93,7 +97,10 @@ def deform_roi_pool_backward(
     deterministic: bool = False,
 ) -> Gradients:
     """The gradients of `deform_roi_pool`, as in `deform_conv2d_backward`: `.input` and `.offset`."""
-    boxes, operands = aligned_boxes(output_size, spatial_scale, sampling_ratio, gamma), _operands(input, rois, offset)
+    boxes, operands = (
+        aligned_boxes(output_size, spatial_scale, sampling_ratio, gamma),
+        _operands(input, rois, offset, backend),
+    )
     call = Pass(lambda specs: check(specs, boxes, None), operands, grad_output, output, only)
     return gradients(call.differentiate("roi", deterministic, backend))
 
@@ -118,7 +125,9 @@ def deform_psroi_pool_backward(
 ) -> Gradients:
     """The gradients of `deform_psroi_pool`: `.input` and `.offset`. As in DCNv2, a whole pixel has no slope."""
     options = sensitive_boxes(spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std)
-    call = Pass(lambda specs: check(specs, *options), _operands(input, rois, offset), grad_output, output, only)
+    call = Pass(
+        lambda specs: check(specs, *options), _operands(input, rois, offset, backend), grad_output, output, only
+    )
     return gradients(call.differentiate("roi", deterministic, backend))
 
 
@@ -127,7 +136,23 @@ def stands_for_zeros(offset: Any, rois: Any) -> bool:
     return 0 in offset[1:] or (0 in offset and not (len(offset) == 4 and 0 in rois))
 
 
-def _operands(input: Array, rois: Array, offset: Array | None) -> dict[str, Array]:
+def _check_indices(input: Array, rois: Array, backend: str | None) -> None:
+    """Refuse a box whose image is not in the batch, unless the boxes stay on a GPU."""
+    library = library_of("rois", rois)
+    boxes, image = library.outline("rois", rois), library_of("input", input).outline("input", input)
+    check_real("rois", boxes.dtype)
+    stay = boxes.device is not None and chosen_backend(backend, boxes.device) == "cuda"
+    if boxes.shape[1:] == (5,) and len(image.shape) == 4 and not stay:
+        indices = library.to_numpy(rois)[:, 0].astype(np.float64)
+        if (wrong := np.flatnonzero(~((indices >= 0) & (indices < image.shape[0])))).size:
+            raise ValueError(
+                f"rois gives box {wrong[0]} the image index {indices[wrong[0]]:g}; "
+                f"expected that of one of the input's {image.shape[0]} images"
+            )
+
+
+def _operands(input: Array, rois: Array, offset: Array | None, backend: str | None) -> dict[str, Array]:
+    _check_indices(input, rois, backend)
     given = {"input": input, "rois": rois}
     if offset is None:
         return given

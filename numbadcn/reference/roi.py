@@ -53,7 +53,7 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
         dx, dy = moves[part]
         if not np.isfinite([x1, y1, x2, y2]).all() or np.isnan([dx, dy]).any():
             pooled[box, own, :, i, j] = grad_moves[part] = np.nan
-        elif 0 <= item < len(image):
+        else:
             rows, down, by_dy = weights_along(boxes, y1, y2, dy, i, boxes.bins[0], image.shape[2])
             columns, across, by_dx = weights_along(boxes, x1, x2, dx, j, boxes.bins[1], image.shape[3])
             chosen = int(item), own, slice(None), i * boxes.maps // boxes.bins[0], j * boxes.maps // boxes.bins[1]

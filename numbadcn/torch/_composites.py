@@ -153,6 +153,7 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
         )
         kept.append(numbers < found.total)
         share = share * found.share
+    share = torch.where((rois[:, 0] >= 0) & (rois[:, 0] < input.shape[0]), share, math.nan)
     own_map = i * maps // boxes.bins[0] * maps + j * maps // boxes.bins[1]
     z = torch.where(kept[0] & kept[1] & (rois[:, 0] >= 0), rois[:, 0].floor() * maps**2 + own_map, -2)
     points = torch.stack(torch.broadcast_tensors(z, *places), -1).flatten(0, 1).transpose(0, 1)[None]
@@ -160,7 +161,7 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
     sums = sampled(
         volume, points, None, interpolation=("nearest", "linear", "linear"), border=("zeros", "replicate", "replicate")
     )
-    return (unflatten(sums[0], 0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)  # type: ignore[index]
+    return (unflatten(sums[0], 0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)
 
 
 def aligned_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:

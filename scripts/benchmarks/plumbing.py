@@ -20,7 +20,7 @@ from numbadcn.cpu.runtime import memory, threads
 from numbadcn.cuda.plans import deform
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.parameters import Parameters, codes
-from numbadcn.cuda.runtime.program import Launch, Program, type_tree
+from numbadcn.cuda.runtime.program import Build, Launch, Program, type_tree
 from numbadcn.torch._replay import Replayed
 
 ROUNDS, CALLS = 7, 50
@@ -40,7 +40,8 @@ def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scra
 
 
 def _with_stock_packing(gpu: driver.Gpu, program: Program, launch: Launch) -> driver.Step:
-    parameters, (function, _) = Parameters(launch.arguments), gpu._entry(program, launch)
+    build = Build(launch.kernel, type_tree(launch.arguments), gpu.card.architecture)
+    parameters, function = Parameters(launch.arguments), gpu.prepare(program)[build].function
     types = {"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}
     kinds = tuple(types[code] for code in codes(type_tree(launch.arguments)))
     pointers = [(at, each.buffer, each.offset_bytes) for at, each in parameters.pointers]

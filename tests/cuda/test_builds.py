@@ -232,7 +232,8 @@ def test_col2im_and_the_raster_link_cleanly(dtype):
     check_builds(grid.plan(_check_fold(specs, 3, 2, 1, 0, 1), specs, T4, None), T4, dtype)
     specs = (Spec.dense((8,), dtype),)
     for accumulate in (False, True):
-        check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, dtype)
+        sums = "float64" if accumulate else dtype
+        check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, sums)
 
 
 @needs_compiler

@@ -10,11 +10,21 @@ import numbadcn as nd
 from numbadcn.cuda.plans import backward, chunks, dcn
 from numbadcn.cuda.plans.backward import patches, window
 from numbadcn.ops import dispatch
-from tests.cases import assert_close, check, check_gradients, check_wild_gradients, layer, random_array, with_grad
+from tests.cases import (
+    LOUDNESS,
+    assert_close,
+    assert_same_wild,
+    check,
+    check_gradients,
+    check_local_gradient,
+    check_wild_gradients,
+    exact,
+    layer,
+    random_array,
+    with_grad,
+)
 from tests.cuda.test_plans import A100, RTX, T4, kernels, plan_family
 from tests.runners import H100, Emulated, OnGpu
-
-pytestmark = pytest.mark.slow_emulation
 
 SMALL = {"dtype": "float16", "channels": 32, "filters": 8, "size": (5, 6), "kernel": (1, 2), "last": True}
 KERNELS = {"patches": "backward.collect", "window": "backward.resample_window"}
@@ -38,7 +48,7 @@ class Way(NamedTuple):
         return layer(**{"offset_groups": case["channels"] // 8 if self.name == "window" else 1} | case)
 
 
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)])
 def taking(request, monkeypatch):
     """Gives the `Way` of a name, however small the layer. The GPU stays what it is."""
     monkeypatch.setattr(patches, "_LAUNCHES_NS", -math.inf)
@@ -54,6 +64,29 @@ def taking(request, monkeypatch):
 @pytest.fixture(params=KERNELS)
 def way(request, taking):
     return taking(request.param)
+
+
+QUICKLY = pytest.mark.parametrize("taking", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+
+@QUICKLY
+def test_patches_weigh_each_corner_and_keep_an_infinite_gradient_to_its_own(taking):
+    """The patch with the infinite entry is summed one entry at a time, and the other on the tensor cores."""
+    way = taking("patches")
+    arguments = with_grad(nd.deform_conv2d, way.layer(size=(3, 8), kernel=(1, 1), padding=0, sigma=0.4))
+    arguments["grad_output"][0, 0, 1, 1] = np.inf
+    found = way(nd.deform_conv2d_backward, **arguments, only="input").input
+    assert_same_wild(found, exact(nd.deform_conv2d_backward, arguments).input)
+
+
+@QUICKLY
+@pytest.mark.parametrize(
+    ("dtype", "groups"), [("bfloat16", 1), *(pytest.param("float16", each, marks=pytest.mark.slow) for each in (1, 32))]
+)
+def test_a_window_keeps_the_accuracy_of_quiet_parts(taking, dtype, groups):
+    way = taking("window")
+    case = {"filters": 32, "groups": groups, "size": (4, 16), "kernel": (1, 1), "padding": 0, "sigma": 0.3}
+    check_local_gradient(way, way.layer(dtype=dtype, **case), LOUDNESS[dtype])
 
 
 @pytest.mark.parametrize(
@@ -140,7 +173,7 @@ def test_long_lists(taking):
 
 
 def test_equal_terms_at_one_pixel_do_not_overflow(taking, monkeypatch):
-    """Under the emulator, each is just under the limit on a size."""
+    """Under the emulator, each is just under the limit on a term."""
     monkeypatch.setattr("numbadcn.cuda.kernels.backward.window._BITS_ABOVE", 1)
     way = taking("window")
     arguments = with_grad(nd.deform_conv2d, aimed(way, (16, 16), (3, 4)))

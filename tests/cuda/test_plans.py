@@ -273,7 +273,7 @@ def test_new_sizes_stop_adding_kernels(last):
     sizes = [(8, 1, 1), *np.random.default_rng(0).integers(1, (9, 81, 81), (300, 3)).tolist(), (3, 1, 1), (1, 1, 2)]
     used = [training_kernels((batch, 64, *size), last) for batch, *size in sizes]
     assert set().union(*used[:150]) == set().union(*used)
-    assert len(set().union(*used)) <= 20
+    assert len(set().union(*used)) <= 21
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 9, 49, 641, 2**16, 2**16 + 1, 2**31 - 1])

@@ -165,11 +165,13 @@ def with_a_table(kind, given):
 
 
 @pytest.mark.parametrize("kind", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("second", [(2, 1), (2, 2), (-2, -1), (2**32, 2**32), (2**62, 4)], ids=str)
-def test_a_level_of_a_wrong_table_reads_zeros(kind, second):
+@pytest.mark.parametrize("second", [(2, 1), (2, 2), (1, 1), (-2, -1), (2**32, 2**32), (2**62, 4)], ids=str)
+def test_levels_on_a_gpu_that_do_not_fit_the_value_give_nan(kind, second):
     given = pyramid(queries=17)
     found, gradient = with_a_table(kind, given | {"sizes": np.array([[3, second[0]], [5, second[1]]]).T})
-    given["weights"][..., 1, :] *= second == (2, 1)
+    if second != (2, 1):
+        assert np.isnan(found).all() and np.isnan(gradient).all()
+        return
     assert_close(found, nd.deform_attention(**given, backend="reference"))
     assert_close(gradient, nd.deform_attention_backward(np.ones_like(found), **given, backend="reference").value)
 

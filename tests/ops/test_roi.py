@@ -1,5 +1,7 @@
 """RoI pooling on every backend, against the reference; and that against torchvision and `sample`."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -103,23 +105,46 @@ def test_a_sensitive_bin_reads_its_own_map_and_counts_only_the_samples_that_it_k
 
 @pytest.mark.parametrize("options", [{}, {"sampling_ratio": 2}, SENSITIVE | {"pooled_size": 1}], ids=range(3))
 def test_wild_boxes(mover, options):
-    operation, given = boxes(count=10, moves=(2, 1, 1), **options)
+    operation, given = boxes(count=6, moves=(2, 1, 1), **options)
     given |= {} if "output_dim" in options else {"output_size": 1}
     given["rois"][:] = 0, 2, 2, 9, 7
-    given["rois"][:4, 0], given["rois"][4:6, 3], given["offset"][6:8, 1, 0, 0] = (
-        (-1, 2, np.nan, 3e38),
-        (np.nan, np.inf),
-        (np.nan, np.inf),
-    )
-    given["rois"][8, 1:], given["rois"][9, 3:], given["offset"][8:] = (-3e38, -1e30, 3e38, 1e30), 1e9, 0
+    given["rois"][:2, 3] = given["offset"][2:4, 1, 0, 0] = np.nan, np.inf
+    given["rois"][4, 1:], given["rois"][5, 3:], given["offset"][4:] = (-3e38, -1e30, 3e38, 1e30), 1e9, 0
     found = mover(operation, **given)
-    assert np.isnan(found).all((1, 2, 3)).tolist() == [False] * 4 + [True] * 3 + [False] * 3
-    assert not found[[0, 1, 2, 3, 7]].any()
-    assert np.isfinite(found[8:]).all()
+    assert np.isnan(found).all((1, 2, 3)).tolist() == [True] * 3 + [False] * 3
+    assert not found[3].any()
+    assert np.isfinite(found[4:]).all()
     grads = mover(getattr(nd, f"{operation.__name__}_backward"), grad_output=np.ones_like(found), **given)
     assert np.isfinite(grads.input).all()
-    assert np.isnan(grads.offset[4:7]).all()
-    assert not grads.offset[[0, 1, 2, 3, 7]].any()
+    assert np.isnan(grads.offset[:3]).all()
+    assert not grads.offset[3].any()
+
+
+WRONG_INDICES = pytest.mark.parametrize("index", [-1, 2, np.nan, 3e38])
+
+
+@WRONG_INDICES
+@pytest.mark.parametrize("backend", ["cpu", "reference", "emulator"])
+@pytest.mark.parametrize("options", [{}, SENSITIVE], ids=range(2))
+def test_a_box_of_no_image_is_refused(backend, index, options):
+    operation, given = boxes(count=3, moves=None, **options)
+    grad, given["rois"][1, 0] = operation(**given), index
+    for call in (operation, functools.partial(getattr(nd, f"{operation.__name__}_backward"), grad)):
+        with pytest.raises(ValueError, match=r"rois gives box 1 the image index .*; expected .* 2 images"):
+            call(**given, backend=backend)
+
+
+@WRONG_INDICES
+@pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))
+def test_a_box_of_no_image_is_nan_where_only_the_gpu_knows(runner, index, monkeypatch):
+    if isinstance(runner, Emulated):
+        monkeypatch.setattr("numbadcn.ops.roi._check_indices", lambda *_: None)
+    operation, given = boxes(count=2)
+    expected, given["rois"][1, 0] = operation(**given), index
+    found = runner(operation, **given)
+    assert np.isnan(found[1]).all()
+    assert_close(found[0], expected[0])
+    assert np.isnan(runner(nd.deform_roi_pool_backward, grad_output=expected, **given).offset[1]).all()
 
 
 @RUNNERS
@@ -130,7 +155,7 @@ def test_a_box_far_larger_than_the_image_is_the_images_sum_over_its_area(runner)
 
 @pytest.mark.parametrize("shape", [(0, 4, 6, 9), (2, 4, 0, 9), None])
 def test_empty_arrays(mover, shape):
-    operation, given = boxes(count=3 if shape else 0)
+    operation, given = boxes(count=3 if shape and shape[0] else 0)
     given["input"] = np.ones(shape or (2, 4, 6, 9), "f4")
     result = mover(operation, **given)
     found = mover(nd.deform_roi_pool_backward, grad_output=result + 1, **given)

@@ -1,5 +1,6 @@
 """The gradients of any convolution, a microbatch at a time."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numbadcn._geometry import ceil_div
 from numbadcn._problem import Backward, Operands, sum_type
 from numbadcn.cpu.backward.bands import BandSums
 from numbadcn.cpu.backward.buffers import Buffers, Shapes
+from numbadcn.cpu.backward.carries import Carries
 from numbadcn.cpu.backward.inner_loops import Span
 from numbadcn.cpu.backward.schedule import MICROBATCH_BYTES, Microbatch, has_terms, plan_microbatches, slice_bytes
 from numbadcn.cpu.backward.slopes import Slopes
@@ -35,9 +37,15 @@ def _parts(microbatch: Microbatch, buffers: Buffers, bias: np.ndarray) -> list[P
     return parts
 
 
+def _carries(shapes: Shapes, inputs: range, parts: list[Part]) -> Carries:
+    tiles = sum(ceil_div(part.pixels, TILE) for part in parts)
+    return Carries(shapes.operation, shapes.like, shapes.chunk.corners, inputs, tiles)
+
+
 def _work(
     shapes: Shapes, buffers: Buffers, microbatch: Microbatch, parts: list[Part], given: Shared, needs_grad_weights: bool
-) -> None:
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Take the `parts` through every stage, and return what was carried out of the input's sums, in order."""
     (chunks, step), inputs, count = buffers.chunks(microbatch.workers), microbatch.band_inputs, microbatch.at_once
     if parts and not microbatch.workers:
         given = given._replace(shares=threads_for(min(step, max(part.pixels for part in parts)) * shapes.sample_cost))
@@ -45,9 +53,15 @@ def _work(
         BandSums(shapes.like, given.sums, count, max(map(len, inputs))) if inputs and given.sums.pixel_bytes else None
     )
     stages = shapes.stages(given, needs_grad_weights, sums is not None)
+    carried, needs_carries = [], given.sums.pixel_bytes and Carries.are_needed(shapes.operation, shapes.chunk.corners)
     for first in range(0, len(parts), count):
         own = parts[first : first + count]
         own = sums.given_to(own, [each.start for each in inputs[first:]]) if sums else own
+        carries = []
+        if needs_carries:  # each band has its own, and slices share one
+            carries = [_carries(shapes, span, [part]) for span, part in zip(inputs[first:], own, strict=False)]
+            carries = carries or [_carries(shapes, range(*given.summed), own)]
+            own = [part._replace(carries=each.address) for part, each in zip(own, itertools.cycle(carries))]
         if microbatch.workers:
             work_apart(shapes.like, chunks[: len(own)], step, own, given, stages)
         else:
@@ -55,6 +69,8 @@ def _work(
         if sums:
             sums.add_up()
         buffers.add_terms(len(own) if buffers.terms and needs_grad_weights else 0)
+        carried += [each.taken() for each in carries]
+    return carried
 
 
 def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> Slopes:
@@ -110,7 +126,9 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
                 bias_bytes=biases[-1][:1].nbytes * first,
             )
             writer.clear(pixels_held)
-            _work(shapes, buffers, microbatch, parts, shared, shapes.needs_grad_weights and first)
+            for keys, carried in _work(shapes, buffers, microbatch, parts, shared, shapes.needs_grad_weights and first):
+                by_group = writer.values(pixels_held).reshape(-1, operation.group_channels)
+                by_group[keys - own.start * taps.groups] += carried
             writer.move(pixels_held, stores=True)
 
     if shapes.needs_grad_weights:

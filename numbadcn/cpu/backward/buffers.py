@@ -60,9 +60,10 @@ class Shapes:
             (row_bytes, taps * operation.taps.groups) if self.needs_grad_columns or self.needs_grad_weights else (0, 0)
         )
 
+        weight_groups = operation.product.groups // bundles if operation.product else 1
         self.chunk = Chunk(
             *(0, (operation.filters + ROWS) * TILE * size, 0, 0, row_bytes),
-            *(bundles, bundle_bytes, tap_bytes, channels, filters, round_up(filters, ROWS), 0, 0, 0),
+            *(bundles, bundle_bytes, tap_bytes, channels, filters, weight_groups, round_up(filters, ROWS), 0, 0, 0),
             *(corners, taps, tasks, operation.group_channels, 0),
         )
         self.carries = (

@@ -4,14 +4,15 @@ Every sum has one owner and one order, whatever the threads: `scatter` shares ou
 the products the panels of their results.
 """
 
+import math
 from typing import NamedTuple
 
 from numba import int32, uint32
 
-from numbadcn.cpu.backward import slopes
+from numbadcn.cpu.backward import carries, slopes
 from numbadcn.cpu.backward.inner_loops import Corners, Piece, Span, blend_and_dot, scatter_add, widest
 from numbadcn.cpu.backward.slopes import DOTS, Slopes
-from numbadcn.cpu.runtime.compiler import helper, reassociating
+from numbadcn.cpu.runtime.compiler import helper, never_inlined, reassociating
 from numbadcn.cpu.runtime.memory import fill, read_matrix, write_matrix
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
@@ -58,6 +59,7 @@ class Chunk(NamedTuple):
     tap_bytes: int
     bundle_channels: int
     bundle_filters: int
+    weight_groups: int  # of a bundle
     weight_rows: int
     numbers: int  # for each tile and task, the corners' pixels as (corners, TILE)
     weights: int
@@ -79,6 +81,7 @@ class Part(NamedTuple):
     grad_bias: int  # a row for each tile
     sums: int = 0  # of a band: its own sums of the input's gradient, in the place of `Shared.sums`
     span: int = 0  # and the address of the first and the stop of the pixels that those hold
+    carries: int = 0  # the address of any `Carries` of the sums that it adds to
 
 
 class Shared(NamedTuple):
@@ -169,6 +172,19 @@ def _factors(like: Value, chunk: Value, tile: Value, place: Value) -> Value:
     return (tile * chunk.row_bytes + place) * TILE, chunk.grads + tile * chunk.grads_bytes + skipped
 
 
+@helper
+@never_inlined
+def _separate_groups(like: Value, chunk: Value, sums: Value, grads: Value, weights: Value, place: Value) -> None:
+    """Work out one pixel's row of a panel again, from each channel's own weight group alone."""
+    size, group_filters = bytes_of(like), chunk.bundle_filters // chunk.weight_groups
+    for index in range(PANEL_BYTES // size):
+        channel = min((place % chunk.bundle_bytes + index * size) % chunk.tap_bytes // size, chunk.bundle_channels - 1)
+        first, total = channel * chunk.weight_groups // chunk.bundle_channels * group_filters, convert(like, 0)
+        for row in range(first, first + group_filters):
+            total += pointer(like, grads)[row * TILE] * pointer(like, weights + row * PANEL_BYTES)[index]
+        pointer(like, sums)[index] = total
+
+
 @Kernel
 def find_grad_columns(
     like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value
@@ -186,6 +202,11 @@ def find_grad_columns(
                     ahead = right + PANEL_BYTES * chunk.weight_rows + pixel // ROWS * depth * AHEAD_BYTES
                     loop = Loop(depth, TILE * size, PANEL_BYTES)
                     _multiply_pixels(like, sums, PANEL_BYTES, not row, left, right, ahead, once, loop)
+            # A gradient that is not finite spoils its pixel's whole row, through the zeros between a bundle's groups.
+            for pixel in range(_pixels_of(part, tile) if chunk.weight_groups > 1 else 0):
+                sums = chunk.grad_columns + panel + pixel * PANEL_BYTES
+                if not abs(pointer(like, sums)[0]) < math.inf:
+                    _separate_groups(like, chunk, sums, grads + pixel * size, weights, place)
 
 
 @helper
@@ -300,6 +321,18 @@ def reach_of(chunk: Value, part: Value, given: Value) -> Value:
     return least, max(min(greatest + 1, given.summed.stop), least)
 
 
+@helper
+def _count_additions(like: Value, chunk: Value, part: Value, unit: Value, sums: Value, owned: Value) -> None:
+    """Tell the `carries` of some of the additions that a tile's task has made to the `owned` pixels."""
+    (tile, task), groups = divmod(unit, chunk.tasks), chunk.tasks // chunk.taps
+    numbers, group = pointer(int32(0), chunk.numbers + 4 * unit * chunk.corners * TILE), task // chunk.taps
+    first, skip_bytes = part.first_pixel + tile * TILE, group * chunk.group_channels * bytes_of(like)
+    for at in range(carries.first_counted(first, task), chunk.corners * TILE, carries.PERIOD):
+        if at % TILE < _pixels_of(part, tile) and owned.start <= numbers[at] < owned.stop:
+            sums_at = sums.start + numbers[at] * sums.pixel_bytes + skip_bytes
+            carries.count(like, part.carries, numbers[at] * groups + group, sums_at, chunk.group_channels)
+
+
 @Kernel
 def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, first: Value, stop: Value) -> None:
     """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
@@ -318,3 +351,5 @@ def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, 
                 rows = Rows(sums.start + skip_bytes, sums.pixel_bytes)
                 scatter_add(like, piece, _corners_of(like, chunk, part, unit, corner), rows, owned, spare)
             done += piece.lanes * piece.vectors
+        if part.carries:
+            _count_additions(like, chunk, part, unit, sums, owned)

@@ -43,7 +43,9 @@ def _cut(part: Value, given: Value, done: Value, most: Value) -> Value:
     """What follows a part's first `done` pixels, which are whole tiles."""
     grad_bias = part.grad_bias + done // TILE * given.bias_bytes
     pixels, fresh = min(part.pixels - done, most), 0 if done else part.fresh
-    return Part(part.first_pixel + done, pixels, part.grad_weights, fresh, grad_bias, part.sums, part.span)
+    return Part(
+        part.first_pixel + done, pixels, part.grad_weights, fresh, grad_bias, part.sums, part.span, part.carries
+    )
 
 
 @Kernel

@@ -3,6 +3,7 @@
 Calls must be `sheltered`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding
@@ -15,7 +16,17 @@ VECTOR_BYTES = 64 if "+avx512f" in FEATURES.split(",") else 32 if "+avx" in FEAT
 TRIPLE = binding.get_process_triple()
 ENTRY = "entry"  # the one function that a module exports
 
-_engines: list[Any] = []  # each keeps its code alive
+_engines: list[binding.ExecutionEngine] = []  # each keeps its code alive
+_unused: list[binding.ExecutionEngine] = []  # the next load closes them, as a finalizer is not sheltered
+
+
+class Code(int):
+    """The address of code that lasts as long as this object. Whatever calls the code must hold the object."""
+
+    engine: binding.ExecutionEngine
+
+    def __del__(self, retire: Callable[[binding.ExecutionEngine], None] = _unused.append) -> None:
+        retire(self.engine)
 
 
 def _target() -> Any:
@@ -33,10 +44,24 @@ def object_code(module: Any, optimise: bool) -> bytes:
     return target.emit_object(module)
 
 
-def load(code: bytes) -> int:
-    """The address of an object file's ENTRY."""
+def _engine_of(code: bytes) -> binding.ExecutionEngine:
+    while _unused:
+        _unused.pop().close()
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _target())
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    _engines.append(engine)
+    return engine
+
+
+def load(code: bytes) -> int:
+    """Return the address of an object file's ENTRY, which lasts as long as the process."""
+    _engines.append(engine := _engine_of(code))
     return engine.get_function_address(ENTRY)
+
+
+def load_while_held(code: bytes) -> Code:
+    """Return the address of an object file's ENTRY, whose code is freed once nothing holds the result."""
+    engine = _engine_of(code)
+    address = Code(engine.get_function_address(ENTRY))
+    address.engine = engine
+    return address

@@ -141,7 +141,7 @@ def _module(graph: Graph, real: Any) -> ir.Module:
 
 
 @functools.lru_cache(maxsize=16)
-def compile_rowwise(graph: Graph, item_bytes: int) -> int:
+def compile_rowwise(graph: Graph, item_bytes: int) -> machine.Code:
     """The address of `f(*uniforms, *arguments, *results, pixels)`, for `vectors.call`. Reals have `item_bytes`.
 
     The graph's first argument has the values that all pixels share, and is passed as int64 and reals. Each other
@@ -151,4 +151,4 @@ def compile_rowwise(graph: Graph, item_bytes: int) -> int:
     text = str(
         _module(graph, ir.DoubleType()) if item_bytes == 8 else _module(with_series(graph, SERIES), ir.FloatType())
     )
-    return sheltered(lambda: machine.load(machine.object_code(binding.parse_assembly(text), optimise=False)))
+    return sheltered(lambda: machine.load_while_held(machine.object_code(binding.parse_assembly(text), optimise=False)))

@@ -78,18 +78,19 @@ class PixelRows:
         step = len(self._rows)
         return [pixels[at : at + step] for at in range(0, len(pixels), step)] if pixels and step else [pixels]
 
-    def _of(self, pixels: range) -> np.ndarray:
+    def values(self, pixels: range) -> np.ndarray:
+        """Return the rows that hold these pixels, as an array (pixels, channels)."""
         return self._rows[pixels.start : pixels.stop] if self._in_place else self._rows[: len(pixels)]
 
     def rows(self, pixels: range) -> Rows:
-        return Rows(self._of(pixels).ctypes.data, self._rows.shape[1] * self._like.itemsize)
+        return Rows(self.values(pixels).ctypes.data, self._rows.shape[1] * self._like.itemsize)
 
     def clear(self, pixels: range) -> None:
         cost = COPY_COST * self._rows.shape[1]
         if threads_for(len(pixels) * cost) > 1:
             _clear.parallel_for((self._like, self.rows(pixels)), len(pixels), cost)
         else:  # a small problem need not wait for the kernel to compile
-            self._of(pixels)[...] = 0
+            self.values(pixels)[...] = 0
 
     def move(self, pixels: range, stores: bool) -> None:
         if not self._in_place:

@@ -17,7 +17,7 @@ def _add(destination: Value, index: Value, value: Value) -> None:
 
 
 def build(accumulate: bool) -> Function:
-    """To `accumulate`, the destination must be float32 or float64."""
+    """To `accumulate`, the destination must be float64."""
     move = _add if accumulate else _copy
 
     def raster(source: Value, destination: Value, regions: Value) -> None:

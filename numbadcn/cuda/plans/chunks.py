@@ -66,6 +66,12 @@ class Chunks:
         kernel = Kernel("locate.index_levels", (len(levels.counts), not levels.sizes))
         return Launch(kernel, (ceil_div(max(taps, pixels if self._order else 0), THREADS), 1), (THREADS, 1), arguments)
 
+    def spoil_unless_levels_fit(self, gradient: View) -> Launch:
+        """Return the launch that fills the value's dense gradient with NaN, if the sizes on the GPU were wrong."""
+        kernel, total = Kernel("locate.spoil_gradient", (gradient.dtype,)), math.prod(gradient.shape)
+        grid = min(ceil_div(total, THREADS), self.card.multiprocessors), 1
+        return Launch(kernel, grid, (THREADS, 1), (self._table, gradient.start, total))
+
     def _pixel_bytes(self, has_columns: bool, reads_image: bool) -> tuple[int, int]:
         """Of an output pixel's columns, and of an input pixel's copy."""
         image, channels = self.given.input, self.operation.channels

@@ -43,7 +43,9 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     planner = (_ThroughSoftmax if softmax else backward.Planner)(chunks, _arranged(taps, grads), problem.deterministic)
     if grads.offset and grads.offset.shape[3] > taps.groups * taps.group_steps[0]:
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
-    return planner.program("direct", [grad, None, None if softmax else _by_tap(taps, given.mask)])
+    if grads.input and grads.input.nbytes and taps.levels and not taps.levels.sizes:
+        planner.last_steps.append(chunks.spoil_unless_levels_fit(grads.input))
+    return planner.program("direct")
 
 
 def _channels_first(view: Any) -> Any:

@@ -3,8 +3,8 @@
 import math
 
 from numbadcn._geometry import ceil_div
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor, GroupRuns, Matrices
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Matmul, View
 
 _RANKS = 1, 4, 7  # for which the kernels that walk an array are built
 
@@ -64,10 +64,9 @@ def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
     return over_arrays("arrays.split_array", (source.dtype, low_at, 4 if whole else 1), *arrays, apart_bytes)
 
 
-def largest(card: Card, source: View, exponent_at: Pointer) -> Launch:
-    axes, total = _axes(source, source), math.prod(source.shape)
-    threads, config = (
-        min(ceil_div(total, 8), 2048 * card.multiprocessors),
-        (source.dtype, len(axes), total > INDEX_LIMIT),
-    )
-    return over_elements("arrays.largest", threads, source.start, exponent_at, axes, total, config=config)
+def separate_groups(product: Matmul, depth: GroupRuns, columns: GroupRuns) -> list[Launch]:
+    """Return what follows a `product` whose right matrices are bundles: nothing, if each has only one group."""
+    (bundles, rows, _), views = product.sums.shape, product[:3]
+    kernel = Kernel("arrays.separate_groups", (product.left.dtype, product.sums.dtype))
+    arguments = *(Matrices(view.start, *view.byte_strides) for view in views), rows, depth, columns
+    return [Launch(kernel, (ceil_div(rows, 256), bundles), (256, 1), arguments)] * (depth.run < depth.period)

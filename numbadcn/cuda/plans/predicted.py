@@ -67,11 +67,9 @@ def _backward(problem: Predicted, card: Card, given: Operands, both: View, grad:
     """The layer's backward pass, and then the predictor's from the gradient of its result, `moves`."""
     (items, count, *size), kept, weight = both.shape, Scratch(OUTPUT), given.offset
     padded, operation, window = round_up(count, PREDICTOR_UNIT), problem.layer.operation, problem.predictor.window
-    # With as many taps in each, the phases of a strided predictor's transpose are one launch.
-    window = window._replace(kernel=tuple(map(round_up, window.kernel, window.stride)))
     filters = kept.array((padded, operation.channels, *window.kernel), both.dtype, channels_last=True)
     moves = kept.array((items, padded, *size), both.dtype, channels_last=True)
-    programs = [_alone(Clear(filters.start, kept.nbytes))] * (filters.shape != weight.shape)
+    programs = [_alone(Clear(filters.start, kept.nbytes))] * (padded > count)
 
     offsets, masks = _by_tap(taps := operation.taps, moves)
     own = given._replace(offset=both, mask=None), grads._replace(offset=offsets, mask=masks)

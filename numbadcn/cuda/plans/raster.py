@@ -4,7 +4,7 @@ import functools
 import math
 
 from numbadcn._geometry import ceil_div
-from numbadcn._problem import REGION_FIELDS, Raster, Spec, sum_type
+from numbadcn._problem import REGION_FIELDS, Raster, Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.runtime.program import (
     OUTPUT,
@@ -29,8 +29,8 @@ def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> P
     if not elements:
         return Program("explicit", None, [], 0)
     output = sums = View.of(Pointer(OUTPUT), Spec.dense((elements,), source.dtype))
-    if problem.accumulate and source.dtype != sum_type(source.dtype):
-        sums = scratch.array(output.shape, sum_type(source.dtype))
+    if problem.accumulate and source.dtype != "float64":  # any number of values may meet in one sum
+        sums = scratch.array(output.shape, "float64")
     steps: list[Clear | Launch] = [Clear(sums.start, sums.nbytes)]
     if problem.largest:
         rows = min(problem.regions, _MOST_BLOCKS)

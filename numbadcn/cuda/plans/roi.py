@@ -11,12 +11,12 @@ from numbadcn._problem import Backward, Forward, Operands, box_operands
 from numbadcn.cuda.plans import backward
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.records.backward import THREADS, Bins, Rows, Totals
+from numbadcn.cuda.records.backward import THREADS, Bins, Totals
 from numbadcn.cuda.records.indexing import Strided, Triple
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Kernel, Launch, Pointer, Program, View, operand_views
 from numbadcn.sampling.taps import Taps
 
-_ABSENT = Strided(0, 0, 0, 0, 0, 0)
+_ABSENT, _NO_TOTALS = Strided(0, 0, 0, 0, 0, 0), Totals(0, 0, 0, 0, 0, 0)
 
 
 def _as_volume(view: View) -> View:
@@ -51,8 +51,8 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
     steps: list[Any] = []
     rows, bins = chunks.image(chunks.cover[0], steps), _bins(taps, rois, offset, pooled)
 
-    def launch(rows: Rows, reads: bool, scatters: bool) -> Launch:
-        sums = scatter.accumulation if scatters else None
+    def launch(reads: bool, totals: Totals = _NO_TOTALS) -> Launch:
+        sums = None if totals is _NO_TOTALS else scatter.accumulation
         config = (
             chunks.corners,
             boxes.sensitive,
@@ -61,15 +61,15 @@ def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: 
             reads and bool(grads.offset),
             sums,
         )
-        totals = scatter.totals if scatters else Totals(0, 0, 0, 0, 0, 0, 0, 0)
         arguments = bins, rows, totals, Strided.of(grads.offset) if grads.offset else _ABSENT
         grid = ceil_div(bins.tasks, THREADS // 32), 1
         return Launch(Kernel("locate.pool_bins", config, chunks.bounds(2)), grid, (THREADS, 1), arguments)
 
     if grads.input and image.pixels:
-        steps += scatter.begin(chunks, gradient := _as_volume(grads.input), [pooled])
+        scatter.begin(chunks, gradient := _as_volume(grads.input))
         for number, part in enumerate(scatter.input_chunks(gradient)):
-            steps += [scatter.clear(part), launch(rows, reads and not number, True), *scatter.finish(part)]
+            summing = scatter.summing(functools.partial(launch, reads and not number))
+            steps += [scatter.clear(part), *summing, *scatter.finish(part)]
     elif reads:
-        steps.append(launch(rows, True, False))
+        steps.append(launch(True))
     return Program("direct", None, steps, chunks.scratch.nbytes)

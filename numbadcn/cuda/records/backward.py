@@ -17,6 +17,7 @@ TILE_PIXELS = 64  # that `resample_fused` multiplies at once
 RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 ENTRY_BYTES = 16  # of a sample in a patch's list
 PATCH_BYTES = 16 * 64 * 4  # of the sums of a collecting warp
+CARRY_BYTES = 16  # of a partial sum, with the address that it came from
 STRETCH = 512  # entries of a long list that one warp sums
 WINDOW_SIDE, WINDOW_THREADS = 32, 512  # of `resample_window`. The side is in pixels
 WINDOW_BYTES = WINDOW_SIDE**2 * 32 * 4 + 128  # its sums, and room to align them
@@ -94,7 +95,8 @@ class Accumulation(NamedTuple):
 
     @property
     def channel_bytes(self) -> int:
-        return self.item_bytes * max(self.limbs, 1)
+        """The bytes of one sum, with its exponent if it is in fixed point."""
+        return 8 * self.limbs + 4 if self.limbs else self.item_bytes
 
 
 class Fusion(NamedTuple):
@@ -166,6 +168,15 @@ class Rows(NamedTuple):
     pixel_bytes: Int32
 
 
+class Carries(NamedTuple):
+    """The list of partial sums that have been moved out of the `Totals`, so that no running sum gets long."""
+
+    count: Address = 0
+    start: Address = 0
+    capacity: Int32 = 0  # 0 where no sum can get long
+    period_bits: Int32 = 1  # one addition in 2**period_bits carries
+
+
 class Totals(NamedTuple):
     """The input's gradient while it is summed: a row for each pixel."""
 
@@ -174,9 +185,9 @@ class Totals(NamedTuple):
     pixels: Int32
     pixel_bytes: Int32
     apart_bytes: Int32  # between a thread's channels, unless they are added whole
-    exponents: Address  # of the largest gradient, weight and mask, which scale fixed-point sums
-    limb_bits: Int32  # of a term, so that no sum of them overflows
-    spare_bits: Int32  # by which a term can pass the product of the three largest values
+    limb_bits: Int32  # of a fixed-point term, so that no sum of them overflows
+    measures: Int32 = 0  # this pass finds the fixed-point sums' scales, and adds nothing
+    carries: Carries = Carries()
 
 
 class Order(NamedTuple):

@@ -58,6 +58,23 @@ class Strided(NamedTuple):
         return cls(view.start, *view.with_axes(5, 2).byte_strides)
 
 
+class Matrices(NamedTuple):
+    """A stack of matrices."""
+
+    start: Address
+    stack_bytes: int
+    row_bytes: int
+    column_bytes: int
+
+
+class GroupRuns(NamedTuple):
+    """An axis of a bundle's matrix. In each `period` of its indices, every weight group has a `run`."""
+
+    total: Int32
+    period: Int32
+    run: Int32
+
+
 class Moves(NamedTuple):
     """Offsets or a mask, or a gradient of either, with its `Steps`."""
 

@@ -1,5 +1,6 @@
 """Runs programs on a GPU. The only module that knows the CUDA driver."""
 
+import array
 import contextlib
 import functools
 import importlib.util
@@ -9,13 +10,13 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 from numbadcn._network import Fork
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.parameters import Packing, Parameters
-from numbadcn.cuda.runtime.program import Build, Card, Clear, Kernel, Launch, Program, type_tree
+from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Program, type_tree
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 
@@ -26,10 +27,16 @@ except ImportError as error:
         raise toolchain.unfit(str(error)) from None
     raise RuntimeError(f"backend 'cuda' needs an NVIDIA GPU and numba-cuda: {_INSTALL}") from error
 
-Step = Callable[[Sequence[int], int], None]  # takes the buffers' addresses and a stream
 
-_LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 4, 2  # fewer steps, or runs, would not repay making a graph
+class Step(Protocol):
+    def __call__(self, addresses: Sequence[int], stream: int, /) -> None:
+        """Queue some work on a stream, given the addresses of a call's buffers."""
+
+
+_LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 3, 2  # fewer steps in a row, or fewer runs, would not repay making a graph
+_MOST_KERNELS = 2048  # that stay loaded while no program holds them. Each new rule brings its own
 _MOST_RECENT = 512  # runs that are remembered
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _DEFAULT_STREAMS = {0, 1}  # two names of the same stream
 
 
@@ -71,17 +78,20 @@ class Gpu:
         self.card = Card(10 * major + minor, multiprocessors, *memories)
         if self.card.capability < 75:
             raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
-        self._functions: dict[Build, Any] = {}
-        self._entries: dict[Any, tuple[Any, Packing]] = {}  # by a kernel and its arguments' outline
+        self._kernels: dict[Build, _Loaded] = {}
+        self._by_outline: dict[tuple[object, ...], _Loaded] = {}  # by a kernel and its arguments' outline
+        self._captured: set[_Loaded] = set()  # a caller's graph may launch these for as long as the process lasts
+        self.unused_modules: list[object] = []
         self._loading = threading.Lock()
-        self._recent: OrderedDict[Any, Graph | int] = OrderedDict()  # a run's graph, or how often it has been made
+        # For each recent run, its steps in graphs, or how often it has been made.
+        self._recent: OrderedDict[Any, list[Step] | int] = OrderedDict()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return _checked(driver.cuDeviceGetAttribute(attribute, self._device))
 
     @functools.cached_property
-    def _context(self) -> Any:
+    def context(self) -> Any:
         return _checked(driver.cuDevicePrimaryCtxRetain(self._device))
 
     @functools.cached_property
@@ -95,29 +105,31 @@ class Gpu:
         stream, *others = streams
         if others:
             others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
-        _checked(driver.cuCtxPushCurrent(self._context))  # not `current()`, as every call pays for this
+        _checked(driver.cuCtxPushCurrent(self.context))  # not `current()`, as every call pays for this
         try:
             steps = program.loaded.get(self.number) or self.load(program)
             for other in others:
                 _order(other, stream)
-            if len(steps) >= _LEAST_GRAPHED and (graph := self._repeated(program, addresses, stream)):
-                graph.launch(stream)
-            else:
-                for step in steps:
-                    step(addresses, stream)
+            if _checked(driver.cuStreamIsCapturing(stream)):  # a capture cannot take the launch of a graph
+                self._captured.update(_kernels_of(steps))
+            elif len(steps) >= _LEAST_GRAPHED:
+                steps = self._repeated(program, addresses) or steps
+            for step in steps:
+                step(addresses, stream)
             for other in others:
                 _order(stream, other)
         finally:
             driver.cuCtxPopCurrent()
 
-    def _repeated(self, program: Program, addresses: Sequence[int], stream: int) -> "Graph | None":
-        """A training loop's allocator gives a program the same addresses step after step. They then make a graph."""
-        if _checked(driver.cuStreamIsCapturing(stream)):  # which destroying an old graph would spoil
-            return None
+    def _repeated(self, program: Program, addresses: Sequence[int]) -> list[Step] | None:
+        """Return a program's steps joined into graphs, once it has run on these addresses a few times.
+
+        A training loop's allocator gives a program the same addresses step after step.
+        """
         key = weakref.ref(program), *addresses  # weakly, as a layer's program owns its weights on the GPU
         seen = self._recent.pop(key, 0)
         if isinstance(seen, int):
-            seen = seen + 1 if seen < _RUNS_BEFORE_GRAPH else Graph(self, program, addresses)
+            seen = seen + 1 if seen < _RUNS_BEFORE_GRAPH else _in_graphs(program.loaded[self.number], self, addresses)
         self._recent[key] = seen
         if len(self._recent) > _MOST_RECENT:
             self._recent.popitem(last=False)
@@ -125,22 +137,31 @@ class Gpu:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        _checked(driver.cuCtxPushCurrent(self._context))
+        """Enter the GPU's context, for calls that must not spoil a capture that this or another thread has begun."""
+        _checked(driver.cuCtxPushCurrent(self.context))
+        mode = _checked(driver.cuThreadExchangeStreamCaptureMode(_RELAXED))
         try:
             yield
         finally:
+            driver.cuThreadExchangeStreamCaptureMode(mode)
             driver.cuCtxPopCurrent()
 
     def wait(self, stream: int) -> None:
         with self.current():
             _checked(driver.cuStreamSynchronize(stream))
 
-    def prepare(self, program: Program) -> None:
-        """Load all of a program's kernels, so that any which must be built are built side by side."""
-        found = builders.cubins(each for each in program.builds(self.card) if each not in self._functions)
+    def prepare(self, program: Program) -> dict[Build, "_Loaded"]:
+        """Load and return all of a program's kernels. Any that must be built are built side by side."""
+        kernels = {build: self._kernels.get(build) for build in program.builds(self.card)}
+        found = builders.cubins(build for build, kernel in kernels.items() if not kernel)
         with self.current():
-            for build, content in found.items():
-                self._functions[build] = self._function(build.kernel, content)
+            if len(self._kernels) + len(found) > _MOST_KERNELS:
+                self._kernels, self._by_outline = {}, {}
+            while found and self.unused_modules:  # only beside a load, as either may wait for the device
+                driver.cuModuleUnload(self.unused_modules.pop())
+            loaded = {build: kernel or _Loaded(self, build, found[build]) for build, kernel in kernels.items()}
+        self._kernels |= loaded
+        return loaded
 
     def load(self, program: Program) -> list[Step]:
         steps = program.loaded[self.number] = [self._step(program, step) for step in program.steps]
@@ -151,52 +172,116 @@ class Gpu:
             return self._launcher(program, step)
         if isinstance(step, Fork):
             branches = [[self._step(program, each) for each in branch] for branch in step.branches]
-            return functools.partial(_run_branches, branches)
+            return _Forked(branches)
         if isinstance(step, Clear):
-            return functools.partial(_clear, step)
-        with self._loading:
+            return _Clearer(step)
+        with self._loading, self.current():
             return self._cublas.caller(step)
-
-    def _function(self, kernel: Kernel, content: bytes) -> Any:
-        entry, cubin = content.split(b"\0", 1)
-        function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), entry))
-        if kernel.shared_bytes:
-            # Ask for no more shared memory than the resident blocks need: the rest is L1.
-            needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
-            percent = min(math.ceil(100 * needed / self.card.shared_bytes), 100)
-            names = "MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT"
-            for name, value in zip(names, (kernel.shared_bytes, percent), strict=True):
-                attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                _checked(driver.cuFuncSetAttribute(function, attribute, value))
-        return function
-
-    def _entry(self, program: Program, launch: Launch) -> tuple[Any, Packing]:
-        build = Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)
-        if build not in self._functions:
-            self.prepare(program)
-        return self._functions[build], Packing(build.signature)
 
     def _launcher(self, program: Program, launch: Launch) -> Step:
         """Pack a launch's parameters once, so that a call only fills in addresses."""
         parameters = Parameters(launch.arguments)
-        key = launch.kernel, *parameters.outline
-        function, packing = self._entries.get(key) or self._entries.setdefault(key, self._entry(program, launch))
-        template, pointers = packing.pack(parameters)
-        shape = (function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
-
-        def start(addresses: Sequence[int], stream: int) -> None:
-            words = template[:]
-            extra = words.buffer_info()[0]
-            words[1], words[3] = extra + 48, extra + 40
-            for index, buffer, offset_bytes in pointers:
-                words[index] = addresses[buffer] + offset_bytes
-            _checked(driver.cuLaunchKernel(*shape, stream, 0, extra))
-
-        return start
+        if not (kernel := self._by_outline.get(key := (launch.kernel, *parameters.outline))):
+            build = Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)
+            kernel = self._by_outline[key] = self._kernels.get(build) or self.prepare(program)[build]
+        shape = (kernel.function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
+        return _Launcher(kernel, shape, *kernel.packing.pack(parameters))
 
 
-def _clear(step: Clear, addresses: Sequence[int], stream: int) -> None:
-    _checked(driver.cuMemsetD8Async(addresses[step.start.buffer] + step.start.offset_bytes, 0, step.nbytes, stream))
+class _Loaded:
+    """A kernel on a GPU. Its module is unloaded some time after this object is collected."""
+
+    def __init__(self, gpu: Gpu, build: Build, content: bytes) -> None:
+        (entry, cubin), kernel = content.split(b"\0", 1), build.kernel
+        module = _checked(driver.cuModuleLoadData(cubin))
+        weakref.finalize(self, gpu.unused_modules.append, module).atexit = False
+        self.function, self.packing = _checked(driver.cuModuleGetFunction(module, entry)), Packing(build.signature)
+        if kernel.shared_bytes:
+            # Ask for no more shared memory than the resident blocks need: the rest is L1.
+            needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
+            percent = min(math.ceil(100 * needed / gpu.card.shared_bytes), 100)
+            names = "MAX_DYNAMIC_SHARED_SIZE_BYTES", "PREFERRED_SHARED_MEMORY_CARVEOUT"
+            for name, value in zip(names, (kernel.shared_bytes, percent), strict=True):
+                attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+                _checked(driver.cuFuncSetAttribute(self.function, attribute, value))
+
+
+class _Launcher(NamedTuple):
+    """A kernel's launch, which can be queued on a stream or added to a graph."""
+
+    kernel: _Loaded
+    shape: tuple[object, ...]  # the function, the grid, the block and the bytes of shared memory
+    template: "array.array[int]"  # this and the next are from `Packing.pack`
+    pointers: list[tuple[int, int, int]]
+
+    def _words(self, addresses: Sequence[int]) -> "array.array[int]":
+        words = self.template[:]
+        extra = words.buffer_info()[0]
+        words[1], words[3] = extra + 48, extra + 40
+        for index, buffer, offset_bytes in self.pointers:
+            words[index] = addresses[buffer] + offset_bytes
+        return words
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        words = self._words(addresses)
+        _checked(driver.cuLaunchKernel(*self.shape, stream, 0, words.buffer_info()[0]))
+
+    def add_node(self, gpu: Gpu, graph: object, after: list[object], addresses: Sequence[int]) -> object:
+        node, words = driver.CUDA_KERNEL_NODE_PARAMS(), self._words(addresses)
+        node.func, node.gridDimX, node.gridDimY, node.gridDimZ, *block, node.sharedMemBytes = self.shape
+        node.blockDimX, node.blockDimY, node.blockDimZ = block
+        node.extra = words.buffer_info()[0]
+        return _checked(driver.cuGraphAddKernelNode(graph, after, len(after), node))
+
+
+class _Clearer(NamedTuple):
+    """A `Clear`, which can be queued on a stream or added to a graph."""
+
+    step: Clear
+
+    def _address(self, addresses: Sequence[int]) -> int:
+        return addresses[self.step.start.buffer] + self.step.start.offset_bytes
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        _checked(driver.cuMemsetD8Async(self._address(addresses), 0, self.step.nbytes, stream))
+
+    def add_node(self, gpu: Gpu, graph: object, after: list[object], addresses: Sequence[int]) -> object:
+        node = driver.CUDA_MEMSET_NODE_PARAMS()
+        node.dst, node.elementSize, node.width, node.height = self._address(addresses), 1, self.step.nbytes, 1
+        return _checked(driver.cuGraphAddMemsetNode(graph, after, len(after), node, gpu.context))
+
+
+class _Executable:
+    """A graph that is ready to launch, as a `Step` on the addresses that it was made with. It takes `graph` over."""
+
+    def __init__(self, gpu: Gpu, graph: object, steps: list[Step]) -> None:
+        self._steps = steps  # which keep their kernels loaded
+        try:
+            self._handle = _checked(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            driver.cuGraphDestroy(graph)
+        _destroy_with(self, gpu, driver.cuGraphExecDestroy, self._handle)
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        _checked(driver.cuGraphLaunch(self._handle, stream))
+
+
+def _in_graphs(steps: list[Step], gpu: Gpu, addresses: Sequence[int]) -> list[Step]:
+    """Join each long run of our own steps into a graph. cuBLAS's products stay as they are.
+
+    The graphs are built node by node. Capturing a stream would break any other thread that waits for the device.
+    """
+    joined: list[Step] = []
+    for is_ours, group in itertools.groupby(steps, lambda step: isinstance(step, _Launcher | _Clearer)):
+        if len(run := list(group)) < _LEAST_GRAPHED or not is_ours:
+            joined += run
+            continue
+        with gpu.current():
+            graph, after = _checked(driver.cuGraphCreate(0)), list[object]()
+            for step in cast(list[_Launcher | _Clearer], run):
+                after = [step.add_node(gpu, graph, after, addresses)]
+            joined.append(_Executable(gpu, graph, run))
+    return joined
 
 
 @contextlib.contextmanager
@@ -208,41 +293,49 @@ def _new_stream() -> Iterator[int]:
         driver.cuStreamDestroy(stream)
 
 
-def _run_branches(branches: list[list[Step]], addresses: Sequence[int], stream: int) -> None:
-    """In a graph, branches run side by side. Otherwise ordering streams would cost the host more than it saves."""
-    with contextlib.ExitStack() as stack:
-        capturing = _checked(driver.cuStreamIsCapturing(stream))
-        others = [stack.enter_context(_new_stream()) for _ in branches[1:]] if capturing else []
-        for other in others:
-            _order(stream, other)
-        for branch, own in zip(branches, itertools.chain([stream], others or itertools.repeat(stream)), strict=False):
-            for step in branch:
-                step(addresses, own)
-        for other in others:
-            _order(other, stream)
+class _Forked(NamedTuple):
+    """Branches that run side by side in a graph. Otherwise ordering streams would cost the host more than it saves."""
+
+    branches: list[list[Step]]
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        with contextlib.ExitStack() as stack:
+            capturing = _checked(driver.cuStreamIsCapturing(stream))
+            others = [stack.enter_context(_new_stream()) for _ in self.branches[1:]] if capturing else []
+            for other in others:
+                _order(stream, other)
+            streams = itertools.chain([stream], others or itertools.repeat(stream))
+            for branch, own in zip(self.branches, streams, strict=False):
+                for step in branch:
+                    step(addresses, own)
+            for other in others:
+                _order(other, stream)
+
+
+def _kernels_of(steps: Iterable[Step]) -> Iterator[_Loaded]:
+    for step in steps:
+        if isinstance(step, _Forked):
+            yield from _kernels_of(itertools.chain(*step.branches))
+        elif isinstance(step, _Launcher):
+            yield step.kernel
 
 
 class Graph:
-    """A program on fixed addresses, as one launch."""
+    """A whole program on fixed addresses as one launch, for a caller who has asked for it to be captured."""
 
     def __init__(self, gpu: Gpu, program: Program, addresses: Sequence[int]) -> None:
-        self._gpu = gpu
+        self._gpu, steps = gpu, program.loaded.get(gpu.number) or gpu.load(program)
         with gpu.current(), _new_stream() as stream:
-            _checked(driver.cuStreamBeginCapture(stream, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+            _checked(driver.cuStreamBeginCapture(stream, _RELAXED))
             try:
-                for step in program.loaded.get(gpu.number) or gpu.load(program):
+                for step in steps:
                     step(addresses, stream)
             finally:
                 reply = driver.cuStreamEndCapture(stream)
-            self._executable = _checked(driver.cuGraphInstantiate(_checked(reply), 0))
-            driver.cuGraphDestroy(reply[-1])
+            self._executable = _Executable(gpu, _checked(reply), steps)
             self._used = _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        weakref.finalize(self, _destroy, os.getpid(), self._executable, self._used).atexit = False
+        _destroy_with(self, gpu, driver.cuEventDestroy, self._used)
         self._lock = threading.Lock()
-
-    def launch(self, stream: int) -> None:
-        """In the GPU's context."""
-        _checked(driver.cuGraphLaunch(self._executable, stream))
 
     @contextlib.contextmanager
     def turn(self, stream: int) -> Iterator[Callable[[], None]]:
@@ -250,15 +343,20 @@ class Graph:
         with self._lock, self._gpu.current():
             _checked(driver.cuStreamWaitEvent(stream, self._used, 0))
             try:
-                yield functools.partial(self.launch, stream)
+                yield functools.partial(self._executable, (), stream)
             finally:
                 driver.cuEventRecord(self._used, stream)
 
 
-def _destroy(process: int, executable: Any, event: Any) -> None:
-    if os.getpid() == process:  # a forked child, such as a data loader's, has no CUDA
-        driver.cuGraphExecDestroy(executable)
-        driver.cuEventDestroy(event)
+def _destroy_with(owner: object, gpu: Gpu, destroy: Callable[[object], object], handle: object) -> None:
+    """Destroy a handle of the driver's when its `owner` is collected, which may be in the middle of a capture."""
+
+    def finalize(process: int) -> None:
+        if os.getpid() == process:  # a forked child, such as a data loader's, has no CUDA
+            with gpu.current():
+                destroy(handle)
+
+    weakref.finalize(owner, finalize, os.getpid()).atexit = False
 
 
 def _order(earlier: int, later: int) -> None:

@@ -15,7 +15,7 @@ from numbadcn.cuda.records.forward import FRAGMENT, Finish
 
 def build(config: Finish, accumulation: Accumulation) -> Function:
     real, (locate, place, _, _) = getattr(numba, accumulation.dtype), PLACEMENTS[config.placement]
-    (_, finish_fragment), (scales_of, _, read) = finish.build(config), totals.build(accumulation)
+    (_, finish_fragment), read = finish.build(config), totals.build(accumulation).read
     (fetch, unpack), vectorised = adjacent.reader("float32", 4), accumulation.whole and accumulation.width == 4
 
     def finish_totals(gradient: Value, pixels: Value, output: Value, columns: Value) -> None:
@@ -25,11 +25,7 @@ def build(config: Finish, accumulation: Accumulation) -> Function:
         first = int32((column * cuda.blockDim.x + cuda.threadIdx.x) * FRAGMENT)
         if number >= pixels.total:
             return
-        values, bias, scales = (
-            cuda.local.array(FRAGMENT, real),
-            cuda.local.array((2, FRAGMENT), real),
-            scales_of(gradient),
-        )
+        values, bias = cuda.local.array(FRAGMENT, real), cuda.local.array((2, FRAGMENT), real)
         for index in range(FRAGMENT):
             bias[0, index] = values[index] = 0
         for index in range(0, FRAGMENT, 4 if vectorised else 1):
@@ -40,7 +36,7 @@ def build(config: Finish, accumulation: Accumulation) -> Function:
                         fetch(gradient.start + number * gradient.pixel_bytes + 4 * (first + index), True),
                     )
                 else:
-                    values[index] = read(gradient, scales, number, first + index)
+                    values[index] = read(gradient, number, first + index)
         finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, values, bias)
 
     return finish_totals

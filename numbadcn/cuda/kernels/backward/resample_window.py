@@ -72,8 +72,8 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
             address = ptx.mad_wide(pixel, image.pixel_bytes, image.start + 2 * work.channel)
             put(fetched, 4 * corner, fetch(address, inside & 1 << corner))
         weigh(weights, sample, sample.mask)
-        if (column_at != 0) & (present != 0):
-            add(work.window, work.samples, work.gradient, work.channel, (sample, weights, grad))
+        exists = (column_at != 0) & (present != 0)
+        add(work.window, work.samples, work.gradient, work.channel, (sample, weights, grad), exists)
         if writes:
             blend(column_at, fetched, weights, 0)
         if reads:
@@ -113,7 +113,7 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
         at = int32(anchored.output.row * columns.pitch + tap * columns.tap_pitch + column_of(columns, channel))
         grad, sample = fetch(ptx.mad_wide(at, 2, columns.start), True), find(samples, columns, anchored, tap, group, 0)
         weigh(weights, sample, sample.mask)
-        opened = begin((sample, weights, grad), tiles.limit_bits)
+        opened = begin((sample, weights, grad), tiles.limit_bits, cuda.local.array(8, float32))
 
         work = _Work(samples, columns, image, gradient, grads, opened, channel, group)
         while index & ~7 < count:

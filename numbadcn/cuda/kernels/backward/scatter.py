@@ -45,12 +45,6 @@ class _Work(NamedTuple):
     group: Any  # of the offsets
 
 
-class _Target(NamedTuple):
-    totals: Any
-    scales: Any
-    channel: Any  # the thread's first
-
-
 @device
 def _counter(tag: Value) -> Value:
     """Rows of counters are padded, so that a lane can sum each from its own bank."""
@@ -89,7 +83,7 @@ def _count_earlier(counts: Value) -> None:
 def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Function:
     real, width, size = getattr(numba, accumulation.dtype), accumulation.width, ITEM_BYTES[config.dtype]
     (anchor, find, _, axis_steps, corner_step, *_), weights_of = corners.build(config), rule.weigher(config)
-    (scales_of, add, _), (fetch, unpack) = totals.build(accumulation), adjacent.reader(config.dtype, width)
+    add, (fetch, unpack) = totals.build(accumulation).add, adjacent.reader(config.dtype, width)
     most, count, stable, record_words = (
         config.most_samples,
         config.total,
@@ -171,11 +165,12 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         return slides & aligned & ((cell.present ^ last.present >> 1) & lefts == 0)
 
     @device
-    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value) -> None:
+    def flush(samples: Value, target: Value, cell: Value, chosen: Value, sums: Value, position: Value) -> None:
+        (gradient, channel), lot = target, totals.draw_lot(target[0], position)
         for corner in range(count):
             if (cell.present & chosen) >> corner & 1:
                 pixel = int32(cell.first + corner_step(samples, cell.steps, corner))
-                add(target.totals, target.scales, pixel, target.channel, sums, corner)
+                add(gradient, pixel, channel, sums, corner, lot == corner)
 
     def scatter(
         samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_chunk: Value, shares: Value
@@ -204,7 +199,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             int32(share * (thread >> lane_bits)) // THREADS,
             int32(share * ((thread >> lane_bits) + 1)) // THREADS,
         )
-        target = _Target(gradient, scales_of(gradient), int32(first_channel + own))
+        target = gradient, int32(first_channel + own)
         columns_at = columns.start + column_of(columns, first_channel + own) * size
         sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)
         for index in range(sum_count):
@@ -220,7 +215,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             cell = cell_of(records, sample, 255)
             if (cell.first != last.first) | (cell.present != last.present) | (cell.steps != last.steps):
                 beside = is_beside(samples, last, cell)
-                flush(samples, target, last, lefts if beside else 255, sums)
+                flush(samples, target, last, lefts if beside else 255, sums, position)
                 for index in range(sum_count):
                     carries = beside & (index // width % 2 == 0)
                     sums[index] = sums[(index + width) % sum_count] if carries else real(0)
@@ -231,6 +226,6 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
             for index in range(sum_count):
                 sums[index] += weights[sample, index // width] * values[index % width]
             position, queued = int32(position + 1), int32(queued - 1)
-        flush(samples, target, last, 255, sums)
+        flush(samples, target, last, 255, sums, position)
 
     return scatter

@@ -2,9 +2,12 @@
 
 from numba import cuda, int32, int64, uint32
 
+from numbadcn._geometry import SIDE_LIMIT
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records.indexing import STRIP_WIDTH
+
+_NAN_BITS = 0x7FC00000
 
 
 @device
@@ -21,9 +24,10 @@ def build(count: int, in_memory: bool) -> Function:
     sides = 2 * count
 
     def index_levels(counts: Value, sizes: Value, pixels: Value, table: Value, order: Value) -> None:
-        """`table` gets each tap's level as (first pixel, height, width, 0), and `order` any order of the queries.
+        """`table` gets each tap's level as (first pixel, height, width, shift), and `order` any order of the queries.
 
-        A level that does not fit in the value's `pixels` is empty.
+        The shift is the bits of a float32 that is added to the tap's moves. It is 0, unless the levels do not add up to
+        the value's `pixels`: then it is NaN, and every level is empty.
         """
         taps, side = cuda.local.array(count, int64), cuda.local.array(sides, int64)
         put(taps, 0, counts)
@@ -32,14 +36,21 @@ def build(count: int, in_memory: bool) -> Function:
                 side[index] = ptx.load_long(sizes[0] + (index >> 1) * sizes[1] + (index & 1) * sizes[-1])
         else:
             put(side, 0, sizes[:sides])
+        fit, total = True, 0
+        for level in range(count):
+            height, width = side[2 * level], side[2 * level + 1]
+            fit &= (0 <= height < SIDE_LIMIT) & (0 <= width < SIDE_LIMIT) & (total <= pixels)
+            total += height * width
+        fit &= total == pixels
         number = query = cuda.grid(1)
         first_tap = first = 0
         for level in range(count):
             height, width = side[2 * level], side[2 * level + 1]
-            if not (0 <= height <= pixels and 0 <= width <= pixels and first + height * width <= pixels):
+            if not fit:
                 height = width = 0
             if first_tap <= number < first_tap + taps[level]:
-                ptx.store_vector(table + 16 * number, (uint32(first), uint32(height), uint32(width), uint32(0)))
+                shift = uint32(0 if fit else _NAN_BITS)
+                ptx.store_vector(table + 16 * number, (uint32(first), uint32(height), uint32(width), shift))
             if first <= number < first + height * width:
                 query = first + _in_strips(number - first, height, width)
             first_tap, first = first_tap + taps[level], first + height * width

@@ -12,6 +12,7 @@ from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import rule
 from numbadcn.cuda.records.backward import Accumulation, Corners
+from numbadcn.sampling.boxes import BinSamples
 
 
 class _Bin(NamedTuple):
@@ -40,6 +41,7 @@ def _sample_finder(config: Corners, sensitive: bool) -> tuple[Function, Function
         down = along(numbers[2], numbers[4], dy, index[0], bins.bins.y, size.y, *options)
         across = along(numbers[1], numbers[3], dx, index[1], bins.bins.x, size.x, *options)
         exists = 0 <= numbers[0] < size.z
+        down = down if exists else BinSamples(down.first, down.step, down.total, float64(math.nan), down.by_offset)
         first = int32(int32(numbers[0] if exists else 0.0) * size.y * size.x)
         return _Bin(first, down, across, int64(down.total * across.total) if exists else int64(0))
 
@@ -76,14 +78,14 @@ def build(
     real, (find_bin, find_sample) = getattr(numba, kind), _sample_finder(config, sensitive)
     weights_of, slopes_of, take = rule.weigher(config), rule.differentiator(config), table_row(4)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(4), ptx.butterfly(kind)
-    scales_of, add, _ = totals.build(sums or Accumulation(kind, 1, True, 0))
+    add = totals.build(sums or Accumulation(kind, 1, True, 0)).add
     load, store = elements.load(config.dtype, kind), elements.store(config.dtype)
     store_slope = elements.store(config.offset_dtype or "float32")
 
     @device
     def take_sample(arrays: Value, channel: Value, words: Value, fractions: Value, own: Value, found: Value) -> None:
         """`own` has the lane's channels of the result, or of its gradient. `found` has its part of the slopes."""
-        (image, gradient, scales), weights, dots = arrays, cuda.local.array(4, real), cuda.local.array(4, real)
+        (image, gradient, lot), weights, dots = arrays, cuda.local.array(4, real), cuda.local.array(4, real)
         fetched, values, pixels = (
             cuda.local.array(16, uint32),
             cuda.local.array(width, real),
@@ -101,7 +103,7 @@ def build(
         for corner in range(4 if scatters else 0):
             for index in range(width):
                 values[index] = weights[corner] * own[index]
-            add(gradient, scales, pixels[corner], channel, values, 0)
+            add(gradient, pixels[corner], channel, values, 0, lot == corner)
         for corner in range(4 if reads else 0):
             unpack(values, take(fetched, corner))
             dots[corner] = 0
@@ -130,6 +132,7 @@ def build(
             pooled[index] = own[index] = 0
             if pooled_at and not is_forward:
                 own[index] = share * load(pooled_at + index * bins.pooled.channel)
+        warps_at = pooled_at - lane * width * bins.pooled.channel  # the same in every lane, so that they draw one lot
         for first in range(0, found.total, 32):
             words, (down, across) = find_sample(bins, found, min(first + lane, found.total - 1))
             own_slopes[0] = own_slopes[1] = 0
@@ -139,7 +142,8 @@ def build(
                     (butterfly(down, owner ^ lane), butterfly(across, owner ^ lane)),
                 )
                 if pooled_at:
-                    take_sample(arrays, channel, shared, fractions, own, own_slopes)
+                    lot = totals.draw_lot(arrays[1], warps_at + (first + owner << 24)) if scatters else -1
+                    take_sample((arrays[0], arrays[1], lot), channel, shared, fractions, own, own_slopes)
             for index in range(width if is_forward else 0):  # so that a large bin keeps its accuracy
                 pooled[index], own[index] = pooled[index] + own[index], 0
             total_slopes[0] += own_slopes[0] * real(found.across.by_offset)
@@ -167,7 +171,7 @@ def build(
         plane = int32(ptx.quotient(row, parts.y))
         box = int32(ptx.quotient(plane, parts.z))
         own, y, x = int32(plane - box * parts.z), int32(row - plane * parts.y), int32(task - row * parts.x)
-        arrays, total_slopes = (image, gradient, scales_of(gradient)), cuda.local.array(2, real)
+        arrays, total_slopes = (image, gradient), cuda.local.array(2, real)
         total_slopes[0] = total_slopes[1] = 0
 
         for i in range(first_bin(y, parts.y, sides.y), first_bin(int32(y + 1), parts.y, sides.y)):

@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numba
-from numba import cuda, int32, uint32
+from numba import cuda, float32, int32, uint32
 
 from numbadcn._geometry import SIDE_LIMIT
 from numbadcn._problem import sum_type
@@ -65,9 +65,9 @@ def _query_output(samples: Value, pixels: Value, number: Value) -> Value:
 
 @device
 def level_of(samples: Value, tap: Value) -> Value:
-    """A tap's level: its first pixel, height and width."""
-    first, height, width, _ = ptx.load_vector(samples.table + 16 * tap)
-    return int32(first), int32(height), int32(width)
+    """Return a tap's level: its first pixel, height and width; and 0, or NaN if the levels do not fit the value."""
+    first, height, width, shift = ptx.load_vector(samples.table + 16 * tap)
+    return int32(first), int32(height), int32(width), ptx.bits_float(shift)
 
 
 def _offset_reader(config: Corners) -> tuple[Function, Function]:
@@ -176,12 +176,15 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         put(origins, 0, (z * stride.z - padding.z, y * stride.y - padding.y, x * stride.x - padding.x))
 
         first, (depth, height, width) = output.item_first, output.item_size
+        shift = float32(0)
         if in_levels:
-            skipped, height, width = level_of(samples, tap)
+            skipped, height, width, shift = level_of(samples, tap)
             first = int32(first + skipped)
         for index in range(axes):
             axis = 2 - index if in_levels else 3 - axes + index
             origins[axis], moves[index] = split_offset(requested[0][index], origins[axis], height if index else width)
+            if in_levels:
+                moves[index] += shift
         digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
         found, low, fractions, is_outside, is_nan = locate(
             cell, first, digits, samples.dilation, samples.centre, scale, origins, (depth, height, width), moves
@@ -223,7 +226,7 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
             store_mask(address + channel_of(grads.mask, group, tap) * step, slope)
         if grads.offset.array.start:
             (address, step), factor = places[0], sample.mask * from_bits(samples.scale_bits)
-            _, height, width = level_of(samples, tap) if in_levels else (int32(0), int32(1), int32(1))
+            height, width = level_of(samples, tap)[1:3] if in_levels else (int32(1), int32(1))
             address += channel_of(grads.offset, group, tap) * step
             for index in range(axes):
                 store_offset(address, slopes[1 + index] * factor * real(height if index else width))

@@ -24,7 +24,7 @@ from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
 from numbadcn.cuda.records.backward import Columns, Fusion, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
-from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Pointer, Program, View, operand_views
+from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Launch, Pointer, Program, View, operand_views
 
 
 @functools.lru_cache(maxsize=1024)
@@ -48,13 +48,13 @@ def over_views(
     """The operands' `specs` tell where a ragged batch's tables are."""
     if not (grad.nbytes and operation.channels and any(grads)):
         return all_zero(grads, "explicit")
-    given, grads, factors = as_offsets(operation.taps, given), as_offsets(operation.taps, grads), given[2:4]
+    given, grads = as_offsets(operation.taps, given), as_offsets(operation.taps, grads)
     if not (operation.product or operation.sums_taps):
         grad = grad.split(2, operation.taps.window.out_size)
     chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
     tile = None if path in ("explicit", "mma") else fused.fusion_of(chunks, grads)
     planner = Planner(chunks, arranged(operation, specs, grads), deterministic, tile=tile)
-    return planner.program("fused" if tile else "explicit", [grad, *factors])
+    return planner.program("explicit")
 
 
 def gradient_views(operation: Operation, outputs: Operands, specs: tuple[Any, ...]) -> Operands:
@@ -75,12 +75,17 @@ class Planner:
         operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
         self.steps: list[Any] = [*chunks.first_steps]
+        self.last_steps: list[Launch] = []
         self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
         multiplies = bool(operation.product and any(grads[:4]))
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += operation.taps.total * chunks.corners.cells.total // 8  # so that samples are counted in 32 bits
         row_bytes += fused.pixel_bytes(chunks, tile) if tile else 0
         self._lay_out(deterministic, (bool(grads.input) if tile else multiplies, any(grads[1:4])), row_bytes)
+        # Fixed-point sums measure all their terms before they add any, so an item in several chunks is gone through
+        # twice. Both times must give the same terms, which the fused kernel and cuBLAS would not.
+        self._measures_apart = deterministic and bool(grads.input) and len(chunks.cover) > len(chunks.slices())
+        tile = None if self._measures_apart else tile
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters: Filters | None = fused.FusedFilters(chunks, tile) if tile else None
         if multiplies and not tile:
@@ -97,11 +102,11 @@ class Planner:
         self._scatter = scatter = Scatter(chunks, deterministic)
         chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))
 
-    def program(self, path: str, factors: list[View | None]) -> Program:
-        """The input's gradient is made of products of the three `factors`."""
+    def program(self, path: str) -> Program:
+        """Return the program. It reports that `path`, unless it takes the fused kernel."""
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
-            steps += scatter.begin(chunks, grads.input, factors)
+            scatter.begin(chunks, grads.input)
         if filters and any(grads[:3]):
             steps += filters.read(chunks.given.weight)
         summed = chunks.operation.filters, chunks.output.dtype, chunks.chunk_pixels
@@ -110,15 +115,28 @@ class Planner:
         for own in chunks.slices():
             items, image = own[0][0], chunks.image(own[0], steps)
             for number, input_chunk in enumerate(scatter.input_chunks(grads.input[items,]) if grads.input else [None]):
-                wanted = Operands(grads.input) if number else grads
-                for chunk in own:
-                    self._work(chunk, image, wanted, bias, input_chunk if chunk is own[0] else None)
+                self._go_through(own, image, Operands(grads.input) if number else grads, bias, input_chunk)
                 steps += scatter.finish(input_chunk) if input_chunk else []
 
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
-        steps = bfloat16.for_card(chunks.card, steps, chunks.scratch)
-        return Program(path, "wgmma" if path == "fused" else None, steps, chunks.scratch.nbytes)
+        steps = bfloat16.for_card(chunks.card, steps + self.last_steps, chunks.scratch)
+        path, instruction = ("fused", "wgmma") if isinstance(filters, fused.FusedFilters) else (path, None)
+        return Program(path, instruction, steps, chunks.scratch.nbytes)
+
+    def _go_through(
+        self, own: list[Ranges], image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None
+    ) -> None:
+        """Accumulate the `grads` of a slice's chunks, after clearing the sums of the `fresh` input pixels."""
+        if self._measures_apart and isinstance(self._scatter, Scatter):
+            self._scatter.passes = (1,)
+            for chunk in own:
+                self._work(chunk, image, Operands(grads.input), None, fresh)
+                fresh = None
+            self._scatter.passes = (0,)
+        for chunk in own:
+            self._work(chunk, image, grads, bias, fresh)
+            fresh = None
 
     def _work(self, chunk: Ranges, image: Rows, grads: Operands, bias: BiasGradient | None, fresh: View | None) -> None:
         """Accumulate the `grads` of one output chunk. The sums of `fresh` input pixels are cleared first."""
@@ -132,7 +150,7 @@ class Planner:
             steps += filters.resample(*samples, rows, image, grads)
             grads = Operands(grads.input)
         elif filters:
-            steps += filters.take(rows, part.pixels) + ([filters.grad_columns()] if any(grads[:3]) else [])
+            steps += filters.take(rows, part.pixels) + (filters.grad_columns() if any(grads[:3]) else [])
         else:
             columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
         if fresh:
@@ -146,7 +164,7 @@ class Planner:
         scatter, steps, arguments = self._scatter, self.steps, (samples, pixels, columns)
         if grads.input:
             if isinstance(scatter, Scatter) and (both := window.launch(self.chunks, scatter, *arguments, image, grads)):
-                return steps.append(both)
+                return steps.extend(both)
             steps += scatter.launch(*arguments)
         if any(grads[1:4]):
             steps.append(self.chunks.resample(*arguments, image, grads, bool(grads.weight), self._split))

@@ -12,7 +12,7 @@ from numbadcn._problem import ITEM_BYTES, Operation, Spec, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.layout import diagonal_blocks
 from numbadcn.cuda.records.backward import SUM_LANES, SUM_ROWS, Columns, Rows
-from numbadcn.cuda.records.indexing import VECTOR_BYTES
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, GroupRuns
 from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
 
 _LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
@@ -88,9 +88,13 @@ class Filters:
         strides = depth * item, self._columns.pitch * item, item
         return View(self._columns.start, (bundles, pixels, depth), strides, self._dtype)
 
-    def grad_columns(self) -> Matmul:
-        """The columns' gradient."""
-        return Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
+    def grad_columns(self) -> list[Matmul | Launch]:
+        """Return the steps that work out the columns' gradient."""
+        (bundles, filters, depth), channels = self._shape, self._columns.bundle_channels.value
+        product = Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
+        count = self._groups // bundles
+        runs = GroupRuns(self._grad.shape[2], filters, filters // count), GroupRuns(depth, channels, channels // count)
+        return [product, *launches.separate_groups(product, *runs)]
 
     def grad_weights(self, card: Card, target: View, chunks: int) -> list[Matmul]:
         """Add the chunk to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""

@@ -16,9 +16,10 @@ _BLOCK_TILES = 3  # that take as long as a block's start and end
 
 
 def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
-    """The tile, if the kernel suits these gradients."""
+    """Return the tile, if the kernel suits these gradients. It could not keep the groups of a bundle apart."""
     operation, corners, grad = chunks.operation, chunks.corners, chunks.output
-    if not (grads.weight and chunks.card.capability == 90 and grad.item_bytes == 2 and chunks.bundles == 1):
+    is_one_matrix = operation.product and operation.product.groups == 1
+    if not (is_one_matrix and grads.weight and chunks.card.capability == 90 and grad.item_bytes == 2):
         return None
     blends = corners.cells.total == 1 and (corners.total >= 4 or not (corners.moved or corners.mask_dtype))
     whole = operation.filters % 8 == 0 == operation.group_channels % 32 and operation.filters <= _MOST_FILTERS

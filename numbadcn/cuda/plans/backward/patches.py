@@ -53,7 +53,7 @@ class Patches:
         self.output_bytes = ceil_div(self._pixel_entries * stretch_bytes, STRETCH)
         self.pixel_bytes = 2 * self._groups + self._row_bytes * (not self._in_place)
 
-    def begin(self, chunks: Chunks, gradient: View, factors: list[View | None]) -> list[Any]:
+    def begin(self, chunks: Chunks, gradient: View) -> None:
         scratch, capacity, width = chunks.scratch, chunks.chunk_pixels * self._pixel_entries, gradient.shape[-1]
         rows, across, stretches = chunks.slice_pixels // width, ceil_div(width, 4), ceil_div(capacity, STRETCH)
         bins = round_up(2 * ceil_div(rows, 4) * across * self._groups, 256)
@@ -61,7 +61,6 @@ class Patches:
         arrays = scratch.take(4 * stretches), scratch.take(stretches * self._slices * PATCH_BYTES)
         self._lists = Lists(order, *arrays, rows, Divisor.of(width), Divisor.of(across))
         self._copy = None if self._in_place else scratch.take(chunks.slice_pixels * self._row_bytes)
-        return []
 
     def input_chunks(self, gradient: View) -> Iterator[View]:
         self._rows = Rows(self._copy or gradient.start, self._row_bytes)

@@ -1,7 +1,7 @@
 """Plans the input's gradient: sums in memory, the kernel that scatters into them, and their store."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numbadcn import _parts
@@ -12,9 +12,11 @@ from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
 from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import (
+    CARRY_BYTES,
     RECORD_BYTES,
     THREADS,
     Accumulation,
+    Carries,
     Columns,
     Order,
     Samples,
@@ -29,9 +31,12 @@ _MOST_LANE_BITS = 4
 _MOST_RESIDENT, _BLOCK_SHARED_BYTES = 4, 49 * 2**10  # blocks on a multiprocessor, and what each takes of its memory
 _SAMPLES_WANTED = 700  # in a block: with fewer, so few share a cell that fewer blocks are faster
 _LEAST_PRESORTED = 2**17  # samples; fewer do not repay the launches
-_SUM_BITS = 60  # see `kernels.backward.totals`
-_RANGE_BITS = 8  # how far a usual term lies below the product of the three largest values, roughly
+_SUM_BITS = 62  # see `kernels.backward.totals`
+_RANGE_BITS = 8  # how far a usual term lies below the largest of its sum, at most
 _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
+# A float sum is carried once in 2**bits additions. So many equal terms put it off by under half of the type's bound.
+_PERIOD_BITS = {"float64": 14, "float32": 9, "float16": 14, "bfloat16": 14}
+_MOST_CARRIES = 32 * 10**6 // CARRY_BYTES
 
 
 class Scatter:
@@ -43,14 +48,12 @@ class Scatter:
         kind = sum_type(corners.dtype)
         width = math.gcd(chunks.unit, 2 if kind == "float64" else 4)
         # Deformed samples may all land on one pixel, with all their corners. Of the others, one does for each tap.
-        self._limb_bits = _SUM_BITS - (taps.total * (taps.item_pixels[1] if taps.moved else 1)).bit_length()
-        self._spare_bits = (operation.filters // chunks.bundles - 1).bit_length() if operation.product else 0
-        gain_bits = math.ceil(round(math.log2(taps.rule.gain(taps.moved) or 1), 6))
-        limbs = ceil_div(
-            _ACCURATE_BITS[corners.dtype] + _RANGE_BITS + self._spare_bits + (corners.cells.total - 1).bit_length(),
-            self._limb_bits,
-        )
-        self._spare_bits += gain_bits
+        terms = taps.total * corners.total * corners.cells.total
+        most_terms = terms * (taps.item_pixels[1] if taps.moved else 1)
+        self._limb_bits, self._period_bits = _SUM_BITS - most_terms.bit_length(), _PERIOD_BITS[corners.dtype]
+        limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS, self._limb_bits)
+        carries = bool(taps.moved) and not deterministic
+        self._pixel_carries = carries * 1.25 * terms * operation.channels / 2**self._period_bits  # with room for chance
         whole = not deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
         self.accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
@@ -59,11 +62,13 @@ class Scatter:
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
         self._presorts = wide and many and fits and not deterministic
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
+        self.output_bytes += math.ceil(self._pixel_carries * CARRY_BYTES)
         self._order, self._in_place = Order(0, 0, 0, 0), False
-        self.pixel_bytes = operation.channels * self.accumulation.channel_bytes
+        self.pixel_bytes = round_up(operation.channels * self.accumulation.channel_bytes, self.accumulation.item_bytes)
+        self.passes: tuple[int, ...] = (1, 0) if deterministic else (0,)  # whether each `measures`
 
-    def begin(self, chunks: Chunks, gradient: View, factors: list[View | None]) -> list[Any]:
-        """Take scratch. Fixed-point sums are scaled by the largest values of the terms' three `factors`."""
+    def begin(self, chunks: Chunks, gradient: View) -> None:
+        """Take scratch."""
         scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._operation.taps.groups
         if self._presorts:
             capacity = chunks.chunk_pixels * self._operation.taps.total
@@ -76,15 +81,23 @@ class Scatter:
         self._input_chunk_pixels = pixels if self._in_place else min(pixels, room)
         self.accumulation = accumulation = self.accumulation._replace(partial=self._input_chunk_pixels < pixels)
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
-        exponents, start = (
-            scratch.take(24),
-            scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes),
-        )
-        self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, exponents, self._limb_bits, self._spare_bits)
-        if not accumulation.limbs:
-            return []
-        found = [launches.largest(self._card, view, exponents + 8 * at) for at, view in enumerate(factors) if view]
-        return [Clear(exponents, 24), *found]
+        start = scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes)
+        expected = math.ceil(self._pixel_carries * chunks.chunk_pixels)
+        capacity = round_up(min(expected + 16 * self._operation.channels, _MOST_CARRIES), 4) if expected else 0
+        carries = Carries(scratch.take(4), scratch.take(capacity * CARRY_BYTES), capacity, self._period_bits)
+        self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, self._limb_bits, 0, carries)
+
+    def summing(self, launch: Callable[[Totals], Launch]) -> list[Launch | Clear]:
+        """Return the steps of a kernel that adds to the totals: a launch for each pass, then one for any carries."""
+        steps, carries = [launch(self.totals._replace(measures=each)) for each in self.passes], self.totals.carries
+        if not carries.capacity:
+            return [*steps]
+        threads, config = min(carries.capacity, 1024 * self._card.multiprocessors), (self.accumulation.dtype,)
+        return [
+            Clear(carries.count, 4),
+            *steps,
+            launches.over_elements("backward.add_carries", threads, carries, config=config),
+        ]
 
     def input_chunks(self, gradient: View) -> Iterator[View]:
         """The parts of a slice's gradient that are summed in turn. Only a huge item has several."""
@@ -111,23 +124,24 @@ class Scatter:
         held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
         most = self._corners.most_samples
         held = most if self._corners.in_levels and waves > 1 else min(held, most)
-        arguments = samples, pixels, columns, self.totals, self._order, Shares(held, lane_bits, Divisor.of(slices))
+        arguments, rest = (samples, pixels, columns), (self._order, Shares(held, lane_bits, Divisor.of(slices)))
         kernel = Kernel("backward.scatter", (self._corners, self.accumulation, self._presorts), self._bounds)
-        scatter = Launch(kernel, (ceil_div(count, held) * copies, 1), (THREADS, 1), arguments)
+        grid = ceil_div(count, held) * copies, 1
+        scatter = self.summing(lambda totals: Launch(kernel, grid, (THREADS, 1), (*arguments, totals, *rest)))
         if not self._presorts:
-            return [scatter]
+            return scatter
         order, groups = self._order, samples.groups.value
         counting, placing = (
             Launch(
                 Kernel("backward.sort_samples", (self._corners, places)),
                 (ceil_div(count, THREADS), groups),
                 (THREADS, 1),
-                (*arguments[:3], order),
+                (*arguments, order),
             )
             for places in (False, True)
         )
         starts = Launch(Kernel("backward.count_earlier"), (order.bins // 256, groups), (32, 1), (order,))
-        return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, scatter]
+        return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, *scatter]
 
     def finish(self, gradient: View) -> list[Launch]:
         """Sums that have the gradient's own type and layout were made in it."""

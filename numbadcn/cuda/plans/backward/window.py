@@ -9,7 +9,7 @@ from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import moves_of
 from numbadcn.cuda.records.backward import WINDOW_BYTES, WINDOW_THREADS, Columns, Rows, Samples, Slopes, Tiles
 from numbadcn.cuda.records.indexing import STRIP_WIDTH, Divisor
-from numbadcn.cuda.runtime.program import Kernel, Launch
+from numbadcn.cuda.runtime.program import Clear, Kernel, Launch
 
 _MOST_TAPS = 32  # more would leave a term too few bits
 _MOST_TERM_BITS = 22  # of those that the kernel can round
@@ -28,10 +28,10 @@ def _suits(chunks: Chunks, scatter: Scatter) -> bool:
 
 def launch(
     chunks: Chunks, scatter: Scatter, samples: Samples, pixels: Any, columns: Columns, image: Rows, grads: Operands
-) -> Launch | None:
-    """For one chunk, if the kernel suits it and should be faster."""
+) -> list[Launch | Clear]:
+    """Return the steps for one chunk, or none unless the kernel suits it and should be faster."""
     if not _suits(chunks, scatter):
-        return None
+        return []
     (_, height, width), taps, multiprocessors = samples.out_size, samples.taps.value, chunks.card.multiprocessors
     strips, sets = ceil_div(width, STRIP_WIDTH), ceil_div(chunks.operation.channels, 32)
     part_blocks = pixels.total // (height * width) * strips * sets
@@ -43,19 +43,12 @@ def launch(
     parts = min(ceil_div(height, STRIP_WIDTH), ceil_div(height, STRIP_WIDTH // 2), key=nanoseconds)
     apart_ns = pixels.total * taps * samples.groups.value * _SAMPLE_NS[samples.group_channels] / multiprocessors
     if nanoseconds(parts) > apart_ns:
-        return None
+        return []
     rows, slopes = ceil_div(height, parts), (grads.offset, grads.mask)
     limit_bits = min(31 - (rows * STRIP_WIDTH * taps).bit_length(), _MOST_TERM_BITS)
     tiles = Tiles(rows, Divisor.of(parts), Divisor.of(strips), Divisor.of(sets), limit_bits)
     config = chunks.corners, scatter.accumulation, samples.group_channels // 16, any(slopes), bool(grads.weight)
     kernel = Kernel("backward.resample_window", config, (WINDOW_THREADS, 1), WINDOW_BYTES)
-    arguments = (
-        samples,
-        pixels,
-        columns,
-        image,
-        scatter.totals,
-        tiles,
-        Slopes(*moves_of(chunks.operation.taps, *slopes)),
-    )
-    return Launch(kernel, (parts * part_blocks, 1), (WINDOW_THREADS, 1), arguments)
+    arguments, rest = (samples, pixels, columns, image), (tiles, Slopes(*moves_of(chunks.operation.taps, *slopes)))
+    shape = (parts * part_blocks, 1), (WINDOW_THREADS, 1)
+    return scatter.summing(lambda totals: Launch(kernel, *shape, (*arguments, totals, *rest)))

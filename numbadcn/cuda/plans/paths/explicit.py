@@ -12,7 +12,7 @@ from numbadcn.cuda.plans import bfloat16, launches
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, diagonal_blocks, in_rows
 from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Sums
-from numbadcn.cuda.records.indexing import number_pixels
+from numbadcn.cuda.records.indexing import GroupRuns, number_pixels
 from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Clear, Convolution, Launch, Matmul, Program, Scratch, View
 
 Im2col = Callable[[Ranges, View], list[Launch]]  # the launches that fill the columns of a chunk (items, *sides)
@@ -141,6 +141,8 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
     parts = parts if finishes else 1
     sums = scratch.array((parts, most * finishes, filters), sum_type(image.dtype))
     right = _along_depth(weights, 2, parts).swapped(1, 2)
+    depth = GroupRuns(weights.shape[2], image.shape[1] // bundles, image.shape[1] // product.groups)
+    own_filters = GroupRuns(filters // bundles, filters // bundles, filters // product.groups)
     for chunk in cover:
         part = cut(output, chunk)
         rows = columns[range(part.pixels),]
@@ -151,7 +153,8 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
         )
         target = target.first().split(1, weights.shape[:2]).swapped(0, 1) if bundles > 1 else target
         left = _along_depth(rows.split(1, (bundles, weights.shape[2])).swapped(0, 1), 2, parts)
-        steps += [*im2col(chunk, rows), Matmul(left, right, target, product.precision == "tf32", workspace)]
+        multiply = Matmul(left, right, target, product.precision == "tf32", workspace)
+        steps += [*im2col(chunk, rows), multiply, *launches.separate_groups(multiply, depth, own_filters)]
         if finishes:
             in_fragments = filters % FRAGMENT == 0 and sums.dtype == "float32"
             steps.append(_finish(convolution, part, Sums(sums.start, parts, *sums.byte_strides), in_fragments))
