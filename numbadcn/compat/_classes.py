@@ -8,7 +8,16 @@ from torch import Tensor, nn
 
 import numbadcn.torch as ours
 from numbadcn._geometry import PerAxis
+from numbadcn.layers._stored_settings import Settings
 from numbadcn.torch._dcn import check_offset_groups
+
+
+class _WithTheOriginalsKeys(nn.Module):
+    """Adds no entry to its state dict for an argument that the original takes too, so checkpoints go both ways."""
+
+    def _usual(self) -> Settings:
+        originals = "dilation", "offset_scale", "act_layer"
+        return {name: value for name, value in super()._usual().items() if name not in originals}
 
 
 class DCN(ours.DCN):
@@ -34,7 +43,7 @@ class DCNv2(ours.DeformConv2d):
         nn.init.zeros_(self.bias)
 
 
-class ModulatedDeformConv2dPack(ours.DCN):
+class ModulatedDeformConv2dPack(_WithTheOriginalsKeys, ours.DCN):  # type: ignore[misc]
     """mmcv's "DCNv2". Its predictor is `conv_offset`, so checkpoints go both ways."""
 
     _MODULATED_NAME, _version = "conv_offset", 2
@@ -102,7 +111,7 @@ class DeformConv2dPack(ModulatedDeformConv2dPack):
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
 
 
-class DCNv3(ours.DCNv3):
+class DCNv3(_WithTheOriginalsKeys, ours.DCNv3):
     """InternImage's. Its third argument is `dw_kernel_size`, where that of `numbadcn.torch.DCNv3` is the stride."""
 
     def __init__(
@@ -142,7 +151,7 @@ def _square(tokens: Tensor, shape: tuple[int, int] | None) -> tuple[int, int]:
     return (side, side) if shape is None else shape
 
 
-class DCNv4(ours.DCNv4):
+class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
     """FlashInternImage's. Its input is always tokens (N, H * W, C), of a square unless there is a `shape`."""
 
     def __init__(

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from numbadcn._arrays import Array, to_host
+from numbadcn.layers import _stored_settings
 from numbadcn.layers._filters import BatchNorm
+from numbadcn.layers._stored_settings import ENTRY, Settings
 
 
 @contextlib.contextmanager
@@ -72,14 +74,24 @@ def find_norm(state: Mapping[str, Array], prefix: str | None, eps: float, channe
         return BatchNorm(weight, bias, mean, variance, eps)
 
 
+def find_settings(state: Mapping[str, Array], prefix: str) -> Settings:
+    """Return the settings that `numbadcn.torch` stored with the layer under `prefix`, if any."""
+    if not isinstance(state, Mapping) or (key := joined(prefix, ENTRY)) not in state:
+        return _stored_settings.from_metadata(getattr(state, "_metadata", {}).get(joined(prefix), {}))
+    values = entry(state, key)
+    try:
+        return _stored_settings.from_bits(values)
+    except ValueError as error:
+        raise ValueError(f"{_source(state)}: entry {key!r}: {error}; ignore_settings=True leaves them out") from None
+
+
 class Found(NamedTuple):
     arrays: tuple[np.ndarray, np.ndarray | None, np.ndarray, np.ndarray | None]  # as `DCN` takes them
-    offset_groups: int
-    padding: tuple[int, ...]
+    is_centernets: bool
     norm: str | None
 
 
-def find_dcn(state: Mapping[str, Array], prefix: str, dilation: tuple[int, ...], offset_groups: int | None) -> Found:
+def find_dcn(state: Mapping[str, Array], prefix: str) -> Found:
     weight = entry(state, joined(prefix, "weight"))
     centernet, *others = joined(prefix, "conv_offset_mask"), joined(prefix, "conv_offset"), joined(prefix) + "_offset"
     predictor = next((name for name in (centernet, *others) if f"{name}.weight" in state), None)
@@ -94,24 +106,24 @@ def find_dcn(state: Mapping[str, Array], prefix: str, dilation: tuple[int, ...],
                 f"{_source(state)}: entry {joined(name, 'weight')!r} has shape {array.shape}; expected (O, C, kh, kw). "
                 "A .wts file holds no shapes: reshape its arrays first"
             )
-    if predictor == centernet and max(dilation) > 1:
-        raise ValueError(f"dilation is {dilation}; expected 1, as CenterNet never dilates its offset convolution")
     bias, offset_bias = (
         entry(state, key) if key in state else None for key in (joined(prefix, "bias"), f"{predictor}.bias")
     )
-
-    if offset_groups is None:
-        taps, masked = math.prod(weight.shape[2:]), predictor == centernet or bias is not None
-        options = {each: len(moves) // (each * taps) for each in (3, 2) if len(moves) % (each * taps) == 0}
-        options = {each: groups for each, groups in options.items() if moves.shape[1] % groups == 0}
-        if len(options) > 1 and not masked:
-            raise ValueError(
-                f"{_source(state)}: entry '{predictor}.weight' has {len(moves)} filters; expected offset_groups too: "
-                f"{options[3]} if the layer has a mask, or {options[2]} if not"
-            )
-        offset_groups = next(iter(options.values()), 1)
-    padding = tuple(step * (side // 2) for side, step in zip(weight.shape[2:], dilation, strict=True))
     norm = joined(prefix, "norm")
     return Found(
-        (weight, bias, moves, offset_bias), offset_groups, padding, norm if f"{norm}.weight" in state else None
+        (weight, bias, moves, offset_bias), predictor == centernet, norm if f"{norm}.weight" in state else None
     )
+
+
+def count_offset_groups(moves: tuple[int, ...], modulated: bool | None) -> int:
+    """Return the offset groups that the offset convolution's shape gives, with a mask, without, or if unknown."""
+    filters, channels, taps = *moves[:2], math.prod(moves[2:])
+    widths = (3, 2) if modulated is None else (2 + modulated,)
+    options = [filters // (each * taps) for each in widths if filters % (each * taps) == 0]
+    options = [groups for groups in options if channels % groups == 0]
+    if len(options) > 1:
+        raise ValueError(
+            f"the offset convolution has {filters} filters; expected offset_groups too: "
+            f"{options[0]} if the layer has a mask, or {options[1]} if not"
+        )
+    return options[0] if options else 1

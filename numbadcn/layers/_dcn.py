@@ -8,14 +8,15 @@ import numpy as np
 
 from numbadcn._arrays import Array, library_of, to_host
 from numbadcn._files import FilePath
-from numbadcn._geometry import Padding, PerAxis, checked_geometry, per_axis, whole_number
+from numbadcn._geometry import Padding, PerAxis, checked_geometry, frozen, per_axis, whole_number
 from numbadcn._network import Place
 from numbadcn._problem import Forward, Spec, sum_type
 from numbadcn.formats import _tkdnn
-from numbadcn.layers import _checkpoints
+from numbadcn.layers import _checkpoints, _stored_settings
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._convolutions import Conv2d
 from numbadcn.layers._filters import BatchNorm, Filters, vector
+from numbadcn.layers._stored_settings import Settings
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_weight, count_groups
 from numbadcn.ops.deform import check_convolution
@@ -35,6 +36,7 @@ class DCN(Layer):
         offset_bias: One for each of those channels, or None.
         stride: Of both convolutions, as are `padding` and `dilation`.
         offset_groups: G.
+        mask_scale: The mask is this times a sigmoid.
         batch_norm: Applied after the bias.
         activation: None, "relu" or "relu6".
         interpolation: As in `deform_conv2d`, as is `border`. The offset convolution pads with zeros.
@@ -53,6 +55,7 @@ class DCN(Layer):
         dilation: PerAxis = 1,
         *,
         offset_groups: int = 1,
+        mask_scale: float = 1.0,
         batch_norm: BatchNorm | None = None,
         activation: str | None = None,
         interpolation: Interpolations = "linear",
@@ -77,7 +80,10 @@ class DCN(Layer):
         )
         offset_bias = None if offset_bias is None else vector("offset_bias", offset_bias, len(moves))
         self._predictor = Conv2d(moves, offset_bias, *self._geometry)
-        self._filters = Filters(values, len(values), bias, batch_norm, activation)
+        if not math.isfinite(mask_scale):
+            raise ValueError(f"mask_scale is {mask_scale}; expected a finite number")
+        scale = float(mask_scale) if self._modulated else 1.0
+        self._filters = Filters(values, len(values), bias, batch_norm, activation, scale)
         self._tkdnn_biases: tuple[np.ndarray, np.ndarray] | None = None  # if they were added into one
 
     @classmethod
@@ -111,13 +117,16 @@ class DCN(Layer):
         return layer
 
     def to_tkdnn(self, main_path: FilePath, offset_path: FilePath) -> None:
-        """Write tkDNN's two files. They hold neither the geometry nor the activation."""
+        """Write tkDNN's two files. They hold no geometry or activation, and a mask's scale goes into the weight."""
         if not self._modulated or self._groups > 1 or per_axis("dilation", self._geometry[2], 2) != (1, 1):
             raise ValueError(f"the layer is {self}; expected a mask, one weight group and no dilation, as tkDNN has")
         if self._rule != DEFAULT:
-            raise ValueError(f"the layer is {self}; expected linear interpolation and zeros outside, as tkDNN has")
+            raise ValueError(
+                f"the layer is {self}; expected linear interpolation and zeros outside, as tkDNN has. "
+                "A pickle of the layer keeps any rule"
+            )
         main, moves, norm = self._filters, self._predictor._filters, self._filters.batch_norm
-        weight, offset_weight = main.weight.values, moves.weight.values
+        weight, offset_weight = main.scale * main.weight.values, moves.weight.values
         first, second = self._tkdnn_biases or (_or_zeros(main.bias, weight), _or_zeros(norm and norm.bias, weight))
         arrays = [weight, first, second]
         if norm:
@@ -135,37 +144,66 @@ class DCN(Layer):
         padding: Padding | None = None,
         dilation: PerAxis = 1,
         offset_groups: int | None = None,
+        mask_scale: float | None = None,
         batch_norm: str | None = None,
         eps: float = 1e-5,
         activation: str | None = None,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        ignore_settings: bool = False,
     ) -> "DCN":
-        """The layer under `prefix` in a CenterNet, mmcv or detectron2 state dict.
+        """Return the layer under `prefix` in a state dict of CenterNet, mmcv, detectron2 or `numbadcn.torch`.
 
-        `padding` is by default half of the kernel's reach. `offset_groups` is needed only where the shapes
-        fit both DCNv1 and DCNv2. `batch_norm` is a norm's prefix; detectron2's own `norm` is found without it.
+        Settings that `numbadcn.torch` stored take the place of the defaults here, and an argument that contradicts
+        them is an error.
+
+        Args:
+            padding: By default, half of the kernel's reach.
+            offset_groups: Needed only where the shapes fit both DCNv1 and DCNv2.
+            mask_scale: By default, 1.
+            batch_norm: A norm's prefix. detectron2's own `norm` is found without it.
+            ignore_settings: The arguments alone describe the layer, whatever the state dict says or its keys imply.
         """
-        found = _checkpoints.find_dcn(state, prefix, per_axis("dilation", dilation, 2), offset_groups)
+        found = _checkpoints.find_dcn(state, prefix)
+        stored = {} if ignore_settings else _checkpoints.find_settings(state, prefix)
         norm = _checkpoints.find_norm(state, batch_norm or found.norm, eps, len(found.arrays[0]))
-        padding = found.padding if padding is None else padding
         with _checkpoints.blaming(f"the layer under {prefix!r}"):
-            options: dict[str, Any] = {
-                "offset_groups": found.offset_groups,
-                "batch_norm": norm,
+            given: Settings = _stored_settings.rule_settings(interpolation, border, 2) | {
+                "stride": per_axis("stride", stride, 2),
+                "dilation": per_axis("dilation", dilation, 2),
+                "offset_groups": offset_groups,
+                "mask_scale": mask_scale,
                 "activation": activation,
-                "interpolation": interpolation,
-                "border": border,
             }
-            return cls(*found.arrays, stride, padding, dilation, **options)
+            if found.is_centernets and max(given["dilation"]) > 1 and not (stored or ignore_settings):
+                raise ValueError(
+                    f"dilation is {dilation}; expected 1, as CenterNet never dilates its offset convolution. For a "
+                    "dilated layer that numbadcn 0.2.0 or earlier stored, pass ignore_settings=True too"
+                )
+            if norm and stored.get("activation"):
+                raise ValueError(
+                    f"it was stored with activation={stored['activation']!r}, and batch_norm would come before that; "
+                    "expected no batch_norm, or ignore_settings=True"
+                )
+            options = _settled(given, padding, stored, found.arrays[0].shape[2:])
+            if options["offset_groups"] is None:
+                modulated = stored.get("modulated", found.is_centernets or None)
+                options["offset_groups"] = _checkpoints.count_offset_groups(found.arrays[2].shape, modulated)
+            layer = cls(*found.arrays, batch_norm=norm, **options)
+            if found.is_centernets and not (layer._modulated or ignore_settings):
+                raise ValueError(
+                    f"offset_groups is {offset_groups}, which leaves conv_offset_mask no mask; expected None"
+                )
+            return layer
 
     def offsets(self, input: Array, *, backend: str | None = None) -> tuple[Array, Array | None]:
         """The offsets that the layer predicts, and the mask after its sigmoid, as `deform_conv2d` takes them."""
         library = library_of("input", input)
         dtype = sum_type(library.describe("input", input).dtype)
         predicted, cut = self._predictor(library.cast(input, dtype), backend=backend), 2 * self._samples
+        half = self._filters.scale / 2
         mask = (
-            library.compute(lambda xp, both: 0.5 + 0.5 * xp.tanh(both[:, cut:] / 2), predicted)
+            library.compute(lambda xp, both: half + half * xp.tanh(both[:, cut:] / 2), predicted)
             if self._modulated
             else None
         )
@@ -193,10 +231,34 @@ class DCN(Layer):
 
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
-        groups = {"groups": self._groups, "offset_groups": self._offset_groups, "modulated": self._modulated}
+        groups: Settings = {"groups": self._groups, "offset_groups": self._offset_groups, "modulated": self._modulated}
+        groups["mask_scale"] = self._filters.scale
         named = zip(("interpolation", "border"), self._rule[:2], DEFAULT[:2], strict=True)
         rule = {role: tuple(each.__name__ for each in own[1:]) for role, own, usual in named if own != usual}
         return self._filters.settings(self._channels, len(self._filters.weight.values), **geometry, **groups, **rule)
+
+
+def _settled(given: Settings, padding: Padding | None, stored: Settings, kernel: Shape) -> Settings:
+    """Return `DCN`'s keywords: the stored settings, and the arguments of `from_state_dict` where there are none."""
+    if stored.get("predictor"):
+        raise ValueError(
+            f"its offset convolution was stored with {dict(stored['predictor'])}; expected the layer's own geometry "
+            "and zero padding. Run it with numbadcn.torch, or as a Conv2d and a call of deform_conv2d"
+        )
+    stored = {"offset_groups" if name == "deformable_groups" else name: value for name, value in stored.items()}
+    stored = {name: stored[name] for name in (*given, "padding") if stored.get(name) is not None}
+    dilation = (given | stored)["dilation"]
+    if padding is not None:
+        given = given | {"padding": _stored_settings.padding_setting(frozen("padding", padding), kernel, dilation)}
+    unsaid = None, (1, 1), DEFAULT.interpolations[1:], DEFAULT.borders[1:]
+    said = {name: value for name, value in given.items() if name == "padding" or value not in unsaid}
+    if differing := _stored_settings.differences(stored, said):
+        raise ValueError(
+            f"it was stored with {differing[0]}, but the arguments say {differing[1]}; expected them to be left out, "
+            "or ignore_settings=True"
+        )
+    centred = tuple(step * (side // 2) for side, step in zip(kernel, dilation, strict=True))
+    return given | {"padding": centred, "mask_scale": 1.0} | said | stored
 
 
 def _or_zeros(bias: Any, weight: np.ndarray) -> np.ndarray:

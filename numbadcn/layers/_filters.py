@@ -52,16 +52,29 @@ class BatchNorm:
 
 
 class Filters:
+    scale = 1.0  # of each sum, before the bias
+
     def __init__(
-        self, weight: np.ndarray, count: int, bias: Array | None, batch_norm: BatchNorm | None, activation: str | None
+        self,
+        weight: np.ndarray,
+        count: int,
+        bias: Array | None,
+        batch_norm: BatchNorm | None,
+        activation: str | None,
+        scale: float = 1.0,
     ) -> None:
+        self.scale = scale
         self.bias = None if bias is None else vector("bias", bias, count)
         self.batch_norm, self.activation = batch_norm, finish_options(activation, None)[0]
         if not isinstance(batch_norm, BatchNorm | None):
             raise TypeError(f"batch_norm is a {type(batch_norm).__name__}; expected a numbadcn.layers.BatchNorm")
         if batch_norm and len(batch_norm.weight) != count:
             raise ValueError(f"batch_norm has {len(batch_norm.weight)} channels; expected {count}, one for each filter")
-        shift = np.stack(batch_norm.folded(self.bias)[::-1]) if batch_norm else self.bias
+        shift = self.bias
+        if batch_norm or scale != 1:
+            plain = np.ones(count), np.zeros(count) if self.bias is None else self.bias
+            factors, added = batch_norm.folded(self.bias) if batch_norm else plain
+            shift = np.stack([added, scale * factors])
         self.weight = Constant(weight, channels_last=True)
         self._shift = None if shift is None else Constant(shift)
 
@@ -71,8 +84,8 @@ class Filters:
 
     def finishing(self, problem: Any, precision: str | None) -> Any:
         """A problem that was checked without a bias, with this layer's finish."""
-        filters, groups = problem.product[:2]
-        return problem.with_product(Product(filters, groups, self.activation, precision, bool(self.batch_norm), True))
+        (filters, groups), is_scaled = problem.product[:2], bool(self.batch_norm) or self.scale != 1
+        return problem.with_product(Product(filters, groups, self.activation, precision, is_scaled, True))
 
     def settings(self, channels: int, filters: int, **geometry: Any) -> list[str]:
         """For a repr. Geometry at its default is left out."""

@@ -1,6 +1,7 @@
 """numbadcn for PyTorch: differentiable functions and modules, and drop-ins for torchvision's."""
 
 from numbadcn.torch._attention import MSDeformAttn, deform_attention
+from numbadcn.torch._checkpoints import with_settings_of
 from numbadcn.torch._convert import convert, make_deformable
 from numbadcn.torch._dcn import DCN, DCN1d, DCN3d, _adopt_offset_keys
 from numbadcn.torch._functions import (
@@ -95,6 +96,7 @@ __all__ = [
     "sphere_points",
     "var_conv2d",
     "window_points",
+    "with_settings_of",
 ]
 
 # Pickles name a class or a hook by its module, and must outlive the private ones.

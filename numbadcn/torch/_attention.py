@@ -121,6 +121,7 @@ class MSDeformAttn(Interpolating):
             nn.Linear(d_model, outputs, **place) for outputs in (2 * samples, samples, d_model, d_model)
         )
         self.reset_parameters()
+        self._record()
 
     def reset_parameters(self) -> None:
         """Each head's points start in a line from the reference point, one pixel apart, in a direction of its own."""

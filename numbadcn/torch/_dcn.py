@@ -8,15 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
-from numbadcn._geometry import Padding, PerAxis, frozen_steps, whole_number
+from numbadcn._geometry import Padding, PerAxis, frozen_steps, per_axis, whole_number
 from numbadcn._settings import get_backend
+from numbadcn.layers._stored_settings import Settings, padding_setting
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _predicted
 from numbadcn.torch._calling import computed_as
+from numbadcn.torch._checkpoints import State
 from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
 from numbadcn.torch._routing import is_watched
 
 _MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
+_STEPS = "stride", "padding", "dilation"
 PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
@@ -74,6 +77,7 @@ class SelfPredicting(nn.Module):
         predictor = PLAIN_LAYERS[self._AXES](*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
         self.add_module(self._MODULATED_NAME if modulated else _MMCVS, predictor.train(self.training))
         self.init_weights()
+        self._record()
 
     @property
     def predictor(self) -> nn.Module:
@@ -131,31 +135,55 @@ class SelfPredicting(nn.Module):
             return _predicted.convolve((image, predictor.weight, predictor.bias, self.weight, self.bias), layer)
         return layer.joined(image, predictor(input), self.weight, self.bias)
 
-    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        if self.modulated and prefix[:-1] in getattr(state, "_metadata", ()):
-            state._metadata[prefix[:-1]]["mask_scale"] = float(self.mask_scale)
-        super()._save_to_state_dict(state, prefix, *rest)
+    def _record(self) -> None:
+        if hasattr(self, "modulated"):  # the other base's constructor comes before there is a predictor
+            super()._record()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    def _geometry_of(self, layer: nn.Module) -> Settings:
+        """Return the steps of this layer or of its predictor, which the user may have changed or wrapped."""
+        stride, padding, dilation = (getattr(layer, name, getattr(self, name)) for name in _STEPS)
+        stride, dilation = per_axis("stride", stride, self._AXES), per_axis("dilation", dilation, self._AXES)
+        return {"stride": stride, "padding": padding_setting(padding, self.kernel_size, dilation), "dilation": dilation}
+
+    def _settings(self) -> Settings:
+        own, predictors = self._geometry_of(self), self._geometry_of(self.predictor)
+        changed = [(name, value) for name, value in predictors.items() if value != own[name]]
+        if (mode := getattr(self.predictor, "padding_mode", "zeros")) != "zeros":
+            changed.append(("padding_mode", mode))
+        mask: Settings = {"modulated": self.modulated, "deformable_groups": int(self.deformable_groups)}
+        mask["mask_scale"] = float(self.mask_scale) if self.modulated else 1.0
+        return super()._settings() | mask | own | {"predictor": tuple(changed)}
+
+    def _usual(self) -> Settings:
+        """Having no mask is unusual where the predictor's shape would also fit a layer that has one."""
+        usual = super()._usual() | {"mask_scale": 1.0, "dilation": (1,) * self._AXES, "predictor": ()}
+        groups, rest = divmod(self.deformable_groups * self._AXES, self._AXES + 1)
+        return usual if rest or self.in_channels % groups else usual | {"modulated": True}
+
+    def _is_in(self, state: State, prefix: str) -> bool:
+        """A plain convolution's weights suit any settings, and a predictor of another size has an error of its own."""
+        weights = (state.get(f"{prefix}{name}.weight") for name in (_MMCVS, _CENTERNETS))
+        filters = (len(self.axes) + self.modulated) * self.deformable_groups * math.prod(self.kernel_size)
+        return any(each is not None and each.shape[:1] == (filters,) for each in weights)
+
+    def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
+        """Other codebases' masks are a plain sigmoid, and CenterNet does not dilate its predictor."""
+        if f"{prefix}{_MMCVS}.weight" in state:  # with a mask, we have always stored the scale beside this name
+            return super()._implied(state, prefix, has_metadata and not self.modulated) | {"mask_scale": 1.0}
+        centernets = {} if has_metadata else {"mask_scale": 1.0, "dilation": (1,) * self._AXES}
+        has_mask = {"modulated": True} if f"{prefix}{_CENTERNETS}.weight" in state else {}
+        return super()._implied(state, prefix, has_metadata) | centernets | has_mask
+
+    def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:
         own, other = (
             f"{prefix}{name}." for name in sorted((_MMCVS, _CENTERNETS), key=lambda name: name not in self._modules)
         )
         from_mmcv = f"{prefix}{_MMCVS}.weight" in state
-        if (
-            self.modulated
-            and (scale := metadata.get("mask_scale", 1.0 if from_mmcv else self.mask_scale)) != self.mask_scale
-        ):
-            rest[-1].append(
-                f"the mask of {prefix[:-1] or 'the layer'} is {scale:g} times a sigmoid in the checkpoint, but "
-                f"{self.mask_scale:g} times here; expected the layer to be made with mask_scale={scale:g}"
-            )
-            return
         _rename(state, other, own)
         if f"{own}weight" in state:
-            self._check_predictor(state[f"{own}weight"], f"{own}weight", errors=rest[-1])
+            self._check_predictor(state[f"{own}weight"], f"{own}weight", errors)
         if from_mmcv and self.bias is not None and f"{prefix}weight" in state:  # mmcv's bias is optional
             state.setdefault(f"{prefix}bias", state[f"{prefix}weight"].new_zeros(self.out_channels))
-        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
     def _check_predictor(self, weight: Tensor, key: str, errors: list[str]) -> None:
         taps, filters = math.prod(self.kernel_size), weight.shape[0] if weight.dim() else 0

@@ -7,10 +7,12 @@ from torch import Tensor, nn
 
 from numbadcn._geometry import PerAxis, per_axis, round_up, whole_number
 from numbadcn._settings import one_of
+from numbadcn.layers._stored_settings import Settings
 from numbadcn.ops.checks import flag
 from numbadcn.ops.dcn import checked_scale, count_taps
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch import _functions
+from numbadcn.torch._checkpoints import State
 from numbadcn.torch._dcn import check_offset_groups
 from numbadcn.torch._modules import Interpolating
 from numbadcn.torch._public import ArgumentError
@@ -54,6 +56,13 @@ class _Mixer(Interpolating):
         self.padding, self.dilation = per_axis("padding", padding, 2, least=0), per_axis("dilation", dilation, 2)
         self.remove_center = flag("remove_center", remove_center)
         self._samples = groups * count_taps(self.kernel_size, self.remove_center)
+
+    def _settings(self) -> Settings:
+        own = {name: getattr(self, name) for name in ("offset_scale", "dilation", "stride", "padding")}
+        return super()._settings() | own
+
+    def _usual(self) -> Settings:
+        return super()._usual() | {"offset_scale": 1.0, "dilation": (1, 1)}
 
     def _options(self) -> tuple[Any, Any, Any, Any, int, float, bool]:
         return (
@@ -150,6 +159,13 @@ class DCNv3(_Mixer):
         self.offset, self.mask = self._linear(2 * self._samples), self._linear(self._samples)
         self.input_proj, self.output_proj = self._linear(), self._linear()
         self._add_centre(center_feature_scale)
+        self._record()
+
+    def _settings(self) -> Settings:
+        return super()._settings() | {"act_layer": type(self.dw_conv[2]).__name__}
+
+    def _usual(self) -> Settings:
+        return super()._usual() | {"act_layer": "GELU"}
 
     def forward(self, input: Tensor) -> Tensor:
         context = self.dw_conv[0](_channels_first(input))
@@ -215,6 +231,7 @@ class DCNv4(_Mixer):
             nn.Identity() if without_pointwise else self._linear(bias=bias) for bias in (True, output_bias)
         )
         self._add_centre(center_feature_scale)
+        self._record()
 
     def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
         """With a `shape` (H, W), the input and the result are tokens (N, H * W, C)."""
@@ -229,7 +246,6 @@ class DCNv4(_Mixer):
         )
         return _as_given(self.output_proj(self._with_centre(sampled, values, sampled)), shape)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:
         if getattr(self.output_proj, "bias", None) is not None and f"{prefix}output_proj.weight" in state:
             state.setdefault(f"{prefix}output_proj.bias", state[f"{prefix}output_proj.weight"].new_zeros(self.channels))
-        super()._load_from_state_dict(state, prefix, *rest)

@@ -8,16 +8,19 @@ from torch import Tensor, nn
 
 from numbadcn._geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
 from numbadcn._ragged import Ragged
+from numbadcn.layers._stored_settings import Settings, rule_settings
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
 from numbadcn.torch import _foresight, _functions
+from numbadcn.torch._activated import Activatable
+from numbadcn.torch._checkpoints import Recorded, State
 from numbadcn.torch._public import ArgumentError
 
 _FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
 
 
-class Interpolating(nn.Module):
+class Interpolating(Recorded):
     """Has a rule. One that was converted, or pickled before it could have another, has the default."""
 
     interpolation: Any = "linear"
@@ -29,6 +32,20 @@ class Interpolating(nn.Module):
             tuple(each) if isinstance(each, list) else each for each in (interpolation, border)
         )
 
+    def _count_axes(self) -> int:
+        return len(getattr(self, "kernel_size", "yx"))
+
+    def _settings(self) -> Settings:
+        rule = rule_settings(self.interpolation, self.border, self._count_axes())
+        return rule | {"activation": getattr(self, "activation", None)}
+
+    def _usual(self) -> Settings:
+        return rule_settings("linear", "zeros", self._count_axes()) | {"activation": None}
+
+    def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
+        """Other codebases have only the default rule. Our releases up to 0.2.0 wrote metadata, but no rule in it."""
+        return {} if has_metadata else rule_settings("linear", "zeros", self._count_axes())
+
     def _rule(self) -> tuple[str, str]:
         if torch.jit.is_scripting():
             return self._rule_text, "zeros"
@@ -37,7 +54,7 @@ class Interpolating(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """TorchScript can hold a rule only as text, and does not see what a module has from its class."""
-        self._rule_text = as_text(self.interpolation, self.border, len(getattr(self, "kernel_size", "yx"))) or "linear"
+        self._rule_text = as_text(self.interpolation, self.border, self._count_axes()) or "linear"
         self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
         return self
 
@@ -127,7 +144,14 @@ class _Deformable(_Filters):
         super().__init__(self._AXES, *filters, device=device, dtype=dtype)
         self.padding = checked_padding(padding, self._AXES)
         self._take_rule(interpolation, border, self._AXES)
+        self._record()
         _foresight.layers.add(self)
+
+    def _settings(self) -> Settings:
+        return super()._settings() | {"axes": self.axes}
+
+    def _usual(self) -> Settings:
+        return super()._usual() | {"axes": "zyx"[-self._AXES :]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -200,6 +224,7 @@ class DeformConv3d(_Deformable):
         super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, **options)
         moved_axes(axes)
         self.axes = axes
+        self._record()
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
         (interpolation, border), given = (
@@ -240,6 +265,7 @@ class VarConv2d(_Filters):
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
         self._take_rule(interpolation, border, 2)
+        self._record()
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise TypeError(
@@ -288,27 +314,27 @@ def _check_zeros(module: nn.Module) -> None:
         raise ValueError(f"padding_mode is {module.padding_mode!r}; expected 'zeros'")
 
 
-class Conv3d(nn.Conv3d):
+class Conv3d(Activatable, nn.Conv3d):
     """`torch.nn.Conv3d` on numbadcn's kernels, with an `activation` in the same pass."""
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         _check_zeros(self)
-        self.activation = finish_options(activation, None)[0]
+        self._take_activation(activation)
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
         return _functions.conv3d(input, *arguments, activation=self.activation)
 
 
-class ConvTranspose3d(nn.ConvTranspose3d):
+class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
     """`torch.nn.ConvTranspose3d` on numbadcn's kernels, with an `activation` in the same pass."""
 
     def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if {*map(type, self.padding)} == {str}:  # PyTorch has taken it apart
             raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of conv_transpose3d")
-        self.activation = finish_options(activation, None)[0]
+        self._take_activation(activation)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         added = output_padding_for(

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from numbadcn._geometry import Padding, PerAxis, per_axis, whole_number
 from numbadcn.ops import transposed
-from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _modules, _operators
+from numbadcn.torch._activated import Activatable
 from numbadcn.torch._calling import as_tensor, as_volumes, call, computed_as, flat_steps
 from numbadcn.torch._modules import Interpolating
 from numbadcn.torch._public import public
@@ -106,7 +106,7 @@ def deform_conv_transpose3d(
     return call(_operators.DEFORM_CONV_TRANSPOSE3D, tensors, options, finish, as_text(interpolation, border, 3))
 
 
-class _Transposed(Interpolating):
+class _Transposed(Interpolating, Activatable):
     """Goes before one of PyTorch's transposed convolutions among a class's bases, and takes its arguments."""
 
     def __init__(
@@ -121,7 +121,8 @@ class _Transposed(Interpolating):
         if {*map(type, self.padding)} == {str}:  # PyTorch has taken it apart
             raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of the function")
         self._take_rule(interpolation, border, len(self.kernel_size))
-        self.activation = finish_options(activation, None)[0]
+        self._take_activation(activation)
+        self._record()
 
     def _added(self, input: Tensor, output_size: list[int] | None) -> list[int]:
         return _modules.output_padding_for(
