@@ -30,10 +30,7 @@ class _Traced(torch.autograd.Function):
     def symbolic(graph: Any, attributes: dict[str, Any], *tensors: Any) -> Any:
         if graph.opset < _FIRST_OPSET:
             raise ValueError(f"opset_version is {graph.opset}; expected {_FIRST_OPSET} or later, which have DeformConv")
-        absent = graph.op("prim::Constant")
-        absent.setType(torch._C.OptionalType.ofTensor())
-        inputs = (absent if tensor is None else tensor for tensor in tensors)
-        return graph.op("DeformConv", *inputs, **{f"{name}_i": value for name, value in attributes.items()})
+        return graph.op("DeformConv", *tensors, **{f"{name}_i": value for name, value in attributes.items()})
 
 
 def _deform_conv(
@@ -52,8 +49,11 @@ def _deform_conv(
             "group": int(input.shape[1]) // int(weight.shape[1]),
             "offset_group": int(offset.shape[1]) // (2 * kernel[0] * kernel[1]),
         }
-    operands = input, weight, offset, rest["bias"], rest["mask"]
-    tensors = [each if each is None or each.dtype == input.dtype else each.to(input.dtype) for each in operands]
+        bias, mask = rest["bias"], rest["mask"]
+        if bias is None and mask is not None:  # TensorRT rejects the empty name that would stand for an absent input
+            bias = torch.zeros(int(weight.shape[0]), dtype=input.dtype, device=input.device)
+    operands = [each for each in (input, weight, offset, bias, mask) if each is not None]
+    tensors = [each if each.dtype == input.dtype else each.to(input.dtype) for each in operands]
     if torch.jit.is_tracing():
         return _Traced.apply(attributes, *tensors)
     shape = input.shape[0], weight.shape[0], *offset.shape[2:]

@@ -206,8 +206,10 @@ def test_a_pretrained_resnet_sees_the_same_photograph_when_deformable():
     [
         {"stride": 2, "padding": (1, 2), "dilation": (1, 2), "groups": 2, "bias": False, "activation": "relu6"},
         {"modulated": False},
+        {"modulated": False, "bias": False},
+        {"mask_scale": 2, "bias": False},
     ],
-    ids=["v2", "v1"],
+    ids=["v2", "v1", "v1 with no bias", "a scaled mask"],
 )
 def test_export_to_onnx_at_one_batch_runs_at_another(dynamo, options):
     onnx, runtime, _ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnxscript"))
@@ -222,6 +224,7 @@ def test_export_to_onnx_at_one_batch_runs_at_another(dynamo, options):
         exported = onnx.load_from_string(file.getvalue())
     onnx.checker.check_model(exported, full_check=True)
     assert [node.op_type for node in exported.graph.node].count("DeformConv") == 1
+    assert all(all(node.input) for node in exported.graph.node)  # TensorRT rejects an empty name
     (found,) = runtime.InferenceSession(exported.SerializeToString()).run(None, {"input": images.numpy()})
     np.testing.assert_allclose(found, model(images).detach(), atol=1e-5)
 
