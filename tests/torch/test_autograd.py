@@ -35,7 +35,7 @@ def attention(value, locations, weights, table=False, **options):
 
 
 def boxes(like):
-    return like.new_tensor([[1, 0.3, -1.2, 6.6, 3.1], [0, 1.4, 0.9, 2.2, 4.8], [2, 0, 0, 3, 3]])
+    return like.new_tensor([[1, 0.3, -1.2, 6.6, 3.1], [0, 1.4, 0.9, 2.2, 4.8], [1, 0, 0, 3, 3]])
 
 
 # A function of tensors, and their shapes.

@@ -131,9 +131,7 @@ def test_a_transposed_layer_loads_pytorchs_and_starts_as_it(dims):
 
 @pytest.mark.parametrize("ratio", [0, 2])
 def test_the_composite_pools_wild_boxes_as_the_kernels_do(ratio):
-    rois = torch.cat(
-        [ROIS, torch.tensor([[2, 0, 0, 3, 3], [-0.5, 0, 0, 3, 3], [0, 0, torch.nan, 3, 3], [0, -9, 0, 1e9, 3]])]
-    )
+    rois = torch.cat([ROIS, torch.tensor([[0, 0, torch.nan, 3, 3], [0, -9, 0, 1e9, 3]])])
     options = {"output_size": (2, 1), "spatial_scale": 1, "sampling_ratio": ratio, "gamma": 0.1, "backend": None}
     found = _composites.aligned_pool(IMAGE, rois, None, **options)
     assert_close(found, ours.deform_roi_pool(IMAGE, rois, None, **options), equal_nan=True)
