@@ -40,6 +40,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not nd.cuda_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(pytest.importorskip("torch").jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
 
 
 @pytest.fixture(params=runner_params(*(name for name in RUNNERS if "direct" not in name)))

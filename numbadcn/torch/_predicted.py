@@ -21,7 +21,7 @@ from numbadcn.torch._routing import is_watched, needs_gradients
 
 _MOST_PADDING_BYTES = 32 * 10**6  # of the offsets' gradient, which is scratch. The host does not limit so large a layer
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_GLOBAL_HOOKS = [getattr(modules, f"_global{name}") for name in _HOOKS]
+_GLOBAL_HOOKS = [getattr(modules, f"_global{name}", True) for name in _HOOKS]  # private: if hidden, assume a hook
 
 
 class Layer(NamedTuple):

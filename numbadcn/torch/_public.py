@@ -1,5 +1,6 @@
 """Makes a function at home in PyTorch: for its function modes and FX, for TorchScript, and for input with no batch."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -47,7 +48,8 @@ def _register_for_torchscript(function: Callable[..., Any]) -> None:
 
     _LIBRARY.define(f"{name}({', '.join(words)}) -> Tensor")
     _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
-    torch.jit._builtins._register_builtin(function, f"numbadcn::{name}")
+    with contextlib.suppress(AttributeError):  # it is private, and PyTorch is taking TorchScript away
+        torch.jit._builtins._register_builtin(function, f"numbadcn::{name}")
 
 
 def public(rank: int = 0, scripts: bool = True) -> Callable[[Function], Function]:

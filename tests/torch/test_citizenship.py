@@ -3,6 +3,8 @@
 import copy
 import io
 import re
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -49,6 +51,11 @@ MODULES = {
     "Conv3d": (lambda: ours.Conv3d(2, 3, 2, activation="relu6"), image(2, 3, 4, 5)),
     "ConvTranspose3d": (lambda: ours.ConvTranspose3d(2, 3, 2, 2, output_padding=1), image(2, 3, 4, 5)),
     "DeformConvTranspose1d": (lambda: ours.DeformConvTranspose1d(2, 3, 2, 2), image(2, 4), image(2, 4)),
+    "DeformConvTranspose1d, activated": (
+        lambda: ours.DeformConvTranspose1d(2, 3, 2, 2, border="reflect", activation="relu"),
+        image(2, 4),
+        image(2, 4),
+    ),
     "DeformConvTranspose2d": (lambda: ours.DeformConvTranspose2d(2, 4, 1, groups=2), image(2, 4, 5), image(2, 4, 5)),
     "DCNv3": (lambda: ours.DCNv3(4, groups=2, center_feature_scale=True), lambda grown: (3 + grown, 5 + grown, 4)),
     "DCNv4": (lambda: ours.DCNv4(4, 3, 2, groups=2, output_bias=False), lambda grown: (3 + grown, 5 + grown, 4)),
@@ -82,7 +89,7 @@ def scripted(module):
 
 
 @each_module
-@pytest.mark.parametrize("transform", [scripted, torch.fx.symbolic_trace])
+@pytest.mark.parametrize("transform", [pytest.param(scripted, marks=pytest.mark.torchscript), torch.fx.symbolic_trace])
 def test_it_scripts_and_traces_and_then_trains(name, transform):
     modules, given = (module_of(name), transform(module_of(name))), inputs(name, 1)
     results = [each(*given) for each in modules]
@@ -91,6 +98,7 @@ def test_it_scripts_and_traces_and_then_trains(name, transform):
     assert_close(*({key: each.grad for key, each in module.named_parameters()} for module in modules))
 
 
+@pytest.mark.torchscript
 def test_a_scripted_function_takes_numbers_pairs_and_defaults():
     def function(input, offset, weight):
         return ours.deform_conv2d(input, offset, weight, stride=(1, 1), padding=0, border="reflect") + ours.conv2d(
@@ -116,7 +124,10 @@ def test_forward_mode_derivatives(name):
 
 
 @pytest.mark.parametrize("name", ["Conv3d", "DeformConv2d", "DCN, with a rule", "DCNv4", "DeformConvTranspose2d"])
-@pytest.mark.parametrize("how", ["eager", "traced", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "how",
+    ["eager", pytest.param("traced", marks=pytest.mark.torchscript), pytest.param("compiled", marks=pytest.mark.slow)],
+)
 def test_a_directional_derivative_is_never_lost(name, how):
     module, given = module_of(name).double(), tuple(each.double() for each in inputs(name))
     tangents, function = (
@@ -133,6 +144,20 @@ def test_a_directional_derivative_is_never_lost(name, how):
         module(*(each + step * way for each, way in zip(given, tangents, strict=True))) for step in (1e-7, -1e-7)
     )
     assert_close(found, (ahead - behind) / 2e-7, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_package_works_without_torchscripts_private_registry():
+    program = """
+import torch
+def register(function, name):  # PyTorch's own operators still use it
+    if name.startswith("numbadcn::scripted_"):
+        raise AttributeError("_register_builtin")
+torch.jit._builtins._register_builtin = register
+import numbadcn.torch as nt
+assert nt.DCN(1, 1, 1)(torch.ones(1, 1, 2, 2)).shape == (1, 1, 2, 2)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_a_hessian():
