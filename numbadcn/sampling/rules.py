@@ -6,7 +6,6 @@ Every kernel, gradient and view is derived from these. Only the reference backen
 
 import functools
 import json
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -134,10 +133,6 @@ class Rule(NamedTuple):
     def is_wide(self, moved: Sequence[int]) -> bool:
         """Whether a sample reads more than two pixels along some axis."""
         return max(self.widths(moved)) > 2
-
-    def gain(self, moved: Sequence[int]) -> float:
-        """The largest sum of the sizes of a sample's weights."""
-        return math.prod(self.interpolations[axis]._gain for axis in moved)
 
 
 DEFAULT = Rule((linear,) * 3, (zeros,) * 3)

@@ -154,11 +154,6 @@ class Interpolation(_Traced):
         with np.errstate(all="ignore"):
             return trace(self.__name__, normalised, REAL) if self.normalize else raw
 
-    @functools.cached_property
-    def _gain(self) -> float:
-        """The largest sum of the sizes of a sample's weights, to within a fine grid of fractions."""
-        return float(np.nan_to_num(np.abs(self._on_the_grid(self._weights)), posinf=0).sum(axis=0).max())
-
     def _warn_if_undefined(self) -> None:
         for pixel, fraction in np.argwhere(~np.isfinite(self._on_the_grid(self._weights, bits=32)))[:1]:
             warnings.warn(

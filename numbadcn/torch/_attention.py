@@ -17,6 +17,9 @@ from numbadcn.torch._calling import as_tensor, call, computed_as
 from numbadcn.torch._modules import Interpolating
 from numbadcn.torch._public import ArgumentError, public
 from numbadcn.torch._routing import is_watched
+from numbadcn.torch._starts import sizes_with_starts
+
+torch.fx.wrap("sizes_with_starts")
 
 
 def table_or_sides(sizes: Any, value: Tensor) -> tuple[Tensor | None, tuple[Any, ...]]:
@@ -151,7 +154,7 @@ class MSDeformAttn(Interpolating):
 
         Args:
             reference_points: (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w, h), all from 0 to 1.
-            input_level_start_index: Ignored, as it follows from the shapes.
+            input_level_start_index: Where each level starts in `input_flatten`. It must follow from the shapes.
             input_padding_mask: (N, V), true where a pixel is padding.
         """
         value = self.value_proj(input_flatten)
@@ -162,8 +165,7 @@ class MSDeformAttn(Interpolating):
             _split(value, [self.n_heads, self.d_model // self.n_heads]),
             _locations(offsets, reference_points, input_spatial_shapes),
         )
+        sizes = sizes_with_starts(input_spatial_shapes, input_level_start_index)
         return self.output_proj(
-            deform_attention(
-                heads, input_spatial_shapes, locations, logits, softmax=True, interpolation=interpolation, border=border
-            )
+            deform_attention(heads, sizes, locations, logits, softmax=True, interpolation=interpolation, border=border)
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from numbadcn._geometry import (
+    SIDE_LIMIT,
     Window,
     axis_padding,
     ceil_div,
@@ -116,17 +117,13 @@ def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, poin
     places = locations.to(kind).flatten(3, -2).transpose(1, 2).split(list(counts), 3)
     masks = weights.to(kind).flatten(3).transpose(1, 2)
     masks = (masks.softmax(3) if rest["softmax"] else masks).split(list(counts), 3)
+    if isinstance(sizes, Tensor):  # as in the kernels, levels that do not fit the value give NaN
+        sides = sizes.to(value.device, torch.int64)
+        fit = ((sides >= 0) & (sides < SIDE_LIMIT)).all() & ((sides[:, 0] * sides[:, 1]).sum() == pixels)
+        sizes, spoiled = torch.where(fit, sides, 0), torch.where(fit, 1.0, math.nan).to(kind)
+        planes, masks = planes * spoiled, tuple(each * spoiled for each in masks)
     for level, (own, mask) in enumerate(zip(places, masks, strict=True)):
         height, width = sizes[level]
-        if isinstance(sizes, Tensor):  # as in the kernels, a level that does not fit is empty
-            fits = (
-                (height >= 0)
-                & (height <= pixels)
-                & (width >= 0)
-                & (width <= pixels)
-                & (first + height * width <= pixels)
-            )
-            height, width = (torch.where(fits, side, 0).long() for side in (height, width))
         (x, y), still = own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
         axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
         total = total + (unflatten(blend(planes, rule, axes, first), 3, mask.shape[2:]) * mask[:, :, None]).sum(4)

@@ -13,7 +13,7 @@ from numbadcn._settings import get_backend
 from numbadcn.layers._stored_settings import Settings, padding_setting
 from numbadcn.sampling.rules import Borders, Interpolations, as_text
 from numbadcn.torch import _predicted
-from numbadcn.torch._calling import computed_as
+from numbadcn.torch._calling import computed_as, missing_kernels
 from numbadcn.torch._checkpoints import State
 from numbadcn.torch._modules import DeformConv1d, DeformConv2d, DeformConv3d
 from numbadcn.torch._routing import is_watched
@@ -116,16 +116,15 @@ class SelfPredicting(nn.Module):
         return self._convolve(input, offset, mask)
 
     def _can_join(self, input: Any) -> bool:
-        """Whether a GPU's kernels may take the predictor's result whole, as nothing else is to see its parts.
-
-        A deterministic sum is scaled by the largest mask value, which would not be at hand.
-        """
+        """Whether a GPU's kernels may take the predictor's result whole, as nothing else is to see its parts."""
         if is_watched((input, self.weight, self.bias)) or has_torch_function_unary(input):
             return False
         plain = self.modulated and self.mask_scale == 1 and getattr(self.offsets, "__func__", None) is _OWN_OFFSETS
-        on_gpu = (get_backend() in (None, "cuda") and input.is_cuda) or get_backend() == "emulator"
+        on_gpu = (
+            get_backend() in (None, "cuda") and input.is_cuda and not missing_kernels(input)
+        ) or get_backend() == "emulator"
         batched = input.dim() == self._AXES + 2 > 3
-        return plain and on_gpu and batched and not torch.are_deterministic_algorithms_enabled()
+        return plain and on_gpu and batched
 
     def _convolve_joined(self, input: Tensor) -> Tensor:
         steps, rule = (self.stride, self.padding, self.dilation), as_text(self.interpolation, self.border, self._AXES)

@@ -24,3 +24,15 @@ def test_an_infinite_gradient_through_a_strided_predictor(backend):
     with nd.use_backend(backend):
         found = gradient("cuda" if backend == "cuda" else "cpu", torch.float16)
     assert_same_wild(found, gradient("cpu", torch.float64))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_attention_module_does_not_ignore_wrong_starts(device):
+    layer, sizes = nd.torch.MSDeformAttn(8, 2, 2, 1, device=device), torch.tensor([[4, 6], [2, 3]], device=device)
+    given = [torch.rand(shape, device=device) for shape in ((1, 3, 8), (1, 3, 2, 2), (1, 30, 8))]
+    torch.testing.assert_close(layer(*given, sizes, sizes.new_tensor([0, 24])), layer(*given, sizes))
+    if device == "cuda":
+        assert layer(*given, sizes, sizes.new_tensor([6, 0])).isnan().all()
+    else:
+        with pytest.raises(ValueError, match=r"level_start_index is \[6, 0\]; expected \[0, 24\]"):
+            layer(*given, sizes, sizes.new_tensor([6, 0]))

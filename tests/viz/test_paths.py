@@ -70,6 +70,7 @@ def test_an_exact_trace_reads_the_pixels_that_have_a_gradient(image, between):
         assert [viz.readers(layers, (y, 6), item=item)[pixel] > 0 for y in range(12)] == read[:, 6].tolist()
 
 
+@pytest.mark.torchscript
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 def test_a_trace_passes_scripted_code(image):
     scripted = torch.jit.trace(lambda x: x.tanh().flip(3), image)
