@@ -1,3 +1,3 @@
-from numbadcn._cli import main
+from numbadcn.cli import main
 
 raise SystemExit(main())

@@ -3,7 +3,7 @@
 import numpy as np
 
 import numbadcn as nd
-from numbadcn._geometry import frozen, make_window
+from numbadcn.core.geometry import frozen, make_window
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
 

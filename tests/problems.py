@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbadcn as nd
-from numbadcn._geometry import make_window
+from numbadcn.core.geometry import make_window
 from tests.cases import LAYOUTS, TOLERANCE, assert_close, channels_last, check_gradients, flat, mapped
 
 SIZES_A_LAYER = 5  # consecutive seeds differ only in sizes and values, so that they share kernels

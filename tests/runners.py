@@ -1,7 +1,5 @@
 """The backends, the GPU's paths, and the same paths under the emulator, behind one interface."""
 
-import functools
-import importlib
 import inspect
 from types import SimpleNamespace
 from unittest import mock
@@ -10,11 +8,10 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._cli.compile import CARDS
+from numbadcn.cli.compile import CARDS
+from numbadcn.cuda import plans
 from numbadcn.cuda.emulator import backend
-from numbadcn.cuda.emulator.backend import spec_of
 from numbadcn.cuda.emulator.memory import POISON, span
-from numbadcn.ops import dispatch
 from tests.cases import flat, leading
 
 H100 = CARDS["sm_90"]
@@ -55,22 +52,16 @@ class Emulated(OnPath):
         super().__init__(path)
         self.card = card
 
-    def emulate(self, family, problem, output, *arrays):
-        operands = [array for array in arrays if array is None or array.dtype != np.int64]  # the rest are tables
-        plan = importlib.import_module(f"numbadcn.cuda.plans.{family}").plan
-        plan = getattr(plan, "__wrapped__", plan)
-        self.program = plan(problem, tuple(map(spec_of, operands)), self.card, self.path)
-        backend.run(self.program, problem, output, arrays)
-
     def run(self, operation, **arguments):
         if self.path == "direct" and np.size(arguments.get("weight", 0)) > MOST_DIRECT_WEIGHTS:
             pytest.skip("too slow to emulate, and not what the direct path is for")
 
-        def module(_, family):
-            return SimpleNamespace(run=functools.partial(self.emulate, family))
+        def plan(problem, specs, _, path):
+            self.program = plans.plan(problem, specs, self.card, self.path)
+            return self.program
 
-        with mock.patch.object(dispatch, "_module", module):
-            return operation(**arguments, backend="cpu")
+        with mock.patch.object(backend, "plans", SimpleNamespace(plan=plan)):
+            return operation(**arguments, backend="emulator")
 
 
 class OnGpu(OnPath):

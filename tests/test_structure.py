@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import numbadcn
-from numbadcn import _sources
+from numbadcn.core import sources
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.program import Build, Kernel
 
@@ -55,13 +55,13 @@ def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, monkeyp
         files += {each for each in found if each.exists()} - set(files)
     assert {copy / "sampling/rules.py", copy / "cuda/records/forward.py", copy / "_geometry.py"} < set(files)
 
-    for module in (_sources, toolchain):
+    for module in (sources, toolchain):
         monkeypatch.setattr(module, "PACKAGE", copy)
     monkeypatch.setattr(toolchain, "fingerprint", toolchain.fingerprint.__wrapped__)
     build, paths = Build(Kernel("fused.convolve"), "int64", "sm_80"), set()
     for count, file in enumerate(files, 1):
         file.write_bytes(file.read_bytes() + b"# edited\n")
-        _sources._read.cache_clear()
+        sources._read.cache_clear()
         paths |= {builders.entry_of(build).path for _ in range(2)}
         assert len(paths) == count, file
 

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn import _settings, _waiting
+from numbadcn.core import settings, waiting
 
 
 @pytest.mark.parametrize(
     ("waits", "quiet", "lines"), [([0], "", 0), ([0.5], "", 1), ([0.15] * 4, "0", 1), ([0.5], "1", 0)]
 )
 def test_a_long_wait_says_so_once(monkeypatch, capsys, waits, quiet, lines):
-    monkeypatch.setattr(_waiting, "_PATIENCE", 0.3)
-    monkeypatch.setattr(_waiting, "_last_wait", -100)
+    monkeypatch.setattr(waiting, "_PATIENCE", 0.3)
+    monkeypatch.setattr(waiting, "_last_wait", -100)
     monkeypatch.setenv("NUMBADCN_QUIET", quiet)
     for seconds in waits:
-        _waiting.sheltered(lambda seconds=seconds: time.sleep(seconds), "compiling.")
+        waiting.sheltered(lambda seconds=seconds: time.sleep(seconds), "compiling.")
     assert capsys.readouterr() == ("", "numbadcn: compiling. NUMBADCN_QUIET=1 hides this.\n" * lines)
 
 
@@ -26,8 +26,8 @@ def test_a_long_wait_says_so_once(monkeypatch, capsys, waits, quiet, lines):
 def machine(monkeypatch):
     """Of 16 cores, with nothing set."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setattr(_settings, "_threads", None)
-    monkeypatch.setattr(_settings, "_known_quota", lambda: float("inf"))
+    monkeypatch.setattr(settings, "_threads", None)
+    monkeypatch.setattr(settings, "_known_quota", lambda: float("inf"))
     for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     return monkeypatch
@@ -62,9 +62,9 @@ def test_a_containers_quota_limits_them(machine, tmp_path, line, files, threads)
     for name, text in (files | {"own": line}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    machine.setattr(_settings, "_OWN_GROUPS", tmp_path / "own")
-    machine.setattr(_settings, "_GROUPS", tmp_path)
-    machine.setattr(_settings, "_known_quota", _settings._cpu_quota)
+    machine.setattr(settings, "_OWN_GROUPS", tmp_path / "own")
+    machine.setattr(settings, "_GROUPS", tmp_path)
+    machine.setattr(settings, "_known_quota", settings._cpu_quota)
     assert nd.get_num_threads() == threads
 
 

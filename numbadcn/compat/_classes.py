@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import numbadcn.torch as ours
-from numbadcn._geometry import PerAxis
+from numbadcn.core.geometry import PerAxis
 from numbadcn.layers._stored_settings import Settings
-from numbadcn.torch._dcn import check_offset_groups
+from numbadcn.torch.modules.self_predicting import check_offset_groups
 
 
 class _WithTheOriginalsKeys(nn.Module):

@@ -4,7 +4,7 @@ Arguments that only tune, or that are the original's scratch, are taken and igno
 are checked against them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,32 +12,27 @@ from torch import Tensor
 
 from numbadcn.ops import roi
 from numbadcn.sampling.boxes import bin_graph
-from numbadcn.torch import _operators, _originals
-from numbadcn.torch._attention import table_or_sides
-from numbadcn.torch._calling import flat_steps, missing_kernels, without_kernels
-from numbadcn.torch._functions import dcnv3_options
-from numbadcn.torch._gathers import evaluate
-from numbadcn.torch._operators import Convolution
-from numbadcn.torch._public import ArgumentError
-from numbadcn.torch._starts import sizes_with_starts
+from numbadcn.torch import functions
+from numbadcn.torch.binding.gathers import evaluate
+from numbadcn.torch.binding.twins import OPERATORS, ArgumentError
+from numbadcn.torch.conversion import originals
+from numbadcn.torch.modules.starts import sizes_with_starts
 
 
 def _run(
-    operation: Convolution,
-    tensors: tuple[Any, ...],
-    options: tuple[Any, ...],
-    grad: Tensor | None = None,
-    wanted: Any = None,
+    function: Callable[..., Tensor], *args: object, grad: Tensor | None = None, wanted: str = "", **kwargs: object
 ) -> Any:
-    """The result, in the input's type whatever autocast says. Or with `grad`, all or the `wanted` gradients."""
-    finish = (None,) * (4 if "weight" in operation.tensors else 1)
-    arguments, kernels, composite = (*tensors, *options, *finish), operation.call, operation.in_pytorch
-    if grad is not None:
-        wanted = wanted or tuple([each is not None and each.is_floating_point() for each in tensors])
-        arguments, kernels, composite = (grad, *arguments, wanted), operation.gradients, operation._gradients_in_pytorch
+    """Return a twin's result, in the input's type whatever autocast says.
+
+    With `grad`, return the gradient of each variable, or `None` for one that is absent or not among the `wanted`.
+    """
+    operator = OPERATORS[function]
+    arguments, variables = operator.declaration.bind(args, kwargs), operator.declaration.variables
     with torch.no_grad():
-        fault = missing_kernels(tensors[0])
-        return without_kernels(fault, composite, *arguments) if fault else kernels(*arguments)
+        if grad is None:
+            return operator(arguments)
+        names = [name for name in wanted.split() or variables if arguments[name] is not None]
+        return list(map(operator.gradients(grad, arguments, names).get, variables))
 
 
 def _numbers(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -45,13 +40,13 @@ def _numbers(names: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[
     return [*args, *(kwargs[name] for name in names.split()[len(args) :])][: len(names.split())]
 
 
-def _convolve(tensors: tuple[Any, ...], numbers: Sequence[Any], grad: Tensor | None = None, wanted: Any = None) -> Any:
+def _convolve(tensors: tuple[Any, ...], numbers: Sequence[Any], grad: Tensor | None = None, wanted: str = "") -> Any:
     """`numbers` are the kernel, stride, padding and dilation, each as (y, x), and the weight's and offset's groups."""
     if tensors[2].shape[2:] != tuple(numbers[:2]):
         raise ArgumentError(f"weight has shape {tuple(tensors[2].shape)}; expected a kernel of {tuple(numbers[:2])}")
-    _originals.check_groups(*tensors[:3], *numbers[8:10])
-    steps = flat_steps(2, tuple(numbers[2:4]), tuple(numbers[4:6]), tuple(numbers[6:8]))
-    return _run(_operators.DEFORM_CONV2D, tensors, steps, grad, wanted)
+    originals.check_groups(*tensors[:3], *numbers[8:10])
+    steps = tuple(numbers[2:4]), tuple(numbers[4:6]), tuple(numbers[6:8])
+    return _run(functions.deform_conv2d, *tensors[:4], *steps, tensors[4], grad=grad, wanted=wanted)
 
 
 def _add(targets: Any, gradients: Any) -> None:
@@ -84,7 +79,7 @@ def dcn_v2_psroi_pooling_forward(input: Tensor, rois: Tensor, offset: Tensor, *o
     """The result, and how many samples each bin kept."""
     moves, ordered = None if options[0] or not offset.numel() else offset, _sensitive(*options)
     result, (boxes, filters) = (
-        _run(_operators.DEFORM_PSROI_POOL, (input, rois, moves), ordered),
+        _run(functions.deform_psroi_pool, input, rois, moves, *ordered),
         roi.sensitive_boxes(*ordered),
     )
     edges, counts = rois.detach().double()[:, :, None, None, None], 1
@@ -104,10 +99,8 @@ def dcn_v2_psroi_pooling_backward(
     grad: Tensor, input: Tensor, rois: Tensor, offset: Tensor, count: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor]:
     moves = None if options[0] or not offset.numel() else offset
-    found = _run(
-        _operators.DEFORM_PSROI_POOL, (input, rois, moves), _sensitive(*options), grad, (True, False, moves is not None)
-    )
-    return found[0], torch.zeros_like(offset) if moves is None else found[2]
+    found = _run(functions.deform_psroi_pool, input, rois, moves, *_sensitive(*options), grad=grad)
+    return found[0], torch.zeros_like(offset) if moves is None else found[1]
 
 
 # The convolutions of mmcv, detectron2 and BasicSR, which fill their callers' tensors
@@ -138,7 +131,7 @@ def deform_conv_backward_input(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    numbers, wanted = _y_first(args, kwargs), (True, True, False, False, False)
+    numbers, wanted = _y_first(args, kwargs), "input offset"
     _add(
         (grad_input, grad_offset),
         _convolve((input, offset, weight, None, None), numbers, grad, wanted),
@@ -149,7 +142,7 @@ def deform_conv_backward_parameters(
     input: Tensor, offset: Tensor, grad: Tensor, grad_weight: Tensor, columns: Any, ones: Any, *args: Any, **kwargs: Any
 ) -> None:
     """The weight is not given, and its gradient does not depend on it."""
-    numbers, wanted = _y_first(args, kwargs), (False, False, True, False, False)
+    numbers, wanted = _y_first(args, kwargs), "weight"
     found = _convolve((input, offset, grad_weight, None, None), numbers, grad, wanted)
     grad_weight.add_(found[2], alpha=_numbers(f"{_X_FIRST} scale", args, kwargs)[-1])
 
@@ -201,7 +194,7 @@ def deform_roi_pool_forward(
     input: Tensor, rois: Tensor, offset: Tensor, output: Tensor, *args: Any, **kwargs: Any
 ) -> None:
     output.copy_(
-        _run(_operators.DEFORM_ROI_POOL, (input, rois, offset if offset.numel() else None), _aligned(args, kwargs))
+        _run(functions.deform_roi_pool, input, rois, offset if offset.numel() else None, *_aligned(args, kwargs))
     )
 
 
@@ -215,10 +208,8 @@ def deform_roi_pool_backward(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    tensors, wanted = (input, rois, offset if offset.numel() else None), (True, False, bool(offset.numel()))
-    _add(
-        (grad_input, None, grad_offset), _run(_operators.DEFORM_ROI_POOL, tensors, _aligned(args, kwargs), grad, wanted)
-    )
+    tensors = input, rois, offset if offset.numel() else None
+    _add((grad_input, grad_offset), _run(functions.deform_roi_pool, *tensors, *_aligned(args, kwargs), grad=grad))
 
 
 # Attention
@@ -233,10 +224,8 @@ def _attention(
     softmax: bool,
     grad: Tensor | None = None,
 ) -> Any:
-    table, sides = table_or_sides(sizes_with_starts(sizes, starts), value)
-    return _run(
-        _operators.DEFORM_ATTENTION, (value, locations, weights, table), (sides, None, softmax, "default"), grad
-    )
+    sizes = sizes_with_starts(sizes, starts)
+    return _run(functions.deform_attention, value, sizes, locations, weights, softmax=softmax, grad=grad)
 
 
 def ms_deform_attn_forward(
@@ -256,50 +245,50 @@ def ms_deform_attn_backward(
     im2col_step: int = 0,
 ) -> list[Tensor]:
     """mmcv passes three tensors to fill."""
-    found = _attention(value, sizes, starts, locations, weights, False, grad)[:3]
+    found = _attention(value, sizes, starts, locations, weights, False, grad)
     _add(rest[:3] if rest[2:] else (), found)
-    return list(found)
+    return found
 
 
 def flash_deform_attn_forward(value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, *tuning: Any) -> Tensor:
-    return _attention(value, sizes, starts, *_originals.unpacked(packed, len(sizes), tuning), True)
+    return _attention(value, sizes, starts, *originals.unpacked(packed, len(sizes), tuning), True)
 
 
 def flash_deform_attn_backward(
     value: Tensor, sizes: Tensor, starts: Tensor, packed: Tensor, grad: Tensor, *tuning: Any
 ) -> list[Tensor]:
-    found = _attention(value, sizes, starts, *_originals.unpacked(packed, len(sizes), tuning), True, grad)
+    found = _attention(value, sizes, starts, *originals.unpacked(packed, len(sizes), tuning), True, grad)
     return [found[0], torch.cat([found[1].flatten(3), found[2].flatten(3)], 3)]
 
 
 # DCNv3 and DCNv4. Their `numbers` start with the geometry, group, group_channels and offset_scale.
 
 
-def _mixing(input: Tensor, numbers: Any, remove_center: Any, softmax: Any) -> tuple[Any, ...]:
-    _originals.check_group_channels(input, *numbers[8:10])
-    return dcnv3_options(*_originals.sampling_options(numbers, numbers[8], numbers[10], remove_center), softmax)
+def _mix(
+    function: Callable[..., Tensor], tensors: tuple[Tensor, ...], numbers: Any, remove_center: int, **more: Any
+) -> Any:
+    originals.check_group_channels(tensors[0], *numbers[8:10])
+    return _run(
+        function, *tensors, *originals.sampling_options(numbers, numbers[8], numbers[10], remove_center), **more
+    )
 
 
 def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> Tensor:
-    """Then come im2col_step and, from version 1.1 on, remove_center."""
-    return _run(_operators.DCNV3, (input, offset, mask), _mixing(input, numbers, any(numbers[12:]), False))
+    """Run DCNv3. The last `numbers` are im2col_step and, from version 1.1 on, remove_center."""
+    return _mix(functions.dcnv3, (input, offset, mask), numbers, any(numbers[12:]))
 
 
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> list[Tensor]:
-    return list(
-        _run(_operators.DCNV3, (input, offset, mask), _mixing(input, numbers, any(numbers[13:]), False), numbers[11])
-    )
+    return _mix(functions.dcnv3, (input, offset, mask), numbers, any(numbers[13:]), grad=numbers[11])
 
 
 def dcnv4_forward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> Tensor:
-    """Then come im2col_step, remove_center, d_stride, block_thread and softmax."""
-    return _run(_operators.DCNV4, (input, offset_mask), _mixing(input, numbers, numbers[12], numbers[15]))
+    """Run DCNv4. The last `numbers` are im2col_step, remove_center, d_stride, block_thread and softmax."""
+    return _mix(functions.dcnv4, (input, offset_mask), numbers, numbers[12], softmax=numbers[15])
 
 
 def dcnv4_backward(input: Tensor, offset_mask: Tensor, *numbers: Any) -> list[Tensor]:
-    return list(
-        _run(_operators.DCNV4, (input, offset_mask), _mixing(input, numbers, numbers[13], numbers[16]), numbers[12])
-    )
+    return _mix(functions.dcnv4, (input, offset_mask), numbers, numbers[13], softmax=numbers[16], grad=numbers[12])
 
 
 deform_conv_backward_filter = deform_conv_backward_parameters  # detectron2's name

@@ -6,9 +6,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from numbadcn._settings import get_backend
-from numbadcn._waiting import imported
-from numbadcn.torch._calling import missing_kernels
+from numbadcn.core.settings import get_backend
+from numbadcn.core.waiting import imported
+from numbadcn.torch.binding.devices import missing_kernels
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import torch
 
 import numbadcn.torch as ours
 from numbadcn.compat import _classes, _extensions
-from numbadcn.torch._originals import BY_NAME
+from numbadcn.torch.conversion.originals import BY_NAME
 
 
 def _functions(*starts: str) -> dict[str, Any]:

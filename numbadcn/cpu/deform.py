@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numbadcn._problem import Forward, Operation, Product, sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers.batch import Batch
@@ -10,21 +10,13 @@ from numbadcn.cpu.samplers.corners import Locator, Moves, tables_of
 from numbadcn.cpu.samplers.deformed import Source
 from numbadcn.cpu.samplers.layout import Image, Reader
 from numbadcn.cpu.samplers.runs import Target
+from numbadcn.problems import Forward, Operands, Operation, Product
 
 _MOST_SUMMED = 1024  # taps that one running sum adds accurately
 
 
-def run(
-    problem: Forward,
-    result: np.ndarray,
-    image: np.ndarray,
-    offset: np.ndarray,
-    mask: np.ndarray | None,
-    weight: np.ndarray | None = None,
-    bias: np.ndarray | None = None,
-    *tables: np.ndarray,
-    packed: Packed | None = None,
-) -> None:
+def run(problem: Forward, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None) -> None:
+    (image, offset, mask, weight, bias), tables = given[:5], given.ragged_tables
     if problem.operation.sums_taps and problem.operation.taps.total > _MOST_SUMMED:  # as a depthwise layer of ones
         taps, channels = problem.operation[:2]
         problem, weight = (
@@ -41,7 +33,7 @@ def run(
     ):
         columns = few_pixels.new_columns(like, len(image) * item_pixels, operation.channels * taps.total)
         by_item = columns.reshape(len(image), -1, columns.shape[1]).swapaxes(1, 2)
-        run(problem._replace(operation=Operation(taps, operation.channels)), by_item, image, offset, mask)
+        run(problem._replace(operation=Operation(taps, operation.channels)), by_item, Operands(image, offset, mask))
         few_pixels.multiply(product, result, columns, weight, bias)
         return
 

@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
-from numbadcn import _parts
-from numbadcn._geometry import Window, tap_spans
-from numbadcn._parts import slices
-from numbadcn._problem import CLAMPS, Grid, sum_type
+from numbadcn.core.geometry import Window, tap_spans
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers import addresses, layout
 from numbadcn.cpu.samplers.grid import Source
 from numbadcn.cpu.samplers.runs import Target
+from numbadcn.problems import CLAMPS, Grid, Operands
+from numbadcn.problems.parts import Slab, chunks_of, leave_gaps, phases, slabs, slices
 
 _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 
@@ -23,7 +23,7 @@ _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
     """One strided addition for each tap, on a few planes at a time."""
     kind, step = sum_type(output.dtype.name), max(_PLANES_BYTES // output[0, 0].nbytes, 1)
-    chunks = [slices(*chunk) for chunk in _parts.chunks_of(output.shape[:2], step)]
+    chunks = [slices(*chunk) for chunk in chunks_of(output.shape[:2], step)]
     by_tap = np.moveaxis(columns.reshape(*output.shape[:2], window.taps, *window.out_size), 2, 0)
     planes = slice(None), slice(None)
 
@@ -38,20 +38,14 @@ def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _cut(window: Window, transposed: bool, batch: int, most: int) -> tuple[bool, list[_parts.Slab]]:
-    axes = _parts.phases(window, transposed)
+def _cut(window: Window, transposed: bool, batch: int, most: int) -> tuple[bool, list[Slab]]:
+    axes = phases(window, transposed)
     size, out_size = (window.out_size, window.size) if transposed else (window.size, window.out_size)
-    return _parts.leave_gaps(axes, out_size), list(_parts.slabs(axes, batch, size, most))
+    return leave_gaps(axes, out_size), list(slabs(axes, batch, size, most))
 
 
-def run(
-    problem: Grid,
-    result: np.ndarray,
-    image: np.ndarray,
-    weight: np.ndarray | None = None,
-    bias: np.ndarray | None = None,
-    packed: Packed | None = None,
-) -> None:
+def run(problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None) -> None:
+    image, weight, bias = given.input, given.weight, given.bias
     product, window, packed = problem.product, problem.window.in_3d(), packed or Packed()
     if problem.transposed and not product:
         _col2im(window, image, result)
@@ -63,12 +57,12 @@ def run(
     output = result.reshape(*result.shape[:2], *(window.size if problem.transposed else window.out_size))
     reader = layout.Reader(image, like, channels)
     most = image.size + 1 if reader.in_place else max(tiles.COPY_BYTES // (channels * like.itemsize), 1)
-    has_gaps, slabs = _cut(window, problem.transposed, len(image), most)
+    has_gaps, cuts = _cut(window, problem.transposed, len(image), most)
     if product and has_gaps:
         shift = np.zeros(1) if bias is None else np.atleast_2d(bias)[0]
         output[...] = np.clip(shift, *CLAMPS[product.activation])[:, None, None, None]
 
-    for items, inputs, parts in slabs:
+    for items, inputs, parts in cuts:
         readable = reader.read(image[slices(items, range(channels), *inputs)])
         for part, taps, outputs, _ in parts:
             filters = None

@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from numbadcn._network import Network
-from numbadcn._waiting import imported
+from numbadcn.core.waiting import imported
 from numbadcn.cpu.forward.product import Packed
+from numbadcn.problems import Operands
+from numbadcn.problems.network import Network, Stored
 
 
-def run(problem: Network, output: np.ndarray, *inputs: np.ndarray) -> None:
-    for call, arrays in problem.on_host(output, inputs):
-        kept = {} if call.family == "pool" else {"packed": call.weight.constant.derived.setdefault("cpu", Packed())}
-        imported(f"numbadcn.cpu.{call.family}").run(call.problem, *arrays, **kept)
+def run(problem: Network, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    for call, result, operands in problem.on_host(output, given):
+        weight = call.operands.weight
+        kept = {"packed": weight.constant.derived.setdefault("cpu", Packed())} if isinstance(weight, Stored) else {}
+        imported(f"numbadcn.cpu.{call.problem.family}").run(call.problem, result, operands, **kept)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numbadcn._problem import Pooling, sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import fill
@@ -12,6 +12,7 @@ from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, pointer, vectorise_freely
 from numbadcn.cpu.samplers import layout
 from numbadcn.cpu.samplers.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
+from numbadcn.problems import Operands, Pooling
 
 _SPAN = 256  # the channels that are pooled together
 _PITCH = 8 * _SPAN + 64
@@ -71,7 +72,8 @@ def _pool(like: Value, pool: Value, target: Value, channels: Value, scratch: Val
             store(like, runs, target.array, (channel, 1, count), sums, _PITCH)
 
 
-def run(problem: Pooling, output: np.ndarray, image: np.ndarray) -> None:
+def run(problem: Pooling, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    image = given.input
     like, channels, window = np.dtype(sum_type(problem.output.dtype)).type(0), image.shape[1], problem.window
     counted = tuple(end for side in problem.counted for end in (side.start, side.stop))
     for items, readable in layout.Reader(image, like, channels).slices(image, tiles.COPY_BYTES):

@@ -2,26 +2,24 @@
 
 import numpy as np
 
-from numbadcn._problem import Forward, sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers import addresses
 from numbadcn.cpu.samplers.batch import Batch
 from numbadcn.cpu.samplers.grid import Source
+from numbadcn.problems import Forward, Operands
 
 
-def run(
-    problem: Forward, output: np.ndarray, data: np.ndarray, *rest: np.ndarray, packed: Packed | None = None
-) -> None:
-    """`rest` is any weight and bias, then the two tables."""
-    like, operation, tables = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, rest[-2:]
+def run(problem: Forward, output: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None) -> None:
+    like, operation, tables = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, given.ragged_tables
     packed = packed or Packed()  # which owns the filters' memory
     filters, product = None, problem.product
     if product:
         filters = packed.filters(
-            rest[0], rest[1], product, like, by_tap=addresses.is_worth_reordering(product, output.size)
+            given.weight, given.bias, product, like, by_tap=addresses.is_worth_reordering(product, output.size)
         )
-    batch, window = Batch(operation, like, data, output, tables, tiles.COPY_BYTES), operation.taps.window.in_3d()
+    batch, window = Batch(operation, like, given.input, output, tables, tiles.COPY_BYTES), operation.taps.window.in_3d()
     for image, pixels in batch.ragged_images():
         source = Source.of(image, tables[0].ctypes.data, operation.channels, window._replace(size=(1, 1, 1)))
         source, own = addresses.in_place(source, filters, like)

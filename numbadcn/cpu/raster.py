@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, sum_type
+from numbadcn.core.specs import sum_type
+from numbadcn.core.tables import DESTINATION, REGION_FIELDS, SOURCE
 from numbadcn.cpu.runtime.memory import Strided, read_run, write_run
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import Value, pointer
+from numbadcn.problems import Operands, Raster
 
 _RUN = 1024  # values moved at a time
 _FROM, _TO = SOURCE.start, DESTINATION.start
@@ -33,8 +35,9 @@ def _move(
                     write_run(like, to + c * out_step, out_step, output.kind, run, count)
 
 
-def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.ndarray) -> None:
+def run(problem: Raster, output: np.ndarray, given: Operands[np.ndarray]) -> None:
     """Regions may overlap, so one thread runs them."""
+    source, regions = given.input, given.table
     # Any number of values may meet in one sum.
     like = np.dtype("float64" if problem.accumulate else sum_type(problem.output.dtype)).type(0)
     output[...] = 0

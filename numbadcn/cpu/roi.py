@@ -11,13 +11,14 @@ import numpy as np
 from numba import float64, int64
 from scipy import sparse
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Backward, Forward, Operands, box_operands, sum_type
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.runtime.compiler import helper, reassociating
 from numbadcn.cpu.runtime.memory import Strided, fill, read_run, write_run
 from numbadcn.cpu.runtime.threads import Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert, pointer, vectorise_freely
 from numbadcn.cpu.samplers.batch import Batch
+from numbadcn.problems import Backward, Forward, Operands
 from numbadcn.sampling.boxes import BinSamples, bin_graph, sample_graph
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.taps import Taps
@@ -230,18 +231,18 @@ class _Bins:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
-    kind = sum_type(arrays[0].dtype.name)
-    if _run_in(np.dtype(kind).type(0), problem, result, arrays) > _MOST_FLOAT32_TERMS and kind == "float32":
-        _run_in(np.float64(0), problem, Operands(sums := np.empty_like(result.input, np.float64)), arrays)
+def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -> None:
+    kind = sum_type(given.input.dtype.name)
+    if _run_in(np.dtype(kind).type(0), problem, result, given) > _MOST_FLOAT32_TERMS and kind == "float32":
+        _run_in(np.float64(0), problem, Operands(sums := np.empty_like(result.input, np.float64)), given)
         result.input[...] = sums
 
 
-def _run_in(like: np.floating, problem: Forward | Backward, result: Any, arrays: tuple[np.ndarray, ...]) -> float:
+def _run_in(like: np.floating, problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -> float:
     """Run a pass with sums of the type of `like`. Return about how many terms the longest sum of a gradient had."""
     (taps, channels), is_backward = problem.operation[:2], isinstance(problem, Backward)
-    image, rois, offset = box_operands(problem, arrays)
-    grads, pooled = (result, arrays[5]) if is_backward else (Operands(), result)
+    image, rois, offset = given.input, given.boxes, given.offset
+    grads, pooled = (result, given.grad) if is_backward else (Operands(), result)
     rois, item_pixels, most_hits = rois.astype(np.float64), taps.item_pixels[0], 0.0
     batch, grad_offset = (
         Batch(problem.operation, like, image, image, (), _SLICE_BYTES),
@@ -250,9 +251,10 @@ def _run_in(like: np.floating, problem: Forward | Backward, result: Any, arrays:
     slices = [each.inputs for each in batch.slices if each.inputs] or [range(0)]
     reader = batch.pixel_rows(image if grads.offset is not None or not is_backward else None, max(map(len, slices)))
     writer = batch.pixel_rows(grads.input, max(map(len, slices)))
+    rois[~((rois[:, 0] >= 0) & (rois[:, 0] < len(image)))] = -1, np.nan, 0, 0, 0  # which gives NaN
     items = np.where(item_pixels > 0, rois[:, 0], -1).astype(np.int64)
 
-    for pixels in slices:  # the first also takes the boxes of images that have no pixels
+    for pixels in slices:  # the first also takes the boxes that have no pixels to read
         own = np.where(
             (pixels.start <= items * item_pixels) & (items * item_pixels < pixels.stop),
             items - pixels.start // max(item_pixels, 1),

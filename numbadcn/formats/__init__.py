@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbadcn._files import FilePath
+from numbadcn.core.files import FilePath
 from numbadcn.formats import _archives, _wts
 from numbadcn.formats._wts import write_wts
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from numbadcn._problem import numpy_dtype
+from numbadcn.core.specs import numpy_dtype
 
 _MOST_INFLATION, _FREE_BYTES = 100, 2**29  # an archive's contents may be so many times its size, or else so large
 

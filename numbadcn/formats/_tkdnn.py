@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from numbadcn._files import FilePath, replacing, settle
+from numbadcn.core.files import FilePath, replacing, settle
 
 EPS = 1e-5  # of the batch norm
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from numbadcn._arrays import Array, library_of
-from numbadcn._arrays.base import check_real
-from numbadcn._files import FilePath, replacing
-from numbadcn._waiting import imported
+from numbadcn.core.arrays import Array, library_of
+from numbadcn.core.arrays.base import check_real
+from numbadcn.core.files import FilePath, replacing
+from numbadcn.core.waiting import imported
 
 _TOKEN, _REST_OF_LINE = re.compile(rb"\s*(\S*)"), re.compile(rb"[ \t]*(\S*)")
 _WRITTEN_TOGETHER = 2**20  # values

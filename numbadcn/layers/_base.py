@@ -2,17 +2,20 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, cast
 
-from numbadcn._arrays import Array, library_of
-from numbadcn._geometry import checked_shape
-from numbadcn._network import FIRST_INPUT, RESULT, Network, Place
-from numbadcn._parts import chunks_of
-from numbadcn._problem import Spec
+from numbadcn.core.arrays import Array, Native, library_of
+from numbadcn.core.arrays.base import GpuLibrary
+from numbadcn.core.geometry import checked_shape
+from numbadcn.core.specs import Spec
 from numbadcn.layers._tracer import Tracer
+from numbadcn.ops.calls import new_cache
 from numbadcn.ops.checks import finish_options
-from numbadcn.ops.dispatch import dispatch, take_in
+from numbadcn.ops.declaration import Declaration, Option
+from numbadcn.problems import Operands
+from numbadcn.problems.network import FIRST_INPUT, RESULT, Network, Place
+from numbadcn.problems.parts import chunks_of
 
 Shape = tuple[int, ...]
 
@@ -28,7 +31,7 @@ class Layer(ABC):
         self, input: Array, *, precision: str | None = None, backend: str | None = None, path: str | None = None
     ) -> Array:
         """The result has the input's kind, float type, place and memory layout. The keywords are the operations'."""
-        return self._run([input], precision, backend, path)
+        return self._run(input=input, precision=precision, backend=backend, path=path)
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
         return self._shape(checked_shape("input_shape", input_shape))
@@ -48,15 +51,16 @@ class Layer(ABC):
     def _settings(self) -> list[str]:
         """What the repr shows."""
 
-    def _run(self, inputs: Sequence[Array], precision: str | None, backend: str | None, path: str | None) -> Array:
-        operands = dict(zip(self._INPUTS, inputs, strict=True))
-        return dispatch("network", self._networks, operands, finish_options(None, precision)[1:], backend, path)
+    def _run(self, **arguments: Option) -> Native:
+        return self._declaration.run(arguments, stacklevel=4)
 
     @functools.cached_property
-    def _networks(self) -> Callable[..., Network]:
-        return functools.lru_cache(maxsize=64)(self._network)
+    def _declaration(self) -> Declaration:
+        """It has a cache of its own, as the layer's prepared calls keep its weights on a GPU."""
+        return Declaration(self._network, dict(zip(self._INPUTS, Operands._fields, strict=False)), cache=new_cache(64))
 
-    def _network(self, specs: tuple[Spec, ...], precision: str | None) -> Network:
+    def _network(self, given: Operands[Spec], precision: str | None) -> Network:
+        specs, precision = given[: len(self._INPUTS)], finish_options(None, precision)[1]
         first, tracer = specs[0], Tracer(precision)
         shape = self._shape(first.shape)
         output = Spec.dense(shape, first.dtype, len(shape) > 2 and first.channels_last)
@@ -69,10 +73,10 @@ class Layer(ABC):
             most, tracer = shape[0] * _ARENA_BYTES // tracer.arena_bytes, Tracer(precision)
             for (items,) in chunks_of(shape[:1], most):
                 self._trace(tracer, *(place.items(items.start, items.stop) for place in places))
-        return Network(tracer.steps, output, tracer.arena_bytes, 0)
+        return Network(tracer.steps, output, tracer.arena_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_networks"}
+        return {name: value for name, value in vars(self).items() if name != "_declaration"}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(self._settings())})"
@@ -83,11 +87,12 @@ class Graph:
 
     def __init__(self, layer: Layer, example: Sequence[Array], precision: str | None) -> None:
         self._layer = layer
-        arrays, libraries, specs = take_in(self._named(example))
+        arrays, libraries, specs = self._taken(example)
         if specs[0].device is None:
             raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
         from numbadcn.cuda.plans import network
         from numbadcn.cuda.runtime import driver, residents
+        from numbadcn.cuda.runtime.program import FIRST_RESIDENT
 
         self._library = library = libraries[0]
         self._specs = tuple(
@@ -95,30 +100,34 @@ class Graph:
         )
         self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
         self._inputs = [library.empty(array, spec) for array, spec in zip(arrays, self._specs, strict=True)]
-        problem = layer._networks(self._specs, precision)
-        program = network.plan(problem, self._specs, gpu.card, None)
+        problem = layer._network(Operands(*self._specs), precision)
+        program = network.plan(problem, Operands(*self._specs), gpu.card, None)
         self._output = library.empty(arrays[0], problem.output)
         scratch, self._scratch = library.scratch(arrays[0], program.scratch_bytes)
         self._output_spec = problem.output
         addresses = [library.address(self._output), scratch, *map(library.address, self._inputs)]
+        addresses += [0] * (FIRST_RESIDENT - len(addresses))
         addresses += residents.addresses(program, gpu, library, arrays[0])
         stream = library.stream(arrays[0], self._device)
         gpu.run(program, addresses, [stream])  # loads the kernels, which a capture cannot
         gpu.wait(stream)
         self._graph = driver.Graph(gpu, program, addresses)
 
-    def _named(self, inputs: Sequence[Array]) -> dict[str, Array]:
+    def _taken(self, inputs: Sequence[Array]) -> tuple[list[Native], list[GpuLibrary], list[Spec]]:
+        """Check the inputs, and return them as floats, with their libraries and specs."""
         names = self._layer._INPUTS
         if len(inputs) != len(names):
             raise TypeError(f"there are {len(inputs)} inputs; expected {', '.join(names)}")
         named = dict(zip(names, inputs, strict=True))
         if len({library_of(*each) for each in named.items()}) > 1:
             raise TypeError(f"{', '.join(names)} are arrays of different libraries; expected one kind in a graph")
-        return named
+        call = self._layer._declaration.call(named | {"precision": None, "backend": "cpu"})
+        arrays, library = list(call.prepared()[1].values()), cast(GpuLibrary, library_of(names[0], inputs[0]))
+        return arrays, [library] * len(arrays), list(map(library.describe, names, arrays))
 
     def __call__(self, *inputs: Array) -> Array:
         """A new array, which later replays leave alone."""
-        arrays, libraries, specs = take_in(self._named(inputs))
+        arrays, libraries, specs = self._taken(inputs)
         for name, array, library, has, needs in zip(
             self._layer._INPUTS, arrays, libraries, specs, self._specs, strict=True
         ):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
+from numbadcn.core.arrays import Array, to_host
 from numbadcn.layers import _stored_settings
 from numbadcn.layers._filters import BatchNorm
 from numbadcn.layers._stored_settings import ENTRY, Settings

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from numbadcn._network import Place
-from numbadcn._problem import Spec
+from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._convolutions import VarConv2d
 from numbadcn.layers._tracer import Tracer
+from numbadcn.problems.network import Place
 
 
 class _Container(Layer):

@@ -1,20 +1,24 @@
 """Plain, transposed and ragged convolution layers, and the linear head."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, centred_window, checked_geometry, frozen, per_axis, whole_number
-from numbadcn._network import FIRST_INPUT, RESULT, Network, Place
-from numbadcn._problem import Grid, Spec
-from numbadcn._ragged import Ragged
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import Padding, PerAxis, centred_window, checked_geometry, frozen, per_axis, whole_number
+from numbadcn.core.ragged import Ragged
+from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._filters import BatchNorm, Filters
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops import grid, ragged
+from numbadcn.ops.calls import new_cache
 from numbadcn.ops.checks import check_channels, check_weight, count_groups, finish_options
+from numbadcn.ops.declaration import Arguments, Declaration, Option
+from numbadcn.problems import Grid, Operands
+from numbadcn.problems.network import FIRST_INPUT, INPUT_BUFFERS, RESULT, Network, Place
 
 
 class _Convolution(Layer):
@@ -42,19 +46,19 @@ class _Convolution(Layer):
         count_groups(shape, shape[1] * self._groups)
         return shape[1] * self._groups, shape[0]
 
-    def _check(self, specs: tuple[Any, ...]) -> Grid:
-        return grid.check_plain(specs, self._AXES, self._geometry, self._groups, None, None)
+    def _check(self, given: Operands[Spec]) -> Grid:
+        return grid.check_plain(given, *self._geometry, self._groups, sides=self._AXES)
 
     def _problem(self, image: Spec) -> Grid:
         check_channels(image.shape, self._AXES, self._channels)
-        return self._check((image, self._filters.weight.stored(image.dtype).spec, None))
+        return self._check(Operands(image, weight=self._filters.weight.stored(image.dtype).spec))
 
     def _shape(self, shape: Shape) -> Shape:
         return self._problem(Spec.dense(shape, "float32")).output.shape
 
     def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
         problem = self._filters.finishing(self._problem(input.spec), tracer.precision)
-        tracer.call("grid", problem, output, input, *self._filters.operands(input.spec.dtype))
+        tracer.call(problem, output, input=input, **self._filters.operands(input.spec.dtype))
 
     def _settings(self, **more: Any) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
@@ -98,8 +102,8 @@ class ConvTranspose3d(_Convolution):
     def _ends(self, shape: Shape) -> tuple[int, int]:
         return shape[0], shape[1] * self._groups
 
-    def _check(self, specs: tuple[Any, ...]) -> Grid:
-        return grid.check_transposed(specs, (*self._geometry, self._output_padding), self._groups, None, None)
+    def _check(self, given: Operands[Spec]) -> Grid:
+        return grid.check_transposed(given, *self._geometry, self._output_padding, self._groups)
 
     def _settings(self, **more: Any) -> list[str]:
         return super()._settings(output_padding=self._output_padding)
@@ -136,6 +140,21 @@ class Linear(Layer):
         return [word for word in self._pointwise._settings() if not word.startswith("kernel_size")]
 
 
+class _OnBatches(ragged.OnRagged):
+    """The declaration of a `VarConv2d`, which supplies the arguments that the layer holds."""
+
+    def __init__(self, layer: "VarConv2d") -> None:
+        super().__init__(layer._network, {"batch": "input"}, intake=ragged.take_sizes, cache=new_cache(64))
+        self._layer = layer
+
+    def unwrapped(self, arguments: Arguments) -> Arguments:
+        renamed = {"batch" if name == "input" else name: value for name, value in arguments.items()}
+        return super().unwrapped(renamed | self._layer._geometry)
+
+    def _filters(self, arguments: Arguments) -> int:
+        return self._layer._count
+
+
 class VarConv2d(Layer):
     """`var_conv2d`, then any batch norm and activation, in one pass. It takes and gives a `Ragged`."""
 
@@ -163,19 +182,21 @@ class VarConv2d(Layer):
     def __call__(
         self, input: Ragged, *, precision: str | None = None, backend: str | None = None, path: str | None = None
     ) -> Ragged:
-        options = finish_options(None, precision)[1:]
-        return ragged.run("network", self._networks, input, self._window, {}, options, backend, path, self._count)
+        return self._run(input=input, precision=precision, backend=backend, path=path)
 
-    def _network(self, specs: tuple[Spec, ...], *options: Any) -> Network:
-        (data,), (counts, window, precision) = specs, options
-        if counts[1] != self._channels:
-            raise ValueError(f"batch has {counts[1]} channels; expected {self._channels}")
-        tracer, operands = Tracer(precision), self._filters.operands(data.dtype)
-        problem = ragged.check((data, operands[0].spec, None), counts, window, self._groups, None, None)
-        output, batch = Place(RESULT, 0, problem.output), Place(FIRST_INPUT, 0, data)
-        tables = FIRST_INPUT + 1, FIRST_INPUT + 2
-        tracer.call("ragged", self._filters.finishing(problem, precision), output, batch, *operands, tables=tables)
-        return Network(tracer.steps, problem.output, 0, len(tables))
+    @functools.cached_property
+    def _declaration(self) -> Declaration:
+        return _OnBatches(self)
+
+    def _network(self, given: Operands[Spec], precision: str | None, **options: Option) -> Network:
+        if options["channels"] != self._channels:
+            raise ValueError(f"batch has {options['channels']} channels; expected {self._channels}")
+        tracer, operands = Tracer(finish_options(None, precision)[1]), self._filters.operands(given.input.dtype)
+        problem = ragged.check_convolution(given._replace(weight=operands["weight"].spec), **options).problem
+        output, batch = Place(RESULT, 0, problem.output), Place(FIRST_INPUT, 0, given.input)
+        tables = {"table": INPUT_BUFFERS.table, "output_table": INPUT_BUFFERS.output_table}
+        tracer.call(self._filters.finishing(problem, precision), output, input=batch, **operands, **tables)
+        return Network(tracer.steps, problem.output, 0)
 
     def _shape(self, shape: Sequence[int]) -> Shape:
         raise TypeError("a VarConv2d takes a Ragged, which has no one shape; expected it to be called on its own")

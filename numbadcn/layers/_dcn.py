@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, library_of, to_host
-from numbadcn._files import FilePath
-from numbadcn._geometry import Padding, PerAxis, checked_geometry, frozen, per_axis, whole_number
-from numbadcn._network import Place
-from numbadcn._problem import Forward, Spec, sum_type
+from numbadcn import migrations
+from numbadcn.core.arrays import Array, library_of, to_host
+from numbadcn.core.files import FilePath
+from numbadcn.core.geometry import Padding, PerAxis, checked_geometry, frozen, per_axis, whole_number
+from numbadcn.core.specs import Spec, sum_type
 from numbadcn.formats import _tkdnn
 from numbadcn.layers import _checkpoints, _stored_settings
 from numbadcn.layers._base import Layer, Shape
@@ -20,6 +20,8 @@ from numbadcn.layers._stored_settings import Settings
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_weight, count_groups
 from numbadcn.ops.deform import check_convolution
+from numbadcn.problems import Forward, Operands
+from numbadcn.problems.network import Place
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
 
 
@@ -42,7 +44,7 @@ class DCN(Layer):
         interpolation: As in `deform_conv2d`, as is `border`. The offset convolution pads with zeros.
     """
 
-    _rule = DEFAULT  # for one that was pickled before it could have another
+    __setstate__ = migrations.with_default_rule
 
     def __init__(
         self,
@@ -210,9 +212,9 @@ class DCN(Layer):
         return library.compute(lambda _, both: both[:, :cut], predicted), mask
 
     def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Forward:
-        specs = image, offset, mask, self._filters.weight.stored(image.dtype).spec, None
-        operation, output = check_convolution(specs, *self._geometry, None, None, rule=self._rule)
-        taps = operation.taps._replace(mask_activation="sigmoid" if self._modulated else None)
+        given = Operands[Any](image, offset, mask, self._filters.weight.stored(image.dtype).spec)
+        operation, output = check_convolution(given, *self._geometry)
+        taps = operation.taps._replace(rule=self._rule, mask_activation="sigmoid" if self._modulated else None)
         return Forward(operation._replace(taps=taps), output)
 
     def _shape(self, shape: Shape) -> Shape:
@@ -227,7 +229,7 @@ class DCN(Layer):
             mask = predicted.channels(2 * samples, 3 * samples) if self._modulated else None
             self._predictor._trace(tracer, predicted, input)
             problem = self._filters.finishing(self._problem(image, offset.spec, mask and mask.spec), tracer.precision)
-            tracer.call("deform", problem, output, input, offset, mask, *self._filters.operands(image.dtype))
+            tracer.call(problem, output, input=input, offset=offset, mask=mask, **self._filters.operands(image.dtype))
 
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._network import Constant, Stored
-from numbadcn._problem import Product, sum_type
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.specs import sum_type
 from numbadcn.ops.checks import finish_options
+from numbadcn.problems import Product
+from numbadcn.problems.network import Constant, Stored
 
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
 
@@ -78,9 +79,11 @@ class Filters:
         self.weight = Constant(weight, channels_last=True)
         self._shift = None if shift is None else Constant(shift)
 
-    def operands(self, dtype: str) -> tuple[Stored, Stored | None]:
-        """The weight and the bias, for an input of `dtype`."""
-        return self.weight.stored(dtype), self._shift.stored(sum_type(dtype)) if self._shift else None
+    def operands(self, dtype: str) -> dict[str, Stored]:
+        """Return the weight and any bias, for an input of `dtype`."""
+        return {"weight": self.weight.stored(dtype)} | (
+            {"bias": self._shift.stored(sum_type(dtype))} if self._shift else {}
+        )
 
     def finishing(self, problem: Any, precision: str | None) -> Any:
         """A problem that was checked without a bias, with this layer's finish."""

@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import checked_shape, make_window, whole_number
-from numbadcn._network import Place
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import checked_shape, make_window, whole_number
 from numbadcn.formats import _blob
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._checkpoints import blaming
@@ -15,6 +14,8 @@ from numbadcn.layers._filters import Filters
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_channels
 from numbadcn.ops.deform import check_convolution
+from numbadcn.problems import Operands
+from numbadcn.problems.network import Place
 
 _NUMBERS = "out_channels", "kernel", "deformable_group", "dilation", "padding", "stride"
 
@@ -104,7 +105,9 @@ class DCNv2Plugin(Layer):
 
         The first two thirds of one and the last third of the other are read, in place.
         """
-        return self._run([input, offset, offset_mask], precision, backend, path)
+        return self._run(
+            input=input, offset=offset, offset_mask=offset_mask, precision=precision, backend=backend, path=path
+        )
 
     def _shape(self, shape: Shape) -> Shape:
         check_channels(shape, 2, self._channels)
@@ -125,9 +128,9 @@ class DCNv2Plugin(Layer):
         cut = self._split(output.spec.shape, *(place.spec.shape for place in moves))
         places = input, moves[0].channels(0, cut), moves[1].channels(cut, cut * 3 // 2)
         operands = self._filters.operands(input.spec.dtype)
-        specs = *(place.spec for place in places), operands[0].spec, None
-        problem = self._filters.finishing(check_convolution(specs, *self._geometry, None, None), tracer.precision)
-        tracer.call("deform", problem, output, *places, *operands)
+        given = Operands(input.spec, places[1].spec, places[2].spec, operands["weight"].spec)
+        problem = self._filters.finishing(check_convolution(given, *self._geometry), tracer.precision)
+        tracer.call(problem, output, input=input, offset=places[1], mask=places[2], **operands)
 
     def _settings(self) -> list[str]:
         return [f"in_channels={self._channels}", *(f"{name}={value}" for name, value in self._numbers.items())]

@@ -2,13 +2,14 @@
 
 from typing import Any, ClassVar
 
-from numbadcn._geometry import Padding, PerAxis
-from numbadcn._network import Place
-from numbadcn._problem import Pooling, Spec
+from numbadcn.core.geometry import Padding, PerAxis
+from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_input
 from numbadcn.ops.pool import check_pooling, pool_geometry
+from numbadcn.problems import Pooling
+from numbadcn.problems.network import Place
 
 
 class _Pool(Layer):
@@ -17,13 +18,13 @@ class _Pool(Layer):
         self._shape((0, 1, 0, 0))
 
     def _problem(self, image: Spec) -> Pooling:
-        return check_pooling((image,), *self._options)
+        return check_pooling(image, *self._options)
 
     def _shape(self, shape: Shape) -> Shape:
         return self._problem(Spec.dense(shape, "float32")).output.shape
 
     def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        tracer.call("pool", self._problem(input.spec), output, input)
+        tracer.call(self._problem(input.spec), output, input=input)
 
     def _settings(self) -> list[str]:
         (kernel, stride, padding, dilation), ceil_mode, largest, counts_padding, _ = self._options

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import Padding
+from numbadcn.core.geometry import Padding
 from numbadcn.sampling.rules import BUILT_IN, Borders, Interpolations, along_axes
 from numbadcn.sampling.traced import Border, Interpolation, from_data
 

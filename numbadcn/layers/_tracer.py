@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
-from numbadcn._geometry import round_up
-from numbadcn._network import ARENA, Call, Fork, Place, Stored
-from numbadcn._problem import Spec
+from numbadcn.core.geometry import round_up
+from numbadcn.core.specs import Spec
+from numbadcn.problems import Forward, Grid, Operands, Pooling
+from numbadcn.problems.network import ARENA, Call, Fork, Place, Stored
 
 
 class Tracer:
@@ -15,12 +15,10 @@ class Tracer:
         self.steps: list[Call | Fork] = []
         self.arena_bytes = self._used = 0
 
-    def call(
-        self, family: str, problem: Any, output: Place, *operands: Place | Stored | None, tables: Any = ()
-    ) -> None:
-        """Run `problem`, with `output` in place of the new array that it describes."""
+    def call(self, problem: Forward | Grid | Pooling, output: Place, **operands: Place | Stored | int | None) -> None:
+        """Run `problem`, with `output` in place of the new array that it describes. `operands` are as in `Call`."""
         if output.spec.nbytes:
-            self.steps.append(Call(family, problem._replace(output=output.spec), output, operands, tables))
+            self.steps.append(Call(problem._replace(output=output.spec), output, Operands(**operands)))  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def room(self, nbytes: int) -> Iterator[Callable[[Spec], Place]]:

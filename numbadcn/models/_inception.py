@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from numbadcn._arrays import Array
-from numbadcn._geometry import PerAxis, per_axis, whole_number
+from numbadcn.core.arrays import Array
+from numbadcn.core.geometry import PerAxis, per_axis, whole_number
 from numbadcn.layers import AvgPool2d, Concat, Conv2d, GlobalAvgPool2d, Linear, MaxPool2d, Sequential
 from numbadcn.layers._base import Shape
 from numbadcn.layers._checkpoints import RandomWeights, entry, find_norm, joined

@@ -1,1 +1,1 @@
-"""The public operations. Each checks its arguments, picks a backend and calls it."""
+"""The operations. `declaration` has the machinery, and each other file declares one family with it."""

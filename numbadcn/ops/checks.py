@@ -1,10 +1,12 @@
 """The checks that all convolutions share."""
 
-from typing import Any
+import numbers
 
-from numbadcn._geometry import SIDE_LIMIT
-from numbadcn._problem import CLAMPS, Spec
-from numbadcn._settings import one_of
+from numbadcn.core.arrays import Array, library_of
+from numbadcn.core.geometry import SIDE_LIMIT, whole_number
+from numbadcn.core.settings import one_of
+from numbadcn.core.specs import Shape, Spec
+from numbadcn.problems import CLAMPS, Operands, Product
 from numbadcn.sampling.taps import Taps
 
 _ACTIVATIONS = tuple(CLAMPS)
@@ -12,7 +14,7 @@ _PRECISIONS = (None, "tf32")
 _SIDES = {1: ("W", "k"), 2: ("H, W", "kh, kw"), 3: ("D, H, W", "kd, kh, kw")}
 
 
-def finish_options(activation: Any, precision: Any) -> tuple[str | None, str | None]:
+def finish_options(activation: str | None, precision: str | None) -> tuple[str | None, str | None]:
     return one_of("activation", activation, _ACTIVATIONS), one_of("precision", precision, _PRECISIONS)
 
 
@@ -32,7 +34,7 @@ def check_weight(shape: tuple[int, ...], axes: int) -> None:
 
 
 def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = None) -> int:
-    """The weight groups that a weight of `shape` makes, which must be `groups` if that is given."""
+    """Return the weight groups that a weight of `shape` makes, which must be `groups` if that is given."""
     found, rest = channels // shape[1], channels % shape[1]  # torch.compile cannot follow divmod
     if groups is not None and shape[1] * groups != channels:
         raise ValueError(
@@ -52,16 +54,39 @@ def count_groups(shape: tuple[int, ...], channels: int, groups: int | None = Non
 
 
 def check_pixels(taps: Taps) -> None:
-    """For the kernels that number an item's pixels, or a whole ragged batch's, in 32 bits."""
+    """Refuse an item, or a whole ragged batch, whose pixels cannot be numbered in 32 bits."""
     pixels, whole = taps.item_pixels[0], "ragged batch" if taps.ragged else "item"
     if pixels >= SIDE_LIMIT:
         raise ValueError(f"input has {pixels} pixels in one {whole}; expected less than 2**30 for this operation")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if value not in (False, True):
         raise TypeError(f"{name} is {value!r}; expected True or False")
     return bool(value)
+
+
+def checked_scale(scale: object, name: str = "offset_scale") -> float:
+    if not isinstance(scale, numbers.Real):
+        raise TypeError(f"{name} is {scale!r}; expected a number")
+    if not abs(float(scale)) < 2**30:
+        raise ValueError(f"{name} is {scale!r}; expected a size under 2**30")
+    return float(scale)
+
+
+def shape_of(name: str, array: Array) -> Shape:
+    """Return an argument's shape, or raise the usual error if it is no array."""
+    return tuple(array.shape) if hasattr(array, "shape") else library_of(name, array).describe(name, array).shape
+
+
+def checked_product(
+    given: Operands[Spec], channels: int, activation: str | None, precision: str | None, groups: int | None = None
+) -> Product:
+    """Check a convolution's weight and bias against the input's `channels`, and against any `groups`."""
+    groups = None if groups is None else whole_number("groups", groups, least=1)
+    groups = count_groups(given.weight.shape, channels, groups)
+    check_bias(given.bias, given.weight.shape[0])
+    return Product(given.weight.shape[0], groups, *finish_options(activation, precision))
 
 
 def check_bias(bias: Spec | None, filters: int) -> None:

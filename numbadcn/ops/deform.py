@@ -1,23 +1,157 @@
-"""Deformable convolution of images (DCNv1 and DCNv2) and of volumes."""
+"""Deformable convolution of signals, images (DCNv1 and DCNv2) and volumes, and its columns."""
 
 import functools
 import math
-from typing import Any
 
-from numbadcn._arrays import Array
-from numbadcn._geometry import Padding, PerAxis, Window, frozen, frozen_steps, make_window
-from numbadcn._problem import Forward, Operation, Product, Spec
-from numbadcn._settings import one_of
-from numbadcn.ops.checks import check_bias, check_input, check_pixels, check_weight, count_groups, finish_options
-from numbadcn.ops.dispatch import dispatch
-from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
+from numbadcn.core.arrays import Array, ArrayT
+from numbadcn.core.geometry import (
+    Padding,
+    PerAxis,
+    Window,
+    make_window,
+    per_axis,
+)
+from numbadcn.core.settings import one_of
+from numbadcn.core.specs import Shape, Spec
+from numbadcn.ops.checks import (
+    check_input,
+    check_pixels,
+    check_weight,
+    checked_product,
+    flag,
+)
+from numbadcn.ops.declaration import Option, declared, run
+from numbadcn.ops.gradients import backward_of
+from numbadcn.ops.views import Viewed, viewed
+from numbadcn.problems import Forward, Operands, Operation, Transposed
+from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
 
 _MOVED = {"zyx": (0, 1, 2), "yx": (1, 2), "zy": (0, 1), "zx": (0, 2), "z": (0,), "y": (1,), "x": (2,)}
 
 
+def moved_axes(axes: str) -> tuple[int, ...]:
+    """Return the numbers, from 0 for z to 2 for x, of the axes that the argument `axes` names."""
+    return _MOVED[str(one_of("axes", axes, tuple(_MOVED)))]
+
+
+def check_offset_groups(offset_channels: int, groups: int, channels: int) -> None:
+    if channels % groups:
+        raise ValueError(
+            f"offset has {offset_channels} channels, which make {groups} offset groups; "
+            f"expected a number of groups that divides the input's {channels} channels"
+        )
+
+
+def check_offset(
+    shape: tuple[int, ...], batch: int, window: Window, moved: tuple[int, ...] = (1, 2), at: str = "output"
+) -> int:
+    """Check an offset's shape, and return its number of offset groups."""
+    each, moves = len(moved) * window.taps, ", ".join(f"d{'zyx'[axis]}" for axis in moved)
+    sides = ", ".join(map(str, window.out_size))
+    groups = shape[1] // each if len(shape) > 1 else 0
+    if not groups or shape != (batch, groups * each, *window.out_size):
+        raise ValueError(
+            f"offset has shape {shape}; expected ({batch}, {each} * offset groups, {sides}): "
+            f"the input's batch, ({moves}) for each tap of a {window.kernel} kernel, and the {at}'s size"
+        )
+    return groups
+
+
+def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...], axes: int = 2) -> None:
+    if shape != (expected := (offset_shape[0], offset_shape[1] // axes, *offset_shape[2:])):
+        raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each group and tap")
+
+
+def _checked_taps(given: Operands[Spec], window: Window, rule: Rule, moved: tuple[int, ...] = (1, 2)) -> Taps:
+    items, channels = given.input.shape[:2]
+    groups = check_offset(given.offset.shape, items, window, moved)
+    check_offset_groups(given.offset.shape[1], groups, channels)
+    if given.mask:
+        check_mask(given.mask.shape, given.offset.shape, len(moved))
+    return Taps(rule, items, window, moved, groups)
+
+
+def check_convolution(
+    given: Operands[Spec],
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    activation: str | None = None,
+    precision: str | None = None,
+    axes: str = "yx",
+    sides: int = 2,
+) -> Forward:
+    """Check a deformable convolution of an input that has so many `sides`."""
+    image, rule, moved = given.input, checked_rule(interpolation, border, sides), moved_axes(axes)
+    check_weight(given.weight.shape, sides)
+    check_input(image.shape, sides)
+    taps = _checked_taps(
+        given, make_window(image.shape[2:], given.weight.shape[2:], stride, padding, dilation), rule, moved
+    )
+    if sides != 2:
+        check_pixels(taps)
+    product = checked_product(given, image.shape[1], activation, precision)
+    output = Spec.dense((taps.items, product.filters, *taps.window.out_size), image.dtype, image.channels_last)
+    return Forward(Operation(taps, image.shape[1], product), output)
+
+
+def as_row(shape: Shape) -> Shape:
+    """Return a signal's shape as that of a volume with one row."""
+    return *shape[:2], 1, 1, *shape[2:]
+
+
+def as_volumes(problem: Forward | Transposed, given: Operands[Spec]) -> Viewed:
+    """Return a problem on signals as one on volumes with one row, which is what the kernels take."""
+    shapes = {
+        name: as_row(spec.shape) for name in ("input", "offset", "mask", "weight") if (spec := getattr(given, name))
+    }
+    operation, output = problem.operation, problem.output
+    operation = operation._replace(taps=operation.taps._replace(window=operation.taps.window.in_3d()))
+    rows = Spec.dense(as_row(output.shape), output.dtype, given.input.channels_last)
+    return Viewed(problem._replace(operation=operation, output=rows), viewed(given, **shapes), output.shape)
+
+
+def _check_signals(given: Operands[Spec], **options: Option) -> Viewed:
+    return as_volumes(check_convolution(given, **options, axes="x", sides=1), given)
+
+
+def _check_columns(
+    given: Operands[Spec],
+    kernel_size: PerAxis,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    interpolation: Interpolations,
+    border: Borders,
+) -> Forward:
+    image, rule = given.input, checked_rule(interpolation, border, 2)
+    check_input(image.shape, 2)
+    window = make_window(image.shape[2:], kernel_size, stride, padding, dilation)
+    operation = Operation(_checked_taps(given, window, rule), image.shape[1])
+    return Forward(operation, Spec.dense((image.shape[0], operation.filters, math.prod(window.out_size)), image.dtype))
+
+
+def _check_fold(
+    given: Operands[Spec], output_size: PerAxis, kernel_size: PerAxis, deterministic: bool, **options: Option
+) -> Transposed:
+    columns, taps = given.input, math.prod(per_axis("kernel_size", kernel_size, 2))
+    if len(columns.shape) != 3 or not columns.shape[1] or columns.shape[1] % taps:
+        raise ValueError(f"columns has shape {columns.shape}; expected (N, C * {taps}, Ho * Wo)")
+    size = per_axis("output_size", output_size, 2, least=0)
+    image = Spec.dense((columns.shape[0], columns.shape[1] // taps, *size), columns.dtype)
+    operation, unfolded = _check_columns(given._replace(input=image), kernel_size, **options)
+    if columns.shape != unfolded.shape:
+        raise ValueError(f"columns has shape {columns.shape}; expected {unfolded.shape}, a column for each offset")
+    check_pixels(operation.taps)
+    return Transposed(operation, image, flag("deterministic", deterministic))
+
+
+@declared(check_convolution, rank=4)
 def deform_conv2d(
-    input: Array,
+    input: ArrayT,
     offset: Array,
     weight: Array,
     bias: Array | None = None,
@@ -32,8 +166,8 @@ def deform_conv2d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
-) -> Array:
-    """A convolution whose taps are moved by `offset`, as in torchvision.
+) -> ArrayT:
+    """Convolve images with taps that are moved by `offset`, as in torchvision.
 
     The numbers of weight groups and of offset groups, G, follow from the shapes.
 
@@ -57,13 +191,40 @@ def deform_conv2d(
     Returns:
         (N, O, Ho, Wo).
     """
-    options = convolution_options((stride, padding, dilation), activation, precision, interpolation, border)
-    operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
-    return dispatch("deform", check_convolution, operands, options, backend, path)
+    return run(deform_conv2d, locals())
 
 
+deform_conv2d_backward = backward_of(deform_conv2d)
+
+
+@declared(_check_signals, rank=3)
+def deform_conv1d(
+    input: ArrayT,
+    offset: Array,
+    weight: Array,
+    bias: Array | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Array | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    activation: str | None = None,
+    precision: str | None = None,
+    backend: str | None = None,
+    path: str | None = None,
+) -> ArrayT:
+    """Do what `deform_conv2d` does, for signals (N, C, W), a weight (O, C / groups, k), and an offset and mask (N, G * k, Wo)."""
+    return run(deform_conv1d, locals())
+
+
+deform_conv1d_backward = backward_of(deform_conv1d)
+
+
+@declared(functools.partial(check_convolution, sides=3), rank=5)
 def deform_conv3d(
-    input: Array,
+    input: ArrayT,
     offset: Array,
     weight: Array,
     bias: Array | None = None,
@@ -79,39 +240,23 @@ def deform_conv3d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
-) -> Array:
-    """`deform_conv2d` for volumes (N, C, D, H, W) and a weight (O, C / groups, kd, kh, kw).
+) -> ArrayT:
+    """Do what `deform_conv2d` does, for volumes (N, C, D, H, W) and a weight (O, C / groups, kd, kh, kw).
 
     Args:
         offset: (N, len(axes) * G * taps, Do, Ho, Wo): for each group and tap, its move along each of `axes`.
         axes: Which of "zyx" deform, in that order. Video models take "yx". Along the others, only the
             `border` applies.
     """
-    options = convolution_options((stride, padding, dilation), activation, precision, interpolation, border, 3, axes)
-    operands = {"input": input, "offset": offset, "mask": mask, "weight": weight, "bias": bias}
-    return dispatch("deform", check_convolution, operands, options, backend, path)
+    return run(deform_conv3d, locals())
 
 
-def moved_axes(axes: str) -> tuple[int, ...]:
-    return _MOVED[str(one_of("axes", axes, tuple(_MOVED)))]
+deform_conv3d_backward = backward_of(deform_conv3d)
 
 
-def convolution_options(
-    steps: tuple[Any, ...],
-    activation: Any,
-    precision: Any,
-    interpolation: Any,
-    border: Any,
-    count: int = 2,
-    axes: str = "yx",
-) -> tuple[Any, ...]:
-    """For `check_convolution`."""
-    rule = checked_rule(interpolation, border, count)
-    return *frozen_steps(*steps), *finish_options(activation, precision), count, moved_axes(axes), rule
-
-
+@declared(_check_columns, rank=4)
 def deform_im2col(
-    input: Array,
+    input: ArrayT,
     offset: Array,
     kernel_size: PerAxis,
     stride: PerAxis = 1,
@@ -122,91 +267,33 @@ def deform_im2col(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
-) -> Array:
-    """The samples that `deform_conv2d` multiplies by its weights; see there for the arguments.
+) -> ArrayT:
+    """Return the samples that `deform_conv2d` multiplies by its weights; see there for the arguments.
 
     Returns:
         (N, C * kh * kw, Ho * Wo), contiguous, in the order of `torch.nn.functional.unfold`.
     """
-    geometry = frozen("kernel_size", kernel_size), *frozen_steps(stride, padding, dilation)
-    options = geometry, checked_rule(interpolation, border, 2)
-    return dispatch("deform", check_columns, {"input": input, "offset": offset, "mask": mask}, options, backend)
+    return run(deform_im2col, locals())
 
 
-def _check_sampling(
-    image: Spec,
-    offset: Spec,
-    mask: Spec | None,
-    geometry: Any,
-    rule: Rule,
-    axes: int = 2,
-    moved: tuple[int, ...] = (1, 2),
-) -> Taps:
-    check_input(image.shape, axes)
-    window = make_window(image.shape[2:], *geometry)
-    groups = check_offset(offset.shape, image.shape[0], window, moved)
-    check_offset_groups(offset.shape[1], groups, image.shape[1])
-    if mask:
-        check_mask(mask.shape, offset.shape, len(moved))
-    return Taps(rule, image.shape[0], window, moved, groups)
+deform_im2col_backward = backward_of(deform_im2col)
 
 
-def check_offset_groups(offset_channels: int, groups: int, channels: int) -> None:
-    if channels % groups:
-        raise ValueError(
-            f"offset has {offset_channels} channels, which make {groups} offset groups; "
-            f"expected a number of groups that divides the input's {channels} channels"
-        )
-
-
-def check_offset(
-    shape: tuple[int, ...], batch: int, window: Window, moved: tuple[int, ...] = (1, 2), at: str = "output"
-) -> int:
-    """The number of offset groups."""
-    each, moves = len(moved) * window.taps, ", ".join(f"d{'zyx'[axis]}" for axis in moved)
-    sides = ", ".join(map(str, window.out_size))
-    groups = shape[1] // each if len(shape) > 1 else 0
-    if not groups or shape != (batch, groups * each, *window.out_size):
-        raise ValueError(
-            f"offset has shape {shape}; expected ({batch}, {each} * offset groups, {sides}): "
-            f"the input's batch, ({moves}) for each tap of a {window.kernel} kernel, and the {at}'s size"
-        )
-    return groups
-
-
-def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...], axes: int = 2) -> None:
-    if shape != (expected := (offset_shape[0], offset_shape[1] // axes, *offset_shape[2:])):
-        raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each group and tap")
-
-
-@functools.lru_cache(maxsize=1024)
-def check_columns(specs: tuple[Any, ...], geometry: Any, rule: Rule) -> Forward:
-    image, offset, mask = specs
-    operation = Operation(_check_sampling(image, offset, mask, geometry, rule), image.shape[1])
-    shape = image.shape[0], operation.filters, math.prod(offset.shape[2:])
-    return Forward(operation, Spec.dense(shape, image.dtype))
-
-
-@functools.lru_cache(maxsize=1024)
-def check_convolution(
-    specs: tuple[Any, ...],
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    activation: str | None,
-    precision: str | None,
-    axes: int = 2,
-    moved: tuple[int, ...] = (1, 2),
-    rule: Rule = DEFAULT,
-) -> Forward:
-    image, offset, mask, weight, bias = specs
-    check_weight(weight.shape, axes)
-    geometry = weight.shape[2:], stride, padding, dilation
-    taps = _check_sampling(image, offset, mask, geometry, rule, axes, moved)
-    if axes == 3:
-        check_pixels(taps)
-    batch, channels = image.shape[:2]
-    filters, groups = weight.shape[0], count_groups(weight.shape, channels)
-    check_bias(bias, filters)
-    output = Spec.dense((batch, filters, *taps.window.out_size), image.dtype, image.channels_last)
-    return Forward(Operation(taps, channels, Product(filters, groups, activation, precision)), output)
+@declared(_check_fold, {"columns": "input"})
+def deform_col2im(
+    columns: ArrayT,
+    offset: Array,
+    output_size: PerAxis,
+    kernel_size: PerAxis,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    mask: Array | None = None,
+    *,
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    backend: str | None = None,
+    deterministic: bool = False,
+) -> ArrayT:
+    """Add each entry of `columns` to its corners in (N, C, *output_size). This is the adjoint of `deform_im2col`."""
+    return run(deform_col2im, locals())

@@ -1,130 +1,145 @@
-"""What every convolution's backward pass does: check the output's gradient, undo the activation, pick the gradients."""
+"""Makes each operation's backward function from its declaration."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import inspect
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import ParamSpec, Protocol, cast, overload
 
-from numbadcn._arrays import Array
-from numbadcn._arrays.table import Table
-from numbadcn._problem import CLAMPS, Backward, Forward, Grid, Operands
-from numbadcn.ops.checks import check_pixels, flag
-from numbadcn.ops.dispatch import Route, execute, take_in
+from numbadcn.core.arrays import Array, Native, library_of
+from numbadcn.core.ragged import Ragged
+from numbadcn.ops.calls import Call, Wanted
+from numbadcn.ops.checks import flag
+from numbadcn.ops.declaration import DECLARED, Arguments, Binder, Declaration
+from numbadcn.ops.passes import gate
 
-INPUT, WEIGHT, BIAS, GRAD = 0, 3, 4, 5  # places in a pass's lists
-_PLACES = {name: at for at, name in enumerate(Operands._fields)} | {"batch": INPUT, "offset_mask": 1, "points": 1}
-_PLACES |= {"value": INPUT, "locations": 1, "weights": 2, "rois": 2}
-_GRADIENTS = {"batch": "input"}
-
+Forward = ParamSpec("Forward")
 Only = str | Iterable[str] | None
+
+_ALWAYS_KNOWN = "input", "offset", "weight", "bias", "mask", "offset_mask"  # names that `only` takes for any operation
+_DOCSTRING = """Return the gradients of `({name}(...) * grad_output).sum()`, as {gradients}.
+
+    The arguments after the first are those of `{name}`, and these three.
+
+    Args:
+        grad_output: The gradient of the result, which has the result's shape.
+        output: The forward result. It is needed with an `activation`.
+        only: The name of the gradient to work out, or several. By default, all.
+        deterministic: On a GPU, gives the input's gradient the same bits on every run. All others have them anyway.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gradients:
-    """The gradient of each operand, with its shape, float type and layout. `None` if absent or not asked for."""
+    """The gradient of each operand, with its shape, float type and layout. One that is absent or not asked for is `None`."""
 
-    input: Array = None
-    offset: Array = None
-    weight: Array = None
-    bias: Array = None
-    mask: Array = None
-    offset_mask: Array = None  # DCNv4's
-    points: Array = None
-    value: Array = None  # this and the next two are attention's
-    locations: Array = None
-    weights: Array = None
-
-
-def _names(only: Only, operands: Iterable[str]) -> tuple[str, ...] | None:
-    """A convolution's names are taken for any operation."""
-    if only is None:
-        return None
-    names = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
-    known = [name for name in Gradients.__dataclass_fields__ if name in (*Operands._fields, "offset_mask", *operands)]
-    if not all(isinstance(name, str) and name in known for name in names):
-        raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, known))}")
-    return names
+    input: Native = None
+    offset: Native = None
+    weight: Native = None
+    bias: Native = None
+    mask: Native = None
+    offset_mask: Native = None  # DCNv4's
+    points: Native = None
+    value: Native = None  # this and the next two are attention's
+    locations: Native = None
+    weights: Native = None
 
 
-@functools.lru_cache(maxsize=1024)
-def _outputs(specs: tuple[Any, ...], operands: tuple[str, ...], only: tuple[str, ...] | None) -> Operands:
-    asked = Gradients.__dataclass_fields__ if only is None else only
-    wanted = {_PLACES[name] for name in operands if _GRADIENTS.get(name, name) in asked}
-    return Operands(*(specs[at] and specs[at].like() if at in wanted else None for at in range(GRAD)))
+class BackwardFunction(Protocol[Forward]):
+    """It takes the result's gradient, then the forward function's arguments, and three more keywords."""
 
+    @overload
+    def __call__(self, grad_output: Array | Ragged, *args: Forward.args, **kwargs: Forward.kwargs) -> Gradients: ...
 
-def gate(activation: str, xp: Any, grad: Array, output: Array) -> Array:
-    """No gradient passes where the activation clamped, its bounds included. NaN lets it pass, as in PyTorch."""
-    low, high = CLAMPS[activation]
-    return xp.where(output <= low if activation == "relu" else (output <= low) | (output >= high), 0, grad)
-
-
-class Pass:
-    """A checked backward call. Its lists have the operands in the order of `Operands`, then the sums' gradient."""
-
-    def __init__(
+    @overload
+    def __call__(
         self,
-        check: Callable[[tuple[Any, ...]], Forward | Grid],
-        operands: dict[str, Array],
-        grad_output: Array,
-        output: Array,
-        only: Only,
-        transposed: bool = False,
-    ) -> None:
-        arrays, libraries, specs = take_in(operands | {"grad_output": grad_output, "output": output})
-        self.forward: Any = check(specs[:-2])
-        result, activation = self.forward.output, self.forward.product and self.forward.product.activation
-        for name, spec in zip(("grad_output", "output"), specs[-2:], strict=True):
-            if spec and spec.shape != result.shape:
-                raise ValueError(f"{name} has shape {spec.shape}; expected {result.shape}, as the result has")
+        grad_output: Array | Ragged,
+        *args: object,
+        output: Array | Ragged | None = None,
+        only: Only = None,
+        deterministic: bool = False,
+        **kwargs: object,
+    ) -> Gradients: ...
 
-        (grad, output), (library, other), spec = arrays[-2:], libraries[-2:], specs[-2]
-        if activation:
-            if output is None:
+
+def _keywords(
+    grad_output: Array, *, output: Array | None = None, only: Only = None, deterministic: bool = False
+) -> None:
+    """Lend its signature to every backward function."""
+
+
+class Differentiation:
+    """The backward function of one declaration."""
+
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration, fields = declaration, Gradients.__dataclass_fields__
+        self.attributes = {
+            name: name if name in fields else declaration.operands[name] for name in declaration.variables
+        }
+        first, *last = inspect.signature(_keywords).parameters.values()
+        own = [each for each in declaration.signature.parameters.values() if each.name != "deterministic"]
+        self.signature = inspect.Signature([first, *own, *last], return_annotation=Gradients)
+        self.bind = Binder(f"{declaration.name}_backward", self.signature)
+
+    def _asked(self, only: Only) -> list[str]:
+        """Return the arguments whose gradients are asked for."""
+        if only is None:
+            return list(self.attributes)
+        names = tuple(only) if isinstance(only, Iterable) and not isinstance(only, str) else (only,)
+        known = list(dict.fromkeys([*_ALWAYS_KNOWN, *self.attributes.values()]))
+        if not all(isinstance(name, str) and name in known for name in names):
+            raise ValueError(f"only is {only!r}; expected some of {', '.join(map(repr, known))}")
+        return [name for name, attribute in self.attributes.items() if attribute in names]
+
+    def call(self, arguments: Arguments) -> tuple[Call, Wanted]:
+        """Return a call that has the gradient of its sums, before any activation; and what it is to work out."""
+        declaration, forward = self._declaration, arguments.copy()
+        grad, result, only, deterministic = map(forward.pop, ("grad_output", "output", "only", "deterministic"))
+        wanted = Wanted(
+            tuple(declaration.operands[name] for name in self._asked(only)), flag("deterministic", deterministic)
+        )
+        call = declaration.call(forward := declaration.unwrapped(forward))
+        call.given["grad"] = grad = declaration.unwrapped_result("grad_output", grad, forward)
+        if result is not None:
+            result = declaration.unwrapped_result("output", result, forward)
+            call._replace(given=call.given | {"result": result}).prepared(wanted)  # which checks both
+        if activation := forward.get("activation"):
+            if result is None:
+                call.prepared(wanted)
                 raise ValueError(f"output is None; expected the forward result, to undo activation {activation!r}")
-            if other is not library:
-                output = library.from_numpy(other.to_numpy(output), spec.device)
-            grad = library.compute(functools.partial(gate, activation), grad, output)
-            spec = library.describe("grad_output", grad)
-        leads = transposed or isinstance(self.forward, Grid)  # it is then a convolution's input, and sets its kind
-        if leads and library is not libraries[0]:
-            library, grad = libraries[0], libraries[0].from_numpy(library.to_numpy(grad), spec.device)
-            spec = library.describe("grad_output", grad)
-        if spec.dtype != result.dtype:
-            grad = library.cast(grad, result.dtype)
-            spec = library.describe("grad_output", grad)
+            library = library_of("grad_output", grad)
+            result = library.adopted(library_of("output", result), result, grad)
+            call.given["grad"] = library.compute(functools.partial(gate, activation), grad, result)
+        return call, wanted
 
-        self.arrays: list[Array] = [*[None] * GRAD, grad]
-        self.libraries: list[Any] = [*[None] * GRAD, library]
-        self.specs: list[Any] = [*[None] * GRAD, spec]
-        for name, *operand in zip(operands, arrays, libraries, specs, strict=False):
-            at = _PLACES[name]
-            self.arrays[at], self.libraries[at], self.specs[at] = operand
-        self.outputs = _outputs(tuple(self.specs), tuple(operands), _names(only, operands))
-
-    def run(
-        self,
-        family: str,
-        problem: Any,
-        places: Sequence[int | None],
-        backend: str | None,
-        path: str | None,
-        tables: tuple[Table, ...] = (),
-    ) -> Any:
-        """Run a problem on the operands at some `places` in the lists."""
-        if isinstance(problem, Backward) and any(problem.outputs[:BIAS]):
-            check_pixels(problem.operation.taps)
-        lists = self.arrays, self.libraries, self.specs
-        arrays, libraries, specs = ([None if at is None else each[at] for at in places] for each in lists)
-        return execute(family, problem, arrays, libraries, tuple(specs), backend, path, tables)
-
-    def differentiate(
-        self, family: str, deterministic: bool, backend: str | None, path: str | None = None, *tables: Table
-    ) -> Any:
-        """Run the backward pass of the forward call's `Operation`."""
-        problem = Backward(self.forward.operation, self.outputs, flag("deterministic", deterministic))
-        return self.run(family, problem, range(GRAD + 1), backend, path, tables)
+    def run(self, arguments: Arguments) -> Gradients:
+        call, wanted = self.call(arguments)
+        found, gradients = call.run(wanted), {}
+        for name, attribute in self.attributes.items():
+            if (gradient := found.get(self._declaration.operands[name])) is not None:
+                operand = arguments[name]
+                gradients[attribute] = operand.with_data(gradient) if isinstance(operand, Ragged) else gradient
+        return Gradients(**gradients)
 
 
-def gradients(found: Operands | Route) -> Any:
-    return found if isinstance(found, Route) else Gradients(**found._asdict())
+BACKWARD: dict[Callable[..., object], Differentiation] = {}  # by the backward function
+
+
+def backward_of(function: Callable[Forward, object]) -> BackwardFunction[Forward]:
+    """Return the backward function of a declared function, and mark that as differentiable for PyTorch and JAX."""
+    declaration = DECLARED[function]
+    declaration.has_gradients, differentiation = True, Differentiation(declaration)
+
+    def backward(*args: object, **kwargs: object) -> Gradients:
+        return differentiation.run(differentiation.bind(args, kwargs))
+
+    gradients = ", ".join(f"`.{name}`" for name in differentiation.attributes.values())
+    backward.__name__ = backward.__qualname__ = f"{declaration.name}_backward"
+    backward.__module__, backward.__doc__ = (
+        function.__module__,
+        _DOCSTRING.format(name=declaration.name, gradients=gradients),
+    )
+    backward.__signature__ = differentiation.signature  # type: ignore[attr-defined]
+    BACKWARD[backward] = differentiation
+    return cast(BackwardFunction[Forward], backward)

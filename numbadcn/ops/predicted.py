@@ -1,35 +1,54 @@
-"""A deformable layer together with its predictor, the plain convolution that gives its offsets and mask.
+"""A deformable layer together with its predictor, the plain convolution that gives its offsets and any mask.
 
 Each pass is one program, which costs the host far less than two layers do. Only the GPU and its emulator run this.
 """
 
-import functools
-from typing import Any
-
-from numbadcn._arrays import Array
-from numbadcn._problem import Operands, Predicted
-from numbadcn.ops.checks import check_pixels
-from numbadcn.ops.dispatch import execute, take_in
+from numbadcn.core.arrays import Array, ArrayT
+from numbadcn.core.geometry import Padding, PerAxis
+from numbadcn.core.specs import Spec
+from numbadcn.ops.declaration import Option, declared, run
+from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain
-from numbadcn.ops.joined import check_joined
+from numbadcn.ops.views import Viewed
+from numbadcn.problems import Forward, Operands, Predicted
+from numbadcn.sampling.rules import Borders, Interpolations
 
 
-@functools.lru_cache(maxsize=1024)
-def check_predicted(specs: tuple[Any, ...], options: Any, wanted: tuple[bool, ...] = ()) -> Predicted:
-    """The `options` are `check_convolution`'s. The predictor has the same stride, padding and dilation."""
-    image, filters, shifts, weight, bias = specs[:5]
-    predictor = check_plain.__wrapped__((image, filters, shifts), len(image.shape) - 2, options[:3], 1, None, None)
-    layer = check_joined.__wrapped__((image, predictor.output, None, weight, bias), *options)
-    if not wanted:
-        return Predicted(layer, predictor, Operands(layer.output, predictor.output))
-    check_pixels(layer.operation.taps)
-    gradients = Operands(*(spec.like() if has else None for spec, has in zip(specs, wanted, strict=False)))
-    return Predicted(layer, predictor, gradients)
+def _check(given: Operands[Spec], modulated: bool, predictor_precision: str | None, **options: Option) -> Viewed:
+    """The predictor's result has the offsets' channels, and then the mask's before its sigmoid."""
+    sides, steps = len(given.weight.shape) - 2, (options["stride"], options["padding"], options["dilation"])
+    filters = Operands(given.input, weight=given.predictor_weight, bias=given.predictor_bias)
+    predictor = check_plain(filters, *steps, precision=predictor_precision, sides=sides)
+    (items, channels, *size), axes = predictor.output.shape, len(options["axes"])
+    samples = channels // (axes + 1) * modulated
+    offset, mask = (Spec.dense((items, count, *size), given.input.dtype) for count in (channels - samples, samples))
+    operation, output = check_convolution(
+        Operands(given.input, offset, mask if modulated else None, *given[3:5]), **options, sides=sides
+    )
+    taps = operation.taps._replace(joined=modulated, mask_activation="sigmoid" if modulated else None)
+    layer = Forward(operation._replace(taps=taps), output)
+    return Viewed(Predicted(layer, predictor, Operands(result=output, predicted=predictor.output)), given, output.shape)
 
 
-def predicted_conv(operands: list[Array], options: Any, backend: str, wanted: tuple[bool, ...] = ()) -> Operands:
-    """Either pass. `Predicted` says what the operands are, and what comes back. Gradients that are `wanted` come
-    before any activation."""
-    names = "input", "predictor's weight", "predictor's bias", "weight", "bias", "offset", "grad_output"
-    arrays, libraries, specs = take_in(dict(zip(names, operands, strict=False)))
-    return execute("predicted", check_predicted(specs, options, wanted), arrays, libraries, specs, backend)
+@declared(_check)
+def predicted_conv(
+    input: ArrayT,
+    predictor_weight: Array,
+    predictor_bias: Array | None,
+    weight: Array,
+    bias: Array | None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    *,
+    modulated: bool = True,
+    axes: str = "yx",
+    interpolation: Interpolations = "linear",
+    border: Borders = "zeros",
+    activation: str | None = None,
+    precision: str | None = None,
+    predictor_precision: str | None = None,
+    backend: str | None = None,
+) -> ArrayT:
+    """Convolve images or volumes with taps that a plain convolution of the same geometry moves, and masks."""
+    return run(predicted_conv, locals())

@@ -1,31 +1,41 @@
 """MNN's geometry: im2col3d as a list of strided copies, and the operation that runs such a list."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from numbadcn._arrays import Array, library_of
-from numbadcn._geometry import Padding, PerAxis, checked_shape, frozen, make_window, tap_spans
-from numbadcn._problem import DESTINATION, REGION_FIELDS, SOURCE, Raster, Spec
-from numbadcn._regions import Region, Regions
-from numbadcn.ops.checks import check_input
-from numbadcn.ops.dispatch import dispatch
+from numbadcn.core.arrays import ArrayT, Native
+from numbadcn.core.geometry import (
+    Padding,
+    PerAxis,
+    checked_shape,
+    make_window,
+    tap_spans,
+)
+from numbadcn.core.regions import Region, Regions
+from numbadcn.core.specs import Spec
+from numbadcn.core.tables import DESTINATION, REGION_FIELDS, SOURCE, Table
+from numbadcn.ops.checks import (
+    check_input,
+    shape_of,
+)
+from numbadcn.ops.declaration import Arguments, declared, run
+from numbadcn.ops.views import Viewed, viewed
+from numbadcn.problems import Operands, Raster
 
 
 def im2col3d_regions(
     input_shape: Sequence[int], kernel_size: PerAxis, stride: PerAxis = 1, padding: Padding = 0, dilation: PerAxis = 1
 ) -> Regions:
-    """The copies that build MNN's column matrix (C * taps, N * Do * Ho * Wo) from volumes (N, C, D, H, W).
+    """Return the copies that build MNN's column matrix (C * taps, N * Do * Ho * Wo) from volumes (N, C, D, H, W).
 
     There is one for each channel, item and tap, in that order, unless the tap reads only padding.
     """
     shape = checked_shape("input_shape", input_shape)
     check_input(shape, 3)
-    names = "kernel_size", "stride", "padding", "dilation"
-    window = make_window(shape[2:], *map(frozen, names, (kernel_size, stride, padding, dilation)))
+    window = make_window(shape[2:], kernel_size, stride, padding, dilation)
     (batch, channels), voxels = shape[:2], math.prod(window.out_size)
     if max(math.prod(shape), batch * channels * window.taps * voxels) >= 2**53:
         raise ValueError(f"input_shape is {shape}; expected fewer than 2**53 elements in it and in its columns")
@@ -45,28 +55,31 @@ def im2col3d_regions(
     return Regions()._hold(rows.reshape(-1, REGION_FIELDS))
 
 
+def _take_regions(given: dict[str, Native], options: Arguments, backend: str | None) -> dict[str, Table]:
+    """Check that the regions stay inside both arrays, and keep only their count and the size of the largest."""
+    regions = options["regions"] if isinstance(options["regions"], Regions) else Regions(options["regions"])
+    regions._check_inside("source", math.prod(shape_of("input", given["input"])))
+    regions._check_inside("destination", math.prod(checked_shape("shape", options["shape"])))
+    options["regions"] = len(regions), regions._largest
+    return {"table": regions._table}
+
+
+def _check(given: Operands[Spec], regions: tuple[int, int], shape: PerAxis, accumulate: bool) -> Viewed:
+    problem = Raster(*regions, bool(accumulate), Spec.dense(checked_shape("shape", shape), given.input.dtype))
+    return Viewed(problem, viewed(given, input=(math.prod(given.input.shape),)), problem.output.shape)
+
+
+@declared(_check, intake=_take_regions)
 def raster(
-    input: Array,
+    input: ArrayT,
     regions: Iterable[Region],
     shape: int | Sequence[int],
     *,
     accumulate: bool = False,
     backend: str | None = None,
-) -> Array:
+) -> ArrayT:
     """Run strided copies from `input` into a new array of zeros of `shape`. Both are indexed flat, by rows.
 
     Where destinations overlap, the values are summed if `accumulate` is true, and else one of them is kept.
     """
-    regions = regions if isinstance(regions, Regions) else Regions(regions)
-    library, shape = library_of("input", input), checked_shape("shape", shape)
-    elements = math.prod(library.describe("input", input).shape)
-    regions._check_inside("source", elements)
-    regions._check_inside("destination", math.prod(shape))
-    options = len(regions), regions._largest, bool(accumulate), shape
-    flat = library.reshape(input, (elements,))
-    return dispatch("raster", _describe, {"input": flat}, options, backend, None, (regions._table,))
-
-
-@functools.lru_cache(maxsize=1024)
-def _describe(specs: tuple[Spec], regions: int, largest: int, accumulate: bool, shape: tuple[int, ...]) -> Raster:
-    return Raster(regions, largest, accumulate, Spec.dense(shape, specs[0].dtype))
+    return run(raster, locals())

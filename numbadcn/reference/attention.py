@@ -5,18 +5,19 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numbadcn._geometry import Window
-from numbadcn._problem import Backward, Forward, Operands, Operation
+from numbadcn.core.geometry import Window
+from numbadcn.problems import Backward, Forward, Operands, Operation
 from numbadcn.reference import backward, deform
 from numbadcn.sampling.taps import Taps
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
-    """`arrays` are the value, the locations and the weights; or the operands of a `Backward`."""
+def run(problem: Forward | Backward, result: Any, arrays: Operands[np.ndarray]) -> None:
+    """Each operand is (N, 1, pixels or queries, the rest), as DCNv3's are for an image of one row."""
     (taps, channels), (value, locations, weights) = problem.operation[:2], (each.astype("f8") for each in arrays[:3])
     assert taps.levels and taps.levels.sizes
-    batch, queries, heads = weights.shape[:3]
+    batch, queries, heads = len(weights), weights.shape[2], taps.groups
+    value = value.reshape(batch, value.shape[2], heads, channels // heads)
     locations, weights = (
         each.reshape(batch, queries, heads, taps.total, *end) for each, end in ((locations, [2]), (weights, []))
     )
@@ -35,7 +36,7 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
             if isinstance(problem, Forward):
                 total[item] += deform.item_columns(level, window, *given).reshape(channels, count, queries).sum(1).T
                 continue
-            found = backward.item_gradients(level, window, Operands(*given), arrays[5][item].astype("f8").T)
+            found = backward.item_gradients(level, window, Operands(*given), arrays.grad[item, 0].astype("f8").T)
             grads[0][item, pixels] = np.moveaxis(found.input, 2, 0)
             grads[1][item, :, :, own] = (np.moveaxis(found.offset, 2, 0) * size)[..., ::-1]
             grads[2][item, :, :, own] = np.moveaxis(found.mask, 2, 0)

@@ -1,18 +1,17 @@
 """Gradients. Columns are a sparse matrix times the image, so the image's gradient is its transpose times theirs."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import Window
-from numbadcn._problem import Backward, Operands, Operation
+from numbadcn.core.geometry import Window
+from numbadcn.problems import Backward, Operands, Operation
 from numbadcn.reference import deform, ragged
 
 
 def item_gradients(operation: Operation, window: Window, given: Operands, grad: np.ndarray) -> Operands:
     """The gradients of one item, from float64 arrays."""
-    (image, offset, mask, weight, _), pixels = given, math.prod(window.out_size)
+    (image, offset, mask, weight), pixels = given[:4], math.prod(window.out_size)
     taps, groups, samples = operation.taps, operation.taps.groups, window.taps * pixels
     grad = grad_columns = grad.reshape(operation.filters, pixels)
     if operation.product:
@@ -46,12 +45,14 @@ def item_gradients(operation: Operation, window: Window, given: Operands, grad: 
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
+def run(problem: Backward, outputs: Operands, arrays: Operands[np.ndarray]) -> None:
     operation, taps = problem.operation, problem.operation.taps
-    image, offset, mask, weight, _, grad = (None if array is None else array.astype("f8") for array in arrays[:6])
+    image, offset, mask, weight, grad = (
+        None if each is None else each.astype("f8") for each in (*arrays[:4], arrays.grad)
+    )
     if problem.is_adjoint:
         image = np.zeros(outputs.input.shape)
-    windows, samples = ragged.item_windows(taps.window, arrays[6:], taps.items), taps.groups * taps.total
+    windows, samples = ragged.item_windows(taps.window, arrays.ragged_tables, taps.items), taps.groups * taps.total
     operands = (
         ragged.items(image, operation.channels, windows, inputs=True),
         ragged.items(offset, 2 * samples, windows),

@@ -2,13 +2,12 @@
 
 import itertools
 import math
-from typing import Any
 
 import numpy as np
 from scipy import sparse, special
 
-from numbadcn._geometry import Window
-from numbadcn._problem import Forward, Operation
+from numbadcn.core.geometry import Window
+from numbadcn.problems import Forward, Operands, Operation
 from numbadcn.reference import ragged
 from numbadcn.reference.grid import plain_grid
 from numbadcn.reference.product import multiply
@@ -68,16 +67,16 @@ def item_columns(
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Forward, output: np.ndarray, image: np.ndarray, offset: np.ndarray, mask: Any, *rest: Any) -> None:
-    """`rest` is any weight and bias, then a ragged batch's tables."""
+def run(problem: Forward, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    image, offset, mask, weight, bias = given[:5]
     operation, taps = problem.operation, problem.operation.taps
     if taps.mask_activation == "sigmoid" and mask is not None:
         mask = special.expit(mask.astype(np.float64))
-    windows, results = ragged.item_windows(taps.window, rest[2:], taps.items), []
+    windows, results = ragged.item_windows(taps.window, given.ragged_tables, taps.items), []
     images, samples = ragged.items(image, operation.channels, windows, inputs=True), taps.groups * taps.total
     offsets, masks = ragged.items(offset, 2 * samples, windows), ragged.items(mask, samples, windows)
     for item in zip(windows, images, offsets, masks, strict=True):
         values = item_columns(operation, *item)
         values = values.reshape(operation.channels, taps.total, -1).sum(axis=1) if operation.sums_taps else values
-        results.append((multiply(values, rest[0], rest[1], problem.product) if problem.product else values).ravel())
+        results.append((multiply(values, weight, bias, problem.product) if problem.product else values).ravel())
     output[...] = np.concatenate(results).reshape(output.shape)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy import sparse
 
-from numbadcn._geometry import Window
-from numbadcn._problem import Grid
+from numbadcn.core.geometry import Window
+from numbadcn.problems import Grid, Operands
 from numbadcn.reference.product import finish, multiply
 
 
@@ -39,13 +39,8 @@ def col2im(window: Window, columns: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(
-    problem: Grid,
-    output: np.ndarray,
-    image: np.ndarray,
-    weight: np.ndarray | None = None,
-    bias: np.ndarray | None = None,
-) -> None:
+def run(problem: Grid, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    image, weight, bias = given.input, given.weight, given.bias
     window, product = problem.window, problem.product
     for item in range(len(output)):
         if not product or weight is None:

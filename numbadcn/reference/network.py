@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from numbadcn._network import Network
-from numbadcn._waiting import imported
+from numbadcn.core.waiting import imported
+from numbadcn.problems import Operands
+from numbadcn.problems.network import Network
 
 
-def run(problem: Network, output: np.ndarray, *inputs: np.ndarray) -> None:
-    for call, arrays in problem.on_host(output, inputs):
-        imported(f"numbadcn.reference.{call.family}").run(call.problem, *arrays)
+def run(problem: Network, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    for call, result, operands in problem.on_host(output, given):
+        imported(f"numbadcn.reference.{call.problem.family}").run(call.problem, result, operands)

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from numbadcn._problem import Pooling
+from numbadcn.problems import Operands, Pooling
 from numbadcn.reference.grid import im2col, plain_grid
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Pooling, output: np.ndarray, image: np.ndarray) -> None:
+def run(problem: Pooling, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    image = given.input
     window, (rows, columns) = problem.window, problem.counted
     y, x = plain_grid(window).reshape(2, window.taps, -1)
     counts = np.isin(y, rows) & np.isin(x, columns)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from numbadcn._problem import CLAMPS, Product
+from numbadcn.problems import CLAMPS, Product
 
 
 def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:

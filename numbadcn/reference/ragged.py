@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import Window
-from numbadcn._problem import Forward
+from numbadcn.core.geometry import Window
+from numbadcn.problems import Forward, Operands
 from numbadcn.reference.grid import im2col
 from numbadcn.reference.product import multiply
 
@@ -34,14 +34,13 @@ def items(array: np.ndarray | None, channels: int, windows: list[Window], inputs
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Forward, output: np.ndarray, data: np.ndarray, *rest: np.ndarray) -> None:
-    """`rest` is any weight and bias, then the two tables."""
+def run(problem: Forward, output: np.ndarray, given: Operands[np.ndarray]) -> None:
     taps, channels = problem.operation[:2]
-    filters, windows = rest[:-2], item_windows(taps.window, rest[-2:], taps.items)
-    results = map(im2col, windows, items(data, channels, windows, inputs=True))
+    windows = item_windows(taps.window, given.ragged_tables, taps.items)
+    results = map(im2col, windows, items(given.input, channels, windows, inputs=True))
     output[...] = np.concatenate(
         [
-            (multiply(each, filters[0], filters[1], problem.product) if problem.product else each).ravel()
+            (multiply(each, given.weight, given.bias, problem.product) if problem.product else each).ravel()
             for each in results
         ]
     )

@@ -2,11 +2,13 @@
 
 import numpy as np
 
-from numbadcn._problem import DESTINATION, SIZE, SOURCE, Raster
+from numbadcn.core.tables import DESTINATION, SIZE, SOURCE
+from numbadcn.problems import Operands, Raster
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Raster, output: np.ndarray, source: np.ndarray, regions: np.ndarray) -> None:
+def run(problem: Raster, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+    source, regions = given.input, given.table
     result = np.zeros(output.size)
     for region in regions[regions[:, SIZE].all(axis=1)]:
         counts = np.indices((1, *region[SIZE])).reshape(4, -1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._problem import Backward, Forward, Operands, box_operands
+from numbadcn.problems import Backward, Forward, Operands
 from numbadcn.sampling.boxes import Boxes
 
 
@@ -34,15 +34,15 @@ def weights_along(boxes: Boxes, low: float, high: float, offset: float, index: i
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
+def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -> None:
     taps, is_backward = problem.operation.taps, isinstance(problem, Backward)
     boxes = taps.in_boxes
-    image, rois, offset = box_operands(problem, arrays)
+    image, rois, offset = given.input, given.boxes, given.offset
     shape, classes = (len(rois), taps.groups, 2, *boxes.parts), taps.groups
     moves = np.zeros(shape) if offset is None else offset.astype("f8").reshape(shape)
     channels = image.shape[1] // classes // boxes.maps**2
     maps = image.astype("f8").reshape(len(image), classes, channels, boxes.maps, boxes.maps, *image.shape[2:])
-    pooled = (arrays[5].astype("f8") if is_backward else np.zeros(result.shape)).reshape(
+    pooled = (given.grad.astype("f8") if is_backward else np.zeros(result.shape)).reshape(
         *shape[:2], channels, *boxes.bins
     )
     grad_maps, grad_moves = np.zeros_like(maps), np.zeros(shape)
@@ -51,7 +51,7 @@ def run(problem: Forward | Backward, result: Any, *arrays: Any) -> None:
         item, x1, y1, x2, y2 = rois[box].astype("f8")
         part = box, own, slice(None), i * boxes.parts[0] // boxes.bins[0], j * boxes.parts[1] // boxes.bins[1]
         dx, dy = moves[part]
-        if not np.isfinite([x1, y1, x2, y2]).all() or np.isnan([dx, dy]).any():
+        if not (np.isfinite([x1, y1, x2, y2]).all() and 0 <= item < len(image)) or np.isnan([dx, dy]).any():
             pooled[box, own, :, i, j] = grad_moves[part] = np.nan
         else:
             rows, down, by_dy = weights_along(boxes, y1, y2, dy, i, boxes.bins[0], image.shape[2])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import SIDE_LIMIT, ceil_div
+from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.tracing import apply, cast, inline, is_below, trace

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-from numbadcn._geometry import SIDE_LIMIT
+from numbadcn.core.geometry import SIDE_LIMIT
 from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph, Step, tree_map
 
 Range = tuple[int, int]  # the least value and the greatest

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from numbadcn._geometry import Window
+from numbadcn.core.geometry import Window
 from numbadcn.sampling.boxes import Boxes
 from numbadcn.sampling.rules import Rule
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import frozen
+from numbadcn.core.geometry import frozen
 from numbadcn.sampling import stored
 from numbadcn.sampling.derivatives import derivative
 from numbadcn.sampling.diagnosis import traced

@@ -1,51 +1,60 @@
 """numbadcn for PyTorch: differentiable functions and modules, and drop-ins for torchvision's."""
 
-from numbadcn.torch._attention import MSDeformAttn, deform_attention
-from numbadcn.torch._checkpoints import with_settings_of
-from numbadcn.torch._convert import convert, make_deformable
-from numbadcn.torch._dcn import DCN, DCN1d, DCN3d, _adopt_offset_keys
-from numbadcn.torch._functions import (
+from numbadcn import migrations
+from numbadcn.torch.binding.twins import OPERATORS, ArgumentError, declared_twin
+from numbadcn.torch.conversion.convert import convert, make_deformable
+from numbadcn.torch.conversion.rebinding import _new_converted
+from numbadcn.torch.functions import (
     conv2d,
     conv3d,
     conv_transpose3d,
     dcnv3,
     dcnv4,
+    deform_attention,
     deform_conv1d,
     deform_conv2d,
     deform_conv3d,
+    deform_conv_transpose1d,
+    deform_conv_transpose2d,
+    deform_conv_transpose3d,
     deform_im2col,
+    deform_psroi_pool,
+    deform_roi_pool,
     sample,
     sample_conv,
     var_conv2d,
 )
-from numbadcn.torch._mixers import DCNv3, DCNv4
-from numbadcn.torch._modules import Conv3d, ConvTranspose3d, DeformConv1d, DeformConv2d, DeformConv3d, VarConv2d
-from numbadcn.torch._patterns import (
+from numbadcn.torch.modules.attention import MSDeformAttn
+from numbadcn.torch.modules.checkpoints import with_settings_of
+from numbadcn.torch.modules.convolutions import (
+    Conv3d,
+    ConvTranspose3d,
+    DeformConv1d,
+    DeformConv2d,
+    DeformConv3d,
+    VarConv2d,
+)
+from numbadcn.torch.modules.mixers import DCNv3, DCNv4
+from numbadcn.torch.modules.pooling import (
+    DCNPooling,
+    DCNv2Pooling,
+    DeformRoIPool,
+    DeformRoIPoolPack,
+    ModulatedDeformRoIPoolPack,
+)
+from numbadcn.torch.modules.self_predicting import DCN, DCN1d, DCN3d, _adopt_offset_keys
+from numbadcn.torch.modules.transposed import (
+    DeformConvTranspose1d,
+    DeformConvTranspose2d,
+    DeformConvTranspose3d,
+)
+from numbadcn.torch.points import (
     affine_points,
     flow_points,
     rotate_points,
     snake_points,
     sphere_points,
     window_points,
-)
-from numbadcn.torch._pooling import (
-    DCNPooling,
-    DCNv2Pooling,
-    DeformRoIPool,
-    DeformRoIPoolPack,
-    ModulatedDeformRoIPoolPack,
-    deform_psroi_pool,
-    deform_roi_pool,
-)
-from numbadcn.torch._public import ArgumentError
-from numbadcn.torch._rebinding import _new_converted
-from numbadcn.torch._transposed import (
-    DeformConvTranspose1d,
-    DeformConvTranspose2d,
-    DeformConvTranspose3d,
-    deform_conv_transpose1d,
-    deform_conv_transpose2d,
-    deform_conv_transpose3d,
 )
 
 __all__ = [
@@ -102,3 +111,8 @@ __all__ = [
 # Pickles name a class or a hook by its module, and must outlive the private ones.
 for _named in (_adopt_offset_keys, _new_converted, *map(globals().get, __all__)):
     _named.__module__ = __name__
+
+migrations.add_old_modules(__name__)
+migrations.add_old_operators(OPERATORS.values())
+
+__getattr__ = declared_twin

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import library_of, to_host
-from numbadcn._geometry import checked_shape, whole_number
-from numbadcn._ragged import Ragged
-from numbadcn._regions import Region, Regions
+from numbadcn.core.arrays import library_of, to_host
+from numbadcn.core.geometry import checked_shape, whole_number
+from numbadcn.core.ragged import Ragged
+from numbadcn.core.regions import Region, Regions
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._style import Style, colour_key
 

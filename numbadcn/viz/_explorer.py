@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from numbadcn import layers as inference
-from numbadcn._files import replacing
-from numbadcn._geometry import whole_number
+from numbadcn.core.files import replacing
+from numbadcn.core.geometry import whole_number
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
@@ -121,7 +121,7 @@ def explore(
             raise TypeError("explore(model, input) needs the model's input and takes no steps; see viz.record")
         model, args, kwargs = source, (layers, *more_inputs) if more_inputs or layers is not None else (), named_inputs
         if len(args) == 1 and not kwargs:
-            args, kwargs = spread(model, layers, prefers_one=image is not None)
+            args, kwargs = spread(model, layers)
         source, layers = _first_image(args, kwargs) if image is None else image, record(model, *args, **kwargs)
         fields = _fields(model, (args, kwargs), layers, receptive_fields)
     elif image is not None:

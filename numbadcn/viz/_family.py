@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import (
+from numbadcn import migrations
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import (
     Padding,
     PerAxis,
     Window,
@@ -16,16 +17,18 @@ from numbadcn._geometry import (
     make_window,
     per_axis,
     size_behind,
+    whole_number,
 )
-from numbadcn._problem import Spec
-from numbadcn._ragged import Ragged
-from numbadcn.ops import dcn
+from numbadcn.core.ragged import Ragged
+from numbadcn.core.specs import Spec
+from numbadcn.ops import mixing
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.ops.points import outline
 from numbadcn.ops.ragged import check_ragged, check_sizes
-from numbadcn.reference import dcn as as_2d
+from numbadcn.problems import Operands
+from numbadcn.reference import mixing as as_2d
 from numbadcn.reference.grid import plain_grid
-from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.viz._grid import checked_index, frozen_geometry, rescale
 from numbadcn.viz._layer import Layer, tap_strengths
 from numbadcn.viz._queries import Queries
@@ -55,14 +58,18 @@ def convolution_layer(call: dict[str, Any], name: str) -> Layer:
 
 
 def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, **more: Any) -> Layer:
-    arrays, (geometry, groups, _) = [to_host(*each) for each in moves.items()], options
+    arrays, geometry, groups = (
+        [to_host(*each) for each in moves.items()],
+        frozen_geometry(*options[:4]),
+        whole_number("groups", options[4], 1),
+    )
     if arrays[0].ndim != 4:
         raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
     size = size_behind(arrays[0].shape[1:3], *geometry) if input_size is None else per_axis("input_size", input_size, 2)
     specs = (
         Spec.dense(shape, "float32") for shape in ((len(arrays[0]), *size, groups), *(each.shape for each in arrays))
     )
-    taps = dcn.check(tuple(specs), *options).operation.taps
+    taps = mixing.check(Operands(*specs), *options).operation.taps
     offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *arrays), 0))
     kernel, stride, padding, dilation = geometry
     return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, **more)
@@ -86,7 +93,7 @@ def dcnv3_layer(
     border: Borders = "zeros",
 ) -> Layer:
     """The `Layer` that reads where `dcnv3` does. Its taps are in row order, and a removed centre has a mask of 0."""
-    options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
     return _dcn_layer(
         {"offset": offset, "mask": mask}, options, input_size, name=name, interpolation=interpolation, border=border
     )
@@ -109,7 +116,7 @@ def dcnv4_layer(
     border: Borders = "zeros",
 ) -> Layer:
     """`dcnv3_layer` for `dcnv4`."""
-    options = dcn.frozen_options(kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax)
+    options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
     return _dcn_layer(
         {"offset_mask": offset_mask}, options, input_size, name=name, interpolation=interpolation, border=border
     )
@@ -208,7 +215,7 @@ def points_layer(
 class Volume:
     """A copy of one `deform_conv3d`'s offsets, with its arguments. See `Layer` for `input_size`."""
 
-    _rule = DEFAULT  # for one that was pickled before it could have another
+    __setstate__ = migrations.with_default_rule
 
     def __init__(
         self,

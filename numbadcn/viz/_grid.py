@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import SIDE_LIMIT, Window, frozen
+from numbadcn.core.geometry import SIDE_LIMIT, Window, frozen
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import Rule
 

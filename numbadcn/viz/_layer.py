@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
+from numbadcn import migrations
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
-from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.viz._grid import Reads, checked_index, checked_pixel, frozen_geometry, plain_grid, plain_points, rescale
 from numbadcn.viz._paths import Origin
 from numbadcn.viz._queries import Queries
@@ -32,7 +33,7 @@ class Layer:
         name: What views call the layer.
     """
 
-    _rule = DEFAULT  # for one that was pickled before it could have another
+    __setstate__ = migrations.with_default_rule
     _origin: Origin | None = None  # of one that was recorded
     _is_map, _words = True, ("output", "group")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div, whole_number
+from numbadcn.core.geometry import ceil_div, whole_number
 from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import Layer, Layers, checked_layer
 from numbadcn.viz._pictures import backdrop, fitted_to

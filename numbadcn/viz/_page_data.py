@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from numbadcn._geometry import ceil_div
+from numbadcn.core.geometry import ceil_div
 from numbadcn.viz import _paths
 from numbadcn.viz._grid import plain_points, rescale
 from numbadcn.viz._layer import AnyLayer, Layer

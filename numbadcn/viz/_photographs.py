@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, TiffImagePlugin
 
-from numbadcn._geometry import whole_number
+from numbadcn.core.geometry import whole_number
 
 LONGEST_SIDE = 2048  # the offsets take 72 bytes a pixel, and the figure shows far less than this
 

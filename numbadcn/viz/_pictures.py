@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from numbadcn._arrays import to_host
+from numbadcn.core.arrays import to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._layer import as_list, chain
 from numbadcn.viz._photographs import as_rgba, deep_values, is_deep, load

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._arrays import Array
+from numbadcn.core.arrays import Array
 from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import AnyLayer, Layers, checked_layer
 from numbadcn.viz._pictures import backdrop, fitted_to

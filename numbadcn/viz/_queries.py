@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from numbadcn._arrays import Array, library_of, to_host
-from numbadcn._geometry import whole_number
+from numbadcn.core.arrays import Array, library_of, to_host
+from numbadcn.core.geometry import whole_number
 from numbadcn.ops import attention
-from numbadcn.ops.dcn import checked_scale
+from numbadcn.ops.checks import checked_scale
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, checked_index, rescale
 from numbadcn.viz._paths import Origin

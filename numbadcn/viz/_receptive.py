@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
+from numbadcn.core.arrays import Array, to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._models.recording import spread
 from numbadcn.viz._pictures import backdrop, pictures

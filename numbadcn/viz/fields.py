@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays import Array, to_host
-from numbadcn._geometry import Padding, PerAxis, Window, make_window, per_axis
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import Padding, PerAxis, Window, make_window, per_axis
 from numbadcn.viz._grid import frozen_geometry, nearest_pixel, plain_grid
 
 __all__ = ["equirectangular", "from_flow", "rotate_and_scale", "swirl"]

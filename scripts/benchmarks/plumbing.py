@@ -21,7 +21,7 @@ from numbadcn.cuda.plans import deform
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.parameters import Parameters, codes
 from numbadcn.cuda.runtime.program import Build, Launch, Program, type_tree
-from numbadcn.torch._replay import Replayed
+from numbadcn.torch.binding.replay import Replayed
 
 ROUNDS, CALLS = 7, 50
 _EXECUTOR = ThreadPoolExecutor(nd.get_num_threads())

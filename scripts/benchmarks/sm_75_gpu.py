@@ -10,7 +10,7 @@ import torchvision
 import numbadcn as nd
 from benchmarks.common import TOLERANCE, channels_last, checked_error, exact, times_table
 from benchmarks.gpu import LAYERS, device_us
-from numbadcn._cli.compile import CARDS
+from numbadcn.cli.compile import CARDS
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.program import Card
 

@@ -13,7 +13,7 @@ from benchmarks.common import Layer, best_ms, checked_error, figure, processor, 
 from benchmarks.rules import Place
 from numbadcn import compat
 from numbadcn.compat import _extensions as compiled
-from numbadcn.torch._originals import BY_NAME
+from numbadcn.torch.conversion.originals import BY_NAME
 
 GEOMETRY = 3, 3, 1, 1, 1, 1, 1, 1
 CALLS_ON_A_GPU = 20

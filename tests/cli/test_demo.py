@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from numbadcn._cli import main
+from numbadcn.cli import main
 from numbadcn.viz import _photographs
 
 RAMP = Image.linear_gradient("L").resize((48, 32))

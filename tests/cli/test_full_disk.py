@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from numbadcn import _cache, formats
-from numbadcn._cli import compile as compiling
-from numbadcn._cli import main
+from numbadcn import formats
+from numbadcn.cli import compile as compiling
+from numbadcn.cli import main
+from numbadcn.core import kernel_cache
 
 resource = pytest.importorskip("resource")
 
@@ -28,7 +29,7 @@ def full_disk(free_bytes):
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
-    monkeypatch.setattr(_cache, "_unwritten", {})
+    monkeypatch.setattr(kernel_cache, "_unwritten", {})
     return tmp_path
 
 
@@ -55,7 +56,7 @@ def test_a_file_in_a_read_only_folder_is_kept_too(tmp_path, monkeypatch):
 
 def test_compile_fails_if_its_kernels_cannot_be_kept(cache, capsys, monkeypatch):
     def build_one(builds):
-        _cache.Entry("cuda", "probe", ()).write(bytes(2000))
+        kernel_cache.Entry("cuda", "probe", ()).write(bytes(2000))
 
     monkeypatch.setattr(compiling.builders, "cubins", build_one)
     with full_disk(1000):
@@ -64,10 +65,10 @@ def test_compile_fails_if_its_kernels_cannot_be_kept(cache, capsys, monkeypatch)
 
 
 def test_the_cache_drops_its_own_oldest_entries_when_it_is_full(cache, monkeypatch):
-    monkeypatch.setattr(_cache, "_MOST_BYTES", 35_000)
+    monkeypatch.setattr(kernel_cache, "_MOST_BYTES", 35_000)
     (notes := cache / "cuda-notes.bin").write_bytes(bytes(50_000))
     os.utime(notes, (0, 0))
-    entries = [_cache.Entry("cuda", "fused.convolve", number) for number in range(6)]
+    entries = [kernel_cache.Entry("cuda", "fused.convolve", number) for number in range(6)]
     for number, entry in enumerate(entries):
         entry.write(bytes(10_000))
         os.utime(entry.path, (number, number))
@@ -75,8 +76,8 @@ def test_the_cache_drops_its_own_oldest_entries_when_it_is_full(cache, monkeypat
 
 
 def test_a_process_keeps_only_so_many_entries_that_it_could_not_write(cache, monkeypatch):
-    monkeypatch.setattr(_cache, "_MOST_UNWRITTEN", 2)
-    entries = [_cache.Entry("cuda", "probe", number) for number in range(4)]
+    monkeypatch.setattr(kernel_cache, "_MOST_UNWRITTEN", 2)
+    entries = [kernel_cache.Entry("cuda", "probe", number) for number in range(4)]
     with full_disk(1000):
         for entry in entries:
             entry.write(bytes(2000))

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 ours = pytest.importorskip("numbadcn.torch")
 
 from numbadcn.compat._stand_ins import STAND_INS  # noqa: E402
-from numbadcn.torch._originals import BY_NAME  # noqa: E402
+from numbadcn.torch.conversion.originals import BY_NAME  # noqa: E402
 
 EXT = STAND_INS["mmcv._ext"] | STAND_INS["DCNv4.ext"] | STAND_INS["DCNv3"] | STAND_INS["_ext"] | BY_NAME
 SIZES = [(4, 6), (2, 3)]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.runtime import atomics, threads

@@ -98,7 +98,7 @@ work()
 def test_a_cold_cache_says_so_and_after_compiling_ahead_nothing_is_left(run):
     said = run(
         """
-from numbadcn._cli import main
+from numbadcn.cli import main
 sys.stderr = sys.stdout
 main(["compile"])
 """,

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._problem import Operands
 from numbadcn.cpu import backward
 from numbadcn.cpu.backward import buffers, schedule
 from numbadcn.cpu.runtime import threads
 from numbadcn.cpu.samplers.batch import PixelRows
+from numbadcn.problems import Operands
 from tests.cases import check_gradients, flat, layer, with_grad
 from tests.ops import test_dcnv3, test_deform3d, test_grid
 from tests.runners import RUNNERS

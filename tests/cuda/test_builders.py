@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 import numbadcn as nd
-from numbadcn._cache import cache_directory
-from numbadcn._cli import main
-from numbadcn._waiting import foresight
+from numbadcn.cli import main
+from numbadcn.core.kernel_cache import cache_directory
+from numbadcn.core.waiting import foresight
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.program import Build, Kernel
 from numbadcn.ops import dispatch

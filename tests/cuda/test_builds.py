@@ -7,20 +7,21 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from numbadcn.ops.joined import keyword_options
 
 import numbadcn as nd
 from numbadcn import layers
-from numbadcn._problem import Backward, Operands, Raster, Spec, sum_type
+from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.plans import attention, deform, grid, network, predicted, raster, roi
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.parameters import Parameters, codes
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, type_tree
 from numbadcn.ops.attention import check as check_attention
 from numbadcn.ops.grid import _check_fold
-from numbadcn.ops.joined import keyword_options
 from numbadcn.ops.points import check as check_points
 from numbadcn.ops.predicted import check_predicted
 from numbadcn.ops.roi import check as check_boxes
+from numbadcn.problems import Backward, Operands, Raster
 from numbadcn.sampling.boxes import Boxes
 from numbadcn.sampling.rules import DEFAULT, checked_rule
 from tests.cases import batch_norm

@@ -48,7 +48,7 @@ def test_training_while_another_thread_waits_for_the_device(dtype):
 
 
 def test_our_graphs_can_be_collected_inside_the_callers_capture():
-    gpu, step = nd._waiting.imported("numbadcn.cuda.runtime.driver").gpu(0), trainer(torch.float16)
+    gpu, step = nd.core.waiting.imported("numbadcn.cuda.runtime.driver").gpu(0), trainer(torch.float16)
     for _ in range(12):
         step()
     values = torch.zeros(3, device="cuda")
@@ -87,7 +87,7 @@ def test_calls_while_another_thread_captures():
 
 
 def test_old_kernels_are_unloaded_but_not_those_in_the_callers_graph(monkeypatch):
-    driver = nd._waiting.imported("numbadcn.cuda.runtime.driver")
+    driver = nd.core.waiting.imported("numbadcn.cuda.runtime.driver")
     monkeypatch.setattr(driver, "_MOST_KERNELS", 1)
     image = torch.arange(16.0, device="cuda").view(1, 1, 4, 4)
     nd.avg_pool2d(image, 2)
@@ -96,7 +96,7 @@ def test_old_kernels_are_unloaded_but_not_those_in_the_callers_graph(monkeypatch
     unloaded, unload = [], driver.driver.cuModuleUnload
     monkeypatch.setattr(driver.driver, "cuModuleUnload", lambda module: unloaded.append(unload(module)))
     for dtype in (torch.float16, torch.float64, torch.bfloat16):
-        nd._waiting.imported("numbadcn.cuda.plans.pool").plan.cache_clear(), gc.collect()
+        nd.core.waiting.imported("numbadcn.cuda.plans.pool").plan.cache_clear(), gc.collect()
         assert nd.max_pool2d(image.to(dtype), 4).item() == 15
     graph.replay()
     assert unloaded

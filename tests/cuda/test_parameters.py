@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from numbadcn._problem import Spec
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.records.indexing import Divisor, Triple
 from numbadcn.cuda.runtime.parameters import Packing, Parameters
 from numbadcn.cuda.runtime.program import Launch, Pointer, View, members, type_tree

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._cli.compile import CARDS
-from numbadcn._geometry import centred_window
-from numbadcn._parts import chunks_of
-from numbadcn._problem import Backward, Operands, Spec
+from numbadcn.cli.compile import CARDS
+from numbadcn.core.geometry import centred_window
+from numbadcn.core.specs import Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
 from numbadcn.cuda.plans import backward as gradients
@@ -18,11 +17,13 @@ from numbadcn.cuda.plans.paths import explicit, fused, tiling
 from numbadcn.cuda.records.forward import Tile
 from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Launch, Matmul
-from numbadcn.ops.dcn import check as check_dcn
 from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.grid import check_plain, check_transposed
+from numbadcn.ops.mixing import check as check_dcn
 from numbadcn.ops.ragged import check as _check_ragged
 from numbadcn.ops.ragged import check_deformed
+from numbadcn.problems import Backward, Operands
+from numbadcn.problems.parts import chunks_of
 from numbadcn.sampling.rules import DEFAULT
 from tests.cases import check, check_gradients, layer
 from tests.runners import H100, TINY, Emulated, runner_params

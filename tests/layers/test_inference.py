@@ -9,9 +9,9 @@ import pytest
 
 import numbadcn as nd
 from numbadcn import layers
-from numbadcn._network import in_order
-from numbadcn._problem import Spec
+from numbadcn.core.specs import Spec
 from numbadcn.cpu.forward import product
+from numbadcn.problems.network import in_order
 from tests.cases import assert_close, batch_norm, channels_last, normalised, random_array
 from tests.runners import H100, Emulated, runner_params
 
@@ -165,7 +165,7 @@ def test_a_graph_replays_on_new_images(kind):
     model, images = network(), [random_array(3, 8, 9, 9) + shift for shift in range(3)]
     graph = model.capture(upload(images[0]))
     for image, result in zip(images, [graph(upload(image)) for image in images], strict=True):
-        assert_close(nd._arrays.to_host("result", result), model(image.astype("f8"), **EXACT))
+        assert_close(nd.core.arrays.to_host("result", result), model(image.astype("f8"), **EXACT))
     with pytest.raises(ValueError, match=r"input is a float32 .* \(1, 8, 9, 9\); expected .* \(3, 8, 9, 9\)"):
         graph(upload(images[0][:1]))
 

@@ -8,8 +8,8 @@ from matplotlib import cbook
 from PIL import Image
 
 import numbadcn as nd
-from numbadcn import _cli, models
-from numbadcn._cli import classify
+from numbadcn import cli, models
+from numbadcn.cli import classify
 from numbadcn.viz import _photographs
 from tests.cases import assert_close, random_array
 
@@ -121,18 +121,18 @@ def test_classify(tmp_path, capsys):
     names = ["zéro", "one, the first", *"23456"]
     (labels := tmp_path / "labels.txt").write_text("\r\n".join(names) + "\r\n\r\n", "utf-8-sig")
     command = ["classify", PHOTO, "--weights", str(weights), "--backend", "cpu", "--labels", str(labels), "--top", "9"]
-    assert _cli.main(command) == 0
+    assert cli.main(command) == 0
     order = timm_model()(timms_input())[0].argsort(descending=True).tolist()
     assert [line.split(maxsplit=3)[2:] for line in capsys.readouterr().out.splitlines()] == [
         [str(i), names[i]] for i in order
     ]
 
     labels.write_text("one\ntwo\n")
-    assert _cli.main(command) == 1
+    assert cli.main(command) == 1
     assert "labels.txt has 2 labels; expected 7" in capsys.readouterr().err
 
 
 def test_classify_names_a_wrong_file(tmp_path, capsys):
     (weights := tmp_path / "net.wts").write_text("0\n")
-    assert _cli.main(["classify", PHOTO, "--weights", str(weights)]) == 1
+    assert cli.main(["classify", PHOTO, "--weights", str(weights)]) == 1
     assert capsys.readouterr().err == f"numbadcn: {weights}: entry 'features.0.conv.weight' is missing\n"

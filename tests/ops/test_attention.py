@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._problem import Backward, Operands, Spec
+from numbadcn.core.specs import Spec
 from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.backend import spec_of
 from numbadcn.cuda.plans import attention as plans
 from numbadcn.cuda.plans import chunks
 from numbadcn.ops.attention import check as check_attention
+from numbadcn.problems import Backward, Operands
 from numbadcn.sampling.rules import DEFAULT
 from tests.cases import LAYOUTS, assert_close, check, check_gradients, with_grad
 from tests.runners import H100, TINY, Emulated, OnGpu, runner_params

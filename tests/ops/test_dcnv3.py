@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._geometry import frozen, make_window
+from numbadcn.core.geometry import frozen, make_window
 from numbadcn.cpu import dcn as cpu_dcn
 from numbadcn.cuda.plans import chunks, dcn
 from tests.cases import assert_close, check, check_gradients, sliced, with_grad

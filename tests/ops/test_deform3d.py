@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._geometry import frozen, make_window
+from numbadcn.core.geometry import frozen, make_window
 from numbadcn.cpu.backward import schedule
 from numbadcn.cpu.forward import tiles
 from numbadcn.cuda.plans import backward, chunks, deform

@@ -77,7 +77,7 @@ def test_changing_sizes_on_the_cpu_hold_no_more_memory_or_kernels():
 def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
     import numbadcn.torch
     from numbadcn.cuda.runtime import driver
-    from numbadcn.torch import _replay
+    from numbadcn.torch.binding import replay
 
     weight = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.float16, requires_grad=True)
 
@@ -90,16 +90,16 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
         return torch.cuda.memory_allocated(), len(driver.gpu(0)._functions)
 
     call(8, 1, 1)  # a result of one pixel is also channels-last, whose kernels are others, and is seldom drawn
-    early, late = changing_calls(call, 10_000, held, _replay._MOST_KNOWN)
+    early, late = changing_calls(call, 10_000, held, replay._MOST_KNOWN)
     assert early == late
 
 
 def test_only_the_least_recent_call_is_forgotten(torch, monkeypatch):
-    from numbadcn.torch import _replay
+    from numbadcn.torch.binding import replay
 
-    monkeypatch.setattr(_replay, "_MOST_KNOWN", 3)
-    monkeypatch.setattr(_replay, "watching_gpu_calls", watching := mock.Mock(wraps=_replay.watching_gpu_calls))
-    run, were_new = _replay.Replayed(len, 1), []
+    monkeypatch.setattr(replay, "_MOST_KNOWN", 3)
+    monkeypatch.setattr(replay, "watching_gpu_calls", watching := mock.Mock(wraps=replay.watching_gpu_calls))
+    run, were_new = replay.Replayed(len, 1), []
     for size in (1, 2, 3, 1, 4, 3, 1, 4, 2):
         watching.reset_mock()
         assert run(torch.ones(size)) == size

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn._geometry import frozen, make_window
+from numbadcn.core.geometry import frozen, make_window
 from tests.cases import CASES, assert_close, for_columns, layer
 
 pytestmark = pytest.mark.parametrize("backend", ["reference", "cpu"])

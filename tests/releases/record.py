@@ -18,7 +18,7 @@ import numpy as np
 
 import numbadcn as nd
 from numbadcn import layers
-from numbadcn._cli import main
+from numbadcn.cli import main
 
 _PACKAGES = "compat", "formats", "layers", "models", "torch", "viz", "viz.fields"
 MODULES = ["numbadcn", *(f"numbadcn.{name}" for name in _PACKAGES)]

@@ -8,12 +8,13 @@ import weakref
 
 import numpy as np
 import pytest
+from numbadcn.ops.ahead import predicted_builds, training_builds
+from numbadcn.ops.joined import keyword_options
 
 import numbadcn as nd
-from numbadcn._problem import Operands, Spec
-from numbadcn.ops.ahead import predicted_builds, training_builds
+from numbadcn.core.specs import Spec
 from numbadcn.ops.deform import check_convolution
-from numbadcn.ops.joined import keyword_options
+from numbadcn.problems import Operands
 from tests.cases import assert_close, exact, layer
 from tests.cuda.test_plans import A100, H100, T4
 
@@ -119,14 +120,14 @@ def test_flushing_spares_halves_and_gives_the_same_bits_on_any_threads(flushing,
 
 
 def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
-    from numbadcn.torch import _foresight
+    from numbadcn.torch.binding import foresight
 
-    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
     first, later = nd.torch.DCN(8, 8, 3, padding=1), copy.deepcopy(nd.torch.DCN(16, 4, 5, 2, 2, 1, 2))
     image = torch.zeros(2, 8, 12, 20).contiguous(memory_format=torch.channels_last)
     offset, mask = first.offsets(image)
     keywords = {"input": image, "offset": offset, "mask": mask, "weight": first.weight, "bias": first.bias}
-    own, other, *rest = _foresight.likely_calls(keywords)
+    own, other, *rest = foresight.likely_calls(keywords)
     assert {call.weight for call in rest} == {own.weight, other.weight}
     assert (own.weight.shape, other.weight.shape) == (first.weight.shape, later.weight.shape)
     result = check_convolution(other, 1, 0, 1, None, None).output
@@ -136,20 +137,20 @@ def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
 @pytest.mark.parametrize("card", [H100, A100, T4], ids=str)
 @pytest.mark.parametrize(("dtype", "kind"), [("float16", "float32"), ("float16", "float16"), ("float32", "float32")])
 def test_the_first_step_foresees_the_kernels_of_every_size_of_a_detectors_input(torch, monkeypatch, card, dtype, kind):
-    from numbadcn.torch import _foresight
+    from numbadcn.torch.binding import foresight
 
     def specs(channels, height, width):
         size = -(-16 * height // channels), -(-16 * width // channels)
         arrays = (Spec.dense((2, count, *size), dtype, True) for count in (channels, 18, 9))
         return *arrays, Spec.dense((channels, channels, 3, 3), kind, True), None
 
-    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
     options = {"bias": False, "dtype": getattr(torch, kind)}
     stages = [nd.torch.DCN(each, each, 3, **options).to(memory_format=torch.channels_last) for each in (128, 256, 512)]
     tensors = (
         each and torch.empty_strided(*each[:2], dtype=getattr(torch, each.dtype)) for each in specs(128, 800, 1344)
     )
-    calls = _foresight.likely_calls(dict(zip(Operands._fields, tensors, strict=True)))
+    calls = foresight.likely_calls(dict(zip(Operands._fields, tensors, strict=True)))
     foreseen = set(training_builds(calls, (1, 0, 1, None, None), card))
 
     sizes = itertools.product(stages, range(480, 1025, 32), range(640, 1345, 64))
@@ -159,7 +160,7 @@ def test_the_first_step_foresees_the_kernels_of_every_size_of_a_detectors_input(
 
 
 def test_the_first_step_foresees_the_kernels_of_strided_layers_and_their_predictors(torch, monkeypatch):
-    from numbadcn.torch import _foresight
+    from numbadcn.torch.binding import foresight
 
     def call(layer, height, width):
         size = (-(-16 * layer.stride[0] * side // layer.in_channels) for side in (height, width))
@@ -167,12 +168,12 @@ def test_the_first_step_foresees_the_kernels_of_strided_layers_and_their_predict
         tensors = [image, layer.predictor.weight, layer.predictor.bias, layer.weight, None]
         return tensors, keyword_options(layer.stride, layer.padding, layer.dilation)
 
-    monkeypatch.setattr(_foresight, "layers", weakref.WeakSet())
+    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
     kinds = itertools.product((128, 256, 512), (2, 1))
     layers = [nd.torch.DCN(n, n, 3, stride, 1, bias=False).to(memory_format=torch.channels_last) for n, stride in kinds]
-    foreseen = set(predicted_builds(_foresight.likely_layers(*call(layers[0], 800, 1344)), H100, [True] * 5))
+    foreseen = set(predicted_builds(foresight.likely_layers(*call(layers[0], 800, 1344)), H100, [True] * 5))
 
     calls = itertools.starmap(call, itertools.product(layers, range(480, 1025, 96), range(640, 1345, 160)))
-    later = ((tuple(map(_foresight._spec, tensors)), options) for tensors, options in calls)
+    later = ((tuple(map(foresight._spec, tensors)), options) for tensors, options in calls)
     assert set(predicted_builds(later, H100, [True] * 5)) <= foreseen
     assert len(foreseen) < 3 * 14  # waves of builders

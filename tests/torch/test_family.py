@@ -12,7 +12,7 @@ from tests.ops.test_attention import composed
 torch = pytest.importorskip("torch")
 ours, nn, assert_close = pytest.importorskip("numbadcn.torch"), torch.nn, torch.testing.assert_close
 
-from numbadcn.torch import _composites  # noqa: E402
+from numbadcn.torch.binding import composites
 from tests.torch.test_autograd import check_compiled  # noqa: E402
 from tests.torch.test_tensors import everywhere  # noqa: E402
 
@@ -133,7 +133,7 @@ def test_a_transposed_layer_loads_pytorchs_and_starts_as_it(dims):
 def test_the_composite_pools_wild_boxes_as_the_kernels_do(ratio):
     rois = torch.cat([ROIS, torch.tensor([[0, 0, torch.nan, 3, 3], [0, -9, 0, 1e9, 3]])])
     options = {"output_size": (2, 1), "spatial_scale": 1, "sampling_ratio": ratio, "gamma": 0.1, "backend": None}
-    found = _composites.aligned_pool(IMAGE, rois, None, **options)
+    found = composites.aligned_pool(IMAGE, rois, None, **options)
     assert_close(found, ours.deform_roi_pool(IMAGE, rois, None, **options), equal_nan=True)
 
 

@@ -5,14 +5,14 @@ import copy
 import pytest
 
 import numbadcn as nd
-from numbadcn._problem import Spec
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import predicted
 from numbadcn.ops.predicted import check_predicted
 from tests.cases import TOLERANCE, assert_close
 from tests.runners import H100, TINY
 
 torch, ops = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
-ours, _predicted = nd.torch, pytest.importorskip("numbadcn.torch._predicted")
+ours, _predicted = nd.torch, pytest.importorskip("numbadcn.torch.binding.predicted")
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -252,5 +252,5 @@ def test_a_loop_of_steps_stays_right_once_it_runs_as_graphs():
         found = [each.cpu() for each in with_gradients(torch.autocast("cuda", torch.float16)(layer), layer, image)]
         with torch.backends.cudnn.flags(allow_tf32=False), nd.use_backend("cpu"):
             assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float16")
-    recent = nd._waiting.imported("numbadcn.cuda.runtime.driver").gpu(0)._recent
+    recent = nd.core.waiting.imported("numbadcn.cuda.runtime.driver").gpu(0)._recent
     assert any(not isinstance(each, int) for each in recent.values())

@@ -6,7 +6,7 @@ torch = pytest.importorskip("torch")
 
 
 def test_tensors_that_differ_in_any_way_are_not_taken_for_one_another():
-    from numbadcn.torch import _replay
+    from numbadcn.torch.binding import replay
 
     flat = torch.zeros(64)
     usual = flat[:24].view(1, 2, 3, 4)
@@ -16,4 +16,4 @@ def test_tensors_that_differ_in_any_way_are_not_taken_for_one_another():
         usual.double(),
         usual[:, :1],
     ]
-    assert len({_replay._signature(each) for each in (usual, *others)}) == 5
+    assert len({replay._signature(each) for each in (usual, *others)}) == 5

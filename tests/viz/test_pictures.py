@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from numbadcn import viz
-from numbadcn._cli import main
+from numbadcn.cli import main
 from numbadcn.viz import _photographs
 from numbadcn.viz._pictures import pictures
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Backward, Operands, sum_type
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import sum_type
 from numbadcn.cpu.backward.bands import BandSums
 from numbadcn.cpu.backward.buffers import Buffers, Shapes
 from numbadcn.cpu.backward.carries import Carries
@@ -21,6 +21,7 @@ from numbadcn.cpu.samplers.batch import Batch, Rows
 from numbadcn.cpu.samplers.corners import Locator, tables_of
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.rule import slopes_code
+from numbadcn.problems import Backward, Operands
 from numbadcn.sampling.taps import Taps
 
 _SUMS_BYTES = MICROBATCH_BYTES  # of the input's gradient, beyond the size of the operands
@@ -138,8 +139,8 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
 
 
 @np.errstate(invalid="ignore", over="ignore")
-def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
-    operation, given, grad, tables = problem.operation, Operands(*arrays[:5]), arrays[5], arrays[6:]
+def run(problem: Backward, outputs: Operands, given: Operands[np.ndarray]) -> None:
+    operation, grad, tables = problem.operation, given.grad, given.ragged_tables
     if not (grad.size and operation.channels and any(problem.outputs)):
         for output in outputs:
             if output is not None:
@@ -156,7 +157,7 @@ def run(problem: Backward, outputs: Operands, *arrays: Any) -> None:
         each if each is None or each.itemsize in (2, like.itemsize) else np.zeros_like(each, like.dtype)
         for each in outputs[1:4]
     ]
-    _fill(Shapes(problem, like), Operands._make([outputs.input, *written, outputs.bias]), given, grad, tables)
+    _fill(Shapes(problem, like), Operands(outputs.input, *written)._replace(bias=outputs.bias), given, grad, tables)
     for output, values in zip(outputs[1:4], written, strict=True):
         if output is not values:
             output[...] = values

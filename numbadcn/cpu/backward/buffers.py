@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Backward
-from numbadcn._settings import get_num_threads
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.settings import get_num_threads
 from numbadcn.cpu.backward import bands
 from numbadcn.cpu.backward import stages as kernels
 from numbadcn.cpu.backward.stages import Chunk, Shared
@@ -16,6 +15,7 @@ from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import PANEL_BYTES, ROWS, TILE, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import new_array
 from numbadcn.cpu.samplers.rule import cells_of, count_corners
+from numbadcn.problems import Backward
 
 CHUNK_BYTES = 3 * 2**18  # of a worker's tiles. Threads that work together have as much each, and three shares more
 _MOST_CHUNK_BYTES = 64 * 2**20

@@ -8,11 +8,11 @@ additions, so the result does not depend on the threads.
 import numpy as np
 from numba import int32, uint64
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Operation
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert, pointer
+from numbadcn.problems import Operation
 
 PERIOD, _COUNTED = 128, 4
 

@@ -8,8 +8,8 @@ slices that are in hand at once. A few large slices are cut again into bands of 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._settings import get_num_threads
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.settings import get_num_threads
 from numbadcn.cpu.backward.buffers import Shapes
 from numbadcn.cpu.runtime.threads import threads_for
 from numbadcn.cpu.runtime.vectors import TILE

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cpu.backward.stages import SCRATCH_BYTES, Chunk, Part, Shared, count_tiles
 from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.compiler import helper, hold

@@ -10,13 +10,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import CLAMPS, Product
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import ROWS, Emitter, Value, bytes_of, pointer
 from numbadcn.cpu.samplers.batch import new_array
+from numbadcn.problems import CLAMPS, Product
 
 _LEAST_WEIGHTS = 2**18  # of a group
 _LEAST_FILTERS = 4  # of a group, for each pixel

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._parts import Ranges, slices
-from numbadcn._problem import CLAMPS, Product
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
@@ -34,6 +32,8 @@ from numbadcn.cpu.runtime.vectors import (
     weigh_taps,
 )
 from numbadcn.cpu.samplers.runs import ADDRESS, CHANNEL_BYTES, COUNT, count_runs, run_at, store
+from numbadcn.problems import CLAMPS, Product
+from numbadcn.problems.parts import Ranges, slices
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
 PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cpu.forward import product
 from numbadcn.cpu.forward.product import (
     BLOCK_DEPTH,

@@ -22,9 +22,9 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.compiler_machinery import PassManager
 from numba.extending import intrinsic, lower_builtin, type_callable
 
-from numbadcn._cache import Entry
-from numbadcn._sources import source_digest
-from numbadcn._waiting import sheltered
+from numbadcn.core.kernel_cache import Entry
+from numbadcn.core.sources import source_digest
+from numbadcn.core.waiting import sheltered
 from numbadcn.cpu.runtime import machine
 
 Function = TypeVar("Function", bound=Callable[..., Any])

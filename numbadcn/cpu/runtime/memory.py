@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32, float64, uint16, uint32
 
-from numbadcn._arrays.base import dtype_name
+from numbadcn.core.arrays.base import dtype_name
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, pointer, transpose_block
 

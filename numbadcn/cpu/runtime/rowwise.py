@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from numbadcn._waiting import sheltered
+from numbadcn.core.waiting import sheltered
 from numbadcn.cpu.runtime import machine
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import TILE, Emitter, emit_call

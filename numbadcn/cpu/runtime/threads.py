@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 
 from numba import typeof
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._settings import get_num_threads
-from numbadcn._waiting import sheltered
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.settings import get_num_threads
+from numbadcn.core.waiting import sheltered
 from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.compiler import compiled, helper, holder
 from numbadcn.cpu.runtime.memory import aligned

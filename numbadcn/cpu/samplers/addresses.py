@@ -6,7 +6,6 @@ a row of the kernel is joined into one tap. Only where that passes the image's e
 
 import numpy as np
 
-from numbadcn._problem import Product
 from numbadcn.cpu.forward.in_place import multiply_at
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH, Filters
 from numbadcn.cpu.runtime.compiler import helper
@@ -15,6 +14,7 @@ from numbadcn.cpu.runtime.vectors import ADDRESSES, ROWS, TILE, Value, bytes_of,
 from numbadcn.cpu.samplers import grid
 from numbadcn.cpu.samplers.grid import begin_tile, copy_taps, row_of  # noqa: F401 (the first is this sampler's too)
 from numbadcn.cpu.samplers.runs import COUNT, X, count_runs, run_at
+from numbadcn.problems import Product
 
 _WAY_BYTES = 4096  # addresses this far apart share a set of the L1 cache, which has fewer ways than ROWS
 _FEW_CHANNELS = 16

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn._problem import Operation
 from numbadcn.cpu.runtime.memory import aligned, fill
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert
 from numbadcn.cpu.samplers.corners import Moves
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
+from numbadcn.problems import Operation
 
 
 def new_array(like: np.number, *shape: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float64, int32
 
-from numbadcn._geometry import SIDE_LIMIT
+from numbadcn.core.geometry import SIDE_LIMIT
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.memory import FLOAT64, Strided, fill, read_run, write_run
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer, prefetch

@@ -6,7 +6,7 @@ Along a run of outputs, one tap is a strided copy. If a kernel row's taps are ad
 import math
 from typing import NamedTuple
 
-from numbadcn._geometry import Window
+from numbadcn.core.geometry import Window
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.memory import fill

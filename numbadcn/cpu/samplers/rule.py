@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import round_up
+from numbadcn.core.geometry import round_up
 from numbadcn.cpu.runtime.rowwise import compile_rowwise
 from numbadcn.sampling import corners
 from numbadcn.sampling.corners import Cells

@@ -8,13 +8,13 @@ from typing import Any
 import ml_dtypes  # noqa: F401 (twins name bfloat16)
 import numpy as np
 
-from numbadcn._network import in_order
-from numbadcn._problem import Spec, sum_type
+from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.emulator.memory import POISON, Memory, span
 from numbadcn.cuda.emulator.rebinding import rebind
 from numbadcn.cuda.emulator.threads import Block
 from numbadcn.cuda.records.forward import STAGED_SLOT_BYTES
 from numbadcn.cuda.runtime.program import Clear, Launch, Pointer, Program, Resident, View, members
+from numbadcn.problems.network import in_order
 
 _ZEROS_ADDRESS = 4096  # where no array can be
 

@@ -4,8 +4,8 @@ import itertools
 import math
 from typing import Any
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Spec
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.runtime.program import Card, Matmul, Scratch, View
 

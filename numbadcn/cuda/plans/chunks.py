@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._parts import Ranges, chunks_of
-from numbadcn._problem import Operands, Operation, sum_type
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.records.backward import TAP_RUN, THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Address, Card, Kernel, Launch, Scratch, View
+from numbadcn.problems import Operands, Operation
+from numbadcn.problems.parts import Ranges, chunks_of
 from numbadcn.sampling.taps import Levels
 
 CHUNK_BYTES = 128 * 10**6  # of a chunk's columns and its rows of the output. With a slice and `filters`, under 256 MB
@@ -33,7 +34,7 @@ class Chunks:
 
     def __init__(self, operation: Operation, card: Card, given: Operands, output: View, sizes: Any = None) -> None:
         self.operation, self.card, self.given, self.output, self.scratch = operation, card, given, output, Scratch()
-        taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask))
+        taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask or given.boxes))
         locating = rule_for(taps, output), taps.moved, taps.order, len(taps.window.kernel)
         self.corners = Corners._make(
             [

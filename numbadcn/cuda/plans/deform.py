@@ -1,9 +1,8 @@
 """Plans deformable convolution: gives the paths its sampler and its im2col kernels."""
 
 import functools
-from typing import Any
 
-from numbadcn._problem import Forward, Operands, Operation
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import sums
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of
@@ -11,28 +10,25 @@ from numbadcn.cuda.plans.paths import choice, deform_columns
 from numbadcn.cuda.records.forward import DeformedSource, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, View, operand_views
+from numbadcn.problems import Forward, Operands, Operation
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
-    """The launches for a problem. `specs` are of the image, offset and mask, then any weight and bias."""
-    given, output = Operands(*operand_views(specs)), View.of(Pointer(OUTPUT), problem.output)
-    return over_views(problem.operation, card, given, output, path, specs)
+def plan(problem: Forward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    return over_views(problem.operation, card, operand_views(specs), View.of(Pointer(OUTPUT), problem.output), path)
 
 
 def over_views(
-    operation: Operation, card: Card, given: Operands, output: View, path: str | None = None, specs: Any = ()
+    operation: Operation, card: Card, given: Operands[View], output: View, path: str | None = None
 ) -> Program:
-    """The operands' `specs` tell where a ragged batch's tables are."""
     taps, product = operation.taps, operation.product
     given = as_offsets(taps, given)
     if operation.sums_taps:
-        return sums.plan(Chunks(operation, card, arranged(operation, specs, given), output.with_axes(5, 2)))
+        return sums.plan(Chunks(operation, card, arranged(operation, given), output.with_axes(5, 2)))
     if product is None:
         return deform_columns.columns_alone(operation, card, given, output)
     if taps.ragged:
-        given, output = arranged(operation, specs, given), arranged_output(operation, specs, output)
-    (image, offset, mask, weight, bias), window = given, taps.window
+        given, output = arranged(operation, given), arranged_output(operation, output)
+    (image, offset, mask, weight, bias), window = given[:5], taps.window
 
     def source(items: range, readable: View, pieces: int) -> DeformedSource:
         item_bytes, _, *steps = readable.used_strides

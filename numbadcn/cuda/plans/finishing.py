@@ -1,8 +1,7 @@
 """Plans the finish, which all paths share."""
 
-from numbadcn._geometry import ceil_div
-from numbadcn._parts import chunks_of
-from numbadcn._problem import CLAMPS, ITEM_BYTES, Product
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.records.forward import FRAGMENT, Finish, Output, Phased, Sums
 from numbadcn.cuda.records.indexing import Divisor, Pixels, RaggedPixels, Strided, number_pixels
 from numbadcn.cuda.runtime.program import (
@@ -16,6 +15,8 @@ from numbadcn.cuda.runtime.program import (
     Pointer,
     View,
 )
+from numbadcn.problems import CLAMPS, Product
+from numbadcn.problems.parts import chunks_of
 
 
 def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:

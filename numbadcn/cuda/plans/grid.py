@@ -3,12 +3,9 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
-from numbadcn import _parts
-from numbadcn._geometry import Window
-from numbadcn._parts import Line, Ranges
-from numbadcn._problem import Grid
+from numbadcn.core.geometry import Window
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import fill_with_bias
 from numbadcn.cuda.plans.layout import padding_before
@@ -27,15 +24,15 @@ from numbadcn.cuda.runtime.program import (
     View,
     operand_views,
 )
+from numbadcn.problems import Grid, Operands
+from numbadcn.problems.parts import Line, Ranges, leave_gaps, phases, slabs
 
 _COPY_BYTES = 160 * 2**20  # of a slab that is repacked, which leaves room for the weights
 _SLAB_PIXELS = 2**26  # of one that is not; kernels count in 32 bits
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Grid, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
-    """The launches for a problem. `specs` are of the image or columns, then any weight and bias."""
-    image, *filters = operand_views(specs)
+def plan(problem: Grid, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    image = (given := operand_views(specs)).input
     output, window, product = View.of(Pointer(OUTPUT), problem.output), problem.window.in_3d(), problem.product
     if product is None:
         plan_columns = _col2im if problem.transposed else functools.partial(_im2col, card)
@@ -44,7 +41,7 @@ def plan(problem: Grid, specs: tuple[Any, ...], card: Card, path: str | None) ->
         whole = tuple(map(range, (volumes.shape[0], *window.out_size)))
         return Program("explicit", None, [plan_columns(window, volumes, whole, columns)] if output.nbytes else [], 0)
 
-    return over_views(problem, card, image, filters[0], filters[1], output, path)
+    return over_views(problem, card, image, given.weight, given.bias, output, path)
 
 
 def over_views(
@@ -61,8 +58,8 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
     choice.check(whole, path)
     if not whole.output.nbytes:
         return Program("explicit", None, [], 0)
-    axes, unit, filling = _parts.phases(whole.window, transposed), whole.weight.shape[2], []
-    if _parts.leave_gaps(axes, whole.output.shape[2:]):
+    axes, unit, filling = phases(whole.window, transposed), whole.weight.shape[2], []
+    if leave_gaps(axes, whole.output.shape[2:]):
         filling.append(Program("explicit", None, fill_with_bias(whole), 0))
 
     channels, tensor_cores = (
@@ -72,7 +69,7 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
     pixel_bytes = channels.pieces(whole.image.shape[1]) * channels.slot_bytes
     most = max(_COPY_BYTES // pixel_bytes, 1) if tensor_cores and not channels.in_place else _SLAB_PIXELS
     if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples
-        parts = _cut(whole, _parts.phases(whole.window, transposed, merge=True), most)
+        parts = _cut(whole, phases(whole.window, transposed, merge=True), most)
         merged = [fused.plan(part, _sampling(part), unit, choice.instruction(whole, path)) for part in parts]
         if all(merged):
             return Program.join([*filling, *filter(None, merged)])
@@ -81,7 +78,7 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
 
 def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Convolution]:
     *_, image, weight, _, output = whole
-    for items, inputs, parts in _parts.slabs(axes, image.shape[0], image.shape[2:], most):
+    for items, inputs, parts in slabs(axes, image.shape[0], image.shape[2:], most):
         slab = image[items, range(image.shape[1]), *inputs]
         for window, taps, outputs, merged in parts:
             weights = weight[*map(range, weight.shape[:3]), *taps]

@@ -2,7 +2,7 @@
 
 import math
 
-from numbadcn._geometry import ceil_div
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor, GroupRuns, Matrices
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Matmul, View
 
@@ -46,10 +46,11 @@ def copy(source: View, target: View) -> Launch:
 
 
 def add(card: Card, source: View, target: View) -> Launch:
-    """Of dense arrays that are laid out alike, in whole vectors."""
-    width = VECTOR_BYTES // source.item_bytes if card.computes_in(source.dtype) else 1
+    """Return the launch that adds a dense array to another that is laid out alike."""
+    total = math.prod(source.shape)
+    width = math.gcd(source.shape[1], VECTOR_BYTES // source.item_bytes if card.computes_in(source.dtype) else 1)
     arguments, config = (source.start, target.start, source.nbytes), (source.dtype, width)
-    return over_elements("arrays.add_array", source.nbytes // VECTOR_BYTES, *arguments, config=config)
+    return over_elements("arrays.add_array", total // width, *arguments, config=config)
 
 
 def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:

@@ -3,28 +3,32 @@
 import math
 from typing import Any
 
-from numbadcn._geometry import Window, round_up
-from numbadcn._parts import Ranges
-from numbadcn._problem import Operands, Operation, Spec
+from numbadcn.core.geometry import Window, round_up
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves
 from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, View, table_view
+from numbadcn.problems import Operands, Operation
+from numbadcn.problems.network import INPUT_BUFFERS
+from numbadcn.problems.parts import Ranges
 from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.taps import Taps
 
 
-def _arranged(operation: Operation, specs: tuple[Any, ...], view: View | None, channels: int, table: int = 1) -> Any:
+def _arranged(operation: Operation, view: View, channels: int, table: int = INPUT_BUFFERS.output_table) -> View:
     if view and operation.taps.ragged:
-        return RaggedView.over(view, channels, table_view(specs, table, (operation.taps.items, 3)))
+        return RaggedView.over(view, channels, table_view(table, (operation.taps.items, 3)))
     return view and view.with_axes(5, 2)
 
 
-def arranged(operation: Operation, specs: tuple[Any, ...], views: Operands) -> Operands:
-    """The operands, or their gradients: the input, offset and mask as (N, C, D, H, W), or as ragged batches."""
+def arranged(operation: Operation, views: Operands[View]) -> Operands[View]:
+    """Return the operands or gradients with the input, offset and mask as (N, C, D, H, W), or as ragged batches."""
     offsets, masks = (operation.taps.groups * step for step in operation.taps.group_steps)
-    moves = _arranged(operation, specs, views.offset, offsets), _arranged(operation, specs, views.mask, masks)
-    return Operands(_arranged(operation, specs, views.input, operation.channels, table=0), *moves, *views[3:])
+    offset, mask = _arranged(operation, views.offset, offsets), _arranged(operation, views.mask, masks)
+    return Operands(
+        _arranged(operation, views.input, operation.channels, INPUT_BUFFERS.table), offset, mask, *views[3:]
+    )
 
 
 def as_offsets(taps: Taps, views: Operands) -> Operands:
@@ -56,8 +60,8 @@ def splits_points(taps: Taps, given: Operands) -> bool:
     return taps.points and given.offset.dtype == "float64" != given.input.dtype
 
 
-def arranged_output(operation: Operation, specs: tuple[Any, ...], view: View) -> View:
-    return _arranged(operation, specs, view, operation.filters)
+def arranged_output(operation: Operation, view: View) -> View:
+    return _arranged(operation, view, operation.filters)
 
 
 def cut(view: View, chunk: Ranges) -> View:

@@ -2,23 +2,34 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from numbadcn._geometry import round_up
-from numbadcn._network import Call, Fork, Network, Place, Stored
-from numbadcn._waiting import imported
-from numbadcn.cuda.runtime.program import FIRST_OPERAND, OUTPUT, SCRATCH, Card, Launch, Pointer, Program, Resident, View
+from numbadcn.core.geometry import round_up
+from numbadcn.core.specs import Spec
+from numbadcn.core.waiting import imported
+from numbadcn.cuda.runtime.program import (
+    FIRST_OPERAND,
+    FIRST_RESIDENT,
+    OUTPUT,
+    SCRATCH,
+    Card,
+    Launch,
+    Pointer,
+    Program,
+    Resident,
+    View,
+)
+from numbadcn.problems import Operands
+from numbadcn.problems.network import Call, Fork, Network, Place, Stored
 
 
-def plan(problem: Network, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+def plan(problem: Network, specs: Operands[Spec], card: Card, path: str | None) -> Program:
     """A network's buffers are numbered as a program's are. Its arena starts the scratch."""
-    if (card, path) not in problem.programs:
-        joiner = _Joiner(card, path, FIRST_OPERAND + len(specs) + problem.tables)
-        steps, scratch_bytes = joiner.join(problem.steps, round_up(problem.arena_bytes, 256))
-        paths = "+".join(sorted({each.path for each in joiner.programs}))
-        instruction = next((each.instruction for each in joiner.programs if each.instruction), None)
-        problem.programs[card, path] = Program(paths, instruction, steps, scratch_bytes, residents=joiner.residents)
-    return problem.programs[card, path]
+    joiner = _Joiner(card, path)
+    steps, scratch_bytes = joiner.join(problem.steps, round_up(problem.arena_bytes, 256))
+    paths = "+".join(sorted({each.path for each in joiner.programs}))
+    instruction = next((each.instruction for each in joiner.programs if each.instruction), None)
+    return Program(paths, instruction, steps, scratch_bytes, residents=joiner.residents)
 
 
 def _moved(value: Any, move: Callable[[Pointer], Pointer]) -> Any:
@@ -33,8 +44,8 @@ def _moved(value: Any, move: Callable[[Pointer], Pointer]) -> Any:
 
 
 class _Joiner:
-    def __init__(self, card: Card, path: str | None, first_resident: int) -> None:
-        self._card, self._path, self._first_resident = card, path, first_resident
+    def __init__(self, card: Card, path: str | None) -> None:
+        self._card, self._path = card, path
         self.residents: list[Resident] = []
         self.programs: list[Program] = []
 
@@ -50,8 +61,8 @@ class _Joiner:
                     branches.append(joined)
                 launches.append(Fork(branches))
             else:
-                specs = tuple(operand and operand.spec for operand in step.operands)
-                family = imported(f"numbadcn.cuda.plans.{step.family}")
+                specs = Operands._make(getattr(operand, "spec", None) for operand in step.operands)
+                family = imported(f"numbadcn.cuda.plans.{step.problem.family}")
                 self.programs.append(program := family.plan(step.problem, specs, self._card, self._path))
                 launches += self._relocated(program, step, scratch_at)
                 end = scratch_at + program.scratch_bytes
@@ -61,10 +72,14 @@ class _Joiner:
     def _resident(self, resident: Resident) -> Pointer:
         if resident not in self.residents:
             self.residents.append(resident)
-        return Pointer(self._first_resident + self.residents.index(resident))
+        return Pointer(FIRST_RESIDENT + self.residents.index(resident))
 
     def _relocated(self, program: Program, call: Call, scratch_at: int) -> list[Any]:
-        buffers = [call.output, Pointer(SCRATCH, scratch_at), *call.operands, *map(Pointer, call.tables)]
+        buffers = [
+            call.output,
+            Pointer(SCRATCH, scratch_at),
+            *(Pointer(each) if isinstance(each, int) else each for each in call.operands),
+        ]
         packed = Pointer(SCRATCH)
 
         def move(pointer: Pointer) -> Pointer:
@@ -78,7 +93,7 @@ class _Joiner:
         launches = []
         for step in program.steps:
             if isinstance(step, Launch) and step.packs:
-                packed = self._resident(Resident(call.weight, _alone(step), step.packs))
+                packed = self._resident(Resident(cast(Stored, call.operands.weight), _alone(step), step.packs))
             else:
                 launches.append(_moved(step, move))
         return launches

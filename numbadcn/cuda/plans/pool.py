@@ -1,10 +1,7 @@
 """Plans pooling."""
 
-import functools
-
-from numbadcn._geometry import ceil_div
-from numbadcn._parts import chunks_of
-from numbadcn._problem import Pooling, Product, Spec
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.finishing import describe_output
 from numbadcn.cuda.plans.layout import padding_before
 from numbadcn.cuda.records.forward import FRAGMENT, Pool
@@ -20,14 +17,15 @@ from numbadcn.cuda.runtime.program import (
     View,
     operand_views,
 )
+from numbadcn.problems import Operands, Pooling, Product
+from numbadcn.problems.parts import chunks_of
 
 _THREADS = 128
 _LEAST_SHARED_TAPS = 32  # of a window that a warp shares
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Pooling, specs: tuple[Spec], card: Card, path: str | None) -> Program:
-    (image,), output, window = operand_views(specs), View.of(Pointer(OUTPUT), problem.output), problem.window
+def plan(problem: Pooling, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    image, output, window = operand_views(specs).input, View.of(Pointer(OUTPUT), problem.output), problem.window
     if not output.nbytes:
         return Program("direct", None, [], 0)
     channels, fragments = output.shape[1], ceil_div(output.shape[1], FRAGMENT)

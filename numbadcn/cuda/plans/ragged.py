@@ -1,10 +1,6 @@
 """Plans variable-size convolution: gives the paths the ragged sampler and the LoD im2col kernel."""
 
-import functools
-from typing import Any
-
-from numbadcn._parts import Ranges
-from numbadcn._problem import Forward, Spec
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.paths import choice, explicit
 from numbadcn.cuda.records.forward import RaggedSource, Sampling
@@ -21,15 +17,16 @@ from numbadcn.cuda.runtime.program import (
     operand_views,
     table_view,
 )
+from numbadcn.problems import Forward, Operands
+from numbadcn.problems.network import INPUT_BUFFERS
+from numbadcn.problems.parts import Ranges
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
-    """The launches for a problem. `specs` are of the data, then any weight and bias."""
-    data, *filters = operand_views(specs)
+def plan(problem: Forward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    data = (given := operand_views(specs)).input
     (taps, channels, product, _), output = problem.operation, View.of(Pointer(OUTPUT), problem.output)
     window = taps.window
-    items, out_items = (table_view(specs, number, (taps.items, 3)) for number in range(2))
+    items, out_items = (table_view(buffer, (taps.items, 3)) for buffer in INPUT_BUFFERS.ragged_tables)
 
     def im2col(pixels: range, columns: View, pitch: int) -> Launch:
         geometry = (channels, *window.kernel), window.stride, window.dilation
@@ -52,6 +49,6 @@ def plan(problem: Forward, specs: tuple[Any, ...], card: Card, path: str | None)
 
     image = RaggedView.over(data, channels, items)
     target = RaggedView.over(output, product.filters, out_items)
-    convolution = Convolution(card, window, product, image, filters[0].in_groups(product.groups), filters[1], target)
+    convolution = Convolution(card, window, product, image, given.weight.in_groups(product.groups), given.bias, target)
     sampling = Sampling("samplers.ragged", (), channels, 1, source)
     return choice.choose(convolution, sampling, lambda: explicit.by_plane(convolution, im2col_chunk), path)

@@ -1,10 +1,10 @@
 """Plans a list of strided copies."""
 
-import functools
 import math
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import REGION_FIELDS, Raster, Spec
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Spec
+from numbadcn.core.tables import REGION_FIELDS
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.runtime.program import (
     OUTPUT,
@@ -19,13 +19,14 @@ from numbadcn.cuda.runtime.program import (
     operand_views,
     table_view,
 )
+from numbadcn.problems import Operands, Raster
+from numbadcn.problems.network import INPUT_BUFFERS
 
 _MOST_BLOCKS = 2**16 - 1
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> Program:
-    (source,), scratch, elements = operand_views(specs), Scratch(), math.prod(problem.output.shape)
+def plan(problem: Raster, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    source, scratch, elements = operand_views(specs).input, Scratch(), math.prod(problem.output.shape)
     if not elements:
         return Program("explicit", None, [], 0)
     output = sums = View.of(Pointer(OUTPUT), Spec.dense((elements,), source.dtype))
@@ -35,7 +36,7 @@ def plan(problem: Raster, specs: tuple[Spec], card: Card, path: str | None) -> P
     if problem.largest:
         rows = min(problem.regions, _MOST_BLOCKS)
         grid = min(ceil_div(problem.largest, 1024), max(_MOST_BLOCKS // rows, 32)), rows
-        arguments = source, sums, table_view(specs, 0, (problem.regions, REGION_FIELDS))
+        arguments = source, sums, table_view(INPUT_BUFFERS.table, (problem.regions, REGION_FIELDS))
         steps.append(Launch(Kernel("raster", (problem.accumulate,)), grid, (256, 1), arguments))
     if sums is not output:
         steps.append(launches.copy(sums, output))

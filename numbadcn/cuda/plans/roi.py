@@ -6,14 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Backward, Forward, Operands, box_operands
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import backward
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.records.backward import THREADS, Bins, Totals
 from numbadcn.cuda.records.indexing import Strided, Triple
-from numbadcn.cuda.runtime.program import OUTPUT, Card, Kernel, Launch, Pointer, Program, View, operand_views
+from numbadcn.cuda.runtime.program import (
+    FIRST_WRITTEN,
+    OUTPUT,
+    Card,
+    Kernel,
+    Launch,
+    Pointer,
+    Program,
+    View,
+    operand_views,
+)
+from numbadcn.problems import Backward, Forward, Operands
 from numbadcn.sampling.taps import Taps
 
 _ABSENT, _NO_TOTALS = Strided(0, 0, 0, 0, 0, 0), Totals(0, 0, 0, 0, 0, 0)
@@ -31,20 +42,19 @@ def _bins(taps: Taps, rois: View, offset: View | None, pooled: View) -> Bins:
     return Bins._make([*arrays, *sides, *counts, *np.array(boxes[-2:]).view(np.int64).tolist()])
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Forward | Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
     views, taps = operand_views(specs), problem.operation.taps
     boxes = taps.in_boxes
-    image, rois, offset = box_operands(problem, views)
+    image, rois, offset = views.input, views.boxes, views.offset
     if isinstance(problem, Forward):
         pooled, grads = View.of(Pointer(OUTPUT), problem.output), Operands()
     else:
-        pooled, grads = views[5], backward.gradient_views(problem.operation, problem.outputs, specs)
+        pooled, grads = views.grad, operand_views(problem.outputs, FIRST_WRITTEN)
     reads = isinstance(problem, Forward) or bool(grads.offset)
     if not (pooled.nbytes and (reads or grads.input)):
         return backward.all_zero(grads, "direct")
 
-    chunks = Chunks(problem.operation, card, Operands(_as_volume(image), offset, rois), _as_volume(pooled))
+    chunks = Chunks(problem.operation, card, Operands(_as_volume(image), offset, boxes=rois), _as_volume(pooled))
     chunks.unit = chunks.unit if boxes.maps == 1 else 1
     scatter = Scatter(chunks, isinstance(problem, Backward) and problem.deterministic)
     chunks.lay_out(False, reads, 1, scatter.pixel_bytes)

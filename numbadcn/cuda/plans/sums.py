@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numbadcn._geometry import ceil_div, round_up
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import copy_from_rows
 from numbadcn.cuda.plans.layout import cut, in_rows

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.records.forward import STEP_BYTES
 from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numbadcn._geometry import Window, round_up
+from numbadcn.core.geometry import Window, round_up
 from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
 from numbadcn.sampling.rules import Rule

@@ -17,9 +17,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from numbadcn._cache import Entry
-from numbadcn._settings import usable_cores
-from numbadcn._waiting import foresight, result_of
+from numbadcn.core.kernel_cache import Entry
+from numbadcn.core.settings import usable_cores
+from numbadcn.core.waiting import result_of
 from numbadcn.cuda.runtime import toolchain
 from numbadcn.cuda.runtime.program import Build, Kernel
 
@@ -134,13 +134,6 @@ def check_compiler(architecture: str) -> None:
 def cubins(builds: Iterable[Build]) -> dict[Build, bytes]:
     """For each: the name of its entry, a zero byte, and its cubin."""
     found = request(builds)
-    if (foresee := foresight.get()) and usable_cores() > 3:
-        # Another model may have built these, and none of those that follow. So the cache notes when they were foreseen.
-        note = Entry("foreseen", "after", (toolchain.fingerprint(), *found))
-        if note.read() is None:
-            with contextlib.suppress(Exception):  # a guess that cannot be planned is no fault of this call's
-                foresee()
-            note.write(b"")
     try:
         return {build: _awaited(build, each) for build, each in found.items()}
     except RuntimeError as error:

@@ -10,7 +10,7 @@ from ctypes import byref, c_double, c_float, c_int64, c_size_t, c_void_p
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.runtime.program import Matmul, View
 
 _DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}

@@ -13,10 +13,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
-from numbadcn._network import Fork
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.parameters import Packing, Parameters
 from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Program, type_tree
+from numbadcn.problems.network import Fork
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 

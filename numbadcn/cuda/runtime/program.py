@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from numbadcn._geometry import Window, round_up
-from numbadcn._network import ARENA, FIRST_INPUT, RESULT, Fork, Stored
-from numbadcn._problem import ITEM_BYTES, Product, Spec
+from numbadcn.core.geometry import Window, round_up
+from numbadcn.core.specs import ITEM_BYTES, Spec
+from numbadcn.problems import Operands, Product
+from numbadcn.problems.network import ARENA, FIRST_INPUT, RESULT, Fork, Stored
 from numbadcn.sampling.taps import Steps
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
@@ -18,8 +19,10 @@ INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past t
 
 _TENSOR_RATES = {80: 1024, 90: 2048, 100: 4096, 103: 4096}  # multiply-adds a cycle, where the card has over 512
 
-# The buffers of a call, in order: its result, its scratch, its operands, its tables, then any gradients.
+# The buffers of a call, in order: its result, its scratch, each of the `Operands` that it reads, each of those that
+# it writes, and then any residents.
 OUTPUT, SCRATCH, FIRST_OPERAND = RESULT, ARENA, FIRST_INPUT
+FIRST_WRITTEN, FIRST_RESIDENT = (FIRST_OPERAND + count * len(Operands._fields) for count in (1, 2))
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
 Address = Any  # a `Pointer` in a plan, and an int64 in a kernel
@@ -224,12 +227,13 @@ class Convolution(NamedTuple):
         return self.card, self.product, self.bias
 
 
-def operand_views(specs: tuple[Spec | None, ...]) -> list[Any]:
-    return [spec and View.of(Pointer(FIRST_OPERAND + index), spec) for index, spec in enumerate(specs)]
+def operand_views(specs: Operands[Spec], first_buffer: int = FIRST_OPERAND) -> Operands[View]:
+    """Return a view of each array that a call reads; or, from `FIRST_WRITTEN` on, of each that it writes."""
+    return Operands._make([spec and View.of(Pointer(buffer), spec) for buffer, spec in enumerate(specs, first_buffer)])
 
 
-def table_view(specs: tuple[Spec | None, ...], number: int, shape: tuple[int, int]) -> View:
-    return View(Pointer(FIRST_OPERAND + len(specs) + number), shape, (8 * shape[1], 8), "int64")
+def table_view(buffer: int, shape: tuple[int, int]) -> View:
+    return View(Pointer(buffer), shape, (8 * shape[1], 8), "int64")
 
 
 class Scratch:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn._arrays.base import Array, GpuLibrary
-from numbadcn._problem import ITEM_BYTES, Spec, numpy_dtype
+from numbadcn.core.arrays.base import GpuLibrary, Native
+from numbadcn.core.specs import ITEM_BYTES, Spec, numpy_dtype
 from numbadcn.cuda.runtime.program import Program, Resident
 
 _lock = threading.Lock()
 
 
-def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Array) -> list[int]:
+def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Native) -> list[int]:
     """Where a program's residents are. The first call waits for them, so that any stream may then use them."""
     key = library, gpu.number
     if key not in program.resident_addresses:
@@ -24,7 +24,7 @@ def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Array) -> l
     return program.resident_addresses[key]
 
 
-def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Array) -> Array:
+def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Native) -> Native:
     (constant, spec), packing, nbytes = resident
     key = library, gpu.number, spec.dtype, packing
     if key in constant.derived:

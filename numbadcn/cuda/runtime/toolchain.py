@@ -6,7 +6,7 @@ import importlib.metadata
 import os
 from pathlib import Path
 
-from numbadcn._sources import PACKAGE, source_digest
+from numbadcn.core.sources import PACKAGE, source_digest
 
 # As in setup.cfg's extras, for a user who has no checkout at hand. The linker refuses PTX from a newer compiler,
 # and numba-cuda would keep any old one, so the last takes it from the same toolkit as the compiler.

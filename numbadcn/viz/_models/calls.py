@@ -1,6 +1,5 @@
 """Each kind of sampling call: its offsets and mask, how to run it with others, and the layers that show it."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,11 +7,16 @@ import torch
 from torch import Tensor
 
 import numbadcn.torch as ours
-from numbadcn._geometry import per_axis
-from numbadcn._ragged import Ragged
-from numbadcn.ops import dcn, deform1d, roi
-from numbadcn.torch._calling import as_volumes
-from numbadcn.torch._patterns import _precise
+from numbadcn.core.geometry import padding_pairs, per_axis
+from numbadcn.core.ragged import Ragged
+from numbadcn.ops import mixing, roi
+from numbadcn.ops.declaration import Declaration
+from numbadcn.ops.deform import as_row
+from numbadcn.ops.ragged import OnRagged
+from numbadcn.problems import Forward
+from numbadcn.torch.binding.shapes import prepared_in_outline
+from numbadcn.torch.binding.twins import OPERATORS
+from numbadcn.torch.points import _precise
 from numbadcn.viz import _family, _queries
 from numbadcn.viz._layer import AnyLayer, Layer
 
@@ -101,8 +105,10 @@ class _Volumes(Call):
     def layers(self, name: str) -> dict[int, AnyLayer]:
         given = self.given
         if self.input.dim() == 3:
-            given = as_volumes(**self._some("input", "offset", "weight", "mask"))
-            given |= deform1d.volume_options(**self._some(*_STEPS, *_RULE))
+            rows = {key: given[key] for key in ("input", "offset", "weight", "mask") if given[key] is not None}
+            steps = {key: (1, 1, *per_axis(key, given[key], 1)) for key in ("stride", "dilation")}
+            given = given | {key: each.reshape(as_row(each.shape)) for key, each in rows.items()} | steps
+            given |= {"padding": (0, 0, *padding_pairs(given["padding"], 1)), "axes": "x"}
         shared = {key: given[key] for key in ("offset", *_STEPS, "mask", "axes", *_RULE)}
         sizes = {"kernel_size": given["weight"].shape[2:], "input_size": given["input"].shape[2:]}
         return {0: _family.Volume(**shared, **sizes, name=name).slice(given["offset"].shape[2] // 2)}
@@ -150,7 +156,7 @@ class _Mixing(Call):
 
     def run_edited(self, edit: Edit) -> Any:
         groups, softmax, is_packed = self.given["groups"], self.given["softmax"], "offset_mask" in self.given
-        taps = dcn.count_taps(per_axis("kernel_size", self.given["kernel_size"], 2), self.given["remove_center"])
+        taps = mixing.count_taps(per_axis("kernel_size", self.given["kernel_size"], 2), self.given["remove_center"])
         if is_packed:
             by_group = self._tensor("offset_mask")[..., : 3 * groups * taps].unflatten(3, (groups, -1))
             offset, mask = (each.flatten(3) for each in by_group.split([2 * taps, taps], 4))
@@ -248,33 +254,31 @@ class _Pooling(Call):
         return {0: _queries.roi_layer(self.input.shape, **given, name=name)} if len(given["rois"]) else {}
 
 
-_KINDS: dict[Any, type[Call]] = {
-    ours.deform_conv2d: Call,
-    ours.deform_im2col: _Columns,
-    ours.var_conv2d: _Ragged,
-    ours.deform_attention: _Attention,
-    **dict.fromkeys((ours.deform_conv1d, ours.deform_conv3d), _Volumes),
-    **dict.fromkeys(
-        (ours.deform_conv_transpose1d, ours.deform_conv_transpose2d, ours.deform_conv_transpose3d), _Transposed
-    ),
-    **dict.fromkeys((ours.dcnv3, ours.dcnv4), _Mixing),
-    **dict.fromkeys((ours.sample, ours.sample_conv), _Points),
-    **dict.fromkeys((ours.deform_roi_pool, ours.deform_psroi_pool), _Pooling),
-}
+def _kind_of(declaration: Declaration, given: dict[str, Any]) -> type[Call] | None:
+    """Return the class for a call, from where its problem has its taps; or `None` if it has no offsets."""
+    if given.get(declaration.names.get("offset", "")) is None:
+        return None
+    if isinstance(declaration, OnRagged):
+        return _Ragged
+    problem = prepared_in_outline(declaration, given).tasks[0].problem
+    if not isinstance(problem, Forward):
+        return _Transposed
+    taps = problem.operation.taps
+    if taps.boxes:
+        return None if roi.stands_for_zeros(given["offset"].shape, given["rois"].shape) else _Pooling
+    if taps.levels or taps.points or problem.family == "mixing":
+        return _Attention if taps.levels else _Points if taps.points else _Mixing
+    return _Volumes if len(taps.window.size) == 3 else Call if problem.product else _Columns
 
 
 def call_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], references: Any) -> Call | None:
     """`None` if `function` is another kind of operation, or is given no offsets."""
-    if (kind := _KINDS.get(function)) is None:
-        is_theirs = getattr(function, "__name__", "").startswith("deform_conv2d") and str(function).startswith(
-            "torchvision."
-        )
-        return _Torchvisions(function, args) if is_theirs else None
-    bound = inspect.signature(function).bind(*args, **kwargs)
-    bound.apply_defaults()
-    given = bound.arguments
-    if given.get("offset", True) is None or (
-        kind is _Pooling and roi.stands_for_zeros(given["offset"].shape, given["rois"].shape)
-    ):
+    if (operator := OPERATORS.get(function)) is None:
+        is_theirs = getattr(function, "__name__", "").startswith("deform_conv2d")
+        return _Torchvisions(function, args) if is_theirs and str(function).startswith("torchvision.") else None
+    given = operator.declaration.bind(args, kwargs)
+    try:
+        kind = _kind_of(operator.declaration, given)
+    except (TypeError, ValueError):  # the call itself raises it
         return None
-    return kind(function, given, references)
+    return kind and kind(function, given, references)

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from numbadcn._ragged import Ragged
+from numbadcn.core.ragged import Ragged
 from numbadcn.viz._grid import nearest_pixel, rescale
 from numbadcn.viz._paths import INPUT, Link
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree, checkpoint
 
-from numbadcn._geometry import frozen
-from numbadcn.torch._mixers import _Mixer
+from numbadcn.core.geometry import frozen
+from numbadcn.torch.modules.mixers import _Mixer
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._layer import AnyLayer
 from numbadcn.viz._models.calls import Call

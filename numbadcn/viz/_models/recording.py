@@ -1,13 +1,12 @@
 """Finds the sampling layers of a PyTorch model, or of our own layers."""
 
-import contextlib
 import inspect
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from numbadcn import layers as inference
-from numbadcn._arrays import to_host
+from numbadcn.core.arrays import to_host
 from numbadcn.viz._family import convolution_layer
 from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
@@ -70,14 +69,11 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     return found
 
 
-def spread(model: Any, input: Any, prefers_one: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A model's arguments. A tuple or a dict stands for several if it can; with `prefers_one`, only if it must."""
+def spread(model: Any, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return a model's arguments and keywords. A tuple or a dict stands for several if the model can take them."""
     if not isinstance(input, Mapping | tuple | list):
         return (input,), {}
     signature = inspect.signature(getattr(model, "forward", model))
-    with contextlib.suppress(TypeError):
-        if prefers_one and signature.bind(input):
-            return (input,), {}
     named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_KEYWORD, each.KEYWORD_ONLY)]
     if isinstance(input, Mapping) and (not named or named[0].name in input):
         return (), dict(input)

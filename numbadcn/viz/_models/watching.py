@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from numbadcn.torch._convert import Swap, attention_swaps, swapped
-from numbadcn.torch._originals import _AttentionCore
+from numbadcn.torch.conversion.convert import Swap, attention_swaps, swapped
+from numbadcn.torch.conversion.originals import _AttentionCore
 from numbadcn.viz._models.calls import Call, Edit, call_of
 from numbadcn.viz._models.checkpoints import KeptEdit, cut_off, open_checkpoints, present_pass, run_again_inside
 

@@ -1,8 +1,9 @@
-"""Adds one dense array of half precision to another of the same type and layout."""
+"""Adds one dense array to another of the same type and layout."""
 
-from numba import cuda, float32
+import numba
+from numba import cuda
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import adjacent
 from numbadcn.cuda.kernels.lowering import Function, Value
 
@@ -10,10 +11,10 @@ from numbadcn.cuda.kernels.lowering import Function, Value
 def build(dtype: str, width: int) -> Function:
     """A thread takes `width` adjacent values at a time."""
     (fetch, unpack), write = adjacent.reader(dtype, width), adjacent.writer(dtype, width)
-    run_bytes = width * ITEM_BYTES[dtype]
+    real, run_bytes = getattr(numba, sum_type(dtype)), width * ITEM_BYTES[dtype]
 
     def add_array(source: Value, target: Value, nbytes: Value) -> None:
-        terms, sums = cuda.local.array(width, float32), cuda.local.array(width, float32)
+        terms, sums = cuda.local.array(width, real), cuda.local.array(width, real)
         for at in range(cuda.grid(1) * run_bytes, nbytes, cuda.gridsize(1) * run_bytes):
             unpack(terms, fetch(source + at, True))
             unpack(sums, fetch(target + at, True))

@@ -2,7 +2,7 @@
 
 from numba import cuda
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.kernels.samplers.indexing import walker

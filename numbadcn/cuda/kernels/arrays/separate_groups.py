@@ -9,7 +9,7 @@ import math
 import numba
 from numba import cuda, int32
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 

@@ -3,7 +3,7 @@
 import numba
 from numba import cuda, uint32
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import adjacent, elements
 from numbadcn.cuda.kernels.lowering import Function, Value
 from numbadcn.cuda.records.backward import SUM_LANES, SUM_ROWS

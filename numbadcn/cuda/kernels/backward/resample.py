@@ -5,7 +5,7 @@ import math
 import numba
 from numba import cuda, int32, uint32
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.arrays.split_array import high_and_low
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numba
 from numba import cuda, int32, uint16, uint32
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.backward.count_earlier import sum_of_earlier_lanes
 from numbadcn.cuda.kernels.backward.sort_samples import numbering

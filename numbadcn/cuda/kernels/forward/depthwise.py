@@ -2,7 +2,7 @@
 
 from numba import cuda, float32, int32
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.forward import finish
 from numbadcn.cuda.kernels.instructions import adjacent
 from numbadcn.cuda.kernels.instructions.adjacent import fragment_reader

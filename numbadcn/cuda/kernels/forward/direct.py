@@ -3,7 +3,7 @@
 import numba
 from numba import cuda, int32
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.forward import finish
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.instructions.adjacent import fragment_reader

@@ -3,7 +3,7 @@
 import numba
 from numba import int32
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS

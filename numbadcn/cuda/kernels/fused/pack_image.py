@@ -2,7 +2,7 @@
 
 from numba import cuda, int32, uint32
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.fused.pack_weights import vector_reader
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numba import cuda, uint32
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, registers, table_row
 from numbadcn.cuda.records.forward import FRAGMENT

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numba import float64
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction
 

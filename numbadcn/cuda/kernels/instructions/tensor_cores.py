@@ -10,7 +10,7 @@ import functools
 import numpy as np
 from numba import int64, uint32
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions.elements import PTX_TYPE, as_floats
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers
 

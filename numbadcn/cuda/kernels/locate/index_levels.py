@@ -2,7 +2,7 @@
 
 from numba import cuda, int32, int64, uint32
 
-from numbadcn._geometry import SIDE_LIMIT
+from numbadcn.core.geometry import SIDE_LIMIT
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.records.indexing import STRIP_WIDTH

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numba
 from numba import cuda, float64, int32, int64, uint32
 
-from numbadcn._problem import ITEM_BYTES, sum_type
+from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numba
 from numba import cuda, float32, int32, uint32
 
-from numbadcn._geometry import SIDE_LIMIT
-from numbadcn._problem import sum_type
+from numbadcn.core.geometry import SIDE_LIMIT
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import rule

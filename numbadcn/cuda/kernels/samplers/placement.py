@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from numba import int32
 
-from numbadcn._problem import INDEX_SHIFT
+from numbadcn.core.tables import INDEX_SHIFT
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import divide, is_below, locate_phase, pixel_address

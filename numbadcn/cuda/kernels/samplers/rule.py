@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.graphs import as_device_function
 from numbadcn.cuda.kernels.lowering import Function
 from numbadcn.cuda.records.backward import Corners

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numba
 from numba import cuda, int32, uint32
 
-from numbadcn._problem import sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, repeated, table_row
 from numbadcn.cuda.kernels.samplers import rule

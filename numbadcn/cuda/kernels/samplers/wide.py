@@ -7,7 +7,7 @@ import math
 
 from numba import cuda, float32, int32, uint32
 
-from numbadcn._problem import ITEM_BYTES
+from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, repeated, table_row
 from numbadcn.cuda.kernels.samplers import rule

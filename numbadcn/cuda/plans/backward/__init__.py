@@ -10,12 +10,10 @@ wide groups, and `window` does steps 2 and 3 for narrow ones.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left.
 """
 
-import functools
 from typing import Any
 
-from numbadcn._geometry import round_up
-from numbadcn._parts import Ranges
-from numbadcn._problem import Backward, Operands, Operation
+from numbadcn.core.geometry import round_up
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.backward import fused, patches, window
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
@@ -24,43 +22,36 @@ from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
 from numbadcn.cuda.records.backward import Columns, Fusion, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
-from numbadcn.cuda.runtime.program import FIRST_OPERAND, Card, Clear, Launch, Pointer, Program, View, operand_views
+from numbadcn.cuda.runtime.program import FIRST_WRITTEN, Card, Clear, Launch, Program, View, operand_views
+from numbadcn.problems import Backward, Operands, Operation
+from numbadcn.problems.parts import Ranges
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(problem: Backward, specs: tuple[Any, ...], card: Card, path: str | None) -> Program:
+def plan(problem: Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
     """The launches for a problem. A `path` can only rule out the fused kernel."""
-    (*operands, grad), grads = operand_views(specs), gradient_views(problem.operation, problem.outputs, specs)
-    given = Operands(*operands)._replace(input=grads.input) if problem.is_adjoint else Operands(*operands)
-    return over_views(problem.operation, card, given, grads, grad, problem.deterministic, specs, path)
+    given, grads = operand_views(specs), operand_views(problem.outputs, FIRST_WRITTEN)
+    given = given._replace(input=grads.input) if problem.is_adjoint else given
+    return over_views(problem.operation, card, given, grads, problem.deterministic, path)
 
 
 def over_views(
     operation: Operation,
     card: Card,
-    given: Operands,
-    grads: Operands,
-    grad: View,
+    given: Operands[View],
+    grads: Operands[View],
     deterministic: bool = False,
-    specs: Any = (),
     path: str | None = None,
 ) -> Program:
-    """The operands' `specs` tell where a ragged batch's tables are."""
+    grad = given.grad
     if not (grad.nbytes and operation.channels and any(grads)):
         return all_zero(grads, "explicit")
     given, grads = as_offsets(operation.taps, given), as_offsets(operation.taps, grads)
     if not (operation.product or operation.sums_taps):
         grad = grad.split(2, operation.taps.window.out_size)
-    chunks = Chunks(operation, card, arranged(operation, specs, given), arranged_output(operation, specs, grad))
+    chunks = Chunks(operation, card, arranged(operation, given), arranged_output(operation, grad))
     tile = None if path in ("explicit", "mma") else fused.fusion_of(chunks, grads)
-    planner = Planner(chunks, arranged(operation, specs, grads), deterministic, tile=tile)
+    planner = Planner(chunks, arranged(operation, grads), deterministic, tile=tile)
     return planner.program("explicit")
-
-
-def gradient_views(operation: Operation, outputs: Operands, specs: tuple[Any, ...]) -> Operands:
-    """Their buffers come after the operands and tables."""
-    first = FIRST_OPERAND + len(specs) + len(operation.taps.ragged)
-    return Operands(*(spec and View.of(Pointer(first + index), spec) for index, spec in enumerate(outputs)))
 
 
 def all_zero(grads: Operands, path: str) -> Program:

@@ -7,13 +7,14 @@ of three times the depth gives the columns' gradient. The weight's gradient has 
 
 from typing import Any
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import ITEM_BYTES, Operation, Spec, sum_type
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.layout import diagonal_blocks
 from numbadcn.cuda.records.backward import SUM_LANES, SUM_ROWS, Columns, Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, GroupRuns
 from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
+from numbadcn.problems import Operation
 
 _LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Operands
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.backward.filters import Filters, most_parts
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import moves_of
 from numbadcn.cuda.records.backward import THREADS, TILE_PIXELS, Fusion, Products, Rows, Samples, Slopes
 from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Kernel, Launch
+from numbadcn.problems import Operands
 
 _MOST_FILTERS = 128  # with more, their sums leave too few registers to gather, and cuBLAS is as fast
 _BLOCK_TILES = 3  # that take as long as a block's start and end

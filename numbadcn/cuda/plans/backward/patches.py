@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from numbadcn._geometry import ceil_div, round_up
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import copy_from_rows
 from numbadcn.cuda.plans.layout import in_rows

@@ -4,9 +4,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numbadcn import _parts
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Product, sum_type
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
@@ -26,6 +25,7 @@ from numbadcn.cuda.records.backward import (
 from numbadcn.cuda.records.forward import FRAGMENT
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
+from numbadcn.problems import Product, parts
 
 _MOST_LANE_BITS = 4
 _MOST_RESIDENT, _BLOCK_SHARED_BYTES = 4, 49 * 2**10  # blocks on a multiprocessor, and what each takes of its memory
@@ -102,7 +102,7 @@ class Scatter:
     def input_chunks(self, gradient: View) -> Iterator[View]:
         """The parts of a slice's gradient that are summed in turn. Only a huge item has several."""
         first = 0
-        for chunk in _parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
+        for chunk in parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
             input_chunk = cut(gradient, chunk)
             start = input_chunk.start if self._in_place else self.totals.start
             self.totals = self.totals._replace(start=start, first=first, pixels=input_chunk.pixels)

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from numbadcn._geometry import ceil_div
-from numbadcn._problem import Operands
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import moves_of
 from numbadcn.cuda.records.backward import WINDOW_BYTES, WINDOW_THREADS, Columns, Rows, Samples, Slopes, Tiles
 from numbadcn.cuda.records.indexing import STRIP_WIDTH, Divisor
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch
+from numbadcn.problems import Operands
 
 _MOST_TAPS = 32  # more would leave a term too few bits
 _MOST_TERM_BITS = 22  # of those that the kernel can round

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import Spec
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.paths.tiling import gather_ns
 from numbadcn.cuda.records.forward import STEP_BYTES, Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels

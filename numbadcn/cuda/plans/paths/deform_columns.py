@@ -7,15 +7,16 @@ any strides where it lies, and suits narrow offset groups and weights that are n
 import functools
 import math
 
-from numbadcn._geometry import SIDE_LIMIT, ceil_div
-from numbadcn._parts import Ranges, chunks_of
-from numbadcn._problem import Operands, Operation, Spec
+from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Program, View
+from numbadcn.problems import Operands, Operation
+from numbadcn.problems.parts import Ranges, chunks_of
 from numbadcn.sampling.taps import Taps
 
 _MOST_NARROW_CHANNELS = 4  # in an offset group

@@ -1,6 +1,6 @@
 """Plans the direct path of a deformable depthwise layer: repack the weights and perhaps the image, then sum."""
 
-from numbadcn._geometry import ceil_div, round_up
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output
 from numbadcn.cuda.plans.paths.channels import Channels, Slices

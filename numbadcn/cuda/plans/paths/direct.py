@@ -1,7 +1,7 @@
 """Plans the direct path, for small weight groups: repack the weights, then sum on the ordinary cores."""
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._problem import sum_type
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output
 from numbadcn.cuda.records.forward import FRAGMENT, DirectFilters, Sampling

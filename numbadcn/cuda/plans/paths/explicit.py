@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from numbadcn._geometry import ceil_div, round_up
-from numbadcn._parts import Ranges, chunks_of
-from numbadcn._problem import ITEM_BYTES, Spec, sum_type
+from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import bfloat16, launches
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, diagonal_blocks, in_rows
 from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Sums
 from numbadcn.cuda.records.indexing import GroupRuns, number_pixels
 from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Clear, Convolution, Launch, Matmul, Program, Scratch, View
+from numbadcn.problems.parts import Ranges, chunks_of
 
 Im2col = Callable[[Ranges, View], list[Launch]]  # the launches that fill the columns of a chunk (items, *sides)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from numbadcn._geometry import ceil_div
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.paths import tiling
 from numbadcn.cuda.plans.paths.channels import Channels, Slices

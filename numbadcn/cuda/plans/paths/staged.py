@@ -7,13 +7,13 @@ each panel of filters and pack large weights for little work. The columns then f
 import math
 from dataclasses import replace
 
-from numbadcn._geometry import ceil_div
-from numbadcn._parts import Ranges
-from numbadcn._problem import Spec
+from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import FRAGMENT, STAGED_SLOT_BYTES, Depth, Sampling
 from numbadcn.cuda.records.indexing import Strided, number_pixels
 from numbadcn.cuda.runtime.program import Convolution, Kernel, Launch, Matmul, Program, Scratch, View
+from numbadcn.problems.parts import Ranges
 
 NEEDS = (
     "half precision, dense channels-last input and weight, one weight group, multiples of 8 filters "

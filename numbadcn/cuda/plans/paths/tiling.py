@@ -11,7 +11,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from numbadcn._geometry import ceil_div, round_up
+from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import Card

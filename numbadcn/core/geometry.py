@@ -1,0 +1,234 @@
+"""Where a convolution's window sits: kernel, stride, padding and dilation, over any number of axes."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+
+# Kernels add an offset, clamped to this, to a coordinate in 32-bit integers.
+SIDE_LIMIT = 2**30
+
+
+class Window(NamedTuple):
+    """A checked window over an image of `size`. `padding` is the part before each axis."""
+
+    size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    out_size: tuple[int, ...]
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.kernel)
+
+    def in_3d(self) -> "Window":
+        """An image as a volume of one slice."""
+        size, kernel, stride, padding, dilation, out_size = self
+        ones, zeros = (1,) * (3 - len(kernel)), (0,) * (3 - len(kernel))
+        return Window(ones + size, ones + kernel, ones + stride, zeros + padding, ones + dilation, ones + out_size)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def frozen(name: str, value: Any) -> Any:
+    """An argument as plain ints, strings and tuples, so that it can key a cache."""
+    if type(value) is int or type(value) is str:
+        return value
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value  # the usual case, and every call pays for this function
+    if isinstance(value, (tuple, list)):
+        return tuple([frozen(name, item) for item in value])
+    if isinstance(value, np.ndarray):
+        return frozen(name, value.tolist())
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} has {value!r}; expected whole numbers") from None
+
+
+def frozen_steps(stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
+    return frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    number = frozen(name, value)
+    if not isinstance(number, int):
+        raise TypeError(f"{name} has {value!r}; expected a whole number")
+    if not least <= number < SIDE_LIMIT:
+        raise ValueError(f"{name} has {number}; expected at least {least} and less than 2**30")
+    return number
+
+
+def checked_shape(name: str, value: Any) -> tuple[int, ...]:
+    sides = frozen(name, value)
+    sides = sides if isinstance(sides, tuple) else (sides,)
+    if not sides or not all(isinstance(side, int) and side >= 0 for side in sides):
+        raise ValueError(f"{name} is {value!r}; expected one or more whole numbers, none negative")
+    return sides
+
+
+def _broadcast(name: str, value: Any, axes: int) -> tuple[Any, ...]:
+    values = value if isinstance(value, tuple) else (value,)
+    if len(values) not in (1, axes):
+        raise ValueError(f"{name} is {value}; expected one value, or one for each of {axes} axes")
+    return values * (axes // len(values))
+
+
+def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+    """A number for each axis."""
+    return tuple(whole_number(name, item, least) for item in _broadcast(name, frozen(name, value), axes))
+
+
+def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
+    """One axis's padding, before and after."""
+    if padding == "same":
+        total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
+        return total // 2, total - total // 2
+    if padding == "valid":
+        return 0, 0
+    pair = padding if isinstance(padding, tuple) else (padding, padding)
+    if isinstance(padding, str) or len(pair) != 2:
+        raise ValueError(f"padding has {padding!r}; expected an int, a (before, after) pair, 'same' or 'valid'")
+    return whole_number("padding", pair[0], least=0), whole_number("padding", pair[1], least=0)
+
+
+def make_window(
+    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, name: str = "input"
+) -> Window:
+    """Check a window's arguments against an image of `size`, and work out the output's size."""
+    axes, padding = len(size), frozen("padding", padding)
+    kernel = per_axis("kernel_size", kernel, axes)
+    stride = per_axis("stride", stride, axes)
+    dilation = per_axis("dilation", dilation, axes)
+    before, out_size = [], []
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
+        extent = dilation[axis] * (kernel[axis] - 1) + 1
+        pads = axis_padding(pad, size[axis], extent, stride[axis])
+        padded = size[axis] + sum(pads)
+        if padded >= SIDE_LIMIT:
+            raise ValueError(f"{name} has a side of {padded} with its padding; expected less than 2**30")
+        if padded < extent and size[axis]:
+            raise ValueError(
+                f"{name} of size {size} has a side of {padded} with its padding; "
+                f"expected at least {extent}, the reach of kernel {kernel} at dilation {dilation}"
+            )
+        before.append(pads[0])
+        count = ceil_div(size[axis], stride[axis]) if pad == "same" else (padded - extent) // stride[axis] + 1
+        out_size.append(max(count, 0))
+    return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
+
+
+def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
+    """A (before, after) pair for each axis, or "same" where that depends on the input."""
+    return tuple(
+        pad if pad == "same" else axis_padding(pad, 0, 1, 1)
+        for pad in _broadcast("padding", frozen("padding", padding), axes)
+    )
+
+
+def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
+    """A layer's arguments, `frozen` and checked before there is an input."""
+    geometry = frozen_steps(stride, padding, dilation)
+    make_window((0,) * axes, 1, *geometry)
+    return geometry
+
+
+def pooling_window(
+    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, ceil_mode: bool
+) -> tuple[Window, tuple[range, ...]]:
+    """The window, and each axis with its padding. In `ceil_mode` a last window may overhang, if it starts inside."""
+    axes, padding, stretched, padded = len(size), frozen("padding", padding), [], []
+    names = "kernel_size", "stride", "dilation"
+    kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
+        side, step, extent = size[axis], stride[axis], dilation[axis] * (kernel[axis] - 1) + 1
+        before, after = axis_padding(pad, side, extent, step)
+        if 2 * max(before, after) > extent:
+            raise ValueError(f"padding has {max(before, after)}; expected at most half of the window's {extent}")
+        overhang = -(before + side + after - extent) % step if ceil_mode else 0
+        stretched.append((before, after + overhang * (after + overhang < extent)) if side else (0, 0))
+        padded.append(range(-before, side + after))
+    return make_window(size, kernel, stride, tuple(stretched), dilation), tuple(padded)
+
+
+def transposed_window(
+    in_size: tuple[int, ...], kernel: tuple[int, ...], stride: Any, padding: Any, dilation: Any, output_padding: Any
+) -> Window:
+    """The window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
+    axes, padding = len(in_size), frozen("padding", padding)
+    stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
+    added, before, size = per_axis("output_padding", output_padding, axes, least=0), [], []
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
+        extent = dilation[axis] * (kernel[axis] - 1) + 1
+        if added[axis] >= (1 if pad == "same" else max(stride[axis], dilation[axis])):
+            raise ValueError(
+                f"output_padding is {added}; expected less than stride {stride} or dilation {dilation} "
+                "on each axis, and 0 with padding 'same'"
+            )
+        uncropped, same = (in_size[axis] - 1) * stride[axis] + extent + added[axis], in_size[axis] * stride[axis]
+        pads = axis_padding(pad, same, extent, stride[axis])
+        side = same if pad == "same" or not same else uncropped - sum(pads)
+        if max(uncropped, side) >= SIDE_LIMIT:
+            raise ValueError(
+                f"input of size {in_size} gives a side of {max(uncropped, side)}; expected less than 2**30"
+            )
+        if side < 1 and same:
+            raise ValueError(f"padding has {pads}, which crops all of a side of {uncropped}; expected less")
+        before.append(pads[0])
+        size.append(side)
+    return Window(tuple(size), kernel, stride, tuple(before), dilation, in_size)
+
+
+def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
+    """The window over every item of a ragged batch: tap `kernel // 2` sits on `output * stride`."""
+    kernel, stride = per_axis("kernel_size", kernel, 2), per_axis("stride", stride, 2)
+    dilation = per_axis("dilation", dilation, 2)
+    if (kernel[0] - 1) * dilation[0] >= SIDE_LIMIT or (kernel[1] - 1) * dilation[1] >= SIDE_LIMIT:
+        raise ValueError(f"dilation is {dilation}; expected kernel {kernel} to reach less than 2**30")
+    return Window((), kernel, stride, (kernel[0] // 2 * dilation[0], kernel[1] // 2 * dilation[1]), dilation, ())
+
+
+def centred_padding(window: Window) -> tuple[tuple[int, int], ...]:
+    """The padding before and after each axis with which a dense call reads as this `centred_window` does."""
+    ends = zip(window.kernel, window.padding, window.dilation, strict=True)
+    return tuple((before, gap * (side - 1) - before) for side, before, gap in ends)
+
+
+def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
+    """For each axis and each of its taps: the outputs at which the tap is inside the image, and what it reads."""
+    axes: list[list[tuple[range, range]]] = []
+    for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
+        axes.append([])
+        for shift in range(-padding, kernel * dilation - padding, dilation):
+            outputs = range(max(ceil_div(-shift, stride), 0), min(ceil_div(size - shift, stride), out_size))
+            axes[-1].append((outputs, range(outputs.start * stride + shift, outputs.stop * stride + shift, stride)))
+    return axes
+
+
+def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[int, ...]:
+    """An input size that gives `out_size`. A stride allows several: this is the nearest to `out_size * stride`."""
+    axes, size = len(out_size), []
+    names = "kernel_size", "stride", "dilation"
+    kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
+    for axis, pad in enumerate(_broadcast("padding", padding, axes)):
+        extent, usual = dilation[axis] * (kernel[axis] - 1) + 1, out_size[axis] * stride[axis]
+        if pad == "same" and stride[axis] > 1:
+            raise ValueError(
+                f"padding is 'same' at stride {stride}, which depends on the input; expected input_size too"
+            )
+        least = usual - stride[axis] + extent - sum(axis_padding(pad, usual, extent, stride[axis]))
+        size.append(max(min(max(usual, least), least + stride[axis] - 1), 1))
+    return tuple(size)

@@ -1,0 +1,87 @@
+"""MNN's view of geometry: an operation that only moves values is a list of strided copies."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from numbadcn.core.lod import whole_numbers
+from numbadcn.core.tables import DESTINATION, REGION_FIELDS, SIZE, SOURCE, Table
+
+Triple = tuple[int, int, int]
+
+
+class Region(NamedTuple):
+    """For every (a, b, c) below `size`, one element moves. Offsets and strides count elements:
+
+    it goes from `source_offset + (a, b, c) @ source_strides` to the like place of the destination.
+    """
+
+    size: Triple
+    source_offset: int
+    source_strides: Triple
+    destination_offset: int
+    destination_strides: Triple
+
+
+def _row(number: int, region: Any) -> list[Any]:
+    if not isinstance(region, Region):
+        raise TypeError(f"region {number} is a {type(region).__name__}; expected a numbadcn.Region")
+    if [np.shape(field) for field in region] != [(3,), (), (3,), (), (3,)]:
+        raise ValueError(f"region {number} is {region}; expected three values in its size and in each of its strides")
+    return [*region.size, region.source_offset, *region.source_strides, region[3], *region.destination_strides]
+
+
+class Regions(Sequence[Region]):
+    """A list of `Region` that cannot change, so that it is checked and sent to a GPU only once."""
+
+    def __init__(self, regions: Iterable[Region] = ()) -> None:
+        rows = whole_numbers("regions", [_row(*each) for each in enumerate(regions)])
+        self._hold(rows.reshape(-1, REGION_FIELDS))
+
+    def _hold(self, rows: np.ndarray) -> "Regions":
+        if (wrong := np.flatnonzero((rows[:, SIZE] < 0).any(axis=1))).size:
+            raise ValueError(f"region {wrong[0]} has size {rows[wrong[0], SIZE].tolist()}; expected no negative side")
+        self._table = Table(rows)
+        # In floats, which cannot wrap around: each end's lowest and highest index, with a region that reaches it.
+        size = rows[:, SIZE].astype(np.float64)
+        moving = np.flatnonzero(size.all(axis=1))
+        self._largest = int(size.prod(axis=1).max(initial=0))
+        self._extremes: dict[str, list[tuple[int, int]]] = {"source": [], "destination": []}
+        for name, end in (("source", rows[moving, SOURCE]), ("destination", rows[moving, DESTINATION])):
+            travel = (size[moving] - 1) * end[:, 1:]
+            for clip, pick in [(np.minimum, np.argmin), (np.maximum, np.argmax)] if moving.size else []:
+                reached = end[:, 0] + clip(travel, 0).sum(axis=1)
+                self._extremes[name].append((int(moving[pick(reached)]), int(reached[pick(reached)])))
+        return self
+
+    def _check_inside(self, end: str, elements: int) -> None:
+        for number, index in self._extremes[end]:
+            if not 0 <= index < elements:
+                raise ValueError(f"region {number} reaches element {index} of the {end}; expected one of {elements}")
+
+    def swapped(self) -> "Regions":
+        """The same regions from destination to source. Summing their overlaps gives the adjoint."""
+        rows = self._table.host
+        return Regions()._hold(np.hstack([rows[:, SIZE], rows[:, DESTINATION], rows[:, SOURCE]]))
+
+    def __len__(self) -> int:
+        return len(self._table.host)
+
+    @overload
+    def __getitem__(self, index: int) -> Region: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Regions": ...
+
+    def __getitem__(self, index: int | slice) -> "Region | Regions":
+        if isinstance(index, slice):
+            return Regions()._hold(self._table.host[index])
+        row: Any = tuple(self._table.host[index].tolist())
+        return Region(row[SIZE], row[SOURCE][0], row[SOURCE][1:], row[DESTINATION][0], row[DESTINATION][1:])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Regions, (list(self),)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} regions that move {self._table.host[:, SIZE].prod(axis=1).sum()} elements>"

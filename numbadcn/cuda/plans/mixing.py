@@ -1,0 +1,94 @@
+"""Plans DCNv3, DCNv4 and attention: one kernel forward, and the convolutions' backward pass without its products."""
+
+import math
+from typing import Any
+
+from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
+from numbadcn.cuda.plans import backward, launches, sums
+from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.layout import cut
+from numbadcn.cuda.records.backward import Columns, Rows
+from numbadcn.cuda.records.indexing import Moves
+from numbadcn.cuda.runtime.program import (
+    FIRST_WRITTEN,
+    OUTPUT,
+    Card,
+    Clear,
+    MovesView,
+    Pointer,
+    Program,
+    View,
+    operand_views,
+)
+from numbadcn.problems import Backward, Forward, Operands
+from numbadcn.problems.parts import Ranges
+from numbadcn.sampling.taps import Steps, Taps
+
+
+def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
+    views, operation, taps = operand_views(specs), problem.operation, problem.operation.taps
+    given = _arranged(taps, views)
+    if isinstance(problem, Forward):
+        output = _channels_first(View.of(Pointer(OUTPUT), problem.output))
+        return sums.plan(Chunks(operation, card, given, output, views.sizes))
+
+    grads, grad, softmax = (
+        operand_views(problem.outputs, FIRST_WRITTEN),
+        _channels_first(views.grad),
+        bool(taps.mask_activation),
+    )
+    if not (grad.nbytes and any(grads)):
+        return backward.all_zero(grads, "direct")
+    chunks = Chunks(operation, card, given, grad, views.sizes)
+    planner = (_ThroughSoftmax if softmax else backward.Planner)(chunks, _arranged(taps, grads), problem.deterministic)
+    if grads.offset and grads.offset.shape[3] > taps.groups * taps.group_steps[0]:
+        planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
+    if grads.input and grads.input.nbytes and taps.levels and not taps.levels.sizes:
+        planner.last_steps.append(chunks.spoil_unless_levels_fit(grads.input))
+    return planner.program("direct")
+
+
+def _channels_first(view: Any) -> Any:
+    return view and view.moved(3, 1).with_axes(5, 2)
+
+
+def _arranged(taps: Taps, views: Operands) -> Operands:
+    """A packed mask starts after the first group's offsets."""
+    image, offset, mask = map(_channels_first, views[:3])
+    if offset and taps.packed:
+        mask = offset[range(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
+    return Operands(image, offset, mask)
+
+
+def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
+    """(N, Ho, Wo, groups, taps)."""
+    (items, _, _, *size), (item, channel, _, *steps) = mask.shape, mask.byte_strides
+    strides = item, *steps, (group_step or taps.group_steps[1]) * channel, channel
+    return mask.laid_out((items, *size, taps.groups, taps.total), strides)
+
+
+class _ThroughSoftmax(backward.Planner):
+    """Keeps a chunk's mask, and its gradient, in scratch."""
+
+    def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool) -> None:
+        self._kind, self._taps = sum_type(chunks.output.dtype), chunks.operation.taps
+        chunks.corners = chunks.corners._replace(mask_dtype=self._kind)
+        mask_bytes = self._taps.groups * self._taps.total * ITEM_BYTES[self._kind]
+        super().__init__(chunks, grads, deterministic, more_bytes=2 * mask_bytes)
+        self._buffers = [chunks.scratch.take(chunks.chunk_pixels * mask_bytes) for _ in range(2)]
+
+    def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
+        taps = self._taps
+        spec = Spec.dense((len(chunk[0]), taps.groups * taps.total, *map(len, chunk[1:])), self._kind, True)
+        steps = Steps(taps.total, 1, 0)
+        mask, grad_mask = (
+            MovesView(start, spec.shape, spec.byte_strides, spec.dtype, steps=steps) for start in self._buffers
+        )
+        masks, grad_masks = (_by_tap(taps, each, taps.total) for each in (mask, grad_mask))
+        count, logits = math.prod(masks.shape[:4]), _by_tap(taps, cut(self.chunks.given.mask, chunk))
+        self.steps.append(launches.over_elements("backward.softmax_taps", count, logits, masks))
+        samples = samples._replace(mask=Moves.of(mask, mask.steps))
+        super().sample(chunk, samples, pixels, columns, image, grads._replace(mask=grads.mask and grad_mask))
+        if grads.mask:
+            grad_logits = _by_tap(taps, grads.mask)
+            self.steps.append(launches.over_elements("backward.softmax_slopes", count, masks, grad_masks, grad_logits))

@@ -1,0 +1,185 @@
+"""One call of an operation: finds the `Prepared` that suits its arrays, or checks the call and makes one."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from numbadcn.core.arrays import Library, Native, gpu_library_for, library_of
+from numbadcn.core.arrays.base import CallbackLibrary, GpuLibrary, check_real
+from numbadcn.core.lod import Sizes
+from numbadcn.core.settings import get_backend
+from numbadcn.core.specs import ITEM_BYTES, Shape, Spec, sum_type
+from numbadcn.core.tables import Table
+from numbadcn.core.waiting import imported
+from numbadcn.ops import passes
+from numbadcn.ops.backends import check_path, chosen_backend
+from numbadcn.ops.prepared import Prepared
+from numbadcn.ops.views import NeedsCopy, Viewed, viewed
+from numbadcn.problems import Operands
+from numbadcn.sampling.traced import Border, Interpolation
+
+if TYPE_CHECKING:
+    from numbadcn.ops.declaration import Declaration
+
+Convert = Callable[[Library, Native], Native]
+Cache = Callable[..., list["Prepared | dict[str, Convert]"]]
+_PLAIN = frozenset({int, str, type(None), Interpolation, Border})
+
+
+def new_cache(size: int) -> Cache:
+    """Return a function that gives, for each recent key, the list in which to keep what is known about it."""
+    return functools.lru_cache(size)(lambda *key: [])
+
+
+def option_key(value: object) -> Hashable:
+    """Return what tells an option from every other that a check might treat differently, as 1.0 is from 1."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, tuple | list):
+        return tuple([each if type(each) is int else option_key(each) for each in value])
+    if isinstance(value, float | int | str | np.generic):
+        return type(value), value
+    if isinstance(value, Sizes):  # a ragged batch's intake gives the counts that matter
+        return Sizes
+    return (type(value), option_key(value.tolist())) if hasattr(value, "tolist") else object()
+
+
+class Wanted(NamedTuple):
+    """What a backward pass is asked for."""
+
+    names: tuple[str, ...]  # of `Operands`
+    deterministic: bool
+
+
+class Call(NamedTuple):
+    """A call whose arguments have been sorted into arrays, under the names of `Operands`, and options."""
+
+    declaration: "Declaration"
+    given: dict[str, Native]
+    tables: dict[str, Table]
+    options: dict[str, object]
+    backend: str | None
+    path: str | None
+    key: Hashable  # of the last three
+
+    def arguments(self) -> dict[str, object]:
+        """Return `unwrapped` arguments that would make this call again."""
+        names, absent = self.declaration.names, dict.fromkeys(self.declaration.operands)
+        arrays = {names[place]: array for place, array in self.given.items()}
+        return absent | self.options | arrays | {"backend": self.backend, "path": self.path}
+
+    def run(self, wanted: Wanted | None = None) -> dict[str, Native]:
+        """Return the forward pass's outputs, or the `wanted` gradients."""
+        prepared, given = self.prepared(wanted)
+        outputs = prepared.run(given, self.tables)
+        if given is self.given or prepared.device is None:
+            return outputs
+        library, carrier = library_of("input", like := self.given["input"]), library_of("input", given["input"])
+        if library.outline("input", like).device is None:  # the arrays were taken to the GPU
+            return {name: library.from_numpy(carrier.to_numpy(array), None) for name, array in outputs.items()}
+        return outputs
+
+    def prepared(self, wanted: Wanted | None = None, cached: bool = True) -> tuple[Prepared, dict[str, Native]]:
+        """Return the `Prepared` pass, and the arrays to run it on. Those are copies of any that kernels cannot read."""
+        names, given = self.declaration.names, self.given
+        while True:
+            specs = [library_of(names[name], array).describe(names[name], array) for name, array in given.items()]
+            known = self.declaration.cache(self.key, get_backend(), wanted, *given, *specs) if cached else []
+            if not known:
+                known.append(self._prepare(dict(zip(given, specs, strict=True)), given["input"], wanted))
+            if isinstance(found := known[0], Prepared):
+                return found, given
+            given = given | {
+                name: convert(library_of(name, given[name]), given[name]) for name, convert in found.items()
+            }
+
+    def with_backward(self, wanted: Wanted) -> tuple[Prepared, Prepared]:
+        """Return the forward pass, and the backward pass for a gradient that is laid out as the result is."""
+        forward, given = self.prepared()
+        outputs = {name: spec._replace(device=forward.device) for name, spec in forward.results.items()}
+        outputs["grad"] = outputs.pop("result")
+        return forward, self._replace(given=given | outputs).prepared(wanted)[0]
+
+    def _prepare(self, specs: dict[str, Spec], like: Native, wanted: Wanted | None) -> Prepared | dict[str, Convert]:
+        """Check the call. Return the conversions that its arrays need first, if there are any."""
+        names, image = self.declaration.names, specs["input"]
+        for name, spec in specs.items():
+            check_real(names[name], spec.dtype)
+            if spec.device != image.device:
+                raise ValueError(
+                    f"{names[name]} is on {_place(spec)}; expected it on {_place(image)}, as {names['input']} is"
+                )
+        check_path(self.path, backend := chosen_backend(self.backend, image.device))
+        if integers := [name for name, spec in specs.items() if spec.dtype not in ITEM_BYTES and name != "sizes"]:
+            return dict.fromkeys(integers, functools.partial(_cast, sum_type(image.dtype)))
+        try:
+            checked = self.declaration.check(given := Operands(**specs), **self.options)
+            problem, seen, shape = checked if isinstance(checked, Viewed) else (checked, given, checked.output.shape)
+            for name in specs.keys() & {"grad", "result"}:
+                if specs[name].shape != shape:
+                    raise ValueError(
+                        f"{names[name]} has shape {specs[name].shape}; expected {shape}, as the result has"
+                    )
+            seen = viewed(seen, grad=problem.output.shape)
+        except NeedsCopy as needed:
+            return {needed.args[0]: _contiguous}
+        if given.grad and given.grad.dtype != problem.output.dtype:
+            return {"grad": functools.partial(_cast, problem.output.dtype)}
+        if backend == "cuda" and image.device is None and not isinstance(library_of("input", like), CallbackLibrary):
+            imported("numbadcn.cuda.runtime.driver").gpu(
+                0
+            )  # says what to install, before any library is asked for a GPU
+            return dict.fromkeys(specs, functools.partial(_uploaded, library_of("input", like)))
+
+        if wanted is None:
+            work = passes.forward_pass(problem, seen)
+            outputs = passes.present(work.outputs) | {"result": cast(Spec, problem.output.viewed(shape))}
+            return Prepared(work, seen, outputs, outputs, backend, self.path)
+        layouts = {name: _gradient_specs(specs[name], own) for name in wanted.names if (own := getattr(seen, name))}
+        written, outputs, results = ({name: each[at] for name, each in layouts.items()} for at in range(3))
+        work = passes.backward_pass(problem, seen, Operands(**written), wanted.deterministic)
+        for name in results:
+            if results[name] is not outputs[name]:
+                work.finishes[name] = functools.partial(_summed, results[name].shape)
+        return Prepared(work, seen, outputs, results, backend, self.path)
+
+
+def _place(spec: Spec) -> str:
+    return "the host" if spec.device is None else f"GPU {spec.device}"
+
+
+def _cast(dtype: str, library: Library, array: Native) -> Native:
+    return library.cast(array, dtype)
+
+
+def _contiguous(library: Library, array: Native) -> Native:
+    return library.contiguous(array)
+
+
+def _uploaded(inputs_library: Library, library: Library, array: Native) -> Native:
+    carrier = cast(GpuLibrary, gpu_library_for(inputs_library))
+    return carrier.from_numpy(library.borrow(array), carrier.current_device())
+
+
+def _gradient_specs(given: Spec, seen: Spec) -> tuple[Spec, Spec, Spec]:
+    """Return the specs of an operand's gradient: as the kernels write it, as it is allocated, and as it comes out."""
+    if seen.shape[:2] != given.shape[:2] and math.prod(seen.shape) != math.prod(given.shape):  # it was broadcast
+        return (dense := Spec.dense(seen.shape, seen.dtype)), dense, Spec.dense(given.shape, given.dtype)
+    if own := (written := seen.like()).viewed(given.shape):
+        return written, own, own
+    return Spec.dense(seen.shape, seen.dtype), (own := Spec.dense(given.shape, given.dtype)), own
+
+
+def _summed(shape: Shape, library: Library, gradient: Native, _: dict[str, Native]) -> Native:
+    """Sum a gradient over those of its first two axes along which its operand, of `shape`, was broadcast."""
+
+    def total(xp: ModuleType, gradient: Native) -> Native:
+        axes = tuple(axis for axis in (0, 1) if gradient.shape[axis] != shape[axis])
+        sums = xp.asarray(gradient, dtype=xp.float64 if gradient.itemsize == 8 else xp.float32).sum(axes)
+        return xp.asarray(sums, dtype=gradient.dtype).reshape(shape)
+
+    return library.compute(total, gradient)

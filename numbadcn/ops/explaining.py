@@ -1,0 +1,41 @@
+"""Says how a call would run."""
+
+import inspect
+from collections.abc import Callable, Hashable
+
+from numbadcn.ops.calls import Wanted
+from numbadcn.ops.declaration import DECLARED
+from numbadcn.ops.gradients import BACKWARD
+from numbadcn.ops.prepared import Prepared, Route
+
+
+def prepare(operation: Callable[..., object], /, *args: object, **kwargs: object) -> Prepared:
+    """Check a call of an operation, of its backward function or of a layer. A `Spec` may stand for any array."""
+    key = operation if isinstance(operation, Hashable) else prepare
+    if differentiation := BACKWARD.get(key):
+        call, wanted = differentiation.call(differentiation.bind(args, kwargs))
+        return call.prepared(wanted)[0]
+    if declaration := DECLARED.get(key):
+        arguments = declaration.bind(args, kwargs)
+    elif declaration := getattr(operation, "_declaration", None):
+        (bound := inspect.signature(operation).bind(*args, **kwargs)).apply_defaults()
+        arguments = bound.arguments
+    else:
+        raise TypeError(f"operation is {operation!r}; expected one of numbadcn's, such as nd.deform_conv2d or a layer")
+    return declaration.call(declaration.unwrapped(arguments)).prepared()[0]
+
+
+def training_passes(operation: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[Prepared, Prepared]:
+    """Return the forward pass of a call on `Spec`s, and the backward pass that gives all its gradients."""
+    declaration = DECLARED[operation]
+    call = declaration.call(declaration.bind(args, kwargs))
+    return call.with_backward(Wanted(tuple(declaration.operands[name] for name in declaration.variables), False))
+
+
+def explain(operation: Callable[..., object], /, *args: object, **kwargs: object) -> Route:
+    """Check a call and say how it would run, without compiling or running it.
+
+    >>> explain(deform_conv2d, image, offset, weight, padding=1).path
+    'fused'
+    """
+    return prepare(operation, *args, **kwargs).route()

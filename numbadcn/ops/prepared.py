@@ -1,0 +1,205 @@
+"""A checked call without its arrays, which can run on any arrays of the same specs."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+
+from numbadcn.core.arrays import Library, Native, library_of
+from numbadcn.core.arrays.base import CallbackLibrary, GpuLibrary
+from numbadcn.core.specs import Spec
+from numbadcn.core.tables import Table
+from numbadcn.core.waiting import imported
+from numbadcn.ops.backends import PLANNING
+from numbadcn.ops.passes import Pass, Task, present
+from numbadcn.problems import Backward, Operands, Predicted
+
+if TYPE_CHECKING:
+    from numbadcn.cuda.runtime.driver import Gpu
+    from numbadcn.cuda.runtime.program import Build, Card, Program
+
+_TABLES = "table", "output_table"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a call would run. The fields after `backend` are `None` except on the GPU and its emulator."""
+
+    backend: str
+    path: str | None = None  # "fused", "staged", "direct" or "explicit"; several are joined by "+"
+    instruction: str | None = None  # "wgmma" or "mma", on the fused path
+    scratch_bytes: int | None = None  # device memory beyond the result, repacked operands included
+
+
+class _Planned(NamedTuple):
+    """A pass on one GPU."""
+
+    programs: list[tuple["Program", Callable[[list[int]], tuple[int, ...]]]]  # each with what picks its buffers
+    scratch_bytes: int
+
+
+def _has_several_outputs(task: Task) -> bool:
+    return isinstance(task.problem, Backward | Predicted)
+
+
+def _as_seen(array: np.ndarray, spec: Spec) -> np.ndarray:
+    """Return a host array in the shape that the kernels see."""
+    if array.shape == spec.shape:
+        return array
+    if array.size == math.prod(spec.shape):
+        return array.reshape(spec.shape)
+    return np.broadcast_to(array.reshape(*array.shape[:2], *spec.shape[2:]), spec.shape)
+
+
+class Prepared:
+    """One pass of an operation, for operands of known specs. It can run, give its route, or list its kernels.
+
+    Arrays go in and come out in dicts, under the names of `Operands`.
+
+    Attributes:
+        outputs: The spec of each array that the kernels write, as it is to be allocated.
+        results: The spec of each array that comes out. It differs only for a gradient that is summed afterwards.
+    """
+
+    def __init__(
+        self,
+        work: Pass,
+        seen: Operands[Spec],
+        outputs: dict[str, Spec],
+        results: dict[str, Spec],
+        backend: str,
+        path: str | None,
+    ) -> None:
+        self.tasks, self.outputs, self.results, self.backend, self._path = work.tasks, outputs, results, backend, path
+        self.device, self._seen, self._written = seen.input.device, present(seen), present(work.outputs)
+        self._finishes, self._planned = work.finishes, dict["Card", _Planned]()
+        self.derived: dict[str, object] = {}  # what a binding makes of it, such as a compiled function
+
+    def _specs_of(self, task: Task) -> Operands[Spec]:
+        return Operands(**{place: self._seen[name] for place, name in task.reads.items()})
+
+    def _path_of(self, task: Task) -> str | None:
+        """A path is for the pass that was asked for, and not for the plain convolution that gives a gradient."""
+        return None if task.problem.family == "grid" and "grad" in self._seen else self._path
+
+    def _gpu(self) -> "Gpu":
+        return imported("numbadcn.cuda.runtime.driver").gpu(self.device)
+
+    def programs(self, card: "Card") -> list["Program"]:
+        plan = imported("numbadcn.cuda.plans").plan
+        return [plan(task.problem, self._specs_of(task), card, self._path_of(task)) for task in self.tasks]
+
+    def candidates(self, card: "Card") -> Iterator["Build"]:
+        """Yield every kernel that the same layer can need on a card, whatever the size of its input."""
+        for task in self.tasks:
+            yield from imported("numbadcn.cuda.plans").candidates(task.problem, self._specs_of(task), card)
+
+    def route(self) -> Route:
+        if self.backend not in PLANNING:
+            return Route(self.backend)
+        is_real = self.backend == "cuda"
+        programs = self.programs(self._gpu().card if is_real else imported("numbadcn.cuda.emulator.backend").CARD)
+        paths = "+".join(sorted({program.path for program in programs}))
+        instruction = next((program.instruction for program in programs if program.instruction), None)
+        return Route(self.backend, paths, instruction, max(program.scratch_bytes for program in programs))
+
+    def run(self, given: dict[str, Native], tables: dict[str, Table]) -> dict[str, Native]:
+        """Return new arrays of the input's kind, where the input is."""
+        library = library_of("input", like := given["input"])
+        if isinstance(library, CallbackLibrary):
+            outputs = library.run(self, given, tables)
+        elif self.backend == "cuda":
+            outputs = self._run_beside(like, cast(GpuLibrary, library), given, tables)
+        else:
+            outputs = self._run_by_way_of_the_host(library, given, tables)
+        for name, finish in self._finishes.items():
+            outputs[name] = finish(library, outputs[name], given)
+        return outputs
+
+    def _run_by_way_of_the_host(
+        self, library: Library, given: dict[str, Native], tables: dict[str, Table]
+    ) -> dict[str, Native]:
+        arrays = {name: library_of(name, array).borrow(array) for name, array in given.items()}
+        arrays |= {name: table.host for name, table in tables.items()}
+        if self.device is None:
+            outputs = {name: library.new_on_host(spec) for name, spec in self.outputs.items()}
+            self.run_on_host(arrays, {name: library.borrow(array) for name, array in outputs.items()})
+            return outputs
+        self.run_on_host(arrays, hosted := {name: spec.empty() for name, spec in self.outputs.items()})
+        return {name: library.from_numpy(array, self.device) for name, array in hosted.items()}
+
+    def run_on_host(self, given: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> None:
+        """Fill the caller's `outputs`. `given` also has any tables."""
+        tables = {name: given[name] for name in _TABLES if name in given}
+        for task in self.tasks:
+            read = {place: _as_seen(given[name], self._seen[name]) for place, name in task.reads.items()}
+            written = {place: _as_seen(outputs[name], self._written[name]) for place, name in task.writes.items()}
+            result = Operands(**written) if _has_several_outputs(task) else written["result"]
+            if self.backend == "emulator":
+                emulator = imported("numbadcn.cuda.emulator.backend")
+                emulator.run(task.problem, result, Operands(**read, **tables), self._path_of(task))
+            elif isinstance(result, Operands) or result.size:
+                backend = "reference" if self.backend == "reference" else "cpu"
+                imported(f"numbadcn.{backend}.{task.problem.family}").run(
+                    task.problem, result, Operands(**read, **tables)
+                )
+
+    def _run_beside(
+        self, like: Native, library: GpuLibrary, given: dict[str, Native], tables: dict[str, Table]
+    ) -> dict[str, Native]:
+        # The outputs come first, as planning a call whose result is far too large would take hours.
+        gpu, outputs = self._gpu(), {name: library.empty(like, spec) for name, spec in self.outputs.items()}
+        planned = self._planned.get(gpu.card) or self._plan(gpu.card)
+        if not planned.programs:
+            return outputs
+        addresses, streams = {}, [library.stream(like, gpu.number)]
+        for name, array in given.items():
+            owner = cast(GpuLibrary, library_of(name, array))
+            addresses[name] = owner.address(array)
+            if owner is not library or owner.arrays_own_streams:
+                streams.append(owner.stream(array, gpu.number))
+        for name, table in tables.items():
+            addresses[name] = table.address(library, gpu.number)
+        scratch, _owner = library.scratch(like, planned.scratch_bytes)
+        first, residents = planned.programs[0][0], ()
+        if first.residents:
+            residents = imported("numbadcn.cuda.runtime.residents").addresses(first, gpu, library, like)
+        self.run_on_gpu(gpu, addresses, list(map(library.address, outputs.values())), scratch, streams, residents)
+        return outputs
+
+    def scratch_bytes(self, card: "Card") -> int:
+        return (self._planned.get(card) or self._plan(card)).scratch_bytes
+
+    def run_on_gpu(
+        self,
+        gpu: "Gpu",
+        given: dict[str, int],
+        outputs: Sequence[int],
+        scratch: int,
+        streams: Sequence[int],
+        residents: Sequence[int] = (),
+    ) -> None:
+        """Queue the pass on the first of the `streams`, with the caller's addresses. `given` also has any tables."""
+        addresses = [0, scratch, 0, *map(given.get, self._seen), given.get("table", 0), given.get("output_table", 0)]
+        addresses += outputs
+        for program, pick in (self._planned.get(gpu.card) or self._plan(gpu.card)).programs:
+            addresses[2] = scratch + program.scratch_bytes - program.kept_bytes
+            gpu.run(program, pick(cast(list[int], addresses)) + tuple(residents), streams)
+
+    def _plan(self, card: "Card") -> _Planned:
+        """Plan each task, and find where in the list of `run_on_gpu` each of its program's buffers will be."""
+        reading = {name: place for place, name in enumerate([*self._seen, *_TABLES], 3)}
+        writing = {name: place for place, name in enumerate(self.outputs, 3 + len(reading))}
+        programs, planned = self.programs(card), []
+        for task, program in zip(self.tasks, programs, strict=True):
+            reads = {place: reading[name] for place, name in task.reads.items()} | {
+                name: reading[name] for name in _TABLES
+            }
+            writes = {place: writing[name] for place, name in task.writes.items()}
+            buffers = [2 if _has_several_outputs(task) else writes["result"], 1]
+            buffers += [places.get(name, 0) for places in (reads, writes) for name in Operands._fields]
+            planned += [(program, operator.itemgetter(*buffers))] * bool(program.steps)
+        return self._planned.setdefault(card, _Planned(planned, max(each.scratch_bytes for each in programs)))

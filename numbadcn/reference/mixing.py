@@ -1,0 +1,66 @@
+"""DCNv3 and DCNv4, as a depthwise deformable convolution whose weights are all 1."""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from numbadcn.problems import Backward, Forward, Operands, Operation, Product
+from numbadcn.reference import attention, backward, deform
+from numbadcn.sampling.taps import Taps
+
+
+def _kernel_places(taps: Taps) -> tuple[np.ndarray, np.ndarray]:
+    """Each tap's number in row order, and its (y, x) from the kernel's centre."""
+    kernel, dilation = np.array(taps.window.kernel), taps.window.dilation
+    numbers = np.arange(kernel.prod()).reshape(kernel).T.ravel()
+    numbers = numbers[numbers != len(numbers) // 2] if taps.skips_centre else numbers
+    return numbers, np.column_stack(np.unravel_index(numbers, tuple(kernel))) * dilation - (kernel - 1) * dilation // 2
+
+
+def unpacked(taps: Taps, offset: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets (N, Ho, Wo, G, P, 2), and the mask (N, Ho, Wo, G, P) after any softmax."""
+    shape = *offset.shape[:3], taps.groups, taps.total
+    if mask is None:
+        by_group = offset[..., : 3 * shape[3] * shape[4]].reshape(*shape[:4], 3 * taps.total)
+        offset, mask = np.split(by_group, [2 * taps.total], axis=-1)
+    masks = mask.astype(np.float64).reshape(shape)
+    masks = special.softmax(masks, axis=-1) if taps.mask_activation and masks.size else masks
+    return offset.astype(np.float64).reshape(*shape, 2), masks
+
+
+def in_row_order(taps: Taps, moves: np.ndarray, masks: np.ndarray, removed: float = np.inf) -> list[np.ndarray]:
+    """The offset and mask of `deform_conv2d` that read the same places. A `removed` tap is moved that far."""
+    (numbers, places), shape = _kernel_places(taps), (*masks.shape[:4], taps.window.taps)
+    offset, mask = np.full((*shape, 2), removed, np.float64), np.zeros(shape)
+    offset[..., numbers, :], mask[..., numbers] = (places + moves[..., ::-1]) * taps.scale - places, masks
+    return [np.moveaxis(each.reshape(*shape[:3], math.prod(each.shape[3:])), 3, 1) for each in (offset, mask)]
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -> None:
+    (taps, channels), image = problem.operation[:2], given.input
+    if taps.levels:
+        return attention.run(problem, result, given)
+    moves, masks = unpacked(taps, given.offset, given.mask)
+    arrays = [np.moveaxis(image, 3, 1), *in_row_order(taps, moves, masks), np.ones((channels, 1, *taps.window.kernel))]
+    by_rows = Taps(taps.rule, taps.items, taps.window, (1, 2), taps.groups)
+    depthwise = problem._replace(operation=Operation(by_rows, channels, Product(channels, channels, None, None)))
+    if isinstance(depthwise, Forward):
+        deform.run(depthwise, np.moveaxis(result, 3, 1), Operands(*arrays))
+        return
+
+    found = Operands(*(np.empty(each.shape) for each in arrays[:3]))
+    backward.run(depthwise, found, Operands(*arrays)._replace(grad=np.moveaxis(given.grad, 3, 1)))
+    numbers, shape = _kernel_places(taps)[0], (*masks.shape[:4], taps.window.taps)
+    grad_moves = np.moveaxis(found.offset, 1, 3).reshape(*shape, 2)[..., numbers, ::-1] * taps.scale
+    grad_masks = np.moveaxis(found.mask, 1, 3).reshape(shape)[..., numbers]
+    if taps.mask_activation:
+        grad_masks = masks * (grad_masks - (masks * grad_masks).sum(axis=-1, keepdims=True))
+    if taps.packed:
+        grad_moves = np.concatenate([grad_moves.reshape(*shape[:4], 2 * taps.total), grad_masks], axis=-1)
+    for output, values in zip(result, (np.moveaxis(found.input, 1, 3), grad_moves, grad_masks), strict=False):
+        if output is not None:
+            count = np.prod(values.shape[3:])
+            output[..., :count], output[..., count:] = values.reshape(*output.shape[:3], count), 0

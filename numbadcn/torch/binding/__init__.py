@@ -1,0 +1,1 @@
+"""Turns each declared operation into PyTorch's operators, and into a differentiable function."""

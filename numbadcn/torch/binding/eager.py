@@ -1,0 +1,75 @@
+"""Runs a call that nothing watches. It goes around PyTorch's dispatcher, which costs more than a small layer."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from numbadcn.core.settings import framework_threads
+from numbadcn.ops.calls import Call, Wanted
+from numbadcn.ops.declaration import Arguments, Declaration
+from numbadcn.ops.passes import gate
+from numbadcn.torch.binding import foresight
+from numbadcn.torch.binding.routing import is_watched
+
+# Takes the gradient before any activation, the forward arguments, and the names of some. Returns their gradients.
+Differentiate = Callable[[Tensor, Arguments, Sequence[str]], dict[str, Tensor]]
+
+
+def switched_call(declaration: Declaration, arguments: Arguments) -> Call:
+    """Return a call that follows PyTorch's switches for TF32 in matrix products, and for determinism."""
+    is_unset = arguments.get("precision", "") is None and arguments[declaration.names["input"]].dtype is torch.float32
+    if is_unset and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        arguments = arguments | {"precision": "tf32"}
+    if "deterministic" in arguments and torch.are_deterministic_algorithms_enabled():
+        arguments = arguments | {"deterministic": True}
+    return declaration.call(arguments)
+
+
+def outputs_of(call: Call, wanted: Wanted | None = None) -> dict[str, Tensor]:
+    """Run a call, with as many of the CPU's threads as PyTorch may use."""
+    token = framework_threads.set(torch.get_num_threads())
+    try:
+        return call.run(wanted)
+    finally:
+        framework_threads.reset(token)
+
+
+def run(call: Call, differentiate: Differentiate) -> Tensor:
+    """Return a call's result, which autograd follows. `differentiate` serves a backward pass that is itself watched."""
+    if torch.is_grad_enabled():
+        for tensor in call.given.values():
+            if tensor is not None and tensor.requires_grad:
+                return NumbaDcn.apply((call, differentiate), *call.given.values())
+    return outputs_of(call)["result"]
+
+
+class NumbaDcn(torch.autograd.Function):
+    """The one autograd node of all eager calls."""
+
+    @staticmethod
+    def forward(ctx: FunctionCtx, work: tuple[Call, Differentiate], *tensors: Tensor) -> Tensor:
+        call, ctx.differentiate = work
+        needed = zip(call.given, ctx.needs_input_grad[1:], strict=True)
+        ctx.wanted = tuple([place for place, is_needed in needed if is_needed])
+        if tensors[0].is_cuda:
+            foresight.foresee(call, ctx.wanted)
+        outputs = outputs_of(call)
+        result = outputs["result"] if call.options.get("activation") else outputs.pop("result")
+        ctx.save_for_backward(*tensors, *outputs.values())
+        ctx.call, ctx.count = call._replace(given=dict.fromkeys([*call.given, *outputs])), len(tensors)
+        return result
+
+    @staticmethod
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call: Call = ctx.call
+        given, places = dict(zip(call.given, ctx.saved_tensors, strict=True)), list(call.given)[: ctx.count]
+        if "result" in given:
+            grad = gate(call.options["activation"], torch, grad, given.pop("result"))
+        if torch.is_grad_enabled() or is_watched((grad,)):
+            names, arguments = call.declaration.names, call._replace(given=given).arguments()
+            found = ctx.differentiate(grad, arguments, [names[place] for place in ctx.wanted])
+            return None, *[found.get(names[place]) for place in places]
+        given["grad"], wanted = grad, Wanted(ctx.wanted, torch.are_deterministic_algorithms_enabled())
+        return None, *map(outputs_of(Call(call.declaration, given, *call[2:]), wanted).get, places)

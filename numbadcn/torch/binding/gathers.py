@@ -1,0 +1,140 @@
+"""Samples under any rule, in PyTorch's own gathers. They are slow, but have every derivative."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from numbadcn.core.geometry import Window
+from numbadcn.sampling import rules
+from numbadcn.sampling.corners import neighbours_graph
+from numbadcn.sampling.derivatives import derivative
+from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
+from numbadcn.sampling.traced import Interpolation
+from numbadcn.torch.binding.routing import in_an_operator
+
+
+def _cast(like: Tensor, value: Any, kind: str) -> Tensor:
+    dtype = {BOOL: torch.bool, INT32: torch.int64, INT64: torch.int64, REAL: like.dtype}[kind]
+    return value.to(dtype) if isinstance(value, Tensor) else like.new_full((), +value, dtype=dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _derivative(rule: Interpolation, order: int) -> Graph:
+    return derivative(_derivative(rule, order - 1)) if order > 1 else rule._slopes if order else rule._weights
+
+
+def _weights(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
+    return torch.stack([each.expand_as(fraction) for each in evaluate(_derivative(rule, order), fraction, fraction)])
+
+
+def _as_series(fraction: Tensor, rule: Interpolation) -> Tensor:
+    """`_Weights` up to the third derivative, for forward mode, which cannot run a Function inside an operator."""
+    at, change = fraction.detach(), fraction - fraction.detach()
+    terms = [_weights(at, rule, order).nan_to_num(0, 0, 0) for order in (1, 2, 3)]
+    return _weights(at, rule, 0) + change * (terms[0] + change * (terms[1] / 2 + change * terms[2] / 6))
+
+
+class _Weights(torch.autograd.Function):
+    """A derivative of each pixel's weight. Autograd's own would differ at kinks, and ignore a slope that was given."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
+        return _weights(fraction, rule, order)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.rule, ctx.order = inputs[1:]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return (grad * _Weights.apply(*ctx.saved_tensors, ctx.rule, ctx.order + 1)).sum(0), None, None
+
+
+class Along(NamedTuple):
+    """Some samples along one of the image's axes. Any field may differ from sample to sample."""
+
+    position: Tensor
+    move: Tensor
+    is_moved: bool
+    size: Any
+    step: Any  # in pixels, from one index to the next
+
+
+def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any) -> tuple[Tensor, list[tuple[Any, ...]]]:
+    """Which samples are NaN; and for each corner, its pixel, whether it exists, and its weight."""
+    cast, choices, found = functools.partial(_cast, like), [], []
+    undefined, reached = cast(False, BOOL), cast(True, BOOL)
+    for own, (position, move, is_moved, size, step) in enumerate(axes, 3 - len(axes)):
+        around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32))
+        weights, interpolation = around.weights, rule.interpolations[own]
+        if is_moved and interpolation != rules.linear and not torch.onnx.is_in_onnx_export():
+            given, forward_mode = (
+                (around.fraction, interpolation),
+                forward_ad._current_level >= 0 or in_an_operator.get(),
+            )
+            weights = (_as_series(*given) if forward_mode else _Weights.apply(*given, 0)).unbind()
+        pixels = [index * step for index in around.indices]
+        choices.append(list(zip(pixels, around.inside, weights, strict=True)))
+        undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
+    for corner in itertools.product(*choices):
+        steps, inside, weights = zip(*corner, strict=True)
+        exists = functools.reduce(operator.and_, inside)
+        found.append((torch.where(exists, sum(steps, first), 0), exists, math.prod(weights)))
+    return undefined & reached, found
+
+
+def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 0) -> Tensor:
+    """From planes (N, G, C / G, pixels), the samples (N, G, C / G, samples) of images that start at `first`."""
+    is_nan, corners = _corners(planes, rule, axes, first)
+    total = torch.where(is_nan, _cast(planes, math.nan, REAL), _cast(planes, 0, REAL))
+    for pixel, exists, weight in corners:
+        total = total + torch.where(exists, planes.gather(3, pixel.expand(*planes.shape[:3], -1)), 0) * weight
+    return total
+
+
+def scatter(values: Tensor, pixels: Any, rule: rules.Rule, axes: Sequence[Along]) -> Tensor:
+    """The adjoint of `blend`: from a value for each sample, planes of so many `pixels`."""
+    total = values.new_zeros(*values.shape[:3], pixels)
+    for pixel, exists, weight in _corners(values, rule, axes, 0)[1]:
+        total = total.scatter_add(3, pixel.expand(*values.shape[:3], -1), torch.where(exists, values * weight, 0))
+    return total
+
+
+def along_window(window: Window, moves: Tensor, moved: Sequence[int]) -> list[Along]:
+    """For moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
+    count, axes = len(window.size), []
+    ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
+    places = torch.meshgrid(*ranges, indexing="ij")
+    for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
+        is_moved = axis - count in moved
+        move = moves[:, :, :, moved.index(axis - count) if is_moved else 0].flatten(2)[:, :, None]
+        position = (places[count + axis] * stride - padding + places[axis] * dilation).flatten()
+        axes.append(Along(position, move, is_moved, size, math.prod(window.size[axis + 1 :])))
+    return axes
+
+
+def unflatten(tensor: Tensor, axis: int, sides: Sequence[Any]) -> Tensor:
+    """The ONNX exporter that traces would give PyTorch's own the example's sizes."""
+    if not torch.jit.is_tracing():
+        return tensor.unflatten(axis, sides)
+    return tensor.reshape(*tensor.shape[:axis], *sides, *tensor.shape[axis + 1 :])
+
+
+def rule_in(keywords: dict[str, Any], axes: int) -> rules.Rule:
+    return rules.checked_rule(keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), axes)
+
+
+def evaluate(graph: Graph, like: Tensor, *arguments: Any) -> Any:
+    """Of a graph whose arguments are reals, in the type of `like`."""
+    cast = functools.partial(_cast, like)
+    return graph.on_arrays(torch, cast, *(cast(each, REAL) for each in arguments))

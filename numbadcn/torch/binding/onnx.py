@@ -1,0 +1,97 @@
+"""Export to ONNX. With the default rule, `deform_conv2d` is a DeformConv node, and attention a GridSample a level.
+
+Anything else is its composite.
+"""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numbadcn.ops.declaration import Arguments
+from numbadcn.sampling.rules import DEFAULT
+from numbadcn.torch.binding import composites
+from numbadcn.torch.binding.gathers import rule_in
+
+_FIRST_OPSET = 19
+
+
+class _Traced(torch.autograd.Function):
+    """For the exporter that traces, `torch.onnx.export(..., dynamo=False)`."""
+
+    @staticmethod
+    def forward(ctx: Any, attributes: dict[str, Any], input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> Tensor:
+        return input.new_zeros(input.shape[0], weight.shape[0], *offset.shape[2:])
+
+    @staticmethod
+    def symbolic(graph: Any, attributes: dict[str, Any], *tensors: Any) -> Any:
+        if graph.opset < _FIRST_OPSET:
+            raise ValueError(f"opset_version is {graph.opset}; expected {_FIRST_OPSET} or later, which have DeformConv")
+        return graph.op("DeformConv", *tensors, **{f"{name}_i": value for name, value in attributes.items()})
+
+
+def _deform_conv(
+    input: Tensor, offset: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **rest: Any
+) -> Tensor:
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # these sizes are constants
+        kernel = list(map(int, weight.shape[2:]))
+        pairs = composites.pads(input.shape[2:], kernel, stride, padding, dilation)
+        if not all(type(side) is int for pair in pairs for side in pair):  # an attribute cannot follow the input's size
+            input, pairs = composites.padded(input, pairs), [(0, 0)] * 2
+        attributes = {
+            "kernel_shape": kernel,
+            "strides": list(stride),
+            "dilations": list(dilation),
+            "pads": [pair[end] for end in (0, 1) for pair in pairs],
+            "group": int(input.shape[1]) // int(weight.shape[1]),
+            "offset_group": int(offset.shape[1]) // (2 * kernel[0] * kernel[1]),
+        }
+        bias, mask = rest["bias"], rest["mask"]
+        if bias is None and mask is not None:  # TensorRT rejects the empty name that would stand for an absent input
+            bias = torch.zeros(int(weight.shape[0]), dtype=input.dtype, device=input.device)
+    operands = [each for each in (input, weight, offset, bias, mask) if each is not None]
+    tensors = [each if each.dtype == input.dtype else each.to(input.dtype) for each in operands]
+    if torch.jit.is_tracing():
+        return _Traced.apply(attributes, *tensors)
+    shape = input.shape[0], weight.shape[0], *offset.shape[2:]
+    return torch.onnx.ops.symbolic(
+        "DeformConv", tensors, attributes, dtype=input.dtype, shape=shape, version=_FIRST_OPSET
+    )
+
+
+def _grid_samples(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
+    counts, total = list(points or [int(locations.shape[4])] * len(sizes)), 0
+    grids, masks = (2 * locations.float() - 1).flatten(3, -2), weights.float().flatten(3)
+    masks = masks.softmax(3) if rest["softmax"] else masks
+    levels = value.float().permute(0, 2, 3, 1).flatten(0, 1).split([height * width for height, width in sizes], 2)
+    by_level = (each.transpose(1, 2).flatten(0, 1).split(counts, 2) for each in (grids, masks))
+    for level, size, grid, mask in zip(levels, sizes, *by_level, strict=True):
+        samples = torch.nn.functional.grid_sample(level.reshape(*level.shape[:2], *size), grid, align_corners=False)
+        total = total + (samples * mask[:, None]).sum(3)
+    return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
+
+
+def _dynamos_opset() -> int:
+    """The exporter that does not trace would write a node that its opset lacks, and tells no one which that is."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._compat":
+            return frame.f_locals.get("opset_version") or _FIRST_OPSET
+    return _FIRST_OPSET
+
+
+def composite_for(composite: Callable[..., Tensor], arguments: Arguments) -> Callable[..., Tensor]:
+    """Return what to trace for a call whose usual composite is `composite`."""
+    if composite is composites.ragged:
+        raise TypeError("batch is a Ragged; expected only tensors in a model for ONNX, which has no ragged convolution")
+    if arguments.get("sampling_ratio", 1) <= 0:
+        raise ValueError("sampling_ratio is 0, so the boxes set the number of samples; expected 1 or more, for ONNX")
+    if composite is composites.deformed and arguments["input"].dim() == 4:
+        return _deform_conv if rule_in(arguments, 2) == DEFAULT and _dynamos_opset() >= _FIRST_OPSET else composite
+    if composite is composites.attended and isinstance(arguments["sizes"], list) and arguments["method"] == "default":
+        is_usual = rule_in(arguments, 2) == DEFAULT and arguments["value"].dtype != torch.float64
+        return _grid_samples if is_usual else composite
+    return composite

@@ -1,0 +1,308 @@
+"""Changes a model's layers in place. A layer changes its class and stays the same object, so its parameters, its
+hooks and every reference to it are kept."""
+
+import collections
+import contextlib
+import fnmatch
+import inspect
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import fx, nn
+
+from numbadcn.core.geometry import checked_shape
+from numbadcn.core.waiting import announce
+from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+from numbadcn.torch.binding import foresight
+from numbadcn.torch.conversion.originals import (
+    ATTENTIONS,
+    BY_NAME,
+    Unconvertible,
+    _AttentionCore,
+    check_attention_core,
+    is_unpatched,
+    is_untried,
+    ours_for,
+    tried_for,
+)
+from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
+from numbadcn.torch.conversion.wrappers import hidden_by, renewed_attributes
+from numbadcn.torch.modules.convolutions import DeformConv2d
+from numbadcn.torch.modules.self_predicting import (
+    DCN,
+    PLAIN_LAYERS,
+    DCN1d,
+    DCN3d,
+    SelfPredicting,
+    adopt,
+    check_offset_groups,
+)
+
+_DEFORMABLE = {nn.Conv1d: DCN1d, nn.Conv2d: DCN, nn.Conv3d: DCN3d}
+_OUR_SETTINGS: dict[str, object] = {"interpolation": "linear", "border": "zeros", "activation": None}
+_DEFORMABLE_NAME = re.compile(r"Deform(able)?(Conv|RoI|Roi|Attn|Attention)|^DCN")
+_NO_CALL = (
+    "it found no call of a known deformable operation in a layer's own methods. numbadcn.compat.install() reaches "
+    "calls from anywhere"
+)
+
+
+def _check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
+class Swap(NamedTuple):
+    """A class and some attributes to give a layer."""
+
+    layer: nn.Module
+    kind: type
+    attributes: dict[str, object]
+    is_untried: bool = False  # whether an operation that it replaces cannot run here, to be compared with ours
+
+    def make(self) -> "Swap":
+        """Change the layer, and return the swap that changes it back."""
+        layer = self.layer
+        back = Swap(layer, type(layer), {name: vars(layer)[name] for name in self.attributes if name in vars(layer)})
+        layer.__class__ = self.kind
+        vars(layer).update(self.attributes)
+        return back
+
+
+def _clashes(kind: type, layer: nn.Module) -> list[str]:
+    """Return the layer's attributes that would mean something else to one of our convolutions."""
+    return hidden_by(kind, layer) + [name for name in _OUR_SETTINGS if hasattr(layer, name)]
+
+
+def _is_torchvisions(layer: nn.Module) -> bool:
+    """Return whether it is torchvision's own layer, with nothing patched or added that ours would take otherwise."""
+    module = sys.modules.get("torchvision.ops.deform_conv")
+    return (
+        module is not None
+        and type(layer) is module.DeformConv2d
+        and all(is_unpatched(each, module.__name__) for each in (module.DeformConv2d.forward, module.deform_conv2d))
+        and not _clashes(DeformConv2d, layer)
+    )
+
+
+def _swap_for(layer: nn.Module) -> Swap | None:
+    """Return what puts our kernels in a layer, if it calls a known operation. This may raise `Unconvertible`."""
+    kind: Any = type(layer)
+    held = {name: each for name, each in vars(layer).items() if not inspect.isclass(each)}
+    stored: dict[str, object] = {name: ours for name, each in held.items() if (ours := tried_for(each))}
+    if _is_torchvisions(layer):
+        kind, stored = DeformConv2d, stored | _OUR_SETTINGS
+    elif (kind.__module__.partition(".")[0], kind.__name__) == ("transformers", "MultiScaleDeformableAttention"):
+        check_attention_core(kind)
+        kind = _AttentionCore
+    elif not isinstance(layer, fx.GraphModule):
+        kind = converted_class(kind) or kind
+    if kind is type(layer) and not stored:
+        return None
+    methods = () if kind is type(layer) else getattr(kind, "_converted_methods", ["forward"])
+    untried = getattr(kind, "_is_untried", False) or any(is_untried(held[name]) for name in stored.keys() & held)
+    return Swap(
+        layer, kind, (renewed_attributes(layer, kind, {*methods, *stored}) if methods else {}) | stored, untried
+    )
+
+
+def _used_by(layer: nn.Module) -> list[tuple[str, Any]]:
+    """Its attributes; and the names in its own methods, each with any global of that name."""
+    methods = [method for base in type(layer).__mro__ for method in methods_of(base).values()]
+    return [*vars(layer).items(), *((name, each.__globals__.get(name)) for each in methods for name in names_in(each))]
+
+
+def _calls_attention(layer: nn.Module) -> bool:
+    used = _used_by(layer)
+    found = [*(ours_for(value) for _, value in used), *(BY_NAME.get(name) for name, _ in used)]
+    return type(layer).__name__ == "MultiScaleDeformableAttention" or not ATTENTIONS.isdisjoint(found)
+
+
+def attention_swaps(model: nn.Module) -> list[Swap]:
+    """Return the swaps after which views see other codebases' attention as one call."""
+    swaps = []
+    for layer in filter(_calls_attention, model.modules()):
+        with contextlib.suppress(Unconvertible):
+            swaps.append(_swap_for(layer))
+    return list(filter(None, swaps))
+
+
+@contextlib.contextmanager
+def swapped(swaps: Iterable[Swap]) -> Iterator[list[Swap]]:
+    """Make the swaps for the length of a block, which is given those that undo them."""
+    back: list[Swap] = []
+    try:
+        back.extend(swap.make() for swap in swaps)
+        yield back
+    finally:
+        for swap in back:
+            swap.make()
+
+
+def _is_ours(value: Any) -> bool:
+    if inspect.isclass(value) and not issubclass(value, nn.Module):
+        value = getattr(value, "apply", value)
+    owner = (
+        value.__name__
+        if inspect.ismodule(value)
+        else value.__module__
+        if inspect.isclass(value) or inspect.isfunction(value)
+        else ""
+    )
+    return str(owner).startswith("numbadcn")
+
+
+def _has_our_kernels(layer: nn.Module) -> bool:
+    return any(map(_is_ours, [*type(layer).__mro__, *(value for _, value in _used_by(layer))]))
+
+
+def _seems_deformable(layer: nn.Module) -> bool:
+    names = (name for base in type(layer).__mro__ for method in methods_of(base).values() for name in names_in(method))
+    return (
+        bool(_DEFORMABLE_NAME.search(getattr(layer, "original_name", type(layer).__name__))) or "deform_conv2d" in names
+    )
+
+
+def _listed(layers: dict[str, nn.Module]) -> str:
+    counts = collections.Counter(type(layer).__name__ for layer in layers.values())
+    names = ", ".join(list(layers)[:3]) + ", ..." * (len(layers) > 3)
+    return f"{', '.join(f'{count} {kind}' for kind, count in counts.items())} ({names})"
+
+
+def convert(model: nn.Module) -> nn.Module:
+    """Put our kernels in each deformable layer of `model`. Keys and outputs stay as they were. Returns `model`.
+
+    It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
+    detectron2, BasicSR, DCNv2 to DCNv4, Deformable DETR or transformers. Each operation is first compared with ours on
+    small inputs, and a layer is left whole if they differ. It says on stderr what it changed, and warns of the rest.
+    """
+    _check_model(model)
+    layers = {name or "the model itself": layer for name, layer in model.named_modules()}
+    swaps, left = {}, collections.defaultdict[str, dict[str, nn.Module]](dict)  # by the reason
+    for name, layer in layers.items():
+        try:
+            if swap := _swap_for(layer):
+                swaps[name] = swap
+        except Unconvertible as reason:
+            left[str(reason)][name] = layer
+    for swap in swaps.values():
+        swap.make()
+        if swap.kind is DeformConv2d:
+            foresight.layers.add(swap.layer)
+    refused = {layer for each in left.values() for layer in each.values()}
+    ours = set(filter(_has_our_kernels, layers.values()))
+    for name, layer in layers.items():
+        if _seems_deformable(layer) and (ours | refused).isdisjoint(layer.modules()):
+            left[_NO_CALL][name] = layer
+    if swaps:
+        untried = {name: swap.layer for name, swap in swaps.items() if swap.is_untried}
+        note = f" The operations of {_listed(untried)} cannot run here, and are known by name and arguments alone."
+        announce(f"converted {_listed({name: layers[name] for name in swaps})}.{note * bool(untried)}")
+    for why, each in left.items():
+        warnings.warn(f"convert left {_listed(each)} unchanged: {why}", stacklevel=2)
+    if not (left or ours):
+        warnings.warn(f"convert changed nothing: {_NO_CALL}", stacklevel=2)
+    return model
+
+
+def _chosen(
+    model: nn.Module, layers: str | Iterable[str] | Callable[[str, nn.Conv2d], bool] | None, dims: tuple[int, ...]
+) -> dict[str, nn.Conv2d]:
+    kinds = tuple(PLAIN_LAYERS[each] for each in dims)
+    predictors = {module.predictor for module in model.modules() if isinstance(module, SelfPredicting)}
+    plain = {name: each for name, each in model.named_modules() if isinstance(each, kinds) and each not in predictors}
+    if layers is None:
+        return {name: each for name, each in plain.items() if max(each.kernel_size) > 1}
+    if callable(layers):
+        return {name: each for name, each in plain.items() if layers(name, each)}
+    chosen: dict[str, nn.Conv2d] = {}
+    for pattern in [layers] if isinstance(layers, str) else layers:
+        if not isinstance(pattern, str):
+            raise TypeError(f"layers has a {type(pattern).__name__}; expected names, such as 'layer3.*.conv2'")
+        if not (names := [name for name in plain if fnmatch.fnmatchcase(name, pattern)]):
+            named = " or ".join(f"torch.nn.{kind.__name__}" for kind in kinds)
+            raise ValueError(f"layers has {pattern!r}, which names no {named}; the first are {list(plain)[:5]}")
+        chosen |= {name: plain[name] for name in names}
+    return chosen
+
+
+def _deformable_swap(layer: nn.Conv2d) -> Swap:
+    """Return the swap that makes a plain convolution a DCN, or raise `Unconvertible` if its output would change."""
+    plain, kind = type(layer), _DEFORMABLE[type(layer)]
+    steps = plain.forward, getattr(layer._conv_forward, "__func__", None)
+    if not all(is_unpatched(each, plain.__module__) for each in steps):
+        raise Unconvertible("PyTorch's code for it has been replaced, and a DCN would not run the replacement")
+    if names := _clashes(kind, layer) + [name for name in layer._modules if name.startswith("conv_offset")]:
+        raise Unconvertible(f"it has an attribute {names[0]!r}, which means something else to a DCN")
+    if layer.weight.is_complex():
+        raise Unconvertible("its weight is complex")
+    if layer.padding_mode != "zeros" and not isinstance(layer.padding, str):
+        sides = [side for side in layer.padding[::-1] for _ in range(2)]
+        if sides != list(layer._reversed_padding_repeated_twice):
+            raise Unconvertible("its padding was changed after it was built, which PyTorch ignores in this mode")
+    if layer.weight.is_meta and "forward" in vars(layer):
+        raise Unconvertible("its weights are offloaded, and the hook would load no predictor; offload it afterwards")
+    return Swap(layer, kind, renewed_attributes(layer, kind, ["forward"]) | _OUR_SETTINGS)
+
+
+def make_deformable(
+    model: nn.Module,
+    layers: str | Iterable[str] | Callable[[str, nn.Conv2d], bool] | None = None,
+    *,
+    deformable_groups: int = 1,
+    modulated: bool = False,
+    mask_scale: float = 2.0,
+    dims: int | Iterable[int] = 2,
+    interpolation: Interpolations = "linear",
+    border: Borders | None = None,
+) -> nn.Module:
+    """Turn some `torch.nn.Conv2d` of `model` into `DCN`s with zero offsets, which leaves its output as it was.
+
+    Args:
+        layers: Their names, in which * matches anything; or a test of (name, layer). By default, all but the 1x1.
+        deformable_groups: The offset groups of each.
+        modulated: Also gives each a mask, which is `mask_scale` times a sigmoid.
+        mask_scale: With 2, the mask starts at 1. Checkpoints of mmcv and CenterNet need 1, which halves the output.
+        dims: The kinds of layer to choose from. 1 and 3 turn `Conv1d` and `Conv3d` into `DCN1d` and `DCN3d`.
+        interpolation: The output stays as it was if this gives a whole pixel back, as the built-in ones do.
+        border: By default, each layer's `padding_mode`.
+
+    Returns:
+        `model`.
+    """
+    _check_model(model)
+    if not set(counts := checked_shape("dims", dims if isinstance(dims, int) else list(dims))) <= PLAIN_LAYERS.keys():
+        raise ValueError(f"dims is {dims!r}; expected some of 1, 2 and 3")
+    chosen, swaps = _chosen(model, layers, counts), []
+    for name, layer in chosen.items():  # nothing changes unless everything can
+        if type(layer) not in _DEFORMABLE:
+            plain = PLAIN_LAYERS[len(layer.kernel_size)].__name__
+            raise ValueError(f"layer {name!r} is a {type(layer).__name__}; expected a torch.nn.{plain} itself")
+        check_offset_groups(f"deformable_groups, for layer {name!r},", deformable_groups, layer.in_channels)
+        checked_rule(interpolation, layer.padding_mode if border is None else border, len(layer.kernel_size))
+        try:
+            swaps.append(_deformable_swap(layer))
+        except Unconvertible as error:
+            raise ValueError(f"layer {name!r} cannot keep its output, so leave it out of layers: {error}") from None
+    for swap in swaps:
+        layer = swap.make().layer
+        layer._take_rule(interpolation, layer.padding_mode if border is None else border, layer._AXES)
+        layer._add_predictor(deformable_groups, modulated, mask_scale)
+        foresight.layers.add(layer)
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            adopt(parent, name, child)
+    if not chosen:
+        others = sorted(
+            count
+            for count, kind in PLAIN_LAYERS.items()
+            if count not in counts and any(type(each) is kind for each in model.modules())
+        )
+        reason = (
+            f"dims={tuple(others)} would take its other convolutions" if others else "no plain convolution was chosen"
+        )
+        warnings.warn(f"make_deformable changed nothing: {reason}", stacklevel=2)
+    return model

@@ -1,0 +1,319 @@
+"""Our operations under the signatures of other codebases, and how to recognise those codebases' own.
+
+Arguments that only tune a kernel are taken and ignored. Those that follow from the shapes are checked against them.
+Pickles of converted models name this module and its members.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numbadcn.core.geometry import PerAxis
+from numbadcn.torch import functions
+from numbadcn.torch.binding.twins import ArgumentError
+from numbadcn.torch.conversion.trials import agrees
+from numbadcn.torch.functions import deform_attention
+from numbadcn.torch.modules.starts import sizes_with_starts
+
+
+class Unconvertible(Exception):
+    """A layer must stay as it is. The message says why."""
+
+
+def _have_shapes(*operands: object) -> bool:
+    """Return whether their shapes are numbers, which those of FX's proxies and of traced tensors are not."""
+    return all([isinstance(each, Tensor) for each in operands]) and not torch._C._is_tracing()  # noqa: C419 (faster)
+
+
+def check_groups(input: Tensor, offset: Tensor, weight: Tensor, groups: int | None, offset_groups: int | None) -> None:
+    """Refuse a number of groups that the shapes contradict. The originals follow the one, and ours the other."""
+    if not _have_shapes(input, offset, weight) or min(input.dim(), offset.dim(), weight.dim() - 1) < 3:
+        return
+    *_, own, height, width = weight.shape
+    if groups is not None and input.shape[-3] != groups * own:
+        raise ArgumentError(f"input has {input.shape[-3]} channels; expected {groups * own}, as groups is {groups}")
+    if offset_groups is not None and offset.shape[-3] != (moves := 2 * offset_groups * height * width):
+        raise ArgumentError(
+            f"offset has {offset.shape[-3]} channels; expected {moves}, as deformable_groups is {offset_groups}"
+        )
+
+
+def check_group_channels(input: Tensor, group: int, group_channels: int) -> None:
+    if _have_shapes(input) and input.shape[-1] != group * group_channels:
+        raise ArgumentError(f"input has {input.shape[-1]} channels; expected {group} groups of {group_channels}")
+
+
+def _deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int | None = None,
+    deformable_groups: int | None = None,
+    *tuning: Any,
+) -> Tensor:
+    check_groups(input, offset, weight, groups, deformable_groups)
+    return functions.deform_conv2d(input, offset, weight, None, stride, padding, dilation)
+
+
+def _modulated_deform_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    *groups: Any,
+) -> Tensor:
+    """`groups` are the weight's and the offset's. One number alone may be either, and so is not checked."""
+    if groups[1:]:
+        check_groups(input, offset, weight, *groups[:2])
+    return functions.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def _dcn_v2_conv(
+    input: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    deformable_groups: int | None = None,
+) -> Tensor:
+    check_groups(input, offset, weight, None, deformable_groups)
+    return functions.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+
+
+def _psroi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor,
+    spatial_scale: float,
+    pooled_size: int,
+    output_dim: int,
+    no_trans: bool,
+    *more: Any,
+) -> Tensor:
+    return functions.deform_psroi_pool(
+        input, rois, None if no_trans else offset, spatial_scale, pooled_size, output_dim, *more
+    )
+
+
+def sampling_options(geometry: Any, group: int, offset_scale: float, remove_center: Any) -> tuple[Any, ...]:
+    """The arguments of `dcnv3` from `kernel_size` on. `geometry` has each of its first four as two numbers."""
+    return *zip(geometry[:8:2], geometry[1:8:2], strict=True), group, offset_scale, bool(remove_center)
+
+
+def _dcnv3(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> Tensor:
+    """`numbers` are the geometry, group, group_channels, offset_scale, im2col_step and any remove_center."""
+    check_group_channels(input, *numbers[8:10])
+    return functions.dcnv3(input, offset, mask, *sampling_options(numbers, numbers[8], numbers[10], any(numbers[12:])))
+
+
+def _dcnv4(input: Tensor, offset_mask: Tensor, *numbers: Any) -> Tensor:
+    check_group_channels(input, *numbers[8:10])
+    return functions.dcnv4(input, offset_mask, *sampling_options(numbers, numbers[8], numbers[10], any(numbers[12:])))
+
+
+def _attend_from_starts(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    value_level_start_index: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    *tuning: Any,
+) -> Tensor:
+    sizes = sizes_with_starts(value_spatial_shapes, value_level_start_index)
+    return deform_attention(value, sizes, sampling_locations, attention_weights)
+
+
+torch.fx.wrap("sizes_with_starts")
+
+
+def unpacked(packed: Tensor, levels: int, tuning: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Return FlashDeformAttn's locations and logits. `tuning` is its im2col_step, its K points a level, and more."""
+    if tuning[1:] and _have_shapes(packed) and packed.shape[-1] != 3 * levels * tuning[1]:
+        raise ArgumentError(
+            f"sampling_loc_attn has shape {tuple(packed.shape)}; expected a last axis of {3 * levels * tuning[1]}, "
+            f"for {levels} levels and K={tuning[1]}"
+        )
+    locations, logits = packed.split([2 * packed.shape[3] // 3, packed.shape[3] // 3], 3)
+    return locations.unflatten(3, (levels, -1, 2)), logits.unflatten(3, (levels, -1))
+
+
+def _attend_packed(
+    value: Tensor, value_spatial_shapes: Any, value_level_start_index: Any, sampling_loc_attn: Tensor, *tuning: Any
+) -> Tensor:
+    sizes = sizes_with_starts(value_spatial_shapes, value_level_start_index)
+    return deform_attention(value, sizes, *unpacked(sampling_loc_attn, len(value_spatial_shapes), tuning), softmax=True)
+
+
+def _attend(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    num_points_list: list[int] | None = None,
+    method: str = "default",
+) -> Tensor:
+    """Theirs gives discrete locations no gradient at all, and so an optimiser leaves their parameters alone."""
+    locations = sampling_locations.detach() if method == "discrete" else sampling_locations
+    if num_points_list is None and isinstance(locations, Tensor):  # some forks have one axis for levels and points
+        if locations.dim() == 5 and value.dim() == 4:
+            locations = locations.unflatten(3, (len(value_spatial_shapes), -1))
+        if locations.dim() == 6 and attention_weights.dim() == 4:
+            attention_weights = attention_weights.unflatten(3, locations.shape[3:5])
+    return deform_attention(
+        value, value_spatial_shapes, locations, attention_weights, points=num_points_list, method=method
+    )
+
+
+class _AttentionCore(nn.Module):
+    """transformers' `MultiScaleDeformableAttention`, which itself reads only the list of sizes, and no starts."""
+
+    def forward(
+        self,
+        value: Tensor,
+        value_spatial_shapes: Tensor,
+        value_spatial_shapes_list: Any,
+        level_start_index: Tensor,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        im2col_step: int,
+    ) -> Tensor:
+        return _attend(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+
+
+# By the name of their `autograd.Function`, or of their function.
+BY_NAME: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("DeformConv2dFunction", "DeformConvFunction", "_DeformConv"), _deform_conv),
+    **dict.fromkeys(
+        ("ModulatedDeformConv2dFunction", "ModulatedDeformConvFunction", "_ModulatedDeformConv"),
+        _modulated_deform_conv,
+    ),
+    "DeformRoIPoolFunction": functions.deform_roi_pool,
+    "_DCNv2": _dcn_v2_conv,
+    "_DCNv2Pooling": _psroi_pool,
+    "DCNv3Function": _dcnv3,
+    "DCNv4Function": _dcnv4,
+    **dict.fromkeys(("MSDeformAttnFunction", "MultiScaleDeformableAttnFunction"), _attend_from_starts),
+    "FlashDeformAttnFunction": _attend_packed,
+    **dict.fromkeys(("multi_scale_deformable_attention", "multi_scale_deformable_attention_v2"), _attend),
+    **dict.fromkeys(("multi_scale_deformable_attn_pytorch", "ms_deform_attn_core_pytorch"), _attend),
+}
+ATTENTIONS = {_attend, _attend_from_starts, _attend_packed}
+_MIXING = (
+    *(f"{what}_{axis}" for what in ("kernel", "stride", "pad", "dilation") for axis in "hw"),
+    *("group", "group_channels", "offset_scale", "im2col_step", "remove_center"),
+)
+# The ways in which the originals' arguments go on, past those that ours name. mmcv's `bias` must be False.
+_UNNAMED: dict[Callable[..., Tensor], list[tuple[str, ...]]] = {
+    _deform_conv: [("im2col_step",), ("bias", "im2col_step")],
+    _modulated_deform_conv: [("groups", "deformable_groups", "im2col_step"), ("deformable_groups",)],
+    _psroi_pool: [("group_size", "part_size", "sample_per_part", "trans_std")],
+    _dcnv3: [_MIXING],
+    _dcnv4: [_MIXING],
+    _attend_from_starts: [("im2col_step",)],
+    _attend_packed: [("im2col_step", "K")],
+}
+# What ours take an argument to be that is left out.
+_DEFAULTS = {
+    **dict.fromkeys(("stride", "dilation", "groups", "deformable_groups", "group_size", "spatial_scale"), 1),
+    **dict.fromkeys(("padding", "sampling_ratio", "trans_std", "remove_center"), 0),
+    **{"gamma": 0.1, "sample_per_part": 4, "part_size": None, "num_points_list": None, "method": "default"},
+}
+
+
+def _parameters(function: Callable[..., object]) -> dict[str, object]:
+    """Return the default of each of its arguments, by the name that ours have for it."""
+    found = inspect.signature(function).parameters.values()
+    return {each.name.replace("deform_groups", "deformable_groups"): each.default for each in found}
+
+
+def _takes_the_same(theirs: dict[str, object], ours: Callable[..., Tensor]) -> bool:
+    """Forks keep a name and change the arguments, their order or their defaults."""
+    parameters = inspect.signature(ours).parameters.values()
+    named = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+    return any((*named, *rest)[: len(theirs)] == tuple(theirs) for rest in _UNNAMED.get(ours, [()])) and all(
+        theirs[name] in (inspect.Parameter.empty, usual, (usual, usual))
+        for name, usual in _DEFAULTS.items()
+        if name in theirs
+    )
+
+
+def is_unpatched(function: object, module: str) -> bool:
+    """Return whether `function` was written in `module`, and so is not something that a user has put in its place."""
+    return inspect.isfunction(function) and function.__globals__.get("__name__") == module
+
+
+def _named(value: Any) -> tuple[Any, Callable[..., Tensor] | None]:
+    """Return the function or `autograd.Function` that `value` stands for, and the operation of ours with its name."""
+    if inspect.isroutine(value) and getattr(value, "__name__", "") == "apply":
+        value = getattr(value, "__self__", None)
+    is_function = inspect.isfunction(value) or (inspect.isclass(value) and issubclass(value, torch.autograd.Function))
+    return value, BY_NAME.get(value.__name__) if is_function else None
+
+
+def _arguments_of(owner: Any) -> dict[str, object]:
+    if inspect.isfunction(owner):
+        return _parameters(owner)
+    has_context = owner.setup_context is torch.autograd.Function.setup_context
+    return dict(list(_parameters(owner.forward).items())[has_context:])
+
+
+def ours_for(value: Any) -> Callable[..., Tensor] | None:
+    """Return our operation for a function, an `autograd.Function` or its `apply`, by its name and arguments."""
+    module = "torchvision.ops.deform_conv"
+    if value is getattr(sys.modules.get(module), "deform_conv2d", None) and is_unpatched(value, module):
+        return functions.deform_conv2d
+    owner, ours = _named(value)
+    return ours if ours and _takes_the_same(_arguments_of(owner), ours) else None
+
+
+def _verdict(value: Any) -> bool | None:
+    owner, ours = _named(value)
+    if not ours or getattr(owner, "apply", None) is ours:  # torchvision's own, or a stand-in
+        return True
+    is_class = inspect.isclass(owner)
+    theirs = owner.apply if value is owner and is_class else value
+    return bool(ours_for(value)) and agrees(theirs, ours, tuple(_arguments_of(owner)), is_class)
+
+
+def is_untried(value: Any) -> bool:
+    """Return whether `value` is a known operation that cannot run on this machine, and so cannot be compared."""
+    return _verdict(value) is None
+
+
+def tried_for(value: Any) -> Callable[..., Tensor] | None:
+    """Return `ours_for(value)` after a trial. `Unconvertible` is raised if only its name is that of a known one."""
+    if _verdict(value) is False:
+        fault = "gives other results on a small input, or refuses it" if ours_for(value) else "takes other arguments"
+        raise Unconvertible(f"its {_named(value)[0].__name__} is not the known operation of that name: it {fault}")
+    return ours_for(value)
+
+
+def check_attention_core(kind: Any) -> None:
+    """Raise `Unconvertible` unless a class of transformers computes what `_AttentionCore` does."""
+    names = tuple(_parameters(_AttentionCore.forward))
+    if tuple(_parameters(kind.forward)) != names or not agrees(
+        _forward_of(kind, kind.forward), _forward_of(_AttentionCore, _AttentionCore.forward), names[1:], False
+    ):
+        raise Unconvertible("it takes other arguments than the known operation of its name, or gives other results")
+
+
+@functools.cache
+def _forward_of(kind: type, forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    layer: nn.Module = object.__new__(kind)
+    nn.Module.__init__(layer)
+    return functools.partial(forward, layer)

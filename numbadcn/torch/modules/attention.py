@@ -1,0 +1,124 @@
+"""Deformable DETR's attention module."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numbadcn.core.geometry import whole_number
+from numbadcn.sampling.rules import Borders, Interpolations
+from numbadcn.torch.binding.twins import ArgumentError
+from numbadcn.torch.functions import deform_attention
+from numbadcn.torch.modules.convolutions import Interpolating
+from numbadcn.torch.modules.starts import sizes_with_starts
+
+torch.fx.wrap("sizes_with_starts")
+
+
+@torch.fx.wrap
+def _split(tokens: Tensor, sides: list[int]) -> Tensor:
+    """`unflatten` of the last axis, which the ONNX exporter that traces would give the example's sizes."""
+    return tokens.reshape(list(tokens.shape[:-1]) + sides)
+
+
+@torch.fx.wrap
+def _without_padding(value: Tensor, padding: Tensor | None) -> Tensor:
+    return value if padding is None else value.masked_fill(padding.unsqueeze(-1), 0)
+
+
+@torch.fx.wrap
+def _locations(offsets: Tensor, references: Tensor, sizes: Tensor | list[tuple[int, int]]) -> Tensor:
+    if references.dim() != offsets.dim() - 2 or references.size(-1) not in (2, 4):
+        raise ArgumentError(
+            f"reference_points has shape {list(references.shape)}; expected (N, Q, L, 2), or 4 for boxes"
+        )
+    references = references.to(torch.promote_types(offsets.dtype, torch.float32)).unsqueeze(-2).unsqueeze(-4)
+    if references.size(-1) == 4:
+        return torch.addcmul(references[..., :2], offsets, references[..., 2:] * (0.5 / offsets.size(-2)))
+    if isinstance(sizes, Tensor):
+        sides = sizes.flip(-1).to(references.device, references.dtype)
+    else:  # filled, as a copy from the host could not be captured in a graph
+        sides = torch.stack(
+            [torch.stack([references.new_full((), size[1]), references.new_full((), size[0])]) for size in sizes]
+        )
+    if list(sides.shape) != [offsets.size(-3), 2]:
+        raise ArgumentError(f"input_spatial_shapes has shape {list(sides.shape)}; expected ({offsets.size(-3)}, 2)")
+    return references + offsets / sides.unsqueeze(1)
+
+
+class MSDeformAttn(Interpolating):
+    """Deformable DETR's layer, with its arguments, call, keys and initial values.
+
+    Locations are worked out in float32 or better, whatever the layer's type.
+    """
+
+    def __init__(
+        self,
+        d_model: int = 256,
+        n_levels: int = 4,
+        n_heads: int = 8,
+        n_points: int = 4,
+        *,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+        device: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        super().__init__()
+        self.d_model, self.n_levels = whole_number("d_model", d_model, 1), whole_number("n_levels", n_levels, 1)
+        self.n_heads, self.n_points = whole_number("n_heads", n_heads, 1), whole_number("n_points", n_points, 1)
+        if d_model % n_heads:
+            raise ValueError(f"d_model must be divisible by n_heads; they are {d_model} and {n_heads}")
+        self._take_rule(interpolation, border, 2)
+        self.im2col_step = 64  # unused, but other code sets and reads it
+        samples, place = n_heads * n_levels * n_points, {"device": device, "dtype": dtype}
+        self.sampling_offsets, self.attention_weights, self.value_proj, self.output_proj = (
+            nn.Linear(d_model, outputs, **place) for outputs in (2 * samples, samples, d_model, d_model)
+        )
+        self.reset_parameters()
+        self._record()
+
+    def reset_parameters(self) -> None:
+        """Each head's points start in a line from the reference point, one pixel apart, in a direction of its own."""
+        for parameter in self.parameters():
+            nn.init.zeros_(parameter)
+        for projection in (self.value_proj, self.output_proj):
+            nn.init.xavier_uniform_(projection.weight)
+        angles = torch.arange(self.n_heads, dtype=torch.float32) * (2 * math.pi / self.n_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], 1)
+        steps = directions / directions.abs().amax(1, keepdim=True)
+        with torch.no_grad():
+            offsets = self.sampling_offsets.bias.view(self.n_heads, self.n_levels, self.n_points, 2)
+            offsets.copy_(steps[:, None, None] * torch.arange(1, self.n_points + 1)[:, None])
+
+    _reset_parameters = init_weights = reset_parameters  # the names by which Deformable DETR and mmengine call it
+
+    def forward(
+        self,
+        query: Tensor,
+        reference_points: Tensor,
+        input_flatten: Tensor,
+        input_spatial_shapes: Tensor | list[tuple[int, int]],
+        input_level_start_index: Tensor | None = None,
+        input_padding_mask: Tensor | None = None,
+    ) -> Tensor:
+        """From queries (N, Q, d_model) and the levels' pixels (N, V, d_model), a result of the queries' shape.
+
+        Args:
+            reference_points: (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w, h), all from 0 to 1.
+            input_level_start_index: Where each level starts in `input_flatten`. It must follow from the shapes.
+            input_padding_mask: (N, V), true where a pixel is padding.
+        """
+        value = self.value_proj(input_flatten)
+        value, (interpolation, border) = _without_padding(value, input_padding_mask), self._rule()
+        offsets = _split(self.sampling_offsets(query), [self.n_heads, self.n_levels, self.n_points, 2])
+        logits = _split(self.attention_weights(query), [self.n_heads, self.n_levels, self.n_points])
+        heads, locations = (
+            _split(value, [self.n_heads, self.d_model // self.n_heads]),
+            _locations(offsets, reference_points, input_spatial_shapes),
+        )
+        sizes = sizes_with_starts(input_spatial_shapes, input_level_start_index)
+        return self.output_proj(
+            deform_attention(heads, sizes, locations, logits, softmax=True, interpolation=interpolation, border=border)
+        )

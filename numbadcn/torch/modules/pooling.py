@@ -1,0 +1,162 @@
+"""Deformable RoI pooling, as modules with the arguments and keys of mmcv's and DCNv2's."""
+
+import itertools
+import math
+
+from torch import Tensor, nn
+
+from numbadcn.core.geometry import PerAxis, whole_number
+from numbadcn.ops import roi
+from numbadcn.torch.functions import deform_psroi_pool, deform_roi_pool
+
+
+def _predictor(*widths: int) -> nn.Sequential:
+    """Linear layers with ReLU between them. The last starts at zero."""
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
+    return _started(nn.Sequential(*layers[:-1]))
+
+
+def _started(predictor: nn.Module) -> nn.Module:
+    for parameter in list(predictor.parameters())[-2:]:
+        nn.init.zeros_(parameter)
+    return predictor
+
+
+class _Pooling(nn.Module):
+    def init_weights(self) -> None:
+        """Zero the last layer of any predictors. mmengine calls this after it has given all random weights."""
+        for predictor in self.children():
+            _started(predictor)
+
+
+class DeformRoIPool(_Pooling):
+    """`deform_roi_pool` as a module. Its call takes `(input, rois, offset=None)`."""
+
+    def __init__(
+        self, output_size: PerAxis, spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
+    ) -> None:
+        super().__init__()
+        boxes = roi.aligned_boxes(output_size, spatial_scale, sampling_ratio, gamma)
+        self.output_size, self.spatial_scale = boxes.bins, boxes.spatial_scale
+        self.sampling_ratio, self.gamma = boxes.samples, boxes.offset_scale
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return self._pool(input, rois, offset)
+
+    def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
+        return deform_roi_pool(
+            input, rois, offset, self.output_size, self.spatial_scale, self.sampling_ratio, self.gamma
+        )
+
+
+class DeformRoIPoolPack(DeformRoIPool):
+    """Pools with no offsets, predicts them from that, and pools again. `output_channels` are the input's."""
+
+    def __init__(
+        self,
+        output_size: PerAxis,
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, sampling_ratio, gamma)
+        self.output_channels = whole_number("output_channels", output_channels, 1)
+        self.deform_fc_channels = hidden = whole_number("deform_fc_channels", deform_fc_channels, 1)
+        bins = math.prod(self.output_size)
+        self.offset_fc = _predictor(output_channels * bins, hidden, hidden, 2 * bins)
+
+    def _pool_twice(self, input: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+        first = self._pool(input, rois, None)
+        offset = self.offset_fc(first.flatten(1)).reshape(-1, 2, self.output_size[0], self.output_size[1])
+        return first, self._pool(input, rois, offset)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        return self._pool_twice(input, rois)[1]
+
+
+class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
+    """`DeformRoIPoolPack`, which also predicts a factor for each bin."""
+
+    def __init__(
+        self,
+        output_size: PerAxis,
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, output_channels, deform_fc_channels, spatial_scale, sampling_ratio, gamma)
+        bins = math.prod(self.output_size)
+        self.mask_fc = _predictor(output_channels * bins, deform_fc_channels, bins).append(nn.Sigmoid())
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        first, second = self._pool_twice(input, rois)
+        return second * self.mask_fc(first.flatten(1)).reshape(-1, 1, self.output_size[0], self.output_size[1])
+
+
+class DCNv2Pooling(_Pooling):
+    """`deform_psroi_pool` as a module. Its call takes `(input, rois, offset)`, and `no_trans` ignores the last."""
+
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+    ) -> None:
+        super().__init__()
+        options = spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std
+        boxes, self.output_dim = roi.sensitive_boxes(*options)
+        self.spatial_scale, self.trans_std, self.no_trans = boxes.spatial_scale, boxes.offset_scale, bool(no_trans)
+        self.pooled_size, self.part_size = boxes.bins[0], boxes.parts[0]
+        self.group_size, self.sample_per_part = boxes.maps, boxes.samples
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        return self._pool(input, rois, offset)
+
+    def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None) -> Tensor:
+        sizes = self.pooled_size, self.output_dim, self.group_size, self.part_size, self.sample_per_part
+        return deform_psroi_pool(
+            input, rois, None if self.no_trans else offset, self.spatial_scale, *sizes, self.trans_std
+        )
+
+
+class DCNPooling(DCNv2Pooling):
+    """Pools with no offsets, predicts them and a factor for each bin from that, and pools again; unless `no_trans`."""
+
+    def __init__(
+        self,
+        spatial_scale: float,
+        pooled_size: int,
+        output_dim: int,
+        no_trans: bool,
+        group_size: int = 1,
+        part_size: int | None = None,
+        sample_per_part: int = 4,
+        trans_std: float = 0.0,
+        deform_fc_dim: int = 1024,
+    ) -> None:
+        super().__init__(
+            spatial_scale, pooled_size, output_dim, no_trans, group_size, part_size, sample_per_part, trans_std
+        )
+        self.deform_fc_dim = hidden = whole_number("deform_fc_dim", deform_fc_dim, 1)
+        if not no_trans:
+            if self.part_size != pooled_size:
+                raise ValueError(
+                    f"part_size is {part_size}; expected {pooled_size}, as an offset is predicted for each bin"
+                )
+            self.offset_mask_fc = _predictor(output_dim * pooled_size**2, hidden, hidden, 3 * pooled_size**2)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        pooled = self._pool(input, rois, None)
+        if hasattr(self, "offset_mask_fc"):
+            predicted = self.offset_mask_fc(pooled.flatten(1)).reshape(-1, 3, self.pooled_size, self.pooled_size)
+            pooled = self._pool(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()
+        return pooled

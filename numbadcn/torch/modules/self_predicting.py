@@ -1,0 +1,233 @@
+"""Deformable layers that predict their own offsets, and read the checkpoints of CenterNet and mmcv."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from numbadcn.core.geometry import Padding, PerAxis, per_axis, whole_number
+from numbadcn.layers._stored_settings import Settings, padding_setting
+from numbadcn.sampling.rules import Borders, Interpolations
+from numbadcn.torch.binding.predicted import can_run_whole, run_whole
+from numbadcn.torch.binding.routing import is_watched
+from numbadcn.torch.modules.checkpoints import State
+from numbadcn.torch.modules.convolutions import DeformConv1d, DeformConv2d, DeformConv3d
+
+_MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
+_STEPS = "stride", "padding", "dilation"
+PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+
+
+class SelfPredicting(nn.Module):
+    """Goes before a deformable module among a class's bases. Any `more` keywords are that module's."""
+
+    __jit_unused_properties__ = ["predictor"]  # noqa: RUF012
+    _MODULATED_NAME = _CENTERNETS
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        deformable_groups: int = 1,
+        *,
+        groups: int = 1,
+        bias: bool = True,
+        modulated: bool = True,
+        mask_scale: float = 1.0,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+        activation: str | None = None,
+        device: Any = None,
+        dtype: Any = None,
+        **more: Any,
+    ) -> None:
+        geometry, deformable_groups = (
+            (kernel_size, stride, padding, dilation),
+            more.pop("deform_groups", deformable_groups),
+        )
+        more |= {"interpolation": interpolation, "border": border, "activation": activation}
+        super().__init__(in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype, **more)
+        if (self.padding == "same" and max(self.stride) > 1) or tuple in map(type, self.padding):
+            raise ValueError(
+                f"padding is {padding!r}; expected one that torch.nn.Conv{self._AXES}d takes, for the offsets"
+            )
+        check_offset_groups("deformable_groups", deformable_groups, in_channels)
+        self._add_predictor(deformable_groups, modulated, mask_scale)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _watch_parents()
+
+    def _add_predictor(self, groups: int, modulated: bool, mask_scale: float) -> None:
+        _watch_parents()
+        self.deformable_groups, self.modulated, self.mask_scale = groups, bool(modulated), mask_scale
+        channels = self.in_channels, (len(self.axes) + self.modulated) * groups * math.prod(self.kernel_size)
+        geometry = self.kernel_size, self.stride, self.padding, self.dilation
+        predictor = PLAIN_LAYERS[self._AXES](*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
+        self.add_module(self._MODULATED_NAME if modulated else _MMCVS, predictor.train(self.training))
+        self.init_weights()
+        self._record()
+
+    @property
+    def predictor(self) -> nn.Module:
+        """The offset convolution: `conv_offset_mask`, or `conv_offset` if there is no mask."""
+        return self._modules[_CENTERNETS if _CENTERNETS in self._modules else _MMCVS]
+
+    def init_weights(self) -> None:
+        """Zero the predictor. mmengine calls this after it has given every convolution random weights."""
+        for parameter in self.predictor.parameters():
+            nn.init.zeros_(parameter)
+
+    init_offset = init_weights  # CenterNet's and mmcv's name
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.init_weights()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def offsets(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The offset and the mask that the layer uses for `input`."""
+        predicted = self.conv_offset_mask(input) if hasattr(self, "conv_offset_mask") else self.conv_offset(input)
+        if not self.modulated:
+            return predicted, None
+        samples = self.deformable_groups
+        for side in self.kernel_size:  # TorchScript has no `math.prod`
+            samples = samples * side
+        offset, logits = predicted.split([len(self.axes) * samples, samples], dim=-1 - len(self.kernel_size))
+        return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
+            if self._runs_whole(input):
+                return self._run_whole(input)
+        offset, mask = self.offsets(input)
+        return self._convolve(input, offset, mask)
+
+    def _runs_whole(self, input: Tensor) -> bool:
+        """Return whether the layer and its predictor can be one call, as nothing is to see the offsets between them."""
+        if is_watched((input,)) or getattr(self.offsets, "__func__", None) is not _OWN_OFFSETS:
+            return False
+        return can_run_whole(self, self.predictor, input)
+
+    def _run_whole(self, input: Tensor) -> Tensor:
+        return run_whole(self, self.predictor, input)
+
+    def _record(self) -> None:
+        if hasattr(self, "modulated"):  # the other base's constructor comes before there is a predictor
+            super()._record()
+
+    def _geometry_of(self, layer: nn.Module) -> Settings:
+        """Return the steps of this layer or of its predictor, which the user may have changed or wrapped."""
+        stride, padding, dilation = (getattr(layer, name, getattr(self, name)) for name in _STEPS)
+        stride, dilation = per_axis("stride", stride, self._AXES), per_axis("dilation", dilation, self._AXES)
+        return {"stride": stride, "padding": padding_setting(padding, self.kernel_size, dilation), "dilation": dilation}
+
+    def _settings(self) -> Settings:
+        own, predictors = self._geometry_of(self), self._geometry_of(self.predictor)
+        changed = [(name, value) for name, value in predictors.items() if value != own[name]]
+        if (mode := getattr(self.predictor, "padding_mode", "zeros")) != "zeros":
+            changed.append(("padding_mode", mode))
+        mask: Settings = {"modulated": self.modulated, "deformable_groups": int(self.deformable_groups)}
+        mask["mask_scale"] = float(self.mask_scale) if self.modulated else 1.0
+        return super()._settings() | mask | own | {"predictor": tuple(changed)}
+
+    def _usual(self) -> Settings:
+        """Having no mask is unusual where the predictor's shape would also fit a layer that has one."""
+        usual = super()._usual() | {"mask_scale": 1.0, "dilation": (1,) * self._AXES, "predictor": ()}
+        groups, rest = divmod(self.deformable_groups * self._AXES, self._AXES + 1)
+        return usual if rest or self.in_channels % groups else usual | {"modulated": True}
+
+    def _is_in(self, state: State, prefix: str) -> bool:
+        """A plain convolution's weights suit any settings, and a predictor of another size has an error of its own."""
+        weights = (state.get(f"{prefix}{name}.weight") for name in (_MMCVS, _CENTERNETS))
+        filters = (len(self.axes) + self.modulated) * self.deformable_groups * math.prod(self.kernel_size)
+        return any(each is not None and each.shape[:1] == (filters,) for each in weights)
+
+    def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
+        """Other codebases' masks are a plain sigmoid, and CenterNet does not dilate its predictor."""
+        if f"{prefix}{_MMCVS}.weight" in state:  # with a mask, we have always stored the scale beside this name
+            return super()._implied(state, prefix, has_metadata and not self.modulated) | {"mask_scale": 1.0}
+        centernets = {} if has_metadata else {"mask_scale": 1.0, "dilation": (1,) * self._AXES}
+        has_mask = {"modulated": True} if f"{prefix}{_CENTERNETS}.weight" in state else {}
+        return super()._implied(state, prefix, has_metadata) | centernets | has_mask
+
+    def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:
+        own, other = (
+            f"{prefix}{name}." for name in sorted((_MMCVS, _CENTERNETS), key=lambda name: name not in self._modules)
+        )
+        from_mmcv = f"{prefix}{_MMCVS}.weight" in state
+        _rename(state, other, own)
+        if f"{own}weight" in state:
+            self._check_predictor(state[f"{own}weight"], f"{own}weight", errors)
+        if from_mmcv and self.bias is not None and f"{prefix}weight" in state:  # mmcv's bias is optional
+            state.setdefault(f"{prefix}bias", state[f"{prefix}weight"].new_zeros(self.out_channels))
+
+    def _check_predictor(self, weight: Tensor, key: str, errors: list[str]) -> None:
+        taps, filters = math.prod(self.kernel_size), weight.shape[0] if weight.dim() else 0
+        fitting = [
+            f"modulated={each > len(self.axes)}, deformable_groups={filters // (each * taps)}"
+            for each in (len(self.axes) + 1, len(self.axes))
+            if filters and filters % (each * taps) == 0
+        ]
+        if filters != self.predictor.out_channels and fitting:
+            errors.append(f"{key} has {filters} filters; expected the DCN to be made with {' or '.join(fitting)}")
+
+
+_OWN_OFFSETS = SelfPredicting.offsets
+
+
+class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
+    """CenterNet's `DCN`: a plain convolution predicts the offsets and the mask, and starts at zero.
+
+    Args:
+        deformable_groups: The offset groups. mmcv's name, `deform_groups`, is taken too.
+        modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
+        border: Of the samples. The plain convolution pads with zeros.
+    """
+
+
+class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
+    """`DCN` for signals."""
+
+
+class DCN3d(SelfPredicting, DeformConv3d):  # type: ignore[misc]
+    """`DCN` for volumes. It also takes `axes`, as `DeformConv3d` does."""
+
+
+def check_offset_groups(name: str, groups: int, channels: int) -> None:
+    if channels % whole_number(name, groups, least=1):
+        raise ValueError(f"{name} is {groups}; expected it to divide the input's {channels} channels")
+
+
+def _rename(state: dict[str, Any], old: str, new: str) -> None:
+    for name in ("weight", "bias"):
+        if old + name in state and new + name not in state:
+            state[new + name] = state.pop(old + name)
+
+
+def _adopt_offset_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Early mmcv and detectron2 keep a layer P's offset convolution beside it, as `P_offset`."""
+    for name, child in parent.named_children():
+        if isinstance(child, SelfPredicting) and f"{name}_offset" not in parent._modules:
+            _rename(state, f"{prefix}{name}_offset.", f"{prefix}{name}.conv_offset.")
+
+
+def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """PyTorch shows a module only the keys under its own name, so a DCN's parent must pass those on."""
+    hooks = parent._load_state_dict_pre_hooks.values() if isinstance(child, SelfPredicting) else None
+    if hooks is not None and not any(getattr(hook, "hook", None) is _adopt_offset_keys for hook in hooks):
+        parent.register_load_state_dict_pre_hook(_adopt_offset_keys)
+
+
+@functools.cache
+def _watch_parents() -> None:
+    torch.nn.modules.module.register_module_module_registration_hook(adopt)
