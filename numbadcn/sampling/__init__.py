@@ -1,4 +1,4 @@
-"""The sampling core: where taps lie, and which pixels a point reads with what weights. No backend has its own copy.
+"""The sampling core says where taps lie, and which pixels a point reads with what weights. Every backend uses it.
 
 | Module | Holds |
 |---|---|

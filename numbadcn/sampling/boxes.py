@@ -1,4 +1,4 @@
-"""Where the samples of RoI pooling lie. A box is cut into bins, and a bin is the mean of a grid of samples.
+"""Places the samples of RoI pooling. A box is cut into bins, and a bin is the mean of a grid of samples.
 
 The functions run on symbols, as those of `corners` do, and their graphs are always evaluated in float64.
 """
@@ -17,7 +17,7 @@ _LARGEST = 1e300
 
 
 class Boxes(NamedTuple):
-    """`sensitive` chooses DCNv2's position-sensitive formulas over mmcv's."""
+    """Describes how RoI pooling cuts its boxes. `sensitive` chooses DCNv2's position-sensitive formulas over mmcv's."""
 
     sensitive: bool
     bins: tuple[int, ...]  # of a box, as (rows, columns)
@@ -29,7 +29,7 @@ class Boxes(NamedTuple):
 
 
 class BinSamples(NamedTuple):
-    """Along one axis, those of a bin's samples that are near enough to the image to count."""
+    """Describes, along one axis, the samples of a bin that are near enough to the image to count."""
 
     first: Any  # in pixels
     step: Any
@@ -39,13 +39,17 @@ class BinSamples(NamedTuple):
 
 
 def _rounded(value: Any) -> Any:
-    """Halves go away from zero."""
+    """Round to a whole number, with halves going away from zero."""
     return np.sign(value) * np.floor(np.abs(value) + 0.5)
 
 
 @functools.cache
 def bin_graph(sensitive: bool) -> Graph:
-    """`BinSamples` of (box's low edge, high edge, offset, bin's index, bins, image's size, *Boxes[-3:])."""
+    """Return the graph that gives a bin's `BinSamples` along one axis.
+
+    Its arguments are the box's low and high edges, the offset, the bin's index, the number of bins, the image's size,
+    and the last three fields of `Boxes`.
+    """
 
     def along(low: Any, high: Any, offset: Any, index: Any, bins: Any, size: Any, *options: Any) -> BinSamples:
         samples, spatial_scale, offset_scale = options
@@ -77,7 +81,7 @@ def bin_graph(sensitive: bool) -> Graph:
 
 @functools.cache
 def sample_graph() -> Graph:
-    """A sample's nearest whole position and its move from there, of (first, step, sample's number, image's size)."""
+    """Return the graph from (first, step, number, image's size) to a sample's nearest pixel and its move from there."""
 
     def place(first: Any, step: Any, number: Any, size: Any) -> tuple[Any, Any]:
         point = np.clip(first + number * step, -2, size + 1)

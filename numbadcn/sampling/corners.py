@@ -1,4 +1,4 @@
-"""What follows from a rule: a sample's corners, their weights and their slopes, and what wild offsets do.
+"""Derives from a rule a sample's corners, their weights and their slopes, and what wild offsets do.
 
 These functions run on symbols. A backend calls them in a function that it traces, and compiles the graph.
 A corner is one of the pixels that a sample reads. Over several axes, corners are numbered in row order.
@@ -21,7 +21,7 @@ _FAR = -(2.0**31)  # outside any image when added to a tap's position, even if t
 
 
 class Neighbours(NamedTuple):
-    """Along one axis, the pixels that a sample reads."""
+    """Describes the pixels that a sample reads along one axis."""
 
     indices: Any  # after the border
     inside: Any  # whether each is in the image
@@ -32,7 +32,7 @@ class Neighbours(NamedTuple):
 
 
 def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Neighbours:
-    """Of the sample at a whole `position` plus a `move`. A move that is NaN, or of 2**30 or more, reads nothing."""
+    """Return the pixels read at a whole `position` plus a `move`. A move that is NaN or 2**30 or more reads none."""
     interpolation, read, near = rule.interpolations[axis], rule.borders[axis]._read, np.abs(move) < SIDE_LIMIT
     bounded = np.where(near, move, _FAR)
     whole = np.floor(bounded)
@@ -50,7 +50,7 @@ def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Ne
 
 
 def unmoved(rule: Rule, axis: int, position: Any, size: Any) -> Neighbours:
-    """Along an axis that has no offsets, a sample reads one pixel."""
+    """Return the one pixel that a sample reads along an axis that has no offsets."""
     index = inline(rule.borders[axis]._read, position, size)
     inside = is_below(index, size)
     return Neighbours((index,), (inside,), (1.0,), 0.0, inside, False)
@@ -69,7 +69,7 @@ def locate(
     sizes: Any,
     offsets: Any,
 ) -> dict[int, Neighbours]:
-    """A tap's neighbours along each of the last `axes` of (z, y, x), by the formula of `Taps`.
+    """Return a tap's neighbours along each of the last `axes` of (z, y, x), by the formula of `Taps`.
 
     `digits` is the tap's index along each axis in their `order`, and `origins` is where the output's window starts.
     """
@@ -88,7 +88,7 @@ def locate(
 
 @functools.lru_cache(maxsize=256)
 def neighbours_graph(rule: Rule, axis: int, is_moved: bool = True) -> Graph:
-    """Of (position, move, size)."""
+    """Return the graph from (position, move, size) to a sample's `Neighbours` along one axis."""
 
     def along(position: Any, move: Any, size: Any) -> Neighbours:
         return neighbours(rule, axis, position, move, size) if is_moved else unmoved(rule, axis, position, size)
@@ -97,17 +97,17 @@ def neighbours_graph(rule: Rule, axis: int, is_moved: bool = True) -> Graph:
 
 
 def is_outside(axes: Sequence[Neighbours]) -> Any:
-    """Whether a sample is zero, whatever the image holds."""
+    """Return whether a sample is zero, whatever the image holds."""
     return ~functools.reduce(operator.and_, (axis.touches | axis.is_nan for axis in axes))
 
 
 def is_nan(axes: Sequence[Neighbours]) -> Any:
-    """A NaN move makes its sample NaN, unless the sample is outside along another axis."""
+    """Return whether a sample is NaN, as it is for a NaN move unless it is outside along another axis."""
     return functools.reduce(operator.or_, (axis.is_nan for axis in axes)) & ~is_outside(axes)
 
 
 def over_corners(combine: Any, first: Any, choices: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-    """For each corner: `first`, combined with its one of each axis's `choices`."""
+    """Return a value for each corner, which combines `first` with the corner's entry in each axis's `choices`."""
     values = [first]
     for own in choices:
         values = [combine(value, each) for value in values for each in own]
@@ -146,11 +146,11 @@ class Cells(NamedTuple):
 
     @property
     def corners(self) -> int:
-        """Of one cell."""
+        """Return the number of corners in one cell."""
         return math.prod(self.sides)
 
     def pick(self, cell: Any, axis: int, values: Sequence[Any], filler: Any) -> tuple[Any, ...]:
-        """A cell's part of the `values` along an axis."""
+        """Return the part of an axis's `values` that belongs to a cell."""
         side, count = self.sides[axis], self.counts[axis]
         padded, digit = [*values, *[filler] * (side - 1)], cell // math.prod(self.counts[axis + 1 :]) % count
         picked = padded[:side]
@@ -163,18 +163,18 @@ class Cells(NamedTuple):
         return Neighbours(*(self.pick(cell, axis, *field) for field in fields), *around[3:])  # type: ignore[call-arg]
 
     def _factors(self, cell: Any, fractions: Sequence[Any], differentiated: int | None = None) -> list[Any]:
-        """Along each moved axis, whose `fractions` are in the array's order: the cell's weights, or their slopes."""
+        """Return a cell's weights, or their slopes, along each moved axis. `fractions` are in the array's order."""
         return [
             self.pick(cell, axis, inline(self.rule.factors(axis, axis == differentiated), fraction), 0.0)
             for axis, fraction in zip(sorted(self.moved), fractions, strict=True)
         ]
 
     def weights(self, cell: Any, scale: Any, fractions: Sequence[Any]) -> tuple[Any, ...]:
-        """Of each of a cell's corners, times `scale`."""
+        """Return the weight of each of a cell's corners, times `scale`."""
         return over_corners(operator.mul, scale, self._factors(cell, fractions))
 
     def value_and_slopes(self, cell: Any, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, ...]:
-        """The interpolation of a value at each of a cell's corners, then its derivative by each offset in turn."""
+        """Return the interpolation of the values at a cell's `corners`, then its derivative by each offset."""
 
         def reduced(differentiated: int | None) -> Any:
             values = list(corners)

@@ -1,4 +1,4 @@
-"""The derivative of a graph of one argument, by the chain rule in forward mode. At a kink it is from the right.
+"""Differentiates a graph of one argument, by the chain rule in forward mode, and from the right at a kink.
 
 Slopes settle most ties. Where they cannot, as for `sqrt(t * t)` at 0, the derivative has a constant from `limits`.
 """
@@ -45,7 +45,7 @@ class _Dual:
 
 
 def _is_less(a: _Dual, b: _Dual, or_equal: bool) -> Any:
-    """Just to the right of the argument, where the slopes settle a tie."""
+    """Return whether `a` is less than `b` just to the right of the argument, where their slopes settle a tie."""
     slopes = a.slope_or_zero, b.slope_or_zero
     return np.where(operator.le(*slopes) if or_equal else operator.lt(*slopes), a.value <= b.value, a.value < b.value)
 

@@ -19,7 +19,7 @@ Line = tuple[str, int]  # a file, and a number in it
 
 
 def _users_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
-    """The first of the `frames` that is not in a library of the tracer's."""
+    """Return the line of the first of the `frames` that is outside numbadcn and NumPy."""
     for frame, number in frames:
         if frame.f_globals.get("__name__", "").partition(".")[0] not in ("numbadcn", "numpy"):
             return frame.f_code.co_filename, number
@@ -41,7 +41,7 @@ class _TooLong(ValueError):
 
 
 class _Diary(Tape):
-    """Also notes each step as it comes, with the user's line."""
+    """This tape also notes each step as it comes, with the line of the user's code that made it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -69,7 +69,7 @@ def _wrong_result(result: Any, kind: str) -> str | None:
 
 
 def traced(role: str, function: Callable[..., Any], *kinds: str) -> Graph:
-    """A `function` whose result is of the same kind as its arguments. Errors call it by its `role`."""
+    """Trace a user's `function`, whose result is of the same kind as its arguments. Errors call it by its `role`."""
     if not callable(function):
         raise TypeError(f"{role} is {function!r:.80}; expected a function")
     name, graphs, diaries = str(getattr(function, "__name__", role)), [], [_Diary(), _Diary()]

@@ -1,4 +1,4 @@
-"""Elementary functions for float32 as short series, which need no branch or call, and so run in vectors."""
+"""Writes float32's elementary functions as short series, which need no branch or call, and so run in vectors."""
 
 import math
 from collections.abc import Callable, Collection
@@ -11,7 +11,7 @@ from numbadcn.sampling.tracing import Symbol, apply, polynomial, replay, trace
 
 
 def _remainder(x: Any, count: Any, period: float) -> Any:
-    """`x - count * period`. The period goes in parts, whose products with a count under 2**12 are exact."""
+    """Return `x - count * period`. The period goes in parts, whose products with a count under 2**12 are exact."""
     first = round(period * 2**8) / 2**8
     second = round((period - first) * 2**20) / 2**20
     return x - count * first - count * second - count * (period - first - second)
@@ -22,7 +22,7 @@ def _is_odd(x: Any) -> Any:
 
 
 def _sin(x: Any, phase: float = 0.0) -> Any:
-    """Of `x + phase * pi`."""
+    """Return the sine of `x + phase * pi`."""
     turns = np.floor(x * (1 / np.pi) + (phase + 0.5))
     angle = np.clip(_remainder(x, turns - phase, np.pi), -1.6, 1.6)  # only a huge x is clipped
     value = angle * polynomial(angle * angle, [(-1) ** power / math.factorial(2 * power + 1) for power in range(7)])
@@ -33,7 +33,7 @@ def _sin(x: Any, phase: float = 0.0) -> Any:
 
 
 def _exp(x: Any) -> Any:
-    """What would be subnormal is 0."""
+    """Return the exponential of `x`, or 0 where that would be subnormal."""
     bounded = np.where(x > -87.0, np.minimum(x, 89.0), -87.0)
     twos = np.minimum(np.floor(bounded * (1 / math.log(2)) + 0.5), 127.0)
     value = polynomial(_remainder(bounded, twos, math.log(2)), [1 / math.factorial(power) for power in range(9)])
@@ -77,7 +77,7 @@ SERIES: dict[str, Callable[..., Any]] = {
 
 @np.errstate(all="ignore")
 def with_series(graph: Graph, operations: Collection[str]) -> Graph:
-    """With these `operations` of SERIES written out."""
+    """Return the graph with each of these `operations` written out as its entry in `SERIES`."""
 
     def written_out(step: Step, *operands: Any) -> Any:
         varies = any(isinstance(each, Symbol) for each in operands)

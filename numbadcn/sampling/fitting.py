@@ -1,4 +1,4 @@
-"""Polynomials that stand in for a costly interpolation, where half precision cannot tell the difference."""
+"""Fits polynomials to a costly interpolation, for use where half precision cannot tell the difference."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ _TOLERANCE = 2e-5  # of the largest result
 
 @functools.lru_cache(maxsize=256)
 def fitted(graph: Graph, low: float) -> Graph:
-    """For a `graph` of a fraction in [low, low + 1): polynomials that are exact at 0, or else the graph itself."""
+    """Return polynomials, exact at 0, that fit a `graph` of a fraction in [low, low + 1); or else the graph itself."""
     if not any(step.operation in _COSTLY for step in graph.steps):
         return graph
     fractions = low + np.arange(2**14) / 2**14

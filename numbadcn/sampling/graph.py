@@ -1,4 +1,4 @@
-"""An elementwise function as plain data: a list of steps, each an operation on earlier ones."""
+"""Holds an elementwise function as plain data: a list of steps, each an operation on earlier ones."""
 
 import functools
 import hashlib
@@ -30,7 +30,7 @@ def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _floor_divide(a: Any, b: Any) -> Any:
-    """A tensor's `//` would be exported to ONNX as a division that rounds toward zero."""
+    """Divide and round down. A tensor's `//` would be exported to ONNX as a division that rounds toward zero."""
     return a.div(b, rounding_mode="floor") if hasattr(a, "div") else a // b
 
 
@@ -65,7 +65,10 @@ def tree_map(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Graph:
-    """`arguments` has each argument's kind, and `result` the number of each result's step. The arguments come first."""
+    """A graph is an elementwise function as a list of steps, of which the first are its arguments.
+
+    `arguments` has each argument's kind, and `result` has the number of each result's step.
+    """
 
     name: str
     arguments: tuple[Tree, ...]
@@ -73,14 +76,14 @@ class Graph:
     result: Tree
 
     def interpret(self, apply: Callable[..., Any], *arguments: Tree) -> Tree:
-        """The result, when each step's value is `apply(step, *operands)`. A constant has no operands."""
+        """Return the result when each step's value is `apply(step, *operands)`. A constant has no operands."""
         values = list(leaves(arguments))
         for step in self.steps[len(values) :]:
             values.append(apply(step, *(values[at] for at in step.operands if step.operation != "constant")))
         return tree_map(values.__getitem__, self.result)
 
     def on_arrays(self, xp: Any, cast: Callable[[Any, str], Any], *arguments: Tree) -> Tree:
-        """The result in NumPy or PyTorch. `cast(value, kind)` makes an array of a number or of another array."""
+        """Evaluate the graph in NumPy or PyTorch. `cast(value, kind)` makes an array of a number or another array."""
 
         def apply(step: Step, *operands: Any) -> Any:
             if step.operation in OPERATIONS:
@@ -91,7 +94,7 @@ class Graph:
 
     @np.errstate(all="ignore")
     def __call__(self, *arguments: Tree, bits: int = 64) -> Tree:
-        """The result in NumPy, with reals and narrow integers of so many `bits`."""
+        """Evaluate the graph in NumPy, with reals and narrow integers of so many `bits`."""
         types = {BOOL: "bool", INT32: f"int{bits}", INT64: "int64", REAL: f"float{bits}"}
 
         def cast(value: Any, kind: str) -> np.ndarray:
@@ -101,7 +104,7 @@ class Graph:
 
     @property
     def is_singular(self) -> bool:
-        """Whether it may be infinite or undefined somewhere, or its slope may."""
+        """Return whether the function or its slope may be infinite or undefined somewhere."""
         return any(step.operation in ("truediv", "pow", "sqrt", "log") for step in self.steps)
 
     @functools.cached_property
@@ -115,5 +118,5 @@ class Graph:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        """It keys the kernel caches, so it changes whenever the function does."""
+        """Return a text that changes whenever the function does, since it keys the kernel caches."""
         return f"<{self.name} {self.digest}>"

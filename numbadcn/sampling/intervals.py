@@ -1,4 +1,4 @@
-"""Affine functions of a variable whose range is known: what the tracer can work out about them in advance."""
+"""Works out in advance, for the tracer, the affine functions of a variable whose range is known."""
 
 import math
 import operator
@@ -12,7 +12,7 @@ class Interval(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """`slope * variable + intercept`."""
+    """Stands for the function `slope * variable + intercept`."""
 
     slope: float
     intercept: float
@@ -29,7 +29,7 @@ def _is_negative(difference: Affine, interval: Interval, or_zero: bool) -> bool 
 
 
 def combined(operation: str, interval: Interval, a: Affine, b: Affine | None = None) -> Affine | bool | None:
-    """An operation's result, if it is affine too, or is a comparison with one answer throughout."""
+    """Return an operation's result if it is affine, or is a comparison with one answer throughout; or else `None`."""
     if not all(map(math.isfinite, (*a, *(b or ())))):
         return None
     if b is None:

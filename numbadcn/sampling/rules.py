@@ -1,4 +1,4 @@
-"""Sampling rules: an interpolation and a border, each along one axis. The built-in ones are written as a user's are.
+"""Defines sampling rules, which are an interpolation and a border. The built-in ones are written as a user's are.
 
 Every kernel, gradient and view is derived from these. Only the reference backend, which checks them, and the readable
 `deform_im2col` kernel have their own.
@@ -27,11 +27,12 @@ def interpolation(
     normalize: bool = False,
     slope: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """Decorates `weight(t)`, an elementwise NumPy function of the sample's coordinate minus a pixel's index.
+    """Make an interpolation of `weight(t)`, an elementwise NumPy function of a sample's coordinate minus a pixel's.
 
-    It is traced at once, so the numbers that it closes over are fixed. A built-in's name gives that one.
+    Use this as a decorator. The function is traced at once, so the numbers that it closes over are fixed.
 
     Args:
+        weight: The function, or the name of a built-in interpolation, which is then returned.
         width: The pixels that a sample reads along an axis, from 1 to 8: the nearest ones, with halves rounded up.
         normalize: Divides their weights by their sum, before the border applies.
         slope: A function of `t` that gradients use in place of the weight's derivative.
@@ -48,9 +49,10 @@ def interpolation(
 
 
 def border(read: Callable[[Any, Any], Any] | str, /) -> Border:
-    """Decorates `read(index, size)`, an elementwise NumPy function that gives the pixel to read for a whole `index`.
+    """Make a border of `read(index, size)`, an elementwise NumPy function that gives the pixel to read for an index.
 
-    One outside [0, size) reads zero. It is traced at once. A built-in's name gives that one.
+    Use this as a decorator. The function is traced at once. A pixel outside [0, size) reads zero. If `read` is the name
+    of a built-in border, that border is returned.
     """
     return _chosen("border", read) if isinstance(read, str) else Border(read)
 
@@ -67,7 +69,7 @@ def linear(t: Any) -> Any:
 
 @interpolation(width=4)
 def cubic(t: Any) -> Any:
-    """Keys's kernel, with A = -0.75."""
+    """Return the weight of Keys's cubic kernel, with A = -0.75."""
     s = np.abs(t)
     return np.where((t >= -1) & (t < 1), (1.25 * s - 2.25) * s * s + 1, -0.75 * (s - 1) * (s - 2) * (s - 2))
 
@@ -109,29 +111,29 @@ _CLASSES = {"interpolation": Interpolation, "border": Border}
 
 
 class Rule(NamedTuple):
-    """An operation's, along (z, y, x)."""
+    """Holds an operation's interpolation and border along each of (z, y, x)."""
 
     interpolations: tuple[Interpolation, ...]
     borders: tuple[Border, ...]
     coarse: bool = False  # it blends half-precision values on a GPU
 
     def factors(self, axis: int, slopes: bool = False) -> Graph:
-        """From a sample's fraction to each pixel's weight along an axis, or to that weight's slope."""
+        """Return the graph from a sample's fraction to each pixel's weight along an axis, or to that weight's slope."""
         own = self.interpolations[axis]
         graph = own._slopes if slopes else own._weights
         return fitted(graph, own._fractions[0]) if self.coarse else graph
 
     @property
     def remaps(self) -> bool:
-        """Whether a border changes any index. If not, a sample's corners are adjacent, which kernels make use of."""
+        """Return whether a border changes any index. If not, a sample's corners are adjacent, which kernels use."""
         return any(each._read.result != 0 for each in self.borders)
 
     def widths(self, moved: Sequence[int]) -> tuple[int, ...]:
-        """The pixels that a sample reads along each axis."""
+        """Return the number of pixels that a sample reads along each axis."""
         return tuple(each.width if axis in moved else 1 for axis, each in enumerate(self.interpolations))
 
     def is_wide(self, moved: Sequence[int]) -> bool:
-        """Whether a sample reads more than two pixels along some axis."""
+        """Return whether a sample reads more than two pixels along some axis."""
         return max(self.widths(moved)) > 2
 
 
@@ -149,7 +151,7 @@ def _chosen(role: str, value: Any) -> Any:
 
 
 def along_axes(role: str, value: Any, axes: int) -> tuple[Any, ...]:
-    """The argument `role` for each of (z, y, x), of which the operation has the last `axes`."""
+    """Return the `role`, an interpolation or a border, for each of (z, y, x). The operation has the last `axes`."""
     values = list(value) if isinstance(value, tuple | list) else [value]
     if len(values) not in (1, axes):
         raise ValueError(f"{role} has {len(values)} values; expected one, or one for each of {axes} axes")
@@ -168,7 +170,7 @@ def checked_rule(interpolation: Interpolations, border: Borders, axes: int) -> R
 
 
 def as_text(interpolation: Interpolations, border: Borders, axes: int) -> str | None:
-    """The rule as an operator's argument, which exported programs store; `None` for the default.
+    """Return a rule as the text that an operator takes and exported programs store, or `None` for the default.
 
     It is JSON: {"version": 1, "interpolation": [...], "border": [...]}, with one entry or one for each axis.
     """
@@ -183,7 +185,7 @@ def as_text(interpolation: Interpolations, border: Borders, axes: int) -> str | 
 
 @functools.lru_cache(maxsize=256)
 def from_text(text: str | None) -> dict[str, Any]:
-    """The `interpolation` and `border` keywords."""
+    """Return the `interpolation` and `border` keywords that a text from `as_text` stands for."""
     if text is None:
         return {}
     try:

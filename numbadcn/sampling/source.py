@@ -1,4 +1,4 @@
-"""A graph as source code: typed Python for the GPU's emulator, or JavaScript for the explorer."""
+"""Writes a graph as source code: typed Python for the GPU's emulator, or JavaScript for the explorer."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,7 +44,7 @@ _JAVASCRIPT_WRAPPING = {INT32: "({}) | 0", INT64: "BigInt.asIntN(64, {})"}
 
 
 def _elements(name: str, kinds: Tree) -> Iterator[str]:
-    """An expression for each value in an argument."""
+    """Yield an expression for each value in an argument."""
     if isinstance(kinds, tuple):
         for index, member in enumerate(kinds):
             yield from _elements(f"{name}[{index}]", member)
@@ -53,7 +53,7 @@ def _elements(name: str, kinds: Tree) -> Iterator[str]:
 
 
 def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple[str, str, str]], Tree]:
-    """The parameters; each step's name, kind and `expression(step, *operands)`; and the result's names."""
+    """Return a graph's parameters; each step's name, kind and `expression(step, *operands)`; and the result's names."""
     parameters, lines = [f"a{index}" for index in range(len(graph.arguments))], list[tuple[str, str, str]]()
 
     def assign(kind: str, text: str) -> str:
@@ -67,8 +67,11 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 
 
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
-    """A function of scalars. `casts` has the types `real`, `int32`, `uint32` and `int64`; `floor_divide` for int32;
-    and `exponent` and `power_of_two`. Every step is cast to its kind."""
+    """Return a graph as a Python function of scalars, in which every step is cast to its kind.
+
+    `casts` has the types `real`, `int32`, `uint32` and `int64`, `floor_divide` for int32, `exponent` and
+    `power_of_two`.
+    """
     scope = {"math": math, "inf": math.inf, "nan": math.nan, **casts}
 
     def expression(step: Step, *operands: str) -> str:
@@ -91,7 +94,7 @@ def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
 
 
 def as_javascript(graph: Graph) -> str:
-    """An arrow function, whose result is an object with the fields of the graph's."""
+    """Return a graph as the source of an arrow function, which returns an object with the result's fields."""
 
     def expression(step: Step, *operands: str) -> str:
         if not operands and step.kind == INT64:

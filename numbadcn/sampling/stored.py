@@ -1,6 +1,6 @@
-"""A traced function as JSON data, for pickles and exported programs. Reading it runs nothing that it holds.
+"""Stores a traced function as JSON data, for pickles and exported programs. Reading it runs nothing that it holds.
 
-It is a list of steps, each [operation, kind, *operands], whose last is the result. An operand is the number of an
+The data is a list of steps, each [operation, kind, *operands], whose last is the result. An operand is the number of an
 earlier step, counting the arguments first; or a constant's value.
 """
 
@@ -19,7 +19,7 @@ def as_data(graph: Graph) -> list[list[Any]]:
 
 
 def as_function(name: str, data: list[list[Any]]) -> Callable[..., Any]:
-    """A function to trace, which checks every step anew."""
+    """Return stored steps as a function to trace, which checks every step anew."""
 
     def function(*arguments: Any) -> Any:
         values = list(arguments)

@@ -1,4 +1,4 @@
-"""The record of where an operation's taps lie. The forward and the backward pass of every backend read it."""
+"""Records where an operation's taps lie. The forward and the backward pass of every backend read this record."""
 
 import math
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from numbadcn.sampling.rules import Rule
 
 
 class Steps(NamedTuple):
-    """The channels from one group, one tap and one axis to the next, in an array of offsets or of mask values."""
+    """Counts the channels from one group, one tap and one axis to the next, in an array of offsets or mask values."""
 
     group: int
     tap: int
@@ -17,7 +17,7 @@ class Steps(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """A pyramid, whose levels lie end to end as one row of pixels. A tap reads its own level, at
+    """Describes a pyramid, whose levels lie end to end as one row of pixels. A tap reads its own level, at
 
     location * size - shift
     """
@@ -28,7 +28,7 @@ class Levels(NamedTuple):
 
 
 class Taps(NamedTuple):
-    """Along each axis, tap k of output i samples its item at
+    """Says where an operation's taps lie. Along each axis, tap k of output i samples its item at
 
         i * stride - padding  +  centre  +  scale * (k * dilation - centre + offset)
 
@@ -71,44 +71,44 @@ class Taps(NamedTuple):
 
     @property
     def skipped(self) -> int:
-        """From this number on, a tap is the kernel's next one."""
+        """Return the first tap's number that stands for the kernel's next tap, because the centre is left out."""
         return self.total // 2 if self.skips_centre else self.total
 
     @property
     def centre(self) -> tuple[int, ...]:
-        """As (z, y, x), from the window's first tap."""
+        """Return the kernel's centre as (z, y, x), counted from the window's first tap."""
         window = self.window.in_3d()
         return tuple(gap * (side - 1) // 2 for side, gap in zip(window.kernel, window.dilation, strict=True))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The kernel's sides, in the taps' `order`."""
+        """Return the kernel's sides, in the taps' `order`."""
         kernel = self.window.in_3d().kernel
         return tuple(kernel[axis] for axis in self.order)
 
     @property
     def group_steps(self) -> tuple[int, int]:
-        """The channels from one group to the next, in the offsets and in the mask."""
+        """Return the number of channels from one group to the next, in the offsets and in the mask."""
         offsets = len(self.moved) * self.total
         return (offsets + self.total,) * 2 if self.packed else (offsets, self.total)
 
     @property
     def move_steps(self) -> tuple[Steps, Steps]:
-        """In the offsets and in the mask. Those of `points` follow from their strides instead."""
+        """Return the `Steps` of the offsets and of the mask. Those of `points` follow from their strides instead."""
         offsets, masks = self.group_steps
         return Steps(offsets, len(self.moved), 1), Steps(masks, 1, 0)
 
     @property
     def corners(self) -> int:
-        """The pixels that a sample blends."""
+        """Return the number of pixels that a sample blends."""
         return math.prod(self.rule.widths(self.moved))
 
     @property
     def on_images(self) -> bool:
-        """Whether the input is a dense batch with two axes."""
+        """Return whether the input is a dense batch with two axes."""
         return len(self.window.size) == 2
 
     @property
     def item_pixels(self) -> tuple[int, ...]:
-        """Of one input and one output item, where a whole ragged batch counts as one."""
+        """Return the pixel counts of one input and one output item, where a whole ragged batch counts as one."""
         return self.ragged or (math.prod(self.window.size), math.prod(self.window.out_size))

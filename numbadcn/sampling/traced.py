@@ -1,4 +1,4 @@
-"""An interpolation and a border, once traced. They hold data alone, so they pickle, and are equal if they act alike."""
+"""Holds an interpolation or a border once it is traced. Each is plain data, so it pickles and compares by value."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ _kept_for_a_while = functools.lru_cache(maxsize=128)
 
 
 def _evaluated(graph: Graph, *arguments: Any) -> Any:
-    """On numbers and arrays, or inside another rule."""
+    """Evaluate a graph on numbers and arrays, or inline it into another rule that is being traced."""
     if any(isinstance(each, Symbol) for each in arguments):
         return inline(graph, *map(cast, arguments, graph.arguments))
     return np.broadcast_arrays(graph(*arguments), *arguments)[0].copy()[()]
@@ -53,19 +53,19 @@ class _Traced:
         return hash(self._digest)
 
     def __repr__(self) -> str:
-        """It keys the kernel caches, so it changes whenever the function does."""
+        """Return a text that changes whenever the function does, since it keys the kernel caches."""
         return f"<{type(self).__name__} {self.__name__} {self._digest}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._text,)
 
     def __fx_create_arg__(self, tracer: Any) -> Any:
-        """How PyTorch's FX puts it in a graph."""
+        """Return the node that stands for this rule in a graph of PyTorch's FX."""
         return tracer.create_node("call_function", *self.__reduce__(), {})
 
 
 class Interpolation(_Traced):
-    """What `nd.interpolation` makes. Call it for a pixel's weight at `t`, before any normalising."""
+    """`nd.interpolation` makes this object. Call it for a pixel's weight at `t`, before any normalising."""
 
     def __init__(
         self, weight: Callable[[Any], Any], width: int = 2, normalize: bool = False, slope: Any = None
@@ -83,11 +83,11 @@ class Interpolation(_Traced):
         return _evaluated(self._weight, t)
 
     def slope(self, t: Any) -> Any:
-        """The weight's derivative, which at a kink is the one to the right; or the slope that was given."""
+        """Return the weight's derivative at `t`, from the right at a kink; or the slope that the rule was given."""
         return _evaluated(self._slope, t)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw a pixel's weight and its slope, as the kernels use them, against `t`. Returns the axes."""
+        """Draw a pixel's weight and slope against `t`, as the kernels use them, on `ax` or new axes. Return the axes."""
         ax = _axes(ax, self.__name__, xlabel="t: the sample's coordinate minus the pixel's")
         t = np.concatenate([self._fractions + shift for shift in reversed(self._shifts)])
         for label, graph, style in (("weight", self._weights, "-"), ("slope", self._slopes, "--")):
@@ -100,7 +100,7 @@ class Interpolation(_Traced):
 
     @property
     def _shifts(self) -> list[int]:
-        """For each pixel that is read, `t` minus the fraction."""
+        """Return `t` minus the fraction, for each pixel that a sample reads."""
         return [(self.width - 1) // 2 - pixel for pixel in range(self.width)]
 
     @property
@@ -127,7 +127,7 @@ class Interpolation(_Traced):
     @property
     @_kept_for_a_while
     def _weights(self) -> Graph:
-        """From a fraction to the weight of each pixel."""
+        """Return the graph from a sample's fraction to the weight of each pixel."""
         raw = self._at_each_pixel(self._weight)
 
         def normalised(fraction: Symbol) -> tuple[Any, ...]:
@@ -141,7 +141,7 @@ class Interpolation(_Traced):
     @property
     @_kept_for_a_while
     def _slopes(self) -> Graph:
-        """From a fraction to the slope of each pixel's weight."""
+        """Return the graph from a sample's fraction to the slope of each pixel's weight."""
         weights, low = self._at_each_pixel(self._weight), self._fractions[0]
         raw = self._at_each_pixel(self._given_slope) if self._given_slope else derivative(weights, low, low + 1)
 
@@ -166,7 +166,7 @@ class Interpolation(_Traced):
 
 
 class Border(_Traced):
-    """What `nd.border` makes. Call it for the pixel that stands for `index` along an axis of `size`."""
+    """`nd.border` makes this object. Call it for the pixel that stands for `index` along an axis of `size`."""
 
     def __init__(self, read: Callable[[Any, Any], Any]) -> None:
         self._function = traced("border", read, INT32, INT32)
@@ -176,7 +176,7 @@ class Border(_Traced):
         return _evaluated(self._function, index, size)
 
     def plot(self, size: int = 6, ax: Any = None) -> Any:
-        """Draw the pixel that each index reads. Crosses read zero. Returns the axes."""
+        """Draw the pixel that each index reads along an axis of `size`, with a cross for zero. Return the axes."""
         ax, indices = _axes(ax, self.__name__, xlabel="index", ylabel="pixel read"), np.arange(-2 * size, 3 * size)
         inside = ((pixels := self(indices, size)) >= 0) & (pixels < size)
         ax.axvspan(-0.5, size - 0.5, color="0.92")
@@ -186,7 +186,7 @@ class Border(_Traced):
 
     @functools.cached_property
     def _read(self) -> Graph:
-        """The border as the kernels take it: in 32 bits, unless those could overflow for some index and size."""
+        """Return the border's graph for the kernels: in 32 bits, unless those could overflow for some index and size."""
         if is_exact_in_32_bits(self._function):
             return self._function
 
@@ -205,5 +205,5 @@ def from_data(data: Any) -> Interpolation | Border:
 
 
 def _restored(text: str) -> Interpolation | Border:
-    """Pickles name this function."""
+    """Return the rule that a pickle holds. Pickles name this function, so it cannot move."""
     return from_data(json.loads(text))

@@ -31,7 +31,7 @@ _PYTHON_TYPES: dict[str, Any] = dict(zip(KINDS, (bool, int, int, float), strict=
 
 
 class Untraceable(TypeError):
-    """Its message says what to write instead."""
+    """A function cannot be traced. The message says what to write instead."""
 
 
 class Tape:
@@ -52,7 +52,7 @@ def _refusing(message: str) -> Callable[..., NoReturn]:
 
 
 class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
-    """A step's value while a function is traced."""
+    """A symbol stands for a step's value while a function is traced."""
 
     def __init__(self, tape: Tape, step: Step) -> None:
         self.tape, self.number, self.kind = tape, tape.number(step), step.kind
@@ -98,7 +98,7 @@ def kind_of(value: Any) -> str:
 
 
 def cast(value: Any, kind: str) -> Any:
-    """A symbol or a number as another kind. A real becomes an integer by truncation."""
+    """Return a symbol or a number as another kind. A real becomes an integer by truncation."""
     if not isinstance(value, Symbol):
         return _PYTHON_TYPES[kind](value)
     if value.kind == kind:
@@ -114,7 +114,7 @@ def _as_symbol(tape: Tape, value: Any, kind: str) -> Symbol:
 
 
 def _record(operation: str, *operands: Any) -> Symbol:
-    """Operands are first cast to the widest kind among them, as in NumPy."""
+    """Record an operation as a step. Its operands are first cast to the widest kind among them, as in NumPy."""
     tape, tests = next(each.tape for each in operands if isinstance(each, Symbol)), int(operation == "where")
     kind = max(map(kind_of, operands[tests:]), key=KINDS.index)
     if operation in (*MATH, "truediv", "pow"):
@@ -146,7 +146,7 @@ def within(value: Symbol, interval: Interval) -> Symbol:
 
 
 def _simplified(operation: str, operands: tuple[Any, ...]) -> Any:
-    """The result straight from a symbol whose range is known, if it is affine in that; or else `None`."""
+    """Return an operation's result straight from a symbol of known range, if it is affine in that; or else `None`."""
     known = [each.affine for each in operands if isinstance(each, Symbol)]
     if len(operands) > 2 or not all(known) or len({each[0].number for each in known if each}) > 1:
         return None
@@ -170,7 +170,7 @@ def _simplified(operation: str, operands: tuple[Any, ...]) -> Any:
 
 
 def apply(operation: str, *operands: Any) -> Any:
-    """One of OPERATIONS, on symbols and numbers."""
+    """Apply one of `OPERATIONS` to symbols and numbers."""
     kinds, constants = list(map(kind_of, operands)), [each for each in operands if not isinstance(each, Symbol)]
     if len(constants) == len(operands):
         with np.errstate(all="ignore"):
@@ -220,12 +220,12 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def polynomial(x: Any, coefficients: list[float]) -> Any:
-    """From the constant one up."""
+    """Return a polynomial's value at `x`. The coefficients run from the constant one up."""
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
 def _sinc(t: Any) -> Any:
-    """Near 0 it is a series, as the quotient's slope would be all rounding error."""
+    """Return `np.sinc(t)`. Near 0 it is a series, as the quotient's slope would be all rounding error."""
     x = np.pi * t
     series = polynomial(x * x, [(-1) ** power / math.factorial(2 * power + 1) for power in range(8)])
     return apply("where", np.abs(t) < 0.25, series, np.sin(x) / x)
@@ -284,12 +284,12 @@ EXPECTED = (
 
 
 def is_below(index: Any, size: Any) -> Any:
-    """`0 <= index < size`, which kernels test with one unsigned comparison."""
+    """Return `0 <= index < size`, which kernels test with one unsigned comparison."""
     return apply("is_below", index, size)
 
 
 def replay(step: Step, *operands: Any) -> Any:
-    """A step of a graph, on symbols and numbers."""
+    """Apply a step of a graph to symbols and numbers."""
     if step.operation in OPERATIONS:
         result = apply(step.operation, *operands)
         return cast(result, INT64) if step.kind == INT64 else result  # a choice of small constants would be narrow
@@ -302,7 +302,7 @@ def inline(graph: Graph, *arguments: Tree) -> Tree:
 
 
 def trace(name: str, function: Callable[..., Tree], *kinds: Tree, tape: Tape | None = None) -> Graph:
-    """`function`, for arguments of these `kinds`. Steps that the result does not need are dropped."""
+    """Return the graph of `function`, for arguments of these `kinds`, without the steps that its result does not need."""
     own = tape or Tape()
     arguments = tree_map(lambda kind: Symbol(own, Step("argument", (len(own.steps),), kind)), kinds)
     result = tree_map(lambda value: _as_symbol(own, value, kind_of(value)).number, function(*arguments))
