@@ -87,7 +87,7 @@ class Interpolation(_Traced):
         return _evaluated(self._slope, t)
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw a pixel's weight and slope against `t`, as the kernels use them, on `ax` or new axes. Return the axes."""
+        """Draw a pixel's weight and its slope against `t`, as the kernels use them, and return the axes."""
         ax = _axes(ax, self.__name__, xlabel="t: the sample's coordinate minus the pixel's")
         t = np.concatenate([self._fractions + shift for shift in reversed(self._shifts)])
         for label, graph, style in (("weight", self._weights, "-"), ("slope", self._slopes, "--")):
@@ -186,7 +186,7 @@ class Border(_Traced):
 
     @functools.cached_property
     def _read(self) -> Graph:
-        """Return the border's graph for the kernels: in 32 bits, unless those could overflow for some index and size."""
+        """Return the border's graph for the kernels: in 32 bits, unless some index and size could overflow those."""
         if is_exact_in_32_bits(self._function):
             return self._function
 

@@ -302,7 +302,7 @@ def inline(graph: Graph, *arguments: Tree) -> Tree:
 
 
 def trace(name: str, function: Callable[..., Tree], *kinds: Tree, tape: Tape | None = None) -> Graph:
-    """Return the graph of `function`, for arguments of these `kinds`, without the steps that its result does not need."""
+    """Return the graph of `function` for arguments of these `kinds`, without steps that its result does not need."""
     own = tape or Tape()
     arguments = tree_map(lambda kind: Symbol(own, Step("argument", (len(own.steps),), kind)), kinds)
     result = tree_map(lambda value: _as_symbol(own, value, kind_of(value)).number, function(*arguments))
