@@ -7,25 +7,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numbadcn.ops.joined import keyword_options
 
 import numbadcn as nd
 from numbadcn import layers
 from numbadcn.core.specs import Spec, sum_type
-from numbadcn.cuda.plans import attention, deform, grid, network, predicted, raster, roi
+from numbadcn.cuda import plans
 from numbadcn.cuda.runtime import compiler
 from numbadcn.cuda.runtime.parameters import Parameters, codes
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, type_tree
-from numbadcn.ops.attention import check as check_attention
-from numbadcn.ops.grid import _check_fold
-from numbadcn.ops.points import check as check_points
-from numbadcn.ops.predicted import check_predicted
-from numbadcn.ops.roi import check as check_boxes
-from numbadcn.problems import Backward, Operands, Raster
-from numbadcn.sampling.boxes import Boxes
-from numbadcn.sampling.rules import DEFAULT, checked_rule
+from numbadcn.ops.explaining import prepare
+from numbadcn.ops.predicted import predicted_conv
+from numbadcn.problems import Operands, Raster
 from tests.cases import batch_norm
-from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume
+from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume, program_of
 from tests.runners import H100
 from tests.sampling.examples import RULES
 
@@ -135,10 +129,8 @@ def test_gradients_and_the_family_link_cleanly(card, dtype, name, options):
 @pytest.mark.parametrize(("card", "dtype"), [(T4, "bfloat16"), (T4, "float16"), (RTX, "bfloat16")], ids=str)
 def test_the_gradients_of_a_layer_with_its_predictor_link_cleanly(card, dtype):
     shapes = (27, 64, 3, 3), (27,), (64, 64, 3, 3), (64,)
-    results = (Spec.dense((8, count, 48, 48), dtype, True) for count in (27, 64))
-    specs = Spec.dense((8, 64, 96, 96), dtype, True), *(Spec.dense(shape, "float32") for shape in shapes), *results
-    problem = check_predicted(specs, keyword_options((2, 2), 1, 1), (True,) * 5)
-    check_builds(predicted.plan(problem, specs, card, None), card, dtype, spare_bytes=16)
+    specs = Spec.dense((8, 64, 96, 96), dtype, True), *(Spec.dense(shape, "float32") for shape in shapes)
+    check_builds(program_of(predicted_conv, *specs, 2, 1, card=card, backward=False), card, dtype, spare_bytes=16)
 
 
 @needs_compiler
@@ -164,7 +156,7 @@ def test_a_shuffle_is_no_call_before_hopper():
 @pytest.mark.parametrize("name", ["cosine, circular", "cubic, reflect"])
 def test_another_rule_links(options, name):
     """Launch bounds are chosen for four adjacent corners. More, or remapped ones, spill outside the inner loop."""
-    program = plan_family("deform", rule=checked_rule(**RULES[name], axes=2), **options)[0]
+    program = plan_family("deform", rule=RULES[name], **options)[0]
     check_builds(program, H100, "float16", spare_bytes=128 if "cubic" in name and options else 48)
 
 
@@ -172,7 +164,7 @@ def test_another_rule_links(options, name):
 def test_a_rule_with_every_series_and_a_planar_sum_link():
     weight = nd.interpolation(lambda t: (2 + np.sin(t)) ** np.cos(t), width=1)
     specs = Spec.dense((2, 12, 8, 8), "float32"), Spec.dense((2, 1, 3, 8, 8, 2), "float32"), None
-    check_builds(deform.plan(check_points(specs, checked_rule(weight, "zeros", 2)), specs, T4, None), T4, "float32")
+    check_builds(program_of(nd.sample, *specs, interpolation=weight, card=T4), T4, "float32")
 
 
 def every_operation(t):
@@ -184,20 +176,20 @@ def every_operation(t):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_rule_with_every_operation_links(dtype):
     border = nd.border(lambda index, size: abs(-index * 3_000_000_000) // (size - 1) % size)
-    rule = checked_rule(nd.interpolation(every_operation), border, 2)
+    rule = {"interpolation": nd.interpolation(every_operation), "border": border}
     specs = Spec.dense((2, 12, 8, 8), dtype), Spec.dense((2, 1, 3, 8, 8, 2), dtype), None
-    check_builds(deform.plan(check_points(specs, rule), specs, T4, None), T4, dtype, spare_bytes=48)
+    check_builds(program_of(nd.sample, *specs, **rule, card=T4), T4, dtype, spare_bytes=48)
 
 
 @needs_compiler
 @pytest.mark.parametrize(("card", "dtype", "sizes"), [(H100, "float16", 2), (T4, "float32", ((9, 8), (4, 4)))])
 def test_attention_links_cleanly(card, dtype, sizes):
-    taps, table = (2, 88, 8, 2, 4), [Spec.dense((2, 2), "integer")] * (sizes == 2)
+    taps, table = (2, 88, 8, 2, 4), Spec.dense((2, 2), "int64")._replace(device=0) if sizes == 2 else sizes
     specs = Spec.dense((2, 88, 8, 32), dtype), Spec.dense((*taps, 2), "float32"), Spec.dense(taps, dtype)
-    problem = check_attention(specs, sizes, None, sizes == 2, DEFAULT, 0.5)
-    backward = Backward(problem.operation, Operands(*specs), False)
-    for each, given in ((problem, specs), (backward, (*specs, None, None, problem.output))):
-        check_builds(attention.plan(each, (*given, *table), card, None), card, dtype)
+    value, *rest = (spec._replace(device=0) for spec in specs)
+    for backward in (None, False):
+        program = program_of(nd.deform_attention, value, table, *rest, softmax=sizes == 2, card=card, backward=backward)
+        check_builds(program, card, dtype)
 
 
 @needs_compiler
@@ -208,15 +200,13 @@ def test_roi_pooling_links_cleanly(card, dtype, filters):
         Spec.dense((3, 5), "float32"),
         Spec.dense((3, 2, 7, 7), dtype),
     )
-    problem = check_boxes(
-        (image, rois, offset), Boxes(bool(filters), (7, 7), (7, 7), 2 if filters else 1, 2, 1, 1), filters
+    operation, options = (
+        (nd.deform_psroi_pool, (1.0, 7, filters, 2, 7, 2, 1.0)) if filters else (nd.deform_roi_pool, (7,))
     )
-    backward = Backward(problem.operation, Operands(image, offset), bool(filters))
-    for each, given in (
-        (problem, (image, rois, offset)),
-        (backward, (image, offset, rois, None, None, problem.output)),
-    ):
-        check_builds(roi.plan(each, given, card, None), card, "float64")  # in which samples are placed
+    specs = [spec._replace(device=0) for spec in (image, rois, offset)]
+    for backward in (None, bool(filters)):
+        program = program_of(operation, *specs, *options, card=card, backward=backward)
+        check_builds(program, card, "float64")  # in which samples are placed
 
 
 @needs_compiler
@@ -229,12 +219,11 @@ def test_the_readable_kernel_links_cleanly():
 @needs_compiler
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_col2im_and_the_raster_link_cleanly(dtype):
-    specs = (Spec.dense((1, 8, 8), dtype),)
-    check_builds(grid.plan(_check_fold(specs, 3, 2, 1, 0, 1), specs, T4, None), T4, dtype)
-    specs = (Spec.dense((8,), dtype),)
+    check_builds(program_of(nd.col2im3d, Spec.dense((1, 8, 8), dtype), 3, 2, card=T4), T4, dtype)
+    spec = Spec.dense((8,), dtype)
     for accumulate in (False, True):
         sums = "float64" if accumulate else dtype
-        check_builds(raster.plan(Raster(1, 8, accumulate, *specs), specs, T4, None), T4, sums)
+        check_builds(plans.plan(Raster(1, 8, accumulate, spec), Operands(spec), T4), T4, sums)
 
 
 @needs_compiler
@@ -242,8 +231,8 @@ def test_col2im_and_the_raster_link_cleanly(dtype):
 def test_layers_link_cleanly(card, dtype, batch):
     dcn = layers.DCN(np.ones((128, 64, 3, 3)), None, np.ones((27, 64, 3, 3)), batch_norm=batch_norm(128))
     model = layers.Sequential(dcn, layers.MaxPool2d(2), layers.GlobalAvgPool2d())
-    specs = (Spec.dense((batch, 64, 66, 66), dtype, True),)
-    check_builds(network.plan(model._networks(specs, None), specs, card, None), card, dtype)
+    (program,) = prepare(model, Spec.dense((batch, 64, 66, 66), dtype, True), backend="emulator").programs(card)
+    check_builds(program, card, dtype)
 
 
 @needs_compiler

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn.cuda.plans import backward, chunks
+from numbadcn.cuda.plans import chunks
 from numbadcn.cuda.plans.backward import fused
 from tests.cases import assert_close, check_gradients, check_wild_gradients, layer, random_array, with_grad
 from tests.cuda.test_plans import A100, kernels, plan_family
@@ -22,9 +22,7 @@ def is_fused(program):
 
 @pytest.fixture(params=runner_params("emulated-wgmma", "gpu-wgmma"))
 def fusing(request):
-    backward.plan.cache_clear()
     yield request.param
-    backward.plan.cache_clear()
     assert not isinstance(request.param, Emulated) or is_fused(request.param.program)
 
 

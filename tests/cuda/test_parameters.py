@@ -8,10 +8,10 @@ import pytest
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.records.indexing import Divisor, Triple
 from numbadcn.cuda.runtime.parameters import Packing, Parameters
-from numbadcn.cuda.runtime.program import Launch, Pointer, View, members, type_tree
+from numbadcn.cuda.runtime.program import FIRST_RESIDENT, Launch, Pointer, View, members, type_tree
 from tests.cuda.test_plans import plan, plan_family, plan_ragged, plan_volume
 
-ADDRESSES = [(buffer + 1) << 40 for buffer in range(16)]
+ADDRESSES = [(buffer + 1) << 40 for buffer in range(FIRST_RESIDENT)]
 
 
 def scalars(value, narrow=False):

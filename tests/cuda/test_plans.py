@@ -7,82 +7,85 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.cli.compile import CARDS
-from numbadcn.core.geometry import centred_window
 from numbadcn.core.specs import Spec
-from numbadcn.cuda import emulator
+from numbadcn.cuda import emulator, plans
 from numbadcn.cuda.kernels.deform_im2col import deform_im2col
-from numbadcn.cuda.plans import backward as gradients
-from numbadcn.cuda.plans import bfloat16, dcn, deform, grid, ragged
+from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.paths import explicit, fused, tiling
 from numbadcn.cuda.records.forward import Tile
 from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Launch, Matmul
+from numbadcn.ops.calls import Wanted
+from numbadcn.ops.declaration import DECLARED
 from numbadcn.ops.deform import check_convolution
-from numbadcn.ops.grid import check_plain, check_transposed
-from numbadcn.ops.mixing import check as check_dcn
-from numbadcn.ops.ragged import check as _check_ragged
-from numbadcn.ops.ragged import check_deformed
+from numbadcn.ops.ragged import Counts
+from numbadcn.ops.ragged import check_convolution as check_ragged
 from numbadcn.problems import Backward, Operands
 from numbadcn.problems.parts import chunks_of
-from numbadcn.sampling.rules import DEFAULT
 from tests.cases import check, check_gradients, layer
 from tests.runners import H100, TINY, Emulated, runner_params
 
 T4, A100, RTX = (CARDS[f"sm_{capability}"] for capability in (75, 80, 120))
 
 
+def program_of(operation, *specs, card=H100, backward=None, **options):
+    """Plan a call on specs. `backward` is whether its gradients are deterministic, or `None` for the forward pass."""
+    declaration = DECLARED[operation]
+    call = declaration.call(declaration.unwrapped(declaration.bind(specs, options | {"backend": "emulator"})))
+    variables = tuple(place for name in declaration.variables if (place := declaration.operands[name]) in call.given)
+    prepared = call.prepared()[0] if backward is None else call.with_backward(Wanted(variables, backward))[1]
+    (program,) = prepared.programs(card)
+    return program
+
+
 def plan(shape, filters, dtype="float16", card=H100, path=None, kernel=3, groups=1, offset_groups=1, last=True):
-    """The program for a layer, and the bytes of its image and weights."""
+    """Return the program for a layer, and the bytes of its image and weights."""
     (batch, channels, *size), samples = shape, offset_groups * kernel**2
     image, weight = (Spec.dense(each, dtype, last) for each in (shape, (filters, channels // groups, kernel, kernel)))
     offset, mask = (Spec.dense((batch, count, *size), dtype) for count in (2 * samples, samples))
-    specs = image, offset, mask, weight, Spec.dense((filters,), dtype)
-    program = deform.plan(check_convolution(specs, 1, "same", 1, None, None), specs, card, path)
+    specs = image, offset, weight, Spec.dense((filters,), dtype)
+    program = program_of(nd.deform_conv2d, *specs, padding="same", mask=mask, card=card, path=path)
     return program, image.nbytes + weight.nbytes
 
 
 def plan_volume(shape, filters, dtype="float16", card=H100, path=None, groups=1, last=True, transposed=False, kernel=4):
     ends = (shape[1], filters // groups) if transposed else (filters, shape[1] // groups)
     specs = *(Spec.dense(each, dtype, last) for each in (shape, (*ends, *[kernel] * 3))), Spec.dense((filters,), dtype)
-    options = ((2, 1, 1, 0),) if transposed else (3, (1, "same", 1))
-    problem = (check_transposed if transposed else check_plain)(specs, *options, groups, None, None)
-    return grid.plan(problem, specs, card, path)
+    operation, steps = (nd.conv_transpose3d, (2, 1)) if transposed else (nd.conv3d, (1, "same"))
+    return program_of(operation, *specs, *steps, groups=groups, card=card, path=path)
 
 
 def plan_ragged(items, channels, dtype="float16", card=H100, groups=1, precision=None, pixels=10**5):
-    specs = Spec.dense((channels * pixels,), dtype), Spec.dense((channels, channels // groups, 3, 3), dtype), None
-    problem = _check_ragged(specs, (items, channels, pixels, pixels), centred_window(3, 1, 1), None, None, precision)
-    return ragged.plan(problem, specs, card, None)
+    weight = Spec.dense((channels, channels // groups, 3, 3), dtype)
+    specs, counts = Operands(Spec.dense((channels * pixels,), dtype), weight=weight), (items, channels, pixels, pixels)
+    problem = check_ragged(specs, Counts(*counts), precision=precision, stride=1, dilation=1)[0]
+    return plans.plan(problem, specs, card)
 
 
 def plan_family(
-    name, dtype="float16", card=H100, backward=None, shape=(8, 64, 96, 96), last=True, rule=DEFAULT, **options
+    name, dtype="float16", card=H100, backward=None, shape=(8, 64, 96, 96), last=True, rule=None, **options
 ):
-    """The program and the operands. `backward` is whether gradients are deterministic, or `None` for forward."""
-    (batch, channels, *size), module = shape, dcn if name == "dcnv4" else deform
+    """Return the program and the operands. `rule` has any interpolation and border, and `backward` is as above."""
+    (batch, channels, *size), rule = shape, rule or {}
     if name == "dcnv4":
-        specs = Spec.dense((batch, *size, channels), dtype), Spec.dense((batch, *size, 56), dtype)
-        problem = check_dcn(specs, (3, 1, 1, 1), 2, (1.0, False, True), rule)
-    elif name == "ragged":
+        specs = Operands(Spec.dense((batch, *size, channels), dtype), Spec.dense((batch, *size, 56), dtype))
+        steps = 3, 1, 1, 1, 2
+        return program_of(nd.dcnv4, *specs[:2], *steps, softmax=True, card=card, backward=backward, **rule), specs
+    if name == "ragged":
         pixels, weight = batch * math.prod(size), Spec.dense((channels, channels, 3, 3), dtype)
-        specs = *(Spec.dense((pixels * each,), dtype) for each in (channels, 18, 9)), weight, None
-        problem = check_deformed(
-            specs, (batch, channels, pixels, pixels), centred_window(3, 1, 1), 1, rule, None, None, None
-        )
+        specs = Operands(*(Spec.dense((pixels * each,), dtype) for each in (channels, 18, 9)), weight)
+        counts = Counts(batch, channels, pixels, pixels)
+        problem = check_ragged(specs, counts, offset_groups=1, stride=1, dilation=1, **rule)[0]
     else:
         axes, filters = len(size), options.get("filters", channels)
         moved, samples = options.get("moved", (0, 1, 2)[-axes:]), options.get("offset_groups", 1) * 3**axes
         moves = (Spec.dense((batch, each * samples, *size), dtype) for each in (len(moved), 1))
         weight = Spec.dense((filters, channels, *[3] * axes), dtype, last)
-        specs = Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype)
-        problem = check_convolution(specs, 1, 1, 1, None, None, axes, moved, rule)
-    if backward is None:
-        return module.plan(problem, specs, card, options.get("path")), specs
-    operands = *specs, *[None] * (5 - len(specs)), problem.output
-    module = dcn if name == "dcnv4" else gradients
-    return module.plan(
-        Backward(problem.operation, Operands(*specs), backward), operands, card, options.get("path")
-    ), specs
+        specs = Operands(Spec.dense(shape, dtype, last), *moves, weight, Spec.dense((filters,), dtype))
+        problem = check_convolution(specs, 1, 1, axes="".join("zyx"[axis] for axis in moved), sides=axes, **rule)
+    given = specs if backward is None else specs._replace(grad=problem.output)
+    problem = problem if backward is None else Backward(problem.operation, specs, backward)
+    return plans.plan(problem, given, card, options.get("path")), specs
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
