@@ -6,9 +6,11 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.cuda.runtime import builders
+from numbadcn.ops.declaration import DECLARED
 from tests.runners import RUNNERS, runner_params
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
     builders._MOST_BUILDERS = 2
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -42,6 +44,14 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
     if item.get_closest_marker("torchscript") and not hasattr(pytest.importorskip("torch").jit, "script"):
         pytest.skip("this PyTorch has no TorchScript")
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """Forget the prepared calls, which keep their plans, before and after a test that may patch a planner."""
+    (cache := DECLARED[nd.deform_conv2d].cache).cache_clear()
+    yield monkeypatch
+    cache.cache_clear()
 
 
 @pytest.fixture(params=runner_params(*(name for name in RUNNERS if "direct" not in name)))

@@ -16,13 +16,15 @@ from numbadcn.cuda.runtime.program import Build, Kernel
 
 PACKAGE = Path(numbadcn.__file__).parent
 LEVELS = [
+    {"core"},
     {"sampling"},
-    {"reference", "cpu", "cuda"},
+    {"problems"},
+    {"reference", "cpu", "cuda", "formats"},
     {"ops"},
     {"layers"},
-    {"models", "torch", "viz"},
-    {"compat"},
-    {"_cli"},
+    {"models", "torch", "jax"},
+    {"compat", "viz"},
+    {"cli"},
 ]
 
 
@@ -33,7 +35,7 @@ def imports(file):
     return [name[1:] for name in names if name[0] == "numbadcn"]
 
 
-@pytest.mark.parametrize("folder", sorted(set().union(*LEVELS[:4])))
+@pytest.mark.parametrize("folder", sorted(set().union(*LEVELS)))
 def test_imports_point_one_way(folder):
     level = next(number for number, folders in enumerate(LEVELS) if folder in folders)
     imported = {name[0] for file in (PACKAGE / folder).rglob("*.py") for name in imports(file)}
@@ -53,7 +55,7 @@ def test_an_edit_to_anything_that_a_gpu_kernel_imports_rebuilds_it(copy, monkeyp
             copy.joinpath(*name[:end]).with_suffix(".py") for name in imports(file) for end in (-1, None) if name[:end]
         )
         files += {each for each in found if each.exists()} - set(files)
-    assert {copy / "sampling/rules.py", copy / "cuda/records/forward.py", copy / "_geometry.py"} < set(files)
+    assert {copy / "sampling/rules.py", copy / "cuda/records/forward.py", copy / "core/geometry.py"} < set(files)
 
     for module in (sources, toolchain):
         monkeypatch.setattr(module, "PACKAGE", copy)

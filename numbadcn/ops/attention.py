@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from numbadcn.core.arrays import Array, ArrayT, Native, library_of
-from numbadcn.core.arrays.base import INTEGER
+from numbadcn.core.arrays.base import INTEGER, GpuLibrary
 from numbadcn.core.geometry import SIDE_LIMIT, Window, whole_number
 from numbadcn.core.settings import one_of
 from numbadcn.core.specs import Shape, Spec
@@ -35,7 +35,7 @@ def _take_sizes(given: dict[str, Native], options: Arguments, backend: str | Non
         if isinstance(sizes, Spec):
             given["sizes"], options["sizes"] = sizes._replace(device=device), spec.shape[0]
             return {}
-        if device is not None and spec.device == device and chosen_backend(backend, device) == "cuda":
+        if isinstance(library, GpuLibrary) and device is not None and spec.device == device and chosen_backend(backend, device) == "cuda":
             given["sizes"], options["sizes"] = (
                 sizes if sizes.dtype.itemsize == 8 else library.cast(sizes, "int64"),
                 spec.shape[0],

@@ -63,7 +63,8 @@ def check_mask(shape: tuple[int, ...], offset_shape: tuple[int, ...], axes: int 
         raise ValueError(f"mask has shape {shape}; expected {expected}, one value for each group and tap")
 
 
-def _checked_taps(given: Operands[Spec], window: Window, rule: Rule, moved: tuple[int, ...] = (1, 2)) -> Taps:
+def checked_taps(given: Operands[Spec], window: Window, rule: Rule, moved: tuple[int, ...] = (1, 2)) -> Taps:
+    """Check the offset and any mask against a window, and return the taps that they move along the `moved` axes."""
     items, channels = given.input.shape[:2]
     groups = check_offset(given.offset.shape, items, window, moved)
     check_offset_groups(given.offset.shape[1], groups, channels)
@@ -88,7 +89,7 @@ def check_convolution(
     image, rule, moved = given.input, checked_rule(interpolation, border, sides), moved_axes(axes)
     check_weight(given.weight.shape, sides)
     check_input(image.shape, sides)
-    taps = _checked_taps(
+    taps = checked_taps(
         given, make_window(image.shape[2:], given.weight.shape[2:], stride, padding, dilation), rule, moved
     )
     if sides != 2:
@@ -130,7 +131,7 @@ def _check_columns(
     image, rule = given.input, checked_rule(interpolation, border, 2)
     check_input(image.shape, 2)
     window = make_window(image.shape[2:], kernel_size, stride, padding, dilation)
-    operation = Operation(_checked_taps(given, window, rule), image.shape[1])
+    operation = Operation(checked_taps(given, window, rule), image.shape[1])
     return Forward(operation, Spec.dense((image.shape[0], operation.filters, math.prod(window.out_size)), image.dtype))
 
 

@@ -1,6 +1,7 @@
 """numbadcn for PyTorch: differentiable functions and modules, and drop-ins for torchvision's."""
 
 from numbadcn import migrations
+from numbadcn.ops.declaration import DECLARED
 from numbadcn.torch.binding.twins import OPERATORS, ArgumentError, declared_twin
 from numbadcn.torch.conversion.convert import convert, make_deformable
 from numbadcn.torch.conversion.rebinding import _new_converted
@@ -112,7 +113,10 @@ __all__ = [
 for _named in (_adopt_offset_keys, _new_converted, *map(globals().get, __all__)):
     _named.__module__ = __name__
 
+__getattr__ = declared_twin
+for _declaration in DECLARED.values():  # an exported program may name any operator, so all are registered now
+    if _declaration.has_gradients:
+        declared_twin(_declaration.name)
+
 migrations.add_old_modules(__name__)
 migrations.add_old_operators(OPERATORS.values())
-
-__getattr__ = declared_twin

@@ -4,16 +4,13 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
+from numbadcn.core.arrays.base import INTEGER
 from numbadcn.core.specs import Spec
-from numbadcn.cuda import emulator
 from numbadcn.cuda.emulator.backend import spec_of
-from numbadcn.cuda.plans import attention as plans
 from numbadcn.cuda.plans import chunks
-from numbadcn.ops.attention import check as check_attention
-from numbadcn.problems import Backward, Operands
-from numbadcn.sampling.rules import DEFAULT
+from numbadcn.ops.explaining import prepare, training_passes
 from tests.cases import LAYOUTS, assert_close, check, check_gradients, with_grad
-from tests.runners import H100, TINY, Emulated, OnGpu, runner_params
+from tests.runners import H100, Emulated, OnGpu, runner_params
 from tests.sampling.examples import RULES
 
 pytestmark = pytest.mark.slow_emulation
@@ -141,7 +138,6 @@ def test_empty_arrays(mover, options):
 
 def test_queries_in_several_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 12)
-    plans.dcn.plan.cache_clear()
     check(
         Emulated(None), given := pyramid(batch=1, sizes=((2, 2), (1, 1)), queries=5, softmax=True), nd.deform_attention
     )
@@ -154,14 +150,13 @@ def with_a_table(kind, given):
     if kind == "gpu":
         run = OnGpu(None, guard_bytes=256)
         return run(nd.deform_attention, **given), run(nd.deform_attention_backward, grad_output=grad, **given).value
-    arrays = [given[name] for name in ("value", "locations", "weights")]
-    problem, gradient = check_attention(tuple(map(spec_of, arrays)), 2, None, False, DEFAULT, 0.5), arrays[0] * 0
-    backward = Backward(problem.operation, Operands(spec_of(gradient)), False)
-    for each, result, operands in (
-        (problem, found := problem.output.empty(), [*arrays, given["sizes"]]),
-        (backward, Operands(gradient), [*arrays, None, None, grad, given["sizes"]]),
-    ):
-        emulator.backend.run(plans.plan(each, tuple(map(spec_of, operands)), TINY, None), each, result, operands)
+    specs = {name: spec_of(each) if isinstance(each, np.ndarray) else each for name, each in given.items()}
+    names = {"input": "value", "offset": "locations", "mask": "weights", "sizes": "sizes"}
+    arrays, found, gradient = {place: given[name] for place, name in names.items()}, grad * 0, given["value"] * 0
+    specs |= {"sizes": Spec.dense((2, 2), INTEGER), "backend": "emulator"}
+    prepare(nd.deform_attention, **specs).run_on_host(arrays, {"result": found})
+    backward = prepare(nd.deform_attention_backward, spec_of(grad), **specs, only="value")
+    backward.run_on_host(arrays | {"grad": grad}, {"input": gradient})
     return found, gradient
 
 
@@ -183,9 +178,8 @@ def test_a_new_size_needs_no_new_kernel(dtype):
         pixels = int(np.prod(sizes, 1).sum())
         taps = batch, queries or pixels, 4, 2, 4
         specs = Spec.dense((batch, pixels, 4, 64), dtype), Spec.dense((*taps, 2), "float32"), Spec.dense(taps, dtype)
-        problem = check_attention(specs, sizes, None, True, DEFAULT, 0.5)
-        backward = Backward(problem.operation, Operands(*specs), False), (*specs, None, None, problem.output)
-        return {build for each in ((problem, specs), backward) for build in plans.plan(*each, H100, None).builds(H100)}
+        passes = training_passes(nd.deform_attention, specs[0], sizes, *specs[1:], softmax=True)
+        return {build for each in passes for program in each.programs(H100) for build in program.builds(H100)}
 
     assert builds(1, 1, (1, 2), (1, 1)) == builds(16, 300, (80, 80), (40, 40)) == builds(2, 0, (100, 167), (50, 84))
 

@@ -5,8 +5,8 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.core.geometry import frozen, make_window
-from numbadcn.cpu import dcn as cpu_dcn
-from numbadcn.cuda.plans import chunks, dcn
+from numbadcn.cpu import mixing as cpu_mixing
+from numbadcn.cuda.plans import chunks
 from tests.cases import assert_close, check, check_gradients, sliced, with_grad
 from tests.cuda.test_plans import T4
 from tests.runners import H100, Emulated
@@ -70,8 +70,7 @@ def test_other_cards(card):
 def test_any_strides_in_many_parts(mover, monkeypatch, version):
     for module, name, value in (
         (chunks, "CHUNK_BYTES", 3),
-        (cpu_dcn, "_SLICE_BYTES", 1),
-        (dcn, "plan", dcn.plan.__wrapped__),
+        (cpu_mixing, "_SLICE_BYTES", 1),
     ):
         monkeypatch.setattr(module, name, value)
     operation, arguments = operands(

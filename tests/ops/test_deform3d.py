@@ -7,7 +7,7 @@ import numbadcn as nd
 from numbadcn.core.geometry import frozen, make_window
 from numbadcn.cpu.backward import schedule
 from numbadcn.cpu.forward import tiles
-from numbadcn.cuda.plans import backward, chunks, deform
+from numbadcn.cuda.plans import chunks
 from numbadcn.cuda.plans.backward import scatter
 from tests.cases import LAYOUTS, assert_close, channels_last, check, check_gradients, layer, with_grad
 from tests.ops import test_ragged
@@ -79,7 +79,6 @@ def test_gradients_of_volumes(mover, name):
 @pytest.mark.parametrize("case", [{"channels": 16, "offset_groups": 2}, {"dtype": "bfloat16", "channels": 40}], ids=str)
 def test_gradients_of_samples_that_are_sorted_together(runner, monkeypatch, case):
     monkeypatch.setattr(scatter, "_LEAST_PRESORTED", 0)
-    monkeypatch.setattr(backward, "plan", backward.plan.__wrapped__)
     check_gradients(runner, nd.deform_conv3d, volume(**case, batch=2))
 
 
@@ -212,8 +211,6 @@ def test_problems_in_many_parts(runner, monkeypatch):
         (schedule, "SLICE_BYTES", 100),
     ):
         monkeypatch.setattr(module, name, nbytes)
-    for module in (deform, backward):
-        monkeypatch.setattr(module, "plan", module.plan.__wrapped__)
     check(runner, volume(batch=2), nd.deform_conv3d)
     check_gradients(runner, nd.deform_conv3d, volume(batch=2))
     test_ragged.check(runner, arguments := ragged(kernel=(1, 2)))

@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import numbadcn as nd
+from numbadcn.ops.calls import new_cache
+from numbadcn.ops.declaration import DECLARED
 from tests.cases import assert_close, check, exact, layer, random_array
 from tests.runners import RUNNERS
 
@@ -77,7 +79,6 @@ def test_changing_sizes_on_the_cpu_hold_no_more_memory_or_kernels():
 def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
     import numbadcn.torch
     from numbadcn.cuda.runtime import driver
-    from numbadcn.torch.binding import replay
 
     weight = torch.randn(64, 64, 3, 3, device="cuda", dtype=torch.float16, requires_grad=True)
 
@@ -90,20 +91,18 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
         return torch.cuda.memory_allocated(), len(driver.gpu(0)._functions)
 
     call(8, 1, 1)  # a result of one pixel is also channels-last, whose kernels are others, and is seldom drawn
-    early, late = changing_calls(call, 10_000, held, replay._MOST_KNOWN)
+    early, late = changing_calls(call, 10_000, held, DECLARED[nd.deform_conv2d].cache.cache_info().maxsize // 2)
     assert early == late
 
 
-def test_only_the_least_recent_call_is_forgotten(torch, monkeypatch):
-    from numbadcn.torch.binding import replay
-
-    monkeypatch.setattr(replay, "_MOST_KNOWN", 3)
-    monkeypatch.setattr(replay, "watching_gpu_calls", watching := mock.Mock(wraps=replay.watching_gpu_calls))
-    run, were_new = replay.Replayed(len, 1), []
+def test_only_the_least_recent_call_is_forgotten(monkeypatch):
+    declaration, were_new = DECLARED[nd.max_pool2d], []
+    monkeypatch.setattr(declaration, "cache", new_cache(3))
+    monkeypatch.setattr(declaration, "check", check := mock.Mock(wraps=declaration.check))
     for size in (1, 2, 3, 1, 4, 3, 1, 4, 2):
-        watching.reset_mock()
-        assert run(torch.ones(size)) == size
-        were_new += [size] * watching.called
+        check.reset_mock()
+        assert nd.max_pool2d(np.ones((1, 1, 1, size)), 1, backend="reference").size == size
+        were_new += [size] * check.called
     assert were_new == [1, 2, 3, 4, 2]
 
 

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cpu.backward import buffers, schedule
-from numbadcn.cuda.plans import backward as cuda_backward
 from numbadcn.cuda.plans import chunks
 from numbadcn.cuda.plans.backward import filters as backward_filters
 from tests.cases import (
@@ -75,9 +74,7 @@ def test_a_problem_in_many_parts(mover, monkeypatch, case, pixels):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", pixels * 40 * arguments["input"].itemsize)
     monkeypatch.setattr(buffers, "CHUNK_BYTES", 1)
     monkeypatch.setattr(schedule, "SLICE_BYTES", pixels * 32)
-    cuda_backward.plan.cache_clear()
     check_gradients(mover, nd.deform_conv2d, arguments, deterministic=pixels == 14)
-    cuda_backward.plan.cache_clear()
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -90,9 +87,7 @@ def test_the_inputs_gradient_in_chunks(mover, monkeypatch, deterministic, ragged
     if ragged:
         batches = {name: nd.Ragged.from_list(list(arguments[name])) for name in ("input", "offset", "mask")}
         arguments = {"batch": batches.pop("input"), "weight": arguments["weight"], "stride": 2} | batches
-    cuda_backward.plan.cache_clear()
     check_gradients(mover, nd.var_conv2d if ragged else nd.deform_conv2d, arguments, deterministic=deterministic)
-    cuda_backward.plan.cache_clear()
     if isinstance(mover, Emulated):
         assert [kernel.name for kernel in kernels(mover.program)].count("backward.finish_totals") > 2
 
@@ -104,9 +99,7 @@ def test_the_products_of_large_layers(runner, monkeypatch, case):
     monkeypatch.setattr(backward_filters, "_LEAST_SPLIT", 0)
     monkeypatch.setattr(backward_filters, "_LEAST_PART", 4)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
-    cuda_backward.plan.cache_clear()
     check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
-    cuda_backward.plan.cache_clear()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -25,7 +25,7 @@ def test_convolution(mover, case):
 @pytest.mark.parametrize("case", [name for name, case in test_grid.CASES.items() if name != "all padding"])
 def test_the_reference_against_pytorch(torch, case):
     """PyTorch has fewer kinds of padding, so its convolution is padded or cropped by hand."""
-    from numbadcn.torch.binding import operators
+    from numbadcn.torch.binding import composites
 
     operation, arguments = volume(**test_grid.CASES[case] | {"dtype": "float64", "activation": None})
     axes, grad = arguments["input"].ndim - 2, with_grad(operation, arguments)["grad_output"]
@@ -37,7 +37,7 @@ def test_the_reference_against_pytorch(torch, case):
     usual = {"stride": 1, "padding": 1, "dilation": 1, "output_padding": 0}
     steps = {name: arguments.get(name, value) for name, value in usual.items()}
     steps = {name: value if isinstance(value, tuple) else (value,) * axes for name, value in steps.items()}
-    composite = getattr(operators, operation.__name__.upper()).composite
+    composite = composites.transposed if operation is nd.conv_transpose3d else composites.plain
     composite(**{"bias": None} | leaves, **steps, groups=arguments.get("groups", 1)).backward(torch.tensor(grad))
     found = getattr(nd, f"{operation.__name__}_backward")(grad, **arguments, backend="reference")
     for name, leaf in leaves.items():

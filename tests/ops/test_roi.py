@@ -9,6 +9,7 @@ import numbadcn as nd
 from numbadcn.cpu import roi
 from numbadcn.cuda.plans import chunks
 from numbadcn.cuda.runtime.program import Clear
+from numbadcn.ops.declaration import DECLARED
 from tests.cases import LAYOUTS, assert_close, check, check_gradients, with_grad
 from tests.runners import Emulated, runner_params
 
@@ -138,7 +139,8 @@ def test_a_box_of_no_image_is_refused(backend, index, options):
 @pytest.mark.parametrize("runner", runner_params("emulated-explicit", "gpu-explicit"))
 def test_a_box_of_no_image_is_nan_where_only_the_gpu_knows(runner, index, monkeypatch):
     if isinstance(runner, Emulated):
-        monkeypatch.setattr("numbadcn.ops.roi._check_indices", lambda *_: None)
+        for each in (nd.deform_roi_pool, nd.deform_psroi_pool):
+            monkeypatch.setattr(DECLARED[each], "intake", None)
     operation, given = boxes(count=2)
     expected, given["rois"][1, 0] = operation(**given), index
     found = runner(operation, **given)

@@ -5,7 +5,6 @@ import pytest
 from scipy import signal
 
 import numbadcn as nd
-from numbadcn.cuda.plans import deform
 from numbadcn.cuda.plans.paths import deform_columns
 from tests.cases import assert_close, exact, layer
 
@@ -19,7 +18,6 @@ def _each_im2col_kernel(request, runner, monkeypatch):
         monkeypatch.setattr(deform_columns, "_MOST_NARROW_CHANNELS", 0)
         by_pixel = request.param == "resample"
         monkeypatch.setattr(deform_columns, "_by_pixel", lambda _, layer: by_pixel and layer.product.groups == 1)
-        monkeypatch.setattr(deform, "plan", deform.plan.__wrapped__)
 
 
 ONE = np.ones((1, 1, 1, 1), np.float32)

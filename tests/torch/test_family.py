@@ -12,7 +12,7 @@ from tests.ops.test_attention import composed
 torch = pytest.importorskip("torch")
 ours, nn, assert_close = pytest.importorskip("numbadcn.torch"), torch.nn, torch.testing.assert_close
 
-from numbadcn.torch.binding import composites
+from numbadcn.torch.binding import composites  # noqa: E402
 from tests.torch.test_autograd import check_compiled  # noqa: E402
 from tests.torch.test_tensors import everywhere  # noqa: E402
 

@@ -3,7 +3,6 @@ FX and TorchScript. It also takes an input with no batch.
 """
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar, cast
@@ -129,7 +128,8 @@ def twin(
     return cast(Callable[Parameters, Result], call)
 
 
-@functools.cache
-def declared_twin(name: str) -> Callable[..., Tensor]:
-    """Return the twin of an operation that has gradients, and that `functions` does not list with a composite."""
-    return twin(differentiable(name, "numbadcn.torch").function)
+def declared_twin(name: str) -> Callable[..., object]:
+    """Return the twin of an operation that has gradients. One that `functions` does not list has no composite."""
+    declaration = differentiable(name, "numbadcn.torch")
+    known = (function for function, operator in OPERATORS.items() if operator.declaration is declaration)
+    return next(known, None) or twin(declaration.function)

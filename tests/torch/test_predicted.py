@@ -1,4 +1,4 @@
-"""On a GPU, `DCN` hands its predictor's result to the kernels whole. The emulator takes the same route."""
+"""On a GPU, `DCN` and its predictor are one call. The emulator takes the same route."""
 
 import copy
 
@@ -6,13 +6,13 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.core.specs import Spec
-from numbadcn.cuda.plans import predicted
-from numbadcn.ops.predicted import check_predicted
+from numbadcn.ops.explaining import training_passes
+from numbadcn.ops.predicted import predicted_conv
 from tests.cases import TOLERANCE, assert_close
 from tests.runners import H100, TINY
 
 torch, ops = pytest.importorskip("torch"), pytest.importorskip("torchvision.ops")
-ours, _predicted = nd.torch, pytest.importorskip("numbadcn.torch.binding.predicted")
+ours = nd.torch
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -36,7 +36,7 @@ def coarse(*shape):
 
 
 def is_joined(result):
-    return result.grad_fn.name() in ("joined_convBackward", "PredictedBackward")
+    return hasattr(result.grad_fn, "call") and result.grad_fn.call.declaration.function is predicted_conv
 
 
 def with_gradients(run, layer, image):
@@ -91,8 +91,11 @@ def in_parts(layer):
         (lambda: ours.DCN(4, 3, 2, interpolation="cubic", border="reflect"), (1, 4, 3, 3)),
         (lambda: ours.DCN(2, 3, 2).requires_grad_(False), (1, 2, 3, 3)),
         (lambda: ours.DCN(2, 3, 2), (0, 2, 3, 3)),
+        (lambda: ours.DCN(3, 3, 2, modulated=False), (2, 3, 3, 3)),
+        (lambda: ours.DCN(4, 2, 2, modulated=False, deformable_groups=2, stride=2), (1, 4, 4, 3)),
+        (lambda: ours.DCN(2, 3, 2, mask_scale=1.5, activation="relu6"), (1, 2, 3, 3)),
     ],
-    ids=["volume", "rule", "frozen", "empty"],
+    ids=["volume", "rule", "frozen", "empty", "no mask", "no mask, in groups", "scaled mask"],
 )
 def test_it_equals_the_layer_in_parts(device, make, shape):
     layer, image = shaken(make()).to(device), coarse(*shape).to(device)
@@ -124,7 +127,7 @@ def test_autocast_and_a_hook_on_the_predictor(device):
     image = coarse(1, 2, 3, 3).to(device)
     with torch.autocast(device, torch.bfloat16):
         result = layer(image)
-    assert (is_joined(result), result.dtype, seen) == (True, torch.bfloat16, [torch.bfloat16])
+    assert (is_joined(result), result.dtype, seen) == (False, torch.bfloat16, [torch.bfloat16])
     assert_all_close([result], [torch.conv2d(image, layer.weight / 2, layer.bias)], "bfloat16")
 
 
@@ -132,13 +135,8 @@ def test_whatever_would_see_the_parts_gets_them(device):
     layer, image = ours.DCN(2, 3, 2).to(device), coarse(1, 2, 3, 3).to(device)
     assert len(nd.viz.record(layer, image)) == 1
     assert not is_joined(layer(image[0]))
-    assert not is_joined(ours.DCN(2, 3, 2, mask_scale=2).to(device)(image))
     layer.offsets = lambda image: (image.new_zeros(1, 8, 2, 2), None)
     assert_all_close([layer(image)], [torch.conv2d(image, layer.weight, layer.bias)], "float32")
-
-
-def is_one_node(result):
-    return result.grad_fn.name() == "PredictedBackward"
 
 
 @pytest.mark.parametrize(
@@ -171,7 +169,7 @@ def test_under_autocast_the_predictor_is_part_of_the_node(device, make, shape, f
     for name in frozen:
         layer.get_parameter(name).requires_grad_(False)
     found = with_gradients(torch.autocast(device, torch.float16)(layer), layer, image)
-    assert is_one_node(found[0])
+    assert is_joined(found[0])
     assert [each.dtype for each in found] == [torch.float16] + [torch.float32] * (len(found) - 1)
     assert_all_close(found, with_gradients(in_parts(layer), layer, image), "float16")
     with torch.no_grad(), torch.autocast(device, torch.float16):
@@ -184,27 +182,23 @@ def test_a_channels_last_image_in_bfloat16(device):
     layer.predictor.weight.data[:, 4:] = 0  # so that bfloat16 holds the offsets
     layer.predictor.bias.data.mul_(4).round_().div_(8).add_(1 / 64)
     found = with_gradients(torch.autocast(device, torch.bfloat16)(layer), layer, image)
-    assert is_one_node(found[0])
+    assert is_joined(found[0])
     assert found[1].is_contiguous(memory_format=torch.channels_last)
     assert_all_close(found, with_gradients(in_parts(layer), layer, image), "bfloat16")
 
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("channels", "kernel", "groups"), [(8, 1, 1), (8, 3, 1), (64, 3, 1), (64, 3, 8), (128, 1, 2)])
-def test_the_largest_batch_in_one_node_keeps_to_the_limit_on_scratch(channels, kernel, groups, last):
-    layer = ours.DCN(channels, channels, kernel, padding=kernel // 2, deformable_groups=groups)
-    described = _predicted.Layer((layer.stride, layer.padding, layer.dilation), "yx", None, None, "cuda")
-    shapes = [(items, channels, 256, 256) for items in range(1, 257)]
-    images = (torch.empty((), dtype=torch.float16).expand(shape) for shape in shapes)
-    shape = max(image.shape for image in images if _predicted.can_absorb(layer.predictor, described, image))
-    assert 1 < shape[0] < 256
-
-    counts = channels, layer.predictor.out_channels, channels
-    image, *results = (Spec.dense((shape[0], count, 256, 256), "float16", last) for count in counts)
-    arrays = layer.predictor.weight, layer.predictor.bias, layer.weight, layer.bias
-    specs = image, *(Spec.dense(tuple(each.shape), "float32") for each in arrays), *results
-    program = predicted.plan(check_predicted(specs, described.options, (True,) * 5), specs, H100, None)
-    assert program.scratch_bytes < 256e6 + sum(spec.nbytes for spec in specs)
+@pytest.mark.parametrize("items", [8, 128])
+def test_a_large_batch_keeps_to_the_limit_on_scratch(channels, kernel, groups, last, items):
+    image, moves = Spec.dense((items, channels, 256, 256), "float16", last), 3 * groups * kernel**2
+    shapes = [shape for count in (moves, channels) for shape in ((count, channels, kernel, kernel), (count,))]
+    passes = training_passes(
+        predicted_conv, image, *(Spec.dense(each, "float32") for each in shapes), padding=kernel // 2
+    )
+    arrays = image.nbytes + sum(spec.nbytes for spec in passes[0].results.values())
+    # The gradients of the predictor's result and of its input are scratch, where two layers would have them as tensors.
+    assert passes[1].scratch_bytes(H100) < 256e6 + arrays + image.nbytes + passes[0].results["predicted"].nbytes
 
 
 def test_a_card_that_cannot_pack_bfloat16(monkeypatch):
@@ -237,9 +231,9 @@ def test_second_derivatives_reach_the_predictor_inside_the_node(device):
 )
 def test_a_predictor_that_does_more_is_called(device, change):
     layer = shaken(ours.DCN(8, 2, 2)).to(device, torch.float16)
-    assert is_one_node(layer(image := coarse(1, 8, 2, 2).to(device, torch.float16).requires_grad_()))
+    assert is_joined(layer(image := coarse(1, 8, 2, 2).to(device, torch.float16).requires_grad_()))
     change(layer.predictor)
-    assert not is_one_node(layer(image))
+    assert not is_joined(layer(image))
 
 
 @pytest.mark.gpu
