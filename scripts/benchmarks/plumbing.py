@@ -1,4 +1,4 @@
-"""Four pieces of our own plumbing, each against the stock way of doing its job."""
+"""Times three pieces of our own plumbing, each against the stock way of doing its job."""
 
 import contextlib
 import ctypes
@@ -17,11 +17,10 @@ import numbadcn as nd
 import numbadcn.torch
 from benchmarks.common import Layer, channels_last, figure, processor, table, training
 from numbadcn.cpu.runtime import memory, threads
-from numbadcn.cuda.plans import deform
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.parameters import Parameters, codes
 from numbadcn.cuda.runtime.program import Build, Launch, Program, type_tree
-from numbadcn.torch.binding.replay import Replayed
+from numbadcn.ops import declaration
 
 ROUNDS, CALLS = 7, 50
 _EXECUTOR = ThreadPoolExecutor(nd.get_num_threads())
@@ -57,11 +56,11 @@ def _with_stock_packing(gpu: driver.Gpu, program: Program, launch: Launch) -> dr
 
 
 def _row(label: str, call: Callable[[], Any], *stock: Any) -> list[str]:
-    """Wall-clock microseconds, as they are and with a `mock.patch.object(*stock)`."""
+    """Return a row with a call's wall-clock microseconds, as it is and under `mock.patch.object(*stock)`."""
     best = [math.inf, math.inf]
     for index, patched in list(enumerate((contextlib.nullcontext(), mock.patch.object(*stock)))) * ROUNDS:
         with patched:
-            deform.plan.cache_clear()  # as a plan keeps its launchers
+            declaration._PREPARED.cache_clear()  # as a prepared call keeps its launchers
             call()
             torch.cuda.synchronize()
             start = time.perf_counter()
@@ -77,7 +76,6 @@ def sections() -> Iterator[tuple[str, str]]:
     on_gpu = channels_last(layer.operands(torch.float16, "cuda"))
     forward, step = functools.partial(nd.deform_conv2d, **on_gpu), training(numbadcn.torch.deform_conv2d, on_gpu)
     rows = [
-        _row(f"Replay; {layer}, with backward", step, Replayed, "__call__", lambda own, *given: own._run(*given)),
         _row(f"Graphs; {layer}, with backward", step, driver, "_LEAST_GRAPHED", math.inf),
         _row(f"Packed launches; {layer}", forward, driver.Gpu, "_launcher", _with_stock_packing),
     ]

@@ -2,14 +2,15 @@
 
 import math
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import numbadcn as nd
-from numbadcn.cuda.plans import backward, chunks, dcn
+from numbadcn.cuda.plans import chunks
 from numbadcn.cuda.plans.backward import patches, window
-from numbadcn.ops import dispatch
+from numbadcn.ops import declaration
 from tests.cases import (
     LOUDNESS,
     assert_close,
@@ -37,9 +38,14 @@ class Way(NamedTuple):
     runner: object
 
     def __call__(self, operation, **arguments):
-        with dispatch.watching_gpu_calls() as calls:
-            result = self.runner(operation, **arguments)
-        programs = [each.call.program for each in calls] or [self.runner.program]
+        if isinstance(self.runner, Emulated):
+            result, programs = self.runner(operation, **arguments), [self.runner.program]
+        else:
+            from numbadcn.cuda.runtime.driver import Gpu
+
+            with mock.patch.object(Gpu, "run", autospec=True, side_effect=Gpu.run) as run:
+                result = self.runner(operation, **arguments)
+            programs = [each.args[1] for each in run.call_args_list]
         assert KERNELS[self.name] in [kernel.name for program in programs for kernel in kernels(program)]
         return result
 
@@ -55,10 +61,10 @@ def taking(request, monkeypatch):
     monkeypatch.setattr(patches, "_MOST_PIXEL_SAMPLES", math.inf)
     monkeypatch.setattr(window, "_SAMPLE_NS", dict.fromkeys(window._SAMPLE_NS, math.inf))
     monkeypatch.setattr(window, "_BLOCK_NS", 10**9)  # for the fewest blocks
-    backward.plan.cache_clear(), dcn.plan.cache_clear()
+    declaration._PREPARED.cache_clear()
     card = H100._replace(multiprocessors=1)
     yield lambda name, card=card: Way(name, OnGpu(None) if request.param == "gpu" else Emulated(None, card))
-    backward.plan.cache_clear(), dcn.plan.cache_clear()
+    declaration._PREPARED.cache_clear()
 
 
 @pytest.fixture(params=KERNELS)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import numbadcn as nd
+from numbadcn.ops import declaration
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -96,7 +97,7 @@ def test_old_kernels_are_unloaded_but_not_those_in_the_callers_graph(monkeypatch
     unloaded, unload = [], driver.driver.cuModuleUnload
     monkeypatch.setattr(driver.driver, "cuModuleUnload", lambda module: unloaded.append(unload(module)))
     for dtype in (torch.float16, torch.float64, torch.bfloat16):
-        nd.core.waiting.imported("numbadcn.cuda.plans.pool").plan.cache_clear(), gc.collect()
+        declaration._PREPARED.cache_clear(), gc.collect()
         assert nd.max_pool2d(image.to(dtype), 4).item() == 15
     graph.replay()
     assert unloaded
