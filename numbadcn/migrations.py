@@ -54,8 +54,6 @@ _OPERATORS = {
 _RENAMED = {"table": "sizes", "counts": "points"}
 _LATER_ARGUMENTS = {"rule": None, "deterministic": False, "kernel_size": None, "groups": None}
 
-LATER_MODULE_ATTRIBUTES = {"interpolation": "linear", "border": "zeros", "activation": None}  # of PyTorch modules
-
 
 def add_old_modules(package: str) -> None:
     """Let pickles import the modules that a package once had."""
@@ -68,20 +66,16 @@ def with_default_rule(instance: object, state: dict[str, object]) -> None:
     vars(instance).update({"_rule": DEFAULT} | state)
 
 
-def add_old_operators(operators: Iterable["Operator"]) -> None:
-    """Define the default overloads that exported programs call, each as a call of today's overload."""
-    for operator in operators:
-        if names := _OPERATORS.get(operator.declaration.name):
-            _add_old_pair(operator, names.split())
-
-
-def _add_old_pair(operator: "Operator", old_names: list[str]) -> None:
+def add_old_overloads(operator: "Operator") -> None:
+    """Define an operator's default overloads, which exported programs call, as calls of today's overloads."""
     from numbadcn.torch.binding.routing import LIBRARY
 
+    if not (old_names := _OPERATORS.get(operator.declaration.name, "").split()):
+        return
     declaration, types = operator.declaration, dict(word.split()[::-1] for word in operator.schema.words.split(", "))
     new_name = (_RENAMED | {"input": declaration.names["input"]}).get
     words = [f"{types[new_name(name, name)]} {name}" for name in old_names if name != "rule"]
-    words = ["Tensor? offset" if word == "Tensor offset" else word for word in words]
+    words = [word.replace(" ", "? ") if word in ("Tensor offset", "Tensor mask") else word for word in words]
     names, rule = [new_name(name, name) for name in old_names], ["str? rule=None"] * ("rule" in old_names)
     tensors = [name for name in names[:5] if types[name].startswith("Tensor")]
 

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -30,7 +31,8 @@ LEVELS = [
 
 def imports(file):
     """The package's own modules and names that a file imports."""
-    nodes = [node for node in ast.walk(ast.parse(file.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)]
+    source = re.sub(r"if TYPE_CHECKING:\n(    .*\n|\n)*", "", file.read_text("utf-8"))
+    nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
     names = (f"{node.module}.{each.name}".split(".") for node in nodes for each in node.names)
     return [name[1:] for name in names if name[0] == "numbadcn"]
 

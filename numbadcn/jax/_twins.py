@@ -4,17 +4,16 @@ import functools
 import os
 import re
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from numbadcn.ops.calls import Call, Wanted
-from numbadcn.ops.declaration import DECLARED, Option, differentiable
+from numbadcn.ops.declaration import DECLARED, Function, Option, differentiable
 from numbadcn.ops.passes import gate
 
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
 Arrays = dict[str, jax.Array]
 Saved = tuple[Arrays, dict[str, None], jax.Array | None]  # the operands, those that vary, and any activated result
 
@@ -50,7 +49,7 @@ def _backward(call: Call, saved: Saved, grad: jax.Array | SymbolicZero) -> tuple
 _result.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def twin(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def twin(function: Function) -> Function:
     """Return a declared function's twin, which takes and returns JAX's arrays."""
     declaration = DECLARED[function]
 
@@ -66,7 +65,7 @@ def twin(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]
         return _result(own._replace(given={}), own.given)
 
     call.__module__ = "numbadcn.jax"
-    return cast(Callable[Parameters, Result], call)
+    return cast(Function, call)
 
 
 @functools.cache

@@ -24,8 +24,8 @@ _MOST_LEVELS = 128
 
 
 def _take_sizes(given: dict[str, Native], options: Arguments, backend: str | None) -> dict[str, Table]:
-    """Read the levels' sizes. If they cannot be read without a wait, make them an operand, and keep only their count."""
-    if not isinstance(sizes := options["sizes"], list | tuple):
+    """Read the levels' sizes. If that would take a wait, make them an operand, and keep only their count."""
+    if isinstance(sizes := options["sizes"], Spec) or not isinstance(sizes, list | tuple):
         library = library_of("sizes", sizes)
         spec, device = (
             library.describe("sizes", sizes),
@@ -33,9 +33,14 @@ def _take_sizes(given: dict[str, Native], options: Arguments, backend: str | Non
         )
         check_table(spec.shape, spec.dtype == INTEGER, spec.dtype)
         if isinstance(sizes, Spec):
-            given["sizes"], options["sizes"] = sizes._replace(device=device), spec.shape[0]
+            given["sizes"], options["sizes"] = sizes._replace(device=device), int(spec.shape[0])
             return {}
-        if isinstance(library, GpuLibrary) and device is not None and spec.device == device and chosen_backend(backend, device) == "cuda":
+        if (
+            isinstance(library, GpuLibrary)
+            and device is not None
+            and spec.device == device
+            and chosen_backend(backend, device) == "cuda"
+        ):
             given["sizes"], options["sizes"] = (
                 sizes if sizes.dtype.itemsize == 8 else library.cast(sizes, "int64"),
                 spec.shape[0],
@@ -105,7 +110,7 @@ def _check(
     interpolation: Interpolations,
     border: Borders,
 ) -> Viewed:
-    """The kernels take attention as DCNv3 from one row of pixels to one row of queries."""
+    """Check attention, and state it as DCNv3 from one row of pixels to one row of queries."""
     known, (value, locations, weights) = None if isinstance(sizes, int) else sizes, (spec.shape for spec in given[:3])
     rule, shift = rule_of(method, checked_rule(interpolation, border, 2))
     counts = count_points(

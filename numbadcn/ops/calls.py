@@ -1,4 +1,4 @@
-"""One call of an operation: finds the `Prepared` that suits its arrays, or checks the call and makes one."""
+"""Finds the `Prepared` pass that suits a call's arrays, or checks the call and makes one."""
 
 import functools
 import math
@@ -42,21 +42,21 @@ def option_key(value: object) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple([each if type(each) is int else option_key(each) for each in value])
     if isinstance(value, float | int | str | np.generic):
-        return type(value), value
+        return cast(Hashable, (type(value), value))
     if isinstance(value, Sizes):  # a ragged batch's intake gives the counts that matter
         return Sizes
     return (type(value), option_key(value.tolist())) if hasattr(value, "tolist") else object()
 
 
 class Wanted(NamedTuple):
-    """What a backward pass is asked for."""
+    """A backward pass is asked for some gradients, and may have to give the same bits on every run."""
 
     names: tuple[str, ...]  # of `Operands`
     deterministic: bool
 
 
 class Call(NamedTuple):
-    """A call whose arguments have been sorted into arrays, under the names of `Operands`, and options."""
+    """A call has its arguments sorted into arrays, under the names of `Operands`, and options."""
 
     declaration: "Declaration"
     given: dict[str, Native]

@@ -29,7 +29,7 @@ _OTHER_NAMES = {"grad": "grad_output", "result": "output", "predicted": "the pre
 
 
 class Declaration:
-    """All that is particular to one operation.
+    """A declaration holds all that is particular to one operation.
 
     Args:
         check: Takes the arrays' specs as `Operands`, and the other arguments by name, but for `backend` and `path`.
@@ -103,7 +103,7 @@ class Declaration:
 
 
 class Binder:
-    """Names a call's arguments and fills in their defaults, in a tenth of the time of `Signature.bind`."""
+    """A binder names a call's arguments and fills in their defaults, far faster than `Signature.bind`."""
 
     def __init__(self, name: str, signature: inspect.Signature) -> None:
         parameters, self._name, self._signature = signature.parameters.values(), name, signature

@@ -216,7 +216,10 @@ def deform_conv1d(
     backend: str | None = None,
     path: str | None = None,
 ) -> ArrayT:
-    """Do what `deform_conv2d` does, for signals (N, C, W), a weight (O, C / groups, k), and an offset and mask (N, G * k, Wo)."""
+    """Do what `deform_conv2d` does, for signals (N, C, W).
+
+    The weight is (O, C / groups, k), and the offset and the mask are (N, G * k, Wo).
+    """
     return run(deform_conv1d, locals())
 
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import ParamSpec, Protocol, cast, overload
+from typing import Concatenate, ParamSpec, Protocol, cast, overload
 
 from numbadcn.core.arrays import Array, Native, library_of
 from numbadcn.core.ragged import Ragged
@@ -31,7 +31,10 @@ _DOCSTRING = """Return the gradients of `({name}(...) * grad_output).sum()`, as 
 
 @dataclass(frozen=True, kw_only=True)
 class Gradients:
-    """The gradient of each operand, with its shape, float type and layout. One that is absent or not asked for is `None`."""
+    """A backward function returns the gradient of each operand, with that operand's shape, float type and layout.
+
+    The gradient of an operand that is absent, or that was not asked for, is `None`.
+    """
 
     input: Native = None
     offset: Native = None
@@ -46,10 +49,12 @@ class Gradients:
 
 
 class BackwardFunction(Protocol[Forward]):
-    """It takes the result's gradient, then the forward function's arguments, and three more keywords."""
+    """A backward function takes the result's gradient, the forward function's arguments, and three more keywords."""
 
     @overload
-    def __call__(self, grad_output: Array | Ragged, *args: Forward.args, **kwargs: Forward.kwargs) -> Gradients: ...
+    def __call__(
+        self, grad_output: Array | Ragged, input: Array | Ragged, *args: Forward.args, **kwargs: Forward.kwargs
+    ) -> Gradients: ...
 
     @overload
     def __call__(
@@ -66,11 +71,11 @@ class BackwardFunction(Protocol[Forward]):
 def _keywords(
     grad_output: Array, *, output: Array | None = None, only: Only = None, deterministic: bool = False
 ) -> None:
-    """Lend its signature to every backward function."""
+    """Declare the arguments that every backward function has beyond those of its forward one."""
 
 
 class Differentiation:
-    """The backward function of one declaration."""
+    """A differentiation holds the signature of one declaration's backward function, and runs its calls."""
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration, fields = declaration, Gradients.__dataclass_fields__
@@ -126,7 +131,7 @@ class Differentiation:
 BACKWARD: dict[Callable[..., object], Differentiation] = {}  # by the backward function
 
 
-def backward_of(function: Callable[Forward, object]) -> BackwardFunction[Forward]:
+def backward_of(function: Callable[Concatenate[Native, Forward], object]) -> BackwardFunction[Forward]:
     """Return the backward function of a declared function, and mark that as differentiable for PyTorch and JAX."""
     declaration = DECLARED[function]
     declaration.has_gradients, differentiation = True, Differentiation(declaration)

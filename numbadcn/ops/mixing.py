@@ -51,7 +51,8 @@ def check(
         if spec.shape not in ((*pixels, least), (*pixels, most)):
             raise ValueError(
                 f"{name} has shape {spec.shape}; expected {(*pixels, most)}: the input's batch, the output's size, "
-                f"and {each} for each of {count} taps in {groups} groups{', rounded up to a multiple of 8' * (most > least)}"
+                f"and {each} for each of {count} taps in {groups} groups"
+                + ", rounded up to a multiple of 8" * (most > least)
             )
     channels = image.shape[3]
     return Forward(Operation(taps, channels, sums_taps=True), Spec.dense((*pixels, channels), image.dtype))

@@ -30,7 +30,7 @@ Finish = Callable[[Library, Native, dict[str, Native]], Native]
 
 
 class Task(NamedTuple):
-    """One problem for a backend. Both dicts go from the problem's names of `Operands` to the call's."""
+    """A task is one problem for a backend. Both dicts go from the problem's names of `Operands` to the call's."""
 
     problem: Problem
     reads: dict[str, str]
@@ -38,7 +38,7 @@ class Task(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """The tasks of one pass, the arrays that they write, and what the array library must then do to any of those."""
+    """A pass has some tasks, the arrays that they write, and what the array library must then do to any of those."""
 
     tasks: list[Task]
     outputs: Operands[Spec]
@@ -109,9 +109,10 @@ def _plain(window: Window, image: Spec, grad: Spec, product: Product) -> Operati
 
 
 def _through_the_adjoint(problem: Grid | Transposed, given: Operands[Spec], wanted: Operands[Spec]) -> Pass:
-    """A convolution and its transpose give each other's input gradient, and share their other gradients.
+    """Return the backward pass of a plain or a transposed convolution.
 
-    In the convolution that is the adjoint of a transposed one, the input and the result's gradient change places.
+    A convolution and its transpose give each other's input gradient. They share their other gradients, with the input
+    and the result's gradient in each other's places.
     """
     is_transposed = isinstance(problem, Transposed) or problem.transposed
     image, grad = ("grad", "input") if is_transposed else ("input", "grad")

@@ -18,7 +18,7 @@ from numbadcn.sampling.taps import Taps
 
 
 class Outline(NamedTuple):
-    """A call's shapes. Kernels take an image with two axes of outputs, and anything else as a volume with three."""
+    """An outline has a call's sizes. Kernels take an image with two axes of outputs, and all else with three."""
 
     batch: int
     groups: int

@@ -15,7 +15,7 @@ from numbadcn.sampling.rules import Borders, Interpolations
 
 
 def _check(given: Operands[Spec], modulated: bool, predictor_precision: str | None, **options: Option) -> Viewed:
-    """The predictor's result has the offsets' channels, and then the mask's before its sigmoid."""
+    """Check both convolutions. The predictor's result has the offsets' channels, and then the mask's logits."""
     sides, steps = len(given.weight.shape) - 2, (options["stride"], options["padding"], options["dilation"])
     filters = Operands(given.input, weight=given.predictor_weight, bias=given.predictor_bias)
     predictor = check_plain(filters, *steps, precision=predictor_precision, sides=sides)
@@ -23,7 +23,7 @@ def _check(given: Operands[Spec], modulated: bool, predictor_precision: str | No
     samples = channels // (axes + 1) * modulated
     offset, mask = (Spec.dense((items, count, *size), given.input.dtype) for count in (channels - samples, samples))
     operation, output = check_convolution(
-        Operands(given.input, offset, mask if modulated else None, *given[3:5]), **options, sides=sides
+        given._replace(offset=offset, mask=mask) if modulated else given._replace(offset=offset), **options, sides=sides
     )
     taps = operation.taps._replace(joined=modulated, mask_activation="sigmoid" if modulated else None)
     layer = Forward(operation._replace(taps=taps), output)

@@ -1,4 +1,4 @@
-"""A checked call without its arrays, which can run on any arrays of the same specs."""
+"""Holds a checked call without its arrays, so that it can run on any arrays of the same specs."""
 
 import math
 import operator
@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from numbadcn.cuda.runtime.driver import Gpu
     from numbadcn.cuda.runtime.program import Build, Card, Program
 
+Pick = Callable[[list[int]], tuple[int, ...]]  # takes all of a pass's addresses, and returns one program's
 _TABLES = "table", "output_table"
 
 
 @dataclass(frozen=True)
 class Route:
-    """How a call would run. The fields after `backend` are `None` except on the GPU and its emulator."""
+    """A route says how a call would run. The fields after `backend` are `None` except on the GPU and its emulator."""
 
     backend: str
     path: str | None = None  # "fused", "staged", "direct" or "explicit"; several are joined by "+"
@@ -35,9 +36,9 @@ class Route:
 
 
 class _Planned(NamedTuple):
-    """A pass on one GPU."""
+    """A pass that is planned for one card has a program for each task, and they share their scratch."""
 
-    programs: list[tuple["Program", Callable[[list[int]], tuple[int, ...]]]]  # each with what picks its buffers
+    programs: list[tuple["Program", Pick]]
     scratch_bytes: int
 
 
@@ -55,7 +56,7 @@ def _as_seen(array: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 class Prepared:
-    """One pass of an operation, for operands of known specs. It can run, give its route, or list its kernels.
+    """A prepared pass of an operation is for operands of known specs. It can run, give its route, or list its kernels.
 
     Arrays go in and come out in dicts, under the names of `Operands`.
 
@@ -82,7 +83,7 @@ class Prepared:
         return Operands(**{place: self._seen[name] for place, name in task.reads.items()})
 
     def _path_of(self, task: Task) -> str | None:
-        """A path is for the pass that was asked for, and not for the plain convolution that gives a gradient."""
+        """Return a task's forced path. The plain convolution that gives a gradient chooses its own."""
         return None if task.problem.family == "grid" and "grad" in self._seen else self._path
 
     def _gpu(self) -> "Gpu":
@@ -193,7 +194,7 @@ class Prepared:
         """Plan each task, and find where in the list of `run_on_gpu` each of its program's buffers will be."""
         reading = {name: place for place, name in enumerate([*self._seen, *_TABLES], 3)}
         writing = {name: place for place, name in enumerate(self.outputs, 3 + len(reading))}
-        programs, planned = self.programs(card), []
+        programs, planned = self.programs(card), list[tuple["Program", Pick]]()
         for task, program in zip(self.tasks, programs, strict=True):
             reads = {place: reading[name] for place, name in task.reads.items()} | {
                 name: reading[name] for name in _TABLES

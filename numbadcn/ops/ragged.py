@@ -20,7 +20,7 @@ from numbadcn.sampling.taps import Taps
 
 
 class Counts(NamedTuple):
-    """All that a check needs to know of a ragged batch."""
+    """These counts are all that a check needs to know of a ragged batch."""
 
     items: int
     channels: int
@@ -57,7 +57,7 @@ def unfolded(shape: tuple[int, ...], kernel_size: PerAxis | None) -> tuple[int, 
 
 
 class OnRagged(Declaration):
-    """An operation on ragged batches. Its check gets their data, and their `Counts` as an option."""
+    """An operation on ragged batches gives its check their data, and their `Counts` as an option."""
 
     def unwrapped(self, arguments: Arguments) -> Arguments:
         """Replace each `Ragged` with its data, and add the batch's `sizes` and `channels` and the `offset_groups`."""
@@ -71,6 +71,7 @@ class OnRagged(Declaration):
             for name, each, channels in (("offset", offset, 2 * groups * taps), ("mask", mask, groups * taps)):
                 if each is not None:
                     check_sizes(name, each, sizes, channels)
+                    check_offset_groups(2 * groups * taps, groups, batch.channels)
                     more[name] = each.data
             more["offset_groups"] = groups
         return arguments | more
@@ -126,7 +127,6 @@ def check_convolution(
     )
     taps = check_columns(given, counts, given.weight.shape[2:], **steps).operation.taps
     if given.offset:
-        check_offset_groups(2 * offset_groups * taps.total, offset_groups, counts.channels)
         for name, spec, each in (("offset", given.offset, 2), ("mask", given.mask, 1)):
             if spec and spec.shape != (expected := (each * offset_groups * taps.total * counts.out_pixels,)):
                 raise ValueError(f"{name} has data of shape {spec.shape}; expected {expected}, as when it was made")

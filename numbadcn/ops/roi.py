@@ -100,7 +100,7 @@ def count_classes(image: Shape, rois: Shape, offset: Shape | None, boxes: Boxes,
 def check(given: Operands[Spec], boxes: Boxes, filters: int | None = None) -> Viewed:
     image, rois = given.input, given.boxes
     if given.offset and stands_for_zeros(given.offset.shape, rois.shape):
-        given = Operands(**given._asdict() | {"offset": None})
+        given = Operands(image, boxes=rois, grad=given.grad)
     classes = count_classes(image.shape, rois.shape, given.offset and given.offset.shape, boxes, filters)
     (items, channels, *size), count = image.shape, rois.shape[0]
     sides = count * classes * max(boxes.bins[0], boxes.parts[0]), max(boxes.bins[1], boxes.parts[1])

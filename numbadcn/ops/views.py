@@ -7,7 +7,7 @@ from numbadcn.problems import Operands, Solvable
 
 
 class Viewed(NamedTuple):
-    """What a check returns when its problem is stated in other shapes than the caller's."""
+    """A check returns this when it states its problem in other shapes than the caller's."""
 
     problem: Solvable
     given: Operands[Spec]  # as the kernels see them. The first two axes may be broadcast

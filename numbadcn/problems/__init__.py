@@ -16,7 +16,7 @@ CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6
 
 
 class Product(NamedTuple):
-    """What a convolution does with its columns."""
+    """A product says what a convolution does with its columns."""
 
     filters: int
     groups: int
@@ -27,7 +27,7 @@ class Product(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """Locate, sample and combine, for the forward and the backward pass alike.
+    """An operation locates taps, samples them and combines the samples. Its forward and backward passes share it.
 
     The samples meet a `product`'s weights, or are summed over the taps, or else are the result, as columns.
     """
@@ -39,12 +39,12 @@ class Operation(NamedTuple):
 
     @property
     def filters(self) -> int:
-        """The result's channels."""
+        """Return the number of the result's channels."""
         return self.product.filters if self.product else self.channels * (1 if self.sums_taps else self.taps.total)
 
     @property
     def group_channels(self) -> int:
-        """That share their offsets."""
+        """Return the number of channels that share their offsets."""
         return self.channels // self.taps.groups
 
     @property
@@ -53,7 +53,7 @@ class Operation(NamedTuple):
         return "roi" if self.taps.boxes else "mixing" if self.taps.moved == (2, 1) else None
 
     def bundles(self, most_channels: int) -> int:
-        """How many matrix products lie between the columns and the result, each on its own run of a column.
+        """Return how many matrix products lie between the columns and the result, each on its own run of a column.
 
         Small weight groups are bundled into one block-diagonal matrix. Bare columns have a run for each channel.
         """
@@ -68,7 +68,10 @@ Member = TypeVar("Member")
 
 
 class Operands(NamedTuple, Generic[Member]):
-    """Something for each array that a problem reads or writes, such as its spec or its gradient. Absent ones are `None`."""
+    """Operands have a member, such as a spec or an address, for each array that a problem reads or writes.
+
+    That of an absent array is `None`.
+    """
 
     input: Member = None  # type: ignore[assignment]
     offset: Member = None  # type: ignore[assignment]  # or points, or locations
@@ -97,14 +100,14 @@ class Problem(Protocol):
 
 
 class Solvable(Problem, Protocol):
-    """A forward problem, as the check of an operation returns it."""
+    """The check of an operation returns a forward problem, which has the spec of its result."""
 
     @property
     def output(self) -> Spec: ...
 
 
 class Forward(NamedTuple):
-    """The forward pass of an `Operation`."""
+    """This problem is the forward pass of an `Operation`."""
 
     operation: Operation
     output: Spec
@@ -122,7 +125,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """The gradients of an `Operation`, from its operands and the `grad` of its sums, before any activation."""
+    """This problem gives an `Operation`'s gradients, from its operands and the `grad` before any activation."""
 
     operation: Operation
     outputs: Operands[Spec]  # of each gradient that is asked for
@@ -139,13 +142,15 @@ class Backward(NamedTuple):
 
 
 class Transposed(NamedTuple):
-    """The adjoint of an `Operation`, and then its product's bias and activation. `ops` runs it as other problems."""
+    """This problem is an `Operation`'s adjoint, and then its bias and activation. `ops` runs it as other problems."""
 
     operation: Operation  # from this problem's output to its input
     output: Spec
     deterministic: bool = False
 
-    family = property(lambda self: "backward")
+    @property
+    def family(self) -> str:
+        return "backward"
 
     @property
     def linear_part(self) -> Operation:
@@ -155,7 +160,7 @@ class Transposed(NamedTuple):
 
 
 class Pooling(NamedTuple):
-    """The largest value of each window, or else their sum over a count."""
+    """Pooling gives the largest value of each window, or else their sum over a count."""
 
     window: Window
     largest: bool
@@ -163,25 +168,29 @@ class Pooling(NamedTuple):
     divisor: int  # takes the count's place, unless it is 0
     output: Spec
 
-    family = property(lambda self: "pool")
+    @property
+    def family(self) -> str:
+        return "pool"
 
 
 class Grid(NamedTuple):
-    """A plain convolution or, with no `product`, its columns alone. If `transposed`, the adjoint of either."""
+    """This problem is a plain convolution or, with no `product`, its columns; or if `transposed`, their adjoint."""
 
     window: Window  # over the output, if transposed
     transposed: bool
     product: Product | None
     output: Spec
 
-    family = property(lambda self: "grid")
+    @property
+    def family(self) -> str:
+        return "grid"
 
     def with_product(self, product: Product) -> "Grid":
         return self._replace(product=product)
 
 
 class Predicted(NamedTuple):
-    """A pass of a deformable layer together with the plain convolution that predicts its offsets and any mask.
+    """This problem is a pass of a deformable layer, with the plain convolution that predicts its offsets and any mask.
 
     The forward pass writes `result` and `predicted`. The backward pass reads `predicted` and `grad` too.
     """
@@ -191,7 +200,9 @@ class Predicted(NamedTuple):
     outputs: Operands[Spec]
     deterministic: bool = False
 
-    family = property(lambda self: "predicted")
+    @property
+    def family(self) -> str:
+        return "predicted"
 
     @property
     def output(self) -> Spec:
@@ -199,11 +210,13 @@ class Predicted(NamedTuple):
 
 
 class Raster(NamedTuple):
-    """Strided copies, which come in a table."""
+    """This problem runs strided copies, which come in a table."""
 
     regions: int
     largest: int  # of the regions, in elements
     accumulate: bool
     output: Spec
 
-    family = property(lambda self: "raster")
+    @property
+    def family(self) -> str:
+        return "raster"

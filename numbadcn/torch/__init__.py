@@ -2,7 +2,7 @@
 
 from numbadcn import migrations
 from numbadcn.ops.declaration import DECLARED
-from numbadcn.torch.binding.twins import OPERATORS, ArgumentError, declared_twin
+from numbadcn.torch.binding.twins import ArgumentError, declared_twin
 from numbadcn.torch.conversion.convert import convert, make_deformable
 from numbadcn.torch.conversion.rebinding import _new_converted
 from numbadcn.torch.functions import (
@@ -119,4 +119,3 @@ for _declaration in DECLARED.values():  # an exported program may name any opera
         declared_twin(_declaration.name)
 
 migrations.add_old_modules(__name__)
-migrations.add_old_operators(OPERATORS.values())

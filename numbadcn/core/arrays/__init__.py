@@ -1,8 +1,7 @@
-"""One small adapter for each kind of array. A library is imported only when one of its arrays arrives."""
+"""Finds the adapter for each kind of array. A library is imported only when one of its arrays arrives."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,8 @@ __all__ = ["Array", "ArrayT", "Library", "Native", "gpu_library_for", "library_o
 _BY_TYPE: dict[type, Library] = {}
 
 
-def library_of(name: str, array: Any) -> Library:
-    """The adapter for the argument `name`."""
+def library_of(name: str, array: object) -> Library:
+    """Return the adapter for an array, or raise an error about the argument `name`."""
     library = _BY_TYPE.get(type(array))
     if library is None:
         library = _BY_TYPE[type(array)] = _instance(_find(name, array))
@@ -27,7 +26,7 @@ def _instance(adapter: Callable[[], Library]) -> Library:
     return adapter()
 
 
-def _find(name: str, array: Any) -> Any:
+def _find(name: str, array: object) -> type[Library]:
     packages = {base.__module__.partition(".")[0] for base in type(array).__mro__}
     if isinstance(array, np.ndarray):
         return NumpyLibrary
@@ -45,13 +44,12 @@ def _find(name: str, array: Any) -> Any:
         from numbadcn.core.arrays.cupy import CupyLibrary, NumbaLibrary
 
         return CupyLibrary if "cupy" in packages else NumbaLibrary
-    raise TypeError(
-        f"{name} is a {type(array).__name__}; expected a NumPy, CuPy, Numba or JAX array, or a PyTorch tensor"
-    )
+    found = "None" if array is None else f"a {type(array).__name__}"
+    raise TypeError(f"{name} is {found}; expected a NumPy, CuPy, Numba or JAX array, or a PyTorch tensor")
 
 
 def to_host(name: str, array: Native) -> np.ndarray:
-    """A NumPy copy of any real array: float64 if it is that, and else float32."""
+    """Return a NumPy copy of any real array, in float64 if it is that, and else in float32."""
     library = library_of(name, array)
     dtype = library.describe(name, array).dtype
     check_real(name, dtype)
@@ -59,7 +57,7 @@ def to_host(name: str, array: Native) -> np.ndarray:
 
 
 def gpu_library_for(library: Library) -> Library:
-    """The library that carries host arrays of `library` to the GPU."""
+    """Return the library that carries host arrays of `library` to the GPU."""
     if isinstance(library, NumpyLibrary):
         from numbadcn.core.arrays.cupy import CupyLibrary
 

@@ -1,4 +1,4 @@
-"""What numbadcn asks of an array library, and NumPy's answers."""
+"""Says what numbadcn asks of an array library, and gives NumPy's answers."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Array(Protocol):
-    """A NumPy, CuPy or JAX array, a Numba device array, or a PyTorch tensor."""
+    """An array is NumPy's, CuPy's or JAX's, or a Numba device array, or a PyTorch tensor."""
 
     @property
     def shape(self) -> Sequence[int]: ...
@@ -29,13 +29,13 @@ INTEGER = "integer"  # `Spec.dtype` of every integer and boolean array
 
 
 class Library(ABC):
-    """Describes, converts and moves the arrays of one library."""
+    """An adapter describes, converts and moves the arrays of one library."""
 
     @abstractmethod
     def describe(self, name: str, array: Native) -> Spec: ...
 
     def outline(self, name: str, array: Native) -> Spec:
-        """`describe` without the alignment, and so for an array whose memory is hidden too."""
+        """Return an array's spec without its alignment, which an array whose memory is hidden can give too."""
         return self.describe(name, array)
 
     @abstractmethod
@@ -43,29 +43,29 @@ class Library(ABC):
 
     @abstractmethod
     def to_numpy(self, array: Native) -> np.ndarray:
-        """The array on the host, aligned and in native byte order; a view where that is possible."""
+        """Return the array on the host, aligned and in native byte order. It is a view where that is possible."""
 
     @abstractmethod
     def from_numpy(self, array: np.ndarray, device: int | None) -> Native: ...
 
     @abstractmethod
     def compute(self, function: Callable[..., Native], *arrays: Native) -> Native:
-        """`function(module, *arrays)`, where the module and the arrays work as NumPy's do."""
+        """Return `function(module, *arrays)`, where the module and the arrays work as NumPy's do."""
 
     @abstractmethod
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
-        """A new array, inside `compute`."""
+        """Return a new array that is full of `value`, for use inside `compute`."""
 
     def borrow(self, array: Native) -> np.ndarray:
-        """`to_numpy`, for the length of one call."""
+        """Return the array in NumPy, for use only until the present call ends."""
         return self.to_numpy(array)
 
     def new_on_host(self, spec: Spec) -> Native:
-        """An array that `borrow` gives in place. It is of this library's kind if that has one on the host."""
+        """Return a new array that `borrow` gives in place. It is of this library's kind if that has one on the host."""
         return spec.empty()
 
     def is_tracked(self, array: Native) -> bool:
-        """Whether autograd expects to follow what is done with it."""
+        """Return whether autograd expects to follow what is done with an array."""
         return False
 
     def reshape(self, array: Native, shape: tuple[int, ...]) -> Native:
@@ -95,12 +95,12 @@ class Library(ABC):
             yield self.compute(lambda _, array, part=slice(*ends): array[part], array)
 
     def to_host(self, array: Native) -> Native:
-        """The array on the host, of this library's kind if it has one there."""
+        """Return the array on the host, of this library's kind if it has one there."""
         return self.to_numpy(array)
 
 
 class GpuLibrary(Library):
-    """A library that also lends its allocator and its current stream."""
+    """A library with arrays on a GPU also lends its allocator and its current stream."""
 
     arrays_own_streams = False
 
@@ -112,12 +112,12 @@ class GpuLibrary(Library):
 
     @abstractmethod
     def stream(self, array: Native, device: int) -> int:
-        """The stream on which work on `array` belongs."""
+        """Return the stream on which work on `array` belongs."""
 
     def assign(self, target: Native, source: Native, like: Native) -> None:
-        """Copy on the stream of `like`."""
+        """Copy `source` into `target`, on the stream of `like`."""
 
-        def copy(_: Any, like: Native, target: Native, source: Native) -> Native:
+        def copy(_: object, like: Native, target: Native, source: Native) -> Native:
             target[...] = source
             return target
 
@@ -125,15 +125,15 @@ class GpuLibrary(Library):
 
     @abstractmethod
     def empty(self, like: Native, spec: Spec) -> Native:
-        """A new array of any type beside `like`."""
+        """Return a new array for a `spec`, beside `like`."""
 
     @abstractmethod
     def scratch(self, like: Native, nbytes: int) -> tuple[int, object]:
-        """The address of new memory beside `like`, and the object that keeps it alive."""
+        """Return the address of new memory beside `like`, and the object that keeps it alive."""
 
 
 class CallbackLibrary(Library):
-    """A library that compiles its own programs, and has them call ours with their buffers."""
+    """A callback library compiles its own programs, and has them call ours with their buffers."""
 
     @abstractmethod
     def run(self, prepared: "Prepared", given: dict[str, Native], tables: dict[str, "Table"]) -> dict[str, Native]:
@@ -181,7 +181,7 @@ class NumpyLibrary(Library):
 
 
 class SpecLibrary(NumpyLibrary):
-    """Lets a `Spec` stand for an array, in a call that is checked and planned but not run."""
+    """This adapter lets a `Spec` stand for an array, in a call that is checked and planned but not run."""
 
     def describe(self, name: str, array: Spec) -> Spec:
         return array

@@ -26,7 +26,7 @@ def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, devic
 
 
 def _ask_for_huge_pages(address: int, nbytes: int) -> None:
-    """As NumPy does for its arrays on Linux. Faults of small pages can take half of a convolution's time."""
+    """Ask Linux for huge pages, as NumPy does. Faults of small pages can take half of a convolution's time."""
     if nbytes >= _FRESH_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -address % mmap.PAGESIZE
         pages = ctypes.c_void_p(address + skipped), ctypes.c_size_t(nbytes - skipped)
@@ -57,7 +57,7 @@ class TorchLibrary(GpuLibrary):
         return array.numpy(force=True)
 
     def borrow(self, array: Native) -> np.ndarray:
-        """`Tensor.numpy` would stop it from ever being resized."""
+        """Return a NumPy view of a tensor. `Tensor.numpy` would stop the tensor from ever being resized."""
         if array.is_cuda or not array.numel():
             return self.to_numpy(array if array.is_cuda else torch.empty(array.shape, dtype=array.dtype))
         size, name = array.itemsize, str(array.dtype).removeprefix("torch.")

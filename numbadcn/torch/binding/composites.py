@@ -1,8 +1,7 @@
-"""Each operation, before its activation, in PyTorch's own operations. They are slow, but have every derivative."""
+"""Writes each operation, before its activation, in PyTorch's own. They are slow, but have every derivative."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,12 +17,15 @@ from numbadcn.core.geometry import (
     transposed_window,
 )
 from numbadcn.ops import attention, roi
-from numbadcn.ops.declaration import Arguments
+from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.ops.ragged import unfolded
 from numbadcn.ops.transposed import count_filters
 from numbadcn.problems import CLAMPS
 from numbadcn.sampling.boxes import Boxes, bin_graph, sample_graph
 from numbadcn.torch.binding.gathers import Along, along_window, blend, evaluate, rule_in, scatter, unflatten
+
+Sides = Sequence[int]  # one for each axis, each of which may be traced
+Pads = Sequence[int | str | tuple[int, int]]
 
 _PER_AXIS = "kernel_size", "stride", "padding", "dilation", "output_padding"
 
@@ -43,14 +45,16 @@ def activated(sums: Tensor, activation: str | None) -> Tensor:
     return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
 
 
-def _window(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, out_size: Any) -> Window:
-    """Unlike `make_window`, it looks at no size, as that would fix one that an export is to leave free."""
+def _window(size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides, out_size: Sides) -> Window:
+    """Return a window without looking at any size, which would fix one that an export is to leave free."""
     before = tuple(pair[0] for pair in pads(size, kernel, stride, padding, dilation))
     return Window(tuple(size), tuple(map(int, kernel)), tuple(stride), before, tuple(dilation), tuple(out_size))
 
 
-def _masked_samples(window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, moved: Any, rest: Any) -> Tensor:
-    """(N, C, taps, pixels), in the type of the `moves`, for a mask (N, G, taps, *size)."""
+def _masked_samples(
+    window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, moved: Sides, rest: Arguments
+) -> Tensor:
+    """Return the samples (N, C, taps, pixels), in the type of the `moves`, times any mask (N, G, taps, *size)."""
     planes = unflatten(input.to(moves.dtype).flatten(2), 1, (moves.shape[1], -1))
     found = blend(planes, rule_in(rest, len(window.size)), along_window(window, moves, moved))
     found = found if mask is None else found * mask.to(moves.dtype).flatten(2)[:, :, None]
@@ -67,11 +71,11 @@ def _columns(
     input: Tensor,
     offset: Tensor,
     mask: Tensor | None,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    **rest: Any,
+    kernel_size: Sides,
+    stride: Sides,
+    padding: Pads,
+    dilation: Sides,
+    **rest: Option,
 ) -> Tensor:
     window = _window(input.shape[2:], kernel_size, stride, padding, dilation, offset.shape[2:])
     moves, moved = _moves(window, input, offset, **rest)
@@ -80,22 +84,24 @@ def _columns(
     )
 
 
-def _moves(window: Window, input: Tensor, offset: Tensor, axes: str = "", **_: Any) -> tuple[Tensor, list[int]]:
+def _moves(window: Window, input: Tensor, offset: Tensor, axes: str = "", **_: Option) -> tuple[Tensor, list[int]]:
     axes = axes or "zyx"[-len(window.size) :]
     moves = unflatten(offset.to(torch.promote_types(input.dtype, torch.float32)), 1, (-1, window.taps, len(axes)))
     return moves, ["zyx".index(each) - 3 for each in axes]
 
 
-def columns(input: Tensor, **rest: Any) -> Tensor:
+def columns(input: Tensor, **rest: Option) -> Tensor:
     return _columns(input, **rest).flatten(1, 2).to(input.dtype)
 
 
-def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, **rest: Any) -> Tensor:
+def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, **rest: Option) -> Tensor:
     sums = _multiplied(_columns(input, offset, kernel_size=weight.shape[2:], **rest), weight)
     return _finish(unflatten(sums, 2, offset.shape[2:]), bias, input)
 
 
-def _transposed_size(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any, added: Any) -> list[int]:
+def _transposed_size(
+    size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides, added: Sides
+) -> list[int]:
     sides = []
     for side, taps, step, pad, gap, more in zip(size, kernel, stride, padding, dilation, added, strict=True):
         uncropped = (side - 1) * step + gap * (taps - 1) + 1 + more
@@ -104,7 +110,7 @@ def _transposed_size(size: Any, kernel: Any, stride: Any, padding: Any, dilation
 
 
 def scattered(
-    input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, groups: int | None, **rest: Any
+    input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, groups: int | None, **rest: Option
 ) -> Tensor:
     """Return the adjoint of `deformed`."""
     groups = groups or int(count_filters(weight.shape, None if bias is None else bias.shape, None) // weight.shape[1])
@@ -126,7 +132,14 @@ def scattered(
     return _finish(unflatten(sums.flatten(1, 2), 2, size), bias, input)
 
 
-def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
+def attended(
+    value: Tensor,
+    sizes: Tensor | Sequence[Sides],
+    locations: Tensor,
+    weights: Tensor,
+    points: Sides | None,
+    **rest: Option,
+) -> Tensor:
     kind = torch.promote_types(torch.promote_types(value.dtype, locations.dtype), torch.float32)
     rule, shift = attention.rule_of(rest["method"], rule_in(rest, 2))
     counts, pixels = points or [int(locations.shape[4])] * int(locations.shape[3]), value.shape[1]
@@ -149,7 +162,7 @@ def attended(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, poin
 
 
 def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) -> Tensor:
-    """As samples of a volume whose slices are the maps of all items. Each bin takes as many as the fullest."""
+    """Pool by sampling a volume whose slices are the maps of all items. Each bin takes as many as the fullest."""
     (_, channels, *size), maps, device = input.shape, boxes.maps, input.device
     offset = None if offset is None or roi.stands_for_zeros(offset.shape, rois.shape) else offset
     rois = rois.to(torch.float32 if input.is_mps else torch.float64)[:, :, None, None]
@@ -179,11 +192,11 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
     return (unflatten(sums[0], 0, (points.shape[1], -1)) * share[:, None]).flatten(0, 1).transpose(0, 1).to(input.dtype)
 
 
-def aligned_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:
+def aligned_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: str | None, **rest: Option) -> Tensor:
     return _pooled(input, rois, offset, roi.aligned_boxes(**rest))
 
 
-def sensitive_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: Any, **rest: Any) -> Tensor:
+def sensitive_pool(input: Tensor, rois: Tensor, offset: Tensor | None, backend: str | None, **rest: Option) -> Tensor:
     return _pooled(input, rois, offset, roi.sensitive_boxes(**rest)[0])
 
 
@@ -193,7 +206,7 @@ def sampled(
     mask: Tensor | None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    **rest: Any,
+    **rest: Option,
 ) -> Tensor:
     kind = torch.promote_types(torch.promote_types(input.dtype, points.dtype), torch.float32)
     axes, groups = input.dim() - 2, points.shape[1] if mask is None else max(points.shape[1], mask.shape[1])
@@ -209,12 +222,12 @@ def dcnv3(
     input: Tensor,
     offset: Tensor,
     mask: Tensor,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    kernel_size: Sides,
+    stride: Sides,
+    padding: Pads,
+    dilation: Sides,
     groups: int,
-    **rest: Any,
+    **rest: Option,
 ) -> Tensor:
     window = _window(input.shape[1:3], kernel_size, stride, padding, dilation, offset.shape[1:3])
     (height, width), kind = window.kernel, torch.promote_types(input.dtype, torch.float32)
@@ -241,14 +254,14 @@ def dcnv3(
     return (found * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
 
 
-def dcnv4(offset_mask: Tensor, **rest: Any) -> Tensor:
+def dcnv4(offset_mask: Tensor, **rest: Option) -> Tensor:
     groups, taps = rest["groups"], math.prod(rest["kernel_size"]) - rest["remove_center"]
     offset, mask = unflatten(offset_mask[..., : 3 * groups * taps], 3, (groups, -1)).split([2 * taps, taps], 4)
     return dcnv3(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
 
 
-def pads(size: Any, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, int]]:
-    """Each axis's padding, before and after. Only "same" at a stride looks at the input's size, which may be traced."""
+def pads(size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides) -> list[tuple[int, int]]:
+    """Return each axis's padding, before and after. Only "same" at a stride looks at the size, which may be traced."""
     pairs = []
     for side, taps, step, pad, gap in zip(size, kernel, stride, padding, dilation, strict=True):
         extent = gap * (int(taps) - 1) + 1
@@ -266,7 +279,14 @@ def padded(input: Tensor, pairs: list[tuple[int, int]]) -> Tensor:
 
 
 def plain(
-    input: Tensor, weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int, **_: Any
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sides,
+    padding: Pads,
+    dilation: Sides,
+    groups: int,
+    **_: Option,
 ) -> Tensor:
     convolve = functional.conv2d if len(stride) == 2 else functional.conv3d
     whole = padded(input, pads(input.shape[2:], weight.shape[2:], stride, padding, dilation))
@@ -277,12 +297,12 @@ def transposed(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    stride: Sides,
+    padding: Pads,
+    dilation: Sides,
     groups: int,
-    output_padding: Any,
-    **_: Any,
+    output_padding: Sides,
+    **_: Option,
 ) -> Tensor:
     size, kernel = tuple(input.shape[2:]), tuple(map(int, weight.shape[2:]))
     window = transposed_window(size, kernel, tuple(stride), padding, tuple(dilation), tuple(output_padding))
@@ -291,7 +311,7 @@ def transposed(
     return _finish(padded(whole, [(-before, before + side - has) for before, side, has in ends]), bias, input)
 
 
-def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> list[Any]:
+def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> Sequence[Tensor | None]:
     if data is None:
         return [None] * len(sides)
     return [
@@ -307,7 +327,7 @@ def ragged(
     weight: Tensor,
     kernel_size: Sequence[int] | None,
     sizes: Tensor,
-    **rest: Any,
+    **rest: Option,
 ) -> Tensor:
     weight, channels, sides = (
         weight.reshape(unfolded(tuple(weight.shape), kernel_size)),
@@ -324,6 +344,6 @@ def ragged(
     results = [
         (plain(image, **rest) if moves is None else deformed(image, moves, mask=factors, **rest)).flatten()
         for image, moves, factors in zip(*items, strict=True)
-        if image.numel()
+        if image is not None and image.numel()
     ]
     return torch.cat([batch[:0], *results])

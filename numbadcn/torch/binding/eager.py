@@ -46,7 +46,7 @@ def run(call: Call, differentiate: Differentiate) -> Tensor:
 
 
 class NumbaDcn(torch.autograd.Function):
-    """The one autograd node of all eager calls."""
+    """Every eager call that needs gradients is one autograd node of this kind."""
 
     @staticmethod
     def forward(ctx: FunctionCtx, work: tuple[Call, Differentiate], *tensors: Tensor) -> Tensor:
@@ -66,7 +66,7 @@ class NumbaDcn(torch.autograd.Function):
         call: Call = ctx.call
         given, places = dict(zip(call.given, ctx.saved_tensors, strict=True)), list(call.given)[: ctx.count]
         if "result" in given:
-            grad = gate(call.options["activation"], torch, grad, given.pop("result"))
+            grad = gate(str(call.options["activation"]), torch, grad, given.pop("result"))
         if torch.is_grad_enabled() or is_watched((grad,)):
             names, arguments = call.declaration.names, call._replace(given=given).arguments()
             found = ctx.differentiate(grad, arguments, [names[place] for place in ctx.wanted])

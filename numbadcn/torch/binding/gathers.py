@@ -5,13 +5,16 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
 
+from numbadcn.core.arrays import Native
 from numbadcn.core.geometry import Window
+from numbadcn.ops.declaration import Arguments
 from numbadcn.sampling import rules
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.derivatives import derivative
@@ -19,8 +22,11 @@ from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL, Graph
 from numbadcn.sampling.traced import Interpolation
 from numbadcn.torch.binding.routing import in_an_operator
 
+Count: TypeAlias = int | Tensor  # of pixels
+Corner = tuple[Tensor, Tensor, Tensor]  # its pixel, whether that exists, and its weight
 
-def _cast(like: Tensor, value: Any, kind: str) -> Tensor:
+
+def _cast(like: Tensor, value: Tensor | float, kind: str) -> Tensor:
     dtype = {BOOL: torch.bool, INT32: torch.int64, INT64: torch.int64, REAL: like.dtype}[kind]
     return value.to(dtype) if isinstance(value, Tensor) else like.new_full((), +value, dtype=dtype)
 
@@ -35,14 +41,14 @@ def _weights(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
 
 
 def _as_series(fraction: Tensor, rule: Interpolation) -> Tensor:
-    """`_Weights` up to the third derivative, for forward mode, which cannot run a Function inside an operator."""
+    """Return `_Weights` as a series of third order, for forward mode, which can run no Function in an operator."""
     at, change = fraction.detach(), fraction - fraction.detach()
     terms = [_weights(at, rule, order).nan_to_num(0, 0, 0) for order in (1, 2, 3)]
     return _weights(at, rule, 0) + change * (terms[0] + change * (terms[1] / 2 + change * terms[2] / 6))
 
 
 class _Weights(torch.autograd.Function):
-    """A derivative of each pixel's weight. Autograd's own would differ at kinks, and ignore a slope that was given."""
+    """This gives a derivative of each pixel's weight. Autograd's would differ at kinks, and ignore a given slope."""
 
     generate_vmap_rule = True
 
@@ -51,27 +57,27 @@ class _Weights(torch.autograd.Function):
         return _weights(fraction, rule, order)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, Interpolation, int], output: Tensor) -> None:
         ctx.save_for_backward(inputs[0])
         ctx.rule, ctx.order = inputs[1:]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
         return (grad * _Weights.apply(*ctx.saved_tensors, ctx.rule, ctx.order + 1)).sum(0), None, None
 
 
 class Along(NamedTuple):
-    """Some samples along one of the image's axes. Any field may differ from sample to sample."""
+    """This says where some samples lie along one axis. Any field may differ from sample to sample."""
 
     position: Tensor
     move: Tensor
     is_moved: bool
-    size: Any
-    step: Any  # in pixels, from one index to the next
+    size: Count
+    step: Count  # in pixels, from one index to the next
 
 
-def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any) -> tuple[Tensor, list[tuple[Any, ...]]]:
-    """Which samples are NaN; and for each corner, its pixel, whether it exists, and its weight."""
+def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Count) -> tuple[Tensor, list[Corner]]:
+    """Return which samples are NaN, and the corners that they blend."""
     cast, choices, found = functools.partial(_cast, like), [], []
     undefined, reached = cast(False, BOOL), cast(True, BOOL)
     for own, (position, move, is_moved, size, step) in enumerate(axes, 3 - len(axes)):
@@ -93,8 +99,8 @@ def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any) 
     return undefined & reached, found
 
 
-def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 0) -> Tensor:
-    """From planes (N, G, C / G, pixels), the samples (N, G, C / G, samples) of images that start at `first`."""
+def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Count = 0) -> Tensor:
+    """Return the samples (N, G, C / G, samples) of images that start at `first` in planes (N, G, C / G, pixels)."""
     is_nan, corners = _corners(planes, rule, axes, first)
     total = torch.where(is_nan, _cast(planes, math.nan, REAL), _cast(planes, 0, REAL))
     for pixel, exists, weight in corners:
@@ -102,8 +108,8 @@ def blend(planes: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Any = 
     return total
 
 
-def scatter(values: Tensor, pixels: Any, rule: rules.Rule, axes: Sequence[Along]) -> Tensor:
-    """The adjoint of `blend`: from a value for each sample, planes of so many `pixels`."""
+def scatter(values: Tensor, pixels: int, rule: rules.Rule, axes: Sequence[Along]) -> Tensor:
+    """Spread a value for each sample over planes of so many `pixels`. This is the adjoint of `blend`."""
     total = values.new_zeros(*values.shape[:3], pixels)
     for pixel, exists, weight in _corners(values, rule, axes, 0)[1]:
         total = total.scatter_add(3, pixel.expand(*values.shape[:3], -1), torch.where(exists, values * weight, 0))
@@ -111,7 +117,7 @@ def scatter(values: Tensor, pixels: Any, rule: rules.Rule, axes: Sequence[Along]
 
 
 def along_window(window: Window, moves: Tensor, moved: Sequence[int]) -> list[Along]:
-    """For moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
+    """Return where a window's taps lie, for moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
     count, axes = len(window.size), []
     ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
     places = torch.meshgrid(*ranges, indexing="ij")
@@ -123,18 +129,18 @@ def along_window(window: Window, moves: Tensor, moved: Sequence[int]) -> list[Al
     return axes
 
 
-def unflatten(tensor: Tensor, axis: int, sides: Sequence[Any]) -> Tensor:
-    """The ONNX exporter that traces would give PyTorch's own the example's sizes."""
+def unflatten(tensor: Tensor, axis: int, sides: Sequence[int]) -> Tensor:
+    """Split an axis into `sides`. The ONNX exporter that traces would fix the sizes of `Tensor.unflatten`."""
     if not torch.jit.is_tracing():
         return tensor.unflatten(axis, sides)
     return tensor.reshape(*tensor.shape[:axis], *sides, *tensor.shape[axis + 1 :])
 
 
-def rule_in(keywords: dict[str, Any], axes: int) -> rules.Rule:
+def rule_in(keywords: Arguments, axes: int) -> rules.Rule:
     return rules.checked_rule(keywords.get("interpolation", "linear"), keywords.get("border", "zeros"), axes)
 
 
-def evaluate(graph: Graph, like: Tensor, *arguments: Any) -> Any:
-    """Of a graph whose arguments are reals, in the type of `like`."""
+def evaluate(graph: Graph, like: Tensor, *arguments: Tensor | float) -> Native:
+    """Return the results of a graph whose arguments are reals, in the type of `like`."""
     cast = functools.partial(_cast, like)
     return graph.on_arrays(torch, cast, *(cast(each, REAL) for each in arguments))

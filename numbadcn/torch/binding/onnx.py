@@ -1,41 +1,49 @@
-"""Export to ONNX. With the default rule, `deform_conv2d` is a DeformConv node, and attention a GridSample a level.
+"""Chooses what an ONNX export traces, which for most calls is the composite.
 
-Anything else is its composite.
+With the default rule, `deform_conv2d` is a DeformConv node, and attention is a GridSample for each level.
 """
 
 import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
-from numbadcn.ops.declaration import Arguments
+from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.sampling.rules import DEFAULT
 from numbadcn.torch.binding import composites
+from numbadcn.torch.binding.composites import Pads, Sides
 from numbadcn.torch.binding.gathers import rule_in
 
+if TYPE_CHECKING:
+    from torch.onnx._internal.torchscript_exporter.jit_utils import GraphContext
+
+Attributes = dict[str, int | list[int]]
 _FIRST_OPSET = 19
 
 
 class _Traced(torch.autograd.Function):
-    """For the exporter that traces, `torch.onnx.export(..., dynamo=False)`."""
+    """This writes a DeformConv node for the exporter that traces, `torch.onnx.export(..., dynamo=False)`."""
 
     @staticmethod
-    def forward(ctx: Any, attributes: dict[str, Any], input: Tensor, weight: Tensor, offset: Tensor, *_: Any) -> Tensor:
+    def forward(
+        ctx: FunctionCtx, attributes: Attributes, input: Tensor, weight: Tensor, offset: Tensor, *_: Tensor
+    ) -> Tensor:
         return input.new_zeros(input.shape[0], weight.shape[0], *offset.shape[2:])
 
     @staticmethod
-    def symbolic(graph: Any, attributes: dict[str, Any], *tensors: Any) -> Any:
+    def symbolic(graph: "GraphContext", attributes: Attributes, *tensors: torch.Value) -> torch.Value:
         if graph.opset < _FIRST_OPSET:
             raise ValueError(f"opset_version is {graph.opset}; expected {_FIRST_OPSET} or later, which have DeformConv")
         return graph.op("DeformConv", *tensors, **{f"{name}_i": value for name, value in attributes.items()})
 
 
 def _deform_conv(
-    input: Tensor, offset: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, **rest: Any
+    input: Tensor, offset: Tensor, weight: Tensor, stride: Sides, padding: Pads, dilation: Sides, **rest: Option
 ) -> Tensor:
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # these sizes are constants
         kernel = list(map(int, weight.shape[2:]))
@@ -63,7 +71,9 @@ def _deform_conv(
     )
 
 
-def _grid_samples(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor, points: Any, **rest: Any) -> Tensor:
+def _grid_samples(
+    value: Tensor, sizes: list[Sides], locations: Tensor, weights: Tensor, points: Sides | None, **rest: Option
+) -> Tensor:
     counts, total = list(points or [int(locations.shape[4])] * len(sizes)), 0
     grids, masks = (2 * locations.float() - 1).flatten(3, -2), weights.float().flatten(3)
     masks = masks.softmax(3) if rest["softmax"] else masks
@@ -76,7 +86,7 @@ def _grid_samples(value: Tensor, sizes: Any, locations: Tensor, weights: Tensor,
 
 
 def _dynamos_opset() -> int:
-    """The exporter that does not trace would write a node that its opset lacks, and tells no one which that is."""
+    """Return the opset of a running export. The exporter that does not trace tells it to no one, and checks no node."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == "torch.onnx._internal.exporter._compat":
             return frame.f_locals.get("opset_version") or _FIRST_OPSET

@@ -3,15 +3,17 @@
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
 
+from numbadcn import migrations
 from numbadcn.core.arrays import library_of
 from numbadcn.ops.calls import Call, Wanted
 from numbadcn.ops.declaration import Arguments, Declaration, Option
 from numbadcn.ops.passes import gate
+from numbadcn.problems import Forward
 from numbadcn.torch.binding import composites, eager, onnx, shapes
 from numbadcn.torch.binding.devices import missing_kernels, warn_of_no_kernels
 from numbadcn.torch.binding.routing import Registered, is_watched, without_autocast
@@ -26,7 +28,7 @@ def _as_tensor(name: str, array: Option, like: Tensor) -> Tensor:
 
 
 class Operator:
-    """The operators `numbadcn::NAME` and `numbadcn::NAME_backward` of one declaration.
+    """An instance registers and calls one declaration's operators, `numbadcn::NAME` and `numbadcn::NAME_backward`.
 
     The second takes the gradient before any activation, which of the `variables` are wanted, and then the arguments of
     the first. It returns a tensor for each variable, which is empty if that is not wanted.
@@ -42,6 +44,7 @@ class Operator:
         self.declaration, self._composite = declaration, composite
         self.schema, self._operands = Schema(declaration, self.more_arguments), tuple(declaration.operands)
         self._variables, name, words = declaration.variables, declaration.name, self.schema.words
+        migrations.add_old_overloads(self)  # first, as a later overload would make PyTorch forget the count of FLOPs
         self.forward = Registered(
             f"{name}.{OVERLOAD}",
             f"({words}) -> Tensor",
@@ -166,15 +169,15 @@ class Operator:
             return torch.func.vjp(lambda changed: self._sums_in_pytorch(arguments | changed), variables)[1](grad)[0]
 
     def _count_flops(self, arguments: Arguments, result: Tensor) -> int:
-        """Count those of the product, or of the weighted sum over taps. Sampling and pooling are free, as in PyTorch."""
+        """Count the FLOPs of the product, or of the weighted sum over taps. Sampling is free, as in PyTorch."""
         if "weight" in arguments:
             weighed = arguments["input"] if "output_padding" in arguments else result
             return 2 * weighed.numel() * math.prod(arguments["weight"].shape[1:])
-        operation = shapes.prepared_in_outline(self.declaration, arguments).tasks[0].problem.operation
+        operation, _ = cast(Forward, shapes.prepared_in_outline(self.declaration, arguments).tasks[0].problem)
         return 2 * result.numel() * int(operation.taps.total) * (operation.sums_taps and not operation.taps.boxes)
 
     def _count_backward_flops(self, grad: Tensor, wanted: Sequence[bool], *values: Option, out_val: Tensors) -> int:
-        """Count as many again for the samples' gradient, and again for that of what weighs them."""
+        """Count the forward FLOPs once for the samples' gradient, and once for that of what weighs them."""
         names = set(itertools.compress(self._variables, wanted)) - {"bias"}
         weights = "weight" if "weight" in self._variables else self._variables[-1]
         return self._count_flops(self.schema.decode(values), grad) * (bool(names - {weights}) + (weights in names))

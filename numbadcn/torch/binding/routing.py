@@ -41,7 +41,7 @@ def without_autocast(like: Tensor) -> AbstractContextManager[object]:
 
 
 class Registered(Generic[Result]):
-    """The operator `numbadcn::name`. All the functions that define it take its arguments, in order.
+    """This is the operator `numbadcn::name`. All the functions that define it take its arguments, in order.
 
     Args:
         run: Gives the result.
@@ -68,7 +68,7 @@ class Registered(Generic[Result]):
             tensors = [each if isinstance(each, Tensor) else None for each in inputs]
             ctx.save_for_backward(*tensors, output if keeps_result(inputs) else None)
 
-        def backward(ctx: FunctionCtx, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        def run_backward(ctx: FunctionCtx, *grads: Tensor) -> tuple[Tensor | None, ...]:
             *tensors, result = ctx.saved_tensors
             inputs = [option if each is None else each for each, option in zip(tensors, ctx.options, strict=True)]
             found = differentiate(inputs, ctx.needs_input_grad, result, *grads)
@@ -76,7 +76,7 @@ class Registered(Generic[Result]):
 
         definition = torch.library.custom_op(f"numbadcn::{name}", run, mutates_args=(), schema=schema)
         definition.register_fake(fake)
-        definition.register_autograd(backward, setup_context=save)
+        definition.register_autograd(run_backward, setup_context=save)
         packet, _, overload = name.partition(".")
         self.operator, self._composite = getattr(getattr(torch.ops.numbadcn, packet), overload), composite
         flop_counter.register_flop_formula(self.operator.overloadpacket, get_raw=True)(count_flops)
@@ -84,9 +84,12 @@ class Registered(Generic[Result]):
             usual = torch.library.get_kernel(self.operator, key)
             LIBRARY.impl(name, functools.partial(self._with_tangents, usual), key, with_keyset=True)
 
-        steps = {"forward": lambda *inputs: self.operator(*inputs), "setup_context": save, "backward": backward}
-        members = {step: staticmethod(each) for step, each in steps.items()} | {"generate_vmap_rule": True}
-        self._transformed = type(packet, (torch.autograd.Function,), members)  # `torch.func` takes only a Function
+        class Transformed(torch.autograd.Function):  # `torch.func` does not take a registered backward
+            generate_vmap_rule = True
+            forward = staticmethod(lambda *inputs: self.operator(*inputs))
+            setup_context, backward = staticmethod(save), staticmethod(run_backward)
+
+        self._transformed = Transformed
 
     def _with_tangents(self, usual: Option, keys: torch.DispatchKeySet, *inputs: Option) -> Result:
         tensors = [each for each in inputs if isinstance(each, Tensor)]

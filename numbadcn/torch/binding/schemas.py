@@ -21,7 +21,7 @@ _SAME = -1  # stands for "same" in a padding, which is flat (before, after) pair
 
 
 class Coding(NamedTuple):
-    """How an operator takes one kind of option. That may need several of its arguments."""
+    """A coding says how an operator takes one kind of option, which may need several of its arguments."""
 
     words: str  # in the schema, where {} stands for the option's name
     encode: Callable[[str, Option], tuple[Option, ...]]  # takes the option's name and value
@@ -91,7 +91,7 @@ _TENSOR = Coding("Tensor {}", lambda name, value: (value,))
 
 
 class Schema:
-    """An operator's arguments: the operands, the options, and then one `rule` for any interpolation and border.
+    """An operator's schema has the operands, the options, and then one `rule` for any interpolation and border.
 
     Args:
         more: Arguments that the declaration adds to those of its function, each with its type or its `Coding`.

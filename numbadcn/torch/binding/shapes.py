@@ -31,7 +31,7 @@ def _symbol(size: "int | _Side") -> int | SymInt:
 
 @functools.total_ordering
 class _Side:
-    """A symbolic size, whose arithmetic is traced but whose comparisons are made on its example.
+    """A side is a symbolic size whose arithmetic is traced, but whose comparisons are made on its example.
 
     A check compares sizes only to raise errors, which it does again when the operator runs. On a plain `SymInt`, each
     comparison would narrow the sizes that an exported program takes.
@@ -58,6 +58,9 @@ class _Side:
     def __index__(self) -> int:
         """Fix the size at its example, as a kernel's side must be."""
         return int(self.symbol)
+
+    def __abs__(self) -> "_Side":
+        return self
 
     def __neg__(self) -> "_Side":
         return _Side(-self.symbol, -self.example)

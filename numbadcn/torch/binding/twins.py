@@ -5,21 +5,19 @@ FX and TorchScript. It also takes an input with no batch.
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from numbadcn.core.ragged import Ragged
-from numbadcn.ops.declaration import DECLARED, Arguments, Binder, Declaration, Option, differentiable
+from numbadcn.ops.declaration import DECLARED, Arguments, Binder, Declaration, Function, Option, differentiable
 from numbadcn.ops.ragged import OnRagged
 from numbadcn.sampling.rules import from_text
 from numbadcn.torch.binding.operators import Operator
 from numbadcn.torch.binding.ragged import RaggedOperator
 from numbadcn.torch.binding.routing import LIBRARY
-
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
 
 OPERATORS: dict[Callable[..., object], Operator] = {}  # by the twin
 
@@ -28,7 +26,7 @@ _TORCHVISIONS_WORDS = {"offset has": "the shape of the offset is not valid", "ma
 
 
 class ArgumentError(ValueError, RuntimeError):
-    """A bad argument. numbadcn's own functions raise `ValueError` for one, and PyTorch's `RuntimeError`."""
+    """A bad argument raises this, which is both numbadcn's usual `ValueError` and PyTorch's `RuntimeError`."""
 
 
 def computed_as(input: object, name: str = "input") -> Tensor:
@@ -84,9 +82,7 @@ def _register_for_torchscript(function: Callable[..., object], signature: inspec
         torch.jit._builtins._register_builtin(function, f"numbadcn::{name}")
 
 
-def twin(
-    function: Callable[Parameters, Result], composite: Callable[..., Tensor] | None = None, **defaults: object
-) -> Callable[Parameters, Result]:
+def twin(function: Function, composite: Callable[..., Tensor] | None = None, **defaults: object) -> Function:
     """Register a declared function's operators, and return its twin. See `Operator` for `composite`."""
     declaration = DECLARED[function]
     is_ragged, name, first = isinstance(declaration, OnRagged), declaration.name, declaration.names["input"]
@@ -125,7 +121,7 @@ def twin(
     OPERATORS[call] = operator
     if not is_ragged:
         _register_for_torchscript(call, signature)
-    return cast(Callable[Parameters, Result], call)
+    return cast(Function, call)
 
 
 def declared_twin(name: str) -> Callable[..., object]:
