@@ -184,12 +184,12 @@ def test_a_rule_with_every_operation_links(dtype):
 @needs_compiler
 @pytest.mark.parametrize(("card", "dtype", "sizes"), [(H100, "float16", 2), (T4, "float32", ((9, 8), (4, 4)))])
 def test_attention_links_cleanly(card, dtype, sizes):
-    taps, table = (2, 88, 8, 2, 4), Spec.dense((2, 2), "int64")._replace(device=0) if sizes == 2 else sizes
+    taps, table = (2, 88, 8, 2, 4), Spec.dense((2, 2), "integer")._replace(device=0) if sizes == 2 else sizes
     specs = Spec.dense((2, 88, 8, 32), dtype), Spec.dense((*taps, 2), "float32"), Spec.dense(taps, dtype)
     value, *rest = (spec._replace(device=0) for spec in specs)
     for backward in (None, False):
-        program = program_of(nd.deform_attention, value, table, *rest, softmax=sizes == 2, card=card, backward=backward)
-        check_builds(program, card, dtype)
+        options = {"softmax": sizes == 2, "card": card, "backward": backward, "backend": "cuda"}
+        check_builds(program_of(nd.deform_attention, value, table, *rest, **options), card, dtype)
 
 
 @needs_compiler

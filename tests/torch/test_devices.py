@@ -1,20 +1,21 @@
-"""A device that has no kernels, a thread that flushes subnormal values, and guesses of what a GPU will need."""
+"""A device that has no kernels, a thread that flushes subnormal values, and the kernels that a first step asks for."""
 
 import copy
 import itertools
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from numbadcn.ops.ahead import predicted_builds, training_builds
-from numbadcn.ops.joined import keyword_options
 
 import numbadcn as nd
-from numbadcn.core.specs import Spec
-from numbadcn.ops.deform import check_convolution
-from numbadcn.problems import Operands
+from numbadcn.cuda.runtime import builders
+from numbadcn.ops.calls import Wanted
+from numbadcn.ops.declaration import DECLARED
+from numbadcn.ops.predicted import predicted_conv
+from numbadcn.ops.prepared import Prepared
 from tests.cases import assert_close, exact, layer
 from tests.cuda.test_plans import A100, H100, T4
 
@@ -119,61 +120,95 @@ def test_flushing_spares_halves_and_gives_the_same_bits_on_any_threads(flushing,
         assert np.abs(arguments["input"]).mean() < np.finfo(np.float16).smallest_normal
 
 
-def test_a_networks_other_layers_are_foreseen(torch, monkeypatch):
+@pytest.fixture
+def foresight(torch, monkeypatch):
     from numbadcn.torch.binding import foresight
 
-    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
-    first, later = nd.torch.DCN(8, 8, 3, padding=1), copy.deepcopy(nd.torch.DCN(16, 4, 5, 2, 2, 1, 2))
-    image = torch.zeros(2, 8, 12, 20).contiguous(memory_format=torch.channels_last)
-    offset, mask = first.offsets(image)
-    keywords = {"input": image, "offset": offset, "mask": mask, "weight": first.weight, "bias": first.bias}
-    own, other, *rest = foresight.likely_calls(keywords)
-    assert {call.weight for call in rest} == {own.weight, other.weight}
-    assert (own.weight.shape, other.weight.shape) == (first.weight.shape, later.weight.shape)
-    result = check_convolution(other, 1, 0, 1, None, None).output
-    assert (result.shape, result.channels_last) == ((2, 4, 6, 10), True)
+    for name, empty in (
+        ("layers", weakref.WeakSet()),
+        ("_foreseen_layers", weakref.WeakSet()),
+        ("_foreseen_kinds", set()),
+    ):
+        monkeypatch.setattr(foresight, name, empty)
+    return foresight
 
 
-@pytest.mark.parametrize("card", [H100, A100, T4], ids=str)
-@pytest.mark.parametrize(("dtype", "kind"), [("float16", "float32"), ("float16", "float16"), ("float32", "float32")])
-def test_the_first_step_foresees_the_kernels_of_every_size_of_a_detectors_input(torch, monkeypatch, card, dtype, kind):
-    from numbadcn.torch.binding import foresight
+def call_of(torch, layer, size, dtype, is_whole):
+    """Return a layer's call on an image of this `size`: with its predictor, or as `deform_conv2d`."""
+    from numbadcn.torch.binding.predicted import arguments_of
 
-    def specs(channels, height, width):
-        size = -(-16 * height // channels), -(-16 * width // channels)
-        arrays = (Spec.dense((2, count, *size), dtype, True) for count in (channels, 18, 9))
-        return *arrays, Spec.dense((channels, channels, 3, 3), kind, True), None
-
-    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
-    options = {"bias": False, "dtype": getattr(torch, kind)}
-    stages = [nd.torch.DCN(each, each, 3, **options).to(memory_format=torch.channels_last) for each in (128, 256, 512)]
-    tensors = (
-        each and torch.empty_strided(*each[:2], dtype=getattr(torch, each.dtype)) for each in specs(128, 800, 1344)
-    )
-    calls = foresight.likely_calls(dict(zip(Operands._fields, tensors, strict=True)))
-    foreseen = set(training_builds(calls, (1, 0, 1, None, None), card))
-
-    sizes = itertools.product(stages, range(480, 1025, 32), range(640, 1345, 64))
-    later = (specs(stage.in_channels, *size) for stage, *size in sizes)
-    assert set(training_builds(later, (1, 1, 1, None, None), card)) <= foreseen
-    assert len(foreseen) < 20
+    image = torch.empty(2, layer.in_channels, *size, dtype=getattr(torch, dtype), memory_format=torch.channels_last)
+    if is_whole:
+        return DECLARED[predicted_conv].call(arguments_of(layer, layer.predictor, image) | {"backend": "emulator"})
+    offset, mask = (torch.empty(2, count, *size, dtype=image.dtype) for count in (18, 9))
+    given, declaration = (image, offset, layer.weight, layer.bias, 1, 1, 1, mask), DECLARED[nd.deform_conv2d]
+    return declaration.call(declaration.bind(given, {"backend": "emulator"}))
 
 
-def test_the_first_step_foresees_the_kernels_of_strided_layers_and_their_predictors(torch, monkeypatch):
-    from numbadcn.torch.binding import foresight
+def test_each_other_kind_of_layer_is_foreseen_once(torch, foresight):
+    first, later = nd.torch.DCN(8, 8, 3, padding=1), [copy.deepcopy(nd.torch.DCN(16, 4, 5, 2, 2, 1, 2)) for _ in "ab"]
+    unfit = nd.torch.DCN(8, 8, 3), nd.torch.DCN(8, 8, 3, device="meta"), nd.torch.DeformConv3d(8, 8, 3)
+    unfit[0].in_channels = 5
+    call = call_of(torch, first, (12, 20), "float32", False)
+    results = [each.results.get("result") for each in foresight.passes(call, ("weight",))]
+    assert sorted(each.shape for each in results if each) == [(2, later[0].out_channels, 12, 20), *[(2, 8, 12, 20)] * 2]
+    assert all(each.channels_last for each in results if each)
+    assert len(list(foresight.passes(call, ("weight",)))) == 2
 
-    def call(layer, height, width):
-        size = (-(-16 * layer.stride[0] * side // layer.in_channels) for side in (height, width))
-        image = torch.empty(2, layer.in_channels, *size, dtype=torch.float16, memory_format=torch.channels_last)
-        tensors = [image, layer.predictor.weight, layer.predictor.bias, layer.weight, None]
-        return tensors, keyword_options(layer.stride, layer.padding, layer.dilation)
 
-    monkeypatch.setattr(foresight, "layers", weakref.WeakSet())
-    kinds = itertools.product((128, 256, 512), (2, 1))
-    layers = [nd.torch.DCN(n, n, 3, stride, 1, bias=False).to(memory_format=torch.channels_last) for n, stride in kinds]
-    foreseen = set(predicted_builds(foresight.likely_layers(*call(layers[0], 800, 1344)), H100, [True] * 5))
+@pytest.mark.parametrize(
+    ("card", "dtype", "kind", "is_whole", "most"),
+    [
+        (H100, "float16", "float32", False, 20),
+        (H100, "float16", "float16", False, 24),
+        (A100, "float32", "float32", False, 20),
+        (T4, "float16", "float32", False, 20),
+        (H100, "bfloat16", "float32", True, 36),
+    ],
+    ids=str,
+)
+def test_the_first_step_foresees_every_size_of_a_detectors_input(torch, foresight, card, dtype, kind, is_whole, most):
+    def call(layer, *size):
+        return call_of(
+            torch, layer, [-(-16 * layer.stride[0] * side // layer.in_channels) for side in size], dtype, is_whole
+        )
 
-    calls = itertools.starmap(call, itertools.product(layers, range(480, 1025, 96), range(640, 1345, 160)))
-    later = ((tuple(map(foresight._spec, tensors)), options) for tensors, options in calls)
-    assert set(predicted_builds(later, H100, [True] * 5)) <= foreseen
-    assert len(foreseen) < 3 * 14  # waves of builders
+    kinds, options = itertools.product((128, 256, 512), (2, 1)[not is_whole :]), {"dtype": getattr(torch, kind)}
+    layers = [
+        nd.torch.DCN(n, n, 3, s, 1, bias=False, **options).to(memory_format=torch.channels_last) for n, s in kinds
+    ]
+    wanted = tuple((first := call(layers[0], 800, 1344)).given)
+    foreseen = {build for each in foresight.passes(first, wanted) for build in each.candidates(card)}
+    for later in itertools.starmap(call, itertools.product(layers, range(480, 1025, 96), range(640, 1345, 160))):
+        for each in later.with_backward(Wanted(wanted, False)):
+            assert set(each.programs(card)[0].builds(card)) <= foreseen
+    assert len(foreseen) <= most
+
+
+def test_candidates_are_listed_again_only_if_the_cache_lacks_one(torch, foresight, monkeypatch, tmp_path):
+    listed, candidates = [], Prepared.candidates
+    monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(builders, "request", lambda builds: {b: builders.entry_of(b).write(b"cubin") for b in builds})
+    monkeypatch.setattr(Prepared, "candidates", lambda *given: listed.append(given) or candidates(*given))
+    call = call_of(torch, nd.torch.DCN(64, 64, 3, padding=1), (9, 9), "float16", True)
+    passes = call.with_backward(Wanted(tuple(call.given), False))
+    for _ in range(2):
+        foresight.request(passes, H100)
+        assert len(listed) == 2
+    next(tmp_path.glob("cuda-backward.collect-*")).unlink()
+    foresight.request(passes, H100)
+    assert len(listed) == 3
+
+
+@pytest.mark.parametrize(("cores", "requests"), [(3, 0), (4, 1)])
+def test_a_kind_of_call_is_foreseen_once_where_there_are_cores_to_spare(torch, foresight, monkeypatch, cores, requests):
+    made, layer = [], nd.torch.DCN(8, 8, 3, padding=1)
+    monkeypatch.setattr(foresight, "usable_cores", lambda: cores)
+    monkeypatch.setattr(foresight, "layers", [])
+    monkeypatch.setattr(foresight, "request", lambda *given: made.append(given))
+    monkeypatch.setattr(foresight, "imported", lambda _: SimpleNamespace(gpu=lambda _: SimpleNamespace(card=H100)))
+    for size in (5, 6), (7, 8):
+        call = call_of(torch, layer, size, "float32", True)
+        given = {name: foresight._spec(each)._replace(device=0) for name, each in call.given.items()}
+        foresight.foresee(call.declaration.call(call._replace(given=given, backend="cuda").arguments()), ("input",))
+    assert len(made) == requests

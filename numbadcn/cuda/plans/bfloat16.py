@@ -1,5 +1,6 @@
 """Rewrites bfloat16 products as float32 ones, for cards before sm_80, where cuBLAS may refuse them."""
 
+import functools
 import itertools
 import math
 from typing import Any
@@ -11,6 +12,7 @@ from numbadcn.cuda.runtime.program import Card, Matmul, Scratch, View
 
 _MOST_ELEMENTS = 2**20  # of the copy of each of a product's three arrays
 _AXES = (0, 1, 3), (0, 3, 2), (0, 1, 2)  # of left, right and sums, among (stack, rows, columns, depth)
+_copy = functools.partial(launches.copy, least_axes=3)
 
 
 def _in_float32(product: Matmul, starts: list[Any]) -> list[Any]:
@@ -29,9 +31,9 @@ def _in_float32(product: Matmul, starts: list[Any]) -> list[Any]:
             View.of(at, Spec.dense(each.shape, "float32")) for at, each in zip(starts, parts, strict=True)
         )
         first, last = block[3].start == 0, block[3].stop == whole[3]
-        steps += map(launches.copy, parts, (left, right, sums)[: 2 + (first and product.adds)])
+        steps += map(_copy, parts, (left, right, sums)[: 2 + (first and product.adds)])
         steps.append(Matmul(left, right, sums, False, product.workspace, product.adds or not first))
-        steps += [launches.copy(sums, parts[2])] * last
+        steps += [_copy(sums, parts[2])] * last
     return steps
 
 

@@ -166,7 +166,8 @@ class Chunks:
         wanted = _WARPS_WANTED * self.card.multiprocessors
 
         # Few samples get larger teams and fewer iterations, to fill the card. Many keep their warp for several tasks.
-        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted and not self.corners.in_levels
+        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted
+        few = not self.corners.in_levels and self.card.select("few samples", few)
         lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < VECTOR_BYTES else _MOST_LANE_BITS)
         iterations, teams = 1 << lane_bits, 32 >> lane_bits
         while iterations > 1 and pixels.total * tasks < iterations * teams * wanted:

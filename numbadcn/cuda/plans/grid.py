@@ -58,16 +58,16 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
     choice.check(whole, path)
     if not whole.output.nbytes:
         return Program("explicit", None, [], 0)
-    axes, unit, filling = phases(whole.window, transposed), whole.weight.shape[2], []
-    if leave_gaps(axes, whole.output.shape[2:]):
-        filling.append(Program("explicit", None, fill_with_bias(whole), 0))
-
-    channels, tensor_cores = (
-        Channels.of(whole.image, unit, 1, whole.window.taps),
-        choice.tries_tensor_cores(whole, unit, 1, path),
-    )
+    unit = whole.weight.shape[2]
+    channels = Channels.of(whole.image, unit, 1, whole.window.taps)
+    tensor_cores = choice.tries_tensor_cores(whole, unit, 1, path)
     pixel_bytes = channels.pieces(whole.image.shape[1]) * channels.slot_bytes
     most = max(_COPY_BYTES // pixel_bytes, 1) if tensor_cores and not channels.in_place else _SLAB_PIXELS
+    if not transposed and 0 < whole.image.pixels <= most:
+        return _plan_part(whole, path)
+    axes, filling = phases(whole.window, transposed), []
+    if leave_gaps(axes, whole.output.shape[2:]):
+        filling.append(Program("explicit", None, fill_with_bias(whole), 0))
     if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples
         parts = _cut(whole, phases(whole.window, transposed, merge=True), most)
         merged = [fused.plan(part, _sampling(part), unit, choice.instruction(whole, path)) for part in parts]
@@ -77,7 +77,7 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
 
 
 def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Convolution]:
-    *_, image, weight, _, output = whole
+    card, _, product, image, weight, bias, output = whole
     for items, inputs, parts in slabs(axes, image.shape[0], image.shape[2:], most):
         slab = image[items, range(image.shape[1]), *inputs]
         for window, taps, outputs, merged in parts:
@@ -85,7 +85,7 @@ def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Conv
             target = output[items, range(output.shape[1]), *outputs]
             if max(merged) > 1:
                 target = PhasedView(**vars(target), merged=merged, outputs=outputs, whole=whole)
-            yield whole._replace(window=window, image=slab, weight=weights, output=target)
+            yield Convolution(card, window, product, slab, weights, bias, target)
 
 
 def _sampling(part: Convolution) -> Sampling:

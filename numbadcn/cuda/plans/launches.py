@@ -1,8 +1,10 @@
 """Launches of the kernels whose threads stride over their work."""
 
+import functools
 import math
 
 from numbadcn.core.geometry import ceil_div
+from numbadcn.core.specs import Shape
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor, GroupRuns, Matrices
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Matmul, View
 
@@ -21,28 +23,32 @@ def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: o
     )
 
 
-def _axes(source: View, target: View) -> tuple[Axis, ...]:
+@functools.lru_cache(1024)  # the copies of a layer's weights are the same at every size
+def _axes(shape: Shape, source_strides: Shape, target_strides: Shape, least: int) -> tuple[Axis, ...]:
     """From the inside out in the target's memory, and merged where both arrays allow."""
     axes: list[tuple[int, ...]] = []
-    given = zip(source.shape, source.byte_strides, target.byte_strides, strict=True)
+    given = zip(shape, source_strides, target_strides, strict=True)
     for side, *steps in sorted((axis for axis in given if axis[0] > 1), key=lambda axis: abs(axis[2])):
         if axes and [axes[-1][0] * step for step in axes[-1][1:]] == steps and axes[-1][0] * side < INDEX_LIMIT:
             side, steps = side * axes[-1][0], list(axes.pop()[1:])
         axes.append((side, *steps))
-    axes = [(1, 0, 0)] * (next(rank for rank in _RANKS if rank >= len(axes)) - len(axes)) + axes
+    axes = [(1, 0, 0)] * (next(rank for rank in _RANKS if rank >= max(len(axes), least)) - len(axes)) + axes
     return tuple(Axis(Divisor.of(min(side, INDEX_LIMIT)), *steps) for side, *steps in axes)  # the last is not divided
 
 
-def over_arrays(name: str, config: tuple[object, ...], source: View, target: View, *arguments: object) -> Launch:
+def over_arrays(
+    name: str, config: tuple[object, ...], source: View, target: View, *arguments: object, least_axes: int = 1
+) -> Launch:
     """A thread for each element of two arrays of one shape."""
-    axes, total = _axes(source, target), math.prod(source.shape)
+    axes, total = _axes(source.shape, source.byte_strides, target.byte_strides, least_axes), math.prod(source.shape)
     config = *config, len(axes), total > INDEX_LIMIT
     threads = max(ceil_div(total, 4), min(total, 2**18))
     return over_elements(name, threads, source.start, target.start, axes, total, *arguments, config=config)
 
 
-def copy(source: View, target: View) -> Launch:
-    return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target)
+def copy(source: View, target: View, least_axes: int = 1) -> Launch:
+    """Return the launch that copies an array. `least_axes` keeps it to one kernel, whichever axes happen to merge."""
+    return over_arrays("arrays.copy_array", (source.dtype, target.dtype), source, target, least_axes=least_axes)
 
 
 def add(card: Card, source: View, target: View) -> Launch:

@@ -29,7 +29,8 @@ def plan(problem: Pooling, specs: Operands[Spec], card: Card, path: str | None) 
     if not output.nbytes:
         return Program("direct", None, [], 0)
     channels, fragments = output.shape[1], ceil_div(output.shape[1], FRAGMENT)
-    shared = window.taps >= _LEAST_SHARED_TAPS and output.pixels * fragments < window.taps * 16 * card.multiprocessors
+    few = output.pixels * fragments < window.taps * 16 * card.multiprocessors
+    shared = window.taps >= _LEAST_SHARED_TAPS and card.select("few windows", few)
     together = image.byte_strides[1] == image.item_bytes
     lanes = 32 if shared else min(8, 1 << (fragments - 1).bit_length()) if together else 1
     columns, steps = fragments if shared else ceil_div(fragments, lanes), []

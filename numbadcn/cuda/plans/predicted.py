@@ -81,7 +81,8 @@ def _backward(problem: Predicted, card: Card, given: Operands[View], grads: Oper
         return backward.all_zero(grads, "explicit")
     (items, count, *size), kept, taps = predicted.shape, Scratch(OUTPUT), operation.taps
     is_small = -count % _FILTER_UNIT * predicted.nbytes <= _MOST_PADDING_BYTES * count
-    padded, window = round_up(count, _FILTER_UNIT if is_small else 8), problem.predictor.window
+    counts, window = (round_up(count, 8), round_up(count, _FILTER_UNIT)), problem.predictor.window
+    padded = card.select("padded filters", counts[is_small], counts)
     filters = kept.array((padded, operation.channels, *window.kernel), predicted.dtype, channels_last=True)
     moves = kept.array((items, padded, *size), predicted.dtype, channels_last=True)
     programs = [_alone(Clear(filters.start, kept.nbytes))] * (padded > count)

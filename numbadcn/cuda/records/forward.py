@@ -1,10 +1,10 @@
 """The forward kernels' configuration, then their arguments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from numbadcn.core.geometry import Window, round_up
+from numbadcn.core.geometry import round_up
 from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
 from numbadcn.sampling.rules import Rule
@@ -155,9 +155,9 @@ class Depth(NamedTuple):
     group_pieces: Int32
 
     @classmethod
-    def of(cls, window: Window, group_pieces: int, line_pieces: int) -> "Depth":
-        line, taps, height, width = map(Divisor.of, (line_pieces, window.taps, *window.kernel[-2:]))
-        return cls(group_pieces * window.taps, line, taps, height, width, group_pieces)
+    def of(cls, kernel: Sequence[int], group_pieces: int, line_pieces: int) -> "Depth":
+        line, taps, height, width = map(Divisor.of, (line_pieces, math.prod(kernel), *kernel[-2:]))
+        return cls(group_pieces * taps.value, line, taps, height, width, group_pieces)
 
 
 class Units(NamedTuple):

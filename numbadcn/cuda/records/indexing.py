@@ -40,7 +40,7 @@ class Triple(NamedTuple):
 
     @classmethod
     def of(cls, values: Sequence[int], missing: int = 0) -> "Triple":
-        return cls(*[missing] * (3 - len(values)), *values)
+        return tuple.__new__(cls, (missing, missing, missing, *values)[-3:])
 
 
 class Strided(NamedTuple):
@@ -55,7 +55,8 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Strided":
-        return cls(view.start, *view.with_axes(5, 2).byte_strides)
+        steps = view.byte_strides
+        return cls(view.start, *steps[:2], *(0, 0, 0, *steps[2:])[-3:])
 
 
 class Matrices(NamedTuple):
@@ -117,7 +118,7 @@ class RaggedPixels(NamedTuple):
 def number_pixels(view: View, in_strips: bool = False) -> Pixels | RaggedPixels:
     if isinstance(view, RaggedView):
         return RaggedPixels(view.pixels, view.skipped, view.table.start, view.table.start + view.table.nbytes)
-    planes, height, width = view.with_axes(5, 2).shape[2:]
+    planes, height, width = (1, 1, *view.shape[2:])[-3:]
     strip_width = min(STRIP_WIDTH, width) if in_strips else width
     sizes = planes, height * width, height * strip_width, strip_width, width % strip_width or 1
     return Pixels(view.pixels, *map(Divisor.of, sizes), width // strip_width)  # type: ignore[call-arg, arg-type]

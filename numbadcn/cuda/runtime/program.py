@@ -4,9 +4,9 @@ import functools
 import importlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from numbadcn.core.geometry import Window, round_up
 from numbadcn.core.specs import ITEM_BYTES, Spec
@@ -26,6 +26,7 @@ FIRST_WRITTEN, FIRST_RESIDENT = (FIRST_OPERAND + count * len(Operands._fields) f
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
 Address = Any  # a `Pointer` in a plan, and an int64 in a kernel
+Choice = TypeVar("Choice", bound=Hashable)
 
 
 class Card(NamedTuple):
@@ -48,6 +49,10 @@ class Card(NamedTuple):
     def computes_in(self, dtype: str) -> bool:
         """Whether it can round to that type, and blend in it. Otherwise kernels store values one by one."""
         return self.capability >= 80 or dtype != "bfloat16"
+
+    def select(self, name: str, best: Choice, options: tuple[Hashable, ...] = (False, True)) -> Choice:
+        """Return `best`, a planner's choice of kernels for this size of input. Other sizes may get the `options`."""
+        return best
 
 
 @dataclass(unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
@@ -80,10 +85,11 @@ class View:
 
     def laid_out(self, shape: tuple[int, ...], byte_strides: tuple[int, ...], skipped_bytes: int = 0) -> Self:
         """The same memory, seen in another way."""
-        view = object.__new__(type(self))
-        view.__dict__.update(self.__dict__)
-        view.shape, view.byte_strides = shape, byte_strides
-        view.start = self.start + skipped_bytes if skipped_bytes else self.start
+        start = self.start + skipped_bytes if skipped_bytes else self.start
+        if (kind := type(self)) is View:  # the usual case, in half the time
+            return kind(start, shape, byte_strides, self.dtype, self.aligned)
+        view = object.__new__(kind)
+        vars(view).update(vars(self), start=start, shape=shape, byte_strides=byte_strides)
         return view
 
     def __getitem__(self, chunk: tuple[range, ...]) -> Self:
@@ -156,9 +162,11 @@ class View:
 
     def has_whole_vectors(self, unit: int) -> bool:
         """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
+        if not self.aligned or self.byte_strides[1] != (item_bytes := self.item_bytes):
+            return False
         item, _, *steps = self.used_strides
-        whole = math.gcd(16, self.start.offset_bytes, unit * self.item_bytes, item, *steps) == 16
-        return self.aligned and self.byte_strides[1] == self.item_bytes and whole and self.longest_step < 2**31
+        whole = math.gcd(16, self.start.offset_bytes, unit * item_bytes, item, *steps) == 16
+        return whole and max(map(abs, steps), default=0) < 2**31
 
 
 @dataclass(unsafe_hash=True, kw_only=True)

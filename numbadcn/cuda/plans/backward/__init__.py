@@ -75,7 +75,8 @@ class Planner:
         self._lay_out(deterministic, (bool(grads.input) if tile else multiplies, any(grads[1:4])), row_bytes)
         # Fixed-point sums measure all their terms before they add any, so an item in several chunks is gone through
         # twice. Both times must give the same terms, which the fused kernel and cuBLAS would not.
-        self._measures_apart = deterministic and bool(grads.input) and len(chunks.cover) > len(chunks.slices())
+        is_cut = len(chunks.cover) > len(chunks.slices())
+        self._measures_apart = deterministic and bool(grads.input) and card.select("items are cut", is_cut)
         tile = None if self._measures_apart else tile
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
         self._filters: Filters | None = fused.FusedFilters(chunks, tile) if tile else None
@@ -88,7 +89,7 @@ class Planner:
         if gradient and not deterministic and patches.suits(chunks, gradient):
             self._scatter: Scatter | patches.Patches = patches.Patches(chunks, gradient)
             room = *needs, row_bytes + self._scatter.output_bytes, self._scatter.pixel_bytes
-            if items := chunks.whole_items(*room):
+            if items := chunks.card.select("whole items", chunks.whole_items(*room), (0, 1)):
                 return chunks.lay_out(*room, items)
         self._scatter = scatter = Scatter(chunks, deterministic)
         chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))

@@ -26,8 +26,8 @@ _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 def is_split(operation: Operation, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
     weights = operation.filters * operation.channels * operation.taps.total
     exact = dtype == "float32" and operation.product is not None and operation.product.precision is None
-    sized = operation.filters % 8 == 0 and pixels * weights >= _LEAST_SPLIT and 16 * weights <= _PARTS_BYTES
-    return exact and sized and bundles == 1 and card.capability >= 80
+    sized = operation.filters % 8 == 0 and 16 * weights <= _PARTS_BYTES and bundles == 1 and card.capability >= 80
+    return exact and sized and card.select("split product", pixels * weights >= _LEAST_SPLIT)
 
 
 def most_parts(sums: int, dtype: str) -> int:
@@ -117,7 +117,7 @@ class Filters:
             parts = min(max(wanted, 1), most_parts(bundles * filters * depth, kind))
             parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
-            in_place = self._as_matrices(target) if rounds_once else None
+            in_place = self._as_matrices(target) if card.select("rounds once", rounds_once) else None
             self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
 
         # cuBLAS takes a stack along one axis: the parts or the bundles, whichever are more.

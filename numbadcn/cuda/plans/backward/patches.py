@@ -35,10 +35,11 @@ def suits(chunks: Chunks, gradient: View) -> bool:
     operation, corners = chunks.operation, chunks.corners
     wide = gradient.item_bytes == 2 and chunks.width == 8 and operation.group_channels >= _LEAST_CHANNELS
     samples = chunks.output.pixels * operation.taps.total * corners.cells.total
-    if not (wide and corners.is_image and samples <= _MOST_PIXEL_SAMPLES * gradient.pixels):
+    if not (wide and corners.is_image):
         return False
     saved_ns = samples * operation.taps.groups * (2 * operation.group_channels * _COLUMN_BYTE_NS - _SAMPLE_NS)
-    return saved_ns + gradient.nbytes * _GRADIENT_BYTE_NS > _LAUNCHES_NS
+    pays = saved_ns + gradient.nbytes * _GRADIENT_BYTE_NS > _LAUNCHES_NS
+    return chunks.card.select("patches", pays and samples <= _MOST_PIXEL_SAMPLES * gradient.pixels)
 
 
 class Patches:

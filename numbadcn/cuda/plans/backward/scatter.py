@@ -58,9 +58,9 @@ class Scatter:
         self.accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
-        many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED and corners.total == 8
+        many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
-        self._presorts = wide and many and fits and not deterministic
+        self._presorts = wide and fits and corners.total == 8 and not deterministic and card.select("presorts", many)
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self.output_bytes += math.ceil(self._pixel_carries * CARRY_BYTES)
         self._order, self._in_place = Order(0, 0, 0, 0), False

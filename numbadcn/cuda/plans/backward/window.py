@@ -42,7 +42,7 @@ def launch(
 
     parts = min(ceil_div(height, STRIP_WIDTH), ceil_div(height, STRIP_WIDTH // 2), key=nanoseconds)
     apart_ns = pixels.total * taps * samples.groups.value * _SAMPLE_NS[samples.group_channels] / multiprocessors
-    if nanoseconds(parts) > apart_ns:
+    if not chunks.card.select("window", nanoseconds(parts) <= apart_ns):
         return []
     rows, slopes = ceil_div(height, parts), (grads.offset, grads.mask)
     limit_bits = min(31 - (rows * STRIP_WIDTH * taps).bit_length(), _MOST_TERM_BITS)

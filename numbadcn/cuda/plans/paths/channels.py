@@ -1,17 +1,19 @@
 """How the fused kernel sees an image's channels, and the launches that repack an image to match."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import Spec
-from numbadcn.cuda.plans.paths.tiling import gather_ns
+from numbadcn.cuda.plans.costs import gather_ns
 from numbadcn.cuda.records.forward import STEP_BYTES, Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
 
 _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
 _PIECES = range(VECTOR_BYTES, STEP_BYTES + 1, VECTOR_BYTES)  # in bytes
+_SLOTS = 128, 64, 32, 16  # in bytes
 _MOST_PLANAR_TAPS = 9  # with more, a copy costs less than the narrow loads, unless its slots would be narrow too
 
 
@@ -25,22 +27,27 @@ class Channels(NamedTuple):
 
     @classmethod
     def of(cls, image: View, unit: int, corners: int, taps: int) -> "Channels":
-        """Take the cheapest slots. A copy is padded to fill them; in place, they must divide a unit.
-
-        But a deformed sample is so dear that it pays to cut a unit into pieces that leave their slots part empty.
-        """
+        """Return how the fused kernel reads an image, for samples of so many `corners` at so many `taps`."""
         nbytes, in_place = unit * image.item_bytes, image.has_whole_vectors(unit)
         planes = image.dtype == "float32" and image.byte_strides[-1] == 4 and image.byte_strides[1] >= 0
         can = planes and corners == 1 and nbytes % VECTOR_BYTES == 0 and image.longest_step < INDEX_LIMIT
         planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * VECTOR_BYTES)
-        in_place = in_place or planar
-        times = gather_ns(corners)
+        return cls._cheapest(in_place or planar, planar, unit, image.item_bytes, corners)
+
+    @classmethod
+    @functools.lru_cache(1024)
+    def _cheapest(cls, in_place: bool, planar: bool, unit: int, item_bytes: int, corners: int) -> "Channels":
+        """Take the cheapest slots. A copy is padded to fill them; in place, they must divide a unit.
+
+        But a deformed sample is so dear that it pays to cut a unit into pieces that leave their slots part empty.
+        """
+        nbytes, times = unit * item_bytes, {slot: gather_ns(corners, slot) + _REST_OF_STEP_NS for slot in _SLOTS}
         if in_place and corners > 1:
             cuts = [(piece, 1 << (piece - 1).bit_length()) for piece in _PIECES if nbytes % piece == 0]
-            piece, slot = min(cuts, key=lambda cut: cut[1] / cut[0] * (times[cut[1]] + _REST_OF_STEP_NS))
-            return cls(True, piece // image.item_bytes, slot, slot, False, slot - piece)
+            piece, slot = min(cuts, key=lambda cut: cut[1] / cut[0] * times[cut[1]])
+            return cls(True, piece // item_bytes, slot, slot, False, slot - piece)
         slots = [slot for slot in times if not in_place or nbytes % slot == 0]
-        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * (times[slot] + _REST_OF_STEP_NS))
+        slot_bytes = min(slots, key=lambda slot: round_up(nbytes, slot) * times[slot])
         return cls(in_place, unit, round_up(nbytes, slot_bytes), slot_bytes, planar)
 
     @property
@@ -68,11 +75,13 @@ class Slices:
 
     def __init__(self, channels: Channels, image: View, item_indices: int, room: int) -> None:
         self._channels, self._image, batch = channels, image, image.shape[0]
-        padded = 0 if channels.in_place else channels.pieces(image.shape[1]) * channels.slot_bytes // image.item_bytes
-        self._copy = Spec.dense((1, padded, *image.shape[2:]), image.dtype, channels_last=True)
-        item_bytes = self._copy.nbytes
+        item_bytes = longest_step = 0
+        if not channels.in_place:
+            padded = channels.pieces(image.shape[1]) * channels.slot_bytes // image.item_bytes
+            self._copy = Spec.dense((1, padded, *image.shape[2:]), image.dtype, channels_last=True)
+            item_bytes = self._copy.nbytes
+            longest_step = View.of(image.start, self._copy).longest_step if item_bytes else 0
         item_indices = max(item_indices, item_bytes // VECTOR_BYTES)
-        longest_step = View.of(image.start, self._copy).longest_step if item_bytes else 0
         self.fit = max(item_indices, longest_step) <= INDEX_LIMIT and room >= max(item_bytes - image.nbytes // batch, 0)
         self._items = max(min(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1)
         self.copy_bytes = self._items * item_bytes
@@ -81,7 +90,7 @@ class Slices:
         """Each slice's items and its channels-last image. A launch that copies it is added to `steps`."""
         batch = range(self._image.shape[0])
         for items in (batch[first : first + self._items] for first in batch[:: self._items]):
-            readable = given = self._image[items,]
+            readable = given = self._image if items == batch else self._image[items,]
             if not self._channels.in_place:
                 readable = View(copy_at, given.shape, self._copy.byte_strides, given.dtype)
             if self.copy_bytes:

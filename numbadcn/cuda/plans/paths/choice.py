@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from numbadcn.cuda.plans.paths import depthwise, direct, fused, staged
 from numbadcn.cuda.records.forward import Sampling
@@ -69,8 +70,12 @@ def choose(
         path is None and (_suits_direct(convolution) if ordinary is direct else sampling.channels >= _LEAST_FUSED_UNIT)
     ):
         programs.append(ordinary.plan(convolution, sampling))
-    if best := min(filter(None, programs), key=lambda program: program.nanoseconds, default=None):
-        return explicit() if not path and explicit_ns < best.nanoseconds < math.inf else best
+    if found := {program.path: program for program in programs if program}:
+        times = {name: program.nanoseconds for name, program in found.items()}
+        if not path and explicit_ns + min(times.values()) < math.inf:
+            times["explicit"] = explicit_ns
+        best = convolution.card.select("path", min(times, key=times.__getitem__), tuple(times))
+        return found.get(best) or replace(explicit(), nanoseconds=explicit_ns)
     if path not in (None, "explicit"):
         needs = {"staged": staged, "direct": ordinary}.get(path, fused).NEEDS
         raise ValueError(f"path is {path!r}, which needs {needs}; expected None or 'explicit'")

@@ -10,6 +10,7 @@ import math
 from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
@@ -23,11 +24,6 @@ _MOST_NARROW_CHANNELS = 4  # in an offset group
 _LEAST_VECTOR_CHANNELS = 32  # with fewer, threads do better on adjacent pixels than on adjacent channels
 _THREADS, _THREADS_WANTED = 256, 4096  # of the planar kernel: in a block, and on a multiprocessor
 _LEAST_SHARE, _LEAST_RUN = 3, 8  # of a narrow group's samples, or of a wide one's channels, that repay a thread's start
-
-# Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
-_LAUNCHES_NS, _ENTRY_NS, _SAMPLE_NS, _OUTPUT_NS = 14000, 1.0, 0.5, 0.8
-_NARROW_LAUNCHES_NS, _NARROW_BYTE_NS = 5500, 0.17
-_MULTIPLY_ADD_NS = {2: 0.0004, 4: 0.006}  # by the bytes of a value
 _LEAST_PIXELS = 48  # with fewer, the product takes as long as reading the weights does
 
 
@@ -57,16 +53,17 @@ def nanoseconds(operation: Operation, convolution: Convolution) -> float:
     if image.dtype == "float64" or not operation.taps.on_images:
         return math.inf
     if operation.group_channels <= _MOST_NARROW_CHANNELS:
-        launches, entry_ns = _NARROW_LAUNCHES_NS, _NARROW_BYTE_NS * image.item_bytes
-    elif explicit.weight_copy(convolution, _by_pixel(operation, convolution)):
+        launches, entry_ns = NS["narrow launches"], NS["narrow byte"] * image.item_bytes
+    elif weight.dtype != image.dtype or explicit.weight_copy(convolution, _by_pixel(operation, convolution)):
         return math.inf
     else:
-        launches, entry_ns = _LAUNCHES_NS, _ENTRY_NS
-    pixel_ns = window.taps * (operation.taps.groups * _SAMPLE_NS + operation.channels * entry_ns)
+        launches, entry_ns = NS["explicit launches"], NS["explicit entry"]
+    pixel_ns = window.taps * (operation.taps.groups * NS["explicit sample"] + operation.channels * entry_ns)
     pixel_ns *= loaded_corners(operation.taps) / 4
-    multiply_add_ns = max(_MULTIPLY_ADD_NS[image.item_bytes], card.multiply_add_ns)
+    multiply_add_ns = max(NS["explicit multiply-add", image.item_bytes], card.multiply_add_ns)
     products = max(output.pixels, _LEAST_PIXELS) * math.prod(weight.shape) * multiply_add_ns
-    return launches + (products + output.pixels * (pixel_ns + product.filters * _OUTPUT_NS)) / card.multiprocessors
+    pixel_ns += product.filters * NS["explicit sum"]
+    return launches + (products + output.pixels * pixel_ns) / card.multiprocessors
 
 
 def plan(operation: Operation, convolution: Convolution, given: Operands) -> Program:
@@ -118,5 +115,5 @@ def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, co
     target = Strided(columns.start, item_bytes, tap_bytes, 0, *steps)
     config = given.input.dtype, deforming(operation.taps, given), channels * (channels <= _MOST_NARROW_CHANNELS)
     grid = ceil_div(offset.pixels, _THREADS) * runs, ceil_div(samples, share)
-    arguments = source, Depth.of(window, operation.taps.groups, 1), number_pixels(offset), target
+    arguments = source, Depth.of(window.kernel, operation.taps.groups, 1), number_pixels(offset), target
     return [Launch(Kernel("forward.planar_im2col", config), grid, (_THREADS, 1), arguments)]

@@ -44,7 +44,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
         source, weights = sampling.source(items, readable, fragments), Rows(rows.start, tap_strides[-1])
         arguments = (
             source,
-            Depth.of(window, 1, 1),
+            Depth.of(window.kernel, 1, 1),
             weights,
             pixels,
             target,

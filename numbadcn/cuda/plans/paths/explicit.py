@@ -29,11 +29,13 @@ def _parts(convolution: Convolution) -> int:
     card, _, product, image, weight, _, output = convolution
     tiles, item = ceil_div(output.pixels, 64) * ceil_div(product.filters, 64), image.item_bytes
     depth = math.prod(weight.shape[2:])
-    for parts in _PARTS[item] if product.groups == 1 else ():
-        aligned = depth * item % (parts * STEP_BYTES) == 0
-        if aligned and depth >= parts * _LEAST_PART_DEPTH and parts * tiles <= _MOST_TILES[item] * card.multiprocessors:
-            return parts
-    return 1
+    cuts = [
+        parts
+        for parts in (_PARTS[item] if product.groups == 1 else ())
+        if depth * item % (parts * STEP_BYTES) == 0 and depth >= parts * _LEAST_PART_DEPTH
+    ]
+    best = next((parts for parts in cuts if parts * tiles <= _MOST_TILES[item] * card.multiprocessors), 1)
+    return card.select("parts of the depth", best, (1, *cuts[:1]))
 
 
 def pixel_bytes(convolution: Convolution) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import Spec
+from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import FRAGMENT, STAGED_SLOT_BYTES, Depth, Sampling
 from numbadcn.cuda.records.indexing import Strided, number_pixels
@@ -21,10 +22,6 @@ NEEDS = (
 )
 _MOST_BYTES = 64 * 10**6
 _BLOCK_SAMPLES = 32
-
-# Nanoseconds on an H100, as in `tiling`: the launches, then the work on one multiprocessor.
-_LAUNCHES_NS, _COLUMN_BYTE_NS, _MULTIPLY_ADD_NS = 5000, 0.066, 0.00036
-_FINISH_NS, _SUM_NS = 1200, 0.25
 # Columns of more than so many times L2 are written to memory and read back, which by data sheets is so much slower.
 _MOST_CACHES, _UNCACHED = 1.25, 3
 
@@ -33,12 +30,13 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     """The program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
     dtype, filters, depth = image.dtype, product.filters, math.prod(weight.shape[2:])
-    count, row_bytes, weight = output.pixels, 2 * depth, weight.first()
-    laid_out = weight.is_laid_out_as(Spec.dense(weight.shape, dtype, True)) and weight.has_whole_vectors(FRAGMENT)
-    laid_out = laid_out and output.is_laid_out_as(Spec.dense(output.shape, dtype, True))
     sized = product.groups == 1 and filters % FRAGMENT == 0 and 2 * sampling.channels % STAGED_SLOT_BYTES == 0
-    small = count * max(row_bytes, 4 * filters) <= _MOST_BYTES
-    if not (image.item_bytes == 2 and image.has_whole_vectors(sampling.channels) and laid_out and sized and small):
+    if not (sized and image.item_bytes == 2 and weight.dtype == dtype and image.has_whole_vectors(sampling.channels)):
+        return None
+    count, row_bytes, weight = output.pixels, 2 * depth, weight.first()
+    laid_out = all(each.is_laid_out_as(Spec.dense(each.shape, dtype, True)) for each in (weight, output))
+    fits = count * max(row_bytes, 4 * filters) <= _MOST_BYTES
+    if not (laid_out and weight.has_whole_vectors(FRAGMENT) and card.select("columns fit", fits)):
         return None
 
     pieces = 2 * image.shape[1] // STAGED_SLOT_BYTES
@@ -49,16 +47,15 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
 
     def stage(chunk: Ranges, rows: View) -> list[Launch]:
         source, columns = sampling.source(chunk[0], image, pieces), rows.split(0, tuple(map(len, chunk))).moved(-1, 1)
-        pixels, order = number_pixels(output, in_strips=True), Depth.of(window, pieces, pieces)
+        pixels, order = number_pixels(output, in_strips=True), Depth.of(window.kernel, pieces, pieces)
         arguments = source, order, pixels, Strided.of(columns), block_iterations
         return [Launch(kernel, (ceil_div(iterations, block_iterations), pieces), (8, _BLOCK_SAMPLES), arguments)]
 
     program, share = explicit.by_pixel(convolution, stage, 1, [whole], Scratch()), count / card.multiprocessors
-    column_ns = row_bytes * _COLUMN_BYTE_NS * max(sampling.corners / 8, 1)  # past 8, the loads outweigh the store
+    column_ns = row_bytes * NS["staged byte"] * max(sampling.corners / 8, 1)  # past 8, the loads outweigh the store
     column_ns *= 1 if count * row_bytes <= _MOST_CACHES * card.cache_bytes else _UNCACHED
-    product_ns = depth * filters * max(_MULTIPLY_ADD_NS, card.multiply_add_ns)
-    nanoseconds = _LAUNCHES_NS + share * (column_ns + product_ns)
-    finishes = not isinstance(program.steps[-1], Matmul)
-    return replace(
-        program, path="staged", nanoseconds=nanoseconds + finishes * (_FINISH_NS + share * filters * _SUM_NS)
-    )
+    product_ns = depth * filters * max(NS["staged multiply-add"], card.multiply_add_ns)
+    nanoseconds = NS["staged launches"] + share * (column_ns + product_ns)
+    if not isinstance(program.steps[-1], Matmul):
+        nanoseconds += NS["staged finish"] + share * filters * NS["staged sum"]
+    return replace(program, path="staged", nanoseconds=nanoseconds)

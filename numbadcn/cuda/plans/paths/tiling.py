@@ -1,52 +1,30 @@
-"""Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time.
-
-The constants are nanoseconds on an H100, fitted to a sweep over tiles and deformable layers; the model
-is within about 7% of it. The one-corner gathers are estimates, whose choices came within 10% of the
-best in a sweep of plain layers. Other cards have not been measured: they differ here by their tensor cores' rate and
-their shared memory.
-"""
+"""Picks the fused kernel's tile, and how many blocks share a sum, from a model of their time."""
 
 import functools
-import operator
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.cuda.plans.costs import NS, gather_ns
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import Card
 
-# A warp's step, by a sample's corners and by the bytes in a slot.
-_GATHER_NS = {4: {128: 44, 64: 59, 32: 120, 16: 138}, 1: {128: 12, 64: 16, 32: 25, 16: 35}}
-_MULTIPLY_NS = {"wgmma": 0.0021, "mma": 0.0048}  # a warp's step, for each byte of the stage
-_BLOCK_NS, _STEP_NS, _LEADING_STEP_NS = 1600, 435, 305  # waits, which resident blocks overlap
-_FINISH_NS, _PART_NS = 2900, 0.21  # adding up parts: the launch, and each sum on a multiprocessor
-_PACK_NS, _PACK_BYTE_NS = 1300, 0.07  # packing weights: the launch, and each byte on a multiprocessor
-_COPY_NS, _PLANAR_BYTE_NS = 2500, 0.15  # the launch that repacks an image; storing a byte in a plane
 _MOST_PARTS = 32
 _MOST_SMALL_PIXELS = 8192  # of an image that is only a few times what L1 holds
 
 
-@functools.cache
-def gather_ns(corners: int) -> dict[int, float]:
-    return {slot_bytes: max(corners / 4, 1) * time for slot_bytes, time in _GATHER_NS[min(corners, 4)].items()}
-
-
 class Work(NamedTuple):
-    """The matrix product to be tiled."""
+    """Describes the matrix product that is to be tiled, apart from its number of pixels."""
 
+    instruction: str
     dtype: str
     split: bool
-    pixels: int
     groups: int
     group_filters: int
     steps: int
     slot_bytes: int
     corners: int
-    item_pixels: int
-
-    def tiles(self, tile: Tile) -> int:
-        return ceil_div(self.pixels, tile.pixels) * self.groups * ceil_div(self.group_filters, tile.filters)
 
 
 def _widths(work: Work, widest: int) -> list[int]:
@@ -68,7 +46,7 @@ def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bo
     return [(4, 2, leads) if work.corners == 4 else (8, 1, False)]  # two blocks take turns to gather
 
 
-def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
+def _wgmma_shapes(work: Work, filters: int, is_small: bool) -> list[tuple[int, int, bool]]:
     halves, lines, vectors = work.dtype != "float32", work.slot_bytes == STEP_BYTES, work.slot_bytes == VECTOR_BYTES
     leads = filters <= (128 if halves else 64) if lines else halves and filters <= 64
     large = 8, 1, work.corners == 1 or (work.corners == 4 and leads)
@@ -76,14 +54,14 @@ def _wgmma_shapes(work: Work, filters: int) -> list[tuple[int, int, bool]]:
         return [large]
     small = 4, 4 if halves and lines and work.corners == 4 else 3, work.corners == 1
     if vectors and work.corners == 4:  # small blocks are a little faster, but push each other's far samples out of L1
-        return [small if work.item_pixels <= _MOST_SMALL_PIXELS else large]
+        return [small if is_small else large]
     return [large, small]
 
 
-def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
-    """The few tiles that a layer can get, whatever its input's size. Registers set the limits."""
-    hopper, halves, blends = instruction == "wgmma", work.dtype != "float32", work.corners > 1
-    make = functools.partial(Tile, instruction, work.dtype, work.split)
+def _fitting(card: Card, work: Work, is_small: bool) -> Iterator[Tile]:
+    """Yield the few tiles that a layer can get on small images, or on large ones. Registers set the limits."""
+    hopper, halves, blends = work.instruction == "wgmma", work.dtype != "float32", work.corners > 1
+    make = functools.partial(Tile, work.instruction, work.dtype, work.split)
     if hopper and not blends and not work.split:  # with registers to spare, many small blocks hide the most
         for filters in _widths(work, 256):
             warps, blocks = (8, 1) if filters > 128 else (4, {32: 5, 64: 4}.get(filters, 3))
@@ -98,45 +76,45 @@ def candidates(card: Card, instruction: str, work: Work) -> Iterator[Tile]:
         has_registers = work.slot_bytes > VECTOR_BYTES if halves else in_lines
         widest = (96 if blackwell else 128) if has_registers else 64
     for filters in _widths(work, widest):
-        for warps, blocks, lead in _wgmma_shapes(work, filters) if hopper else _mma_shapes(card, work, filters):
+        shapes = _wgmma_shapes(work, filters, is_small) if hopper else _mma_shapes(card, work, filters)
+        for warps, blocks, lead in shapes:
             tile = make(warps, filters, 3, blocks, lead, sm_75=card.capability == 75)
             most = 2 / 3 if blocks == 1 else 0.4 if work.slot_bytes > VECTOR_BYTES else 0.25  # the rest is L1
             has_room = blocks * tile.shared_bytes <= most * card.shared_bytes and not tile.sm_75
             yield tile if has_room else tile._replace(stages=2)
 
 
-def _times(card: Card, work: Work, tile: Tile, cuts: Iterable[int]) -> Iterator[tuple[float, Tile, int]]:
-    """The nanoseconds for each number of parts."""
-    tiles, step_ns = work.tiles(tile), _LEADING_STEP_NS if tile.lead else _STEP_NS
-    byte_ns = max(_MULTIPLY_NS[tile.instruction], 8 * card.multiply_add_ns)  # 16 pixels meet each two bytes
-    warp_step = gather_ns(work.corners)[work.slot_bytes] + byte_ns * tile.stage_bytes
-    sums = tiles * tile.pixels * tile.filters / card.multiprocessors
+@functools.lru_cache(1024)
+def _tiles(card: Card, work: Work, is_small: bool) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
+    """Return the tiles for small images or for large ones, and then all that the layer can get."""
+    either = dict.fromkeys([*_fitting(card, work, True), *_fitting(card, work, False)])
+    return tuple(_fitting(card, work, is_small)), tuple(either)
+
+
+def _count(work: Work, pixels: int, tile: Tile) -> int:
+    return ceil_div(pixels, tile.pixels) * work.groups * ceil_div(work.group_filters, tile.filters)
+
+
+def times(card: Card, work: Work, pixels: int, tile: Tile, cuts: Iterable[int]) -> list[float]:
+    """Return the fused kernel's nanoseconds for each number of parts into which the depth might be cut."""
+    tiles, multiprocessors, found = _count(work, pixels, tile), card.multiprocessors, []
+    byte_ns = max(NS["multiply", tile.instruction], 8 * card.multiply_add_ns)  # 16 pixels meet each two bytes
+    busy_ns = tile.warps * (gather_ns(work.corners, work.slot_bytes) + byte_ns * tile.stage_bytes)
+    step_ns, sums = NS["leading step" if tile.lead else "step"], tiles * tile.pixels * tile.filters / multiprocessors
     for parts in cuts:
-        blocks, steps = ceil_div(tiles * parts, card.multiprocessors), ceil_div(work.steps, parts)
-        waiting = ceil_div(blocks, tile.blocks) * (_BLOCK_NS + steps * step_ns)
-        finish = _FINISH_NS + _PART_NS * parts * sums if parts > 1 else 0
-        yield waiting + blocks * tile.warps * steps * warp_step + finish, tile, parts
+        blocks, steps = ceil_div(tiles * parts, multiprocessors), ceil_div(work.steps, parts)
+        waiting = ceil_div(blocks, tile.blocks) * (NS["block"] + steps * step_ns)
+        finish = NS["parts launch"] + NS["part of a sum"] * parts * sums if parts > 1 else 0
+        found.append(waiting + blocks * steps * busy_ns + finish)
+    return found
 
 
-def nanoseconds(card: Card, work: Work, tile: Tile, parts: int) -> float:
-    return next(_times(card, work, tile, [parts]))[0]
-
-
-def packing(card: Card, work: Work) -> float:
-    """The nanoseconds to pack the weights."""
-    nbytes = work.groups * work.group_filters * work.steps * STEP_BYTES * (1 + work.split)
-    return _PACK_NS + _PACK_BYTE_NS * nbytes / card.multiprocessors
-
-
-def repacking(card: Card, copies_image: bool, planar_bytes: int) -> float:
-    """The nanoseconds that other layouts than channels-last add. `planar_bytes` are of such an output."""
-    return _COPY_NS * copies_image + _PLANAR_BYTE_NS * planar_bytes / card.multiprocessors
-
-
-def choose(card: Card, instruction: str, work: Work) -> tuple[Tile, int]:
-    """The tile, and the number of parts into which the depth is cut."""
-    options: list[tuple[float, Tile, int]] = []
-    for tile in candidates(card, instruction, work):
-        most = min(3 * tile.blocks * card.multiprocessors // work.tiles(tile), work.steps // 2, _MOST_PARTS)
-        options += _times(card, work, tile, range(1, max(most, 1) + 1))
-    return min(options, key=operator.itemgetter(0))[1:]
+def choose(card: Card, work: Work, pixels: int, item_pixels: int) -> tuple[Tile, int]:
+    """Return the fastest tile for so many output `pixels`, and the number of parts into which to cut the depth."""
+    (tiles, options), timed = _tiles(card, work, item_pixels <= _MOST_SMALL_PIXELS), {}
+    for tile in tiles:
+        most = min(3 * tile.blocks * card.multiprocessors // _count(work, pixels, tile), work.steps // 2, _MOST_PARTS)
+        timed[tile] = times(card, work, pixels, tile, range(1, max(most, 1) + 1))
+    best = min(timed, key=lambda tile: min(timed[tile]))
+    parts = 1 + timed[best].index(min(timed[best]))
+    return card.select("tile", best, options), card.select("parts", parts, (1, 2) if work.steps >= 4 else (1,))
