@@ -197,8 +197,7 @@ def test_a_large_batch_keeps_to_the_limit_on_scratch(channels, kernel, groups, l
         predicted_conv, image, *(Spec.dense(each, "float32") for each in shapes), padding=kernel // 2
     )
     arrays = image.nbytes + sum(spec.nbytes for spec in passes[0].results.values())
-    # The gradients of the predictor's result and of its input are scratch, where two layers would have them as tensors.
-    assert passes[1].scratch_bytes(H100) < 256e6 + arrays + image.nbytes + passes[0].results["predicted"].nbytes
+    assert passes[1].scratch_bytes(H100) < 256e6 + arrays
 
 
 def test_a_card_that_cannot_pack_bfloat16(monkeypatch):
