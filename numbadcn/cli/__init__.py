@@ -1,4 +1,4 @@
-"""The `numbadcn` command."""
+"""Parses the arguments of the `numbadcn` command, and runs the module that has the subcommand's name."""
 
 import argparse
 import importlib.util

@@ -1,4 +1,4 @@
-"""`numbadcn classify`: Inception-v4's top classes for a photograph."""
+"""`numbadcn classify` prints Inception-v4's top classes for a photograph."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ _RESIZED = 341  # the shorter side, of which the crop keeps 0.875
 
 
 def prepare(picture: np.ndarray) -> np.ndarray:
-    """timm's bicubic resize and centre crop, then (1, 3, 299, 299) in [-1, 1]. Only the crop is computed."""
+    """Return a picture as (1, 3, 299, 299) in [-1, 1], after timm's bicubic resize and centre crop."""
     image = Image.fromarray(
         np.rint(255 * np.broadcast_to(picture.clip(0, 1), (*picture.shape[:2], 3))).astype(np.uint8)
     )

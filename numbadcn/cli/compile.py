@@ -1,4 +1,4 @@
-"""`numbadcn compile`: fills the kernel cache ahead of use, as for a container image. It needs no GPU."""
+"""Runs `numbadcn compile`, which fills the kernel cache ahead of use, as for a container image. It needs no GPU."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ import numpy as np
 import numbadcn as nd
 from numbadcn.core.kernel_cache import cache_directory, check_all_written, check_writable
 from numbadcn.core.specs import Spec
-from numbadcn.core.waiting import imported
 from numbadcn.cuda.runtime import builders
 from numbadcn.cuda.runtime.program import Card
 from numbadcn.ops.explaining import training_passes
@@ -27,7 +26,7 @@ _LAYERS = (64, 128), (128, 96), (256, 48), (512, 24)  # channels and sides, as i
 
 
 def _run_each_cpu_kernel(dtype: str) -> None:
-    """A CPU kernel depends only on the type of its sums, so small problems stand for all."""
+    """Compile the CPU's kernels by running small problems, as each depends only on the type of its sums."""
 
     def ones(*shape: int) -> np.ndarray:
         return np.ones(shape, dtype)
@@ -83,7 +82,6 @@ def run(gpu: list[str], dtype: list[str] | None) -> None:
         )
     else:
         nd.set_num_threads(2)  # the thread pool has kernels too
-        imported("numbadcn.formats._hex").read_words(np.zeros(0, np.uint8), 0, np.zeros(0, np.uint32))
         for each in dtype or ["float32"]:
             _run_each_cpu_kernel(each)
     check_all_written(backend)

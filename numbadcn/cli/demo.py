@@ -1,4 +1,4 @@
-"""`numbadcn demo`: a bank of edge filters over a photograph, plainly and through a swirl."""
+"""`numbadcn demo` runs a bank of edge filters over a photograph, plainly and through a swirl."""
 
 import time
 from pathlib import Path
@@ -17,15 +17,15 @@ _CHECKED_PIXELS = 40_000  # the reference is slow, so it checks a lattice of abo
 
 
 def edge_filters(channels: int) -> np.ndarray:
-    """Sobel filters of brightness, turned to evenly spaced directions."""
+    """Return Sobel filters of brightness, turned to evenly spaced directions."""
     across = np.outer([1, 2, 1], [-1, 0, 1]) / 4
     angles = np.linspace(0, 2 * np.pi, _DIRECTIONS, endpoint=False)[:, None, None, None]
     bank = np.cos(angles) * across + np.sin(angles) * across.T
     return np.repeat(bank / channels, channels, axis=1).astype(np.float32)
 
 
-def _timed(backend: str, operands: list[Any], options: dict[str, Any]) -> tuple[str, float]:
-    """Where a repeated call runs, and its time in seconds with the arrays already there."""
+def _timed(backend: str, operands: list[np.ndarray], options: dict[str, Any]) -> tuple[str, float]:
+    """Return where a repeated call runs, and its time in seconds with the arrays already there."""
     place, wait = f"cpu, {nd.get_num_threads()} thread(s)" if backend == "cpu" else backend, lambda: None
     if backend == "cuda":
         import cupy

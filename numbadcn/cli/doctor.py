@@ -1,4 +1,4 @@
-"""`numbadcn doctor`: what is installed, which backends work, and what would mend the rest."""
+"""`numbadcn doctor` says what is installed, which backends work, and what would mend the rest."""
 
 import importlib.util
 import platform
@@ -16,7 +16,7 @@ _OTHERS = "numpy", "scipy", "torch", "torchvision", "cupy", "cupy-cuda12x", "cup
 
 
 def _try_backend(backend: str) -> None:
-    """Half a pixel down, every sample is the mean of two rows."""
+    """Check a backend on offsets of half a pixel down, where every sample is the mean of two rows."""
     image = np.arange(8 * 6 * 5, dtype=np.float32).reshape(1, 8, 6, 5)
     offset = np.broadcast_to(np.array([0.5, 0], np.float32)[:, None, None], (1, 2, 6, 5))
     found = nd.deform_conv2d(image, offset, np.ones((8, 8, 1, 1), np.float32), backend=backend)
@@ -61,7 +61,7 @@ def _cache() -> str:
 
 
 def run() -> int:
-    """The status is 1 if something that is installed does not work."""
+    """Print the report and return the exit status, which is 1 if something that is installed does not work."""
     print(f"numbadcn {nd.__version__} in {Path(nd.__file__).parent}")
     print(f"Python {platform.python_version()} on {platform.platform()}")
     print(

@@ -25,7 +25,7 @@ def check_target(output: Path, photograph: Path | None) -> None:
 
 
 def _coloured(responses: np.ndarray, brightest: float) -> np.ndarray:
-    """Hue for the direction of an edge, brightness for its strength."""
+    """Return a picture whose hue shows the direction of an edge, and whose brightness shows its strength."""
     hue, strength = responses.argmax(axis=0) / len(responses), responses.max(axis=0) / brightest
     return hsv_to_rgb(np.stack([hue, np.full_like(hue, 0.6), np.clip(strength, 0, 1) ** 0.8], axis=-1))
 

@@ -1,4 +1,4 @@
-"""`numbadcn run`: a script, after `numbadcn.compat.install()`."""
+"""`numbadcn run` runs a script, after `numbadcn.compat.install()`."""
 
 import runpy
 import sys

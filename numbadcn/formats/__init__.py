@@ -1,4 +1,4 @@
-"""Weight files. Nothing here reads a pickle."""
+"""Reads and writes weight files. Nothing here reads a pickle."""
 
 from pathlib import Path
 
@@ -14,13 +14,13 @@ _READERS = {".wts": _wts.read, ".safetensors": _archives.read_safetensors, ".npz
 
 
 class _Weights(dict[str, np.ndarray]):
-    """Knows its file, so that an error about an entry can name it."""
+    """This dict of arrays knows its file, so that an error about an entry can name the file."""
 
     path: Path
 
 
 def read_weights(path: FilePath) -> dict[str, np.ndarray]:
-    """The arrays of a `.wts`, `.safetensors` or `.npz` file, by name. Those of a `.wts` file are flat float32."""
+    """Return the arrays of a `.wts`, `.safetensors` or `.npz` file, by name. A `.wts` file's are flat float32."""
     path = Path(path)
     if path.suffix.lower() not in _READERS:
         raise ValueError(

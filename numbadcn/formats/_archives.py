@@ -14,6 +14,8 @@ from numpy.lib import format as npy
 from numbadcn.core.specs import numpy_dtype
 
 _MOST_INFLATION, _FREE_BYTES = 100, 2**29  # an archive's contents may be so many times its size, or else so large
+_END_BYTES = 22 + 2**16  # hold a zip file's end record, and any comment after it
+_UNCOUNTED = 0xFFFF  # an end record's count of entries, where there are too many for its two bytes
 
 
 def read_safetensors(path: Path) -> dict[str, np.ndarray]:
@@ -48,9 +50,14 @@ def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarra
 
 
 def _check_directory(archive: zipfile.ZipFile, file: BinaryIO, file_bytes: int) -> None:
-    """`zipfile` does not count the entries, and a damaged length in one swallows the next."""
-    members, stated = archive.infolist(), zipfile._EndRecData(file)[zipfile._ECD_ENTRIES_TOTAL]  # type: ignore[attr-defined]
-    if len(members) != stated:
+    """Refuse an archive that has lost entries, or that would inflate out of all proportion.
+
+    `zipfile` does not count the entries, and a damaged length in one swallows the next.
+    """
+    file.seek(max(file_bytes - _END_BYTES, 0))
+    members, end_record = archive.infolist(), file.read().rpartition(b"PK\5\6")[2]
+    stated = int.from_bytes(end_record[6:8], "little")
+    if stated not in (len(members), _UNCOUNTED):
         raise ValueError(f"its directory should have {stated} entries, and has {len(members)}")
     if (claimed := sum(member.file_size for member in members)) > max(_MOST_INFLATION * file_bytes, _FREE_BYTES):
         raise ValueError(f"it claims {claimed} bytes in {file_bytes}; expected at most {_MOST_INFLATION} times as many")

@@ -1,7 +1,10 @@
-"""The TensorRT plugin's blob: eleven int32, then the weight and the bias, each an int32 count and float32 values."""
+"""Packs and unpacks the TensorRT plugin's blob.
+
+A blob has eleven int32, then the weight and the bias, each an int32 count and float32 values.
+"""
 
 import struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,11 +25,11 @@ class Header(NamedTuple):
     stride: int
 
 
-def pack(header: Header, *arrays: Any) -> bytes:
+def pack(header: Header, *arrays: np.ndarray) -> bytes:
     return _HEADER.pack(*header) + b"".join(_COUNT.pack(array.size) + array.astype("<f4").tobytes() for array in arrays)
 
 
-def unpack(blob: Any) -> tuple[Header, np.ndarray, np.ndarray]:
+def unpack(blob: bytes | bytearray | memoryview) -> tuple[Header, np.ndarray, np.ndarray]:
     try:
         data = memoryview(blob).tobytes()
     except TypeError:

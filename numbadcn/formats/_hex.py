@@ -1,62 +1,60 @@
-"""Reads hex words, of which a `.wts` file has tens of millions."""
+"""Reads hex words, of which a `.wts` file has tens of millions, a block at a time."""
 
-import ctypes
-import functools
-from typing import Any
+import binascii
+import re
 
 import numpy as np
-from numba import uint8, uint32
 
-from numbadcn.cpu.runtime.compiler import compiled
-from numbadcn.cpu.runtime.vectors import Value, pointer
+_READ_TOGETHER = 2**13  # words, whose scratch stays in cache
+_SPACES = re.compile(rb"\s*")
+_IS_SPACE = bytes(bytes([byte]).isspace() for byte in range(256))  # these two are tables for `bytes.translate`
+_IS_DIGIT = bytes(byte in b"0123456789abcdefABCDEF" for byte in range(256))
+_PADDING = np.array([2 ** (64 - 8 * digits) - 1 for digits in range(9)], np.uint64)  # of eight bytes that end in a word
+_ZEROS = np.frombuffer(b"0" * 8, "<u8")[0]
 
-_SPACE, _OTHER = 16, 17
-_MEANING = np.full(256, _OTHER, np.uint8)
-_MEANING[list(b" \t\r\n\v\f")] = _SPACE
-_MEANING[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
-
-
-def _read_words(text_at: Value, length: Value, at: Value, words_at: Value, count: Value, results_at: Value) -> None:
-    text, words, results = pointer(uint8(0), text_at), pointer(uint32(0), words_at), pointer(at, results_at)
-    index = digits = 0
-    while index < count:
-        if at + 9 < length:  # nearly every word is a space and eight digits: take those without a branch
-            word, seen = 0, _MEANING[text[at]] ^ _SPACE | _MEANING[text[at + 9]] ^ _SPACE
-            for place in range(1, 9):
-                meaning = _MEANING[text[at + place]]
-                word, seen = word << 4 | meaning, seen | meaning & _SPACE
-            if not seen:
-                words[index], index, at, digits = word, index + 1, at + 9, 8
-                continue
-        start = at
-        while at < length and _MEANING[text[at]] == _SPACE:
-            at += 1
-        if at + 1 < length and text[at] == 48 and text[at + 1] | 32 == 120:
-            at += 2
-        first, word, meaning = at, 0, _SPACE
-        while at < length:
-            meaning = _MEANING[text[at]]
-            if meaning >= _SPACE:
-                break
-            word, at = word << 4 | meaning, at + 1
-        digits = at - first
-        if meaning == _OTHER or not 1 <= digits <= 8:
-            at = start
-            break
-        words[index], index = word, index + 1
-    results[0], results[1], results[2] = index, at, digits
+Block = tuple[bytes, int, int]  # some words as big-endian bytes, where they end in the text, and the last one's digits
 
 
-@functools.cache
-def _compiled() -> Any:
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)(compiled(_read_words))
+def _plain_words(text: bytes, start: int, count: int) -> Block | None:
+    """Read `count` words if each has eight digits and one space after it, as in most files."""
+    stop = start + 9 * count
+    if stop > len(text) or not text[start + 8 : stop : 9].isspace():
+        return None
+    try:
+        return binascii.unhexlify(np.ndarray(count, "<u8", text, start, (9,)).tobytes()), stop - 1, 8
+    except binascii.Error:
+        return None
 
 
-def read_words(text: np.ndarray, at: int, words: np.ndarray) -> list[int]:
-    """Fill uint32 `words` from the bytes `text[at:]`, and stop early at what is not 1 to 8 digits, after any 0x.
+def _any_words(text: bytes, start: int, most: int) -> Block | None:
+    """Read up to `most` words of any spelling, and stop before a bad one. There is no block if the first is bad."""
+    stop = start + 12 * most
+    # A word that `stop` may have cut has no space after it, and so is left for the next block.
+    window = b" " * 8 + text[start:stop] + b" " * (stop >= len(text))
+    is_space, codes = np.frombuffer(window.translate(_IS_SPACE), bool), np.frombuffer(window, np.uint8)
+    edges = np.flatnonzero(is_space[1:] != is_space[:-1])[: 2 * most] + 1
+    starts, ends = edges[:-1:2], edges[1::2]
+    digits = ends - starts - 2 * ((codes[starts] == ord("0")) & (codes[starts + 1] | 32 == ord("x")))
+    padding, eights = _PADDING[digits.clip(0, 8)], np.ndarray(len(window) - 7, "<u8", window, 0, (1,))[ends - 8]
+    padded = (eights & ~padding | _ZEROS & padding).astype("<u8", copy=False).tobytes()
+    is_good = (np.frombuffer(padded.translate(_IS_DIGIT), "u8") == 0x0101010101010101) & (digits >= 1) & (digits <= 8)
+    if not (count := int(np.append(is_good, False).argmin())):
+        return None
+    return binascii.unhexlify(padded[: 8 * count]), start + int(ends[count - 1]) - 8, int(digits[count - 1])
 
-    Returns how many were read, where they end, and the last one's digits.
+
+def read_words(text: bytes, at: int, words: np.ndarray) -> tuple[int, int, int]:
+    """Fill uint32 `words` from `text[at:]`, and stop early at what is not 1 to 8 hex digits, after any 0x.
+
+    Return how many words were read, where they end, and how many digits the last one has.
     """
-    results = np.empty(3, np.int64)
-    _compiled()(text.ctypes.data, len(text), at, words.ctypes.data, len(words), results.ctypes.data)
-    return results.tolist()
+    count = digits = 0
+    while most := min(len(words) - count, _READ_TOGETHER):
+        spaces = _SPACES.match(text, at)
+        assert spaces
+        if not (block := _plain_words(text, spaces.end(), most) or _any_words(text, spaces.end(), most)):
+            break
+        values, at, digits = np.frombuffer(block[0], ">u4"), block[1], block[2]
+        words[count : count + len(values)] = values
+        count += len(values)
+    return count, at, digits

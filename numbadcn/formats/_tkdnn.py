@@ -1,4 +1,4 @@
-"""tkDNN's two `.bin` files of a deformable layer: little-endian float32, with no header."""
+"""Reads and writes tkDNN's two `.bin` files of a deformable layer: little-endian float32, with no header."""
 
 import math
 import os
@@ -27,7 +27,7 @@ def _read_file(path: FilePath, shapes: dict[str, tuple[int, ...]], hint: str) ->
 def read(
     main_path: FilePath, offset_path: FilePath, kernel: tuple[int, ...], batch_norm: bool, *sizes: int
 ) -> dict[str, np.ndarray]:
-    """`b1` is the convolution's bias. `b2` is the batch norm's, or with none, a second bias."""
+    """Return a layer's arrays by name. `b1` is the convolution's bias; `b2` is the batch norm's, or a second one."""
     channels, filters, offset_groups = sizes
     vectors = ("b1", "b2", "gamma", "mean", "var")[: 5 if batch_norm else 2]
     main = {"weight": (filters, channels, *kernel)} | dict.fromkeys(vectors, (filters,))
@@ -38,7 +38,7 @@ def read(
 
 
 def write(main_path: FilePath, main: Sequence[np.ndarray], offset_path: FilePath, offset: Sequence[np.ndarray]) -> None:
-    """Both files are written out before either takes an old one's place."""
+    """Write a layer's two files, both in full before either takes an old one's place."""
     if Path(main_path).resolve() == Path(offset_path).resolve():
         raise ValueError(f"main_path and offset_path are both {main_path}; expected two files")
     with replacing(main_path) as main_file, replacing(offset_path) as offset_file:

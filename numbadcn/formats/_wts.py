@@ -1,4 +1,7 @@
-"""tensorrtx's `.wts`: an entry count, then a line for each entry: its name, its count, and float32 bits in hex."""
+"""Reads and writes tensorrtx's `.wts` files.
+
+A file has a count of entries, then a line for each entry: its name, its count, and float32 bits in hex.
+"""
 
 import codecs
 import re
@@ -10,7 +13,7 @@ import numpy as np
 from numbadcn.core.arrays import Array, library_of
 from numbadcn.core.arrays.base import check_real
 from numbadcn.core.files import FilePath, replacing
-from numbadcn.core.waiting import imported
+from numbadcn.formats._hex import read_words
 
 _TOKEN, _REST_OF_LINE = re.compile(rb"\s*(\S*)"), re.compile(rb"[ \t]*(\S*)")
 _WRITTEN_TOGETHER = 2**20  # values
@@ -22,14 +25,14 @@ class _Text:
         self.at = len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8)
 
     def token(self, pattern: re.Pattern[bytes] = _TOKEN) -> bytes:
-        """Empty at the end."""
+        """Return the next token, which is empty at the end of the file."""
         match = pattern.match(self.data, self.at)
         assert match
         self.at = match.end()
         return match[1]
 
     def count(self, what: str, least_bytes: int) -> int:
-        """A number of things, each of which takes some of the bytes that are left."""
+        """Read a count of things, and refuse it if the rest of the file has not `least_bytes` for each."""
         token, left = self.token(), len(self.data) - self.at
         if not token.isdigit() or len(token) > 30:
             raise ValueError(f"its count of {what} is {_shown(token)}; expected a decimal number")
@@ -38,9 +41,8 @@ class _Text:
         return int(token)
 
     def values(self) -> np.ndarray:
-        read_words = imported("numbadcn.formats._hex").read_words
         words = np.empty(self.count("values", 2), np.uint32)
-        count, self.at, digits = read_words(np.frombuffer(self.data, np.uint8), self.at, words)
+        count, self.at, digits = read_words(self.data, self.at, words)
         if count < len(words):
             raise ValueError(
                 f"after {count} of its {len(words)} values comes {_shown(self.token())}; expected a hex word"

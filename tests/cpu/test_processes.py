@@ -19,10 +19,6 @@ import numbadcn as nd
 def work(seed=0):
     image = np.random.default_rng(seed).random((2, 8, 300, 300), np.float32)
     assert (nd.max_pool2d(image, 2) == image.reshape(2, 8, 150, 2, 150, 2).max((3, 5))).all()
-
-def read():
-    nd.formats.write_wts(sys.argv[1], {"a": np.float32([1.5, 2])})
-    assert nd.formats.read_weights(sys.argv[1])["a"].tolist() == [1.5, 2]
 """
 
 LOGGED = """
@@ -36,7 +32,7 @@ compiler._build = lambda function, kinds: print(function.__name__) or build(func
 def run(tmp_path):
     def run(program, **variables):
         variables |= {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(Path(__file__).parents[2])}
-        command = [sys.executable, "-c", PRELUDE + program, tmp_path / "net.wts"]
+        command = [sys.executable, "-c", PRELUDE + program]
         done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=300)
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -46,19 +42,19 @@ def run(tmp_path):
 
 def test_processes_share_a_cold_cache_and_mend_a_damaged_one(run, tmp_path):
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(run, ["work()", "work()", "list(ThreadPoolExecutor(8).map(work, range(32))); read()"]))
+        list(pool.map(run, ["work()", "work()", "list(ThreadPoolExecutor(8).map(work, range(32)))"]))
     files = list(tmp_path.glob("cache/*/*.bin"))
     assert files
     for damage in (lambda data: data[: len(data) // 2], lambda data: data[:600] + bytes(4096) + data[4696:]):
         for file in files:
             file.write_bytes(damage(file.read_bytes()))
-        run("work(); read()")
-    assert not run(LOGGED + "work(); read()")
+        run("work()")
+    assert not run(LOGGED + "work()")
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(run, tmp_path):
     (tmp_path / "cache").write_text("a file in the folder's place")
-    names = run(LOGGED + "list(ThreadPoolExecutor(8).map(work, range(8))); read()").split()
+    names = run(LOGGED + "list(ThreadPoolExecutor(8).map(work, range(8)))").split()
     assert 0 < len(names) == len(set(names)), "threads that came together each compiled"
 
 
@@ -113,7 +109,7 @@ sys.stderr = sys.stdout
 from tests.cases import layer, with_grad
 from tests.ops.test_dcnv3 import operands
 from tests.ops.test_deform3d import volume
-work(); read()
+work()
 halves = layer("float16", batch=9, size=(40, 40))
 for operation, given in (nd.deform_conv2d, halves), (nd.deform_conv3d, volume()), operands(4):
     operation(**given)

@@ -86,6 +86,13 @@ def test_no_damaged_byte_loses_an_entry_or_gives_another_error(tmp_path, method)
     assert any("should have 2 entries, and has 1" in each for each in messages)
 
 
+def test_an_archive_may_end_in_a_long_comment(tmp_path):
+    (path := tmp_path / "net.npz").write_bytes(archive(zipfile.ZIP_STORED))
+    with zipfile.ZipFile(path, "a") as file:
+        file.comment = b"x" * 65535
+    assert list(formats.read_weights(path)) == ["a", "b"]
+
+
 def test_a_claim_out_of_all_proportion_is_refused(tmp_path):
     whole = bytearray(archive(zipfile.ZIP_DEFLATED))
     struct.pack_into("<I", whole, whole.index(b"PK\1\2") + 24, 4 * 10**9)

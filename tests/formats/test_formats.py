@@ -2,6 +2,7 @@
 
 import io
 import os
+import random
 import re
 import struct
 import subprocess
@@ -75,6 +76,22 @@ def test_a_cut_inside_the_last_word_is_told_whatever_the_other_words(tmp_path, b
 def test_a_short_last_word_is_whole_once_something_follows_it(tmp_path, end):
     (path := tmp_path / "net.wts").write_bytes(f"1\nbias 2 3f800000 0{end}".encode())
     assert bits(read_weights(path)) == {"bias": [0x3F800000, 0]}
+
+
+@pytest.mark.parametrize("block", [1, 7, 2**13])
+def test_spellings_mix_across_blocks(tmp_path, monkeypatch, block):
+    monkeypatch.setattr("numbadcn.formats._hex._READ_TOGETHER", block)
+    pick, path = random.Random(0), tmp_path / "net.wts"
+    values = [pick.getrandbits(pick.choice([1, 12, 32, 32])) for _ in range(600)]
+    forms = " {:08x}", " {:x}", "\t0x{:08X}", "\r\n0X{:x}", " " * 100 + "{:08x}"
+    words = [(pick.choice(forms) if number % 200 < 100 else forms[0]).format(v) for number, v in enumerate(values)]
+    path.write_bytes(f"1\nw 600{''.join(words)}\n".encode())
+    assert bits(read_weights(path)) == {"w": values}
+    for bad in ("0x", "g", "0x0x1", "1" * 9, "0x" + "1" * 9, "1234567\0", "1" * 500):
+        at = pick.randrange(600)
+        path.write_bytes(f"1\nw 600{''.join(words[:at])} {bad}{''.join(words[at + 1 :])}\n".encode())
+        with pytest.raises(ValueError, match=re.escape(f"after {at} of its 600 values comes {bad[:40]!r}")):
+            read_weights(path)
 
 
 def npz(path, arrays, save=np.savez):
