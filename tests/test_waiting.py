@@ -1,6 +1,9 @@
-"""What a slow compile says, and how many threads the CPU takes unasked."""
+"""What a slow compile says, where kernels are kept, and how many threads the CPU takes unasked."""
 
+import multiprocessing
 import os
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.core import settings, waiting
+from numbadcn.core.kernel_cache import cache_directory
 
 
 @pytest.mark.parametrize(
@@ -24,10 +28,9 @@ def test_a_long_wait_says_so_once(monkeypatch, capsys, waits, quiet, lines):
 
 @pytest.fixture
 def machine(monkeypatch):
-    """Of 16 cores, with nothing set."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+    """Pretend that the machine has 16 cores, and that nothing limits the threads."""
+    monkeypatch.setattr(settings, "usable_cores", lambda: 16)
     monkeypatch.setattr(settings, "_threads", None)
-    monkeypatch.setattr(settings, "_known_quota", lambda: float("inf"))
     for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
     return monkeypatch
@@ -45,27 +48,33 @@ def test_the_environment_limits_the_threads(machine, openmp, numba, threads):
     assert nd.get_num_threads() == 20
 
 
-@pytest.mark.parametrize(
-    ("line", "files", "threads"),
-    [
-        ("0::/", {"cpu.max": "250000 100000\n"}, 3),
-        ("0::/a/b", {"a/b/cpu.max": "max 100000\n", "a/cpu.max": "50000 100000\n"}, 1),
-        (
-            "4:cpu,cpuacct:/docker/1",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_a_containers_quota_limits_them(machine, tmp_path, line, files, threads):
-    for name, text in (files | {"own": line}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    machine.setattr(settings, "_OWN_GROUPS", tmp_path / "own")
-    machine.setattr(settings, "_GROUPS", tmp_path)
-    machine.setattr(settings, "_known_quota", settings._cpu_quota)
-    assert nd.get_num_threads() == threads
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_pinned_to_one_core_takes_one_thread():
+    cores = os.sched_getaffinity(0)
+    assert 1 <= settings.usable_cores() <= len(cores)
+    with multiprocessing.get_context("fork").Pool(1, os.sched_setaffinity, (0, {min(cores)})) as pool:
+        assert pool.apply_async(settings.usable_cores).get(60) == 1
+
+
+def test_the_cores_are_first_counted_when_needed_even_as_python_ends():
+    program = "import atexit, sys, numbadcn as nd; atexit.register(lambda: print(nd.get_num_threads() > 0))\n"
+    program += "print({'joblib', 'platformdirs'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["set()", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other folders")
+def test_the_cache_is_in_the_users_folder_unless_another_is_named(monkeypatch, tmp_path):
+    for name in ("NUMBA_CACHE_DIR", "NUMBADCN_CACHE_DIR", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value, cpu, cuda in (
+        ("HOME", tmp_path, ".cache/numbadcn", ".cache/numbadcn"),
+        ("XDG_CACHE_HOME", tmp_path / "xdg", "xdg/numbadcn", "xdg/numbadcn"),
+        ("NUMBADCN_CACHE_DIR", "~/ours", "ours", "ours"),
+        ("NUMBA_CACHE_DIR", tmp_path / "numbas", "numbas/numbadcn", "ours"),
+    ):
+        monkeypatch.setenv(name, str(value))
+        assert (cache_directory("cpu"), cache_directory("cuda")) == (tmp_path / cpu, tmp_path / cuda)
 
 
 def test_pytorchs_count_limits_its_own_calls(machine, torch):

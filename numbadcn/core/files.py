@@ -21,7 +21,7 @@ def settle(file: BinaryIO) -> None:
 
 @contextlib.contextmanager
 def _overwriting(path: FilePath) -> Iterator[BinaryIO]:
-    """Hold the content until it is whole. A file first grows to its new size, as that is what fails on a full disk."""
+    """Write over a file once its content is whole. The file first grows, as that is what fails on a full disk."""
     yield (held := io.BytesIO())
     if not Path(path).is_file():
         Path(path).write_bytes(held.getbuffer())
@@ -41,7 +41,7 @@ def _overwriting(path: FilePath) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path` when the block ends without an error.
+    """Open a new file that takes the place of `path` when the block ends without an error.
 
     A pipe, a device or a file in a read-only folder cannot be replaced, and is written then instead.
     """

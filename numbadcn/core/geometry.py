@@ -1,4 +1,4 @@
-"""Where a convolution's window sits: kernel, stride, padding and dilation, over any number of axes."""
+"""Works out where a convolution's window sits: kernel, stride, padding and dilation, over any number of axes."""
 
 import math
 import operator
@@ -15,7 +15,7 @@ SIDE_LIMIT = 2**30
 
 
 class Window(NamedTuple):
-    """A checked window over an image of `size`. `padding` is the part before each axis."""
+    """A window is a kernel's checked geometry over an image of `size`. `padding` is the part before each axis."""
 
     size: tuple[int, ...]
     kernel: tuple[int, ...]
@@ -29,7 +29,7 @@ class Window(NamedTuple):
         return math.prod(self.kernel)
 
     def in_3d(self) -> "Window":
-        """An image as a volume of one slice."""
+        """Return the same window on three axes, so that an image is a volume of one slice."""
         size, kernel, stride, padding, dilation, out_size = self
         ones, zeros = (1,) * (3 - len(kernel)), (0,) * (3 - len(kernel))
         return Window(ones + size, ones + kernel, ones + stride, zeros + padding, ones + dilation, ones + out_size)
@@ -44,7 +44,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def frozen(name: str, value: Any) -> Any:
-    """An argument as plain ints, strings and tuples, so that it can key a cache."""
+    """Return an argument as plain ints, strings and tuples, so that it can key a cache."""
     if type(value) is int or type(value) is str:
         return value
     if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
@@ -88,12 +88,12 @@ def _broadcast(name: str, value: Any, axes: int) -> tuple[Any, ...]:
 
 
 def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
-    """A number for each axis."""
+    """Return an argument as one checked whole number for each axis."""
     return tuple(whole_number(name, item, least) for item in _broadcast(name, frozen(name, value), axes))
 
 
 def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
-    """One axis's padding, before and after."""
+    """Return the padding before and after one axis."""
     if padding == "same":
         total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
         return total // 2, total - total // 2
@@ -132,7 +132,7 @@ def make_window(
 
 
 def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
-    """A (before, after) pair for each axis, or "same" where that depends on the input."""
+    """Return the padding as a (before, after) pair for each axis, or "same" where that depends on the input."""
     return tuple(
         pad if pad == "same" else axis_padding(pad, 0, 1, 1)
         for pad in _broadcast("padding", frozen("padding", padding), axes)
@@ -140,7 +140,7 @@ def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
 
 
 def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
-    """A layer's arguments, `frozen` and checked before there is an input."""
+    """Return a layer's stride, padding and dilation, `frozen` and checked before there is an input."""
     geometry = frozen_steps(stride, padding, dilation)
     make_window((0,) * axes, 1, *geometry)
     return geometry
@@ -149,7 +149,7 @@ def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tup
 def pooling_window(
     size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, ceil_mode: bool
 ) -> tuple[Window, tuple[range, ...]]:
-    """The window, and each axis with its padding. In `ceil_mode` a last window may overhang, if it starts inside."""
+    """Return a pool's window and each axis's padded range. In `ceil_mode` a window that starts inside may overhang."""
     axes, padding, stretched, padded = len(size), frozen("padding", padding), [], []
     names = "kernel_size", "stride", "dilation"
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
@@ -167,7 +167,7 @@ def pooling_window(
 def transposed_window(
     in_size: tuple[int, ...], kernel: tuple[int, ...], stride: Any, padding: Any, dilation: Any, output_padding: Any
 ) -> Window:
-    """The window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
+    """Return the window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
     axes, padding = len(in_size), frozen("padding", padding)
     stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     added, before, size = per_axis("output_padding", output_padding, axes, least=0), [], []
@@ -193,7 +193,7 @@ def transposed_window(
 
 
 def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
-    """The window over every item of a ragged batch: tap `kernel // 2` sits on `output * stride`."""
+    """Return the window over every item of a ragged batch: tap `kernel // 2` sits on `output * stride`."""
     kernel, stride = per_axis("kernel_size", kernel, 2), per_axis("stride", stride, 2)
     dilation = per_axis("dilation", dilation, 2)
     if (kernel[0] - 1) * dilation[0] >= SIDE_LIMIT or (kernel[1] - 1) * dilation[1] >= SIDE_LIMIT:
@@ -202,13 +202,13 @@ def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
 
 
 def centred_padding(window: Window) -> tuple[tuple[int, int], ...]:
-    """The padding before and after each axis with which a dense call reads as this `centred_window` does."""
+    """Return each axis's (before, after) padding with which a dense call reads as a `centred_window` does."""
     ends = zip(window.kernel, window.padding, window.dilation, strict=True)
     return tuple((before, gap * (side - 1) - before) for side, before, gap in ends)
 
 
 def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
-    """For each axis and each of its taps: the outputs at which the tap is inside the image, and what it reads."""
+    """Return, for each axis and tap, the outputs at which the tap is inside the image, and the inputs it reads."""
     axes: list[list[tuple[range, range]]] = []
     for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
         axes.append([])
@@ -219,7 +219,7 @@ def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
 
 
 def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[int, ...]:
-    """An input size that gives `out_size`. A stride allows several: this is the nearest to `out_size * stride`."""
+    """Return an input size that gives `out_size`. Of several, it is the nearest to `out_size * stride`."""
     axes, size = len(out_size), []
     names = "kernel_size", "stride", "dilation"
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))

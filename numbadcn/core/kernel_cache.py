@@ -5,7 +5,8 @@ import hashlib
 import os
 import re
 from pathlib import Path
-from typing import Any
+
+from platformdirs import user_cache_dir
 
 from numbadcn.core.files import replacing
 
@@ -20,8 +21,7 @@ _unwritten: dict[Path, tuple[bytes, str]] = {}  # the content of each entry that
 def cache_directory(backend: str) -> Path:
     if backend == "cpu" and (numbas := os.environ.get("NUMBA_CACHE_DIR")):
         return Path(os.path.expanduser(numbas), "numbadcn")
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numbadcn")
-    return Path(os.path.expanduser(os.environ.get("NUMBADCN_CACHE_DIR") or default))
+    return Path(os.path.expanduser(os.environ.get("NUMBADCN_CACHE_DIR") or user_cache_dir("numbadcn", appauthor=False)))
 
 
 def check_writable(backend: str) -> None:
@@ -47,9 +47,9 @@ def _trim(folder: Path) -> None:
 
 
 class Entry:
-    """One kernel's file, for the `repr` of a `key`. It starts with a checksum, as damaged code would crash."""
+    """An entry is a kernel's file, named for `repr(key)`. It starts with a checksum, as damaged code would crash."""
 
-    def __init__(self, backend: str, name: str, key: Any) -> None:
+    def __init__(self, backend: str, name: str, key: object) -> None:
         self._backend, self._name, digest = backend, name, hashlib.sha256(repr(key).encode()).hexdigest()
         self.path = cache_directory(backend) / f"{backend}-{name}-{digest[:32]}.bin"
 
@@ -61,7 +61,7 @@ class Entry:
         return _unwritten.get(self.path, (None,))[0]
 
     def write(self, content: bytes) -> bytes:
-        """If the cache cannot be written, this process keeps the content to itself."""
+        """Store and return the content. If the cache cannot be written, this process keeps the content to itself."""
         try:
             check_writable(self._backend)
             with replacing(self.path) as file:

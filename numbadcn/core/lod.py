@@ -1,4 +1,4 @@
-"""The sizes of a ragged batch's items, and Paddle's way of writing them: levels of running totals."""
+"""Holds the sizes of a ragged batch's items, and reads them from Paddle's levels of running totals (a LoD)."""
 
 import functools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def running_totals(counts: np.ndarray) -> np.ndarray:
 
 
 class Sizes:
-    """The (height, width) of each item. Batches of the same sizes share this, and so its table."""
+    """`Sizes` holds the (height, width) of each item. Batches of the same sizes share one, and so its table."""
 
     def __init__(self, sides: np.ndarray) -> None:
         self.sides = sides
@@ -30,7 +30,7 @@ class Sizes:
 
     @functools.cached_property  # as are the next, so that `torch.compile` can make sizes without knowing them
     def starts(self) -> np.ndarray:
-        """In pixels."""
+        """Return the number of each item's first pixel, and then the total."""
         return running_totals(self.sides.prod(axis=1))
 
     @functools.cached_property
@@ -38,7 +38,7 @@ class Sizes:
         return int(self.starts[-1])
 
     def after(self, stride: tuple[int, ...]) -> "Sizes":
-        """The sizes of a convolution's output."""
+        """Return the sizes of the output of a convolution with this `stride`."""
         if stride == (1, 1):
             return self
         if stride not in self._strided:
@@ -50,14 +50,14 @@ class Sizes:
 
     @functools.cached_property
     def table(self) -> Table:
-        """A row (first pixel, height, width) for each item, then the item of every 2**INDEX_SHIFT-th pixel."""
+        """Return a row (first pixel, height, width) for each item, then the item of every 2**INDEX_SHIFT-th pixel."""
         marks = np.arange((self.pixels >> INDEX_SHIFT) + 2) << INDEX_SHIFT
         index = np.searchsorted(self.starts[:-1], marks, side="right") - 1
         return Table(np.concatenate([np.column_stack([self.starts[:-1], self.sides]).ravel(), index]))
 
 
 def whole_numbers(name: str, values: Any) -> np.ndarray:
-    """Nested lists, or an array of any kind, as int64."""
+    """Return nested lists, or an array of any kind, as a NumPy array of int64."""
     try:
         array = np.array(values) if isinstance(values, Sequence | int) else library_of(name, values).to_numpy(values)
     except ValueError:

@@ -1,4 +1,4 @@
-"""A batch of images of different sizes."""
+"""Defines `Ragged`, a batch of images of different sizes."""
 
 import math
 import operator
@@ -23,7 +23,7 @@ def _describe(name: str, array: Array) -> Spec:
 
 
 class Ragged:
-    """Images (C, h, w) of different sizes, end to end in one flat array, as in Paddle's LoD tensors.
+    """A `Ragged` holds images (C, h, w) of different sizes end to end in one flat array, as Paddle's LoD tensors do.
 
     Make one with `from_list`, `from_lod` or `from_padded`. Its data is an array of any kind that
     numbadcn takes, on the host or on a GPU. An index gives a view of one item, and a slice a `Ragged`.
@@ -40,7 +40,7 @@ class Ragged:
 
     @classmethod
     def from_list(cls, items: Iterable[Array], channels: int | None = None) -> "Ragged":
-        """A copy of `items`, each (C, h, w). An empty list has one channel, unless `channels` says otherwise."""
+        """Copy `items`, each (C, h, w), into a batch. An empty one has one channel, unless `channels` is given."""
         items = list(items)
         channels = None if channels is None else whole_number("channels", channels, least=1)
         if not items:
@@ -59,7 +59,7 @@ class Ragged:
 
     @classmethod
     def from_lod(cls, data: Array, lod: Any, channels: int) -> "Ragged":
-        """A view of `data`, flat or (total, 1).
+        """Make a batch that is a view of `data`, which is flat or (total, 1).
 
         `lod` is Paddle-Lite's three levels of running totals (of elements, rows and columns), or the last two.
         """
@@ -71,7 +71,7 @@ class Ragged:
 
     @classmethod
     def from_padded(cls, padded: Array, sizes: Any) -> "Ragged":
-        """A copy of the top left (h, w) of each image of `padded` (N, C, H, W). `sizes` is (N, 2)."""
+        """Copy the top left (h, w) of each image of `padded` (N, C, H, W) into a batch. `sizes` is (N, 2)."""
         shape, sides = _describe("padded", padded).shape, whole_numbers("sizes", sizes)
         if len(shape) != 4 or not shape[1]:
             raise ValueError(f"padded has shape {shape}; expected (N, C, H, W) with at least one channel")
@@ -90,7 +90,7 @@ class Ragged:
 
     @property
     def data(self) -> Array:
-        """Every element, flat: item by item, then by channel, row and column."""
+        """Return every element in one flat array: item by item, then by channel, row and column."""
         return self._data
 
     @property
@@ -99,16 +99,16 @@ class Ragged:
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
-        """The (h, w) of each item."""
+        """Return the (h, w) of each item."""
         return [(h, w) for h, w in self._sizes.sides.tolist()]
 
     @property
     def lod(self) -> list[list[int]]:
-        """Running totals from 0 of the items' elements, rows and columns."""
+        """Return the running totals from 0 of the items' elements, rows and columns."""
         return [(self._sizes.starts * self._channels).tolist(), *running_totals(self._sizes.sides).T.tolist()]
 
     def with_data(self, data: Array) -> "Ragged":
-        """The same items with other values, as in `batch.with_data(np.tanh(batch.data))`."""
+        """Return a batch of the same sizes with other values, as in `batch.with_data(np.tanh(batch.data))`."""
         alike = type(data) is type(self._data) and (data.shape, data.dtype) == (self._data.shape, self._data.dtype)
         if not alike and (shape := _describe("data", data).shape) != (
             expected := (self._sizes.pixels * self._channels,)
@@ -117,11 +117,11 @@ class Ragged:
         return Ragged(data, self._sizes, self._channels)
 
     def to_list(self) -> list[Array]:
-        """A view (C, h, w) of each item."""
+        """Return a view (C, h, w) of each item."""
         return list(self)
 
     def to_padded(self, fill: float = 0) -> Array:
-        """(N, C, H, W) with the largest height and width. Each item is at the top left."""
+        """Return an array (N, C, largest h, largest w) that has each item at its top left, and `fill` elsewhere."""
         shape = (len(self), self._channels, *self._sizes.sides.max(axis=0, initial=0).tolist())
 
         def pad(xp: Any, data: Array) -> Array:
@@ -142,7 +142,7 @@ class Ragged:
         )
 
     def to_gpu(self, device: int | None = None) -> "Ragged":
-        """The batch on a GPU, by default the current one. NumPy data becomes CuPy's."""
+        """Return the batch on a GPU, by default the current one. NumPy data becomes CuPy's."""
         carrier, here = cast(GpuLibrary, gpu_library_for(self._library)), _describe("data", self._data).device
         if here is not None and device in (None, here):
             return self
@@ -150,7 +150,7 @@ class Ragged:
         return self.with_data(carrier.from_numpy(self._library.to_numpy(self._data), device))
 
     def to_host(self) -> "Ragged":
-        """The batch on the host: as a tensor if it was one, and else in NumPy."""
+        """Return the batch on the host: as a tensor if it was one, and else in NumPy."""
         return self.with_data(self._library.to_host(self._data))
 
     def _item(self, data: Array, number: int) -> Array:

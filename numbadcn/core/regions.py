@@ -1,4 +1,4 @@
-"""MNN's view of geometry: an operation that only moves values is a list of strided copies."""
+"""Describes an operation that only moves values as a list of strided copies, as MNN does."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, overload
@@ -12,9 +12,10 @@ Triple = tuple[int, int, int]
 
 
 class Region(NamedTuple):
-    """For every (a, b, c) below `size`, one element moves. Offsets and strides count elements:
+    """A region is one strided copy, whose offsets and strides count elements.
 
-    it goes from `source_offset + (a, b, c) @ source_strides` to the like place of the destination.
+    For every (a, b, c) below `size`, an element goes from `source_offset + (a, b, c) @ source_strides`
+    to the like place of the destination.
     """
 
     size: Triple
@@ -24,7 +25,7 @@ class Region(NamedTuple):
     destination_strides: Triple
 
 
-def _row(number: int, region: Any) -> list[Any]:
+def _row(number: int, region: object) -> list[int]:
     if not isinstance(region, Region):
         raise TypeError(f"region {number} is a {type(region).__name__}; expected a numbadcn.Region")
     if [np.shape(field) for field in region] != [(3,), (), (3,), (), (3,)]:
@@ -33,7 +34,7 @@ def _row(number: int, region: Any) -> list[Any]:
 
 
 class Regions(Sequence[Region]):
-    """A list of `Region` that cannot change, so that it is checked and sent to a GPU only once."""
+    """`Regions` is a list of `Region` that cannot change, so that it is checked and sent to a GPU only once."""
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
         rows = whole_numbers("regions", [_row(*each) for each in enumerate(regions)])
@@ -61,7 +62,7 @@ class Regions(Sequence[Region]):
                 raise ValueError(f"region {number} reaches element {index} of the {end}; expected one of {elements}")
 
     def swapped(self) -> "Regions":
-        """The same regions from destination to source. Summing their overlaps gives the adjoint."""
+        """Return the same regions from destination to source. Summing their overlaps gives the adjoint."""
         rows = self._table.host
         return Regions()._hold(np.hstack([rows[:, SIZE], rows[:, DESTINATION], rows[:, SOURCE]]))
 

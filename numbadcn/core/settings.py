@@ -1,4 +1,4 @@
-"""The two defaults that a user can change: the backend and the number of CPU threads."""
+"""Holds the two defaults that a user can change: the backend and the number of CPU threads."""
 
 import contextlib
 import functools
@@ -6,9 +6,9 @@ import math
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
-from pathlib import Path
 
 from numbadcn.core.geometry import whole_number
+from numbadcn.core.waiting import imported
 
 BACKENDS = (None, "cpu", "cuda", "reference", "emulator")
 
@@ -16,7 +16,6 @@ _process_backend: str | None = None
 _block_backend: ContextVar[str | None] = ContextVar("numbadcn_backend")
 _threads: int | None = None
 framework_threads = ContextVar("numbadcn_threads", default=0)  # PyTorch's count, which stands for OpenMP's in its calls
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def one_of(name: str, value: str | None, choices: tuple[str | None, ...]) -> str | None:
@@ -27,7 +26,7 @@ def one_of(name: str, value: str | None, choices: tuple[str | None, ...]) -> str
 
 
 def get_backend() -> str | None:
-    """The backend of calls that name none. `None` means that work runs where the arrays are."""
+    """Return the backend of calls that name none. `None` means that work runs where the arrays are."""
     return _block_backend.get(_process_backend)
 
 
@@ -47,28 +46,14 @@ def use_backend(backend: str | None) -> Iterator[None]:
         _block_backend.reset(token)
 
 
-def _cpu_quota() -> float:
-    """In cores: the least that this process's control group or one above it allows, as a container's does."""
-    quotas = [math.inf]
-    with contextlib.suppress(OSError):
-        for line in _OWN_GROUPS.read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]  # versions 1 and 2
-            for folder in (Path(group[1:]), *Path(group[1:]).parents):
-                with contextlib.suppress(OSError, ValueError):
-                    limit, period = " ".join(
-                        (_GROUPS / controllers / folder / name).read_text() for name in names
-                    ).split()
-                    quotas += [int(limit) / int(period)] * (int(limit) > 0)
-    return min(quotas)
-
-
-_known_quota = functools.cache(_cpu_quota)
-
-
+@functools.cache
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return math.ceil(min(cores, _known_quota()))
+    """Return the cores that this process may use, by its affinity and its container's quota when first asked."""
+    return imported("joblib").cpu_count()
+
+
+if hasattr(os, "register_at_fork"):  # a child may be given cores of its own
+    os.register_at_fork(after_in_child=usable_cores.cache_clear)
 
 
 def _thread_limit(variable: str) -> float:
@@ -77,7 +62,7 @@ def _thread_limit(variable: str) -> float:
 
 
 def get_num_threads() -> int:
-    """The number of threads that the `cpu` backend may use."""
+    """Return the number of threads that the `cpu` backend may use."""
     if _threads is not None:
         return _threads
     openmp = framework_threads.get() or _thread_limit("OMP_NUM_THREADS")

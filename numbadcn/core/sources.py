@@ -16,7 +16,7 @@ def _file_of(place: Path) -> Path | None:
 
 @functools.cache
 def _read(file: Path) -> tuple[bytes, set[Path]]:
-    """A file's hash, and the files that it imports."""
+    """Return a file's hash, and the files that it imports."""
     text, imported = file.read_bytes(), set()
     for module, names in _IMPORT.findall(text):
         place = PACKAGE.joinpath(*module.decode().split("."))

@@ -19,12 +19,12 @@ def numpy_dtype(name: str) -> np.dtype:
 
 
 def sum_type(dtype: str) -> str:
-    """The type in which values of `dtype` are summed."""
+    """Return the type in which values of `dtype` are summed."""
     return "float64" if dtype == "float64" else "float32"
 
 
 class Spec(NamedTuple):
-    """An array without its data."""
+    """A spec describes an array without its data."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
@@ -34,7 +34,7 @@ class Spec(NamedTuple):
 
     @classmethod
     def dense(cls, shape: tuple[int, ...], dtype: str, channels_last: bool = False) -> "Spec":
-        """A new array with no gaps."""
+        """Return the spec of a new array with no gaps."""
         order = (0, *range(2, len(shape)), 1) if channels_last else range(len(shape))
         strides, step = [0] * len(shape), 1
         for axis in reversed(order):
@@ -43,7 +43,7 @@ class Spec(NamedTuple):
         return cls(shape, tuple(strides), dtype)
 
     def like(self) -> "Spec":
-        """A new array of the same shape, type and layout."""
+        """Return the spec of a new array of the same shape, type and layout."""
         return Spec.dense(self.shape, self.dtype, len(self.shape) > 2 and self.channels_last)
 
     def viewed(self, shape: Shape) -> "Spec | None":
@@ -66,7 +66,7 @@ class Spec(NamedTuple):
         return self._replace(shape=shape, strides=tuple(strides[::-1]))
 
     def empty(self) -> np.ndarray:
-        """A host array for a `dense` spec."""
+        """Allocate a host array for a `dense` spec."""
         return np.ndarray(self.shape, numpy_dtype(self.dtype), strides=self.byte_strides)
 
     @property
@@ -79,6 +79,6 @@ class Spec(NamedTuple):
 
     @property
     def channels_last(self) -> bool:
-        """Whether a pixel's channels lie closer together in memory than its neighbours do."""
+        """Return whether a pixel's channels lie closer together in memory than its neighbours do."""
         steps = [abs(step) for size, step in zip(self.shape[2:], self.strides[2:], strict=True) if size > 1]
         return self.shape[1] > 1 and 0 < abs(self.strides[1]) < min(filter(None, steps), default=0)

@@ -1,4 +1,4 @@
-"""Integers that steer a kernel, such as a ragged batch's sizes."""
+"""Holds the integers that steer a kernel, such as a ragged batch's sizes."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ SIZE, SOURCE, DESTINATION, REGION_FIELDS = slice(0, 3), slice(3, 7), slice(7, 11
 
 
 class Table:
-    """An int64 array that never changes, and goes to each GPU once."""
+    """A table is an int64 array that never changes, and goes to each GPU once."""
 
     def __init__(self, host: np.ndarray) -> None:
         self.host = np.array(host, np.int64, order="C")

@@ -1,4 +1,4 @@
-"""Importing a backend and compiling: done out of Ctrl-C's way, and announced when they are slow.
+"""Keeps imports and compiles out of Ctrl-C's way, and announces them when they are slow.
 
 Python raises KeyboardInterrupt in the main thread, wherever that is. Inside an import, Numba or a callback from LLVM,
 it would be lost or leave them broken. So they run on another thread, which finishes even if its caller stops waiting.
@@ -11,9 +11,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, thread, wait  # noqa: F401 (`thread` sets its own hooks for a fork before ours)
+
+# `thread` sets its hooks for a fork before ours. `process`, which joblib needs, cannot load once Python is ending.
+from concurrent.futures import Future, process, thread, wait  # noqa: F401
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Result = TypeVar("Result")
 
@@ -32,8 +34,8 @@ def announce(message: str) -> None:
             print(f"numbadcn: {message} NUMBADCN_QUIET=1 hides this.", file=sys.stderr, flush=True)
 
 
-def result_of(future: "Future[Result]", message: str = "") -> Result:
-    """Wait for it. Waits that follow one another count as one, and share a `message`."""
+def result_of(future: Future[Result], message: str = "") -> Result:
+    """Wait for a future and return its result. Waits that follow one another count as one, and share a `message`."""
     global _next_message, _last_wait
     if message and time.monotonic() > _last_wait + _PATIENCE:
         _next_message = time.monotonic() + _PATIENCE
@@ -47,10 +49,10 @@ def result_of(future: "Future[Result]", message: str = "") -> Result:
 
 
 def sheltered(function: Callable[[], Result], message: str = "") -> Result:
-    """`function()`, with no interrupt, fork or other such call in the middle of it."""
+    """Return `function()`, with no interrupt, fork or other such call in the middle of it."""
     if getattr(_this_thread, "is_sheltered", False):
         return function()
-    future: Future[Any] = Future()
+    future: Future[Result] = Future()
 
     def run() -> None:
         with _lock:

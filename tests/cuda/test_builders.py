@@ -2,19 +2,23 @@
 
 import os
 import re
+import signal
+import subprocess
 import sys
+import time
 from concurrent.futures import Future
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import numbadcn as nd
 from numbadcn.cli import main
 from numbadcn.core.kernel_cache import cache_directory
-from numbadcn.core.waiting import foresight
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.program import Build, Kernel
-from numbadcn.ops import dispatch
+from numbadcn.ops import backends
 from tests.cuda.test_builds import needs_compiler
 from tests.cuda.test_plans import plan
 from tests.runners import H100
@@ -23,13 +27,17 @@ from tests.runners import H100
 @pytest.fixture(autouse=True)
 def _new_cache_and_pool(monkeypatch, tmp_path):
     monkeypatch.setenv("NUMBADCN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(builders, "_IDLE_SECONDS", 1)
-    monkeypatch.setattr(builders, "_pool", lambda pool=builders._Pool(): pool)  # noqa: B008
+    monkeypatch.setattr(builders, "_MOST_BUILDERS", 2)
+    builders._pool.cache_clear()
+    yield
+    if builders._pool.cache_info().currsize:
+        builders._pool()._process.stdin.close()
+        builders._pool.cache_clear()
 
 
 @pytest.fixture
 def made(monkeypatch):
-    """The kernels that were built rather than found, by a stand-in for the compiler."""
+    """Return a list of the kernels that were built rather than found, by a stand-in for the compiler."""
     made = []
 
     def submit(build, entry):
@@ -37,7 +45,7 @@ def made(monkeypatch):
         (future := Future()).set_result(entry.write(repr(build).encode()))
         return future
 
-    monkeypatch.setattr(builders._pool(), "submit", submit)
+    monkeypatch.setattr(builders, "_submit", submit)
     return made
 
 
@@ -71,17 +79,6 @@ def test_an_unwritable_cache_is_done_without(made):
     assert len(made) == 1
 
 
-@pytest.mark.parametrize("is_cached", [False, True])
-def test_later_kernels_are_foreseen_once(made, monkeypatch, is_cached):
-    monkeypatch.setattr(builders, "usable_cores", lambda: 8)
-    if is_cached:
-        fetch()
-    token = foresight.set(lambda: made.append("foreseen"))
-    assert fetch() == fetch()
-    foresight.reset(token)
-    assert made[1:] == ["foreseen"]
-
-
 @needs_compiler
 def test_processes_build_a_program_and_outlive_a_bad_kernel(capfd, monkeypatch):
     monkeypatch.setenv("NUMBADCN_QUIET", "1")
@@ -100,7 +97,7 @@ def test_processes_build_a_program_and_outlive_a_bad_kernel(capfd, monkeypatch):
     [
         ("raise ImportError('no Linker')", "ImportError: no Linker"),
         (r"raise OSError('log:\n  Unsupported .version\nJIT\n\0')", "OSError: log: Unsupported .version JIT"),
-        ("import os; os._exit(7)", "The compiler's process ended with status 7"),
+        ("import os; os._exit(7)", r"A worker process .* unexpectedly terminated.*EXIT\(7\).*"),
     ],
 )
 def test_an_unfit_compiler_gives_one_error_with_the_cure(tmp_path, monkeypatch, capsys, fault, cause):
@@ -108,11 +105,99 @@ def test_an_unfit_compiler_gives_one_error_with_the_cure(tmp_path, monkeypatch, 
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     with pytest.raises(RuntimeError, match=rf"(?s)\({cause}\).*{re.escape(toolchain.mending_command())}"):
         fetch()
-    card = SimpleNamespace(gpu=lambda _: SimpleNamespace(card=H100))
-    monkeypatch.setattr(dispatch, "_module", lambda _, name: card if name == "driver" else builders)
+    driver = SimpleNamespace(gpu=lambda _: SimpleNamespace(card=H100))
+    monkeypatch.setattr(backends, "imported", lambda name: driver if name.endswith("driver") else builders)
     assert not nd.cuda_available()
     assert main(["doctor"]) == 1
     assert "GPU compiler: FAILS" in capsys.readouterr().out
+
+
+# In these programs, builders have a quick stand-in for the compiler, which a kernel's name can stall or crash.
+STAND_IN = """
+import os, sys, time, types
+def build(kernel, *_):
+    os._exit(9) if kernel.name == "crash" else time.sleep(600 if kernel.name == "stall" else 0)
+    print("noise")
+    return types.SimpleNamespace(entry=kernel.name, cubin=b"%d" % os.getpid())
+import numbadcn.cuda.runtime as runtime
+runtime.compiler = sys.modules["numbadcn.cuda.runtime.compiler"] = types.SimpleNamespace(build=build)
+"""
+PRELUDE = """
+import atexit, multiprocessing, os, signal, threading, time
+from numbadcn.cuda.runtime import builders
+from numbadcn.cuda.runtime.program import Build, Kernel
+builders.usable_cores = lambda: 2
+
+def fetch(name):
+    (content,) = builders.cubins([Build(Kernel(name), "int64", "sm_80")]).values()
+    print(content.replace(b"\\0", b" ").decode(), flush=True)
+
+def stall():
+    builders.request([Build(Kernel("stall"), "int64", "sm_80")])
+"""
+PROGRAMS = {
+    "a script with no guard, and a build that nobody awaits": "stall(); fetch('a'); fetch('b')",
+    "a thread that outlives the main one": """
+threading.Thread(target=lambda: (threading.main_thread().join(), fetch('a'), fetch('b'))).start()
+""",
+    "a forked daemon": """
+stall(); fetch('a')
+(child := multiprocessing.get_context('fork').Process(target=fetch, args='b', daemon=True)).start()
+child.join()
+""",
+    "Ctrl-C": """
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fetch('a')
+try:
+    threading.Timer(0.2, os.killpg, (0, signal.SIGINT)).start()
+    fetch('stall')
+except KeyboardInterrupt:
+    fetch('b')
+""",
+    "a crashed builder": """
+fetch('a')
+try:
+    fetch('crash')
+except RuntimeError as error:
+    assert 'EXIT(9)' in str(error)
+    fetch('b')
+""",
+    "a killed pool": """
+try:
+    threading.Timer(0.05, os.killpg, (builders._pool()._process.pid, signal.SIGKILL)).start()
+    fetch('stall')
+except RuntimeError as error:
+    assert 'ended with status -9' in str(error)
+    fetch('a'); fetch('b')
+""",
+    "a killed owner": "stall(); fetch('a'); fetch('b'); os.kill(os.getpid(), signal.SIGKILL)",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork or process groups")
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_gets_its_kernels_ends_at_once_and_leaves_no_builder(tmp_path, name):
+    (tmp_path / "stand_in.py").write_text(STAND_IN)
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif '-m' in sys.orig_argv: import stand_in"
+    )  # in loky's workers
+    (script := tmp_path / "script.py").write_text(PRELUDE + PROGRAMS[name])
+    paths = os.pathsep.join(map(str, [tmp_path, Path(__file__).parents[2], os.environ.get("PYTHONPATH", "")]))
+    variables = os.environ | {
+        "PYTHONPATH": paths,
+        "NUMBADCN_QUIET": "1",
+        "PYTHONWARNINGS": "ignore::DeprecationWarning",
+    }
+    done = subprocess.run(
+        [sys.executable, script], env=variables, capture_output=True, text=True, timeout=120, start_new_session=True
+    )
+    assert (done.returncode, done.stderr) == (-signal.SIGKILL * (name == "a killed owner"), "")
+    words, deadline = done.stdout.split(), time.monotonic() + 15
+    assert words[::2] == ["a", "b"]
+    while any(map(psutil.pid_exists, map(int, words[1::2]))):
+        assert time.monotonic() < deadline, "a builder has outlived its program"
+        time.sleep(0.05)
 
 
 def test_the_cure_keeps_the_environments_cuda_and_matches_its_linker(monkeypatch):

@@ -1,4 +1,4 @@
-"""The packages that build GPU kernels: their versions, and the command that mends them."""
+"""Knows the versions of the packages that build GPU kernels, and the command that mends them."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _COMPILERS = (
 
 
 def versions(packages: tuple[str, ...] = _COMPILERS) -> dict[str, str]:
-    """Of those that are installed."""
+    """Return the version of each of the `packages` that is installed."""
     found = {}
     for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -32,13 +32,13 @@ def versions(packages: tuple[str, ...] = _COMPILERS) -> dict[str, str]:
 
 @functools.cache
 def fingerprint() -> str:
-    """The kernels' sources, and the versions of everything that compiles them."""
+    """Return a key that changes with the GPU kernels' sources and with the version of anything that compiles them."""
     files = Path(__file__).with_name("compiler.py"), *PACKAGE.glob("cuda/kernels/**/*.py")
     return repr((source_digest(files), os.environ.get("CUDA_HOME", ""), versions()))
 
 
 def mending_command() -> str:
-    """For the CUDA that the environment already has."""
+    """Return the pip command that installs a working compiler for the environment's major version of CUDA."""
     major = 12 if versions().get("cuda-bindings", "").startswith("12.") else 13
     return "pip install " + " ".join(f'"{each.format(major)}"' for each in REQUIREMENTS)
 
