@@ -1,4 +1,4 @@
-"""Deformable convolution, its columns and their sum over the taps: the deformed sampler joined to the product."""
+"""Joins the deformed sampler to the product, for deformable convolution, its columns and their sum over the taps."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Plain and transposed convolution, and their columns: the grid sampler joined to the product, part by part."""
+"""Joins the grid sampler to the product, part by part, for plain and transposed convolution and their columns."""
 
 import functools
 import itertools
@@ -21,7 +21,7 @@ _PLANES_BYTES = 2**19  # that col2im sums together, in cache
 
 @np.errstate(invalid="ignore", over="ignore")
 def _col2im(window: Window, columns: np.ndarray, output: np.ndarray) -> None:
-    """One strided addition for each tap, on a few planes at a time."""
+    """Sum columns into an image, with one strided addition for each tap, on a few planes at a time."""
     kind, step = sum_type(output.dtype.name), max(_PLANES_BYTES // output[0, 0].nbytes, 1)
     chunks = [slices(*chunk) for chunk in chunks_of(output.shape[:2], step)]
     by_tap = np.moveaxis(columns.reshape(*output.shape[:2], window.taps, *window.out_size), 2, 0)

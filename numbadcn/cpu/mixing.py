@@ -1,4 +1,4 @@
-"""DCNv3, DCNv4 and attention: their layout and softmax, around the sum over a deformable layer's taps."""
+"""Runs DCNv3, DCNv4 and attention as the sum over a deformable layer's taps, in their layout and with any softmax."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,15 +14,15 @@ from numbadcn.sampling.taps import Taps
 _SLICE_BYTES = 16 * 2**20  # of the copies of a slice's mask and gradients
 
 
-def _channels_first(taps: Taps, image: Any, offset: Any, mask: Any) -> list[Any]:
-    """A packed mask starts after the first group's offsets."""
+def _channels_first(taps: Taps, image: np.ndarray | None, offset: Any, mask: Any) -> list[Any]:
+    """Return channels-first views of the operands. A packed mask starts after the first group's offsets."""
     if offset is not None and taps.packed:
         mask = offset[..., 2 * taps.total :]
     return [None if array is None else np.moveaxis(array, 3, 1) for array in (image, offset, mask)]
 
 
 def _masks(taps: Taps, offset: Any, mask: Any) -> Any:
-    """A view (N, Ho, Wo, groups, taps), or `None`."""
+    """Return the mask as a view (N, Ho, Wo, groups, taps), or `None` if there is none."""
     holder, step = offset if taps.packed else mask, taps.group_steps[1]
     if holder is None:
         return None
@@ -30,7 +30,7 @@ def _masks(taps: Taps, offset: Any, mask: Any) -> Any:
 
 
 def _normalised(taps: Taps, image: np.ndarray, *moves: Any) -> list[Any]:
-    """The operands, with a copy of the mask after any softmax."""
+    """Return the operands, with a copy of the mask after any softmax."""
     given, at = [image, *moves], 1 if taps.packed else 2
     if taps.mask_activation and given[at].size:
         given[at] = given[at].astype(np.result_type(*(sum_type(each.dtype.name) for each in (image, given[at]))))
@@ -45,7 +45,7 @@ def _forward(problem: Forward, output: np.ndarray, given: Sequence[Any]) -> None
 
 
 def _backward(problem: Backward, outputs: Operands, given: Sequence[Any], grad: np.ndarray) -> None:
-    """A packed gradient is written through two views, and a softmax needs its bits, so those are kept as sums."""
+    """Run one slice backward. Gradients that are packed or pass a softmax stay in the sums' type until the end."""
     taps = problem.operation.taps._replace(items=len(grad))
     given, problem = _normalised(taps, *given), problem._replace(operation=problem.operation._replace(taps=taps))
     copies, kind = taps.packed or taps.mask_activation, sum_type(grad.dtype.name)

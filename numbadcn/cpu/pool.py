@@ -1,4 +1,4 @@
-"""Max and average pooling, in vectors over channels."""
+"""Runs max and average pooling, in vectors over channels."""
 
 import math
 
@@ -35,7 +35,7 @@ def _combine(totals: Value, values: Value, count: Value, largest: Value) -> None
 def _pool_window(
     like: Value, totals: Value, row: Value, item_at: Value, count: Value, top_left: Value, pool: Value
 ) -> None:
-    """Each row has a sum of its own, so that a large window keeps its accuracy."""
+    """Pool one window into `totals`. Each row has a sum of its own, so that a large window keeps its accuracy."""
     (top, left), (image, window, largest, counted, divisor) = top_left, pool
     (kernel_y, kernel_x), (dilation_y, dilation_x), (height, width) = window.kernel, window.dilation, window.size
     nothing = convert(like, -np.inf if largest else 0.0)

@@ -1,4 +1,4 @@
-"""Variable-size convolution and its columns: the grid sampler joined to the product, over a table of items."""
+"""Joins the grid sampler to the product over a table of items, for variable-size convolution and its columns."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Strided copies, one region after another."""
+"""Runs strided copies, one region after another."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _FROM, _TO = SOURCE.start, DESTINATION.start
 def _move(
     like: Value, source: Value, output: Value, regions: Value, adds: Value, run: Value, first: Value, stop: Value
 ) -> None:
-    """If it `adds`, the output is of the type of `like`."""
+    """Copy the values of some regions or, if it `adds`, add them to an output of the type of `like`."""
     for number in range(first, stop):
         region = pointer(number, regions + 8 * REGION_FIELDS * number)
         step, out_step = region[_FROM + 3] * source.x, region[_TO + 3] * output.x
@@ -36,7 +36,7 @@ def _move(
 
 
 def run(problem: Raster, output: np.ndarray, given: Operands[np.ndarray]) -> None:
-    """Regions may overlap, so one thread runs them."""
+    """Fill `output` from the regions. They may overlap, so one thread runs them."""
     source, regions = given.input, given.table
     # Any number of values may meet in one sum.
     like = np.dtype("float64" if problem.accumulate else sum_type(problem.output.dtype)).type(0)

@@ -1,4 +1,4 @@
-"""RoI pooling, in vectors over channels.
+"""Runs RoI pooling, in vectors over channels.
 
 A bin's samples are a grid, so along each axis they merge into one weight for each pixel. NumPy lists those.
 """
@@ -32,7 +32,7 @@ _COUNTED = 17  # one bin in so many is counted for that
 
 
 class _Terms(NamedTuple):
-    """The addresses of a sparse matrix along one axis, with a row for each bin."""
+    """`_Terms` holds the addresses of a sparse matrix along one axis, with a row for each bin."""
 
     starts: int
     steps: int  # in bytes from the item's start
@@ -87,14 +87,13 @@ def _term(terms: Value, number: Value) -> Value:
 @helper
 def _places(like: Value, work: Value, number: Value, channel: Value) -> Value:
     places = pointer(int64(0), work.places + 16 * number)
-    return places[0] + channel * work.spacing * bytes_of(like), work.pooled.start + places[
-        1
-    ] + channel * work.pooled.channel
+    pooled_at = work.pooled.start + places[1] + channel * work.pooled.channel
+    return places[0] + channel * work.spacing * bytes_of(like), pooled_at
 
 
 @Kernel
 def _pool(like: Value, work: Value, image: Value, scratch: Value, first: Value, stop: Value) -> None:
-    """Each row has a sum of its own, so that a large bin keeps its accuracy."""
+    """Pool some bins. Each row has a sum of its own, so that a large bin keeps its accuracy."""
     sums, row = scratch, scratch + 8 * _SPAN
     for number in range(first, stop):
         for channel in range(0, work.channels, _SPAN):
@@ -130,7 +129,7 @@ def _find_slopes(like: Value, work: Value, image: Value, slopes: Value, grad: Va
 
 @Kernel
 def _scatter(like: Value, work: Value, sums: Value, span: Value, grad: Value, first: Value, stop: Value) -> None:
-    """A thread takes every bin, for a `span` of channels that no other adds to."""
+    """Add to the input's gradient. A thread takes every bin, for a `span` of channels that no other adds to."""
     for channel in range(first * span, stop * span, span):
         for number in range(work.bins):
             count, (skipped, pooled_at) = min(span, work.channels - channel), _places(like, work, number, channel)
@@ -144,7 +143,7 @@ def _scatter(like: Value, work: Value, sums: Value, span: Value, grad: Value, fi
 
 
 def _along(taps: Taps, axis: int, samples: BinSamples, step_bytes: int) -> list[np.ndarray]:
-    """The arrays of `_Terms`. A complex number holds a weight and its slope while repeated pixels are merged."""
+    """Return the arrays of `_Terms`. A complex number holds a weight and its slope while repeated pixels are merged."""
     size, totals = taps.window.size[axis], samples.total.astype(np.int64)
     bins = np.repeat(np.arange(len(totals)), totals)
     numbers = np.arange(len(bins)) - (totals.cumsum() - totals)[bins]
@@ -168,10 +167,10 @@ def _reads(terms: list[np.ndarray], step_bytes: int, firsts: np.ndarray, size: i
 
 
 class _Bins:
-    """Some bins, each as its box, class, row and column; with their samples down and across."""
+    """`_Bins` holds some bins, each as its box, class, row and column, with their samples down and across."""
 
     def __init__(
-        self, taps: Taps, rois: np.ndarray, offset: np.ndarray | None, chosen: np.ndarray, numbers: Any
+        self, taps: Taps, rois: np.ndarray, offset: np.ndarray | None, chosen: np.ndarray, numbers: np.ndarray
     ) -> None:
         boxes = taps.in_boxes
         box, own, *place = np.unravel_index(numbers, (len(chosen), taps.groups, *boxes.bins))
@@ -190,7 +189,7 @@ class _Bins:
     def works(
         self, items: np.ndarray, channels: int, item_bytes: int, pooled: np.ndarray, hits: np.ndarray | None
     ) -> Iterator[tuple[_Work, slice, int]]:
-        """Runs of the bins, each with its cost for a bin. `items` has each box's place in the slice, or -1.
+        """Yield runs of the bins, each with its cost for a bin. `items` has each box's place in the slice, or -1.
 
         It adds to any `hits`, (items * height, width), an estimate of how many bins read each pixel.
         """

@@ -1,7 +1,7 @@
-"""The gradients of any convolution, a microbatch at a time."""
+"""Computes the gradients of any convolution, a microbatch at a time."""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,7 +28,7 @@ _SUMS_BYTES = MICROBATCH_BYTES  # of the input's gradient, beyond the size of th
 
 
 def _parts(microbatch: Microbatch, buffers: Buffers, bias: np.ndarray) -> list[Part]:
-    """Each slice or band has its own rows of `bias`, and its own term if there are terms."""
+    """Return a `Part` for each slice or band, with its own rows of `bias` and its own term if there are terms."""
     row, parts = bias.ctypes.data, []
     for number, pixels in enumerate(microbatch.outputs):
         term = 1 + number % microbatch.at_once if buffers.terms else 0
@@ -79,14 +79,14 @@ def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> S
     return Slopes(slopes_code(taps, like.itemsize) if wanted else 0, *batch.moves(outputs.offset, outputs.mask))
 
 
-def _locator(taps: Taps, like: np.floating, batch: Batch, given: Operands, tables: Any, first_pixel: int) -> Locator:
-    """It numbers the input's pixels in row order, from `first_pixel` of the batch on."""
+def _locator(taps: Taps, like: np.floating, batch: Batch, given: Operands, table: int, first_pixel: int) -> Locator:
+    """Return a locator that numbers the input's pixels in row order, from `first_pixel` of the batch on."""
     depth, height, width = (1, 1, 1) if taps.ragged else taps.window.in_3d().size
     numbering = Image(-first_pixel, depth * height * width, 0, height * width, width, 1, 0)
-    return Locator.of(taps, like, numbering, tables[0].ctypes.data if tables else 0, *batch.moves(*given[1:3]), True)
+    return Locator.of(taps, like, numbering, table, *batch.moves(*given[1:3]), True)
 
 
-def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, tables: Any) -> None:
+def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, tables: Sequence[np.ndarray]) -> None:
     operation, taps, like = shapes.operation, shapes.operation.taps, shapes.like
     batch = Batch(operation, like, given.input, grad, tables, slice_bytes(shapes, given.input.size, grad.size))
     microbatches = list(plan_microbatches(shapes, batch.slices))
@@ -105,11 +105,12 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
         buffers.move_weights(given.weight, stores=False)
 
     tables = tables_of(taps, tables)
+    table = tables[0].ctypes.data if tables else 0
     weights, biases = buffers.weights.ctypes.data if operation.product else 0, []
     for microbatch in microbatches:
         tiles, skipped = sum(ceil_div(len(each), TILE) for each in microbatch.outputs), microbatch.inputs.start
         biases.append(np.empty((tiles, operation.filters * (outputs.bias is not None)), like.dtype))
-        parts, locator = _parts(microbatch, buffers, biases[-1]), _locator(taps, like, batch, given, tables, skipped)
+        parts, locator = _parts(microbatch, buffers, biases[-1]), _locator(taps, like, batch, given, table, skipped)
         reader.move(microbatch.inputs, stores=False)
         for pixels_held in writer.input_chunks(microbatch.inputs):
             own, sums = Span(pixels_held.start - skipped, pixels_held.stop - skipped), writer.rows(pixels_held)

@@ -1,4 +1,4 @@
-"""The input's gradient of bands, the parts of a large slice that workers take alone.
+"""Sums the input's gradient over bands, the parts of a large slice that workers take alone.
 
 Neighbouring bands reach the same pixels of the input. So each has sums of its own, which are added up in order.
 There is room in them for the whole slice, but only the span of pixels that the band reaches is ever touched.
@@ -15,7 +15,7 @@ from numbadcn.cpu.samplers.batch import Rows, new_array
 
 @Kernel
 def widen(like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value) -> None:
-    """The stage before `scatter`: clear the sums that the chunk is the first of its band to reach."""
+    """Clear the sums that the chunk is the first of its band to reach, before `scatter` adds to them."""
     (least, end), span, pixel_bytes = reach_of(chunk, part, given), pointer(first, part.span), given.sums.pixel_bytes
     if least < end:
         low, high = (span[0], span[1]) if span[0] < span[1] else (least, least)
@@ -26,7 +26,7 @@ def widen(like: Value, chunk: Value, part: Value, given: Value, _: Value, first:
 
 @Kernel
 def _add_bands(like: Value, sums: Value, bands: Value, _: Value, first: Value, stop: Value) -> None:
-    """For some pixels after the `skipped`. The `table` has a row for each band: its span, and its sums."""
+    """Add the bands' sums to some pixels' totals. The `table` has each band's span and the address of its sums."""
     table, count, skipped = bands
     for number in range(count):
         row = pointer(first, table + 24 * number)
@@ -40,14 +40,14 @@ def _add_bands(like: Value, sums: Value, bands: Value, _: Value, first: Value, s
 
 
 class BandSums:
-    """For `count` bands at a time, of slices with at most so many `pixels`."""
+    """`BandSums` holds the sums of `count` bands at a time, of slices with at most so many `pixels`."""
 
     def __init__(self, like: np.floating, sums: Rows, count: int, pixels: int) -> None:
         self._like, self._sums, self._channels = like, sums, sums.pixel_bytes // like.itemsize
         self._buffers = [new_array(like, pixels, self._channels) for _ in range(count)]
 
     def given_to(self, parts: list[Part], firsts: list[int]) -> list[Part]:
-        """A buffer's start stands for each one's pixel in `firsts`."""
+        """Return the parts, each with a buffer of its own whose start stands for that part's pixel in `firsts`."""
         self._table = np.zeros((len(parts), 3), np.int64)
         for row, buffer, first in zip(self._table, self._buffers, firsts, strict=False):
             row[2] = buffer.ctypes.data - first * self._sums.pixel_bytes

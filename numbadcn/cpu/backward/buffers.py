@@ -1,4 +1,4 @@
-"""The backward pass's memory, and the stages that a problem needs."""
+"""Sizes and allocates the backward pass's memory, and lists the stages that a problem needs."""
 
 import math
 
@@ -40,7 +40,7 @@ def _add_matrices(like: Value, sizes: Value, _: Value, first: Value, stop: Value
 
 
 class Shapes:
-    """The rows of a problem's columns, and what follows from them."""
+    """`Shapes` lays out a row of a problem's columns, and gives the sizes and costs that follow from that."""
 
     def __init__(self, problem: Backward, like: np.floating) -> None:
         self.operation = operation = problem.operation
@@ -77,7 +77,7 @@ class Shapes:
         self.pixel_cost = COPY_COST * operation.filters + 2 * self.product_cost + 3 * self.sample_cost
 
     def stages(self, given: Shared, needs_grad_weights: bool, in_bands: bool) -> list[Stage]:
-        """Of a pass that adds to the weights' gradient if it `needs_grad_weights`."""
+        """Return the stages of a pass, which adds to the weights' gradient if it `needs_grad_weights`."""
         panels = self.chunk.row_bytes // PANEL_BYTES
         stages = (
             (True, Stage(kernels.read_grads, 1, 0, COPY_COST * given.filters)),
@@ -91,7 +91,7 @@ class Shapes:
 
 
 class Buffers:
-    """Tiles for microbatches of up to `pixels`, each in one of these numbers of `workers`.
+    """`Buffers` holds the tiles for microbatches of up to `pixels`, each in one of these numbers of `workers`.
 
     The weights are a matrix in the order of the columns. So is their gradient, and each of some `terms` of it.
     """
@@ -129,7 +129,7 @@ class Buffers:
             self.grad_weights[0] = 0
 
     def chunks(self, workers: int) -> tuple[list[Chunk], int]:
-        """One for each worker, or one for all the threads; and the pixels that each holds."""
+        """Return a chunk for each worker, or one for all the threads; and the pixels that each holds."""
         tiles = self._counts[workers]
         arrays = [(name, array.ctypes.data, array[0].nbytes) for name, array in self._tiles.items()]
         chunks = [
@@ -139,7 +139,7 @@ class Buffers:
         return chunks, tiles * TILE
 
     def move_weights(self, weight: np.ndarray, stores: bool) -> None:
-        """Read the weights, or store their gradient."""
+        """Copy `weight` into the weights' matrix or, if it `stores`, copy their gradient's matrix to `weight`."""
         if stores and self._carried.size:
             self.grad_weights[0] += self._carried[0]
         flat, matrix = weight.reshape(*weight.shape[:2], 1, -1), self.grad_weights if stores else self.weights

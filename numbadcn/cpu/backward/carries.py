@@ -43,7 +43,7 @@ def count(like: Value, carries: Value, key: Value, sums_at: Value, channels: Val
 
 
 class Carries:
-    """The carries of some `inputs`, the pixels whose sums receive the samples of so many `tiles` of the output."""
+    """`Carries` holds the carries of the `inputs`, the pixels that the samples of so many output `tiles` reach."""
 
     def __init__(self, operation: Operation, like: np.floating, corners: int, inputs: range, tiles: int) -> None:
         groups, self._first_key = operation.taps.groups, inputs.start * operation.taps.groups

@@ -1,4 +1,4 @@
-"""The backward pass's two inner loops in vector instructions: over a tile's pixels, and a piece of their channels.
+"""Emits the backward pass's two inner loops, over a tile's pixels and a piece of their channels, in vectors.
 
 A tile's columns are panels of (TILE, PANEL_BYTES). `rows` are the piece's channels in each of the input's pixels.
 """
@@ -7,6 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -21,7 +22,7 @@ _AHEAD = 6  # samples, from one that is in hand to one that is prefetched
 
 
 class Piece(NamedTuple):
-    """Some adjacent channels in the columns' gradient."""
+    """A piece is some adjacent channels in the columns' gradient."""
 
     tile: int  # its address
     place: int  # the bytes into a row
@@ -30,7 +31,7 @@ class Piece(NamedTuple):
 
 
 class Corners(NamedTuple):
-    """Of a tile's samples. Each corner has a row of TILE in the first two."""
+    """`Corners` locates the corners of a tile's samples. Each has a row of TILE `numbers` and one of `weights`."""
 
     numbers: int  # of the input's pixels
     weights: int
@@ -40,7 +41,7 @@ class Corners(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Some of the input's pixels, by number."""
+    """A span is a range of the input's pixels, by number."""
 
     start: int
     stop: int
@@ -48,15 +49,15 @@ class Span(NamedTuple):
 
 @helper
 def widest(like: Value, place_bytes: Value, count: Value) -> Value:
-    """The values in the widest vector that fits `count`, and that is aligned to a place in a row."""
+    """Return the lanes of the widest vector that fits `count` values, and that is aligned to a place in a row."""
     lanes = VECTOR_BYTES // bytes_of(like)
     while lanes > 1 and (lanes == 2 or lanes > count or place_bytes % (lanes * bytes_of(like))):
         lanes //= 2
     return lanes
 
 
-def _members(builder: Any, *records: tuple[Any, Any]) -> list[Any]:
-    """For each (class, LLVM tuple), that class with LLVM values in its fields."""
+def _members(builder: ir.IRBuilder, *records: tuple[Any, Any]) -> list[Any]:
+    """Return, for each (class, LLVM tuple), an instance of that class with LLVM values in its fields."""
     return [kind(*cgutils.unpack_tuple(builder, value)) for kind, value in records]
 
 
@@ -77,7 +78,7 @@ class _Sample:
         return [builder.select(*each, otherwise) for each in zip(exists, found, strict=True)]
 
     def prefetch(self, rows: Rows) -> None:
-        """The first two cache lines of a later sample's corners."""
+        """Prefetch the first two cache lines of a later sample's corners."""
         v, builder = self.v, self.v.builder
         with builder.if_then(self._corners.prefetches):
             later = builder.mul(builder.urem(builder.add(self.pixel, _long(_AHEAD)), _long(TILE)), _long(4))
@@ -88,7 +89,7 @@ class _Sample:
                 v.prefetch(start, 64)
 
     def vectors(self) -> Iterator[tuple[Any, Any]]:
-        """The bytes into a pixel's piece, and into the tile."""
+        """Emit a loop over the piece's vectors, and yield the bytes into a pixel's piece and into the tile."""
         builder = self.v.builder
         with cgutils.for_range(builder, self._piece.vectors) as step:
             skip = builder.mul(step.index, _long(self.v.vector.count * self.v.item_bytes))
@@ -97,7 +98,7 @@ class _Sample:
             yield skip, builder.add(builder.add(panel, place), builder.mul(self.pixel, _long(PANEL_BYTES)))
 
 
-def _samples(builder: Any, scalar: Any, piece: Piece, corners: Corners) -> Iterator[_Sample]:
+def _samples(builder: ir.IRBuilder, scalar: Any, piece: Piece, corners: Corners) -> Iterator[_Sample]:
     """Emit the caller's loop body for each width of vector and for 1 and 4 corners, and run the one that fits."""
     end, most = builder.append_basic_block(), VECTOR_BYTES // Emitter(builder, scalar, 1).item_bytes
     switch = builder.switch(builder.add(builder.mul(piece.lanes, _long(8)), corners.used), end)
@@ -117,7 +118,7 @@ def blend_and_dot(
 ) -> Any:
     """Add the corners' blend to `columns`, or to zero if `fresh`; and add each corner times the piece to its `dots`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         like_value, piece, corners, rows, zeros, columns, fresh, dots = values
         piece, corners, rows = _members(builder, (Piece, piece), (Corners, corners), (Rows, rows))
         for sample in _samples(builder, like_value.type, piece, corners):
@@ -145,7 +146,7 @@ def blend_and_dot(
 def scatter_add(typing_context: Any, like: Any, piece: Any, corners: Any, rows: Any, owned: Any, spare: Any) -> Any:
     """Add the piece, times their weights, to the corners in the `owned` span. For the others it goes to `spare`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         like_value, *records, spare = values
         piece, corners, rows, owned = _members(builder, *zip((Piece, Corners, Rows, Span), records, strict=True))
         length = builder.sub(owned.stop, owned.start)

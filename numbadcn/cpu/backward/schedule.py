@@ -1,4 +1,4 @@
-"""How the backward pass shares a batch among threads.
+"""Decides how the backward pass shares a batch among threads.
 
 The shapes alone cut the batch into slices. Each has its own input pixels and its own term of the weights' gradient,
 and the terms are added in order. So the number of threads decides only the microbatches, which are the runs of
@@ -34,17 +34,17 @@ class Microbatch(NamedTuple):
 
     @property
     def at_once(self) -> int:
-        """How many of the `outputs` are in hand at once. Bands take turns with their terms and sums."""
+        """Return how many of the `outputs` are in hand at once. Bands take turns with their terms and sums."""
         return self.workers or 1 if self.band_inputs else max(len(self.outputs), 1)
 
 
 def has_terms(shapes: Shapes) -> bool:
-    """If not, the slices take turns to add to the weights' gradient itself."""
+    """Return whether each slice has its own term of the weights' gradient. If not, they take turns to add to it."""
     return shapes.weight_bytes <= _TERM_BYTES
 
 
 def slice_bytes(shapes: Shapes, inputs: int, outputs: int) -> int:
-    """For a batch whose input and output have so many values."""
+    """Return the bytes of input in one slice, for a batch whose input and output have so many values."""
     batch = shapes.operation.taps.items
     items = ceil_div(_SLICE_PIXELS * shapes.operation.filters * batch, outputs)
     nbytes = items * inputs // batch * shapes.like.itemsize
@@ -52,7 +52,7 @@ def slice_bytes(shapes: Shapes, inputs: int, outputs: int) -> int:
 
 
 def _count_bands(shapes: Shapes, slices: list[Slice]) -> int:
-    """Of each slice. Given points and attention have none, as a band of them would reach all of the input."""
+    """Return the bands in each slice. Given points and attention have one, as a band would reach all of the input."""
     taps, (inputs, outputs) = shapes.operation.taps, (max(map(len, each)) for each in zip(*slices, strict=True))
     if taps.points or taps.levels or not has_terms(shapes):
         return 1
@@ -77,7 +77,7 @@ def _microbatch(shapes: Shapes, slices: list[Slice], bands: int) -> Microbatch:
 
 
 def plan_microbatches(shapes: Shapes, slices: list[Slice]) -> Iterator[Microbatch]:
-    """Past SLICE_BYTES, a microbatch ends as soon as it would keep all the threads equally busy."""
+    """Group slices into microbatches. Past SLICE_BYTES, one ends as soon as it would keep all threads equally busy."""
     threads, pixel_bytes = get_num_threads(), shapes.operation.channels * shapes.like.itemsize
     most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
     microbatch, longest, bands = slices[:1], 0, _count_bands(shapes, slices)

@@ -1,4 +1,4 @@
-"""The offsets' and the mask's gradients for one task of a tile, from each corner's dot product with the sample's."""
+"""Finds a task's offset and mask gradients, from each corner's dot product with the sample's gradient."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ def begin_tile(table: Value, slopes: Value, first: Value, pixels: Value) -> None
 
 @helper
 def add(like: Value, table: Value, slopes: Value, locator: Value, cell: Value, pixels: Value) -> None:
-    """Add one cell's part, from its dots. It follows `corners.locate` for that cell."""
+    """Add one cell's part to the task's gradients, from its dots. Call it after `corners.locate` for that cell."""
     rows = table + DOTS, table + FRACTIONS, table + FLAGS, table + MASKS, table + _GRADIENTS
     call(slopes.code, (convert(like, locator.scale), cell, rows, table + _GRADIENTS, pixels))
 

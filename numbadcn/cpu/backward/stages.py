@@ -1,4 +1,4 @@
-"""The backward pass's stages, each of which works on one chunk of the output's pixels.
+"""Holds the backward pass's stages, each of which works on one chunk of the output's pixels.
 
 Every sum has one owner and one order, whatever the threads: `scatter` shares out the input's pixels, and
 the products the panels of their results.
@@ -43,7 +43,7 @@ _move_panel = mover(PANEL_BYTES)
 
 
 class Chunk(NamedTuple):
-    """The buffers for some tiles of the output.
+    """A chunk is the buffers for some tiles of the output.
 
     A row of `columns`, or of their gradient, has each bundle's taps, and each tap's channels. It is cut
     into panels, and a tile has (panels, TILE, PANEL_BYTES). So are the weights, with a row for each filter.
@@ -72,7 +72,7 @@ class Chunk(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Some pixels of the output, and where their share of the parameters' gradients goes."""
+    """A part is some pixels of the output, and where their share of the parameters' gradients goes."""
 
     first_pixel: int
     pixels: int
@@ -85,7 +85,7 @@ class Part(NamedTuple):
 
 
 class Shared(NamedTuple):
-    """What is the same for all the chunks of a pass."""
+    """`Shared` holds what is the same for all the chunks of a pass."""
 
     locator: Locator
     slopes: Slopes
@@ -167,7 +167,7 @@ def move_weights(
 
 @helper
 def _factors(like: Value, chunk: Value, tile: Value, place: Value) -> Value:
-    """For the panel at `place` bytes into a row: the bytes into the columns, and its bundle's part of `grads`."""
+    """Return the bytes into the columns of the panel at `place` in a row, and the address of its bundle's `grads`."""
     skipped = place // chunk.bundle_bytes * chunk.bundle_filters * TILE * bytes_of(like)
     return (tile * chunk.row_bytes + place) * TILE, chunk.grads + tile * chunk.grads_bytes + skipped
 
@@ -189,7 +189,7 @@ def _separate_groups(like: Value, chunk: Value, sums: Value, grads: Value, weigh
 def find_grad_columns(
     like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value
 ) -> None:
-    """For some panels: the output's gradient times the weights."""
+    """Compute some panels of the columns' gradient, which is the output's gradient times the weights."""
     size, once, filters = bytes_of(like), Loop(1, 0, 0), chunk.bundle_filters
     for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
         weights = given.weights + place * chunk.weight_rows
@@ -226,7 +226,7 @@ def carry(like: Value, sums: Value, carry_bytes: Value, nbytes: Value) -> None:
 
 @Kernel
 def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Value, first: Value, stop: Value) -> None:
-    """For some panels: the transpose of the output's gradient times the columns."""
+    """Add the transpose of the output's gradient times the columns to some panels of the weights' gradient."""
     size, once = bytes_of(like), Loop(1, 0, 0)
     for place in range(first * PANEL_BYTES, stop * PANEL_BYTES, PANEL_BYTES):
         for tile in range(count_tiles(part)):
@@ -247,7 +247,7 @@ def add_grad_weights(like: Value, chunk: Value, part: Value, given: Value, _: Va
 
 @helper
 def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
-    """The next adjacent channels of a tile's task: their bytes into a pixel, and the piece of the columns' gradient."""
+    """Return a task's next adjacent channels, as their bytes into a pixel and their piece of the columns' gradient."""
     tile, task = divmod(unit, chunk.tasks)
     group, tap = divmod(task, chunk.taps)
     channel = group * chunk.group_channels + done
@@ -262,7 +262,7 @@ def _piece(like: Value, chunk: Value, unit: Value, done: Value) -> Value:
 
 @helper
 def _corners_of(like: Value, chunk: Value, part: Value, unit: Value, first: Value) -> Value:
-    """Up to four corners of a tile's task."""
+    """Return up to four corners of a tile's task, from the `first` on."""
     skipped, pixels = (unit * chunk.corners + first) * TILE, _pixels_of(part, unit // chunk.tasks)
     numbers, weights = chunk.numbers + 4 * skipped, chunk.weights + bytes_of(like) * skipped
     return Corners(numbers, weights, min(chunk.corners, 4), pixels, not chunk.tap_bytes)
@@ -313,7 +313,7 @@ def resample(like: Value, chunk: Value, part: Value, given: Value, zeros: Value,
 
 @helper
 def reach_of(chunk: Value, part: Value, given: Value) -> Value:
-    """The span of the summed pixels that the chunk's corners lie in."""
+    """Return the span of the summed pixels that the chunk's corners lie in."""
     least, greatest, reach = given.summed.stop, -1, pointer(chunk.reach, chunk.reach)
     for unit in range(count_tiles(part) * chunk.tasks):
         least, greatest = min(least, reach[2 * unit]), max(greatest, reach[2 * unit + 1])

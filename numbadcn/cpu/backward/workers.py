@@ -1,4 +1,4 @@
-"""Two ways for threads to take pixels through the backward pass's stages. Both give the same bits.
+"""Has threads take pixels through the backward pass's stages, in either of two ways that give the same bits.
 
 In `work_together` they share each stage of one chunk, wait for one another and pass columns from core to core.
 In `work_apart` each takes whole slices of the batch, or bands, through every stage alone, with its own buffers.
@@ -18,7 +18,7 @@ from numbadcn.cpu.runtime.vectors import TILE, Value, call, pointer
 
 
 class Stage(NamedTuple):
-    """Its units of work are so many for each tile, or else a fixed number."""
+    """A stage is a kernel with its units of work: so many for each tile, or else a fixed number."""
 
     kernel: Kernel
     tile_units: int
@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    """Tables of int64, and their lengths."""
+    """A queue tells workers what to do, through the addresses and lengths of some tables of int64."""
 
     chunks: int  # a `Chunk` for each worker
     chunk_pixels: int
@@ -40,7 +40,7 @@ class _Queue(NamedTuple):
 
 @helper
 def _cut(part: Value, given: Value, done: Value, most: Value) -> Value:
-    """What follows a part's first `done` pixels, which are whole tiles."""
+    """Return at `most` so many of the pixels that follow a part's first `done`, which are whole tiles."""
     grad_bias = part.grad_bias + done // TILE * given.bias_bytes
     pixels, fresh = min(part.pixels - done, most), 0 if done else part.fresh
     return Part(
@@ -52,7 +52,7 @@ def _cut(part: Value, given: Value, done: Value, most: Value) -> Value:
 def _work_alone(
     like: Value, chunk: Value, part: Value, given: Value, queue: Value, scratch: Value, worker: Value, _: Value
 ) -> None:
-    """`chunk` and `part` only give the types of the queue's rows."""
+    """Take parts from the queue through every stage. `chunk` and `part` only give the types of the queue's rows."""
     own, number = pointer(chunk, queue.chunks)[worker], atomics.add(queue.taken, 1)
     while number < queue.part_count:
         whole = pointer(part, queue.parts)[number]
@@ -69,7 +69,7 @@ def _work_alone(
 def work_apart(
     like: np.floating, chunks: Sequence[Chunk], step: int, parts: Sequence[Part], given: Shared, stages: list[Stage]
 ) -> None:
-    """Each of the `chunks` holds `step` pixels. No two `parts` may add to the same sums."""
+    """Give whole `parts` to workers, each with a chunk of `step` pixels. No two parts may add to the same sums."""
     arguments, workers = (like, chunks[0], parts[0], given), len(chunks)
     buffers = np.array(chunks, np.int64)
     steps = np.array([(stage.kernel.address(arguments), *stage[1:3]) for stage in stages], np.int64)
@@ -86,7 +86,7 @@ def work_apart(
 def work_together(
     like: np.floating, chunk: Chunk, step: int, parts: Sequence[Part], given: Shared, stages: list[Stage]
 ) -> None:
-    """The `chunk` holds `step` pixels."""
+    """Have all threads share each stage of the `parts`, in one `chunk` that holds `step` pixels."""
     for part in parts:
         for done in range(0, part.pixels, step):
             piece = _cut(part, given, done, step)

@@ -1,1 +1,1 @@
-"""Combine and finish: the products that turn a tile of columns into outputs."""
+"""Holds the products that turn a tile of columns into outputs."""

@@ -1,4 +1,4 @@
-"""The product for large weights that meet few pixels, where packing the weights would take most of the time.
+"""Multiplies large weights that meet few pixels, where packing the weights would take most of the time.
 
 Each sum is the dot product of a filter, read where it lies, with a pixel's whole column.
 """
@@ -6,6 +6,7 @@ Each sum is the dot product of a filter, read where it lies, with a pixel's whol
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -43,7 +44,7 @@ def _dot_block(typing_context: Any, like: Any, dots: Any, filters: Any, columns:
     Each factor is (its first row, the pitch, its last row), which repeats where there are too few.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         like_value, dots, filters, columns, count, ahead = values
         v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
 
@@ -110,7 +111,7 @@ def suits(product: Product, weight: np.ndarray, like: np.floating, pixels: int) 
 
 
 def new_columns(like: np.floating, pixels: int, depth: int) -> np.ndarray:
-    """Rows are an odd number of cache lines apart, and so fall in different sets."""
+    """Allocate columns (pixels, depth) whose rows are an odd number of cache lines apart, and so in different sets."""
     return new_array(like, pixels, (round_up(depth * like.itemsize, 64) | 64) // like.itemsize)[:, :depth]
 
 
@@ -118,7 +119,7 @@ def new_columns(like: np.floating, pixels: int, depth: int) -> np.ndarray:
 def multiply(
     product: Product, result: np.ndarray, columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
 ) -> None:
-    """It may overwrite the `columns`, which have a row of channels by taps for each pixel."""
+    """Fill `result` from the `columns`, which have a row of channels by taps for each pixel and may be overwritten."""
     groups, pixels, (filters, channels) = product.groups, len(columns), weight.shape[:2]
     if weight.strides[1] == weight.itemsize:  # the columns take the weights' order
         columns[...] = columns.reshape(pixels, groups, channels, -1).swapaxes(2, 3).reshape(pixels, -1)

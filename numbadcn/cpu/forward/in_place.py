@@ -1,4 +1,4 @@
-"""The product for a sampler that lists addresses: it reads each tap's channels where they lie in the image."""
+"""Multiplies for a sampler that lists addresses, by reading each tap's channels where they lie in the image."""
 
 from numbadcn.cpu.forward.product import WIDE_ROWS, groups_in, next_vectors, share_of, weights_at
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
@@ -43,7 +43,7 @@ def _weigh_channels(
 def multiply_at(
     like: Value, sums: Value, pitch: Value, table: Value, pixels: Value, filters: Value, block: Value, part: Value
 ) -> None:
-    """`multiply`, for a `table` (start, pitch) with a row of addresses for each tap. The filters are packed by tap."""
+    """Do as `product.multiply`, from a `table` (start, pitch) of addresses. It and the filters go tap by tap."""
     if filters.depthwise:
         _weigh_channels(like, sums, pitch, table, pixels, filters, block)
         return

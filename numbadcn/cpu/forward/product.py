@@ -1,4 +1,4 @@
-"""Multiply and finish: what every convolution on the CPU does with a tile of columns.
+"""Multiplies a tile of columns by packed filters and finishes the sums, for every convolution on the CPU.
 
 A tile holds up to TILE pixels. Its depth comes in blocks, some channels at some taps, and a block's
 entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITCH values.
@@ -43,7 +43,7 @@ _multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, PITCH) for 
 
 
 class Block(NamedTuple):
-    """Part of the columns' depth."""
+    """A block is part of the columns' depth: some channels at some taps."""
 
     first_channel: int
     channels: int
@@ -52,14 +52,14 @@ class Block(NamedTuple):
 
 
 class Panels(NamedTuple):
-    """Part of a group's filters, in bytes of a row."""
+    """`Panels` marks part of a group's filters, in bytes of a row."""
 
     start: int
     stop: int
 
 
 class Filters(NamedTuple):
-    """Packed weights: for each group, panels (depth, filters) that are WIDE_PANEL_BYTES wide, but for the last.
+    """`Filters` locates packed weights: each group has panels (depth, filters), all but the last WIDE_PANEL_BYTES wide.
 
     A depthwise layer is packed as one group of one channel, and each filter meets its own channel.
     """
@@ -110,7 +110,7 @@ def _pack_panels(like: Value, filters: Value, weight: Value, _: Value, first: Va
 def _pack(
     weight: np.ndarray, bias: np.ndarray | None, product: Product, like: np.floating, by_tap: bool
 ) -> tuple[Filters, object]:
-    """The packed weights, and what keeps their memory alive."""
+    """Return the packed weights, and what keeps their memory alive."""
     depthwise = product.groups == product.filters > 1 and weight.shape[1] == 1
     groups = 1 if depthwise else product.groups
     group_filters = product.filters // groups
@@ -146,8 +146,9 @@ class Packed:
         phase: Ranges | None = None,
         by_tap: bool = False,
     ) -> Filters:
-        """A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...).
+        """Return the packed weights, and pack them if that has not been done.
 
+        A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...).
         Unless `by_tap` puts each tap's channels together, the depth keeps the weights' own order.
         """
         if (like.dtype, phase, by_tap) not in self._kept:
@@ -161,13 +162,13 @@ class Packed:
 
 @helper
 def clear_spare_rows(like: Value, columns: Value, pixels: Value) -> None:
-    """`multiply` takes ROWS pixels at a time. Stray subnormal values past the last would slow it."""
+    """Zero the columns up to a multiple of ROWS pixels, as stray subnormal values there would slow `multiply`."""
     fill(like, columns + pixels * PITCH * bytes_of(like), -pixels % ROWS * PITCH, like - like)
 
 
 @helper
 def next_vectors(left_bytes: Value) -> Value:
-    """Of what is left of a panel's row: the bytes to take at once, and for how many pixels."""
+    """Return how many of the bytes left in a panel's row to take at once, and for how many pixels."""
     if left_bytes >= WIDE_PANEL_BYTES:
         return WIDE_PANEL_BYTES, WIDE_ROWS
     return PANEL_BYTES if left_bytes >= PANEL_BYTES else VECTOR_BYTES, ROWS
@@ -175,7 +176,7 @@ def next_vectors(left_bytes: Value) -> Value:
 
 @helper
 def weights_at(filters: Value, group: Value, place: Value, row: Value) -> Value:
-    """The address of some bytes into a row of a group's filters, and the width of the panel that they are in."""
+    """Return the address of `place` bytes into a row of a group's filters, and the width of the panel there."""
     panel = place & -WIDE_PANEL_BYTES
     width_bytes = min(WIDE_PANEL_BYTES, filters.row_bytes - panel)
     panel_at = filters.start + (group * filters.row_bytes + panel) * filters.depth
@@ -184,14 +185,14 @@ def weights_at(filters: Value, group: Value, place: Value, row: Value) -> Value:
 
 @helper
 def groups_in(filters: Value, block: Value) -> Value:
-    """The first weight group that has channels in a block, and the one after the last."""
+    """Return the first weight group that has channels in a block, and the one after the last."""
     last_channel = block.first_channel + block.channels - 1
     return block.first_channel // filters.group_channels, last_channel // filters.group_channels + 1
 
 
 @helper
 def share_of(filters: Value, block: Value, group: Value) -> Value:
-    """The channels of a block that come before a group's, those that are its own, and its first row of weights."""
+    """Return how many of a block's channels precede a group's, how many are its own, and its first row of weights."""
     start, stop = group * filters.group_channels, block.first_channel + block.channels
     low, high = max(start, block.first_channel), min(start + filters.group_channels, stop)
     first_row = (low - start) * filters.channel_rows + block.first_tap * filters.tap_rows
@@ -260,7 +261,7 @@ def multiply(
 @helper
 @never_inlined
 def finish(like: Value, sums: Value, pitch: Value, filters: Value, part: Value, runs: Value, output: Value) -> None:
-    """Scale, add the bias, apply the activation and store."""
+    """Scale a tile's sums, add the bias, apply the activation and store them in the output."""
     size, limits = bytes_of(like), (convert(like, filters.low), convert(like, filters.high))
     first, count = part.start // size, (part.stop - part.start) // size
     count, scales = min(count, filters.group_filters - first), filters.groups * filters.row_bytes

@@ -38,7 +38,7 @@ _WEIGHT_COST = 12  # of bringing one weight to a core, in multiply-adds
 
 
 def _of_the_sampler(function: Callable[..., None]) -> Callable[..., None]:
-    """Stands for the helper of the same name in the module of its `source` argument's type, if it has one."""
+    """Make a function stand for its namesake in the module of its `source` argument's type, if there is one."""
 
     def choose(like: Any, table: Any, runs: Any, source: Any, *rest: Any) -> Callable[..., None]:
         return getattr(sys.modules[source.instance_class.__module__], function.__name__, function)
@@ -88,7 +88,7 @@ class Blocking(NamedTuple):
 
 @helper
 def _begin(like: Value, source: Value, target: Value, blocking: Value, scratch: Value, tile: Value) -> Value:
-    """The tile's pixels, and the addresses of the sampler's table, the runs and the columns."""
+    """Begin a tile. Return its count of pixels, and the addresses of the sampler's table, the runs and the columns."""
     table, runs, start = scratch, scratch + TABLE_BYTES, blocking.first_pixel + tile * blocking.tile
     pixels = min(blocking.tile, blocking.stop_pixel - start)
     list_runs(runs, target, start, pixels)
@@ -130,7 +130,7 @@ def _convolve(
 def _im2col(
     like: Value, source: Value, target: Value, blocking: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
-    """A block's taps have one row of columns for each channel."""
+    """Store the columns of some tiles. The taps of one block make one row for each channel."""
     channels, taps, rows = blocking.channels, blocking.block_taps, blocking.taps // blocking.block_taps
     for number in range(first, stop):
         pixels, table, runs, columns = _begin(like, source, target, blocking, scratch, number)
@@ -143,7 +143,7 @@ def _im2col(
 
 @functools.lru_cache(maxsize=1024)
 def _cut(pixels: int, most: int, panels: int, width: int, sample_cost: int, threads: int) -> tuple[int, int]:
-    """The tile and the parts with which the busiest thread has least to do. Every part gathers the samples anew."""
+    """Return the tile and the parts that leave the busiest thread least to do. Every part gathers the samples anew."""
 
     def cost(tile: int, parts: int) -> float:
         filters = width * ceil_div(panels, parts) / panels

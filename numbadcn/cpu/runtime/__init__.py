@@ -1,1 +1,1 @@
-"""What every CPU kernel runs on: the thread pool, vector instructions and strided memory."""
+"""Holds what every CPU kernel runs on: the thread pool, vector instructions and strided memory."""

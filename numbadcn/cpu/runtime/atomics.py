@@ -1,4 +1,4 @@
-"""What threads need to pass tasks without the GIL: atomic words, locks and the floating-point mode."""
+"""Provides what threads need to pass tasks without the GIL: atomic words, locks and the floating-point mode."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,9 +18,9 @@ _IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
 
 def _on_words(count: int, emit: Callable[..., Any]) -> Any:
-    """An intrinsic from `count` int64 to one, which `emit(builder, *words)` may leave out."""
+    """Return an intrinsic from `count` int64 to one, which `emit(builder, *words)` may leave out."""
 
-    def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, packed: Any) -> Any:
         result = emit(builder, *cgutils.unpack_tuple(builder, packed[0], count))
         return result if result.type == _WORD else _WORD(0)
 
@@ -30,21 +30,21 @@ def _on_words(count: int, emit: Callable[..., Any]) -> Any:
     return intrinsic(typer)
 
 
-def _at(builder: Any, address: Any) -> Any:
+def _at(builder: ir.IRBuilder, address: Any) -> Any:
     return builder.inttoptr(address, _WORD.as_pointer())
 
 
-def _pause(builder: Any, word: Any) -> Any:
+def _pause(builder: ir.IRBuilder, word: Any) -> Any:
     if HAS_PAUSE:
         emit_call(builder, "llvm.x86.sse2.pause", ir.VoidType())
     return word
 
 
-def _swap_if(builder: Any, address: Any, expected: Any, new: Any) -> Any:
+def _swap_if(builder: ir.IRBuilder, address: Any, expected: Any, new: Any) -> Any:
     return builder.extract_value(builder.cmpxchg(_at(builder, address), expected, new, "acq_rel", "acquire"), 0)
 
 
-def _float_mode(builder: Any) -> Any:
+def _float_mode(builder: ir.IRBuilder) -> Any:
     if _IS_ARM:
         return emit_call(builder, "llvm.aarch64.get.fpcr", _WORD)
     word = cgutils.alloca_once_value(builder, _WORD(0))
@@ -53,7 +53,7 @@ def _float_mode(builder: Any) -> Any:
     return builder.load(word)
 
 
-def _set_float_mode(builder: Any, mode: Any) -> Any:
+def _set_float_mode(builder: ir.IRBuilder, mode: Any) -> Any:
     if _IS_ARM:
         emit_call(builder, "llvm.aarch64.set.fpcr", ir.VoidType(), mode)
     elif _IS_X86:

@@ -52,7 +52,7 @@ class _Unoptimised(codegen.JITCodeLibrary):
 
 
 class _Pipeline(compiler.CompilerBase):
-    """Numba's passes that kernels need. The others are for arrays, closures and exceptions."""
+    """This pipeline has only the Numba passes that kernels need. The rest are for arrays, closures and exceptions."""
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("kernel")
@@ -78,13 +78,13 @@ def _lowered(function: Callable[..., Any], kinds: tuple[Any, ...]) -> Any:
     )
 
 
-def _call(context: Any, builder: Any, lowered: Any, values: Any) -> Any:
+def _call(context: Any, builder: ir.IRBuilder, lowered: Any, values: Any) -> Any:
     context.add_linking_libs([lowered.library])
     return context.call_internal_no_propagate(builder, lowered.fndesc, lowered.signature, values)[1]
 
 
 def helper(function: Function, choose: Callable[..., Callable[..., Any]] | None = None) -> Function:
-    """Lets kernels call a function, or the one that `choose(*argument types)` gives in its place. It cannot raise."""
+    """Let kernels call a function, or the one that `choose(*argument types)` gives in its place. It cannot raise."""
 
     def lowered(kinds: Any) -> Any:
         return _lowered(choose(*kinds) if choose else function, tuple(map(types.unliteral, kinds)))
@@ -98,13 +98,13 @@ def helper(function: Function, choose: Callable[..., Callable[..., Any]] | None 
 
 
 def reassociating(function: Function) -> Function:
-    """Lets LLVM reorder a helper's sums, and so take them in vectors."""
+    """Let LLVM reorder a helper's sums, and so take them in vectors."""
     function.fastmath = {"reassoc"}  # type: ignore[attr-defined]
     return function
 
 
 def never_inlined(function: Function) -> Function:
-    """For a helper with long loops, which would otherwise be optimised again in each of its callers."""
+    """Keep a helper with long loops out of line, so that it is not optimised again in each of its callers."""
     function.inlines = False  # type: ignore[attr-defined]
     return function
 
@@ -117,7 +117,7 @@ def _word_type(kind: Any) -> Any:
 
 
 def _numbers(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[Any, tuple[int, ...]]]:
-    """The type of each number in a tuple, and the indices that lead to it."""
+    """Yield the type of each number in a tuple, and the indices that lead to it."""
     if not isinstance(kind, types.BaseTuple):
         yield kind, path
         return
@@ -125,12 +125,12 @@ def _numbers(kind: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[Any, tuple
         yield from _numbers(member, (*path, index))
 
 
-def _word_at(context: Any, builder: Any, words: Any, index: int, kind: Any) -> Any:
+def _word_at(context: Any, builder: ir.IRBuilder, words: Any, index: int, kind: Any) -> Any:
     return builder.bitcast(builder.gep(words, [_WORD(index)]), context.get_value_type(_word_type(kind)).as_pointer())
 
 
 def holder(kinds: Any) -> Callable[[Any], bytes]:
-    """`hold`, for Python. It is written out for these `kinds`, as walking the tuples takes longer than many a job."""
+    """Return a Python twin of `hold`, written out for these `kinds`, as walking tuples takes longer than many a job."""
     found = list(_numbers(kinds))
     layout = struct.Struct("".join("d" if _word_type(kind) == types.float64 else "q" for kind, _ in found))
     members = ", ".join("held" + "".join(f"[{index}]" for index in path) for _, path in found)
@@ -139,9 +139,9 @@ def holder(kinds: Any) -> Callable[[Any], bytes]:
 
 @intrinsic
 def hold(typing_context: Any, kinds: Any) -> Any:
-    """The address of a tuple's words, which last until the calling function returns."""
+    """Return the address of a tuple's words, which last until the calling function returns."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
         found = list(_numbers(kinds))
         words = cgutils.alloca_once(builder, _WORD, len(found))
         for index, (kind, path) in enumerate(found):
@@ -192,7 +192,7 @@ def _build(function: Callable[..., Any], kinds: Any) -> bytes:
 
 
 def compiled(function: Callable[..., None], kinds: Any = None) -> int:
-    """The address of a C function that takes int64s: where a tuple of `kinds` is held, if any, and then the rest."""
+    """Return the address of `function` in C. It takes int64s: where any tuple of `kinds` is held, and then the rest."""
     if numba.config.DISABLE_JIT:
         raise RuntimeError(
             "NUMBA_DISABLE_JIT is set, and CPU kernels cannot run as Python; unset it, or use backend 'reference'"

@@ -1,4 +1,4 @@
-"""This processor, and LLVM's back end for it: from a module to an object file, and from that to an address.
+"""Describes this processor, and has LLVM turn a module into an object file for it, and that into an address.
 
 Calls must be `sheltered`.
 """
@@ -21,7 +21,7 @@ _unused: list[binding.ExecutionEngine] = []  # the next load closes them, as a f
 
 
 class Code(int):
-    """The address of code that lasts as long as this object. Whatever calls the code must hold the object."""
+    """A `Code` is the address of code that lasts as long as the object does, so callers must hold the object."""
 
     engine: binding.ExecutionEngine
 

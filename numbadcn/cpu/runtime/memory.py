@@ -1,4 +1,4 @@
-"""Strided arrays of any float type as kernels see them, and copies between them."""
+"""Describes strided arrays of any float type to kernels, and copies between them."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ _STRIP = 256  # the most columns that `_transpose` takes before it turns to the 
 
 
 class Strided(NamedTuple):
-    """An array of images or volumes: its address, the bytes from one index to the next, and its type."""
+    """`Strided` gives an array of images or volumes as its address, its strides in bytes, and its type."""
 
     start: int
     item: int
@@ -34,7 +34,7 @@ class Strided(NamedTuple):
 
 
 def aligned(nbytes: int) -> np.ndarray:
-    """New memory that starts on a cache line."""
+    """Allocate memory that starts on a cache line."""
     raw = np.empty(nbytes + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:nbytes]
 
@@ -52,7 +52,7 @@ def _widen(bits: Value, kind: Value) -> Value:
 
 @helper
 def _narrow(value: Value, kind: Value) -> Value:
-    """Round to nearest even."""
+    """Return the bits of a value in half precision, rounded to nearest even."""
     bits = float_bits(value)
     if value != value:
         return uint16(0x7FFF)
@@ -134,16 +134,15 @@ def read_matrix(
 def write_matrix(
     like: Value, target: Value, steps: Value, kind: Value, source: Value, pitch: Value, shape: Value
 ) -> None:
-    """The reverse of `read_matrix`."""
+    """Write dense rows that are `pitch` bytes apart to a matrix with any byte `steps`."""
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
         _transpose(like, target, steps[1], source, pitch, rows, columns)
     elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
         for column in range(columns):
             for row in range(rows):
-                pointer(like, target + row * steps[0] + column * steps[1])[0] = pointer(like, source + row * pitch)[
-                    column
-                ]
+                value = pointer(like, source + row * pitch)[column]
+                pointer(like, target + row * steps[0] + column * steps[1])[0] = value
     else:
         for row in range(rows):
             write_run(like, target + row * steps[0], steps[1], kind, source + row * pitch, columns)

@@ -36,7 +36,7 @@ _INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow"
 class _Steps:
     """Emits a graph's steps on vectors."""
 
-    def __init__(self, builder: Any, real: Any) -> None:
+    def __init__(self, builder: ir.IRBuilder, real: Any) -> None:
         self._builder, self._real = builder, real
         self.scalars = {BOOL: ir.IntType(1), INT32: ir.IntType(32), INT64: _WORD, REAL: real}
 
@@ -63,7 +63,7 @@ class _Steps:
         return (self._builder.fcmp_unordered if sign == "!=" else self._builder.fcmp_ordered)(sign, a, b)
 
     def _floor_divide(self, a: Any, b: Any) -> Any:
-        """In float64, which has vector instructions, is exact for 32-bit integers, and cannot trap."""
+        """Floor-divide int32 in float64, which has vector instructions, is exact for them, and cannot trap."""
         builder, doubles = self._builder, ir.VectorType(ir.DoubleType(), _LANES)
         quotient = builder.fdiv(builder.sitofp(a, doubles), builder.sitofp(b, doubles))
         whole = emit_call(builder, f"llvm.floor.v{_LANES}f64", doubles, quotient)
@@ -71,7 +71,7 @@ class _Steps:
         return builder.trunc(builder.fptosi(whole, self.vectors(INT64).vector), a.type)
 
     def _floor_divide_widely(self, a: Any, b: Any) -> Any:
-        """Dividing by 0 or by -1 could trap, and there the quotient is `a * b`."""
+        """Floor-divide int64. Dividing by 0 or by -1 could trap, and there the quotient is `a * b`."""
         builder, zero, one = self._builder, a.type(None), a.type([1] * _LANES)
         traps = builder.icmp_unsigned("<=", builder.add(b, one), one)
         divisor = builder.select(traps, one, b)
@@ -142,7 +142,7 @@ def _module(graph: Graph, real: Any) -> ir.Module:
 
 @functools.lru_cache(maxsize=16)
 def compile_rowwise(graph: Graph, item_bytes: int) -> machine.Code:
-    """The address of `f(*uniforms, *arguments, *results, pixels)`, for `vectors.call`. Reals have `item_bytes`.
+    """Compile a graph to `f(*uniforms, *arguments, *results, pixels)`, for `vectors.call`. Reals have `item_bytes`.
 
     The graph's first argument has the values that all pixels share, and is passed as int64 and reals. Each other
     argument, and each member of the result, is passed as an address: there, each of its values has a row of TILE.

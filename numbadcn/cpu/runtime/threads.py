@@ -59,7 +59,7 @@ class _Job(NamedTuple):
 
 @helper
 def _take_tasks(queue: Value, number: Value) -> Value:
-    """As thread `number`. The job cannot change between the taking of a task and its being done."""
+    """Do tasks as thread `number`, and return whether there were any. The job cannot change while a task is taken."""
     worked = False
     while True:
         ticket = atomics.load(queue + _TICKET)
@@ -79,7 +79,7 @@ def _take_tasks(queue: Value, number: Value) -> Value:
 
 
 def _work(queue: Value) -> None:
-    """Never returns. A job that comes just as the worker goes to sleep is left to the others."""
+    """Serve the queue for ever. A job that comes just as this worker goes to sleep is left to the others."""
     number, lock = atomics.add(queue + _WORKERS, 1) + 1, atomics.new_lock()
     while lock:
         atomics.acquire(lock)
@@ -168,7 +168,7 @@ def threads_for(cost: float) -> int:
 
 
 class _Build:
-    """A kernel for one signature."""
+    """A build is a kernel compiled for one signature."""
 
     def __init__(self, body: Callable[..., None], kinds: Any) -> None:
         self.address, self.hold = compiled(body, kinds), holder(kinds)
@@ -192,7 +192,7 @@ class Kernel:
         return self._builds[key]
 
     def address(self, arguments: Any) -> int:
-        """Of `f(hold(arguments), scratch, first, stop)`, for `vectors.call`."""
+        """Return the address of `f(hold(arguments), scratch, first, stop)`, for `vectors.call`."""
         return self._build(arguments).address
 
     def parallel_for(

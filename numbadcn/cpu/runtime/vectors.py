@@ -1,4 +1,4 @@
-"""Vector instructions for Numba's CPU target.
+"""Provides vector instructions for Numba's CPU target.
 
 They are written with LLVM's vector types, which it maps to AVX-512, AVX2, SSE or NEON. The first
 argument of each is any value of the type to compute in.
@@ -29,7 +29,7 @@ ADDRESSES = VECTOR_BYTES // 8  # in one vector
 TRANSPOSED = 8  # the side of `transpose_block`
 
 
-def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def emit_call(builder: ir.IRBuilder, name: str, result: Any, *arguments: Any) -> Any:
     """Call a function of LLVM's or of C's by its `name`. `result` is the type that it returns."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
@@ -38,7 +38,7 @@ def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 class Emitter:
     """Emits operations on vectors of `lanes` values at byte addresses."""
 
-    def __init__(self, builder: Any, scalar: Any, lanes: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, scalar: Any, lanes: int) -> None:
         self.builder, self.scalar, self.vector = builder, scalar, ir.VectorType(scalar, lanes)
         self.item_bytes = 8 if scalar in (ir.DoubleType(), ir.IntType(64)) else 4
 
@@ -67,7 +67,7 @@ class Emitter:
         return emit_call(self.builder, name, self.vector, *operands)
 
     def totals(self, vectors: list[Any]) -> list[Any]:
-        """The sum of each vector. Each step halves the vectors, or else their length."""
+        """Return the sum of each vector. Each step halves the vectors, or else their length."""
         count = len(vectors)
         while (lanes := vectors[0].type.count) * len(vectors) > count:
             pairs = zip(vectors[::2], vectors[1::2], strict=True) if len(vectors) > 1 else [(vectors[0], vectors[0])]
@@ -85,10 +85,10 @@ class Emitter:
 
 @intrinsic
 def pointer(typing_context: Any, like: Any, address: Any) -> Any:
-    """An address as a pointer to values of the type of `like`."""
+    """Return an address as a pointer to values of the type of `like`."""
     result = types.CPointer(types.unliteral(like))
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[1], context.get_value_type(result))
 
     return result(like, types.int64), emit
@@ -101,7 +101,7 @@ def bytes_of(typing_context: Any, like: Any) -> Any:
 
 @intrinsic
 def convert(typing_context: Any, like: Any, value: Any) -> Any:
-    """A value in the type of `like`."""
+    """Return a value in the type of `like`."""
     return like(like, like), lambda context, builder, signature, values: values[1]
 
 
@@ -109,12 +109,12 @@ def convert(typing_context: Any, like: Any, value: Any) -> Any:
 def call(typing_context: Any, address: Any, arguments: Any) -> Any:
     """Call the C function at an address. Nested tuples are flattened, and integers must be int64."""
 
-    def flattened(builder: Any, value: Any) -> list[Any]:
+    def flattened(builder: ir.IRBuilder, value: Any) -> list[Any]:
         if not isinstance(value.type, ir.Aggregate):
             return [value]
         return [each for member in cgutils.unpack_tuple(builder, value) for each in flattened(builder, member)]
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         flat = flattened(builder, values[1])
         kind = ir.FunctionType(ir.VoidType(), [each.type for each in flat])
         builder.call(builder.inttoptr(values[0], kind.as_pointer()), flat)
@@ -132,7 +132,7 @@ def bits_float(typing_context: Any, bits: Any) -> Any:
     return types.float32(types.uint32), lambda context, builder, _, values: builder.bitcast(values[0], ir.FloatType())
 
 
-def _prefetch(builder: Any, place: Any) -> None:
+def _prefetch(builder: ir.IRBuilder, place: Any) -> None:
     reading, into_l2, data = map(cgutils.int32_t, (0, 2, 1))
     emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), place, reading, into_l2, data)
 
@@ -141,7 +141,7 @@ def _prefetch(builder: Any, place: Any) -> None:
 def prefetch(typing_context: Any, address: Any) -> Any:
     """Ask for a cache line. Any address is safe."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         _prefetch(builder, builder.inttoptr(values[0], cgutils.voidptr_t))
 
     return types.void(types.int64), emit
@@ -151,7 +151,7 @@ def prefetch(typing_context: Any, address: Any) -> Any:
 def vectorise_freely(typing_context: Any) -> Any:
     """Promise that the calling function's pointer arguments do not overlap."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         for argument in builder.function.args:
             if argument.type.is_pointer:
                 argument.add_attribute("noalias")
@@ -160,7 +160,7 @@ def vectorise_freely(typing_context: Any) -> Any:
 
 
 class Loop(NamedTuple):
-    """Over part of a product's depth."""
+    """A loop runs over part of a product's depth."""
 
     iterations: int
     column_bytes: int  # from one iteration to the next
@@ -179,7 +179,7 @@ def _rows(v: Emitter, columns: Any, skip_bytes: Any, column_pitch: int | None, c
 
 
 def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) -> Any:
-    """`multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)` for one block of sums.
+    """Return `multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)`, for one block of sums.
 
     It adds `rows_beside(vectors)` columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
     or to zero if they are `fresh`. The depth is an `outer` and an `inner` `Loop`.
@@ -202,7 +202,7 @@ def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) 
         outer: Any,
         inner: Any,
     ) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             like_value, sums, pitch, fresh, columns, filters, ahead = values[:7]
             outer, inner = (Loop(*cgutils.unpack_tuple(builder, loop)) for loop in values[7:])
             v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
@@ -248,13 +248,11 @@ def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) 
 def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: Any, weights: Any, loop: Any) -> Any:
     """Add one vector of channels, each times its own weight, over a `loop` of (taps, column step, weight step)."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         like_value, sums, fresh, columns, weights = values[:5]
         taps, column_step, weight_step = cgutils.unpack_tuple(builder, values[5])
         v = Emitter(builder, like_value.type, VECTOR_BYTES * 8 // like.bitwidth)
-        total = cgutils.alloca_once_value(
-            builder, v.vector(None)
-        )  # of their own, so that a huge kernel keeps its accuracy
+        total = cgutils.alloca_once_value(builder, v.vector(None))  # from zero, so a huge kernel keeps its accuracy
         with cgutils.for_range(builder, taps) as tap:
             sample = v.load(columns, builder.mul(tap.index, column_step))
             builder.store(
@@ -268,9 +266,9 @@ def weigh_taps(typing_context: Any, like: Any, sums: Any, fresh: Any, columns: A
 
 @intrinsic
 def list_addresses(typing_context: Any, target: Any, count: Any, line: Any, x: Any, stride: Any, absent: Any) -> Any:
-    """Write those of pixels `x`, `x + stride`... of a `line` (start, step, width), in whole vectors."""
+    """Write the addresses of pixels `x`, `x + stride`... of a `line` (start, step, width), in whole vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         v, (target, count, line, x, stride, absent) = Emitter(builder, cgutils.intp_t, ADDRESSES), values
         (start, step, width), lanes = cgutils.unpack_tuple(builder, line), v.vector(list(range(ADDRESSES)))
         places, moves = (builder.mul(lanes, v.splat(each)) for each in (stride, builder.mul(stride, step)))
@@ -288,7 +286,7 @@ def list_addresses(typing_context: Any, target: Any, count: Any, line: Any, x: A
 def finish_vector(typing_context: Any, like: Any, target: Any, sums: Any, scale: Any, bias: Any, limits: Any) -> Any:
     """Store one vector of sums times their scales plus their biases, within two `limits`."""
 
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         v = Emitter(builder, values[0].type, VECTOR_BYTES * 8 // like.bitwidth)
         sums, scale, bias = map(v.load, values[2:5])
         value = builder.fadd(builder.fmul(sums, scale), bias)
@@ -300,11 +298,11 @@ def finish_vector(typing_context: Any, like: Any, target: Any, sums: Any, scale:
 
 
 def mover(nbytes: int) -> Any:
-    """`move(target, source, skip_bytes)` copies `nbytes`."""
+    """Return `move(target, source, skip_bytes)`, which copies `nbytes`."""
 
     @intrinsic
     def move(typing_context: Any, target: Any, source: Any, skip_bytes: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             v = Emitter(builder, cgutils.int32_t, nbytes // 4)
             v.store(v.load(*values[1:]), values[0], values[2])
 
@@ -314,7 +312,7 @@ def mover(nbytes: int) -> Any:
 
 
 def blender(lanes: int, column_pitch: int) -> Any:
-    """`blend(columns, corners, skip_bytes, weights, adds, pixels)` writes or adds `lanes` channels of each pixel.
+    """Return `blend(columns, corners, skip_bytes, weights, adds, pixels)`, which writes or adds `lanes` channels.
 
     They are the weighted sum of four corners, each of which has a row of TILE addresses and one of weights.
     """
@@ -323,7 +321,7 @@ def blender(lanes: int, column_pitch: int) -> Any:
     def blend(
         typing_context: Any, columns: Any, corners: Any, skip_bytes: Any, weights: Any, adds: Any, pixels: Any
     ) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
             columns, corners, skip_bytes, factors, adds, pixels = values
             v = Emitter(builder, context.get_value_type(weights.dtype), lanes)
             with cgutils.for_range(builder, pixels) as pixel:
@@ -350,7 +348,7 @@ def blender(lanes: int, column_pitch: int) -> Any:
 def transpose_block(
     typing_context: Any, like: Any, target: Any, target_pitch: Any, source: Any, source_pitch: Any
 ) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         like_value, target, target_pitch, source, source_pitch = values
         v, lanes = Emitter(builder, like_value.type, TRANSPOSED), range(TRANSPOSED)
         rows = [v.load(source, *[source_pitch] * row) for row in lanes]

@@ -1,1 +1,1 @@
-"""Locate and sample: where a tile's taps lie, and how their pixels are read."""
+"""Finds where a tile's taps lie, and reads their pixels."""

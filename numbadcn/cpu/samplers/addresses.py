@@ -1,4 +1,4 @@
-"""The grid sampler that lists where each tap of each pixel lies, so that the product reads the image in place.
+"""This grid sampler lists where each tap of each pixel lies, so that the product reads the image in place.
 
 Its table has some zeros, which are the padding, and then a row of addresses for each tap of a block. With few channels,
 a row of the kernel is joined into one tap. Only where that passes the image's edge is it copied to the columns.
@@ -33,12 +33,12 @@ class Source(grid.Source):
 
 
 def is_worth_reordering(product: Product, outputs: int) -> bool:
-    """Whether to pack weights by tap, which this sampler needs. That costs each weight, and copying each column."""
+    """Return whether packing the weights by tap, as this sampler needs, costs less than copying the columns would."""
     return outputs // product.filters > _REORDER_PIXELS * product.filters // product.groups
 
 
 def in_place(source: grid.Source, filters: Filters | None, like: np.floating) -> tuple[grid.Source, Filters | None]:
-    """The same convolution with this sampler, if it suits."""
+    """Return the same convolution with this sampler if that suits it, and else unchanged."""
     pixel_bytes, row_channels = source.channels * like.itemsize, source.channels * source.kernel.x
     if (
         not filters
@@ -59,7 +59,7 @@ def in_place(source: grid.Source, filters: Filters | None, like: np.floating) ->
 def _copy_edges(
     like: Value, zeros: Value, source: Value, addresses: Value, columns: Value, row: Value, run: Value
 ) -> None:
-    """Of one joined tap, for the pixels at either end of a run."""
+    """Copy one joined tap to the columns, for the pixels at either end of a run where it passes the image's edge."""
     (row_at, width), pixel, count, stride = row, 0, run[COUNT], source.stride.x
     while pixel < count:
         x = (run[X] + pixel) * stride - source.padding.x

@@ -1,4 +1,4 @@
-"""A problem's arrays as the general sampler takes them: a slice of the batch at a time, with pixels as rows."""
+"""Gives a problem's arrays to the general sampler, a slice of the batch at a time, with pixels as rows."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ def new_array(like: np.number, *shape: int) -> np.ndarray:
 
 
 class Rows(NamedTuple):
-    """A slice of an array, with a row of channels for each pixel."""
+    """`Rows` locates a slice of an array that is stored with a row of channels for each pixel."""
 
     start: int
     pixel_bytes: int
@@ -49,14 +49,14 @@ def _clear(like: Value, rows: Value, _: Value, first: Value, stop: Value) -> Non
 
 
 class Slice(NamedTuple):
-    """The pixels of some whole items."""
+    """A slice is the input and output pixels of some whole items."""
 
     inputs: range
     outputs: range
 
 
 class PixelRows:
-    """An input, or its gradient, as rows: in place, or else in a copy of one slice."""
+    """`PixelRows` gives an input, or its gradient, as rows: in place, or else in a copy of one slice."""
 
     def __init__(self, array: np.ndarray | None, target: Target, like: np.floating, channels: int, most: int) -> None:
         self._target, self._like, self._in_place = target, like, True
@@ -74,7 +74,7 @@ class PixelRows:
         return 0 if self._in_place else self._rows.nbytes
 
     def input_chunks(self, pixels: range) -> list[range]:
-        """The parts of a slice that the copy holds in turn. There is at least one."""
+        """Return the parts of a slice that the copy holds in turn. There is at least one."""
         step = len(self._rows)
         return [pixels[at : at + step] for at in range(0, len(pixels), step)] if pixels and step else [pixels]
 
@@ -99,7 +99,7 @@ class PixelRows:
 
 
 class Batch:
-    """An operation's arrays, dense or ragged. The input's rows take about `slice_bytes` in each of the `slices`."""
+    """A batch cuts an operation's arrays, dense or ragged, into `slices` of about `slice_bytes` of input each."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Batch:
         return Target.of_ragged(array, channels, self._tables[table], self._taps.items)
 
     def moves(self, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple[Moves, Moves]:
-        """The offsets and the mask, or their gradients."""
+        """Return the offsets and the mask, or their gradients, as a kernel takes them."""
         if not self._tables:
             return Moves.pair(self._taps, offset, mask)
         offset_steps, mask_steps = self._taps.move_steps
@@ -135,11 +135,11 @@ class Batch:
         return offsets, Moves(self._target(mask, self._taps.groups * mask_steps.group), mask_steps)
 
     def pixel_rows(self, array: np.ndarray | None, pixels: int) -> PixelRows:
-        """Of the input or its gradient. A copy holds so many `pixels`."""
+        """Return the input, or its gradient, as rows. Any copy holds so many `pixels`."""
         return PixelRows(array, self._target(array, self._channels, table=0), self._like, self._channels, pixels)
 
     def ragged_images(self) -> Iterator[tuple[Image, range]]:
-        """Each slice of a ragged input as a sampler reads it, with its output pixels."""
+        """Yield each slice of a ragged input as a sampler reads it, with its output pixels."""
         reader = self.pixel_rows(self._image, max(len(each.inputs) for each in self.slices))
         for inputs, outputs in self.slices:
             if outputs:

@@ -1,4 +1,4 @@
-"""The general sampler: for one tap at each pixel of a tile, the input pixels that its sample blends, and their weights.
+"""The general sampler finds the input pixels that a tap's sample blends, and their weights, at each pixel of a tile.
 
 It serves the forward pass of every operation that has offsets, and the backward pass of all. A task is one tap of
 one offset group. This module reads a task's offsets and mask into rows, and the compiled `rule` does the arithmetic.
@@ -44,21 +44,21 @@ TABLE_BYTES = _MASK_RUNS + RUNS_BYTES
 
 
 class Moves(NamedTuple):
-    """Offsets or a mask, or a gradient of either."""
+    """`Moves` locates the offsets or the mask, or the gradient of either."""
 
     target: Target
     steps: Steps
 
     @classmethod
     def pair(cls, taps: Taps, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple["Moves", "Moves"]:
-        """Of a dense batch."""
+        """Return the offsets and the mask of a dense batch."""
         if not taps.points:
             return cls(Target.of(offset), taps.move_steps[0]), cls(Target.of(mask), taps.move_steps[1])
         return cls._of_points(offset), cls._of_points(None if mask is None else mask[..., None])
 
     @classmethod
     def _of_points(cls, array: np.ndarray | None) -> "Moves":
-        """A channel is then one element."""
+        """Describe given points or their mask, with steps that count elements, as a channel is one element wide."""
         if array is None:
             return cls(Target.of(None), Steps(0, 0, 0))
         strided = Strided.of(first := array[:, :1, 0, ..., 0])._replace(channel=array.itemsize)
@@ -69,7 +69,7 @@ class Moves(NamedTuple):
 
 
 class Locator(NamedTuple):
-    """`Taps`, with their operands, as a kernel's argument."""
+    """A locator is `Taps`, with their operands, as a kernel's argument."""
 
     image: Image  # in the backward pass it counts pixels, not bytes
     table: int  # of a ragged input, or 0
@@ -103,7 +103,7 @@ class Locator(NamedTuple):
 
 
 def tables_of(taps: Taps, ragged: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-    """The first of these is a `Locator`'s table: a ragged batch's, or each tap's level."""
+    """Return a problem's tables. The first is a `Locator`'s: a ragged batch's items, or each tap's level."""
     if not taps.levels:
         return ragged
     sizes = np.array(taps.levels.sizes, np.int64)
@@ -130,7 +130,7 @@ def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
 @helper
 @never_inlined
 def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Value, pixels: Value) -> None:
-    """For the output's `runs`: note where each pixel's item and window lie, and list the offsets' and mask's runs."""
+    """Note where the item and window of each pixel of the `runs` lie, and list the offsets' and mask's runs."""
     list_joined_runs(table + _OFFSET_RUNS, locator.offset.target, first, pixels)
     list_joined_runs(table + _MASK_RUNS, locator.mask.target, first, pixels)
     image, stride, padding, (depth, height, width) = locator.image, locator.stride, locator.padding, locator.size
@@ -204,7 +204,7 @@ def _split_points(like: Value, table: Value, locator: Value, group: Value, tap: 
 
 @helper
 def read_task(like: Value, table: Value, locator: Value, group: Value, tap: Value) -> None:
-    """Read the offsets and the mask."""
+    """Read one task's offsets and mask into the table."""
     if not locator.splits:
         move_channels(like, table + _OFFSETS, table + _OFFSET_RUNS, locator.offset, group, tap, locator.axes, False)
     if locator.splits or locator.levels:

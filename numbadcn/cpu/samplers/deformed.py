@@ -1,4 +1,4 @@
-"""The deformed sampler: fills a block of a tile's columns with interpolated samples.
+"""The deformed sampler fills a block of a tile's columns with interpolated samples.
 
 For each tap of each offset group, `corners.locate` works in vectors over the pixels. The corners are then blended
 in vectors over the channels.

@@ -1,4 +1,4 @@
-"""The grid sampler, for volumes and ragged batches: fills a block of a tile with whole pixels, or padding.
+"""The grid sampler, for volumes and ragged batches, fills a block of a tile with whole pixels, or padding.
 
 Along a run of outputs, one tap is a strided copy. If a kernel row's taps are adjacent, so is the whole row.
 """
@@ -58,7 +58,7 @@ def begin_tile(like: Value, zeros: Value, runs: Value, source: Value, first: Val
 
 @helper
 def _copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: Value, count: Value) -> None:
-    """The last move of a row overlaps the one before, so that none passes its end."""
+    """Copy `count` rows of `nbytes`. The last move of a row overlaps the one before, so that none passes its end."""
     for row in range(count):
         to, at = target + row * pitch, source + row * step
         if nbytes >= 64:
@@ -102,7 +102,7 @@ def copy_taps(
 
 @helper
 def row_of(source: Value, run: Value, tap_z: Value, tap_y: Value) -> Value:
-    """The address and the width of the input row that a run reads at one row of the kernel. Padding has no width."""
+    """Return the address and width of the input row that a run reads at one row of the kernel. Padding has no width."""
     image, (depth, height, width) = source.image, source.size
     item_at, row_bytes = image.start + run[ITEM] * image.item, image.y
     if source.table:

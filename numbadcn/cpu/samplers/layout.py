@@ -12,7 +12,7 @@ from numbadcn.cpu.runtime.vectors import Value
 
 
 class Image(NamedTuple):
-    """An image or volume whose channels are in spans, each contiguous at a pixel. Strides are in bytes."""
+    """`Image` locates an input whose channels are in spans, each contiguous at a pixel. Strides are in bytes."""
 
     start: int
     item: int
@@ -51,13 +51,13 @@ class Reader:
         self._memory = aligned(0)
 
     def slices(self, array: np.ndarray, copy_bytes: int) -> Iterator[tuple[slice, Image]]:
-        """The batch in slices of whole items, whose copies take about `copy_bytes`."""
+        """Yield the batch in slices of whole items, whose copies take about `copy_bytes`."""
         step = len(array) if self.in_place else max(copy_bytes // max(array[0].size * self._like.itemsize, 1), 1)
         for first in range(0, len(array), step):
             yield slice(first, first + step), self.read(array[first : first + step])
 
     def read(self, array: np.ndarray) -> Image:
-        """A copy is (N, spans, D, H, W, span channels), in the type of `like`, and lasts until the next."""
+        """Return an array in place, or as a copy (N, spans, D, H, W, span channels) that lasts until the next."""
         like, span_channels, source = self._like, self._span_channels, Strided.of(array)
         if self.in_place:
             return Image(source.start, source.item, span_channels * source.channel, *source[3:6], span_channels)

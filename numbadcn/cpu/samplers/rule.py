@@ -1,4 +1,4 @@
-"""The sampling rule as the CPU applies it to one tap of a tile: two graphs, which `rowwise` compiles."""
+"""Writes the sampling rule for one tap of a tile as two graphs, which `rowwise` compiles."""
 
 import functools
 import operator
@@ -24,12 +24,12 @@ def cells_of(taps: Taps) -> Cells:
 
 
 def count_corners(taps: Taps) -> int:
-    """Of a cell, as the kernels take them: deformed samples are blended four corners at a time."""
+    """Return the corners of a cell as the kernels take them: deformed samples are blended four corners at a time."""
     return round_up(cells_of(taps).corners, 4) if taps.moved else 1
 
 
 def _kind(taps: Taps) -> Taps:
-    """Without what the compiled code gets as arguments."""
+    """Return `taps` without the sizes that compiled code gets as arguments, so that layers share that code."""
     window = taps.window._replace(**dict.fromkeys(taps.window._fields, (1,) * len(taps.window.kernel)))
     return Taps(taps.rule, 0, window, taps.moved, order=taps.order, mask_activation=taps.mask_activation)
 
@@ -39,7 +39,7 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
     rule, moved, cells = taps.rule, taps.moved, cells_of(taps)
 
     def locate(shared: Any, item_at: Any, steps: Any, origins: Any, sizes: Any, offsets: Any, mask: Any) -> Any:
-        """For one cell: each corner's place, which is its item's plus a step for each index, and its weight."""
+        """Return the place and weight of each corner of a cell. A place is its item's, plus a step for each index."""
         digits, dilation, centre, scale, start, absent, cell = shared
         by_axis = corners.locate(
             rule, moved, taps.order, len(taps.window.kernel), digits, dilation, centre, scale, origins, sizes, offsets
@@ -74,7 +74,7 @@ def _slopes_code(taps: Taps, item_bytes: int) -> int:
     moved, cells = taps.moved, cells_of(taps)
 
     def slopes(shared: Any, dots: Any, fractions: Any, flags: Any, mask: Any, earlier: Any) -> Any:
-        """The mask's and the offsets' gradients, from each corner's dot product with the sample's gradient."""
+        """Return the mask's and the offsets' gradients, from each corner's dot product with the sample's gradient."""
         (scale, cell), (has_corners, is_nan) = shared, flags
         value, *by_axis = cells.value_and_slopes(cell, fractions, dots)
         found = [
@@ -89,7 +89,7 @@ def _slopes_code(taps: Taps, item_bytes: int) -> int:
 
 
 def locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
-    """Places are int64, or for the `backward` pass int32, which also gets what `slopes_code` needs."""
+    """Return the address of code that finds corners: in int64, or if `backward` in int32 and with their fractions."""
     return _locate_code(_kind(taps), item_bytes, backward)
 
 

@@ -1,4 +1,4 @@
-"""A tile's pixels as runs along the output's rows: where each run lies, and their load and store."""
+"""Lists a tile's pixels as runs along the output's rows, and loads and stores those runs."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ RUNS_BYTES = (TILE + 1) * _ROW_BYTES
 
 
 class Target(NamedTuple):
-    """An output: a strided array, or a ragged batch if it has a `table`."""
+    """A target is an output: a strided array, or a ragged batch if it has a `table`."""
 
     array: Strided  # of a ragged batch, `item` is the bytes for each pixel of the earlier items
     size: tuple[int, ...]
@@ -33,21 +33,21 @@ class Target(NamedTuple):
 
 
 def item_cuts(starts: np.ndarray, most: int) -> np.ndarray:
-    """The items at which to cut a batch into slices of about `most` pixels. `starts` ends with the total."""
+    """Return the items at which to cut a batch into slices of about `most` pixels. `starts` ends with the total."""
     marks = np.arange(0, starts[-1], max(most, 1))
     return np.array(sorted({0, *np.searchsorted(starts, marks).tolist(), len(starts) - 1}))
 
 
 @helper
 def item_row(table: Value, item: Value) -> Value:
-    """An item's first pixel, height and width."""
+    """Return an item's first pixel, height and width."""
     row = pointer(item, table + 24 * item)
     return row[0], row[1], row[2]
 
 
 @helper
 def item_of(target: Value, pixel: Value) -> Value:
-    """The last item of a ragged batch that starts at or before a pixel."""
+    """Return the last item of a ragged batch that starts at or before a pixel."""
     low, high = 0, target.items - 1
     while low < high:
         middle = (low + high + 1) >> 1
@@ -100,7 +100,7 @@ def list_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
 @helper
 @never_inlined
 def list_joined_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
-    """`list_runs`, where runs that follow one another in memory are one. An absent array has none."""
+    """List the runs of `pixels`, and join those that follow one another in memory. An absent array has none."""
     joined, step = 0, target.array.x
     if target.array.kind:
         list_runs(runs, target, first, pixels)
