@@ -1,4 +1,4 @@
-"""Device code. Start with `deform_im2col`, then `fused.convolve`."""
+"""This package holds the code that runs on the GPU. Start with `deform_im2col`, then `fused.convolve`."""
 
 import numpy as np
 

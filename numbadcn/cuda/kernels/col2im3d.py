@@ -1,4 +1,4 @@
-"""3D col2im in plain Numba, to copy and change."""
+"""Folds columns back into a volume (3D col2im) in plain Numba, as a kernel to copy and change."""
 
 from numba import cuda
 
@@ -8,7 +8,7 @@ from numbadcn.cuda.kernels.lowering import Value, device
 
 @device
 def output_reading(place: Value, stride: Value, outputs: Value) -> Value:
-    """Along one axis, the output whose window starts at `place` of the padded image, or -1."""
+    """Return the output along one axis whose window starts at `place` of the padded image, or -1."""
     if place < 0 or place > (outputs - 1) * stride:
         return -1
     output = place if stride == 1 else place // stride

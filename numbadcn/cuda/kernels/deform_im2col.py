@@ -1,4 +1,4 @@
-"""Deformable im2col in plain Numba: the kernel to read first, and to copy and change."""
+"""Samples an image into columns (deformable im2col) in plain Numba. Read this kernel first, or copy and change it."""
 
 import math
 

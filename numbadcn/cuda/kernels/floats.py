@@ -8,19 +8,19 @@ from numba.extending import overload
 
 
 def widen(element: Any) -> Any:
-    """An array's element as float32, or as float64 if it is one."""
+    """Return an array's element as float32, or as float64 if it is one."""
     if element.dtype == np.uint16:
         element = element.view("bfloat16")
     return element if element.dtype == np.float64 else np.float32(element)
 
 
 def narrow(value: Any, array: Any) -> Any:
-    """A value as an element of `array`."""
+    """Return `value` rounded to an element of `array`."""
     return np.array(value, "bfloat16").view(np.uint16)[()] if array.dtype == np.uint16 else array.dtype.type(value)
 
 
 def unity(array: Any) -> Any:
-    """1 in the type that `widen` gives. A bare 1 would turn float32 arithmetic into float64."""
+    """Return 1 in the type that `widen` gives. A bare 1 would turn float32 arithmetic into float64."""
     return np.float64(1) if array.dtype == np.float64 else np.float32(1)
 
 

@@ -15,6 +15,7 @@ from numba.cuda.extending import intrinsic
 
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, Tree, leaves, tree_map
 from numbadcn.sampling.source import as_python
 
@@ -24,13 +25,8 @@ _INSTRUCTIONS = {name: getattr(ptx, name) for name in ("floor_divide", "exponent
 
 @device
 def _floor_divide_widely(number: Value, divisor: Value) -> Value:
-    """Numba's own quotient of the least number by -1 is 0, where NumPy's wraps."""
+    """Divide int64 values as NumPy does. Numba's own quotient of the least number by -1 is 0, where NumPy's wraps."""
     return number // divisor if (divisor > 0) | (divisor < -1) else int64(uint64(number) * uint64(divisor))
-
-
-@device
-def _is_below(index: Value, size: Value) -> Value:
-    return uint32(index) < uint32(size)
 
 
 _NOT_OPERATORS = {
@@ -39,12 +35,12 @@ _NOT_OPERATORS = {
     "abs": abs,
     "invert": operator.not_,
     "floordiv": _floor_divide_widely,
-    "is_below": _is_below,
+    "is_below": is_below,
 }
 
 
 class _Emitter:
-    """Its values are lists of two: an LLVM value and its Numba type. A graph would take a tuple apart."""
+    """Emits a graph's steps. A value is a list [LLVM value, Numba type], as a graph would take a tuple apart."""
 
     def __init__(self, context: Any, builder: Any, kinds: dict[str, Any]) -> None:
         self._context, self._builder, self._kinds = context, builder, kinds
@@ -69,7 +65,7 @@ class _Emitter:
         return emit(self._builder, arguments), signature.return_type
 
     def arguments(self, value: Any, kinds: Tree) -> Iterator[Any]:
-        """Each number in an argument, where a local array may stand for a tuple."""
+        """Yield each number in an argument, where a local array may stand for a tuple."""
         if not isinstance(kinds, tuple):
             yield self._cast(value, self._kinds[kinds])
             return
@@ -104,7 +100,7 @@ def _numba_type(tree: Tree) -> Any:
 
 
 def as_device_function(graph: Graph, real: str) -> Function:
-    """A function of scalars and tuples of them, whose reals have the type named `real`."""
+    """Return `graph` as a device function of scalars and tuples of them, whose reals have the type named `real`."""
     kinds = {BOOL: types.boolean, INT32: types.int32, INT64: types.int64, REAL: getattr(types, real)}
     returned = _numba_type(tree_map(lambda number: kinds[graph.steps[number].kind], graph.result))
 

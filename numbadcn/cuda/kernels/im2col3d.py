@@ -1,4 +1,4 @@
-"""3D im2col in plain Numba, to copy and change."""
+"""Unfolds a volume into columns (3D im2col) in plain Numba, as a kernel to copy and change."""
 
 from numba import cuda, float32, uint64
 

@@ -1,4 +1,4 @@
-"""Turns PTX text into functions that kernels can call. The only GPU module that knows llvmlite."""
+"""Turns PTX text into functions that kernels can call. No other GPU module imports llvmlite."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _TYPES = {"r": types.uint32, "l": types.int64, "f": types.float32, "d": types.fl
 
 
 def _scalars(context: Any, builder: Any, kind: Any, value: Any) -> list[tuple[Any, Any]]:
-    """An argument as (value, type) pairs: a tuple gives its members and an array its address."""
+    """Return an argument as (value, type) pairs: a tuple gives its members and an array its address."""
     if isinstance(kind, types.BaseTuple):
         members = [builder.extract_value(value, index) for index in range(len(kind))]
         return [pair for member in zip(kind, members, strict=True) for pair in _scalars(context, builder, *member)]
@@ -82,7 +82,7 @@ def instruction(
 
 
 def unrolled(count: int, body: Function) -> Function:
-    """`f(first, *rest)` calls `body(index, *rest)` for `count` indices from `first`.
+    """Return `f(first, *rest)`, which calls `body(index, *rest)` for `count` indices from `first`.
 
     A local array stays in registers only if all its indices are constants. The compiler unrolls
     short `range` loops, but gives up on those with long bodies.
@@ -102,7 +102,7 @@ def unrolled(count: int, body: Function) -> Function:
 
 
 def repeated(count: int, body: Function) -> Function:
-    """`unrolled`, or past a few a loop, whose local arrays then live in memory."""
+    """Return `unrolled(count, body)`, or for a large `count` a loop, whose local arrays then live in memory."""
 
     @device
     def loop(first: Value, *rest: Value) -> None:
@@ -113,7 +113,7 @@ def repeated(count: int, body: Function) -> Function:
 
 
 def registers(first: int, count: int) -> str:
-    """A vector of operands, such as {$4,$5}."""
+    """Return the PTX text of a vector of operands, such as {$4,$5}."""
     return "{" + ",".join(f"${index}" for index in range(first, first + count)) + "}"
 
 
@@ -133,7 +133,7 @@ put.twin = lambda thread, table, first, words: table.put(range(first, first + le
 
 
 def table_row(count: int) -> Function:
-    """`take(table, index)`: a row of `count` words from a flat local array, as a tuple."""
+    """Return `take(table, index)`, which gives a row of `count` words from a flat local array, as a tuple."""
 
     @intrinsic
     def take(typing_context: Any, table: Any, index: Any) -> Any:

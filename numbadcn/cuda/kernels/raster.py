@@ -1,4 +1,4 @@
-"""MNN's raster in plain Numba: runs a list of strided copies."""
+"""Runs MNN's raster operation, a list of strided copies, in plain Numba."""
 
 from numba import cuda
 
@@ -17,13 +17,14 @@ def _add(destination: Value, index: Value, value: Value) -> None:
 
 
 def build(accumulate: bool) -> Function:
-    """To `accumulate`, the destination must be float64."""
+    """Return the raster kernel. To `accumulate`, the destination must be float64."""
     move = _add if accumulate else _copy
 
     def raster(source: Value, destination: Value, regions: Value) -> None:
-        """A row of `regions` is a size, then an offset and three strides for the source, and for the destination.
+        """Copy or add each region of `source` to `destination`.
 
-        Along the grid's y axis blocks take regions, and along x, threads share a region's elements.
+        A row of `regions` is a size, then an offset and three strides for the source, and for the destination. Along
+        the grid's y axis blocks take regions, and along x, threads share a region's elements.
         """
         for number in range(cuda.blockIdx.y, len(regions), cuda.gridDim.y):
             size, start, to = regions[number, :3], regions[number, 3:7], regions[number, 7:]

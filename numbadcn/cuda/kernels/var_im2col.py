@@ -1,4 +1,4 @@
-"""LoD im2col in plain Numba, to copy and change."""
+"""Unfolds a ragged batch into columns (LoD im2col) in plain Numba, as a kernel to copy and change."""
 
 from numba import cuda, float32
 
@@ -8,7 +8,7 @@ from numbadcn.cuda.kernels.lowering import Value, device
 
 @device
 def item_of(items: Value, pixel: Value) -> Value:
-    """The last item that starts at or before a pixel. An empty one starts where the next does, so it is never last."""
+    """Return the last item that starts at or before a pixel. It is not empty, or the next would start there too."""
     low, high = 0, len(items) - 1
     while low < high:
         middle = (low + high + 1) // 2

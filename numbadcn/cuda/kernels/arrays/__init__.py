@@ -1,1 +1,1 @@
-"""Elementwise kernels and reductions over strided arrays."""
+"""These kernels copy, add, split and sum strided arrays."""

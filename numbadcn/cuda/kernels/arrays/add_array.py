@@ -9,7 +9,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value
 
 
 def build(dtype: str, width: int) -> Function:
-    """A thread takes `width` adjacent values at a time."""
+    """Return the `add_array` kernel, in which a thread takes `width` adjacent values at a time."""
     (fetch, unpack), write = adjacent.reader(dtype, width), adjacent.writer(dtype, width)
     real, run_bytes = getattr(numba, sum_type(dtype)), width * ITEM_BYTES[dtype]
 

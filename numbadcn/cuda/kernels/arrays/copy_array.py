@@ -1,4 +1,4 @@
-"""A copy between arrays of any strides and float types."""
+"""Copies between arrays of any strides and float types."""
 
 from numba import cuda
 

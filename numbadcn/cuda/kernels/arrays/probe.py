@@ -1,4 +1,4 @@
-"""The least kernel that shows whether the compiler and the linker work."""
+"""Stores one number, which is enough to show whether the compiler and the linker work."""
 
 from numba import float32
 

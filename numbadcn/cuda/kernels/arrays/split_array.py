@@ -1,4 +1,4 @@
-"""float32 as a high and a low bfloat16 part, whose products the tensor cores can take."""
+"""Splits float32 into a high and a low bfloat16 part, whose products the tensor cores can take."""
 
 from numba import cuda, float32
 
@@ -16,7 +16,7 @@ def _high_part(value: Value) -> Value:
 
 @device
 def high_and_low(value: Value) -> Value:
-    """A word with the high part first."""
+    """Return a value's high and low bfloat16 parts in one word, with the high part first."""
     return _pair(value, value - _high_part(value))
 
 

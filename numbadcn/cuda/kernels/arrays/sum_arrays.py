@@ -12,7 +12,7 @@ _RUN = 64  # parts that have a sum of their own, so that thousands keep their ac
 
 
 def build(dtype: str, target_dtype: str, adjacent_terms: int, rank: int, wide: bool) -> Function:
-    """Each part has `adjacent_terms` of a sum."""
+    """Return the `sum_arrays` kernel, for parts that each have `adjacent_terms` terms of a sum side by side."""
     real, walk = getattr(numba, dtype), walker(rank, wide)
     (fetch, unpack), store = adjacent.reader(dtype, adjacent_terms), elements.store(target_dtype)
 

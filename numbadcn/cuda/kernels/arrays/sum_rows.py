@@ -12,13 +12,13 @@ _TOGETHER = 4  # rows whose loads overlap
 
 
 def build(dtype: str, target_dtype: str, width: int) -> Function:
-    """A thread takes `width` adjacent columns."""
+    """Return the `sum_rows` kernel, in which a thread takes `width` adjacent columns."""
     kind, size, target_size = sum_type(dtype), ITEM_BYTES[dtype], ITEM_BYTES[target_dtype]
     real, (fetch, unpack), store = getattr(numba, kind), adjacent.reader(dtype, width), elements.store(target_dtype)
     load_target, tile = elements.load(target_dtype, kind), SUM_LANES * width
 
     def sum_rows(source: Value, rows: Value, columns: Value, target: Value, adds: Value) -> None:
-        """Each row of blocks takes a share of the rows, and stores or `adds` one row of the dense `target`."""
+        """Sum `source`. Each row of blocks takes a share of its rows, and stores or `adds` one row of `target`."""
         sums, totals = cuda.shared.array((SUM_ROWS, tile), real), cuda.local.array(width, real)
         values, x, y = cuda.local.array(width, real), uint32(cuda.threadIdx.x), uint32(cuda.threadIdx.y)
         column, step = cuda.blockIdx.x * tile + x * width, cuda.gridDim.y * SUM_ROWS

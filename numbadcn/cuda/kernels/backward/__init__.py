@@ -1,1 +1,1 @@
-"""The kernels of the backward pass."""
+"""These kernels work out gradients."""

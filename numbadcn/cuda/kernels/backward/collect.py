@@ -1,4 +1,4 @@
-"""col2im without atomic additions: each patch of the input collects its own gradient, from `list_samples`' entries.
+"""Sums the input's gradient without atomic additions: each patch collects its own, from `list_samples`' entries.
 
 It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, 64 channels). The left matrix has the
 corners' weights, and the right one is gathered from the columns' gradient. Lane 4 * r + q reads entry r of each
@@ -23,7 +23,7 @@ _take = table_row(4)
 
 
 class _Entries(NamedTuple):
-    """`count` of them from `first`, leaving out `skipped` after the first `head`."""
+    """A warp's entries are `count` of a list's, from `first`, leaving out `skipped` after the first `head`."""
 
     first: Any
     count: Any
@@ -33,34 +33,34 @@ class _Entries(NamedTuple):
 
 @instruction("{.reg .b64 t; cvt.u64.u32 t, $2; shl.b64 t, t, $3; mov.b64 {$0,$1}, t;}", "rr", "rr", pure=True)
 def _shift_left(thread: Value, word: int, bits: int) -> tuple[int, int]:
-    """Into two words. It gives zeros if `bits` is negative, or over 63."""
+    """Shift a `word` left into two words. Both are zero if `bits` is negative, or over 63."""
     shifted = word << bits if 0 <= bits < 64 else 0
     return shifted % 2**32, (shifted >> 32) % 2**32
 
 
 @device
 def _own_pixel(row: Value) -> Value:
-    """Where the lane's sums of a `row`, 0 or 1, lie in the patch."""
+    """Return where the lane's sums of a `row`, 0 or 1, lie in the patch."""
     return int32((cuda.threadIdx.x >> 1 & 12) + 2 * row + (cuda.threadIdx.x >> 2 & 1))
 
 
 @device
 def _corner_of(entry: Value, corner: Value) -> Value:
-    """Its pixel, and the bits of its weight."""
+    """Return the pixel of one of an entry's corners, and the bits of its weight."""
     weights = entry[3] if corner >> 1 else entry[2]
     return int32(entry[1] >> 8 * corner & 255), uint32(weights >> 16 * (corner & 1) & 0xFFFF)
 
 
 @device
 def _list_of(lists: Value, patch: Value) -> Value:
-    """Where it starts and stops."""
+    """Return where a patch's list starts and stops."""
     at = ptx.mad_wide(patch, 8, lists.order.counts)
     return int32(ptx.load_word(at)), int32(ptx.load_word(at + 4))
 
 
 @device
 def _find_work(lists: Value, shares: Value, number: Value) -> Value:
-    """A warp's patch, or -1 if it has nothing to do, and its entries."""
+    """Return a warp's patch, or -1 if it has nothing to do, and its entries."""
     if shares.takes_stretches:
         first, patch = int32(number * STRETCH), int32(-1)
         if first < int32(ptx.load_word(lists.order.counts + 4 * lists.order.bins)):
@@ -70,14 +70,13 @@ def _find_work(lists: Value, shares: Value, number: Value) -> Value:
     first, stop = _list_of(lists, min(number, int32(shares.patches - 1)))
     head = int32(-first & STRETCH - 1)
     skipped = int32(max(stop - first - head, 0) & -STRETCH)
-    return number if number < shares.patches else int32(-1), _Entries(
-        first, int32(stop - first - skipped), head, skipped
-    )
+    patch = number if number < shares.patches else int32(-1)
+    return patch, _Entries(first, int32(stop - first - skipped), head, skipped)
 
 
 @device
 def _stretch_sums_at(lists: Value, shares: Value, stretch: Value, own_slice: Value) -> Value:
-    """The lane's first vector of them."""
+    """Return the address of this lane's first vector of a stretch's sums."""
     number = int32(stretch * shares.slices.value + own_slice)
     return ptx.mad_wide(number, PATCH_BYTES, lists.sums) + (cuda.threadIdx.x & 31) * VECTOR_BYTES
 
@@ -92,8 +91,10 @@ def _add_stretch(sums: Value, address: Value) -> None:
 
 
 def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
-    """Two ways to `add(sums, lists, entries, starts)`. The `starts` are the addresses of the lane's vectors in the
-    columns' first sample, or 0."""
+    """Return two ways to `add(sums, lists, entries, starts)`: on the tensor cores, and one entry at a time.
+
+    The `starts` are the addresses of the lane's vectors in the columns' first sample, or 0.
+    """
     (fetch, unpack), widen, add = adjacent.reader(dtype, 8), elements.widen(dtype), elements.add(dtype)
     mma, transpose = tensor_cores.mma(dtype, sm_75), tensor_cores.movmatrix
 
@@ -104,7 +105,7 @@ def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
 
     @device
     def weights_of(entry: Value) -> Value:
-        """At the four pixels of the lane's row."""
+        """Return an entry's weights at the four pixels of this lane's row of the patch."""
         low, high = uint32(0), uint32(0)
         for corner in range(4):
             pixel, weight = _corner_of(entry, corner)
@@ -122,7 +123,7 @@ def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
 
     @device
     def add_together(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
-        """32 entries at a time. The next ones are loaded while these wait for their gradients."""
+        """Add the `entries` to `sums`, 32 at a time. The next are loaded while these wait for their gradients."""
         held, left, grads = cuda.local.array(16, uint32), cuda.local.array(8, uint32), cuda.local.array(32, uint32)
         index = int32(cuda.threadIdx.x >> 2 & 7)
         for eight in range(4):
@@ -160,7 +161,7 @@ def build(dtype: str, sm_75: bool) -> Function:
 
     @device
     def sum_entries(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
-        """The product's zero weights would spread a gradient that is not finite over the patch, as NaN."""
+        """Sum the `entries`; one by one if that gives NaN, as the product's zero weights spread an infinity."""
         for at in range(32):
             sums[at] = 0
         add_together(sums, lists, entries, starts)
@@ -184,7 +185,7 @@ def build(dtype: str, sm_75: bool) -> Function:
                 write(ptx.mad_wide(int32(y * lists.width.value + x), pixel_bytes, vector_at + 64 * half), values)
 
     def collect(lists: Value, columns: Value, gradient: Value, shares: Value) -> None:
-        """A warp takes one patch of one offset group, or else one stretch; and one of `slices` of the channels."""
+        """Fill `gradient`. A warp takes one group's patch, or else one stretch; and one slice of the channels."""
         number, own_slice = divide(int32(cuda.grid(1) >> 5), shares.slices)
         patch, entries = _find_work(lists, shares, number)
         if patch < 0:

@@ -1,4 +1,4 @@
-"""Turns the counts of `sort_samples` into the places where its bins start."""
+"""Turns the counts of `sort_samples` or `list_samples` into the places where their bins start."""
 
 from numba import cuda, int32, uint32
 
@@ -19,7 +19,10 @@ def sum_of_earlier_lanes(own: Value) -> Value:
 
 @cuda.jit
 def count_earlier(order: Value) -> None:
-    """A warp claims room for 256 bins from the counter after the last, as any order of those runs will do."""
+    """Replace each count with its bin's start.
+
+    A warp claims room for 256 bins from the counter after the last, as any order of those runs will do.
+    """
     group_at = order.counts + 4 * cuda.blockIdx.y * (order.bins + 1)
     first, counts, own = group_at + 32 * cuda.grid(1), cuda.local.array(8, uint32), int32(0)
     for index in range(8):

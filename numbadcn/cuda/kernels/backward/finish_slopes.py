@@ -21,9 +21,10 @@ def build(config: Corners) -> Function:
             put(words, corner, ptx.load_vector(ptx.mad_wide(number, 4 * count, dots) + 4 * corner))
 
     def finish_slopes(samples: Value, pixels: Value, columns: Value, dots: Value, shares: Value, grads: Value) -> None:
-        """A thread keeps a pixel through some of its samples, each of which has so many `slots`.
+        """Fill `grads` from `dots`.
 
-        A warp takes 2**task_bits pairs of tap and offset group at once.
+        A thread keeps a pixel through some of its samples, each of which has so many `slots`. A warp takes 2**task_bits
+        pairs of tap and offset group at once.
         """
         (slots, task_bits), thread = shares, int32(cuda.grid(1))
         number = int32(thread >> task_bits)

@@ -19,7 +19,7 @@ def build(config: Finish, accumulation: Accumulation) -> Function:
     (fetch, unpack), vectorised = adjacent.reader("float32", 4), accumulation.whole and accumulation.width == 4
 
     def finish_totals(gradient: Value, pixels: Value, output: Value, columns: Value) -> None:
-        """A thread takes one fragment of one pixel. `columns` of blocks span a pixel's fragments."""
+        """Fill `output`. A thread takes one fragment of one pixel, and `columns` of blocks span a pixel."""
         row, column = divide(cuda.blockIdx.x, columns)
         number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)
         first = int32((column * cuda.blockDim.x + cuda.threadIdx.x) * FRAGMENT)
@@ -31,10 +31,8 @@ def build(config: Finish, accumulation: Accumulation) -> Function:
         for index in range(0, FRAGMENT, 4 if vectorised else 1):
             if first + index < output.group_filters:
                 if vectorised:
-                    unpack(
-                        values[index:],
-                        fetch(gradient.start + number * gradient.pixel_bytes + 4 * (first + index), True),
-                    )
+                    address = gradient.start + number * gradient.pixel_bytes + 4 * (first + index)
+                    unpack(values[index:], fetch(address, True))
                 else:
                     values[index] = read(gradient, number, first + index)
         finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, values, bias)

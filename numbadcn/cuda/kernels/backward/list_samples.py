@@ -19,7 +19,7 @@ _ELSEWHERE = 255  # the pixel of a corner that is not in the patch
 
 
 class _Places(NamedTuple):
-    """Local arrays, with a number for each of a cell's corners."""
+    """Places are local arrays, with a number for each of a cell's corners."""
 
     patches: Any  # or -1, if it is absent
     pixels: Any  # in its patch
@@ -29,7 +29,7 @@ class _Places(NamedTuple):
 
 @device
 def _claim(lists: Value, patch: Value, count: Value) -> Value:
-    """Room in a list."""
+    """Reserve `count` entries in a patch's list, and return the first one's index."""
     return ptx.atom_add(ptx.mad_wide(patch, 8, lists.order.counts) + 4, count)
 
 
@@ -59,7 +59,7 @@ def build(config: Corners) -> Function:
             ptx.store_word(ptx.mad_wide(at // STRETCH, 4, lists.owners), patch)
 
     def list_samples(samples: Value, pixels: Value, columns: Value, lists: Value, writes: Value) -> None:
-        """A thread takes one cell of a sample.
+        """Count each list's entries, or if it `writes`, store them. A thread takes one cell of a sample.
 
         A block counts its entries in bins, and claims room for each bin's at once. Of the patches that meet in a bin
         one keeps it, and the others' entries each claim their own room.

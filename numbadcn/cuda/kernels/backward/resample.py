@@ -31,7 +31,7 @@ def _writer(config: Corners, width: int, writes: bool, split: bool) -> Function:
 
 
 def blender(config: Corners, width: int, lanes: int, write: Function) -> Function:
-    """`blend(column_at, fetched, weights, owner)` stores the corners' blend by the lane `owner`'s `weights`.
+    """Return `blend(column_at, fetched, weights, owner)`, which stores a blend by the lane `owner`'s `weights`.
 
     Pairs of halves are blended as they are, as in the forward pass.
     """
@@ -68,7 +68,7 @@ def blender(config: Corners, width: int, lanes: int, write: Function) -> Functio
 
 
 def dotter(config: Corners, width: int) -> Function:
-    """`dot(dots, fetched, grad)` adds each corner times the gradient to `dots`."""
+    """Return `dot(dots, fetched, grad)`, which adds each corner times the gradient to `dots`."""
     real, count = getattr(numba, sum_type(config.dtype)), config.total
     unpack, take = adjacent.reader(config.dtype, width)[1], table_row(4)
 
@@ -85,7 +85,7 @@ def dotter(config: Corners, width: int) -> Function:
 
 
 def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, write: Function) -> Function:
-    """`take_turns`, for samples of one cell."""
+    """Return `take_turns` for samples of one cell."""
     kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
     real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
     (_, _, weigh, _, corner_step, *_), slopes_of = corners.build(config), rule.differentiator(config)
@@ -97,16 +97,14 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
     def take_sample(
         samples: Value, columns: Value, image: Value, words: Value, weights: Value, owner: Value, dots: Value
     ) -> None:
-        """The whole warp goes round the loop, and a lane with nothing to do gets zeros."""
+        """Go through one sample's channels. The whole warp loops, and a lane with nothing to do gets zeros."""
         (at, first_channel, start, present), steps = words[:4], words[4:]
         fetched, skipped = cuda.local.array(corner_words, uint32), int32(0)
         while skipped < samples.group_channels:
             own = int32(skipped + (cuda.threadIdx.x & lanes - 1) * width)
             channel, exists = int32(first_channel + own), (int32(at) >= 0) & (own < samples.group_channels)
-            first, inside = (
-                ptx.mad_wide(start, image.pixel_bytes, image.start + channel * size),
-                present if exists else uint32(0),
-            )
+            first = ptx.mad_wide(start, image.pixel_bytes, image.start + channel * size)
+            inside = present if exists else uint32(0)
             for corner in range(count):
                 address = ptx.mad_wide(corner_step(samples, steps, corner), image.pixel_bytes, first)
                 put(fetched, 4 * corner, fetch(address if corner else first, inside & 1 << corner))
@@ -123,11 +121,9 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
     ) -> None:
         lane, cell = int32(cuda.threadIdx.x & 31), sample.corners
         own = int32(lane & lanes - 1)
-        weights, dots, sums = (
-            cuda.local.array(count, real),
-            cuda.local.array(count, real),
-            cuda.local.array(count, real),
-        )
+        weights = cuda.local.array(count, real)
+        dots = cuda.local.array(count, real)
+        sums = cuda.local.array(count, real)
         present = int32(0) if sample.is_outside and not reads else cell.present  # only a slope reads at -1
         weigh(weights, sample, sample.mask)
         for corner in range(count):
@@ -150,7 +146,7 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
 
 
 def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Function) -> Function:
-    """`take_turns`, for samples of any width."""
+    """Return `take_turns` for samples of any width, which it takes a row of corners at a time."""
     kind, size, lanes = sum_type(config.dtype), ITEM_BYTES[config.dtype], 1 << lane_bits
     real, (entries, prepare, share, visit) = getattr(numba, kind), separable.build(config, width, reads)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(2), ptx.butterfly(kind)
@@ -200,15 +196,13 @@ def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Fu
 
 
 def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool, split: bool) -> Function:
-    """A thread takes `width` channels at once, in a team of 2**lane_bits.
+    """Return the `resample` kernel. A thread takes `width` channels at once, in a team of 2**lane_bits.
 
     The kernel `reads` the columns' gradient, and `writes` the columns, each as two bfloat16 parts if they are `split`.
     """
     real, size, by_cell = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], config.cells.total == 1
-    (anchor, find, *_, place_slopes, store_slopes), write = (
-        corners.build(config, by_cell),
-        _writer(config, width, writes, split),
-    )
+    anchor, find, *_, place_slopes, store_slopes = corners.build(config, by_cell)
+    write = _writer(config, width, writes, split)
     in_levels = config.in_levels
     if by_cell:
         take_turns = _by_cell(config, width, lane_bits, reads, writes, write)
@@ -217,7 +211,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
 
     @device
     def take_samples(samples: Value, arrays: Value, teams: Value, pixel: Value, task: Value) -> None:
-        """Each of a team's first `iterations` lanes finds one sample. The team shares each one's channels in turn."""
+        """Find a sample in each of a team's first `iterations` lanes, and share each one's channels in turn."""
         (columns, image, grads), (tap, group) = arrays, divide(task, samples.groups)
         if in_levels:  # a head's taps are adjacent in memory
             group, tap = divide(task, samples.taps)

@@ -1,4 +1,4 @@
-"""`resample` together with the products before and after it, so that the columns never leave the multiprocessor.
+"""Does `resample` and the products before and after it, so that the columns never leave the multiprocessor.
 
 A block keeps one step of the depth, 64 entries of the columns, through a part of the pixels. For each tile of
 64 pixels it works out the columns' gradient, gathers the corners, and adds the columns' product to the weights'
@@ -21,7 +21,7 @@ _ROW_SHIFT = 8  # a sample's tag is its pixel's row of the columns, negative if 
 
 
 class _Tables(NamedTuple):
-    """A lane's local arrays. The last three have a part for each of its vectors, numbered 2 * row + half."""
+    """Tables are a lane's local arrays. The last three have a part for each of its vectors, numbered 2 * row + half."""
 
     found: Any  # the sample that it found: its tag, its first pixel, its steps, and its weights in pairs
     shared: Any  # samples
@@ -40,7 +40,7 @@ class _Work(NamedTuple):
 
 
 def _dotter(config: Corners, slots: int, sample_words: int) -> Function:
-    """`store_dots(row, tables, work)`: each corner's dot product with its sample's gradient.
+    """Return `store_dots(row, tables, work)`, which stores each corner's dot product with its sample's gradient.
 
     With two corners of eight pixels as its rows, and their gradients as its columns, `mma` has these on its diagonal.
     """
@@ -48,7 +48,7 @@ def _dotter(config: Corners, slots: int, sample_words: int) -> Function:
 
     @device
     def store_slot(index: Value, row: Value, tables: Value, work: Value) -> None:
-        """The `index` counts four corners at a time, and then slots."""
+        """Store the dot products of four corners. The `index` counts four corners at a time, and then slots."""
         half, first, fetched = index // (count // 4), index % (count // 4) * 4, tables.fetched
         sums, quad = cuda.local.array(8, float32), cuda.threadIdx.x >> 2 & 7
         for at in range(8):
@@ -83,7 +83,7 @@ def build(config: Corners, tile: Fusion) -> Function:
 
     @device
     def locate(work: Value, pixels: Value, first: Value, stop: Value, task: Value) -> Value:
-        """The lane's pixel in a tile, its row or -1, and its offsets and mask, which are still on their way."""
+        """Return the lane's pixel in a tile, its row or -1, and its offsets and mask, which are still on their way."""
         number, grad = int32(first + tile_row(cuda.threadIdx.x & 1)), work.products.grad
         anchored = anchor(work.samples, pixels, number)
         end = (cuda.threadIdx.x >> 1 & 1) * (grad.pixel_bytes - 1)
@@ -130,7 +130,7 @@ def build(config: Corners, tile: Fusion) -> Function:
 
     @device
     def store_vector(half: Value, row: Value, tables: Value, work: Value) -> None:
-        """The columns go to shared memory, and their gradient to device memory for the scatter."""
+        """Store a vector of the columns in shared memory, and its gradient in device memory for the scatter."""
         vector, fetched, words = 2 * row + half, tables.fetched, cuda.local.array(4, uint32)
         put(words, 0, take(fetched, vector * count))
         for index in range(count // 4 * 4):

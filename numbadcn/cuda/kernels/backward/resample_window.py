@@ -1,4 +1,4 @@
-"""`scatter` and `resample` as one kernel, for narrow groups in half precision, whose scattered sectors keep L2 busy.
+"""Does the work of `scatter` and `resample` for narrow groups in half precision, whose scattered sectors keep L2 busy.
 
 A block takes 32 channels of a tile of the output, some rows of one strip, and scatters into a `window`. A quad (four
 lanes) keeps a pixel through all its taps. Each lane has one vector of its channels, and finds that vector's sample.
@@ -34,7 +34,7 @@ class _Work(NamedTuple):
 
 @device
 def _find_tile(pixels: Value, tiles: Value, tile: Value) -> Value:
-    """The number of its first pixel, and how many it has."""
+    """Return the number of a tile's first pixel, and how many pixels it has."""
     rest, part = divide(tile, tiles.parts)
     item, strip = divide(rest, tiles.strips)
     most = int32(tiles.rows * (pixels.strip_width.value if strip < pixels.whole_strips else pixels.last_width.value))
@@ -44,7 +44,7 @@ def _find_tile(pixels: Value, tiles: Value, tile: Value) -> Value:
 
 
 def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bool, writes: bool) -> Function:
-    """A sample's channels are those of 2**lane_bits lanes. It `reads` and `writes` as `resample` does."""
+    """Return the kernel, with 2**lane_bits lanes for each sample. It `reads` and `writes` as `resample` does."""
     anchor, find, weigh, _, corner_step, request, resolve, place_slopes, store_slopes = corners.build(config)
     begin, add, end = window.build(config, accumulation)
     fetch, dot, slopes_of = adjacent.reader(config.dtype, 8)[0], resample.dotter(config, 8), rule.differentiator(config)
@@ -63,7 +63,7 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
 
     @device
     def take_sample(slopes: Value, work: Value, sample: Value, column_at: Value, grad: Value) -> None:
-        """Its `column_at` is 0 if the lane has nothing to do."""
+        """Scatter a sample's gradient, store its column and find its `slopes`. An idle lane's `column_at` is 0."""
         (first, present, steps), image = sample.corners, work.image
         weights, fetched = cuda.local.array(4, float32), cuda.local.array(16, uint32)
         inside = present if (column_at != 0) & (reads | (not sample.is_outside)) else 0  # only a slope reads at -1
@@ -81,7 +81,7 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
 
     @device
     def take_pixel(work: Value, anchored: Value, exists: Value) -> None:
-        """Each tap's offsets, mask and gradient are loaded during the one before."""
+        """Go through one pixel's taps. Each tap's offsets, mask and gradient are loaded during the one before."""
         samples, columns, group, slopes = work.samples, work.columns, work.group, cuda.local.array(4, float32)
         first = int32(anchored.output.row * columns.pitch + column_of(columns, work.channel))
         column_at, places = ptx.mad_wide(first, 2, columns.start), place_slopes(work.grads, anchored.output.pixel)
@@ -101,7 +101,10 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
     def resample_window(
         samples: Value, pixels: Value, columns: Value, image: Value, gradient: Value, tiles: Value, grads: Value
     ) -> None:
-        """Lanes that are past the last channel or pixel work on others, but store nothing."""
+        """Add to the input's `gradient`, fill `grads`, and replace the gradient in `columns` with the columns.
+
+        Lanes that are past the last channel or pixel work on others, but store nothing.
+        """
         (tile, own_set), index = divide(cuda.blockIdx.x, tiles.sets), int32(cuda.threadIdx.x >> 2)
         (first, count), own = _find_tile(pixels, tiles, tile), int32(32 * own_set + 8 * (cuda.threadIdx.x & 3))
         channel = int32(min(own, samples.groups.value * samples.group_channels - 8))

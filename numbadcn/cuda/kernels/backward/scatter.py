@@ -1,4 +1,4 @@
-"""col2im for any operation: adds each entry of the columns' gradient to the corners of its sample.
+"""Adds each entry of the columns' gradient to the corners of its sample, which is col2im for any operation.
 
 Atomic additions are what it costs, so a block first sorts its samples by cell, the pixels that they fall between.
 A thread then sums a cell's samples in registers, and two of its corners carry over to the cell beside it.
@@ -31,7 +31,7 @@ _AHEAD = 2  # samples whose loads are under way together
 
 
 class _Tables(NamedTuple):
-    """A block's shared memory."""
+    """Tables are a block's arrays in shared memory."""
 
     records: Any
     weights: Any  # of each sample's corners
@@ -47,14 +47,14 @@ class _Work(NamedTuple):
 
 @device
 def _counter(tag: Value) -> Value:
-    """Rows of counters are padded, so that a lane can sum each from its own bank."""
+    """Return the counter of a tag's bin. Rows of counters are padded, so that each lane sums from its own bank."""
     number = tag >> _BIN_SHIFT & 1023
     return uint32(number + (number >> 5))
 
 
 @device
 def _rank_in_order(records: Value, counts: Value, held: Value) -> None:
-    """One warp ranks the samples in their own order, where atomics would rank them in any."""
+    """Rank each bin's samples in their own order, where atomics would rank them in any. One warp calls this."""
     lane = cuda.threadIdx.x
     for first in range(0, held, 32):
         index = uint32(first + lane)
@@ -70,7 +70,7 @@ def _rank_in_order(records: Value, counts: Value, held: Value) -> None:
 
 @device
 def _count_earlier(counts: Value) -> None:
-    """One warp turns each count into the sum of those before it. The last counter gets the total."""
+    """Turn each count into the sum of those before it, and the last into the total. One warp calls this."""
     lane, own = cuda.threadIdx.x, int32(0)
     for index in range(32):
         own = int32(own + counts[uint32(33 * lane + index)])
@@ -84,12 +84,10 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
     real, width, size = getattr(numba, accumulation.dtype), accumulation.width, ITEM_BYTES[config.dtype]
     (anchor, find, _, axis_steps, corner_step, *_), weights_of = corners.build(config), rule.weigher(config)
     add, (fetch, unpack) = totals.build(accumulation).add, adjacent.reader(config.dtype, width)
-    most, count, stable, record_words = (
-        config.most_samples,
-        config.total,
-        accumulation.limbs > 0,
-        _STEPS + config.step_words,
-    )
+    most = config.most_samples
+    count = config.total
+    stable = accumulation.limbs > 0
+    record_words = _STEPS + config.step_words
     take, take_record, queue_words, sum_count = table_row(4), table_row(record_words), 4 * _AHEAD, count * width
     lefts = 0x55 & 2**count - 1  # the corners that have another beside them
     slides, ragged, sample_at = 2 in config.moved, config.placement == "ragged", numbering(config)
@@ -112,7 +110,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
 
     @device
     def sort(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
-        """Gives the number of samples that have corners."""
+        """Note a block's samples and sort them by bin. Return the number of those that have corners."""
         (records, _, counts, order), held, thread = tables, work.held, int32(cuda.threadIdx.x)
         for index in range(thread, 32 * 33, THREADS):
             counts[uint32(index)] = 0
@@ -134,15 +132,13 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
 
     @device
     def load(samples: Value, columns: Value, pixels: Value, sorted_chunk: Value, work: Value, tables: Value) -> Value:
-        """Takes the place of `sort` where `sort_samples` has run."""
+        """Load a block's samples in the order that `sort_samples` gave them, and return their number."""
         (first, held, group), (records, weights, _, order) = work, tables
         found = int32(ptx.load_word(sorted_chunk.counts + 4 * (group * (sorted_chunk.bins + 1) + sorted_chunk.bins)))
         total = int32(max(min(found - first, held), 0))
         for index in range(cuda.threadIdx.x, total, THREADS):
-            at, own = (
-                sorted_chunk.records + (group * sorted_chunk.capacity + first + index) * RECORD_BYTES,
-                uint32(index),
-            )
+            at = sorted_chunk.records + (group * sorted_chunk.capacity + first + index) * RECORD_BYTES
+            own = uint32(index)
             (column, start, present, row), (mask, z, y, x) = ptx.load_vector(at), ptx.load_vector(at + 16)
             put(records[own], 0, (column, int32(start), present, row))
             fractions, order[own] = (ptx.bits_float(z), ptx.bits_float(y), ptx.bits_float(x)), own
@@ -159,7 +155,7 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
 
     @device
     def is_beside(samples: Value, last: Value, cell: Value) -> Value:
-        """Whether a cell's low corners along x are the high ones of the `last`."""
+        """Return whether a cell's low corners along x are the high ones of the `last`."""
         (last_z, last_y, last_x), (z, y, _) = axis_steps(samples, last.steps), axis_steps(samples, cell.steps)
         aligned = (cell.first == int32(last.first + last_x)) & (z == last_z) & (y == last_y)
         return slides & aligned & ((cell.present ^ last.present >> 1) & lefts == 0)
@@ -175,9 +171,10 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
     def scatter(
         samples: Value, pixels: Value, columns: Value, gradient: Value, sorted_chunk: Value, shares: Value
     ) -> None:
-        """A block takes `held` samples of one offset group, and one of `slices` of its channels.
+        """Add the `columns`' gradient to the input's `gradient`.
 
-        A team of lanes shares these channels, and takes a stretch of the sorted samples.
+        A block takes `held` samples of one offset group, and one of `slices` of its channels. A team of lanes shares
+        these channels, and takes a stretch of the sorted samples.
         """
         held, lane_bits, slices = shares
         records = cuda.shared.array((most, record_words), int32, alignment=16)
@@ -195,10 +192,8 @@ def build(config: Corners, accumulation: Accumulation, presorted: bool) -> Funct
         if skipped + own >= samples.group_channels:
             return
         share = int32(total * (1 << lane_bits))
-        position, stop = (
-            int32(share * (thread >> lane_bits)) // THREADS,
-            int32(share * ((thread >> lane_bits) + 1)) // THREADS,
-        )
+        position = int32(share * (thread >> lane_bits)) // THREADS
+        stop = int32(share * ((thread >> lane_bits) + 1)) // THREADS
         target = gradient, int32(first_channel + own)
         columns_at = columns.start + column_of(columns, first_channel + own) * size
         sums, values = cuda.local.array(sum_count, real), cuda.local.array(width, real)

@@ -1,4 +1,4 @@
-"""The gradient of `softmax_taps`."""
+"""Turns the gradient of the masks from `softmax_taps` into that of their logits."""
 
 from numba import cuda
 

@@ -1,4 +1,4 @@
-"""The softmax over each group's taps, which DCNv3's backward pass needs in memory."""
+"""Stores the softmax over each group's taps, which DCNv3's backward pass needs in memory."""
 
 import math
 
@@ -10,7 +10,7 @@ from numbadcn.cuda.kernels.lowering import Value, device
 
 @device
 def index_of(array: Value, number: Value) -> Value:
-    """In (N, H, W, groups, taps), that of one group at one pixel."""
+    """Return the index of one group at one pixel, from its `number` in an array (N, H, W, groups, taps)."""
     rest, group = divmod(number, array.shape[3])
     rest, x = divmod(rest, array.shape[2])
     item, y = divmod(rest, array.shape[1])

@@ -14,7 +14,7 @@ from numbadcn.cuda.runtime.program import INDEX_LIMIT
 
 
 def numbering(config: Corners) -> Function:
-    """`sample_at(samples, number)`: the pixel's number, the tap and the cell.
+    """Return `sample_at(samples, number)`, which gives the pixel's number, the tap and the cell.
 
     They are numbered by tap in a run, by pixel in a run, by cell, by run of taps, and then by run of pixels.
     """
@@ -41,7 +41,10 @@ def build(config: Corners, places: bool) -> Function:
     (anchor, find, *_), sample_at = corners.build(config), numbering(config)
 
     def sort_samples(samples: Value, pixels: Value, columns: Value, order: Value) -> None:
-        """A record is the sample's place in the columns, its cell, its mask and its fractions."""
+        """Count the samples in each bin, or write their records.
+
+        A record is the sample's place in the columns, its cell, its mask and its fractions.
+        """
         (number, tap, _), group = sample_at(samples, cuda.grid(1)), int32(cuda.blockIdx.y)
         sample = find(samples, columns, anchor(samples, pixels, number), tap, group, 0)
         first, present, (row,) = sample.corners

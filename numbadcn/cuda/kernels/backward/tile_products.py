@@ -1,4 +1,4 @@
-"""The two products of `resample_fused`, on Hopper's `wgmma`. Their operands are all in shared memory.
+"""Runs the two products of `resample_fused`, on Hopper's `wgmma`. Their operands are all in shared memory.
 
     the columns' gradient (pixels, step)  = the output's gradient (pixels, filters) @ the weights (filters, step)
     the weights' gradient (step, filters) += the columns (pixels, step), transposed @ the output's gradient
@@ -24,7 +24,7 @@ _ROWS_16 = 16 * STEP_BYTES // 16  # an instruction's depth, as a descriptor coun
 
 
 class Tiles(NamedTuple):
-    """Addresses in shared memory."""
+    """Tiles are the addresses of the products' operands in shared memory."""
 
     grads: Any  # the first of two tiles of the output's gradient, which are used in turn
     columns: Any
@@ -44,20 +44,20 @@ class TileProducts(NamedTuple):
     "{.reg .pred p; setp.ne.u32 p, $2, 0; @p red.global.add.f32 [$0], $1; @!p st.global.f32 [$0], $1;}", "", "lfr"
 )
 def _store_or_add(thread: Value, address: int, value: float, adds: int) -> None:
-    """An atomic addition does not wait for the sum. No other thread adds to it, so the order is fixed."""
+    """Store `value`, or add it without waiting for the sum. No other thread adds there, so the order is fixed."""
     total = thread.memory.view(address, 4).view(np.float32)
     total[:] = total + value if adds else value
 
 
 @device
 def tile_row(row: Value) -> Value:
-    """Lane 4 * r + q of a warp has the warp's rows r and r + 8 of a tile. `row` is 0 or 1, for one of them."""
+    """Return this lane's `row` 0 or 1 in a tile. Lane 4 * r + q of a warp has the warp's rows r and r + 8."""
     return int32((cuda.threadIdx.x >> 5) * 16 + 8 * row + (cuda.threadIdx.x >> 2 & 7))
 
 
 @device
 def own_vector(half: Value) -> Value:
-    """Of a row's eight, it has vectors q and q + 4. Odd quads start with the second, which is in other banks."""
+    """Return lane q's `half` 0 or 1 of a row: vector q or q + 4. Odd quads start with q + 4, in other banks."""
     return int32(cuda.threadIdx.x & 7 ^ 4 * half)
 
 
@@ -71,7 +71,7 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
 
     @device
     def load_weights(weights_smem: Value, products: Value, step: Value) -> None:
-        """Channels are reordered, so that a lane's sums for a pixel are its two vectors."""
+        """Copy a step's weights to shared memory, reordered so that a lane's sums for a pixel are its vectors."""
         words, vector = cuda.local.array(weight_words, uint32), int32(cuda.threadIdx.x & 7)
         first, column = int32(cuda.threadIdx.x >> 3), int32(64 * step + 8 * vector)
         for index in range(filters // 16):
@@ -85,7 +85,7 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
 
     @device
     def begin(products: Value, step: Value) -> Value:
-        """Gives the `Tiles`. The first product is of no columns and no gradient, so those are zeros."""
+        """Set up and return the `Tiles`. The first product has no columns and no gradient, so those are zeros."""
         grads = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 1023 & ~1023)
         columns, own = int32(grads + 2 * grad_bytes), cuda.threadIdx.x * VECTOR_BYTES
         for first in range(0, grad_bytes, 128 * VECTOR_BYTES):
@@ -97,7 +97,7 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
 
     @device
     def copy_grad(tiles: Value, turn: Value, products: Value, row: Value, grad_row: Value) -> None:
-        """Start on a quad's `row` of a tile: a row of the output's gradient, or zeros if `grad_row` is negative."""
+        """Start to copy a quad's `row` of a tile from the output's gradient, or zeros if `grad_row` is negative."""
         source = ptx.mad_wide(grad_row, products.grad.pixel_bytes, products.grad.start)
         for index in range(filters // 32):
             panel, vector = index // 2, own_vector(index % 2)
@@ -139,7 +139,7 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
 
     @device
     def store_filters(block: Value, sums: Value, products: Value, first_at: Value) -> None:
-        """Eight of them."""
+        """Store or add the weights' gradient for one `block` of eight filters."""
         if 8 * block < products.filters:
             for index in range(4):
                 address = ptx.mad_wide(32 * block + 4 * (index % 2), products.depth, first_at) + 32 * (index // 2)

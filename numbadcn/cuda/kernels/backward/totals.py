@@ -92,7 +92,10 @@ def _fixed_point(dtype: str) -> tuple[Function, Function, Function]:
 
 @device
 def draw_lot(totals: Value, number: Value) -> Value:
-    """Hash the block's index and any `number`. The addition to a cell's corner of the resulting index carries."""
+    """Return a hash of the block's index and any `number`, or -1 if there are no carries.
+
+    Where it is the number of a cell's corner, the addition to that corner carries.
+    """
     mixed = uint32(uint32(cuda.blockIdx.x) * uint32(0x9E3779B1) + uint32(number))
     mixed = uint32(uint32(mixed ^ mixed >> uint32(16)) * uint32(0x7FEB352D))
     mixed = uint32(uint32(mixed ^ mixed >> uint32(15)) * uint32(0x846CA68B))
@@ -138,7 +141,10 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
 
 
 def _in_fixed_point(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
-    """A pixel's row has each limb of all its sums, and then their exponents in half as many bytes."""
+    """Return `add` and `read` for sums in fixed point.
+
+    A pixel's row has each limb of all its sums, and then their exponents in half as many bytes.
+    """
     dtype, width, _, limbs, _ = accumulation
     real, (biased_exponent, of_exponent, nearest) = getattr(numba, dtype), _fixed_point(dtype)
     bias = int(np.finfo(dtype).maxexp) - 1

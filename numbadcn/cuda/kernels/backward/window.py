@@ -1,4 +1,4 @@
-"""A block's sums of the input's gradient, in shared memory: 32 channels of the pixels around its samples.
+"""Keeps a block's sums of the input's gradient, in shared memory: 32 channels of the pixels around its samples.
 
 Shared memory has atomic additions for integers alone, so the sums are exact ones of terms in fixed point. The block
 looks at one sample from each thread. It centres the window on their mean place, and scales each channel by its own mean
@@ -55,13 +55,13 @@ def _max_or_nan(thread: Value, first: float, second: float) -> np.float32:
 
 @instruction("prmt.b32 $0, $1, $2, $3;", "r", "rrr", pure=True)
 def _pick(thread: Value, low: int, high: int, digits: int) -> int:
-    """Of two words' bytes, the four that the hexadecimal `digits` name."""
+    """Return the four of two words' bytes that the hexadecimal `digits` name."""
     return sum(((high << 32 | low) >> 8 * (digits >> 4 * at & 7) & 255) << 8 * at for at in range(4))
 
 
 @device
 def _permuted(words: Value, flips: Value) -> Value:
-    """A vector of halves, with channel k ^ `flips` in the place of channel k."""
+    """Return a vector of halves, with channel k ^ `flips` in the place of channel k."""
     a, b, c, d = words[2:] + words[:2] if flips & 4 else words
     even = int32(0x3210 ^ 0x2222 * (flips & 3))
     return _pick(a, b, even), _pick(a, b, even ^ 0x4444), _pick(c, d, even), _pick(c, d, even ^ 0x4444)
@@ -69,7 +69,7 @@ def _permuted(words: Value, flips: Value) -> Value:
 
 @device
 def _own_flips() -> Value:
-    """A lane's k-th addition is to its channel k ^ r, so that no two lanes share a bank."""
+    """Return r in lane 4 * r + q, whose k-th addition is to its channel k ^ r so that no two lanes share a bank."""
     return int32(cuda.threadIdx.x >> 2 & 7)
 
 
@@ -80,7 +80,10 @@ def _total_weight(weights: Value) -> Value:
 
 @device
 def _scale_of(tally: Value, limit_bits: Value, channel: Value) -> Value:
-    """A channel's tally has the count of its terms in the high half, and their biased exponents' sum in the low."""
+    """Return the power of two that scales a channel's terms.
+
+    A channel's tally has the count of its terms in the high half, and their biased exponents' sum in the low.
+    """
     word = tally[uint32(channel)]
     mean = int32(ptx.quotient(word & 0xFFFF, max(int32(word >> 16), int32(1))) - 127)
     return ptx.power_of_two(float32(max(min(int32(limit_bits - _BITS_ABOVE - mean), 100), -100)))
@@ -90,10 +93,8 @@ def _scale_of(tally: Value, limit_bits: Value, channel: Value) -> Value:
 def _guess(sample: Value, values: Value, weight: Value, limit_bits: Value, scales: Value) -> Value:
     """Return a `Window` of zero sums, and fill its `scales`. Terms that are zero do not count."""
     tally, thread = cuda.shared.array(_TALLY_WORDS, int32), int32(cuda.threadIdx.x)
-    start_smem, own = (
-        int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 127 & ~127),
-        8 * (thread & 3) + _own_flips(),
-    )
+    start_smem = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 127 & ~127)
+    own = 8 * (thread & 3) + _own_flips()
     if thread < _TALLY_WORDS:
         tally[thread] = 0
     for at in range(0, _PIXELS * _PIXEL_BYTES, WINDOW_THREADS * VECTOR_BYTES):
@@ -116,7 +117,7 @@ def _guess(sample: Value, values: Value, weight: Value, limit_bits: Value, scale
 
 
 def build(config: Corners, accumulation: Accumulation) -> tuple[Function, Function, Function]:
-    """`begin`, `add` and `end`. They are `given` a sample, its corners' weights, and a vector of its gradient."""
+    """Return `begin`, `add` and `end`. What is `given` is a sample, its weights, and a vector of its gradient."""
     (*_, axis_steps, corner_step), add_totals = corners.build(config)[:5], totals.build(accumulation).add
     unpack, fma, remaps = adjacent.reader(config.dtype, 8)[1], elements.fma("float32"), config.rule.remaps
     least_term, butterfly = _LEAST_TERM[config.dtype], ptx.butterfly("float32")
@@ -130,7 +131,7 @@ def build(config: Corners, accumulation: Accumulation) -> tuple[Function, Functi
 
     @device
     def place(window: Value, samples: Value, sample: Value) -> Value:
-        """The pixel in the window of a sample's corner 0, or -1 unless that and the three beside it are its corners."""
+        """Return the window's pixel at a sample's corner 0, or -1 unless its corners are a square in the window."""
         y, x = int32(sample.low[1] - window.top), int32(sample.low[2] - window.left)
         inside = is_below(y, WINDOW_SIDE - 1) & is_below(x, WINDOW_SIDE - 1)
         if remaps:
@@ -154,7 +155,7 @@ def build(config: Corners, accumulation: Accumulation) -> tuple[Function, Functi
 
     @device
     def keeps_its_bits(values: Value, terms: Value, weight: Value, exists: Value) -> Value:
-        """Whether rounding is harmless in every channel. The whole warp calls this.
+        """Return whether rounding is harmless in every channel. The whole warp calls this.
 
         A term may be small by chance, and its error is then lost beside the terms of the next pixel. Only where those
         are small too is the channel quiet.

@@ -1,1 +1,1 @@
-"""The forward kernels that use no tensor cores, and the finish that all share."""
+"""These forward kernels use no tensor cores. `finish` ends every convolution, the fused one too."""

@@ -1,4 +1,4 @@
-"""`sample`, attention, DCNv3 and DCNv4: each channel is the sum of its group's samples, times their mask."""
+"""Sums each group's samples times their mask, for `sample`, attention, DCNv3 and DCNv4."""
 
 import math
 
@@ -16,7 +16,7 @@ from numbadcn.cuda.records.backward import Corners
 
 
 def _by_quads(config: Corners, width: int, together: int) -> Function:
-    """`add_taps`, for samples of four corners. Pairs of halves are blended as they are."""
+    """Return `add_taps` for samples of four corners. Pairs of halves are blended as they are."""
     kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
     real, (_, _, weigh, _, corner_step, *_) = getattr(numba, kind), corners.build(config)
     fetch, unpack = adjacent.reader(config.dtype, width)
@@ -27,10 +27,8 @@ def _by_quads(config: Corners, width: int, together: int) -> Function:
 
     @device
     def add_pairs(sums: Value, fetched: Value, weights: Value, owner: Value) -> None:
-        shared, words = (
-            shuffle((pair(weights[0], weights[1]), pair(weights[2], weights[3])), owner),
-            cuda.local.array(4, uint32),
-        )
+        shared = shuffle((pair(weights[0], weights[1]), pair(weights[2], weights[3])), owner)
+        words = cuda.local.array(4, uint32)
         for word in range(4):
             words[word] = blend((fetched[word], fetched[4 + word], fetched[8 + word], fetched[12 + word]), shared)
         values = cuda.local.array(width, real)
@@ -82,7 +80,7 @@ def _by_quads(config: Corners, width: int, together: int) -> Function:
 
 
 def _by_rows(config: Corners, width: int) -> Function:
-    """`add_taps`, for any samples."""
+    """Return `add_taps` for samples of any width, which it takes a row of corners at a time."""
     real, butterfly = getattr(numba, sum_type(config.dtype)), ptx.butterfly(sum_type(config.dtype))
     entries, prepare, share, visit = separable.build(config, width, False)
 
@@ -108,9 +106,10 @@ def _by_rows(config: Corners, width: int) -> Function:
 
 
 def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits: int) -> Function:
-    """A thread takes `width` channels of 2**pixel_bits pixels, in a team of 2**lane_bits.
+    """Return the `aggregate` kernel.
 
-    The taps are summed in float32 or better.
+    A thread takes `width` channels of 2**pixel_bits pixels, in a team of 2**lane_bits. The taps are summed in float32
+    or better.
     """
     kind, size, in_quads = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.is_one_quad
     real, code, butterfly = getattr(numba, kind), corners.build(config, in_quads), ptx.butterfly(kind)
@@ -128,9 +127,10 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
 
     @device
     def sum_taps(samples: Value, output: Value, image: Value, anchored: Value, group: Value, sums: Value) -> Value:
-        """In a round each lane finds one tap of its own pixel, and the team takes these in turn.
+        """Add all of a group's taps to `sums`, and return the sum of the softmax at the lane's own pixel.
 
-        Offsets and masks are requested a round early. Gives the sum of that pixel's softmax.
+        In a round each lane finds one tap of its own pixel, and the team takes these in turn. Offsets and masks are
+        requested a round early. Gives the sum of that pixel's softmax.
         """
         lane, taps = int32(cuda.threadIdx.x & 31), samples.taps.value
         own, leader = int32((lane & lanes - 1) >> pixel_bits), int32(lane & -lanes)
@@ -168,23 +168,20 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
     store_each = unrolled(together, store)
 
     def aggregate(samples: Value, pixels: Value, output: Value, image: Value, sets: Value) -> None:
-        """A team of lanes shares a slice of one group's channels at a few adjacent pixels.
+        """Fill `output` with the sums over the taps.
 
-        A block takes a patch of pixels for a set of groups, which lie in about one cache line.
+        A team of lanes shares a slice of one group's channels at a few adjacent pixels. A block takes a patch of pixels
+        for a set of groups, which lie in about one cache line.
         """
-        (patch, group_set), (team, own) = (
-            divide(cuda.blockIdx.x, sets.total),
-            divide(cuda.threadIdx.x >> lane_bits, sets.groups),
-        )
+        patch, group_set = divide(cuda.blockIdx.x, sets.total)
+        team, own = divide(cuda.threadIdx.x >> lane_bits, sets.groups)
         group = int32(group_set * sets.groups.value + own)
         skipped = int32((cuda.blockIdx.y * lanes + (cuda.threadIdx.x & lanes - 1)) * width)
         exists = (group < samples.groups.value) & (skipped < samples.group_channels) & (team < sets.teams)
         group = min(group, int32(samples.groups.value - 1))
         channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
-        channels_at, own_image = (
-            output.start + channel * size if exists else 0,
-            (image.start + channel * size, image.pixel_bytes),
-        )
+        channels_at = output.start + channel * size if exists else 0
+        own_image = (image.start + channel * size, image.pixel_bytes)
 
         sums, run = cuda.local.array((together, width), real), int32(patch * sets.iterations)
         while run < int32((patch + 1) * sets.iterations):

@@ -1,4 +1,4 @@
-"""Deformable depthwise convolution: a fused kernel's sampler, run into the ordinary cores."""
+"""Convolves a deformable depthwise layer: it runs the fused kernel's sampler into the ordinary cores."""
 
 from numba import cuda, float32, int32
 
@@ -15,7 +15,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(dtype: str, sampler: Sampler, finishing: Finish) -> Function:
-    """A slot is a fragment of channels."""
+    """Return the depthwise kernel, for a `sampler` whose slot is a fragment of channels."""
     _, anchor, request, resolve, fetch, blend = sampler_code(dtype, sampler)
     (locate, place, _, _), (bias_of, finish_fragment) = PLACEMENTS[finishing.placement], finish.build(finishing)
     vector_channels, read_weights = VECTOR_BYTES // ITEM_BYTES[dtype], fragment_reader("float32")
@@ -24,9 +24,10 @@ def build(dtype: str, sampler: Sampler, finishing: Finish) -> Function:
     def convolve_depthwise(
         source: Value, depth: Value, weights: Value, pixels: Value, output: Value, columns: Value, unit_fragments: Value
     ) -> None:
-        """A thread takes one fragment of one pixel. `columns` of blocks span a pixel's fragments.
+        """Convolve each channel with its own filter.
 
-        To the sampler, each fragment is a weight group. To the finish, each unit of channels is.
+        A thread takes one fragment of one pixel. `columns` of blocks span a pixel's fragments. To the sampler, each
+        fragment is a weight group. To the finish, each unit of channels is.
         """
         row, column = divide(cuda.blockIdx.x, columns)
         number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)
@@ -35,11 +36,9 @@ def build(dtype: str, sampler: Sampler, finishing: Finish) -> Function:
             return
         pixel = locate(pixels, number)
         anchored, weights_at = anchor(source, pixel), weights.start + 4 * FRAGMENT * fragment
-        sums, values, factors = (
-            cuda.local.array(FRAGMENT, float32),
-            cuda.local.array(FRAGMENT, float32),
-            cuda.local.array(FRAGMENT, float32),
-        )
+        sums = cuda.local.array(FRAGMENT, float32)
+        values = cuda.local.array(FRAGMENT, float32)
+        factors = cuda.local.array(FRAGMENT, float32)
         for index in range(FRAGMENT):
             sums[index] = 0
 

@@ -1,4 +1,4 @@
-"""Convolution without tensor cores, for groups too small to fill them, such as depthwise layers."""
+"""Convolves without tensor cores, for groups too small to fill them, such as depthwise layers."""
 
 import numba
 from numba import cuda, int32
@@ -16,7 +16,7 @@ from numbadcn.cuda.records.indexing import Triple
 
 
 def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: bool) -> Function:
-    """`dense` is a depthwise layer whose fragments of channels are adjacent and aligned.
+    """Return the direct kernel. `dense` is for a depthwise layer whose fragments of channels are adjacent and aligned.
 
     A `long` sum takes each row of the kernel apart, so that its error grows less.
     """
@@ -28,7 +28,7 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: b
 
     @device
     def add_tap(sums: Value, source: Value, anchored: Value, tap: Value, channels: Value, weights: Value) -> None:
-        """Padding reads zeros, as loads overlap only if no branch is between them."""
+        """Add one tap to `sums`. Padding reads zeros, as loads overlap only if no branch is between them."""
         inside, address = reach(source, anchored, tap)
         step = between_channels(source, anchored) if inside else int32(0)
         address = address if inside else ptx.zeros()
@@ -51,7 +51,7 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: b
             finish_fragment(output, place(output.array, locate(pixels, number)), 0, first, sums, bias)
 
     def convolve_directly(source: Value, filters: Value, pixels: Value, output: Value, columns: Value) -> None:
-        """A thread takes a fragment of filters at four pixels, which are `blockDim.y` apart.
+        """Convolve into `output`. A thread takes a fragment of filters at four pixels, which are `blockDim.y` apart.
 
         A block is `blockDim.x` fragments wide, and `columns` of them span a pixel's filters.
         """

@@ -1,4 +1,4 @@
-"""The end of every GPU convolution: scale, bias, activation and the store, for a fragment of filters."""
+"""Ends every GPU convolution with the scale, bias, activation and the store, for a fragment of filters."""
 
 import numba
 from numba import int32
@@ -27,7 +27,7 @@ def build(config: Finish) -> tuple[Function, Function]:
 
     @device
     def bias_of(output: Value, group: Value, number: Value) -> Value:
-        """A group's filter's bias and scale. It is apart from `finish` so that they can be loaded early."""
+        """Return the bias and the scale of a group's filter, apart from `finish` so that they can load early."""
         number = own_filter(output.array, number)
         if biased and number < output.group_filters:
             address = output.bias + (group * output.group_filters + number) * output.bias_stride

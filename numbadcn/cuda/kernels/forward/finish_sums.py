@@ -14,10 +14,11 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(config: Finish, layout: str) -> Function:
-    """The sums' `layout` is "strided"; float32 in whole fragments, as "rows" or as "fused"; or "rounded" rows.
+    """Return the `finish_sums` kernel.
 
-    Of each four fragments, the fused kernel stores the first vectors and then the second.
-    Rounded sums are in one part, and have the output's type.
+    The sums' `layout` is "strided"; float32 in whole fragments, as "rows" or as "fused"; or "rounded" rows. Of each
+    four fragments, the fused kernel stores the first vectors and then the second. Rounded sums are in one part, and
+    have the output's type.
     """
     strided, rounded, read = layout == "strided", layout == "rounded", adjacent.fragment_reader(config.dtype)
     skew_bytes, apart_bytes = (VECTOR_BYTES, 4 * VECTOR_BYTES) if layout == "fused" else (0, VECTOR_BYTES)
@@ -44,7 +45,7 @@ def build(config: Finish, layout: str) -> Function:
     def finish_sums(
         sums: Value, pixels: Value, output: Value, columns: Value, group_fragments: Value, fragments: Value
     ) -> None:
-        """A thread takes one fragment of one pixel, and adds its parts in a fixed order.
+        """Finish `sums` into `output`. A thread takes one fragment of one pixel, and adds its parts in a fixed order.
 
         A block is `blockDim.x` fragments by `blockDim.y` pixels; `columns` of them span a pixel's fragments.
         """

@@ -1,4 +1,4 @@
-"""Deformable im2col for an image of any strides, into columns that have a plane for each channel and tap."""
+"""Samples an image of any strides, into columns that have a plane for each channel and tap."""
 
 import math
 
@@ -15,7 +15,10 @@ from numbadcn.cuda.records.forward import Deforming
 
 
 def build(dtype: str, config: Deforming, known_channels: int) -> Function:
-    """An offset group has `known_channels`, if that is not 0: with so few, placing the samples is most of the work."""
+    """Return the `planar_im2col` kernel.
+
+    An offset group has `known_channels`, if that is not 0: with so few, placing the samples is most of the work.
+    """
     kind, masked = sum_type(dtype), config.mask_dtype is not None
     real, load, store = getattr(numba, kind), elements.load(dtype, kind), elements.store(dtype)
     load_offset, widen_offset = elements.split_load(config.offset_dtype, kind)
@@ -59,9 +62,10 @@ def build(dtype: str, config: Deforming, known_channels: int) -> Function:
             plane, target = plane + step, target + source.column_channel_bytes
 
     def planar_im2col(source: Value, depth: Value, pixels: Value, columns: Value) -> None:
-        """A thread takes one pixel, a run of each offset group's channels, and a share of the groups' taps.
+        """Fill `columns`.
 
-        Adjacent threads take adjacent pixels. The channel axis of `columns` steps from one tap to the next.
+        A thread takes one pixel, a run of each offset group's channels, and a share of the groups' taps. Adjacent
+        threads take adjacent pixels. The channel axis of `columns` steps from one tap to the next.
         """
         block, run = divide(cuda.blockIdx.x, source.runs)
         number = int32(block * cuda.blockDim.x + cuda.threadIdx.x)
@@ -69,10 +73,8 @@ def build(dtype: str, config: Deforming, known_channels: int) -> Function:
             return
         pixel, sample = locate_strided(pixels, number), int32(cuda.blockIdx.y * source.share)
         left, (group, tap) = min(source.share, int32(depth.slots - sample)), divide(sample, depth.taps)
-        top, side = (
-            int32(pixel.y * source.stride.y - source.padding.y),
-            int32(pixel.x * source.stride.x - source.padding.x),
-        )
+        top = int32(pixel.y * source.stride.y - source.padding.y)
+        side = int32(pixel.x * source.stride.x - source.padding.x)
         skipped = int32(run * source.run_channels)
         count = known_channels or min(source.run_channels, int32(source.group_channels - skipped))
         channel, group_bytes = group * source.group_channels + skipped, source.group_channels * source.image.channel

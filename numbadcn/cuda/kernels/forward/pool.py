@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Pools each window of an image by its maximum or its average."""
 
 import math
 
@@ -17,7 +17,7 @@ from numbadcn.cuda.records.forward import FRAGMENT, Finish
 
 @device
 def _larger(total: Value, value: Value) -> Value:
-    """NaN wins."""
+    """Return the larger of two values, or NaN if either is NaN."""
     return value if (value > total) | (value != value) else total
 
 
@@ -32,7 +32,7 @@ def _counted(first: Value, taps: Value, low: Value, high: Value) -> Value:
 
 
 def build(finishing: Finish, largest: bool, dense: bool, shared: bool) -> Function:
-    """`dense` fragments of the input are adjacent and aligned. A `shared` window is read by a whole warp."""
+    """Return the kernel. `dense` input has adjacent, aligned fragments. A whole warp reads a `shared` window."""
     kind = sum_type(finishing.dtype)
     real, load, read = getattr(numba, kind), elements.load(finishing.dtype, kind), fragment_reader(finishing.dtype)
     combine, nothing = (_larger, -math.inf) if largest else (_sum, 0.0)
@@ -41,7 +41,7 @@ def build(finishing: Finish, largest: bool, dense: bool, shared: bool) -> Functi
 
     @device
     def take_row(totals: Value, image: Value, window: Value, row_at: Value, left: Value, channels: Value) -> None:
-        """Each row has a sum of its own, so that a large window keeps its accuracy."""
+        """Combine a row of a window into `totals`. A sum for each row keeps a large window accurate."""
         row, values = cuda.local.array(FRAGMENT, real), cuda.local.array(FRAGMENT, real)
         for index in range(FRAGMENT):
             row[index] = real(nothing)
@@ -61,7 +61,7 @@ def build(finishing: Finish, largest: bool, dense: bool, shared: bool) -> Functi
             totals[index] = combine(totals[index], row[index])
 
     def pool(image: Value, window: Value, pixels: Value, output: Value, columns: Value) -> None:
-        """A thread, or a warp if `shared`, takes a fragment of channels at one pixel.
+        """Pool `image` into `output`. A thread, or a warp if `shared`, takes a fragment of channels at one pixel.
 
         A block is `blockDim.y` pixels by `blockDim.x` threads; `columns` of them span a pixel's channels.
         """

@@ -1,1 +1,1 @@
-"""The tensor-core convolution. Start with `convolve`."""
+"""These modules make up the convolution on the tensor cores. Start with `convolve`."""

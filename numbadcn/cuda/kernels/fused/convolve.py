@@ -1,4 +1,4 @@
-"""The fused convolution: sample, multiply and finish, with the columns never leaving registers."""
+"""The fused convolution samples, multiplies and finishes in one kernel, so the columns never leave registers."""
 
 from numba import cuda, float32, int32, uint8, uint32
 
@@ -25,7 +25,7 @@ def build(tile: Tile, sampler: Sampler, finishing: Finish) -> Function:
     sum_count = tile.filters if tile.split and tile.instruction == "wgmma" else tile.filters // 2
 
     def convolve(source: Value, depth: Value, pixels: Value, panels: Value, output: Value, parts: Value) -> None:
-        """A matrix product with M = pixels, N = a group's filters and K = its channels times taps.
+        """Convolve as a matrix product with M = pixels, N = a group's filters and K = its channels times taps.
 
         A block owns a patch of pixels, a panel of filters and, when there are few such tiles, a part
         of K. A warp owns 16 pixels; lane 4 * r + q owns pixels r and r + 8, and fragment q of every 32

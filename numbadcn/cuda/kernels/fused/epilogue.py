@@ -1,4 +1,4 @@
-"""How a fused block's sums leave it: finished, or as a part for `finish_sums` to add up.
+"""Stores a fused block's sums: finished, or as a part for `finish_sums` to add up.
 
 Lane 4 * r + q of a warp holds fragment q of each run of 32 filters, at the warp's pixels r and r + 8. That
 suits a channels-last output. For a planar one, threads exchange sums so that a warp stores 32 adjacent
@@ -42,7 +42,7 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
 
     @device
     def target_of(number: Value, pixel: Value, panel: Value, pixels: Value, output: Value, parts: Value) -> Value:
-        """The `Place` of a pixel's sums. Past the last pixel, its address is 0."""
+        """Return the `Place` of a pixel's sums. Past the last pixel, its address is 0."""
         part = parts.start + cuda.blockIdx.y * parts.part + number * parts.pixel + 4 * panel * tile_filters
         address, step = place(output.array, pixel)
         address = address if parts.parts == 1 and not planar else part
@@ -70,7 +70,7 @@ def build(tile: Tile, config: Finish) -> tuple[Function, Function, Function]:
 
     @device
     def exchange_run(run: Value, sums: Value, target: Value, exists: Value, block: Value, output: Value) -> None:
-        """A block has two threads for each pixel, and each takes half of the run."""
+        """Finish a run of 32 filters by way of shared memory. Each of a pixel's two threads takes half of it."""
         values, thread, ring_smem = cuda.local.array(FRAGMENT, float32), cuda.threadIdx.x, block.ring_smem
         cuda.syncthreads()  # everyone is done with the weights, or with the last run
         for row in range(2):

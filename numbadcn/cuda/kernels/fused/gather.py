@@ -20,7 +20,7 @@ _MANY_WORDS = 14  # of a sample; only a wide rule's have more
 
 
 class Tables(NamedTuple):
-    """A lane's local arrays, one for each stage of the pipeline."""
+    """Tables are a lane's local arrays, one for each stage of the pipeline."""
 
     requested: Any  # the offsets and masks of the next round
     resolved: Any  # the samples that this lane worked out for this round
@@ -37,7 +37,7 @@ class Work(NamedTuple):
 
 
 class Gather(NamedTuple):
-    """A `row` is 0 or 1, for one of the quad's pixels."""
+    """A gather is the functions that fill the left operand. In them a `row` is 0 or 1, for one of the quad's pixels."""
 
     table_words: tuple[int, int, int, int]
     anchor: Function
@@ -72,7 +72,7 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
 
     @device
     def slot_of(index: Value, step: Value) -> Value:
-        """The slot of a lane's sample in the round that starts at `step`; `index % 2` is its pixel."""
+        """Return the slot of a lane's sample in the round that starts at `step`; `index % 2` is its pixel."""
         own = cuda.threadIdx.x >> 1 & 1 if takes_one_pixel else 4 * (index >> 1) + (cuda.threadIdx.x & 3)
         return int32(step * step_slots + own)
 
@@ -96,12 +96,12 @@ def build(code: SamplerCode, sampler: Sampler) -> Gather:
 
     @device
     def first_vector() -> Value:
-        """L1 serves two quads at once if they read different banks, so odd quads start with vector q + 4."""
+        """Return the lane's first vector. Odd quads start at q + 4, as L1 serves different banks at once."""
         return int32(cuda.threadIdx.x & (7 if alternates else 3))
 
     @device
     def sample_of(row: Value, tables: Value, step: Value, vector: Value) -> Value:
-        """From the lane that resolved it."""
+        """Return the sample that a `vector` of a quad's `row` belongs to, from the lane that resolved it."""
         slot = (step & round_steps - 1) * step_slots + vector // slot_vectors
         owner, index = (2 * slot + row, 0) if takes_one_pixel else (slot, row)
         return shuffle(take_sample(tables.resolved, index), (cuda.threadIdx.x & 28) + owner)

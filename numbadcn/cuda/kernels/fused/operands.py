@@ -1,4 +1,4 @@
-"""How sampled columns and weights become tensor-core operands.
+"""Turns sampled columns and weights into tensor-core operands.
 
 For float32's accuracy, a value is a TF32 high part plus a low part. high * high is one TF32 product.
 The two cross terms are small enough for bfloat16, so they are one more product, of the pairs
@@ -25,7 +25,7 @@ def _parts(word: Value) -> Value:
 
 
 @device
-def column_cross_terms(word: Value) -> Value:
+def _column_cross_terms(word: Value) -> Value:
     whole, low = _parts(word)
     return _bfloat_pair(low, whole)
 
@@ -38,8 +38,10 @@ def weight_cross_terms(word: Value) -> Value:
 
 @device
 def _nudged(word: Value) -> Value:
-    """Half a TF32 step further from zero on average, and never a whole one: tensor cores truncate it to nearly
-    the nearest value. That is one instruction where rounding is three."""
+    """Move a float away from zero by half a TF32 step on average, and never by a whole one.
+
+    Tensor cores then truncate it to nearly the nearest value. That is one instruction where rounding is three.
+    """
     return ptx.float_bits(ptx.bits_float(word) * float32(1.00034))
 
 
@@ -47,12 +49,14 @@ def weight_main_term(dtype: str) -> Function:
     return high_part if dtype == "float32" else elements.unchanged
 
 
-def column_main_term(dtype: str, split: bool) -> Function:
-    return _nudged if dtype == "float32" and not split else weight_main_term(dtype)
+def column_terms(dtype: str, split: bool) -> tuple[Function, Function]:
+    """Return the functions that turn a step's columns into the main product's operands, and into the cross terms'."""
+    main = _nudged if dtype == "float32" and not split else weight_main_term(dtype)
+    return _fragments(main), _fragments(_column_cross_terms)
 
 
-def fragments(convert: Function) -> Function:
-    """The left operands of each of a step's four instructions: one word of each of a thread's vectors."""
+def _fragments(convert: Function) -> Function:
+    """Return a function that gives the left operands of a step's four instructions: a word of each vector."""
 
     @device
     def words(columns: Value, part: Value) -> Value:

@@ -16,9 +16,10 @@ def build(dtype: str, placement: str) -> Function:
     read, vector_channels = vector_reader(dtype, dtype), VECTOR_BYTES // ITEM_BYTES[dtype]
 
     def pack_image(image: Value, packed: Value, pixels: Value, units: Value, vectors: Value, columns: Value) -> None:
-        """A block moves `blockDim.y` pixels by a run of vectors; `columns` of them span a pixel.
+        """Repack `image` into `packed`.
 
-        With two lanes on a pixel, a warp both reads and writes whole 32-byte sectors.
+        A block moves `blockDim.y` pixels by a run of vectors; `columns` of them span a pixel. With two lanes on a
+        pixel, a warp both reads and writes whole 32-byte sectors.
         """
         row, column = divide(cuda.blockIdx.x, columns)
         number = int32(row * cuda.blockDim.y + cuda.threadIdx.y)

@@ -12,7 +12,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def vector_reader(source_dtype: str, dtype: str) -> Function:
-    """`read(words, address, stride, count)`: a vector of `dtype` from `count` strided values, then zeros."""
+    """Return `read(words, address, stride, count)`, which fills a vector with `count` strided values, then zeros."""
     load, pair = elements.load(source_dtype), elements.pack_pair(dtype if ITEM_BYTES[dtype] == 2 else "float16")
     load_bits = elements.load_bits(source_dtype)
     halves, channels = dtype != "float32", VECTOR_BYTES // ITEM_BYTES[dtype]
@@ -41,12 +41,12 @@ def vector_reader(source_dtype: str, dtype: str) -> Function:
 
 
 def build(weight_dtype: str, dtype: str, split: bool, dense: bool, phased: bool) -> Function:
-    """`dense` weights are of `dtype`, with whole and aligned vectors of channels."""
+    """Return the `pack_weights` kernel. `dense` weights are of `dtype`, with whole and aligned vectors of channels."""
     read, main_term = vector_reader(weight_dtype, dtype), operands.weight_main_term(dtype)
     vector_channels, planes = VECTOR_BYTES // ITEM_BYTES[dtype], 2 if split else 1
 
     def pack_weights(weight: Value, panels: Value, depth: Value, units: Value, shape: Value) -> None:
-        """A thread moves one vector of one filter.
+        """Repack `weight` into `panels`. A thread moves one vector of one filter.
 
         A gathering lane holds word w of vector c where the tensor cores expect word 8 * w + c of the
         step, so a row of a stage is the transpose of its eight vectors.

@@ -1,4 +1,4 @@
-"""The fused kernel's product on `mma.sync`, with weights copied into a ring of stages."""
+"""Runs the fused kernel's product on `mma.sync`, with weights copied into a ring of stages."""
 
 from numba import cuda, float32, int32, uint32
 
@@ -15,17 +15,14 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
 
     @device
     def complete(sums: Value) -> None:
-        """No product is ever in flight."""
+        """Do nothing, as no `mma.sync` product is ever left in flight."""
 
     return start, multiply, complete
 
 
 def _step_adder(tile: Tile) -> Function:
     plane_bytes, split = tile.plane_bytes, tile.split
-    main, cross = (
-        operands.fragments(operands.column_main_term(tile.dtype, split)),
-        operands.fragments(operands.column_cross_terms),
-    )
+    main, cross = operands.column_terms(tile.dtype, split)
 
     def adder(dtype: str) -> Function:
         mma = tensor_cores.mma(dtype, tile.sm_75)
@@ -104,13 +101,16 @@ def _asynchronous_ring(tile: Tile, add_step: Function) -> tuple[Function, Functi
 
 
 def _ring_through_registers(tile: Tile, add_step: Function) -> tuple[Function, Function]:
-    """Two stages. A step's weights are loaded beside its samples, which the warp must wait for anyway."""
+    """Return `start` and `multiply` for a ring of two stages, on a card without asynchronous copies.
+
+    A step's weights are loaded beside its samples, which the warp must wait for anyway.
+    """
     stage_bytes, pass_bytes, take = tile.stage_bytes, tile.threads * VECTOR_BYTES, table_row(4)
     passes, held_words = stage_bytes // pass_bytes, 4 * stage_bytes // pass_bytes
 
     @device
     def start(ring_smem: Value, weights: Value, steps: Value) -> None:
-        """Nothing is copied ahead."""
+        """Do nothing, as this ring copies no weights ahead."""
 
     @device
     def multiply(sums: Value, columns: Value, ring_smem: Value, weights: Value, step: Value, steps: Value) -> None:

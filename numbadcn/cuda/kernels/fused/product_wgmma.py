@@ -1,4 +1,4 @@
-"""The fused kernel's product on Hopper: `wgmma`, with the columns in registers and the weights in a ring.
+"""Runs the fused kernel's product on Hopper: `wgmma`, with the columns in registers and the weights in a ring.
 
 After the ring's stages come 16 bytes for each: a barrier that tells when the stage has arrived, and
 a count of the warpgroups that are done with it. Warpgroups never wait for one another.
@@ -21,7 +21,7 @@ def _step_product(dtype: str, filters: int, adds: bool) -> Function:
 
     @device
     def product(sums: Value, first: Value, left: Value, right: Value) -> None:
-        """A step is four instructions, 32 bytes apart; a descriptor counts in 16."""
+        """Start one step's product. A step is four instructions, 32 bytes apart; a descriptor counts in 16."""
         opening(sums, first, left[0], right)
         wgmma(sums, first, left[1], right + 2)
         wgmma(sums, first, left[2], right + 4)
@@ -34,10 +34,7 @@ def build(tile: Tile) -> tuple[Function, Function, Function]:
     stages, stage_bytes, plane_bytes = tile.stages, tile.stage_bytes, tile.plane_bytes
     stages_bytes = tile.stages_bytes
     split, last_group, count = tile.split, tile.warps // 4 - 1, tile.filters // 2
-    main, cross = (
-        operands.fragments(operands.column_main_term(tile.dtype, split)),
-        operands.fragments(operands.column_cross_terms),
-    )
+    main, cross = operands.column_terms(tile.dtype, split)
     add_main = _step_product(tile.dtype, tile.filters, adds=True)
     set_cross = _step_product("bfloat16", tile.filters, adds=False)
     wait = tensor_cores.wgmma_wait(tile.filters)

@@ -1,1 +1,1 @@
-"""PTX instructions that numba.cuda lacks, each with its Python twin for the emulator."""
+"""These modules wrap PTX instructions that numba.cuda lacks, each with a Python twin for the emulator."""

@@ -14,7 +14,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def _operands(nbytes: int, first: int) -> tuple[int, str, str]:
-    """The words that hold `nbytes`, an instruction's type for them, and their registers."""
+    """Return the number of words that hold `nbytes`, an instruction's type for them, and their registers."""
     words = max(nbytes // 4, 1)
     return words, f"v{words}.u32" if words > 1 else f"u{8 * nbytes}", registers(first, words)
 
@@ -34,7 +34,7 @@ def _load(nbytes: int) -> Function:
 
 @functools.cache
 def storer(nbytes: int) -> Function:
-    """`store(address, words)`, for the first `nbytes` of four words."""
+    """Return `store(address, words)`, which stores the first `nbytes` of four words."""
     words, kind, sources = _operands(nbytes, 1)
 
     @instruction(f"st.global.{kind} [$0], {sources};", takes="lrrrr")
@@ -50,8 +50,8 @@ def _split_double(thread: Value, value: float) -> tuple[int, ...]:
 
 
 def reader(dtype: str, width: int) -> tuple[Function, Function]:
-    """`fetch(address, exists)` starts to load `width` channels, or zeros, and `unpack(values, fetched)` widens them."""
-    size, widen, widen_high = ITEM_BYTES[dtype], elements.widen(dtype), elements.widen_high(dtype)
+    """Return `fetch(address, exists)`, which loads `width` channels or zeros, and `unpack(values, fetched)`."""
+    size, widen, widen_high = ITEM_BYTES[dtype], elements.widen(dtype), elements.widen(dtype, high=True)
     real = getattr(numba, sum_type(dtype))
 
     @device
@@ -69,7 +69,7 @@ def reader(dtype: str, width: int) -> tuple[Function, Function]:
 
 
 def writer(dtype: str, width: int) -> Function:
-    """`write(address, values)`."""
+    """Return `write(address, values)`, which rounds `width` values to `dtype` and stores them side by side."""
     size, take = ITEM_BYTES[dtype], table_row(4)
     pair, store_one = elements.pack_pair(dtype if size == 2 else "float16"), elements.store(dtype)
     store = storer(max(width * size, 4))
@@ -95,12 +95,10 @@ def writer(dtype: str, width: int) -> Function:
 
 
 def fragment_reader(dtype: str) -> Function:
-    """`read(values, address)`: eight adjacent values, 16 bytes at a time."""
-    vectors, widen, widen_high = (
-        FRAGMENT * ITEM_BYTES[dtype] // VECTOR_BYTES,
-        elements.widen(dtype),
-        elements.widen_high(dtype),
-    )
+    """Return `read(values, address)`, which loads eight adjacent values, 16 bytes at a time."""
+    vectors = FRAGMENT * ITEM_BYTES[dtype] // VECTOR_BYTES
+    widen = elements.widen(dtype)
+    widen_high = elements.widen(dtype, high=True)
     doubles, load = dtype == "float64", elements.load(dtype, sum_type(dtype))
 
     @device

@@ -1,4 +1,4 @@
-"""Instructions on each float type, with their twins. Half-precision values travel as bits, two a word."""
+"""Wraps the instructions on each float type, with their twins. Half-precision values travel as bits, two a word."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ PTX_TYPE = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "
 
 
 def as_floats(words: Value, dtype: str) -> np.ndarray:
-    """For twins: the values in some words."""
+    """Return the values of type `dtype` in some words, as float32. Only twins call this."""
     return np.array(words, np.uint32, ndmin=1).view(dtype).astype(np.float32)
 
 
@@ -29,9 +29,10 @@ def unchanged(value: Value) -> Value:
 
 @functools.cache
 def load_bits(dtype: str, once: bool = False) -> Function:
-    """Loading is apart from `widen` so that a thread can work while the load is under way.
+    """Return an instruction that loads one element's bits.
 
-    What is read only `once` is the first to leave L1.
+    `widen` is a later step, so that a thread can work while the load is under way. What is read only `once` is the
+    first to leave L1.
     """
     if dtype == "float64":
 
@@ -49,27 +50,16 @@ def load_bits(dtype: str, once: bool = False) -> Function:
 
 
 @functools.cache
-def widen(dtype: str) -> Function:
-    """The float32 of what `load_bits` gave."""
+def widen(dtype: str, high: bool = False) -> Function:
+    """Return an instruction that gives the float32 of `load_bits`' result, or of the `high` half in a word."""
     if ITEM_BYTES[dtype] > 2:
         return ptx.bits_float
-    half = "{.reg .b16 a,b; mov.b32 {a,b}, $1; cvt.f32.f16 $0, a;}"
+    half = f"{{.reg .b16 a,b; mov.b32 {{a,b}}, $1; cvt.f32.f16 $0, {'b' if high else 'a'};}}"
+    bfloat = "and.b32 $0, $1, 0xffff0000;" if high else "shl.b32 $0, $1, 16;"
 
-    @instruction(half if dtype == "float16" else "shl.b32 $0, $1, 16;", "f", "r", pure=True)
+    @instruction(half if dtype == "float16" else bfloat, "f", "r", pure=True)
     def cvt(thread: Value, bits: int) -> np.float32:
-        return as_floats(bits, dtype)[0]
-
-    return cvt
-
-
-@functools.cache
-def widen_high(dtype: str) -> Function:
-    """The float32 of a word's second half-precision value."""
-    half = "{.reg .b16 a,b; mov.b32 {a,b}, $1; cvt.f32.f16 $0, b;}"
-
-    @instruction(half if dtype == "float16" else "and.b32 $0, $1, 0xffff0000;", "f", "r", pure=True)
-    def cvt(thread: Value, bits: int) -> np.float32:
-        return as_floats(bits, dtype)[1]
+        return as_floats(bits, dtype)[int(high)]
 
     return cvt
 
@@ -81,7 +71,7 @@ def _load_float64(thread: Value, address: int) -> np.float64:
 
 @functools.cache
 def load(dtype: str, as_type: str = "float32") -> Function:
-    """One element's value."""
+    """Return a function that loads one element of `dtype`, and gives its value in `as_type`."""
     if dtype == as_type == "float64":
         return _load_float64
     read, to_float = load_bits(dtype), widen(dtype)
@@ -102,20 +92,20 @@ def load(dtype: str, as_type: str = "float32") -> Function:
     pure=True,
 )
 def load_point(thread: Value, address: int) -> tuple[int, int]:
-    """A float64 coordinate as a whole part, and the bits of the rest in float32. So its fraction keeps its bits."""
+    """Load a float64 coordinate as a whole part and the float32 bits of the rest, so that its fraction is kept."""
     (point,) = thread.memory.read(address, "d")
     whole = int(point) if abs(point) < 2**30 else 0
     return whole % 2**32, as_word(point - whole, "float32")
 
 
 def split_load(dtype: str, as_type: str) -> tuple[Function, Function]:
-    """`load` in two steps, between which a thread can work: one that reads, and one that gives the value."""
+    """Return `load` as two functions, between which a thread can work: one reads, and one gives the value."""
     return (load(dtype, as_type), unchanged) if as_type == "float64" else (load_bits(dtype), widen(dtype))
 
 
 @functools.cache
 def store(dtype: str) -> Function:
-    """Round one value and store it."""
+    """Return an instruction that rounds one value to `dtype` and stores it."""
     text = {
         "float64": "st.global.f64 [$0], $1;",
         "float32": "st.global.f32 [$0], $1;",
@@ -135,7 +125,10 @@ def store(dtype: str) -> Function:
 
 @functools.cache
 def pack_pair(dtype: str) -> Function:
-    """sm_75 rounds one float16 at a time. For later cards the assembler joins the two instructions."""
+    """Return an instruction that rounds two floats to the half-precision `dtype`, and packs them in a word.
+
+    An sm_75 card rounds one float16 at a time. For later cards the assembler joins the two instructions.
+    """
     apart = "{.reg .b16 a,b; cvt.rn.f16.f32 a, $1; cvt.rn.f16.f32 b, $2; mov.b32 $0, {a,b};}"
 
     @instruction(apart if dtype == "float16" else f"cvt.rn.{PTX_TYPE[dtype]}x2.f32 $0, $2, $1;", "r", "ff", pure=True)
@@ -147,14 +140,14 @@ def pack_pair(dtype: str) -> Function:
 
 @instruction("cvt.rna.tf32.f32 $0, $1;", "r", "f", pure=True)
 def round_tf32(thread: Value, value: float) -> int:
-    """The bits of the nearest value with a 10-bit fraction; tensor cores would truncate."""
+    """Return the bits of the nearest value with a 10-bit fraction; tensor cores would truncate."""
     bits = as_word(value, "float32")
     return 0x7FFFE000 if np.isnan(value) else bits + 0x1000 & 0xFFFFE000
 
 
 @instruction("{.reg .f32 t; max.NaN.f32 t, $1, $2; min.NaN.f32 $0, t, $3;}", "f", "fff", pure=True)
 def clamp(thread: Value, value: float, low: float, high: float) -> np.float32:
-    """NaN passes. It needs sm_80."""
+    """Clamp `value` between `low` and `high`, but let NaN pass. This instruction needs sm_80."""
     return np.clip(np.float32(value), low, high)
 
 
@@ -180,7 +173,7 @@ def mask_activation(sigmoid: bool, dtype: str) -> Function:
 
 @functools.cache
 def add(dtype: str) -> Function:
-    """The sum of two words."""
+    """Return an instruction that adds the values of `dtype` in two words."""
     one = {"float16": "0x3c003c00", "bfloat16": "0x3f803f80"}.get(dtype)
     text = (
         f"{{.reg .b32 t; mov.b32 t, {one}; fma.rn.{PTX_TYPE[dtype]}x2 $0, $1, t, $2;}}"
@@ -197,7 +190,7 @@ def add(dtype: str) -> Function:
 
 @functools.cache
 def fma(dtype: str) -> Function:
-    """`a * b + c` of float32 or float64 values, rounded once."""
+    """Return an instruction for `a * b + c` of float32 or float64 values, rounded once."""
     letter = "d" if dtype == "float64" else "f"
 
     @instruction(f"fma.rn.{PTX_TYPE[dtype]} $0, $1, $2, $3;", letter, letter * 3, pure=True)
@@ -209,7 +202,7 @@ def fma(dtype: str) -> Function:
 
 @functools.cache
 def multiply_add(dtype: str) -> Function:
-    """Of three words."""
+    """Return an instruction for `first * second + third`, on the values of `dtype` in three words."""
 
     @instruction(f"fma.rn.{PTX_TYPE[dtype]}{'x2' * (dtype != 'float32')} $0, $1, $2, $3;", "r", "rrr", pure=True)
     def fma(thread: Value, first: int, second: int, third: int) -> int:
@@ -220,7 +213,7 @@ def multiply_add(dtype: str) -> Function:
 
 @functools.cache
 def blend(dtype: str) -> Function:
-    """One word of the weighted sum of four corners. The weights are of `dtype` too, in words."""
+    """Return an instruction for one word of the weighted sum of four corners. The weights are words of `dtype`."""
     if dtype == "float32":
         takes, text = "r" * 8, "{.reg .f32 t; mul.f32 t, $1, $5;"
         text += "fma.rn.f32 t, $2, $6, t; fma.rn.f32 t, $3, $7, t; fma.rn.f32 $0, $4, $8, t;}"

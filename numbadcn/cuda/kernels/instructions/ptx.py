@@ -1,4 +1,4 @@
-"""Memory, shuffle and integer instructions that numba.cuda lacks, each above its twin.
+"""Wraps memory, shuffle and integer instructions that numba.cuda lacks, each above its twin.
 
 A twin says in Python what the instruction does; the emulator runs it in the instruction's place.
 """
@@ -31,7 +31,7 @@ def quotient(thread: Value, number: int, divisor: int) -> int:
     pure=True,
 )
 def floor_divide(thread: Value, number: int, divisor: int) -> int:
-    """Of int32, and 0 by 0. Near an image the quotient is -1, 0 or 1, which takes no division."""
+    """Floor-divide int32 values, giving 0 by 0. Near an image the result is -1, 0 or 1, which needs no division."""
     return number // divisor if divisor else 0
 
 
@@ -46,7 +46,7 @@ def exponent(thread: Value, value: float) -> np.float32:
     "{.reg .b32 t; cvt.rzi.s32.f32 t, $1; add.s32 t, t, 127; shl.b32 t, t, 23; mov.b32 $0, t;}", "f", "f", pure=True
 )
 def power_of_two(thread: Value, whole: float) -> np.float32:
-    """From -126 to 127."""
+    """Return 2 to the power of a `whole` number from -126 to 127."""
     return np.exp2(np.float32(whole))
 
 
@@ -57,7 +57,7 @@ def power_of_two(thread: Value, whole: float) -> np.float32:
     pure=True,
 )
 def mad_wide(thread: Value, count: int, stride: int, address: int) -> int:
-    """The assembler makes one instruction of these two halves, where it often makes three of `mad.wide`."""
+    """Return `address + count * stride`. These halves assemble to one instruction, where `mad.wide` may be three."""
     return address + count * stride
 
 
@@ -73,7 +73,7 @@ def join_address(thread: Value, low: int, high: int) -> int:
 
 @instruction("mov.b64 $0, $1;", "l", "l")
 def keep(thread: Value, value: int) -> int:
-    """Work a value out here. The compiler would rather keep all its ingredients until it is used."""
+    """Return `value`, worked out here. The compiler would rather keep all its ingredients until it is used."""
     return value
 
 
@@ -101,7 +101,7 @@ def bits_float(thread: Value, bits: int) -> np.float32:
     pure=True,
 )
 def swap_vectors(thread: Value, words: tuple[int, ...], swaps: int) -> tuple[int, ...]:
-    """Two vectors, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
+    """Return two vectors, exchanged if `swaps` is 1. A conditional expression costs twice the instructions."""
     return words[4:] + words[:4] if swaps else words
 
 
@@ -111,7 +111,7 @@ def shuffle(count: int) -> Function:
 
     @instruction(text, "r" * count, "r" * (count + 1))
     def shfl(thread: Value, words: tuple[int, ...], lane: int) -> tuple[int, ...]:
-        """The `words` of another lane of the warp."""
+        """Return the `words` that another `lane` of the warp passed."""
         return thread.meet_warp(words, list)[lane]
 
     return shfl
@@ -126,7 +126,7 @@ def butterfly(dtype: str) -> Function:
 
     @instruction(text, letter, letter + "r")
     def shfl(thread: Value, value: float, flipped: int) -> float:
-        """The `value` of the lane whose number differs in the `flipped` bits."""
+        """Return the `value` of the lane whose number differs in the `flipped` bits."""
         return thread.meet_warp(value, list)[thread.lane ^ flipped]
 
     return shfl
@@ -134,7 +134,7 @@ def butterfly(dtype: str) -> Function:
 
 @instruction("match.any.sync.b32 $0, $1, -1;", "r", "r")
 def match_any(thread: Value, word: int) -> int:
-    """A bit for each lane of the warp that has the same word."""
+    """Return a bit for each lane of the warp that has the same word."""
     return sum(1 << lane for lane, other in enumerate(thread.meet_warp(word, list)) if other == word)
 
 
@@ -172,7 +172,7 @@ def load_long(thread: Value, address: int) -> int:
 
 @instruction(f"{{.global .align 128 .b8 zeros[{STAGED_SLOT_BYTES}]; mov.u64 $0, zeros;}}", "l", pure=True)
 def zeros(thread: Value) -> int:
-    """The address of a slot's worth of zeros, which come with the kernel."""
+    """Return the address of a slot's worth of zeros, which come with the kernel."""
     return thread.memory.start
 
 
@@ -193,7 +193,7 @@ def load_word(thread: Value, address: int) -> int:
 
 @instruction("atom.global.add.u32 $0, [$1], $2;", "r", "lr")
 def atom_add(thread: Value, address: int, term: int) -> int:
-    """Gives the count from before."""
+    """Add `term` atomically to the count at `address`, and return the count from before."""
     (count,) = thread.memory.read(address, "I")
     thread.memory.write(address, "I", count + term)
     return count
@@ -272,7 +272,7 @@ def fence_for_wgmma(thread: Value) -> None:
 
 @instruction("mbarrier.init.shared.b64 [$0], 1;", "", "r")
 def mbarrier_init(thread: Value, barrier_smem: int) -> None:
-    """A barrier that completes a phase for each bulk copy."""
+    """Set up a barrier that completes a phase for each bulk copy."""
     thread.shared.write(barrier_smem, "Q", 0)
 
 

@@ -1,4 +1,4 @@
-"""The tensor-core instructions, with their twins.
+"""Wraps the tensor-core instructions, with their twins.
 
 All of them multiply 16 rows of a warp by 32 bytes of depth. Lane 4 * r + q gives four words: word q
 of rows r and r + 8, then word q + 4 of the same rows. Of each 8 columns it gets 2 * q and 2 * q + 1,
@@ -16,13 +16,13 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction,
 
 
 def _operands(dtype: str) -> tuple[int, str]:
-    """The depth of one instruction, and its types."""
+    """Return the depth of one tensor-core instruction on `dtype`, and the PTX names of its types."""
     name = "tf32" if dtype == "float32" else PTX_TYPE[dtype]
     return 32 // ITEM_BYTES[dtype], f"f32.{name}.{name}"
 
 
 def _product(fragments: Value, right_words: np.ndarray, dtype: str) -> np.ndarray:
-    """For twins: each lane's sums, from the lanes' left words and the right matrix (columns, 8 words)."""
+    """Return each lane's sums for a twin, from the lanes' left words and the right matrix (columns, 8 words)."""
     left_words = np.array(fragments, np.uint32).reshape(8, 4, 2, 2).transpose(3, 0, 2, 1).reshape(16, 8)
     kept = np.uint32(0xFFFFE000 if dtype == "float32" else 0xFFFFFFFF)
     return _by_lane(as_floats(left_words & kept, dtype) @ as_floats(right_words & kept, dtype).T)
@@ -34,14 +34,17 @@ def _by_lane(sums: np.ndarray) -> np.ndarray:
 
 @instruction(f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {registers(0, 4)}, [$4];", "rrrr", "r")
 def ldmatrix(thread: Value, row_smem: int) -> tuple[int, ...]:
-    """Lanes 8 * m to 8 * m + 7 name the rows of matrix m. Lane 4 * r + q gets word q of each row r."""
+    """Load four 8x8 matrices of halves from shared memory.
+
+    Lanes 8 * m to 8 * m + 7 name the rows of matrix m. Lane 4 * r + q gets word q of each row r.
+    """
     rows = thread.meet_warp(thread.shared.read(row_smem, "4I"), list)
     return tuple(rows[8 * matrix + thread.lane // 4][thread.lane % 4] for matrix in range(4))
 
 
 @instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", "r", "r")
 def movmatrix(thread: Value, word: int) -> int:
-    """Transposes 8x8 halves, of which lane 4 * r + q has word q of row r."""
+    """Transpose 8x8 halves, of which lane 4 * r + q has word q of row r."""
 
     def transposed(words: list[int]) -> list[int]:
         return np.array(words, np.uint32).view(np.uint16).reshape(8, 8).T.ravel().view(np.uint32).tolist()
@@ -51,7 +54,7 @@ def movmatrix(thread: Value, word: int) -> int:
 
 @functools.cache
 def mma(dtype: str, sm_75: bool = False) -> Function:
-    """sm_75 takes half of the depth at a time: words q, and then words q + 4."""
+    """Return `mma.sync` for `dtype`. sm_75 takes half of the depth at a time: words q, and then words q + 4."""
     (depth, kinds), totals, parts = _operands(dtype), registers(0, 4), 2 if sm_75 else 1
     text = "".join(
         f"mma.sync.aligned.m16n8k{depth // parts}.row.col.{kinds}.f32 {totals}, "
@@ -65,7 +68,7 @@ def mma(dtype: str, sm_75: bool = False) -> Function:
 
     @instruction(text, takes="r" * 6, updates=4)
     def mma_sync(thread: Value, sums: Value, first: int, left: Value, right: Value) -> None:
-        """Add to 8 columns. Lane 4 * c + q gives words q and q + 4 of the right matrix's column c."""
+        """Add a product to 8 columns. Lane 4 * c + q gives words q and q + 4 of the right matrix's column c."""
         sums[first : first + 4] += thread.meet_warp((left, right), multiply)[thread.lane]
 
     return mma_sync
@@ -73,8 +76,21 @@ def mma(dtype: str, sm_75: bool = False) -> Function:
 
 @device
 def matrix_descriptor(matrix_smem: Value) -> Value:
-    """Rows of 128 bytes, swizzled, in groups of eight that are 1024 bytes apart. Its address counts in 16 bytes."""
+    """Return the `wgmma` descriptor of a matrix in shared memory.
+
+    The matrix has rows of 128 bytes, swizzled, in groups of eight that are 1024 bytes apart. Its address counts in 16
+    bytes.
+    """
     return 1 << 62 | (1024 // 16) << 32 | (8192 // 16) << 16 | int64(uint32(matrix_smem >> 4) & 0x3FFF)
+
+
+def _issue(thread: Value, sums: np.ndarray, left: Value, multiply: Function, adds: bool) -> None:
+    """Queue a twin's product, which reaches `sums` only when the thread waits for it."""
+
+    def complete() -> None:
+        sums[:] = thread.meet_warp(left, multiply)[thread.lane] + (sums if adds else 0)
+
+    thread.issued.append(complete)
 
 
 @functools.cache
@@ -93,19 +109,18 @@ def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
             at = (descriptor & 0x3FFF) * 16 + np.arange(columns)[:, None] * 128 + np.arange(0, 32, 4)
             return _product(lanes, thread.shared.words(at ^ (at >> 3 & 0x70)), dtype)
 
-        def complete() -> None:
-            product = thread.meet_warp(left, multiply)[thread.lane]
-            sums[first : first + count] = product + (sums[first : first + count] if adds else 0)
-
-        thread.issued.append(complete)
+        _issue(thread, sums[first : first + count], left, multiply, adds)
 
     return mma_async
 
 
 @functools.cache
 def wgmma_shared(dtype: str, columns: int, transposed: bool, adds: bool = True) -> Function:
-    """For half precision. Both matrices are in swizzled rows of 128 bytes, and the right one has a row for each index
-    of the depth. So has the left one, if it is `transposed`. Past 64 columns, the right one goes on 64 rows later."""
+    """Return the `wgmma` instruction for two half-precision matrices in shared memory.
+
+    Both matrices are in swizzled rows of 128 bytes, and the right one has a row for each index of the depth. So has the
+    left one, if it is `transposed`. Past 64 columns, the right one goes on 64 rows later.
+    """
     (depth, kinds), count = _operands(dtype), columns // 2
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {registers(0, count)}, "
     text += f"${2 * count}, ${2 * count + 1}, {int(adds)}, 1, 1, {int(transposed)}, 1;"
@@ -123,11 +138,7 @@ def wgmma_shared(dtype: str, columns: int, transposed: bool, adds: bool = True) 
             values = matrix(thread, left, *own)
             return _by_lane((values.T if transposed else values) @ matrix(thread, right, rows, np.arange(count)))
 
-        def complete() -> None:
-            product = thread.meet_warp(None, multiply)[thread.lane]
-            sums[first : first + count] = product + (sums[first : first + count] if adds else 0)
-
-        thread.issued.append(complete)
+        _issue(thread, sums[first : first + count], None, multiply, adds)
 
     return mma_async
 

@@ -12,7 +12,7 @@ _NAN_BITS = 0x7FC00000
 
 @device
 def _in_strips(number: Value, height: Value, width: Value) -> Value:
-    """The pixel that has this number when a level is gone through in strips, as an image's are."""
+    """Return the pixel that has this number when a level is gone through in strips, as an image's are."""
     left = int32(ptx.quotient(number, height) // STRIP_WIDTH * STRIP_WIDTH)
     across, within = min(int32(width - left), int32(STRIP_WIDTH)), int32(number - left * height)
     y = int32(ptx.quotient(within, across))
@@ -20,11 +20,14 @@ def _in_strips(number: Value, height: Value, width: Value) -> Value:
 
 
 def build(count: int, in_memory: bool) -> Function:
-    """Of `count` levels, whose sizes are `in_memory`, as an address and two strides, or else are passed in order."""
+    """Return the `index_levels` kernel for `count` levels.
+
+    Their sizes are either `in_memory`, given as an address and two strides, or are passed in order.
+    """
     sides = 2 * count
 
     def index_levels(counts: Value, sizes: Value, pixels: Value, table: Value, order: Value) -> None:
-        """`table` gets each tap's level as (first pixel, height, width, shift), and `order` any order of the queries.
+        """Fill `table` with each tap's level, as (first pixel, height, width, shift), and any `order` of the queries.
 
         The shift is the bits of a float32 that is added to the tap's moves. It is 0, unless the levels do not add up to
         the value's `pixels`: then it is NaN, and every level is empty.

@@ -1,4 +1,4 @@
-"""RoI pooling, forward and backward. Only the GPU knows how many samples a bin has, so a warp loops over them."""
+"""Pools boxes, forward and backward. Only the GPU knows how many samples a bin has, so a warp loops over them."""
 
 import math
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ class _Bin(NamedTuple):
 
 
 def _sample_finder(config: Corners, sensitive: bool) -> tuple[Function, Function]:
-    """`find_bin(bins, box, class, part, bin)`, and `find_sample(bins, that, sample's number)`."""
+    """Return `find_bin(bins, box, class, part, bin)`, and `find_sample(bins, found bin, sample's number)`."""
     (along, place), locate = rule.bin_finders(sensitive), rule.locator(config, True)
     real, load_box = getattr(numba, sum_type(config.dtype)), elements.load(str(config.mask_dtype), "float64")
     load_offset = elements.load(config.offset_dtype or "float32", "float64")
@@ -47,7 +47,7 @@ def _sample_finder(config: Corners, sensitive: bool) -> tuple[Function, Function
 
     @device
     def find_sample(bins: Value, found: Value, number: Value) -> Value:
-        """Its cell as words, its fractions, and whether it has a slope along y and along x."""
+        """Return a sample's cell as words, and its fractions. The last word says if it has slopes along y and x."""
         down, across, still = found.down, found.across, (0, 0, 0)
         row = float64(math.floor((number + 0.5) / across.total))
         y, dy = place(down.first, down.step, row, bins.size.y)
@@ -65,16 +65,15 @@ def _sample_finder(config: Corners, sensitive: bool) -> tuple[Function, Function
 def build(
     config: Corners, sensitive: bool, width: int, reads: bool, slopes: bool, sums: Accumulation | None
 ) -> Function:
-    """A lane takes `width` channels. The backward pass finds the offsets' `slopes`, and adds to the input's `sums`.
+    """Return the `pool_bins` kernel, in which a lane takes `width` channels.
 
-    The kernel `reads` the input unless it only does the last. The boxes have the type of `config`'s mask.
+    The backward pass finds the offsets' `slopes`, and adds to the input's `sums`. The kernel `reads` the input unless
+    it only does the last. The boxes have the type of `config`'s mask.
     """
-    kind, size, is_forward, scatters = (
-        sum_type(config.dtype),
-        ITEM_BYTES[config.dtype],
-        not (slopes or sums),
-        bool(sums),
-    )
+    kind = sum_type(config.dtype)
+    size = ITEM_BYTES[config.dtype]
+    is_forward = not (slopes or sums)
+    scatters = bool(sums)
     real, (find_bin, find_sample) = getattr(numba, kind), _sample_finder(config, sensitive)
     weights_of, slopes_of, take = rule.weigher(config), rule.differentiator(config), table_row(4)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(4), ptx.butterfly(kind)
@@ -84,22 +83,20 @@ def build(
 
     @device
     def take_sample(arrays: Value, channel: Value, words: Value, fractions: Value, own: Value, found: Value) -> None:
-        """`own` has the lane's channels of the result, or of its gradient. `found` has its part of the slopes."""
+        """Pool one sample, or work out its gradients.
+
+        `own` has the lane's channels of the result, or of its gradient. `found` has its part of the slopes.
+        """
         (image, gradient, lot), weights, dots = arrays, cuda.local.array(4, real), cuda.local.array(4, real)
-        fetched, values, pixels = (
-            cuda.local.array(16, uint32),
-            cuda.local.array(width, real),
-            cuda.local.array(4, int32),
-        )
+        fetched = cuda.local.array(16, uint32)
+        values = cuda.local.array(width, real)
+        pixels = cuda.local.array(4, int32)
         put(weights, 0, weights_of(0, real(1), fractions))
         for corner in range(4):
             pixels[corner] = int32(words[0]) + (corner >> 1) * int32(words[1]) + (corner & 1) * int32(words[2])
             if reads:
-                put(
-                    fetched,
-                    4 * corner,
-                    fetch(ptx.mad_wide(pixels[corner], image.pixel_bytes, image.start + channel * size), True),
-                )
+                address = ptx.mad_wide(pixels[corner], image.pixel_bytes, image.start + channel * size)
+                put(fetched, 4 * corner, fetch(address, True))
         for corner in range(4 if scatters else 0):
             for index in range(width):
                 values[index] = weights[corner] * own[index]
@@ -121,13 +118,11 @@ def build(
     def take_bin(
         bins: Value, arrays: Value, found: Value, channel: Value, pooled_at: Value, total_slopes: Value
     ) -> None:
-        """Each lane finds a sample, and the warp takes these in turn. A lane with no channels has no `pooled_at`."""
+        """Go through a bin's samples, of which each lane finds one. A lane with no channels has no `pooled_at`."""
         lane, share = int32(cuda.threadIdx.x & 31), real(found.down.share * found.across.share)
-        own, pooled, own_slopes = (
-            cuda.local.array(width, real),
-            cuda.local.array(width, real),
-            cuda.local.array(2, real),
-        )
+        own = cuda.local.array(width, real)
+        pooled = cuda.local.array(width, real)
+        own_slopes = cuda.local.array(2, real)
         for index in range(width):
             pooled[index] = own[index] = 0
             if pooled_at and not is_forward:
@@ -137,10 +132,8 @@ def build(
             words, (down, across) = find_sample(bins, found, min(first + lane, found.total - 1))
             own_slopes[0] = own_slopes[1] = 0
             for owner in range(min(found.total - first, 32)):
-                shared, fractions = (
-                    shuffle(words, owner),
-                    (butterfly(down, owner ^ lane), butterfly(across, owner ^ lane)),
-                )
+                shared = shuffle(words, owner)
+                fractions = (butterfly(down, owner ^ lane), butterfly(across, owner ^ lane))
                 if pooled_at:
                     lot = totals.draw_lot(arrays[1], warps_at + (first + owner << 24)) if scatters else -1
                     take_sample((arrays[0], arrays[1], lot), channel, shared, fractions, own, own_slopes)
@@ -159,11 +152,9 @@ def build(
         return part if parts == bins else int32((int64(part) * bins + parts - 1) // parts)
 
     def pool_bins(bins: Value, image: Value, gradient: Value, grad_offset: Value) -> None:
-        """A warp takes the bins of one part, which share an offset."""
-        task, lane = (
-            int32(cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5)),
-            int32(cuda.threadIdx.x & 31),
-        )
+        """Pool all boxes, or work out their gradients. A warp takes the bins of one part, which share an offset."""
+        task = int32(cuda.blockIdx.x * (cuda.blockDim.x >> 5) + (cuda.threadIdx.x >> 5))
+        lane = int32(cuda.threadIdx.x & 31)
         if task >= bins.tasks:
             return
         parts, sides, maps, pooled = bins.parts, bins.bins, bins.maps, bins.pooled
@@ -185,10 +176,8 @@ def build(
                     take_bin(bins, arrays, found, int32(channel * maps * maps + own_map), at, total_slopes)
 
         for axis in range(2 if slopes else 0):
-            total, at = (
-                total_slopes[axis],
-                grad_offset.start + box * grad_offset.item + y * grad_offset.y + x * grad_offset.x,
-            )
+            total = total_slopes[axis]
+            at = grad_offset.start + box * grad_offset.item + y * grad_offset.y + x * grad_offset.x
             for shift in range(5):
                 total += butterfly(total, 1 << shift)
             if lane == 0:

@@ -1,1 +1,1 @@
-"""Locate and sample: which input pixels a tap reads, and their weights."""
+"""Samplers work out which input pixels a tap reads, and their weights."""

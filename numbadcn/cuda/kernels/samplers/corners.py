@@ -1,4 +1,4 @@
-"""The general sampler: which input pixels a sample blends, for any `Taps`.
+"""The general sampler finds which input pixels a sample blends, for any `Taps`.
 
 Input pixels are numbered in row order through the items. A sample comes as cells, or as terms for `separable`.
 In a cell, corner c is the high one along the k-th moved axis from the end if bit k of c is set.
@@ -29,7 +29,7 @@ class OutputPixel(NamedTuple):
 
 
 class Anchor(NamedTuple):
-    """What all the taps of an output pixel share."""
+    """An anchor holds what all the taps of an output pixel share."""
 
     output: Any
     offsets: Any  # a `Place`, as is the next
@@ -71,9 +71,10 @@ def level_of(samples: Value, tap: Value) -> Value:
 
 
 def _offset_reader(config: Corners) -> tuple[Function, Function]:
-    """`read(address)` starts to load an offset, and `split(loaded, origin, size)` gives a whole origin and a move.
+    """Return `read` and `split`, which take an offset in two steps.
 
-    A location or a point is split so that its fraction keeps its bits.
+    `read(address)` starts to load an offset, and `split(loaded, origin, size)` gives a whole origin and a move. A
+    location or a point is split so that its fraction keeps its bits.
     """
     kind = "float64" if config.in_levels and config.offset_dtype == "float64" else sum_type(config.dtype)
     (read, widen), shift = elements.split_load(config.offset_dtype or kind, kind), config.shift or 0.0
@@ -104,7 +105,7 @@ def _ragged_output(samples: Value, pixels: Value, number: Value) -> Value:
 
 @device
 def column_of(columns: Value, channel: Value) -> Value:
-    """The elements from a tap's channel 0 to another."""
+    """Return how many elements of the columns lie between a tap's channel 0 and another `channel`."""
     bundle, own = divide(int32(channel), columns.bundle_channels)
     return int32(bundle * columns.bundle_depth + own)
 
@@ -144,10 +145,8 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
 
     read_mask, widen_mask = elements.split_load(config.mask_dtype or config.dtype, kind)
     store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
-    activate, from_bits = (
-        elements.mask_activation(config.sigmoid, kind),
-        ptx.bits_double if kind == "float64" else ptx.bits_float,
-    )
+    activate = elements.mask_activation(config.sigmoid, kind)
+    from_bits = ptx.bits_double if kind == "float64" else ptx.bits_float
     offset_count, sigmoid = max(axes, 1), config.sigmoid
 
     @device
@@ -205,7 +204,7 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
 
     @device
     def corner_step(samples: Value, steps: Value, corner: Value) -> Value:
-        """The pixels from a cell's corner 0 to another."""
+        """Return how many pixels lie between a cell's corner 0 and another `corner`."""
         z, y, x = axis_steps(samples, steps)
         return int32((z if corner & z_bit else 0) + (y if corner & y_bit else 0) + (x if corner & x_bit else 0))
 

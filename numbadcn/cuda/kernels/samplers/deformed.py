@@ -1,4 +1,4 @@
-"""The deformed sampler of the fused kernel: an interpolated sample at a tap moved by an offset, times a mask."""
+"""Samples for a fused deformable convolution: it interpolates at a tap moved by an offset, and applies the mask."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES, Triple
 
 
 class _Item(NamedTuple):
-    """An input item."""
+    """An item is one image or volume of the input."""
 
     address: Any
     size: Any  # a `Triple`, as is the next
@@ -62,10 +62,8 @@ def _anchor_ragged(source: Value, pixel: Value) -> Value:
 @device
 def _item_ragged(source: Value, pixel: Value) -> Value:
     pixel_bytes = source.step_bytes.x
-    address, steps = (
-        ptx.mad_wide(pixel.item_first, pixel_bytes, source.image),
-        Triple(0, int32(pixel.width * pixel_bytes), pixel_bytes),
-    )
+    address = ptx.mad_wide(pixel.item_first, pixel_bytes, source.image)
+    steps = Triple(0, int32(pixel.width * pixel_bytes), pixel_bytes)
     return _Item(address, Triple(1, pixel.height, pixel.width), steps)
 
 
@@ -87,7 +85,7 @@ def _no_axis(position: Value, size: Value, moves: Value) -> Value:
 
 
 def _along(config: Deforming, axis: int) -> Function:
-    """`along(position, size, moves)`: the `Span` of a sample on one axis."""
+    """Return `along(position, size, moves)`, which gives the `Span` of a sample on one axis."""
     if axis not in config.moved:
         unmoved = rule.unmoved_span(config.rule, axis)
         return device(lambda position, size, _: unmoved(position, size)) if config.kind == "volume" else _no_axis
@@ -104,10 +102,8 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
     load_offset, load_mask = (
         elements.load_bits(each or dtype, once) for each in (config.offset_dtype, config.mask_dtype)
     )
-    widen_mask, activate = (
-        elements.widen(config.mask_dtype or dtype),
-        elements.mask_activation(config.sigmoid, "float32"),
-    )
+    widen_mask = elements.widen(config.mask_dtype or dtype)
+    activate = elements.mask_activation(config.sigmoid, "float32")
     widen_offset, take_request = elements.widen(config.offset_dtype), table_row(request_words)
     if config.rule.is_wide(config.moved):
         (sample_words, describe, fetch), fetched_words, blend = wide.build(dtype, config), 4, elements.unchanged
@@ -116,7 +112,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
 
     @device
     def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
-        """The bits of each offset, then of the mask, then any whole parts of points."""
+        """Start to load the bits of each offset, then of the mask, then any whole parts of points."""
         (tap, _, piece), words = locate_slot(depth, slot), cuda.local.array(request_words, uint32)
         offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
         (offset_at, step), (mask_at, mask_step) = place(source.offset.array, pixel), place(source.mask.array, pixel)
@@ -140,11 +136,9 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         item, (number, tap, piece) = item_of(source, pixel), locate_slot(depth, slot)
         stride, padding, dilation = source.stride, source.padding, source.dilation
         tap_y = tap.y if volume else divide(number, depth.kernel_width)[0]
-        words, positions, moves = (
-            cuda.local.array(request_words, uint32),
-            cuda.local.array(3, int32),
-            cuda.local.array(axes, float32),
-        )
+        words = cuda.local.array(request_words, uint32)
+        positions = cuda.local.array(3, int32)
+        moves = cuda.local.array(axes, float32)
         put(words, 0, requested)
         positions[0] = int32(pixel.z * stride.z - padding.z + tap.z * dilation.z)
         positions[1] = int32(pixel.y * stride.y - padding.y + tap_y * dilation.y)
@@ -161,18 +155,17 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
 
 
 def _by_quads(dtype: str, config: Deforming) -> tuple[int, Function, Function, int, Function]:
-    """For a rule of up to two pixels an axis: a sample's words, `describe`, `fetch`, the words that it gives, `blend`.
+    """Return the end of the sampler for a rule of up to two pixels an axis.
 
-    A sample's words are its first corner's address, a weight for each corner, and any more that `fetch` needs.
-    The address is a multiple of 16. Three of its bits say how far `apart` the corners are along the moved axes, from
-    the last; under a border that remaps pixels, more words do. A ragged sample ends with its row's bytes.
+    That is the number of a sample's words, `describe`, `fetch`, the number of words that it gives, and `blend`. A
+    sample's words are its first corner's address, a weight for each corner, and any more that `fetch` needs. The
+    address is a multiple of 16. Three of its bits say how far `apart` the corners are along the moved axes, from the
+    last; under a border that remaps pixels, more words do. A ragged sample ends with its row's bytes.
     """
-    axes, ragged, volume, remaps = (
-        len(config.moved),
-        config.kind == "ragged",
-        config.kind == "volume",
-        config.rule.remaps,
-    )
+    axes = len(config.moved)
+    ragged = config.kind == "ragged"
+    volume = config.kind == "volume"
+    remaps = config.rule.remaps
     (along_z, along_y, along_x), is_nan = (_along(config, axis) for axis in range(3)), rule.nan_test()
     inner, middle, outer = (*sorted(config.moved, reverse=True), 3, 3)[:3]  # axis 3 stands for none
     weigh, pair, add = elements.blend(dtype), elements.pack_pair(dtype), elements.add(dtype)
@@ -192,12 +185,10 @@ def _by_quads(dtype: str, config: Deforming) -> tuple[int, Function, Function, i
 
     @device
     def weigh_quad(scale: Value, across: Value, down: Value) -> Value:
-        upper, lower, left, right = (
-            down.low_weight * scale,
-            down.high_weight * scale,
-            across.low_weight,
-            across.high_weight,
-        )
+        upper = down.low_weight * scale
+        lower = down.high_weight * scale
+        left = across.low_weight
+        right = across.high_weight
         return pack_quad(upper * left, upper * right, lower * left, lower * right)
 
     @device
@@ -243,7 +234,7 @@ def _by_quads(dtype: str, config: Deforming) -> tuple[int, Function, Function, i
 
     @device
     def fetch(source: Value, sample: Value, skip_bytes: Value) -> Value:
-        """A vector of each of four corners, then their weights."""
+        """Return a vector of each of a sample's four corners, then their weights."""
         return fetch_quad(source, sample, address_of(sample, skip_bytes)) + sample[2:second_quad]
 
     @device
@@ -254,7 +245,7 @@ def _by_quads(dtype: str, config: Deforming) -> tuple[int, Function, Function, i
 
     @device
     def fetch_and_blend(source: Value, sample: Value, skip_bytes: Value) -> Value:
-        """Eight corners would not fit in registers until the next step."""
+        """Return a sample's vector, blended now, as eight corners would not fit in registers until the next step."""
         _, _, deep = apart_of(sample)
         near = blend(fetch(source, sample, skip_bytes))
         behind = ptx.mad_wide(deep, source.step_bytes.z, address_of(sample, skip_bytes))

@@ -1,4 +1,4 @@
-"""The grid sampler: a tap reads one voxel of a strided volume, or padding."""
+"""Samples for a plain convolution: a tap reads one voxel of a strided volume, or padding."""
 
 from numba import int32
 
@@ -12,7 +12,7 @@ from numbadcn.cuda.records.indexing import Triple
 
 @device
 def anchor(source: Value, pixel: Value) -> Value:
-    """The item's address, and the window's first corner."""
+    """Return the address of an output pixel's input item, and the first corner of its window."""
     item, z, y, x = pixel
     stride, padding = source.stride, source.padding
     corner = Triple(int32(z * stride.z - padding.z), int32(y * stride.y - padding.y), int32(x * stride.x - padding.x))

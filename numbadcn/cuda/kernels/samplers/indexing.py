@@ -1,4 +1,4 @@
-"""The index arithmetic that the fused path's kernels share."""
+"""Holds the index arithmetic that kernels share."""
 
 from numba import int32, uint32
 
@@ -11,13 +11,13 @@ from numbadcn.cuda.runtime.program import INDEX_LIMIT
 
 @device
 def divide(number: Value, divisor: Value) -> Value:
-    """Quotient and remainder by a `Divisor`."""
+    """Return the quotient and the remainder of `number` by a `Divisor`."""
     quotient = int32(ptx.mul_hi_shift(2 * number, divisor.multiplier, divisor.shift))
     return quotient, int32(number - quotient * divisor.value)
 
 
 def walker(rank: int, wide: bool) -> Function:
-    """`walk(axes, element)`: its bytes from the start of the source and of the target. `wide` numbers pass 2**31."""
+    """Return `walk(axes, element)`, which gives its bytes into the source and the target. `wide` ones pass 2**31."""
     if rank == 1:
         return device(lambda axes, element: (element * axes[0].source_bytes, element * axes[0].target_bytes))
     outer = walker(rank - 1, wide)
@@ -33,13 +33,13 @@ def walker(rank: int, wide: bool) -> Function:
 
 @device
 def is_below(index: Value, size: Value) -> Value:
-    """`0 <= index < size`, in one comparison."""
+    """Return `0 <= index < size`, in one comparison."""
     return uint32(index) < uint32(size)
 
 
 @device
 def locate_slot(depth: Value, slot: Value) -> Value:
-    """A slot's tap, as a number and as (z, y, x), and its piece of the weight group's channels."""
+    """Return a slot's tap, as a number and as (z, y, x), and its piece of the weight group's channels."""
     rest, piece = divide(min(int32(slot), int32(depth.slots - 1)), depth.line_pieces)
     line, tap = divide(rest, depth.taps)
     row, tap_x = divide(tap, depth.kernel_width)
@@ -49,7 +49,7 @@ def locate_slot(depth: Value, slot: Value) -> Value:
 
 @device
 def locate_phase(phases: Value, number: Value) -> Value:
-    """For a number among a group's `Phases`: the phase as (z, y, x), and the filter; past the last, a huge one."""
+    """Return the phase (z, y, x) and the filter of a `number` among `Phases`. Past the last, the filter is huge."""
     phase, own = divide(int32(number), phases.filters)
     row, x = divide(phase, phases.along_x)
     z, y = divide(row, phases.along_y)
@@ -58,24 +58,24 @@ def locate_phase(phases: Value, number: Value) -> Value:
 
 @device
 def pixel_address(array: Value, pixel: Value) -> Value:
-    """Channel 0 of a pixel in a `Strided` array."""
+    """Return the address of channel 0 of a pixel in a `Strided` array."""
     item, z, y, x = pixel
     return array.start + item * array.item + z * array.z + y * array.y + x * array.x
 
 
 @device
 def channel_of(moves: Value, group: Value, tap: Value) -> Value:
-    """A sample's first channel in `Moves`."""
+    """Return a sample's first channel in `Moves`."""
     return int32(group * moves.group + tap * moves.tap)
 
 
 @device
 def swizzled(row: Value, vector: Value) -> Value:
-    """Where a vector lies in a stage, in bytes. Eight rows keep the same vector in eight different banks."""
+    """Return where a vector lies in a stage, in bytes. Eight rows keep the same vector in eight different banks."""
     return int32(row * STEP_BYTES + (vector ^ (row & 7)) * VECTOR_BYTES)
 
 
 @device
 def filter_row(number: Value) -> Value:
-    """A filter's row in a stage, such that the sums of a thread are fragments of consecutive filters."""
+    """Return a filter's row in a stage, such that the sums of a thread are fragments of consecutive filters."""
     return int32((number & ~30) | (number & 6) << 2 | (number & 24) >> 2)

@@ -1,4 +1,4 @@
-"""Where a numbered pixel lies: in a strided array, in a ragged batch, or in a transposed convolution's phases.
+"""Finds where a numbered pixel lies: in a strided array, in a ragged batch, or in a transposed convolution's phases.
 
 locate(pixels, number)          the pixel; the last one, for a number past the end
 place(array, pixel)             its `Place`
@@ -34,7 +34,7 @@ class RaggedPixel(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A pixel in an array."""
+    """A place says where a pixel's channels lie in an array."""
 
     address: Any
     step: Any  # the bytes from one channel to the next; or among phases, the first one's coordinates
@@ -56,7 +56,7 @@ def place_strided(array: Value, pixel: Value) -> Value:
 
 @device
 def item_row(table: Value, item: Value) -> Value:
-    """An item's first pixel, height and width."""
+    """Return a ragged item's first pixel, height and width."""
     row = ptx.mad_wide(item, 24, table)
     return ptx.load_long(row), int32(ptx.load_long(row + 8)), int32(ptx.load_long(row + 16))
 

@@ -1,4 +1,4 @@
-"""What a sampler is: five device functions, run well apart so that their loads overlap with other work.
+"""A sampler is five device functions, run well apart so that their loads overlap with other work.
 
 anchor(source, pixel)                                       what is worked out once for a pixel
 request(source, depth, anchored, group, slot)               start loading what places the sample
@@ -29,7 +29,7 @@ class SamplerCode(NamedTuple):
 
     @property
     def holds_corners(self) -> bool:
-        """Whether `fetch` leaves several vectors in registers for `blend`."""
+        """Return whether `fetch` leaves several vectors in registers for `blend`."""
         return self.widths[2] > 4
 
 
@@ -59,9 +59,10 @@ def _fetch_planes(source: Value, sample: Value, skip_bytes: Value) -> Value:
 
 
 def whole_pixels(sampler: Sampler, anchor: Function, reach: Function, between_channels: Function) -> SamplerCode:
-    """A sampler that blends nothing. `reach(source, anchored, tap)` gives whether a tap is inside, and its address.
+    """Return a sampler that blends nothing.
 
-    A planar sample also has the bytes `between_channels(source, anchored)`, or 0 in the padding.
+    `reach(source, anchored, tap)` gives whether a tap is inside, and its address. A planar sample also has the bytes
+    `between_channels(source, anchored)`, or 0 in the padding.
     """
     slot_bytes = sampler.slot_bytes
 

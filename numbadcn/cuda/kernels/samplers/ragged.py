@@ -1,4 +1,4 @@
-"""The ragged sampler: a tap reads one pixel of its own item, or padding."""
+"""Samples a ragged batch for a plain convolution: a tap reads one pixel of its own item, or padding."""
 
 from typing import Any, NamedTuple
 

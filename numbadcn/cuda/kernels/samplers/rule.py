@@ -1,4 +1,4 @@
-"""The sampling rule as device functions. Each is traced from `numbadcn.sampling`, and takes and gives scalars."""
+"""Traces the sampling rule of `numbadcn.sampling` into device functions, which take and give scalars."""
 
 import functools
 import operator
@@ -39,8 +39,11 @@ def _if_inside(around: corners.Neighbours, values: Any, otherwise: Any) -> tuple
 
 
 class Span(NamedTuple):
-    """Along one axis, two pixels that can be loaded without a test: if one is outside the image, the other stands in
-    for it, at a weight of zero. No pixel is read that is not a corner, as it could be infinite."""
+    """A span is two pixels along one axis that can be loaded without a test.
+
+    If one is outside the image, the other stands in for it, at a weight of zero. No pixel is read that is not a corner,
+    as it could be infinite.
+    """
 
     first: Any  # the low pixel's index
     apart: Any  # the high one's minus that: 0 or 1, unless the border remaps them
@@ -71,7 +74,7 @@ def unmoved_span(rule: Rule, axis: int) -> Function:
 
 @functools.cache
 def nan_test() -> Function:
-    """`is_nan(z, y, x)`, of three spans: whether the sample is NaN."""
+    """Return `is_nan(z, y, x)`, which says whether the sample with those three spans is NaN."""
 
     def is_nan(*spans: Any) -> Any:
         return corners.is_nan([Span(*each) for each in spans])  # type: ignore[misc]
@@ -80,7 +83,7 @@ def nan_test() -> Function:
 
 
 class Reach(NamedTuple):
-    """`Span`s of any width. The first two fields have a tuple for each of (z, y, x)."""
+    """A reach is a sample's spans, of any width. The first two fields have a tuple for each of (z, y, x)."""
 
     indices: Any  # all 0 unless the sample is `inside`
     weights: Any
@@ -89,7 +92,7 @@ class Reach(NamedTuple):
 
 
 def reacher(rule: Rule, moved: tuple[int, ...], axes: int, real: str) -> Function:
-    """`reach(positions, moves, sizes)`, for the last `axes` of (z, y, x)."""
+    """Return `reach(positions, moves, sizes)`, which gives a sample's `Reach` along the last `axes` of (z, y, x)."""
 
     def reach(positions: Any, moves: Any, sizes: Any) -> Reach:
         still = (0, 0, 0)
@@ -110,7 +113,7 @@ def reacher(rule: Rule, moved: tuple[int, ...], axes: int, real: str) -> Functio
 
 
 class Cell(NamedTuple):
-    """Two corners along each moved axis, as numbers of input pixels."""
+    """A cell is two corners along each moved axis, as numbers of input pixels."""
 
     first: Any  # corner 0
     present: Any  # a bit for each corner that is inside the image
@@ -118,7 +121,7 @@ class Cell(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """All a sample's corners. The number of each is the sum of one term for z, one for y and one for x."""
+    """Terms describe all of a sample's corners: each one's number is the sum of a term for z, for y and for x."""
 
     terms: Any  # in that order, and -1 outside the image
     present: Any  # whether any corner is inside
@@ -133,10 +136,8 @@ class Located(NamedTuple):
 
 
 def _cell(config: Corners, number: Any, item_first: Any, size: Any, whole: dict[int, Any]) -> tuple[Cell, Any]:
-    axes, moved = (
-        {axis: config.cells.part(number, axis, around) for axis, around in whole.items()},
-        sorted(config.moved),
-    )
+    axes = {axis: config.cells.part(number, axis, around) for axis, around in whole.items()}
+    moved = sorted(config.moved)
     present, ends, (_, height, width) = [], {0: (0, 0)}, size
     for axis, around in axes.items():
         bit = 1 << moved[::-1].index(axis) if axis in moved else 0
@@ -160,7 +161,11 @@ def _terms(item_first: Any, size: Any, axes: dict[int, Any]) -> Terms:
 
 
 def locator(config: Corners, by_cell: bool) -> Function:
-    """`locate(cell's number, item's first pixel, digits, dilation, centre, scale, origins, sizes, offsets)`."""
+    """Return a function that gives a sample's `Located`, whose corners are a `Cell` if `by_cell` and else `Terms`.
+
+    Its arguments are the cell's number, the item's first pixel, digits, dilation, centre, scale, origins, sizes and
+    offsets.
+    """
 
     def locate(number: Any, item_first: Any, *arguments: Any) -> Located:
         axes, size = corners.locate(config.rule, config.moved, config.order, config.axes, *arguments), arguments[5]
@@ -173,17 +178,17 @@ def locator(config: Corners, by_cell: bool) -> Function:
 
 
 def bin_finders(sensitive: bool) -> tuple[Function, Function]:
-    """The two functions of `sampling.boxes`."""
+    """Return device functions for the graphs of `sampling.boxes`: one places a bin, and one a sample in it."""
     return _of_graph(boxes.bin_graph(sensitive), "float64"), _of_graph(boxes.sample_graph(), "float64")
 
 
 def weigher(config: Corners) -> Function:
-    """`weights(cell's number, scale, fractions)`: each corner's."""
+    """Return `weights(cell's number, scale, fractions)`, which gives the weight of each of a cell's corners."""
     return _device(config.cells.weights, sum_type(config.dtype), INT32, REAL, (REAL,) * len(config.moved))
 
 
 def differentiator(config: Corners) -> Function:
-    """`slopes(fractions, dots)`, for a sample of one cell: the interpolated dot, then its slope by each offset."""
+    """Return `slopes(fractions, dots)`, which gives one cell's interpolated dot, then its slope by each offset."""
 
     def slopes(fractions: Any, dots: Any) -> Any:
         return config.cells.value_and_slopes(0, fractions, dots)
@@ -192,7 +197,7 @@ def differentiator(config: Corners) -> Function:
 
 
 def factor_finder(config: Corners, slopes: bool) -> Function:
-    """`factors(fractions)`: for each of a sample's `Terms`, its weight along its own axis, or that weight's slope."""
+    """Return `factors(fractions)`, which gives each of a sample's `Terms` its weight, or that weight's slope."""
 
     def factors(fractions: Any) -> Any:
         own, found = dict(zip(sorted(config.moved), fractions, strict=True)), list[Any]()

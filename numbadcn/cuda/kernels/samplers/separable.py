@@ -1,4 +1,4 @@
-"""The general sampler's inner loop for a sample of any width, which it takes a row of corners at a time.
+"""Runs the general sampler's inner loop for a sample of any width, a row of corners at a time.
 
 A corner's weight is a product over the axes, so a team shares a few factors for each axis and not one for each corner.
 """
@@ -16,7 +16,7 @@ from numbadcn.cuda.records.backward import Corners
 
 
 class Factors(NamedTuple):
-    """Local arrays, with an entry for each of a sample's `rule.Terms`."""
+    """Factors are local arrays, with an entry for each of a sample's `rule.Terms`."""
 
     terms: Any
     weights: Any
@@ -31,7 +31,7 @@ class SeparableCode(NamedTuple):
 
 
 def build(config: Corners, width: int, reads: bool) -> SeparableCode:
-    """A thread takes `width` channels. If it `reads` their gradient, it also works out dot products with that."""
+    """Return the loop for `width` channels a thread. If it `reads` their gradient, it also takes dots with that."""
     kind, (deep, down, across) = sum_type(config.dtype), config.rule.widths(config.moved)
     real, first_x, entries = getattr(numba, kind), deep + down, deep + down + across
     weights_of, slopes_of = rule.factor_finder(config, False), rule.factor_finder(config, reads)

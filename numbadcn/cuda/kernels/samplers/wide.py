@@ -1,4 +1,4 @@
-"""The end of the fused kernel's deformed sampler, for a rule that reads more than two pixels along an axis.
+"""Ends the fused kernel's deformed sampler, for a rule that reads more than two pixels along an axis.
 
 A row of corners, along the last moved axis, is blended in the image's own type. The rows are added in float32.
 """
@@ -16,7 +16,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 
 def build(dtype: str, config: Deforming) -> tuple[int, Function, Function]:
-    """A sample's words, `describe` and `fetch`.
+    """Return the number of a sample's words, `describe` and `fetch`.
 
     The words are an address and a row's bytes, then the corners' indices along z, y and x, then their weights.
     Those of an axis that is not moved are constants, which are not passed.
@@ -68,15 +68,11 @@ def build(dtype: str, config: Deforming) -> tuple[int, Function, Function]:
         if has_middle:
             start = ptx.mad_wide(words[row], steps[middle], start)
         if has_outer:
-            start, factor = (
-                ptx.mad_wide(words[plane], steps[outer], start),
-                factor * ptx.bits_float(words[count + plane]),
-            )
-        loaded, blended, values = (
-            cuda.local.array(row_words, uint32),
-            cuda.local.array(4, uint32),
-            cuda.local.array(channels, float32),
-        )
+            start = ptx.mad_wide(words[plane], steps[outer], start)
+            factor = factor * ptx.bits_float(words[count + plane])
+        loaded = cuda.local.array(row_words, uint32)
+        blended = cuda.local.array(4, uint32)
+        values = cuda.local.array(channels, float32)
         for x in range(across):
             put(loaded, 4 * x, ptx.load_vector(ptx.mad_wide(words[inner_at + x], steps[inner], start)))
         for word in range(4):
@@ -91,12 +87,10 @@ def build(dtype: str, config: Deforming) -> tuple[int, Function, Function]:
 
     @device
     def fetch(source: Value, sample: Value, skip_bytes: Value) -> Value:
-        """It blends too, as so many corners would not fit in registers until the next step."""
-        words, sums, result = (
-            cuda.local.array(words_count, uint32),
-            cuda.local.array(8, float32),
-            cuda.local.array(4, uint32),
-        )
+        """Return a vector of the sample, blended now, as so many corners would not fit in registers for long."""
+        words = cuda.local.array(words_count, uint32)
+        sums = cuda.local.array(8, float32)
+        result = cuda.local.array(4, uint32)
         put(words, 0, sample)
         steps = source.step_bytes.z, int32(sample[2]) if ragged else source.step_bytes.y, source.step_bytes.x, int32(0)
         for index in range(8):
