@@ -1,4 +1,4 @@
-"""The two ways around the scatter in half precision: patches for wide groups, and a window for narrow ones."""
+"""Tests the two ways around the scatter in half precision: patches for wide groups, and a window for narrow ones."""
 
 import math
 from typing import NamedTuple
@@ -32,7 +32,7 @@ KERNELS = {"patches": "backward.collect", "window": "backward.resample_window"}
 
 
 class Way(NamedTuple):
-    """A runner that must take one way, and layers whose groups suit it."""
+    """A way is a runner that must launch one kernel. It also makes layers whose groups suit that kernel."""
 
     name: str
     runner: object
@@ -56,7 +56,7 @@ class Way(NamedTuple):
 
 @pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.slow), pytest.param("gpu", marks=pytest.mark.gpu)])
 def taking(request, monkeypatch):
-    """Gives the `Way` of a name, however small the layer. The GPU stays what it is."""
+    """Give a function that makes the `Way` of a name, however small the layer. The GPU stays what it is."""
     monkeypatch.setattr(patches, "_LAUNCHES_NS", -math.inf)
     monkeypatch.setattr(patches, "_MOST_PIXEL_SAMPLES", math.inf)
     monkeypatch.setattr(window, "_SAMPLE_NS", dict.fromkeys(window._SAMPLE_NS, math.inf))
@@ -151,7 +151,7 @@ def test_sums_over_the_taps(way):
 
 
 def test_slices_of_the_batch(way, monkeypatch):
-    """The last is the shortest."""
+    """The last slice is the shortest."""
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 10_000)
     monkeypatch.setattr(chunks, "_SLICE_BYTES", 8000)
     check_gradients(way, nd.deform_conv2d, way.layer(batch=3, kernel=(1, 1), padding=0, last=False))
@@ -164,7 +164,7 @@ def test_a_window_over_parts_of_an_item(taking, monkeypatch):
 
 
 def aimed(way, size, point):
-    """A layer of nine taps, which all land on one point."""
+    """Return a layer of nine taps, which all land on one point."""
     arguments = way.layer(size=size, kernel=(3, 3), masked=False)
     rows, columns, y, x = np.indices((3, 3, *size))
     offset = np.stack([point[0] + 1 - rows - y, point[1] + 1 - columns - x], 2).reshape(18, *size)
@@ -179,7 +179,7 @@ def test_long_lists(taking):
 
 
 def test_equal_terms_at_one_pixel_do_not_overflow(taking, monkeypatch):
-    """Under the emulator, each is just under the limit on a term."""
+    """Under the emulator, each term is just under the limit on a term."""
     monkeypatch.setattr("numbadcn.cuda.kernels.backward.window._BITS_ABOVE", 1)
     way = taking("window")
     arguments = with_grad(nd.deform_conv2d, aimed(way, (16, 16), (3, 4)))

@@ -63,7 +63,7 @@ def test_our_graphs_can_be_collected_inside_the_callers_capture():
 
 
 def test_calls_while_another_thread_captures():
-    """They load a kernel and build graphs. Their memory is in PyTorch's pool already, as a capture forbids more."""
+    """The calls load a kernel and build graphs. Their memory is in PyTorch's pool, as a capture forbids more."""
     image, weight = torch.ones(1, 24, 9, 9, device="cuda"), torch.ones(5, 24, 3, 3, device="cuda")
     offset, values = torch.zeros(1, 18, 9, 9, device="cuda"), torch.zeros(3, device="cuda")
     with torch.cuda.stream(stream := torch.cuda.Stream()):

@@ -10,11 +10,13 @@ from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.records.backward import TAP_RUN, THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Pixels, RaggedPixels, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Address, Card, Kernel, Launch, Scratch, View
 from numbadcn.problems import Operands, Operation
 from numbadcn.problems.parts import Ranges, chunks_of
 from numbadcn.sampling.taps import Levels
+
+Numbering = Pixels | RaggedPixels  # how a kernel numbers the pixels of a chunk
 
 CHUNK_BYTES = 128 * 10**6  # of a chunk's columns and its rows of the output. With a slice and `filters`, under 256 MB
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
@@ -32,7 +34,9 @@ class Chunks:
     as `layout.arranged` gives them. `sizes` are those of any levels that are on the GPU.
     """
 
-    def __init__(self, operation: Operation, card: Card, given: Operands, output: View, sizes: Any = None) -> None:
+    def __init__(
+        self, operation: Operation, card: Card, given: Operands, output: View, sizes: View | None = None
+    ) -> None:
         self.operation, self.card, self.given, self.output, self.scratch = operation, card, given, output, Scratch()
         taps, dtypes = operation.taps, (view and view.dtype for view in (given.offset, given.mask or given.boxes))
         locating = rule_for(taps, output), taps.moved, taps.order, len(taps.window.kernel)
@@ -55,14 +59,15 @@ class Chunks:
         self._order: Address = 0
         self.first_steps = [self._index_levels(taps.levels, sizes)] if taps.levels else []
 
-    def _index_levels(self, levels: Levels, sizes: View) -> Launch:
-        """Where there is a query for each pixel, as in an encoder, those are taken to lie where the pixels do."""
+    def _index_levels(self, levels: Levels, sizes: View | None) -> Launch:
+        """Return the launch of `index_levels`. With a query for each pixel, queries are taken to lie as pixels do."""
         (pixels, queries), taps = self.operation.taps.item_pixels, sum(levels.counts)
         self._table, self._order = (
             self.scratch.take(16 * taps),
             self.scratch.take(4 * pixels) if pixels == queries else 0,
         )
-        given = tuple(itertools.chain(*levels.sizes)) if levels.sizes else (sizes.start, *sizes.byte_strides)
+        in_memory = sizes and (sizes.start, *sizes.byte_strides)
+        given = tuple(itertools.chain(*levels.sizes)) if levels.sizes else in_memory
         arguments = levels.counts, given, pixels, self._table, self._order
         kernel = Kernel("locate.index_levels", (len(levels.counts), not levels.sizes))
         return Launch(kernel, (ceil_div(max(taps, pixels if self._order else 0), THREADS), 1), (THREADS, 1), arguments)
@@ -74,14 +79,14 @@ class Chunks:
         return Launch(kernel, grid, (THREADS, 1), (self._table, gradient.start, total))
 
     def _pixel_bytes(self, has_columns: bool, reads_image: bool) -> tuple[int, int]:
-        """Of an output pixel's columns, and of an input pixel's copy."""
+        """Return the bytes of an output pixel's columns, and of an input pixel's copy."""
         image, channels = self.given.input, self.operation.channels
         row_bytes = round_up(channels * self.operation.taps.total * self.output.item_bytes, VECTOR_BYTES)
         copies = reads_image and not in_rows(image)
         return row_bytes * has_columns, round_up(channels * image.item_bytes, VECTOR_BYTES) * copies
 
     def whole_items(self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int) -> int:
-        """How many fit, as `lay_out` counts, if a slice is one chunk and they share their room."""
+        """Return how many whole items fit in scratch, as `lay_out` counts it, if each slice is one chunk."""
         (row_bytes, copy_bytes), (pixels, outputs) = self._pixel_bytes(has_columns, reads_image), self._item_pixels
         return (CHUNK_BYTES + _SLICE_BYTES) // (
             outputs * (row_bytes + output_bytes) + pixels * (copy_bytes + input_bytes)
@@ -90,15 +95,14 @@ class Chunks:
     def lay_out(
         self, has_columns: bool, reads_image: bool, output_bytes: int, input_bytes: int = 0, items: int = 0
     ) -> None:
-        """An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`.
+        """Cut the output into chunks, and take their scratch.
 
-        Chunks are of so many whole `items`, if that is given.
+        An output pixel needs `output_bytes` of scratch beside its columns, and an input pixel `input_bytes`. Chunks are
+        of so many whole `items`, if that is given.
         """
         operation, image, output, taps = self.operation, self.given.input, self.output, self.operation.taps.total
-        (row_bytes, copy_bytes), (item_pixels, item_outputs) = (
-            self._pixel_bytes(has_columns, reads_image),
-            self._item_pixels,
-        )
+        row_bytes, copy_bytes = self._pixel_bytes(has_columns, reads_image)
+        item_pixels, item_outputs = self._item_pixels
         slice_items = items or max(_SLICE_BYTES // max(item_pixels * max(input_bytes + copy_bytes, 1), 1), 1)
         most = slice_items * item_outputs
         most = most if items else min(max(CHUNK_BYTES // (row_bytes + output_bytes), 1), most)
@@ -120,13 +124,13 @@ class Chunks:
         return [list(own) for _, own in itertools.groupby(self.cover, key=lambda chunk: chunk[0])]
 
     def image(self, chunk: Ranges, steps: list[Any]) -> Rows:
-        """The input of a chunk's items. If it is a new slice and must be copied, that launch is added to `steps`."""
+        """Return the input of a chunk's items. If a new slice must be copied, that launch is added to `steps`."""
         if not self._held or self._held[0] != chunk[0]:
             self._held = chunk[0], self._images.read(self.given.input[chunk[0],], steps)
         return self._held[1]
 
-    def samples(self, chunk: Ranges) -> tuple[Samples, Any]:
-        """The chunk's samples, and its pixels."""
+    def samples(self, chunk: Ranges) -> tuple[Samples, Numbering]:
+        """Return the records that describe a chunk's samples and number its pixels."""
         taps, window, image = self.operation.taps, self.operation.taps.window.in_3d(), self.given.input
         offset, mask = moves_of(taps, *(view and cut(view, chunk) for view in self.given[1:3]))
         padding = window.padding if taps.ragged else padding_before(window, chunk)
@@ -140,27 +144,27 @@ class Chunks:
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
     def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:
-        """For a kernel of which that many `blocks` fit a multiprocessor. Some variants need more registers."""
+        """Return the launch bounds for so many `blocks` on a multiprocessor, or fewer if registers are short."""
         halvings = (self.output.item_bytes == 8) + (self.corners.total == 8 or wide)
         return THREADS, max(ceil_div(blocks, 2**halvings), 1)
 
     @property
     def width(self) -> int:
-        """The channels that a thread takes at once."""
+        """Return how many channels a thread takes at once."""
         packs = self.card.computes_in(self.output.dtype)
         return math.gcd(self.unit, VECTOR_BYTES // self.output.item_bytes if packs else 1)
 
     def resample(
         self,
         samples: Samples,
-        pixels: Any,
+        pixels: Numbering,
         columns: Columns,
         image: Rows,
         grads: Operands,
         writes: bool,
         split: bool = False,
     ) -> Launch:
-        """It stores those of the chunk's offset and mask `grads` that are given, and the columns if it `writes`."""
+        """Return the launch of `resample`, which stores the given offset and mask `grads`, and columns if `writes`."""
         size, width, slopes = self.output.item_bytes, self.width, (grads.offset, grads.mask)
         vectors, tasks = samples.group_channels // width, samples.taps.value * samples.groups.value
         wanted = _WARPS_WANTED * self.card.multiprocessors
@@ -174,7 +178,7 @@ class Chunks:
             iterations //= 2
         together = ceil_div(_TASK_BYTES, samples.group_channels * size)
         if samples.group_channels <= _MOST_NARROW_CHANNELS:  # each task has its own planes, best taken in long runs
-            pixels = pixels if self.operation.taps.ragged else pixels.in_rows(samples.out_size.x)
+            pixels = pixels.in_rows(samples.out_size.x) if isinstance(pixels, Pixels) else pixels
             together = 1 if self.operation.channels == 1 else 2 if tasks < 16 else 4
         together = TAP_RUN if self.corners.in_levels else together
         task_bits = min(together, tasks, teams * iterations).bit_length() - 1

@@ -10,25 +10,23 @@ wide groups, and `window` does steps 2 and 3 for narrow ones.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left.
 """
 
-from typing import Any
-
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16
 from numbadcn.cuda.plans.backward import fused, patches, window
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
-from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
-from numbadcn.cuda.records.backward import Columns, Fusion, Rows
+from numbadcn.cuda.records.backward import Columns, Fusion, Rows, Samples
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
-from numbadcn.cuda.runtime.program import FIRST_WRITTEN, Card, Clear, Launch, Program, View, operand_views
+from numbadcn.cuda.runtime.program import FIRST_WRITTEN, Card, Clear, Launch, Matmul, Program, View, operand_views
 from numbadcn.problems import Backward, Operands, Operation
 from numbadcn.problems.parts import Ranges
 
 
 def plan(problem: Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
-    """The launches for a problem. A `path` can only rule out the fused kernel."""
+    """Return the program for a backward `problem`. A `path` can only rule out the fused kernel."""
     given, grads = operand_views(specs), operand_views(problem.outputs, FIRST_WRITTEN)
     given = given._replace(input=grads.input) if problem.is_adjoint else given
     return over_views(problem.operation, card, given, grads, problem.deterministic, path)
@@ -62,10 +60,10 @@ class Planner:
     def __init__(
         self, chunks: Chunks, grads: Operands, deterministic: bool, more_bytes: int = 0, tile: Fusion | None = None
     ) -> None:
-        """The `chunks` are over the output's gradient, and each of their pixels needs `more_bytes` of scratch."""
+        """Plan over `chunks` of the output's gradient, each of whose pixels needs `more_bytes` of scratch."""
         operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
-        self.steps: list[Any] = [*chunks.first_steps]
+        self.steps: list[Launch | Matmul | Clear] = [*chunks.first_steps]
         self.last_steps: list[Launch] = []
         self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
         multiplies = bool(operation.product and any(grads[:4]))
@@ -95,7 +93,7 @@ class Planner:
         chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))
 
     def program(self, path: str) -> Program:
-        """Return the program. It reports that `path`, unless it takes the fused kernel."""
+        """Return the program, which reports the given `path` unless it takes the fused kernel."""
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
             scatter.begin(chunks, grads.input)
@@ -142,7 +140,8 @@ class Planner:
             steps += filters.resample(*samples, rows, image, grads)
             grads = Operands(grads.input)
         elif filters:
-            steps += filters.take(rows, part.pixels) + (filters.grad_columns() if any(grads[:3]) else [])
+            steps += filters.take(rows, part.pixels)
+            steps += filters.grad_columns() if any(grads[:3]) else []
         else:
             columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
         if fresh:
@@ -151,8 +150,10 @@ class Planner:
         if filters and grads.weight:
             steps += filters.grad_weights(chunks.card, grads.weight, len(chunks.cover))
 
-    def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
-        """The offsets' and the mask's `grads` are those of the chunk."""
+    def sample(
+        self, chunk: Ranges, samples: Samples, pixels: Numbering, columns: Columns, image: Rows, grads: Operands
+    ) -> None:
+        """Add the steps that scatter and resample one chunk. The offsets' and the mask's `grads` are the chunk's."""
         scatter, steps, arguments = self._scatter, self.steps, (samples, pixels, columns)
         if grads.input:
             if isinstance(scatter, Scatter) and (both := window.launch(self.chunks, scatter, *arguments, image, grads)):

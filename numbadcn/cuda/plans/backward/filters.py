@@ -5,8 +5,6 @@ A large float32 product is split for the tensor cores: each value is a high and 
 of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
 """
 
-from typing import Any
-
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import launches
@@ -35,7 +33,7 @@ def most_parts(sums: int, dtype: str) -> int:
 
 
 class Filters:
-    """The weights and their gradient as a matrix (filters, depth) for each bundle, in the columns' order."""
+    """Plans the products with the weights, held as a matrix (filters, depth) a bundle, in the columns' order."""
 
     def __init__(
         self, operation: Operation, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
@@ -52,12 +50,12 @@ class Filters:
         return diagonal_blocks(weight.in_groups(self._groups), matrices.laid_out(self._shape, matrices.byte_strides))
 
     def _as_matrices(self, weight: View) -> View | None:
-        """A weight that is laid out as its matrices already."""
+        """Return a `weight` as its matrices, or `None` if it is not laid out so already."""
         dense = weight.is_laid_out_as(Spec.dense(weight.shape, weight.dtype, True)) and weight.aligned
         alone = self._shape[0] == self._groups and not self._split
         return View.of(weight.start, Spec.dense(self._shape, weight.dtype)) if dense and alone else None
 
-    def read(self, weight: View) -> list[Any]:
+    def read(self, weight: View) -> list[Launch | Clear]:
         if weight.dtype == self._dtype and (matrices := self._as_matrices(weight)):
             self._weights = matrices
             return []
@@ -99,12 +97,8 @@ class Filters:
 
     def grad_weights(self, card: Card, target: View, chunks: int) -> list[Matmul]:
         """Add the chunk to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
-        grad, columns, (bundles, filters, depth), pixels = (
-            self._grad,
-            self._matrices(self._grad.shape[1]),
-            self._shape,
-            self._grad.shape[1],
-        )
+        grad, pixels = self._grad, self._grad.shape[1]
+        columns, (bundles, filters, depth) = self._matrices(pixels), self._shape
         if self._split:
             filters, depth = 2 * filters, 2 * depth
             grad = grad[range(1), range(pixels), range(filters)]
@@ -148,10 +142,10 @@ class Filters:
 
 
 class BiasGradient:
-    """Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
+    """Plans the bias's gradient. Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
 
     def __init__(self, card: Card, filters: int, dtype: str, pixels: int, scratch: Scratch) -> None:
-        """A chunk has at most so many `pixels`, in rows of whole vectors."""
+        """Take scratch for chunks of at most so many `pixels`, which lie in rows of whole vectors."""
         self._dtype, self._adds, self._width = dtype, False, VECTOR_BYTES // ITEM_BYTES[dtype]
         parts = min(
             ceil_div(2 * card.multiprocessors, ceil_div(filters, SUM_LANES * self._width)), ceil_div(pixels, 256)

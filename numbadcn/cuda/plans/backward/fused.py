@@ -1,10 +1,8 @@
 """Plans `resample_fused`, which on Hopper takes the place of `resample` and both of cuBLAS's products."""
 
-from typing import Any
-
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.backward.filters import Filters, most_parts
-from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.layout import moves_of
 from numbadcn.cuda.records.backward import THREADS, TILE_PIXELS, Fusion, Products, Rows, Samples, Slopes
 from numbadcn.cuda.records.indexing import Divisor
@@ -16,9 +14,9 @@ _BLOCK_TILES = 3  # that take as long as a block's start and end
 
 
 def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
-    """Return the tile, if the kernel suits these gradients. It could not keep the groups of a bundle apart."""
+    """Return the tile of `resample_fused`, or `None` if that kernel does not suit these gradients."""
     operation, corners, grad = chunks.operation, chunks.corners, chunks.output
-    is_one_matrix = operation.product and operation.product.groups == 1
+    is_one_matrix = operation.product and operation.product.groups == 1  # it cannot keep a bundle's groups apart
     if not (is_one_matrix and grads.weight and chunks.card.capability == 90 and grad.item_bytes == 2):
         return None
     blends = corners.cells.total == 1 and (corners.total >= 4 or not (corners.moved or corners.mask_dtype))
@@ -28,7 +26,7 @@ def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
 
 
 def pixel_bytes(chunks: Chunks, tile: Fusion) -> int:
-    """Of the dots. They count even where there are none, as that keeps each sum of the tensor cores short."""
+    """Return a pixel's bytes of dots. They count even where there are none, to keep the tensor cores' sums short."""
     slots = chunks.operation.channels * chunks.operation.taps.total * tile.slots // 64
     return 4 * slots * max(chunks.corners.total, 4)
 
@@ -52,7 +50,7 @@ class FusedFilters(Filters):
         parts = ceil_div(tiles, ceil_div(tiles, parts))  # so that none is empty
         self._sums = chunks.scratch.array((parts, filters, depth), "float32")
 
-    def resample(self, samples: Samples, pixels: Any, grad: Rows, image: Rows, grads: Operands) -> list[Launch]:
+    def resample(self, samples: Samples, pixels: Numbering, grad: Rows, image: Rows, grads: Operands) -> list[Launch]:
         """Add a chunk to the weight's gradient, and store its other `grads`: for the input's, that of the columns."""
         assert self._sums
         tile, corners, (parts, filters, depth) = self._tile, self._chunks.corners, self._sums.shape
@@ -66,8 +64,8 @@ class FusedFilters(Filters):
             steps.append(self._finish_slopes(samples, pixels, grads))
         return steps
 
-    def _finish_slopes(self, samples: Samples, pixels: Any, grads: Operands) -> Launch:
-        """A warp stores along the axis that is adjacent in memory."""
+    def _finish_slopes(self, samples: Samples, pixels: Numbering, grads: Operands) -> Launch:
+        """Return the launch of `finish_slopes`, in which a warp stores along the axis that is adjacent in memory."""
         chunks, some = self._chunks, grads.offset or grads.mask
         task_bits, tasks = 2 * (some.byte_strides[1] == some.item_bytes), samples.taps.value * samples.groups.value
         blocks = ceil_div(pixels.total << task_bits, THREADS)

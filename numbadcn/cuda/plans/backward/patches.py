@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from numbadcn.core.geometry import ceil_div, round_up
-from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.finishing import copy_from_rows
 from numbadcn.cuda.plans.layout import in_rows
 from numbadcn.cuda.records.backward import (
@@ -43,7 +42,7 @@ def suits(chunks: Chunks, gradient: View) -> bool:
 
 
 class Patches:
-    """Takes the place of a `Scatter`, where each slice of the batch is one chunk."""
+    """Plans `collect` in the place of a `Scatter`, where each slice of the batch is one chunk."""
 
     def __init__(self, chunks: Chunks, gradient: View) -> None:
         operation, self._card, self._corners = chunks.operation, chunks.card, chunks.corners
@@ -71,7 +70,7 @@ class Patches:
     def clear(self, gradient: View) -> Clear:
         return Clear(self._lists.order.counts, 4 * self._lists.order.bins + 4)
 
-    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
+    def launch(self, samples: Samples, pixels: Numbering, columns: Columns) -> list[Launch]:
         lists, corners = self._lists, self._corners
         count = math.prod(map(round_up, (pixels.total, samples.taps.value), corners.runs)) * corners.cells.total
         grid, arguments = (ceil_div(count, THREADS), self._groups), (samples, pixels, columns, lists)

@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
 from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import (
@@ -68,7 +67,7 @@ class Scatter:
         self.passes: tuple[int, ...] = (1, 0) if deterministic else (0,)  # whether each `measures`
 
     def begin(self, chunks: Chunks, gradient: View) -> None:
-        """Take scratch."""
+        """Take scratch for the sums of the input's `gradient`, for their carries, and for any sorted samples."""
         scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._operation.taps.groups
         if self._presorts:
             capacity = chunks.chunk_pixels * self._operation.taps.total
@@ -100,7 +99,7 @@ class Scatter:
         ]
 
     def input_chunks(self, gradient: View) -> Iterator[View]:
-        """The parts of a slice's gradient that are summed in turn. Only a huge item has several."""
+        """Yield the parts of a slice's gradient that are summed in turn. Only a huge item has several."""
         first = 0
         for chunk in parts.chunks_of((gradient.shape[0], *gradient.shape[2:]), self._input_chunk_pixels):
             input_chunk = cut(gradient, chunk)
@@ -112,8 +111,8 @@ class Scatter:
     def clear(self, gradient: View) -> Clear:
         return Clear(self.totals.start, gradient.pixels * self.pixel_bytes)
 
-    def launch(self, samples: Samples, pixels: Any, columns: Columns) -> list[Any]:
-        """Blocks hold as many samples as they can while they make whole waves, for many share more cells."""
+    def launch(self, samples: Samples, pixels: Numbering, columns: Columns) -> list[Launch | Clear]:
+        """Return a chunk's scatter. Blocks hold as many samples as whole waves allow, as many share more cells."""
         vectors = samples.group_channels // self.accumulation.width
         lane_bits = min((vectors - 1).bit_length(), _MOST_LANE_BITS)
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
@@ -144,7 +143,7 @@ class Scatter:
         return [Clear(order.counts, 4 * groups * (order.bins + 1)), counting, starts, placing, *scatter]
 
     def finish(self, gradient: View) -> list[Launch]:
-        """Sums that have the gradient's own type and layout were made in it."""
+        """Return the launch that stores the sums as `gradient`, or none if they were made in that array."""
         if self._in_place:
             return []
         finishing, output = describe_output(self._card, Product(gradient.shape[1], 1, None, None), None, gradient, 1)

@@ -1,10 +1,8 @@
 """Plans `resample_window`, which takes the place of `scatter` and `resample` for narrow groups in half precision."""
 
-from typing import Any
-
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.backward.scatter import Scatter
-from numbadcn.cuda.plans.chunks import Chunks
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.layout import moves_of
 from numbadcn.cuda.records.backward import WINDOW_BYTES, WINDOW_THREADS, Columns, Rows, Samples, Slopes, Tiles
 from numbadcn.cuda.records.indexing import STRIP_WIDTH, Divisor
@@ -27,7 +25,13 @@ def _suits(chunks: Chunks, scatter: Scatter) -> bool:
 
 
 def launch(
-    chunks: Chunks, scatter: Scatter, samples: Samples, pixels: Any, columns: Columns, image: Rows, grads: Operands
+    chunks: Chunks,
+    scatter: Scatter,
+    samples: Samples,
+    pixels: Numbering,
+    columns: Columns,
+    image: Rows,
+    grads: Operands,
 ) -> list[Launch | Clear]:
     """Return the steps for one chunk, or none unless the kernel suits it and should be faster."""
     if not _suits(chunks, scatter):
