@@ -1,4 +1,4 @@
-"""A training step of two of transformers' detectors, before and after `convert`."""
+"""Times a training step of two of transformers' detectors, before and after `convert`."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ def _detectors() -> Iterator[tuple[str, Any, tuple[int, ...]]]:
 
 
 def _steps(model: Any, optimiser: Any, images: torch.Tensor) -> tuple[float, float]:
-    """Milliseconds for each, and the peak gigabytes that they add."""
+    """Take some steps, and return the milliseconds for each and the peak gigabytes that they add."""
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     start, before = time.perf_counter(), torch.cuda.memory_allocated()

@@ -1,4 +1,4 @@
-"""A training step of whole networks by the wall clock: at one size of input, and at sizes that are new."""
+"""Times a training step of whole networks by the wall clock: at one size of input, and at sizes that are new."""
 
 import functools
 import itertools
@@ -22,7 +22,7 @@ NEW_SIZES = [(height, width) for height in (640, 768) for width in (896, 960, 10
 
 
 class Modulated(nn.Module):
-    """torchvision's layer with an offset convolution, as codebases write it. Its keys are `DCN`'s, but for `deform`."""
+    """Joins torchvision's layer to an offset convolution, as codebases do. Its keys are `DCN`'s, but for `deform`."""
 
     def __init__(self, channels: int, stride: int, offset_groups: int, bias: bool) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class Modulated(nn.Module):
 
 
 def _layer(kind: str, channels: int, stride: int = 1, offset_groups: int = 1, bias: bool = False) -> nn.Module:
-    """The deformable kinds start with the same values. The bias of each tap's offsets is N(0, 2 px)."""
+    """Return a layer of some `kind`. All deformable kinds start alike, with a bias of N(0, 2 px) in their offsets."""
     if kind == "plain":
         return nn.Conv2d(channels, channels, 3, stride, 1, bias=bias)
     with torch.random.fork_rng(devices=[]):
@@ -68,7 +68,7 @@ def _images(batch: int, size: tuple[int, int]) -> Tensor:
 
 
 def _check(make: Callable[[str], nn.Module]) -> None:
-    """In float64, as the rounding of half precision grows through so many layers."""
+    """Check that the deformable kinds agree. It takes float64, as rounding grows through so many layers."""
     images = _images(2, (64, 64)).double()
     expected, *results = (_built(make, kind).double()(images).detach() for kind in KINDS[1:])
     for result in results:
@@ -103,7 +103,7 @@ def _steady_ms(call: Callable[[], Any]) -> float:
 
 
 def _sizes_table() -> str:
-    """torchvision's model goes first, so that cuDNN has met each size, and the allocator has its memory."""
+    """Time steps at new sizes. torchvision's model goes first, so that cuDNN and the allocator have met each size."""
     warm, batches, rows = _stepper(_built(resnet, "torchvision")), [_images(2, size) for size in NEW_SIZES], []
     for images in batches:
         warm(images)

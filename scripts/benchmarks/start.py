@@ -1,4 +1,4 @@
-"""The time to import, and of a first call with an empty cache and with a full one."""
+"""Times the import, and a first call with an empty cache and with a full one."""
 
 import os
 import subprocess

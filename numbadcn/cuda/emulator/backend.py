@@ -1,4 +1,4 @@
-"""`backend="emulator"`: a GPU's plan for a problem, run on NumPy arrays."""
+"""Serves `backend="emulator"`, by running a GPU's plan for a problem on NumPy arrays."""
 
 from typing import Any
 

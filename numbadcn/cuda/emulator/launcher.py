@@ -1,4 +1,4 @@
-"""The emulator's counterpart of the driver: runs one kernel, or a whole program, on NumPy arrays."""
+"""Runs one kernel, or a whole program, on NumPy arrays, as the driver does on a GPU."""
 
 import itertools
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ def _resident(resident: Resident) -> np.ndarray:
 
 
 def run(program: Program, output: Spec, operands: Sequence[np.ndarray | None]) -> np.ndarray:
-    """The result of a program. Its output and scratch start out as NaN."""
+    """Run a program and return its result. Its output and scratch start out as NaN."""
     result = np.ndarray(output.shape, output.dtype, _poisoned(output.nbytes), strides=output.byte_strides)
     buffers = [result, _poisoned(program.scratch_bytes), *operands, *map(_resident, program.residents)]
     regions = {index: span(array) for index, array in enumerate(buffers) if array is not None and array.size}

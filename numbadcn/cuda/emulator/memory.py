@@ -1,4 +1,4 @@
-"""Byte-addressed memory that refuses what a GPU would fault on."""
+"""Emulates byte-addressed memory that refuses what a GPU would fault on."""
 
 import struct
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ POISON = 0xFF  # bytes of this are NaN in every float type
 
 
 def span(array: np.ndarray) -> tuple[int, np.ndarray]:
-    """The address and bytes of the smallest run of memory that holds `array`."""
+    """Return the address and bytes of the smallest run of memory that holds `array`."""
     low, high = byte_bounds(array)
     first = array[tuple(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides)]
     return low, as_strided(first.reshape(-1).view(np.uint8), (high - low,), (1,))

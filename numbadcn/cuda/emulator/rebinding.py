@@ -15,7 +15,7 @@ from numbadcn.sampling.graph import MATH
 
 
 class _Words(np.ndarray):
-    """A local array of integers, whose elements are Python's so that arithmetic on them widens."""
+    """Stands for a local array of integers, whose elements are Python's so that arithmetic on them widens."""
 
     def __getitem__(self, index: Any) -> Any:
         found = super().__getitem__(index)
@@ -29,7 +29,7 @@ def _local_array(shape: Any, kind: Any) -> np.ndarray:
 
 
 def _shared_array(shape: Any, kind: Any, alignment: int = 0) -> np.ndarray:
-    """The block's array for the place where this is called. Dynamic memory is reached through `ptx.shared_address`."""
+    """Return the block's static shared array for the line of the kernel that calls this."""
     arrays, place = _thread().block.arrays, sys._getframe(1).f_lasti
     if place not in arrays:
         arrays[place] = _local_array(shape, kind)
@@ -108,7 +108,7 @@ def _stand_in(value: Any) -> Any:
 
 
 def rebind(kernel: Any) -> Callable[..., Any]:
-    """A kernel or device function, with everything that it names replaced by its stand-in."""
+    """Return a copy of a kernel or device function, with everything that it names replaced by its stand-in."""
     function = getattr(kernel, "py_func", kernel)
     scope = function.__globals__
     names = {name: _stand_in(scope[name]) for name in function.__code__.co_names if name in scope}

@@ -1,4 +1,4 @@
-"""A block's threads as greenlets, which switch only where they must wait for one another."""
+"""Runs a block's threads as greenlets, which switch only where they must wait for one another."""
 
 from collections import deque
 from collections.abc import Callable
@@ -14,7 +14,7 @@ _SHARED_START = 16  # aligned no better than a GPU promises
 
 
 class Thread(greenlet):
-    """What a twin sees of its thread."""
+    """Runs one thread of a block, and holds what an instruction's twin sees of it."""
 
     def __init__(self, block: "Block", number: int, body: Callable[[], None]) -> None:
         super().__init__(body)
@@ -52,7 +52,7 @@ class Thread(greenlet):
         self.issued = []
 
     def retire(self, pending: int) -> list[Callable[[], None]]:
-        """The work of all but the `pending` latest groups."""
+        """Remove and return the work of all but the `pending` latest groups."""
         count = max(len(self._committed) - pending, 0)
         due, self._committed = self._committed[:count], self._committed[count:]
         return [work for group in due for work in group]
@@ -84,7 +84,7 @@ class Block:
         return meeting.result
 
     def run(self, body: Callable[[], None]) -> None:
-        """The latest thread to wake runs first, so a warp gets as far ahead as the kernel lets it."""
+        """Run `body` in each thread. The last to wake runs first, so a warp gets as far ahead as the kernel lets it."""
         self.ready.extend(Thread(self, number, body) for number in reversed(range(self.size.x * self.size.y)))
         while self.ready:
             self.ready.pop().switch()

@@ -20,7 +20,7 @@ from numbadcn.problems.parts import chunks_of
 
 
 def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:
-    """How to finish `view`, a part of the output whose sums come in `groups`."""
+    """Return the configuration and the argument that finish `view`, a part of the output with sums in `groups`."""
     group_filters = product.filters // groups
     recent = card.capability >= 80 and view.dtype != "float64"
     packs = view.dtype != "float64" and card.computes_in(view.dtype)
@@ -45,7 +45,7 @@ def finish_sums(
     groups: int,
     group_fragments: int,
 ) -> Launch:
-    """See the kernel for each `layout` of the sums."""
+    """Return the launch that adds up the parts of some sums and finishes them. Its kernel explains each `layout`."""
     fragments = groups * group_fragments
     grid, block, columns = over_fragments(pixels, finishing, output, fragments)
     arguments = sums, pixels, output, columns, Divisor.of(group_fragments), fragments
@@ -53,7 +53,7 @@ def finish_sums(
 
 
 def copy_from_rows(card: Card, start: Pointer, row_bytes: int, target: View) -> Launch:
-    """Into any layout, from a row of whole fragments for each pixel, in the target's type."""
+    """Return the launch that fills `target` from rows of whole fragments, one for each pixel, in the target's type."""
     channels = target.shape[1]
     finish = describe_output(card, Product(channels, 1, None, None), None, target, 1)
     rows = Sums(start, 1, 0, row_bytes, target.item_bytes)
@@ -63,7 +63,7 @@ def copy_from_rows(card: Card, start: Pointer, row_bytes: int, target: View) -> 
 def over_fragments(
     pixels: Pixels | RaggedPixels, finishing: Finish, output: Output, fragments: int
 ) -> tuple[tuple[int, int], tuple[int, int], Divisor]:
-    """A grid and block with a thread for each fragment of each pixel, and how many blocks span a pixel's fragments."""
+    """Return a grid and a block with a thread for each fragment of each pixel, and the blocks that span a pixel."""
     array = output.array.items if isinstance(output.array, Phased) else output.array
     channels_last = array.channel == ITEM_BYTES[finishing.dtype]
     lanes = min(8, 1 << (fragments - 1).bit_length()) if channels_last else 1
@@ -72,7 +72,7 @@ def over_fragments(
 
 
 def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
-    """Finish every output as a sum of no parts."""
+    """Return the launches that fill the output with its finished bias, as though every sum were zero."""
     output, fragments = convolution.output, ceil_div(convolution.product.filters, FRAGMENT)
     steps: list[Launch | Matmul] = []
     for items, *sides in chunks_of((output.shape[0], *output.shape[2:]), INDEX_LIMIT // fragments):

@@ -47,7 +47,7 @@ def plan(problem: Grid, specs: Operands[Spec], card: Card, path: str | None) -> 
 def over_views(
     problem: Grid, card: Card, image: View, weight: View, bias: View | None, output: View, path: str | None = None
 ) -> Program:
-    """Of a problem with a product."""
+    """Plan a plain or transposed convolution between views. The problem must have a product."""
     assert problem.product
     weight = weight.with_axes(5, 2).in_groups(problem.product.groups)
     arrays = image.with_axes(5, 2), weight.swapped(1, 2) if problem.transposed else weight, bias, output.with_axes(5, 2)

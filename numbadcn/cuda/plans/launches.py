@@ -1,4 +1,4 @@
-"""Launches of the kernels whose threads stride over their work."""
+"""Plans the launches of the kernels whose threads stride over their work."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ def over_elements(name: str, elements: int, *arguments: object, config: tuple[ob
 
 
 def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: object) -> Launch:
-    """Pixels along x. Channels go along y as far as it takes to fill the card."""
+    """Return a launch with pixels along x, and with as many channels along y as it takes to fill the card."""
     blocks = min(ceil_div(pixels, 128), 2**20)
     return Launch(
         Kernel(name), (blocks, min(ceil_div(32 * card.multiprocessors, blocks), channels)), (128, 1), arguments
@@ -25,7 +25,7 @@ def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: o
 
 @functools.lru_cache(1024)  # the copies of a layer's weights are the same at every size
 def _axes(shape: Shape, source_strides: Shape, target_strides: Shape, least: int) -> tuple[Axis, ...]:
-    """From the inside out in the target's memory, and merged where both arrays allow."""
+    """Return the axes of two arrays from the inside out in the target's memory, merged where both arrays allow."""
     axes: list[tuple[int, ...]] = []
     given = zip(shape, source_strides, target_strides, strict=True)
     for side, *steps in sorted((axis for axis in given if axis[0] > 1), key=lambda axis: abs(axis[2])):
@@ -39,7 +39,7 @@ def _axes(shape: Shape, source_strides: Shape, target_strides: Shape, least: int
 def over_arrays(
     name: str, config: tuple[object, ...], source: View, target: View, *arguments: object, least_axes: int = 1
 ) -> Launch:
-    """A thread for each element of two arrays of one shape."""
+    """Return the launch of a kernel that walks two arrays of one shape together."""
     axes, total = _axes(source.shape, source.byte_strides, target.byte_strides, least_axes), math.prod(source.shape)
     config = *config, len(axes), total > INDEX_LIMIT
     threads = max(ceil_div(total, 4), min(total, 2**18))
@@ -60,7 +60,7 @@ def add(card: Card, source: View, target: View) -> Launch:
 
 
 def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
-    """See the kernel. Where both arrays have runs of four adjacent values, a thread takes those."""
+    """Return the launch that splits floats into bfloat16 parts. A thread takes four adjacent values, if it can."""
     axis = min(range(len(target.shape)), key=lambda at: abs(target.used_strides[at]) or math.inf)
     runs = [view.split(axis, (view.shape[axis] // 4, 4)).moved(axis + 1, 0) for view in (source, target)]
     whole = source.aligned and source.item_bytes <= 4 and source.shape[axis] % 4 == 0 == apart_bytes % 8

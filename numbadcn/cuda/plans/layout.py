@@ -1,4 +1,4 @@
-"""Views of a call's arrays as the general sampler and cuBLAS take them."""
+"""Makes views of a call's arrays as the general sampler and cuBLAS take them."""
 
 import math
 from typing import Any
@@ -32,7 +32,7 @@ def arranged(operation: Operation, views: Operands[View]) -> Operands[View]:
 
 
 def as_offsets(taps: Taps, views: Operands) -> Operands:
-    """Given points and their weight, a joined mask, or the gradients of those, as a deformable layer's operands."""
+    """Return the views with any given points, or any joined mask, seen as a deformable layer's offsets and mask."""
     if taps.joined and views.offset and not views.mask:
         (items, channels, *_), first = views.offset.shape, taps.groups * taps.group_steps[0]
         offset, mask = (views.offset[range(items), part] for part in (range(first), range(first, channels)))
@@ -65,19 +65,19 @@ def arranged_output(operation: Operation, view: View) -> View:
 
 
 def cut(view: View, chunk: Ranges) -> View:
-    """All the channels of a chunk, which is (items, *sides)."""
+    """Return all the channels of a chunk of an array. The chunk has a range of items, and one for each side."""
     return view[chunk[0], range(view.shape[1]), *chunk[1:]]
 
 
 def padding_before(window: Window, chunk: Ranges) -> tuple[int, ...]:
-    """The padding that puts a chunk's first output at 0."""
+    """Return the padding that puts a chunk's first output at 0."""
     return tuple(
         pad - side.start * stride for pad, side, stride in zip(window.padding, chunk[1:], window.stride, strict=True)
     )
 
 
 def in_rows(view: View, alignment: int = 1) -> bool:
-    """Whether the pixels are evenly spaced rows of adjacent channels, as in a dense channels-last array."""
+    """Return whether the pixels are evenly spaced rows of adjacent channels, as in a dense channels-last array."""
     dense = not isinstance(view, RaggedView) and view.is_laid_out_as(Spec.dense(view.shape, view.dtype, True))
     return dense and view.aligned and view.shape[1] * view.item_bytes % alignment == 0
 
@@ -99,7 +99,7 @@ class RowReader:
 
 
 def diagonal_blocks(weight: View, matrices: View) -> tuple[View, View]:
-    """A weight (groups, filters, channels, *kernel), and the same elements of its bundles' `matrices`, in one shape.
+    """Return views of one shape of a weight (groups, filters, channels, *kernel) and of its bundles' `matrices`.
 
     A bundle's matrix has a row for each filter of its groups. A row has each tap, and there each group's channels.
     """

@@ -53,7 +53,7 @@ def _channels_first(view: Any) -> Any:
 
 
 def _arranged(taps: Taps, views: Operands) -> Operands:
-    """A packed mask starts after the first group's offsets."""
+    """Return the input, offsets and mask as (N, C, 1, H, W). A packed mask starts after the first group's offsets."""
     image, offset, mask = map(_channels_first, views[:3])
     if offset and taps.packed:
         mask = offset[range(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
@@ -61,14 +61,14 @@ def _arranged(taps: Taps, views: Operands) -> Operands:
 
 
 def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
-    """(N, Ho, Wo, groups, taps)."""
+    """Return a view of a mask with the shape (N, Ho, Wo, groups, taps)."""
     (items, _, _, *size), (item, channel, _, *steps) = mask.shape, mask.byte_strides
     strides = item, *steps, (group_step or taps.group_steps[1]) * channel, channel
     return mask.laid_out((items, *size, taps.groups, taps.total), strides)
 
 
 class _ThroughSoftmax(backward.Planner):
-    """Keeps a chunk's mask, and its gradient, in scratch."""
+    """Plans the gradients where the mask goes through a softmax. A chunk's mask and its gradient are in scratch."""
 
     def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool) -> None:
         self._kind, self._taps = sum_type(chunks.output.dtype), chunks.operation.taps

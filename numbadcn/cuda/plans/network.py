@@ -24,7 +24,7 @@ from numbadcn.problems.network import Call, Fork, Network, Place, Stored
 
 
 def plan(problem: Network, specs: Operands[Spec], card: Card, path: str | None) -> Program:
-    """A network's buffers are numbered as a program's are. Its arena starts the scratch."""
+    """Plan a network as one program. Its buffers are numbered as a program's are, and its arena starts the scratch."""
     joiner = _Joiner(card, path)
     steps, scratch_bytes = joiner.join(problem.steps, round_up(problem.arena_bytes, 256))
     paths = "+".join(sorted({each.path for each in joiner.programs}))
@@ -33,7 +33,7 @@ def plan(problem: Network, specs: Operands[Spec], card: Card, path: str | None) 
 
 
 def _moved(value: Any, move: Callable[[Pointer], Pointer]) -> Any:
-    """A step, or an argument, with other pointers."""
+    """Return a step, or an argument, with `move` applied to each of its pointers."""
     if isinstance(value, Pointer):
         return move(value)
     if isinstance(value, View):
@@ -50,7 +50,7 @@ class _Joiner:
         self.programs: list[Program] = []
 
     def join(self, steps: Sequence[Call | Fork], scratch_at: int) -> tuple[list[Any], int]:
-        """The launches, and where their scratch ends. Calls reuse it, but branches may run together."""
+        """Return the steps' launches, and where their scratch ends. Calls share scratch, but branches do not."""
         launches: list[Any] = []
         most = scratch_at
         for step in steps:
@@ -100,5 +100,5 @@ class _Joiner:
 
 
 def _alone(packing: Launch) -> Launch:
-    """A packing as a program of its own, from its first operand to its output."""
+    """Return a packing launch that stands alone, reading its first operand and writing its output."""
     return _moved(packing, lambda at: Pointer(OUTPUT) if at.packed else Pointer(FIRST_OPERAND, at.offset_bytes))

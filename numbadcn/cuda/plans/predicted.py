@@ -47,7 +47,7 @@ def _alone(*steps: Any, scratch_bytes: int = 0) -> Program:
 
 
 def _filter_runs(taps: Taps) -> list[tuple[range, int]]:
-    """The predictor's filters for the offsets and those for the mask, each with how many a sample has."""
+    """Return the predictor's filters for the offsets and those for the mask, each with how many a sample has."""
     axes, samples = len(taps.moved), taps.groups * taps.total
     return [(range(axes * samples), axes), (range(axes * samples, (axes + 1) * samples), 1)][: 1 + taps.joined]
 
@@ -61,7 +61,7 @@ def _by_tap(taps: Taps, moves: View) -> dict[str, View]:
 
 
 def _matched(taps: Taps, usual: View, by_tap: View) -> Iterator[tuple[View, View]]:
-    """The same values in two arrays, whose first axis is the predictor's filters in those orders."""
+    """Yield matching parts of two arrays whose first axis is the predictor's filters, in usual order and by tap."""
     if taps.groups == 1:
         yield usual, by_tap
         return
@@ -117,7 +117,7 @@ def _product(problem: Predicted, filters: int) -> Product:
 def _grad_filters(
     problem: Predicted, card: Card, image: View, moves: View, target: View, kept: Scratch
 ) -> list[Program]:
-    """It is a product with the columns of the image. At a stride of 1 those of `moves` will do, if they are fewer."""
+    """Plan the gradient of the predictor's weight, as a product with the image's columns or, if fewer, `moves`'."""
     window = problem.predictor.window
     if swaps := max(window.stride) == 1 and moves.shape[1] < image.shape[1]:
         reaches = zip(window.kernel, window.dilation, window.padding, strict=True)

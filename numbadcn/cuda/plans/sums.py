@@ -19,13 +19,13 @@ _BLOCKS = {32: 3, 64: 2}  # that fit a multiprocessor where 4 do not, by the byt
 
 
 def _groups_in_a_set(groups: int, line_groups: int, teams: int) -> int:
-    """About as many as share a line, and so many that the last set is full."""
+    """Return how many offset groups a block takes: about those of a cache line, and so that the last set is full."""
     counts = range(1, min(2 * line_groups - 1, groups, teams) + 1)
     return min(counts, key=lambda count: round_up(groups, count) * max(line_groups / count, 1))
 
 
 def plan(chunks: Chunks) -> Program:
-    """The kernel writes rows of channels. An output in another layout is copied from those, a chunk at a time."""
+    """Plan the sums as rows of channels. An output in another layout is copied from those, a chunk at a time."""
     (taps, channels), output, width = chunks.operation[:2], chunks.output, chunks.width
     if not output.nbytes:
         return Program("direct", None, [], 0)

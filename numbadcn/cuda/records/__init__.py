@@ -1,1 +1,1 @@
-"""The values that plans and kernels share: compile-time configuration, and run-time arguments."""
+"""Defines the values that plans and kernels share: compile-time configuration, and run-time arguments."""

@@ -1,4 +1,4 @@
-"""The values that the general sampler's plans and kernels share: configuration, then run-time arguments."""
+"""Defines what the general sampler's plans and kernels share: configuration, and then run-time arguments."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
 class Corners(NamedTuple):
-    """How samples are placed. A cell has a corner for each choice of low or high along the `moved` axes."""
+    """Says how samples are placed. A cell has a corner for each choice of low or high along the `moved` axes."""
 
     dtype: str
     placement: str
@@ -45,12 +45,12 @@ class Corners(NamedTuple):
 
     @property
     def is_image(self) -> bool:
-        """Whether cells are squares, in images of one size."""
+        """Return whether cells are squares, in images of one size."""
         return self.axes == 2 and self.total == 4 and self.placement == "strided" and not self.in_levels
 
     @property
     def runs(self) -> tuple[int, int]:
-        """The scatter takes so many pixels at so many taps in turn. In attention, that is a block at one level."""
+        """Return how many pixels, at how many taps, the scatter takes in turn. In attention, they fill a block."""
         return (self.most_samples // TAP_RUN, TAP_RUN) if self.in_levels else (_PIXEL_RUN, 1)
 
     @property
@@ -59,7 +59,7 @@ class Corners(NamedTuple):
 
     @property
     def step_words(self) -> int:
-        """The length of a cell's `steps`."""
+        """Return the length of a cell's `steps`."""
         return 3 if self.rule.remaps else 1
 
     @property
@@ -72,13 +72,13 @@ class Corners(NamedTuple):
 
     @property
     def most_samples(self) -> int:
-        """That a scattering block can hold."""
+        """Return the number of samples that a scattering block can hold."""
         fit = _SHARED_BYTES // (14 + 4 * self.step_words + self.total * ITEM_BYTES[sum_type(self.dtype)])
         return fit // 128 * 128
 
 
 class Accumulation(NamedTuple):
-    """How the input's gradient is summed in memory.
+    """Says how the input's gradient is summed in memory.
 
     Floats are added in whatever order they come. Fixed-point `limbs` are integers, whose sum has no order.
     """
@@ -95,12 +95,12 @@ class Accumulation(NamedTuple):
 
     @property
     def channel_bytes(self) -> int:
-        """The bytes of one sum, with its exponent if it is in fixed point."""
+        """Return the bytes of one sum, with its exponent if it is in fixed point."""
         return 8 * self.limbs + 4 if self.limbs else self.item_bytes
 
 
 class Fusion(NamedTuple):
-    """The tile of `resample_fused`: 64 pixels by a step of the depth by all the filters."""
+    """Describes the tile of `resample_fused`: 64 pixels by a step of the depth by all the filters."""
 
     filters: int  # rounded up to 64 or 128
     slots: int  # in a step: the runs of channels that have a sample each, 1 or 2
@@ -108,12 +108,12 @@ class Fusion(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        """Two tiles of the output's gradient, the columns, any weights, and room to align them."""
+        """Return the bytes of two tiles of the output's gradient, the columns, any weights, and room to align them."""
         return STEP_BYTES * ((2 + self.reads) * self.filters + TILE_PIXELS) + 1024
 
 
 class Samples(NamedTuple):
-    """`Taps`, with their operands, for a chunk of the output."""
+    """Holds `Taps`, with their operands, for a chunk of the output."""
 
     offset: Moves
     mask: Moves
@@ -135,7 +135,7 @@ class Samples(NamedTuple):
 
 
 class Bins(NamedTuple):
-    """`Boxes`, with their operands. A `Triple` has the items, or the classes, as its z."""
+    """Holds `Boxes`, with their operands. A `Triple` has the items, or the classes, as its z."""
 
     rois: Strided  # a box is an item, and its five numbers are channels
     offset: Strided  # starts at 0 if there is none
@@ -152,7 +152,7 @@ class Bins(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """A row for each pixel of a chunk, in row order. It has each bundle's taps, and each tap's channels."""
+    """Describes columns with a row for each pixel of a chunk. A row has each bundle's taps, and each tap's channels."""
 
     start: Address
     pitch: Int32  # in elements
@@ -162,14 +162,14 @@ class Columns(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """An array with each pixel's channels adjacent, and pixels evenly spaced."""
+    """Describes an array with each pixel's channels adjacent, and pixels evenly spaced."""
 
     start: Address
     pixel_bytes: Int32
 
 
 class Carries(NamedTuple):
-    """The list of partial sums that have been moved out of the `Totals`, so that no running sum gets long."""
+    """Lists the partial sums that have been moved out of the `Totals`, so that no running sum gets long."""
 
     count: Address = 0
     start: Address = 0
@@ -178,7 +178,7 @@ class Carries(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """The input's gradient while it is summed: a row for each pixel."""
+    """Describes the input's gradient while it is summed: a row for each pixel."""
 
     start: Address
     first: Int32  # this and `pixels` give the chunk of the input that has sums
@@ -191,7 +191,7 @@ class Totals(NamedTuple):
 
 
 class Order(NamedTuple):
-    """A chunk's samples, sorted by cell. Each offset group has its bins' counts, their total, and its records."""
+    """Describes a chunk's samples, sorted by cell. Each offset group has its bins' counts, their total, and records."""
 
     counts: Address
     bins: Int32
@@ -200,7 +200,7 @@ class Order(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """The samples of each patch: 4x4 pixels of an offset group, in a slice's images stacked one above another."""
+    """Lists the samples of each patch: 4x4 pixels of an offset group, in a slice's images stacked one above another."""
 
     order: Order  # of one group. Patch p has bin 2 * p + 1, so its list ends up between counts 2 * p and 2 * p + 1
     owners: Address  # the patch of each stretch's first entry
@@ -211,14 +211,14 @@ class Lists(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
+    """Says where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
 
     offset: Moves
     mask: Moves
 
 
 class Products(NamedTuple):
-    """The arrays of `resample_fused`, besides the image and the columns, and how it shares out its work."""
+    """Holds the arrays of `resample_fused`, besides the image and the columns, and how it shares out its work."""
 
     grad: Rows  # of the output
     weights: Address  # (filters, depth)
@@ -232,7 +232,7 @@ class Products(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """How `scatter` shares out its work."""
+    """Says how `scatter` shares out its work."""
 
     held: int  # samples, of a block
     lane_bits: int  # a team has 2**lane_bits lanes
@@ -240,7 +240,7 @@ class Shares(NamedTuple):
 
 
 class Collecting(NamedTuple):
-    """How `collect` shares out its work."""
+    """Says how `collect` shares out its work."""
 
     takes_stretches: Int32
     patches: Int32
@@ -250,7 +250,7 @@ class Collecting(NamedTuple):
 
 
 class Tiles(NamedTuple):
-    """How `resample_window` shares out its work. A block takes `rows` of a strip, and a set of 32 channels."""
+    """Says how `resample_window` shares out its work. A block takes `rows` of a strip, and a set of 32 channels."""
 
     rows: Int32
     parts: Divisor  # of a strip
@@ -260,7 +260,7 @@ class Tiles(NamedTuple):
 
 
 class Teams(NamedTuple):
-    """A warp's lanes are in teams, which share a sample's channels. Each takes `iterations` samples."""
+    """Divides a warp's lanes into teams, which share a sample's channels. Each takes `iterations` samples."""
 
     iterations: Int32
     task_bits: Int32  # a warp takes 2**task_bits pairs of tap and offset group, at as many pixels as fit
@@ -269,7 +269,7 @@ class Teams(NamedTuple):
 
 
 class GroupSets(NamedTuple):
-    """How `aggregate` shares out its work. A block takes one set of offset groups."""
+    """Says how `aggregate` shares out its work. A block takes one set of offset groups."""
 
     groups: Divisor  # in a set
     total: Divisor

@@ -1,4 +1,4 @@
-"""The forward kernels' configuration, then their arguments."""
+"""Defines the forward kernels' configuration, and then their arguments."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ STAGED_SLOT_BYTES = 256  # the widest slot, and so the length of the zeros that 
 
 
 class Tile(NamedTuple):
-    """The shape of the fused kernel's work. A block multiplies `pixels` by `filters`."""
+    """Gives the shape of the fused kernel's work. A block multiplies `pixels` by `filters`."""
 
     instruction: str  # "wgmma" or "mma"
     dtype: str
@@ -46,17 +46,17 @@ class Tile(NamedTuple):
 
     @property
     def stages_bytes(self) -> int:
-        """The stages, whose memory afterwards serves to exchange sums."""
+        """Return the bytes of the stages, whose memory afterwards serves to exchange sums."""
         return max(self.stages * self.stage_bytes, self.pixels * EXCHANGE_PITCH)
 
     @property
     def ring_bytes(self) -> int:
-        """The stages, with a barrier and a counter for each."""
+        """Return the bytes of the stages, with a barrier and a counter for each."""
         return self.stages_bytes + 16 * self.stages
 
     @property
     def shared_bytes(self) -> int:
-        """The ring, the bias and scale, and room to align them to 1024 bytes."""
+        """Return the bytes of the ring, the bias and scale, and room to align them to 1024 bytes."""
         return self.ring_bytes + 8 * self.filters + 1024
 
 
@@ -71,7 +71,7 @@ class Sampler(NamedTuple):
 
 
 class Deforming(NamedTuple):
-    """The configuration of a sampler whose taps have offsets."""
+    """Configures a sampler whose taps have offsets."""
 
     rule: Rule
     kind: str  # "image", "volume" or "ragged"
@@ -84,7 +84,7 @@ class Deforming(NamedTuple):
 
 
 class Sampling(NamedTuple):
-    """An operation's sampler, as planning sees it."""
+    """Describes an operation's sampler, as planning sees it."""
 
     name: str
     config: tuple[Any, ...]
@@ -108,7 +108,7 @@ class Finish(NamedTuple):
 
 
 class Phases(NamedTuple):
-    """A group's filters, once for each merged phase of a transposed convolution, and padded to whole fragments."""
+    """Counts a group's filters, padded to whole fragments, once for each merged phase of a transposed convolution."""
 
     total: Int32
     filters: Divisor
@@ -122,7 +122,7 @@ class Phases(NamedTuple):
 
 
 class Phased(NamedTuple):
-    """A transposed convolution's output. Pixel i of phase j is at `first + i * stride + j * dilation`."""
+    """Describes a transposed convolution's output. Pixel i of phase j is at `first + i * stride + j * dilation`."""
 
     items: Strided
     phases: Phases
@@ -141,7 +141,7 @@ class Phased(NamedTuple):
 
 
 class Depth(NamedTuple):
-    """The order of a column's entries.
+    """Gives the order of a column's entries.
 
     A weight group's channels are cut into pieces, and a slot is one piece at one tap. Slots run
     through the pieces of a cache line, then the taps, then the next line: taps share lines in L1.
@@ -161,14 +161,14 @@ class Depth(NamedTuple):
 
 
 class Units(NamedTuple):
-    """Channels come in units that no group boundary cuts. Each is padded to whole vectors."""
+    """Describes the units of channels that no group's boundary cuts. Each unit is padded to whole vectors."""
 
     channels: Int32
     vectors: Divisor
 
 
 class Panels(NamedTuple):
-    """The packed weights: for each panel (a tile of one group's filters), one stage for each step."""
+    """Describes the packed weights: each panel (a tile of one group's filters) has one stage for each step."""
 
     start: Address
     total: Divisor
@@ -188,7 +188,7 @@ class PackShape(NamedTuple):
 
 
 class PlanarSource(NamedTuple):
-    """What `planar_im2col` reads, and how its threads share the work."""
+    """Says what `planar_im2col` reads, and how its threads share the work."""
 
     image: Strided
     offset: Moves
@@ -205,7 +205,7 @@ class PlanarSource(NamedTuple):
 
 
 class DirectFilters(NamedTuple):
-    """The direct path's weights: a row of all filters for each of a group's channels, and each tap."""
+    """Describes the direct path's weights: a row of all filters for each of a group's channels, and each tap."""
 
     start: Address
     item_bytes: Int32
@@ -227,7 +227,7 @@ class Output(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Unfinished sums, in `parts` that add up. Strides are in bytes."""
+    """Describes unfinished sums, in `parts` that add up. Strides are in bytes."""
 
     start: Address
     parts: Int32
@@ -237,7 +237,7 @@ class Sums(NamedTuple):
 
 
 class GridSource(NamedTuple):
-    """What the grid sampler reads."""
+    """Says what the grid sampler reads."""
 
     image: Address
     item_bytes: int
@@ -250,7 +250,7 @@ class GridSource(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A pooling window. Rows and columns from `low` up to `high` count towards a mean, unless there is a `divisor`."""
+    """Describes a pooling window. Pixels from `low` up to `high` count towards a mean, unless there is a `divisor`."""
 
     size: Triple
     kernel: Triple
@@ -263,7 +263,7 @@ class Pool(NamedTuple):
 
 
 class RaggedSource(NamedTuple):
-    """What the ragged sampler reads: Paddle's layout, or a copy with each pixel's channels together."""
+    """Says what the ragged sampler reads: Paddle's layout, or a copy with each pixel's channels together."""
 
     image: Address
     table: Address
@@ -275,7 +275,7 @@ class RaggedSource(NamedTuple):
 
 
 class DeformedSource(NamedTuple):
-    """What the deformed sampler reads. The image is channels-last."""
+    """Says what the deformed sampler reads. The image is channels-last."""
 
     image: Address
     item_bytes: int

@@ -1,4 +1,4 @@
-"""How a kernel finds its way in an array: strides, numbered pixels, and division by a constant."""
+"""Defines how a kernel finds its way in an array: strides, numbered pixels, and division by a constant."""
 
 import functools
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Divisor(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """An axis of two arrays that are walked together."""
+    """Describes an axis of two arrays that are walked together."""
 
     side: Divisor
     source_bytes: int
@@ -44,7 +44,7 @@ class Triple(NamedTuple):
 
 
 class Strided(NamedTuple):
-    """An array of images or volumes: its address and the bytes from one index to the next."""
+    """Describes an array of images or volumes by its address and the bytes from one index to the next."""
 
     start: Address
     item: int
@@ -60,7 +60,7 @@ class Strided(NamedTuple):
 
 
 class Matrices(NamedTuple):
-    """A stack of matrices."""
+    """Describes a stack of matrices by its address and its strides."""
 
     start: Address
     stack_bytes: int
@@ -69,7 +69,7 @@ class Matrices(NamedTuple):
 
 
 class GroupRuns(NamedTuple):
-    """An axis of a bundle's matrix. In each `period` of its indices, every weight group has a `run`."""
+    """Describes an axis of a bundle's matrix. In each `period` of its indices, every weight group has a `run`."""
 
     total: Int32
     period: Int32
@@ -77,7 +77,7 @@ class GroupRuns(NamedTuple):
 
 
 class Moves(NamedTuple):
-    """Offsets or a mask, or a gradient of either, with its `Steps`."""
+    """Describes offsets or a mask, or a gradient of either, with its `Steps`."""
 
     array: Strided
     group: Int32
@@ -86,12 +86,12 @@ class Moves(NamedTuple):
 
     @classmethod
     def of(cls, view: View | None, steps: Steps) -> "Moves":
-        """One that is absent starts at 0."""
+        """Return the record for a view. An array that is absent gets the address 0."""
         return cls(Strided.of(view) if view else Strided(0, 0, 0, 0, 0, 0), *getattr(view, "steps", steps))
 
 
 class Pixels(NamedTuple):
-    """The pixels of a batch, numbered plane by plane in strips. The last strip may be narrower."""
+    """Numbers the pixels of a batch plane by plane, in strips. The last strip may be narrower."""
 
     total: Int32
     item_planes: Divisor
@@ -102,12 +102,12 @@ class Pixels(NamedTuple):
     whole_strips: Int32
 
     def in_rows(self, width: int) -> "Pixels":
-        """The same pixels as one strip."""
+        """Return the same pixels numbered row by row, as one strip of this `width`."""
         return self._replace(strip=self.plane, strip_width=Divisor.of(width), whole_strips=1)
 
 
 class RaggedPixels(NamedTuple):
-    """Some pixels of a ragged batch, numbered item by item in rows."""
+    """Numbers some pixels of a ragged batch item by item, in rows."""
 
     total: Int32
     skipped: int

@@ -1,4 +1,4 @@
-"""The explicit path's matrix product, from the cuBLAS that PyTorch or CuPy uses.
+"""Runs the explicit path's matrix products, with the cuBLAS that PyTorch or CuPy uses.
 
 The handle is our own: theirs carry process-wide switches that allow TF32 and half-precision sums.
 """
@@ -20,7 +20,7 @@ _DEFAULT_ALGORITHM = -1
 
 
 def _as_column_major(matrices: View) -> tuple[int, c_int64, c_int64]:
-    """For the transposes of a stack: whether cuBLAS must transpose, the leading dimension, the stride."""
+    """Return how cuBLAS reads a stack's transposes: whether it transposes, the leading dimension, and the stride."""
     _, rows, columns = matrices.shape
     stack, down, across = (stride // ITEM_BYTES[matrices.dtype] for stride in matrices.byte_strides)
     if across == 1 and down >= columns:
@@ -29,7 +29,7 @@ def _as_column_major(matrices: View) -> tuple[int, c_int64, c_int64]:
 
 
 class Cublas:
-    """A handle in the current context."""
+    """Owns a cuBLAS handle in the context that is current when it is made."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
@@ -44,7 +44,7 @@ class Cublas:
             raise RuntimeError(f"{name} failed with status {status}")
 
     def caller(self, matmul: Matmul) -> Callable[[Sequence[int], int], None]:
-        """cuBLAS is column-major, so it computes the transpose: right' @ left'."""
+        """Return the step that queues a product. cuBLAS is column-major, so it computes right' @ left'."""
         left, right, sums, tf32, workspace, adds = matmul
         (stack, rows, depth), columns = left.shape, right.shape[2]
         real, compute = (c_double, _COMPUTE_64F) if left.dtype == "float64" else (c_float, _COMPUTE_32F)

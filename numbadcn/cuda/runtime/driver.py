@@ -1,4 +1,4 @@
-"""Runs programs on a GPU. The only module that knows the CUDA driver."""
+"""Runs programs on a GPU. No other module knows the CUDA driver."""
 
 import array
 import contextlib
@@ -41,7 +41,7 @@ _DEFAULT_STREAMS = {0, 1}  # two names of the same stream
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
-    """The value in a reply of the driver."""
+    """Return the value in a reply of the driver, or raise its error."""
     if reply[0]:
         raise RuntimeError(f"the CUDA driver reported {reply[0].name}")
     return reply[-1]
@@ -67,7 +67,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class Gpu:
-    """One device, in the primary context that PyTorch, CuPy and Numba share."""
+    """Runs programs on one device, in the primary context that PyTorch, CuPy and Numba share."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -189,7 +189,7 @@ class Gpu:
 
 
 class _Loaded:
-    """A kernel on a GPU. Its module is unloaded some time after this object is collected."""
+    """Holds a kernel on a GPU. Its module is unloaded some time after this object is collected."""
 
     def __init__(self, gpu: Gpu, build: Build, content: bytes) -> None:
         (entry, cubin), kernel = content.split(b"\0", 1), build.kernel
@@ -207,7 +207,7 @@ class _Loaded:
 
 
 class _Launcher(NamedTuple):
-    """A kernel's launch, which can be queued on a stream or added to a graph."""
+    """Holds a kernel's launch, which can be queued on a stream or added to a graph."""
 
     kernel: _Loaded
     shape: tuple[object, ...]  # the function, the grid, the block and the bytes of shared memory
@@ -235,7 +235,7 @@ class _Launcher(NamedTuple):
 
 
 class _Clearer(NamedTuple):
-    """A `Clear`, which can be queued on a stream or added to a graph."""
+    """Holds a `Clear`, which can be queued on a stream or added to a graph."""
 
     step: Clear
 
@@ -252,7 +252,7 @@ class _Clearer(NamedTuple):
 
 
 class _Executable:
-    """A graph that is ready to launch, as a `Step` on the addresses that it was made with. It takes `graph` over."""
+    """Takes over a `graph`, and launches it as a `Step` on the addresses that it was made with."""
 
     def __init__(self, gpu: Gpu, graph: object, steps: list[Step]) -> None:
         self._steps = steps  # which keep their kernels loaded
@@ -294,7 +294,7 @@ def _new_stream() -> Iterator[int]:
 
 
 class _Forked(NamedTuple):
-    """Branches that run side by side in a graph. Otherwise ordering streams would cost the host more than it saves."""
+    """Runs branches side by side during a capture. Outside one, ordering streams would cost more than it saves."""
 
     branches: list[list[Step]]
 
@@ -321,7 +321,7 @@ def _kernels_of(steps: Iterable[Step]) -> Iterator[_Loaded]:
 
 
 class Graph:
-    """A whole program on fixed addresses as one launch, for a caller who has asked for it to be captured."""
+    """Runs a whole program on fixed addresses as one launch, for a caller who has asked for it to be captured."""
 
     def __init__(self, gpu: Gpu, program: Program, addresses: Sequence[int]) -> None:
         self._gpu, steps = gpu, program.loaded.get(gpu.number) or gpu.load(program)
@@ -339,7 +339,7 @@ class Graph:
 
     @contextlib.contextmanager
     def turn(self, stream: int) -> Iterator[Callable[[], None]]:
-        """Have the graph's buffers to oneself, among threads and streams. Gives the function that launches it."""
+        """Lock the graph's buffers against other threads and streams, and yield the function that launches it."""
         with self._lock, self._gpu.current():
             _checked(driver.cuStreamWaitEvent(stream, self._used, 0))
             try:

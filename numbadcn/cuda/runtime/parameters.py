@@ -11,7 +11,7 @@ _HEAD = "qqqqqq"
 
 
 def codes(tree: Any) -> str:
-    """The `struct` code of each parameter, for a `type_tree`."""
+    """Return the `struct` code of each parameter, for a `type_tree`."""
     if isinstance(tree, str):
         return {"float32": "f", "int32": "i", "int64": "q"}[tree]
     kind, members = tree
@@ -19,7 +19,7 @@ def codes(tree: Any) -> str:
 
 
 class Parameters:
-    """Arguments, flattened as Numba does.
+    """Holds a launch's arguments, flattened as Numba does.
 
     Attributes:
         values: A number for each parameter, with 0 for an address.
@@ -54,8 +54,10 @@ class Parameters:
 
 
 class Packing:
-    """For one signature: the driver's `extra` list (1, the parameters' address, 2, their size's address, 0), then that
-    size, then the parameters."""
+    """Packs the arguments of one signature as the driver's `extra` list (1, their address, 2, their size's address, 0).
+
+    That size follows the list, and then come the parameters.
+    """
 
     def __init__(self, signature: Any) -> None:
         layout = _HEAD + codes(signature)
@@ -63,6 +65,6 @@ class Packing:
         self._words = [struct.calcsize(layout[: last + 1]) // 8 - 1 for last in range(len(_HEAD), len(layout))]
 
     def pack(self, parameters: Parameters) -> tuple["array.array[int]", list[tuple[int, int, int]]]:
-        """Words of 8 bytes without any address; and for each `Pointer`, its word, its buffer and its offset."""
+        """Return words of 8 bytes that lack their addresses, and each `Pointer`'s word, buffer and offset."""
         words = array.array("q", self._struct.pack(1, 0, 2, 0, 0, self._nbytes, *parameters.values))
         return words, [(self._words[at], each.buffer, each.offset_bytes) for at, each in parameters.pointers]

@@ -1,4 +1,4 @@
-"""A plan for the GPU as plain data. Each new size of input has its own, so these are made to be cheap."""
+"""Defines a plan for the GPU as plain data. Each new size of input has its own, so these types are cheap to make."""
 
 import functools
 import importlib
@@ -30,7 +30,7 @@ Choice = TypeVar("Choice", bound=Hashable)
 
 
 class Card(NamedTuple):
-    """What planning needs to know about a GPU."""
+    """Holds what planning needs to know about a GPU."""
 
     capability: int  # 90 for sm_90
     multiprocessors: int
@@ -43,11 +43,11 @@ class Card(NamedTuple):
 
     @property
     def multiply_add_ns(self) -> float:
-        """The least time of one in half precision, on a multiprocessor's tensor cores at 1.9 GHz."""
+        """Return the least time of a half-precision multiply-add on a multiprocessor's tensor cores at 1.9 GHz."""
         return 1 / (1.9 * _TENSOR_RATES.get(self.capability, 512))
 
     def computes_in(self, dtype: str) -> bool:
-        """Whether it can round to that type, and blend in it. Otherwise kernels store values one by one."""
+        """Return whether the card can round to a type and blend in it. If not, kernels store values one by one."""
         return self.capability >= 80 or dtype != "bfloat16"
 
     def select(self, name: str, best: Choice, options: tuple[Hashable, ...] = (False, True)) -> Choice:
@@ -57,7 +57,7 @@ class Card(NamedTuple):
 
 @dataclass(unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class Pointer:
-    """A place in one of a call's buffers, whose addresses change from call to call."""
+    """Names a place in one of a call's buffers, whose addresses change from call to call."""
 
     buffer: int
     offset_bytes: int = 0
@@ -69,7 +69,7 @@ class Pointer:
 
 @dataclass(unsafe_hash=True)
 class View:
-    """A strided array in a buffer. A kernel receives it as a Numba array."""
+    """Describes a strided array in a buffer. A kernel receives it as a Numba array."""
 
     start: Pointer
     shape: tuple[int, ...]
@@ -84,7 +84,7 @@ class View:
         return cls(start, spec.shape, spec.byte_strides, spec.dtype, spec.aligned)
 
     def laid_out(self, shape: tuple[int, ...], byte_strides: tuple[int, ...], skipped_bytes: int = 0) -> Self:
-        """The same memory, seen in another way."""
+        """Return a view of the same memory with another shape and other strides."""
         start = self.start + skipped_bytes if skipped_bytes else self.start
         if (kind := type(self)) is View:  # the usual case, in half the time
             return kind(start, shape, byte_strides, self.dtype, self.aligned)
@@ -93,7 +93,7 @@ class View:
         return view
 
     def __getitem__(self, chunk: tuple[range, ...]) -> Self:
-        """A part, cut along the first axes."""
+        """Return the part of the view that has these ranges of its first axes."""
         shape, strides, skipped_bytes = [*self.shape], [*self.byte_strides], 0
         for axis, side in enumerate(chunk):
             skipped_bytes += side.start * strides[axis]
@@ -105,7 +105,7 @@ class View:
         return self.laid_out(sides[:first] + shape + sides[stop:], steps[:first] + strides + steps[stop:])
 
     def with_axes(self, count: int, at: int) -> Self:
-        """With axes of one index put in `at`, to make `count`."""
+        """Return the view with axes of length 1 inserted before axis `at`, until it has `count` axes."""
         added = count - len(self.shape)
         return self._spliced(at, at, (1,) * added, (0,) * added) if added > 0 else self
 
@@ -131,7 +131,7 @@ class View:
         return self.laid_out(tuple(shape), tuple(strides))
 
     def first(self) -> Self:
-        """Index 0 of the first axis."""
+        """Return the view at index 0 of its first axis, without that axis."""
         return self.laid_out(self.shape[1:], self.byte_strides[1:])
 
     @property
@@ -148,12 +148,12 @@ class View:
 
     @property
     def used_strides(self) -> tuple[int, ...]:
-        """The byte strides, with 0 for an axis that has no second index."""
+        """Return the byte strides, with 0 for an axis that has no second index."""
         return tuple([stride if size > 1 else 0 for size, stride in zip(self.shape, self.byte_strides, strict=True)])
 
     @property
     def longest_step(self) -> int:
-        """In bytes, within an item."""
+        """Return the largest stride within an item, in bytes."""
         return max(map(abs, self.used_strides[1:]))
 
     def is_laid_out_as(self, spec: Spec) -> bool:
@@ -161,7 +161,7 @@ class View:
         return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
 
     def has_whole_vectors(self, unit: int) -> bool:
-        """Whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
+        """Return whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
         if not self.aligned or self.byte_strides[1] != (item_bytes := self.item_bytes):
             return False
         item, _, *steps = self.used_strides
@@ -171,7 +171,7 @@ class View:
 
 @dataclass(unsafe_hash=True, kw_only=True)
 class RaggedView(View):
-    """A ragged batch, or a run of its pixels, as one item of shape (1, C, pixels).
+    """Describes a ragged batch, or a run of its pixels, as one item of shape (1, C, pixels).
 
     The first stride is the bytes for each pixel of the earlier items. A channel's depends on the item.
     """
@@ -196,7 +196,7 @@ class RaggedView(View):
 
 @dataclass(unsafe_hash=True, kw_only=True)
 class PhasedView(View):
-    """The first of a transposed convolution's merged phases. At the ends, its pixels may be outside the output."""
+    """Describes the first of a transposed convolution's merged phases. Its end pixels may be outside the output."""
 
     placement: ClassVar[str] = "phased"
     merged: tuple[int, ...]
@@ -206,13 +206,13 @@ class PhasedView(View):
 
 @dataclass(unsafe_hash=True, kw_only=True)
 class MovesView(View):
-    """Offsets or a mask whose `steps` are not the usual ones."""
+    """Describes offsets or a mask whose `steps` are not the usual ones."""
 
     steps: Steps
 
     @classmethod
     def of_points(cls, view: View, has_axis: bool) -> "MovesView":
-        """Given points, or their mask, as (N, 1, *out), where a channel is one element."""
+        """Return given points, or their mask, as (N, 1, *out), where a channel is one element."""
         (item, group, tap, *rest), size = view.used_strides, view.item_bytes
         steps, out = Steps(group // size, tap // size, rest.pop() // size if has_axis else 0), view.shape[3:]
         shape = view.shape[0], 1, *out[: len(rest)]
@@ -220,7 +220,7 @@ class MovesView(View):
 
 
 class Convolution(NamedTuple):
-    """What a path is given, besides a way to sample."""
+    """Holds all that a path is given, besides a way to sample."""
 
     card: Card
     window: Window
@@ -260,7 +260,7 @@ class Scratch:
         return View.of(self.take(spec.nbytes, packed), spec)
 
     def workspace(self, sums: int) -> View:
-        """Room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
+        """Take room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
         nbytes = min(32 * 2**20, round_up(64 * sums, 2**20))
         return View(self.take(nbytes), (nbytes // 4,), (4,), "float32")
 
@@ -279,7 +279,7 @@ class Kernel(NamedTuple):
 
 
 class Build(NamedTuple):
-    """All that decides a cubin, besides the sources and the compiler."""
+    """Holds all that decides a cubin, besides the sources and the compiler."""
 
     kernel: Kernel
     signature: Any  # the `type_tree` of its arguments
@@ -295,7 +295,7 @@ class Launch(NamedTuple):
 
 
 class Matmul(NamedTuple):
-    """`sums = left @ right`, or `+=` if it `adds`, by cuBLAS on stacks of matrices. `sums` has contiguous rows."""
+    """Has cuBLAS set `sums`, whose rows are contiguous, to `left @ right`, or add that. All three are stacks."""
 
     left: View
     right: View
@@ -313,7 +313,7 @@ class Clear(NamedTuple):
 
 
 class Resident(NamedTuple):
-    """A layer's constant, which stays on the GPU: as it is, or as the `nbytes` that a launch packs it into."""
+    """Describes a layer's constant, which stays on the GPU: as it is, or as the `nbytes` that a launch packs it into."""
 
     stored: Stored
     packing: Launch | None = None  # from its first operand to its output
@@ -335,7 +335,7 @@ class Program:
         self.resident_addresses: dict[Any, list[int]] = {}
 
     def builds(self, card: Card) -> Iterator[Build]:
-        """Its kernels, and those that pack its residents."""
+        """Yield the program's kernels, and those that pack its residents."""
         steps = [*self.steps, *(resident.packing for resident in self.residents)]
         for step in steps:  # which grows
             if isinstance(step, Fork):
@@ -348,7 +348,7 @@ class Program:
 
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":
-        """One after another, in the same scratch. An image that the last one repacked is not repacked again."""
+        """Return programs as one, in the same scratch. An image that the last one repacked is not repacked again."""
         steps: list[Launch | Matmul] = []
         held: list[Launch | Matmul] = []
         for program in programs:
@@ -367,12 +367,12 @@ def _narrow_fields(kind: type) -> list[bool]:
 
 
 def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:
-    """The members of a tuple or record, each with whether it is an `Int32`."""
+    """Return the members of a tuple or record, each with whether it is an `Int32`."""
     return zip(value, _narrow_fields(type(value)) or [False] * len(value), strict=True)
 
 
 def type_tree(value: Any, narrow: bool = False) -> Any:
-    """An argument's type, in a form that needs no Numba and can key the cache."""
+    """Return an argument's type, in a form that needs no Numba and can key the cache."""
     if isinstance(value, tuple):
         return type(value), tuple(type_tree(*member) for member in members(value))
     if isinstance(value, View):

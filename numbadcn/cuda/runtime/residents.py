@@ -13,7 +13,7 @@ _lock = threading.Lock()
 
 
 def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Native) -> list[int]:
-    """Where a program's residents are. The first call waits for them, so that any stream may then use them."""
+    """Return the addresses of a program's residents. The first call waits for them, so any stream may use them."""
     key = library, gpu.number
     if key not in program.resident_addresses:
         gpu.prepare(program)

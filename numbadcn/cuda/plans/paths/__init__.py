@@ -1,1 +1,1 @@
-"""The ways to run a convolution's forward pass, and the choice among them."""
+"""Plans each way to run a convolution's forward pass, and chooses among them."""

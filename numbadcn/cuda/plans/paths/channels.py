@@ -1,4 +1,4 @@
-"""How the fused kernel sees an image's channels, and the launches that repack an image to match."""
+"""Decides how the fused kernel sees an image's channels, and plans the launches that repack an image to match."""
 
 import functools
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ class Channels(NamedTuple):
 
 
 class Slices:
-    """A batch in slices, so that a slice's copy fits in `room` bytes and its indices fit 32 bits.
+    """Cuts a batch into slices, so that a slice's copy fits in `room` bytes and its indices fit 32 bits.
 
     A kernel counts to `item_indices` for each item. One item's copy may also take as much as the item does.
     """
@@ -87,7 +87,7 @@ class Slices:
         self.copy_bytes = self._items * item_bytes
 
     def read(self, copy_at: Pointer, card: Card, steps: list[Any]) -> Iterator[tuple[range, View]]:
-        """Each slice's items and its channels-last image. A launch that copies it is added to `steps`."""
+        """Yield each slice's items and channels-last image. Any launch that copies the image is added to `steps`."""
         batch = range(self._image.shape[0])
         for items in (batch[first : first + self._items] for first in batch[:: self._items]):
             readable = given = self._image if items == batch else self._image[items,]

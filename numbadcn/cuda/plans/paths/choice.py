@@ -54,7 +54,7 @@ def choose(
     path: str | None,
     explicit_ns: float = math.inf,
 ) -> Program:
-    """The program on `path` or, with none named, the one that should be fastest."""
+    """Return the program on `path` or, with none named, the one that should be fastest."""
     check(convolution, path)
     if 0 in convolution.output.shape:
         return Program("explicit", None, [], 0)

@@ -35,7 +35,7 @@ def deforming(taps: Taps, given: Operands) -> Deforming:
 
 
 def loaded_corners(taps: Taps) -> int:
-    """As `Sampling` counts them."""
+    """Return the number of pixels that the fused kernel loads for one sample, which is `Sampling.corners`."""
     return max(taps.corners, 16) if taps.rule.is_wide(taps.moved) else max(2 ** len(taps.moved), 4)
 
 
@@ -48,7 +48,7 @@ def _by_pixel(operation: Operation, convolution: Convolution) -> bool:
 
 
 def nanoseconds(operation: Operation, convolution: Convolution) -> float:
-    """An estimate for the whole explicit path. It wins with narrow groups, or where large weights meet few pixels."""
+    """Estimate the explicit path's time. That path wins with narrow groups, or where large weights meet few pixels."""
     card, window, product, image, weight, _, output = convolution
     if image.dtype == "float64" or not operation.taps.on_images:
         return math.inf
@@ -85,7 +85,7 @@ def plan(operation: Operation, convolution: Convolution, given: Operands) -> Pro
 
 
 def columns_alone(operation: Operation, card: Card, given: Operands, output: View) -> Program:
-    """Of `deform_im2col`."""
+    """Plan `deform_im2col`, whose result is the columns themselves."""
     window, items, steps = operation.taps.window, operation.taps.items, []
     shape = items, operation.channels, *window.kernel, *window.out_size
     columns, taps = View.of(output.start, Spec.dense(shape, output.dtype)), tuple(map(range, shape[1:4]))
@@ -95,7 +95,7 @@ def columns_alone(operation: Operation, card: Card, given: Operands, output: Vie
 
 
 def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, columns: View) -> list[Launch]:
-    """Threads take fewer samples, and then fewer channels, until there are enough to fill the card."""
+    """Return the launch of `planar_im2col`. Threads take fewer samples, then fewer channels, to fill the card."""
     window, channels, offset = operation.taps.window, operation.group_channels, cut(given.offset, chunk)
     samples, pieces = (
         operation.taps.groups * window.taps,

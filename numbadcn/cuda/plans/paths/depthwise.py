@@ -17,7 +17,7 @@ _THREADS = 256
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
-    """The program, or `None` if the problem is not what this path `NEEDS`."""
+    """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
     if weight.shape[1:3] != (1, 1) or not card.computes_in(image.dtype) or image.dtype == "float64":
         return None

@@ -14,7 +14,7 @@ _MOST_SHORT_TERMS = 1024  # that one running sum in float32 takes accurately
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
-    """The program, or `None` if the problem is not what this path `NEEDS`."""
+    """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
     _, window, product, image, weight, _, output = convolution
     (groups, group_filters, group_channels), fragments = weight.shape[:3], ceil_div(product.filters, FRAGMENT)
     scratch = Scratch()

@@ -25,7 +25,7 @@ _PARTS_WORTH_A_FINISH = 4
 
 
 def _parts(convolution: Convolution) -> int:
-    """How many ways to cut the depth, so that a small product still fills the card."""
+    """Return the number of parts into which to cut the depth, so that a small product still fills the card."""
     card, _, product, image, weight, _, output = convolution
     tiles, item = ceil_div(output.pixels, 64) * ceil_div(product.filters, 64), image.item_bytes
     depth = math.prod(weight.shape[2:])
@@ -39,14 +39,14 @@ def _parts(convolution: Convolution) -> int:
 
 
 def pixel_bytes(convolution: Convolution) -> int:
-    """Of an output pixel's columns and sums."""
+    """Return the bytes of scratch that one output pixel's columns and sums take."""
     _, window, product, image, *_ = convolution
     sums = _parts(convolution) * product.filters * ITEM_BYTES[sum_type(image.dtype)]
     return image.shape[1] * window.taps * image.item_bytes + sums
 
 
 def weight_copy(convolution: Convolution, channels_last: bool) -> View | None:
-    """The weight as cuBLAS needs it, or `None` if it is so already."""
+    """Return a view of the weight as cuBLAS needs it, or `None` if the weight is laid out so already."""
     weight, dtype = convolution.weight, convolution.image.dtype
     groups, filters, *rest = weight.shape
     wanted = View.of(weight.start, Spec.dense((groups * filters, *rest), dtype, channels_last)).in_groups(groups)
@@ -54,7 +54,7 @@ def weight_copy(convolution: Convolution, channels_last: bool) -> View | None:
 
 
 def _weights(convolution: Convolution, bundles: int, channels_last: bool, scratch: Scratch, steps: list[Any]) -> View:
-    """A matrix (filters, depth) for each bundle of weight groups. Any launches that copy them are added to `steps`."""
+    """Return a matrix (filters, depth) for each bundle of weight groups, adding any copying launches to `steps`."""
     _, window, product, image, weight, *_ = convolution
     spec = Spec.dense((bundles, product.filters // bundles, image.shape[1] // bundles * window.taps), image.dtype)
     if bundles < product.groups:
@@ -68,7 +68,7 @@ def _weights(convolution: Convolution, bundles: int, channels_last: bool, scratc
 
 
 def _along_depth(matrices: View, axis: int, parts: int) -> View:
-    """A stack of one matrix as a stack of its `parts`."""
+    """Return a stack of one matrix as a stack of its `parts`."""
     if parts == 1:
         return matrices
     split = matrices.first().split(axis - 1, (parts, matrices.shape[axis] // parts))
@@ -82,7 +82,7 @@ def _finish(convolution: Convolution, part: View, sums: Sums, in_fragments: bool
 
 
 def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
-    """`im2col` fills columns (N, C, *kernel, *size), in which a channel's tap has its pixels together."""
+    """Plan the explicit path for an `im2col` that fills columns (N, C, *kernel, *size)."""
     _, window, product, image, _, _, output = convolution
     groups, filters, kind, parts = product.groups, product.filters, sum_type(image.dtype), _parts(convolution)
     most = (SCRATCH_LIMIT - 2**20) // pixel_bytes(convolution) // 8 * 8
@@ -121,7 +121,7 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
 
 
 def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list[Ranges], scratch: Scratch) -> Program:
-    """`im2col` fills columns (pixels, depth), in which a pixel has each bundle's taps, and each tap's channels.
+    """Plan the explicit path for an `im2col` that fills a row for each pixel, by bundle, then tap, then channel.
 
     The first chunk of `cover` is the largest.
     """

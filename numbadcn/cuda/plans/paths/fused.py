@@ -69,7 +69,7 @@ def _pack_weights(layer: _Layer, tile: Tile, panels: Panels, depth: Depth) -> La
 
 
 def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: str) -> Program | None:
-    """The program, or `None` if the problem is not what this path `NEEDS`."""
+    """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, bias, output = convolution
     batch, groups, count = output.shape[0], product.groups, output.pixels
     channels, split = Channels.of(image, unit, sampling.corners, window.taps), product.precision != "tf32"

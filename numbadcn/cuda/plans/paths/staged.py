@@ -27,7 +27,7 @@ _MOST_CACHES, _UNCACHED = 1.25, 3
 
 
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
-    """The program, or `None` if the problem is not what this path `NEEDS`."""
+    """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
     card, window, product, image, weight, _, output = convolution
     dtype, filters, depth = image.dtype, product.filters, math.prod(weight.shape[2:])
     sized = product.groups == 1 and filters % FRAGMENT == 0 and 2 * sampling.channels % STAGED_SLOT_BYTES == 0

@@ -33,7 +33,7 @@ def _widths(work: Work, widest: int) -> list[int]:
 
 
 def _mma_shapes(card: Card, work: Work, filters: int) -> list[tuple[int, int, bool]]:
-    """For one width: the warps in a block, the blocks on a multiprocessor, and whether samples are fetched early."""
+    """Return each (warps in a block, blocks on a multiprocessor, whether it fetches early) for `mma.sync` tiles."""
     # On sm_75 the weights of several blocks would take half of L1.
     if work.corners >= 8 or not 80 <= card.capability < 100:
         return [(8, 1, False)]
