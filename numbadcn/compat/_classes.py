@@ -1,7 +1,6 @@
-"""Our modules under the signatures of CenterNet, mmcv, InternImage and DCNv4."""
+"""Gives our modules the signatures of CenterNet, mmcv, InternImage and DCNv4."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 import numbadcn.torch as ours
 from numbadcn.core.geometry import PerAxis
 from numbadcn.layers._stored_settings import Settings
+from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.torch.modules.self_predicting import check_offset_groups
 
 
 class _WithTheOriginalsKeys(nn.Module):
-    """Adds no entry to its state dict for an argument that the original takes too, so checkpoints go both ways."""
+    """This mixin stores no setting for an argument that the original takes too, so checkpoints go both ways."""
 
     def _usual(self) -> Settings:
         originals = "dilation", "offset_scale", "act_layer"
@@ -21,11 +21,11 @@ class _WithTheOriginalsKeys(nn.Module):
 
 
 class DCN(ours.DCN):
-    """CenterNet's layer that predicts its offsets and mask."""
+    """This is CenterNet's `DCN`, which predicts its offsets and mask. See `numbadcn.torch.DCN` for its arguments."""
 
 
 class DCNv2(ours.DeformConv2d):
-    """CenterNet's layer that is called with `(input, offset, mask)`."""
+    """This is CenterNet's `DCNv2`, which is called with `(input, offset, mask)`."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class DCNv2(ours.DeformConv2d):
 
 
 class ModulatedDeformConv2dPack(_WithTheOriginalsKeys, ours.DCN):  # type: ignore[misc]
-    """mmcv's "DCNv2". Its predictor is `conv_offset`, so checkpoints go both ways."""
+    """This is mmcv's "DCNv2". Its predictor is named `conv_offset`, so checkpoints go both ways."""
 
     _MODULATED_NAME, _version = "conv_offset", 2
 
@@ -59,27 +59,17 @@ class ModulatedDeformConv2dPack(_WithTheOriginalsKeys, ours.DCN):  # type: ignor
         groups: int = 1,
         deform_groups: int = 1,
         bias: bool = True,
-        **options: Any,
+        **options: Option,
     ) -> None:
         self.deform_groups = options.pop("deformable_groups", deform_groups)
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            self.deform_groups,
-            groups=groups,
-            bias=bias,
-            **options,
-        )
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, self.deform_groups, groups=groups, bias=bias, **options)
         bound = 1 / math.sqrt(in_channels * math.prod(self.kernel_size))
         nn.init.uniform_(self.weight, -bound, bound)
 
 
 class DeformConv2dPack(ModulatedDeformConv2dPack):
-    """mmcv's "DCN", which has no mask."""
+    """This is mmcv's "DCN", which predicts its own offsets and has no mask."""
 
     def __init__(
         self,
@@ -93,26 +83,15 @@ class DeformConv2dPack(ModulatedDeformConv2dPack):
         deform_groups: int = 1,
         bias: bool = False,
         im2col_step: int = 32,
-        **options: Any,
+        **options: Option,
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size,
-            stride,
-            padding,
-            dilation,
-            groups,
-            deform_groups,
-            bias,
-            modulated=False,
-            **options,
-        )
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, groups, deform_groups, bias, modulated=False, **options)
         nn.init.kaiming_uniform_(self.weight, nonlinearity="relu")
 
 
 class DCNv3(_WithTheOriginalsKeys, ours.DCNv3):
-    """InternImage's. Its third argument is `dw_kernel_size`, where that of `numbadcn.torch.DCNv3` is the stride."""
+    """This is InternImage's `DCNv3`. Its third argument is `dw_kernel_size`, unlike `numbadcn.torch.DCNv3`'s."""
 
     def __init__(
         self,
@@ -129,19 +108,9 @@ class DCNv3(_WithTheOriginalsKeys, ours.DCNv3):
         center_feature_scale: bool = False,
         remove_center: bool = False,
     ) -> None:
-        parts: Any = {"dw_kernel_size": dw_kernel_size, "act_layer": act_layer, "norm_layer": norm_layer}
-        super().__init__(
-            channels,
-            kernel_size,
-            stride,
-            pad,
-            dilation,
-            group,
-            offset_scale,
-            remove_center,
-            **parts,
-            center_feature_scale=center_feature_scale,
-        )
+        parts: Arguments = {"act_layer": act_layer, "norm_layer": norm_layer}
+        given = channels, kernel_size, stride, pad, dilation, group, offset_scale, remove_center
+        super().__init__(*given, dw_kernel_size=dw_kernel_size, center_feature_scale=center_feature_scale, **parts)
         self.pad, self.group, self.group_channels = pad, group, channels // group
 
 
@@ -152,7 +121,7 @@ def _square(tokens: Tensor, shape: tuple[int, int] | None) -> tuple[int, int]:
 
 
 class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
-    """FlashInternImage's. Its input is always tokens (N, H * W, C), of a square unless there is a `shape`."""
+    """This is FlashInternImage's `DCNv4`. It takes tokens (N, H * W, C), of a square unless its call has a `shape`."""
 
     def __init__(
         self,
@@ -168,25 +137,11 @@ class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
         remove_center: bool = False,
         output_bias: bool = True,
         without_pointwise: bool = False,
-        **ignored: Any,
+        **ignored: object,
     ) -> None:
-        parts: Any = {
-            "dw_kernel_size": dw_kernel_size,
-            "output_bias": output_bias,
-            "without_pointwise": without_pointwise,
-        }
-        super().__init__(
-            channels,
-            kernel_size,
-            stride,
-            pad,
-            dilation,
-            group,
-            offset_scale,
-            remove_center,
-            **parts,
-            center_feature_scale=center_feature_scale,
-        )
+        parts: Arguments = {"output_bias": output_bias, "without_pointwise": without_pointwise}
+        given = channels, kernel_size, stride, pad, dilation, group, offset_scale, remove_center
+        super().__init__(*given, dw_kernel_size=dw_kernel_size, center_feature_scale=center_feature_scale, **parts)
         self.pad, self.group, self.group_channels = pad, group, channels // group
 
     def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
@@ -194,4 +149,4 @@ class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
 
 
 class FlashDeformAttn(ours.MSDeformAttn):
-    """DCNv4's attention layer, without its rounding of locations to float16."""
+    """This is DCNv4's attention layer, without its rounding of locations to float16."""

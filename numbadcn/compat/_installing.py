@@ -1,4 +1,4 @@
-"""An import hook that stands in for missing compiled modules, and the changes to Python that was written for them."""
+"""Installs an import hook that stands in for missing compiled modules, and mends the code that calls them."""
 
 import contextlib
 import importlib
@@ -7,7 +7,7 @@ import inspect
 import multiprocessing.spawn
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -40,7 +40,7 @@ def deform_conv2d(
     dilation: tuple[int, int] = (1, 1),
     mask: Optional[Tensor] = None,  # noqa: UP045
 ) -> Tensor:
-    """torchvision's function is given this one's code, which reaches every reference to it."""
+    """Run torchvision's call on our kernels. Its function is given this code, which reaches every reference to it."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
         if _numbadcn_is_left(input):
             return _numbadcn_original(input, offset, weight, bias, stride, padding, dilation, mask)  # noqa: F821
@@ -48,7 +48,7 @@ def deform_conv2d(
 
 
 class _Members(importlib.abc.Loader):
-    def __init__(self, members: dict[str, Any]) -> None:
+    def __init__(self, members: Mapping[str, object]) -> None:
         self.members = members
 
     def exec_module(self, module: ModuleType) -> None:
@@ -70,7 +70,7 @@ class _Mending(importlib.abc.Loader):
         return getattr(self._loader, name)
 
 
-def _is_stand_in(module: Any) -> bool:
+def _is_stand_in(module: object) -> bool:
     return isinstance(getattr(module, "__loader__", None), _Members)
 
 
@@ -78,29 +78,27 @@ class _Installation(importlib.abc.MetaPathFinder):
     def __init__(self, forced: frozenset[str], torchvision: bool) -> None:
         self.forced, self.torchvision, self.undo = forced, torchvision, contextlib.ExitStack()
 
-    def _real(self, name: str, path: Any) -> ModuleSpec | None:
+    def _real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         finders = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         return next(filter(None, (each.find_spec(name, path) for each in finders)), None)
 
     def stands_in_for(self, name: str) -> bool:
-        """Whether it is forced, or missing. A bare folder, such as a clone that was never built, is no module."""
+        """Return whether a module is forced or missing. A bare folder, such as an unbuilt clone, counts as missing."""
         if name in self.forced:
             return True
         path, spec = None, None
         for count in range(1, name.count(".") + 2):
             part = ".".join(name.split(".")[:count])
             if (module := sys.modules.get(part)) and not _is_stand_in(module):
-                path, spec = (
-                    getattr(module, "__path__", []),
-                    getattr(module, "__spec__", None) or ModuleSpec(part, None, origin=part),
-                )
+                path = getattr(module, "__path__", [])
+                spec = getattr(module, "__spec__", None) or ModuleSpec(part, None, origin=part)
             elif spec := self._real(part, path):
                 path = spec.submodule_search_locations or []
             else:
                 return True
         return spec is None or spec.origin is None
 
-    def _members_for(self, name: str, path: Any) -> dict[str, Any] | None:
+    def _members_for(self, name: str, path: Sequence[str] | None) -> Mapping[str, object] | None:
         package, _, last = name.rpartition(".")
         if last == "dcn_v2":  # vendored anywhere. The copy that has `dcn_v2_func` cannot run since PyTorch 1.0
             real = self._real(name, path)
@@ -113,13 +111,12 @@ class _Installation(importlib.abc.MetaPathFinder):
             return members if user in sys.modules and not self._real(name, path) else None
         if name == FLASH_SOURCE:
             return STAND_INS[name] if self.stands_in_for("DCNv4.ext") or _is_stand_in(sys.modules[package]) else None
-        return (
-            STAND_INS[name]
-            if name in STAND_INS and (_is_stand_in(sys.modules.get(package)) or self.stands_in_for(name))
-            else None
-        )
+        is_needed = name in STAND_INS and (_is_stand_in(sys.modules.get(package)) or self.stands_in_for(name))
+        return STAND_INS[name] if is_needed else None
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if (members := self._members_for(name, path)) is not None:
             is_package = not members or any(other.startswith(f"{name}.") for other in STAND_INS)
             return ModuleSpec(name, _Members(members), origin="numbadcn.compat", is_package=is_package)
@@ -133,13 +130,13 @@ class _Installation(importlib.abc.MetaPathFinder):
             return self.stands_in_for(WRAPPERS[name])
         return name in ADDED or (name == _TORCHVISION and self.torchvision)
 
-    def _set(self, owner: Any, name: str, value: Any) -> None:
+    def _set(self, owner: object, name: str, value: object) -> None:
         old = getattr(owner, name) if inspect.isfunction(owner) else vars(owner).get(name, _ABSENT)
         self.undo.callback(*((delattr, owner, name) if old is _ABSENT else (setattr, owner, name, old)))
         setattr(owner, name, value)
 
     @contextlib.contextmanager
-    def _mending(self, module: ModuleType) -> Any:
+    def _mending(self, module: ModuleType) -> Iterator[None]:
         if module.__name__.startswith("detectron2"):
             with mock.patch.object(sys.modules["detectron2"], "_C", SimpleNamespace(**DETECTRON2), create=True):
                 yield
@@ -158,7 +155,7 @@ class _Installation(importlib.abc.MetaPathFinder):
                 self._set(*((value, "apply", staticmethod(ours)) if inspect.isclass(value) else (module, name, ours)))
 
     def _mend_imported(self, module: ModuleType) -> None:
-        """It has swallowed the error of its missing extension, and other modules may hold its functions."""
+        """Mend a module that has swallowed the error of its missing extension, and those that hold its functions."""
         before, compiled = dict(vars(module)), WRAPPERS.get(module.__name__)
         with self._mending(module):
             if compiled == "detectron2._C":  # it has put dummies in its classes' place
@@ -183,16 +180,14 @@ class _Installation(importlib.abc.MetaPathFinder):
             resources.add_entry(folder)
 
     def _pass_to_spawned_processes(self) -> None:
-        """A spawned process, such as a DataLoader's worker, imports the main script again before it runs anything."""
+        """Install in each spawned process, such as a DataLoader's worker, before it imports the main script again."""
         usual, options = multiprocessing.spawn.get_preparation_data, (sorted(self.forced), self.torchvision)
 
         class Installs:
-            def __reduce__(self) -> tuple[Any, ...]:
+            def __reduce__(self) -> tuple[object, ...]:
                 call = "numbadcn.compat.install(force={!r}, torchvision={!r}, quiet=True)".format(*options)
-                return exec, (
-                    f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import numbadcn.compat; {call}",
-                    {},
-                )
+                code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import numbadcn.compat; {call}"
+                return exec, (code, {})
 
         self._set(multiprocessing.spawn, "get_preparation_data", lambda name: usual(name) | {"numbadcn": Installs()})
 

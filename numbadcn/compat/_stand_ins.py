@@ -1,9 +1,9 @@
-"""The modules that `install` can stand in for, and their members."""
+"""Lists the modules that `install` can stand in for, and their members."""
 
 import importlib.metadata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -12,19 +12,19 @@ from numbadcn.compat import _classes, _extensions
 from numbadcn.torch.conversion.originals import BY_NAME
 
 
-def _functions(*starts: str) -> dict[str, Any]:
+def _functions(*starts: str) -> dict[str, object]:
     return {name: each for name, each in vars(_extensions).items() if name.startswith(starts)}
 
 
-def _autograd_function(name: str) -> dict[str, Any]:
+def _autograd_function(name: str) -> dict[str, object]:
     return {name: type(name, (torch.autograd.Function,), {"apply": staticmethod(BY_NAME[name])})}
 
 
-def _missing_from(module: str) -> Callable[[str], Any]:
-    """A module's `__getattr__`, by which any other operator imports."""
+def _missing_from(module: str) -> Callable[[str], object]:
+    """Return a module's `__getattr__`, by which any other operator imports, and fails only when it is called."""
 
     def member(name: str) -> Callable[..., NoReturn]:
-        def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        def missing(*args: object, **kwargs: object) -> NoReturn:
             raise NotImplementedError(
                 f"{module}.{name} is missing: numbadcn stands in only for the deformable operators"
             )
@@ -42,7 +42,7 @@ _V4_FUNCTIONS = _autograd_function("DCNv4Function") | _FLASH
 _V4_MODULES = {"DCNv4": _classes.DCNv4, "FlashDeformAttn": _classes.FlashDeformAttn}
 FLASH_SOURCE = "DCNv4.functions.flash_deform_attn_func"  # which cannot be imported without a GPU that it knows
 
-STAND_INS: dict[str, dict[str, Any]] = {
+STAND_INS: dict[str, Mapping[str, object]] = {
     "_ext": _functions("dcn_v2_"),
     "dcn_v2": {
         "dcn_v2_conv": BY_NAME["_DCNv2"],
@@ -85,7 +85,7 @@ WRAPPERS = {
 }
 
 
-def _from_torchvision(name: str) -> Any:
+def _from_torchvision(name: str) -> object:
     return getattr(importlib.import_module("torchvision.transforms._functional_tensor"), name)
 
 
@@ -93,7 +93,7 @@ def _from_torchvision(name: str) -> Any:
 ADDED = {"torchvision.ops.misc": {"_NewEmptyTensorOp": SimpleNamespace(apply=torch.reshape)}}
 
 # Modules that have since been withdrawn, each with the module whose presence shows that it is needed.
-WITHDRAWN: dict[str, tuple[str, dict[str, Any]]] = {
+WITHDRAWN: dict[str, tuple[str, dict[str, object]]] = {
     "pkg_resources": ("DCNv3", {"get_distribution": importlib.metadata.distribution}),  # InternImage reads a version
     "torchvision.transforms.functional_tensor": ("basicsr", {"__getattr__": _from_torchvision}),
 }

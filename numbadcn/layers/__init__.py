@@ -1,4 +1,4 @@
-"""Inference layers that need no PyTorch. They run on every backend, and pack and upload their weights once."""
+"""Provides inference layers that need no PyTorch. They run on every backend, and pack and upload their weights once."""
 
 from numbadcn.layers._base import Graph, Layer
 from numbadcn.layers._containers import Concat, Sequential

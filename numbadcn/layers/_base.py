@@ -1,11 +1,11 @@
-"""What every layer does: trace itself once for each shape of input, and run the trace on a backend."""
+"""Defines what every layer does: trace itself once for each shape of input, and run the trace on a backend."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, cast
+from typing import ClassVar, cast
 
-from numbadcn.core.arrays import Array, Native, library_of
+from numbadcn.core.arrays import Array, ArrayT, Native, library_of
 from numbadcn.core.arrays.base import GpuLibrary
 from numbadcn.core.geometry import checked_shape
 from numbadcn.core.specs import Spec
@@ -23,40 +23,44 @@ _ARENA_BYTES = 256 * 10**6  # of what passes between layers, unless one item nee
 
 
 class Layer(ABC):
-    """A function of an array, with weights that never change. Its subclasses are numbadcn's own."""
+    """A layer is a function of an array, with weights that never change. Its subclasses are numbadcn's own."""
 
     _INPUTS: ClassVar[tuple[str, ...]] = ("input",)
 
     def __call__(
-        self, input: Array, *, precision: str | None = None, backend: str | None = None, path: str | None = None
-    ) -> Array:
-        """The result has the input's kind, float type, place and memory layout. The keywords are the operations'."""
+        self, input: ArrayT, *, precision: str | None = None, backend: str | None = None, path: str | None = None
+    ) -> ArrayT:
+        """Return the layer's result, which has the input's kind, float type, place and memory layout.
+
+        `precision`, `backend` and `path` are as in `numbadcn.deform_conv2d`.
+        """
         return self._run(input=input, precision=precision, backend=backend, path=path)
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
+        """Return the shape of the result for an input of `input_shape`."""
         return self._shape(checked_shape("input_shape", input_shape))
 
     def capture(self, *example: Array, precision: str | None = None) -> "Graph":
-        """The layer as one CUDA graph, for device arrays of the same shape, type and device as `example`."""
+        """Return the layer as one CUDA graph, for device arrays of the same shape, type and device as `example`."""
         return Graph(self, example, finish_options(None, precision)[1])
 
     @abstractmethod
     def _shape(self, shape: Shape) -> Shape:
-        """Check an input's shape, and give the output's."""
+        """Check an input's shape, and return the output's."""
 
     @abstractmethod
     def _trace(self, tracer: Tracer, output: Place, input: Place) -> None: ...
 
     @abstractmethod
     def _settings(self) -> list[str]:
-        """What the repr shows."""
+        """Return the words that the layer's repr shows."""
 
     def _run(self, **arguments: Option) -> Native:
         return self._declaration.run(arguments, stacklevel=4)
 
     @functools.cached_property
     def _declaration(self) -> Declaration:
-        """It has a cache of its own, as the layer's prepared calls keep its weights on a GPU."""
+        """Return the layer's declaration. It has its own cache, as prepared calls keep the weights on a GPU."""
         return Declaration(self._network, dict(zip(self._INPUTS, Operands._fields, strict=False)), cache=new_cache(64))
 
     def _network(self, given: Operands[Spec], precision: str | None) -> Network:
@@ -64,10 +68,7 @@ class Layer(ABC):
         first, tracer = specs[0], Tracer(precision)
         shape = self._shape(first.shape)
         output = Spec.dense(shape, first.dtype, len(shape) > 2 and first.channels_last)
-        places = [
-            Place(RESULT, 0, output),
-            *(Place(FIRST_INPUT + number, 0, spec) for number, spec in enumerate(specs)),
-        ]
+        places = [Place(RESULT, 0, output)] + [Place(FIRST_INPUT + at, 0, spec) for at, spec in enumerate(specs)]
         self._trace(tracer, *places)
         if tracer.arena_bytes > _ARENA_BYTES:  # the batch goes in slices
             most, tracer = shape[0] * _ARENA_BYTES // tracer.arena_bytes, Tracer(precision)
@@ -75,7 +76,7 @@ class Layer(ABC):
                 self._trace(tracer, *(place.items(items.start, items.stop) for place in places))
         return Network(tracer.steps, output, tracer.arena_bytes)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "_declaration"}
 
     def __repr__(self) -> str:
@@ -83,18 +84,18 @@ class Layer(ABC):
 
 
 class Graph:
-    """A layer as one CUDA graph, in which branches run side by side. Call it as you would the layer."""
+    """This is a layer captured as one CUDA graph, whose branches run side by side. Call it as you would the layer."""
 
     def __init__(self, layer: Layer, example: Sequence[Array], precision: str | None) -> None:
         self._layer = layer
-        arrays, libraries, specs = self._taken(example)
+        arrays, library, specs = self._taken(example)
         if specs[0].device is None:
             raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
         from numbadcn.cuda.plans import network
         from numbadcn.cuda.runtime import driver, residents
         from numbadcn.cuda.runtime.program import FIRST_RESIDENT
 
-        self._library = library = libraries[0]
+        self._library = library
         self._specs = tuple(
             Spec.dense(spec.shape, spec.dtype, spec.channels_last)._replace(device=spec.device) for spec in specs
         )
@@ -113,8 +114,8 @@ class Graph:
         gpu.wait(stream)
         self._graph = driver.Graph(gpu, program, addresses)
 
-    def _taken(self, inputs: Sequence[Array]) -> tuple[list[Native], list[GpuLibrary], list[Spec]]:
-        """Check the inputs, and return them as floats, with their libraries and specs."""
+    def _taken(self, inputs: Sequence[Array]) -> tuple[list[Native], GpuLibrary, list[Spec]]:
+        """Check the inputs, and return them as floats, with their library and specs."""
         names = self._layer._INPUTS
         if len(inputs) != len(names):
             raise TypeError(f"there are {len(inputs)} inputs; expected {', '.join(names)}")
@@ -123,20 +124,18 @@ class Graph:
             raise TypeError(f"{', '.join(names)} are arrays of different libraries; expected one kind in a graph")
         call = self._layer._declaration.call(named | {"precision": None, "backend": "cpu"})
         arrays, library = list(call.prepared()[1].values()), cast(GpuLibrary, library_of(names[0], inputs[0]))
-        return arrays, [library] * len(arrays), list(map(library.describe, names, arrays))
+        return arrays, library, list(map(library.describe, names, arrays))
 
     def __call__(self, *inputs: Array) -> Array:
-        """A new array, which later replays leave alone."""
-        arrays, libraries, specs = self._taken(inputs)
-        for name, array, library, has, needs in zip(
-            self._layer._INPUTS, arrays, libraries, specs, self._specs, strict=True
-        ):
+        """Replay the graph on `inputs`, and return a new array, which later replays leave alone."""
+        arrays, library, specs = self._taken(inputs)
+        for name, array, has, needs in zip(self._layer._INPUTS, arrays, specs, self._specs, strict=True):
             if (library, has.device, has.shape, has.dtype) != (self._library, self._device, needs.shape, needs.dtype):
                 raise ValueError(
                     f"{name} is a {has.dtype} {type(array).__name__} of shape {has.shape}; expected a {needs.dtype} "
                     f"{type(self._output).__name__} of shape {needs.shape} on GPU {self._device}, as was captured"
                 )
-        library, first = self._library, arrays[0]
+        first = arrays[0]
         result = library.empty(first, self._output_spec)
         with self._graph.turn(library.stream(first, self._device)) as replay:
             for held, array in zip(self._inputs, arrays, strict=True):

@@ -16,7 +16,7 @@ from numbadcn.layers._stored_settings import ENTRY, Settings
 
 @contextlib.contextmanager
 def blaming(source: object) -> Iterator[None]:
-    """Say where the arrays came from, if they turn out wrong."""
+    """Prefix any `ValueError` in the block with the `source` that the arrays came from."""
     try:
         yield
     except ValueError as error:
@@ -27,7 +27,7 @@ def joined(*parts: str) -> str:
     return ".".join(filter(None, (part.strip(".") for part in parts)))
 
 
-class RandomWeights(dict[str, Array]):
+class RandomWeights(dict[str, np.ndarray]):
     """Makes up each entry when a model asks for it with a shape, so that sums keep their size from layer to layer."""
 
     def __init__(self, seed: int) -> None:
@@ -46,7 +46,7 @@ def _source(state: Mapping[str, Array]) -> str:
 
 
 def entry(state: Mapping[str, Array], key: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """One array. Given its `shape`, it may be flat, as in a `.wts` file."""
+    """Return one array of a state dict. Given its `shape`, it may be stored flat, as in a `.wts` file."""
     if not isinstance(state, Mapping):
         raise TypeError(f"the weights are a {type(state).__name__}; expected a mapping of names to arrays")
     if shape and isinstance(state, RandomWeights):

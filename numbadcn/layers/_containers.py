@@ -1,4 +1,4 @@
-"""Layers in a chain, and side by side. Either runs as one program, with what passes between them channels-last."""
+"""Joins layers in a chain or side by side. Either runs as one program, whose intermediate arrays are channels-last."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ class _Container(Layer):
 
 
 class Sequential(_Container):
-    """Each layer takes the one before's output. An index gives a layer, and a slice a `Sequential`."""
+    """Runs `layers` in a chain, each on the output of the one before. An index gives a layer, and a slice a chain."""
 
     def __getitem__(self, index: int | slice) -> Any:
         return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
@@ -57,9 +57,9 @@ class Sequential(_Container):
 
 
 class Concat(_Container):
-    """Every branch takes the input, and writes straight into its own channels of the output."""
+    """Runs `layers` side by side on one input. Each writes straight into its own channels of the output."""
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Layer:
         return self._layers[index]
 
     def _shape(self, shape: Shape) -> Shape:

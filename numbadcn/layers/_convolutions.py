@@ -1,10 +1,8 @@
-"""Plain, transposed and ragged convolution layers, and the linear head."""
+"""Provides the plain, transposed and ragged convolution layers, and the linear head."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, ClassVar
-
-import numpy as np
+from typing import ClassVar, NoReturn
 
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, centred_window, checked_geometry, frozen, per_axis, whole_number
@@ -60,25 +58,34 @@ class _Convolution(Layer):
         problem = self._filters.finishing(self._problem(input.spec), tracer.precision)
         tracer.call(problem, output, input=input, **self._filters.operands(input.spec.dtype))
 
-    def _settings(self, **more: Any) -> list[str]:
+    def _settings(self, **more: object) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
         return self._filters.settings(self._channels, self._count, **geometry, groups=self._groups, **more)
 
 
 class Conv2d(_Convolution):
-    """`conv2d`, then any batch norm and activation, in one pass."""
+    """Runs `conv2d`, and then any `batch_norm` and `activation`, in one pass.
+
+    `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.conv2d`.
+    """
 
     _AXES = 2
 
 
 class Conv3d(_Convolution):
-    """`conv3d`, then any batch norm and activation, in one pass."""
+    """Runs `conv3d`, and then any `batch_norm` and `activation`, in one pass.
+
+    `weight` is (O, C / groups, kd, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.conv3d`.
+    """
 
     _AXES = 3
 
 
 class ConvTranspose3d(_Convolution):
-    """`conv_transpose3d`, then any batch norm and activation, in one pass."""
+    """Runs `conv_transpose3d`, and then any `batch_norm` and `activation`, in one pass.
+
+    `weight` is (C, O / groups, kd, kh, kw) and `bias` is (O,). The other arguments are the function's.
+    """
 
     _AXES = 3
 
@@ -105,12 +112,12 @@ class ConvTranspose3d(_Convolution):
     def _check(self, given: Operands[Spec]) -> Grid:
         return grid.check_transposed(given, *self._geometry, self._output_padding, self._groups)
 
-    def _settings(self, **more: Any) -> list[str]:
+    def _settings(self, **more: object) -> list[str]:
         return super()._settings(output_padding=self._output_padding)
 
 
 class Linear(Layer):
-    """`input @ weight.T + bias` for an input (N, C) and a weight (O, C), then any batch norm and activation."""
+    """Computes `input @ weight.T + bias` for an input (N, C) and a weight (O, C), then any norm and activation."""
 
     def __init__(
         self,
@@ -124,9 +131,7 @@ class Linear(Layer):
         if values.ndim != 2 or not values.shape[1]:
             raise ValueError(f"weight has shape {values.shape}; expected (O, C), with C at least 1")
         self._count, self._channels = values.shape
-        self._pointwise = Conv2d(
-            values[..., np.newaxis, np.newaxis], bias, batch_norm=batch_norm, activation=activation
-        )
+        self._pointwise = Conv2d(values[..., None, None], bias, batch_norm=batch_norm, activation=activation)
 
     def _shape(self, shape: Shape) -> Shape:
         if shape[1:] != (self._channels,):
@@ -141,7 +146,7 @@ class Linear(Layer):
 
 
 class _OnBatches(ragged.OnRagged):
-    """The declaration of a `VarConv2d`, which supplies the arguments that the layer holds."""
+    """This is the declaration of a `VarConv2d`, which supplies the arguments that the layer holds."""
 
     def __init__(self, layer: "VarConv2d") -> None:
         super().__init__(layer._network, {"batch": "input"}, intake=ragged.take_sizes, cache=new_cache(64))
@@ -156,7 +161,10 @@ class _OnBatches(ragged.OnRagged):
 
 
 class VarConv2d(Layer):
-    """`var_conv2d`, then any batch norm and activation, in one pass. It takes and gives a `Ragged`."""
+    """Runs `var_conv2d`, and then any `batch_norm` and `activation`, in one pass. It takes and returns a `Ragged`.
+
+    `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.var_conv2d`.
+    """
 
     def __init__(
         self,
@@ -179,7 +187,7 @@ class VarConv2d(Layer):
         count_groups(values.shape, self._channels)
         self._filters = Filters(values, self._count, bias, batch_norm, activation)
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, input: Ragged, *, precision: str | None = None, backend: str | None = None, path: str | None = None
     ) -> Ragged:
         return self._run(input=input, precision=precision, backend=backend, path=path)
@@ -204,7 +212,7 @@ class VarConv2d(Layer):
     def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
         self._shape(input.spec.shape)
 
-    def capture(self, *example: Array, precision: str | None = None) -> Any:
+    def capture(self, *example: Array, precision: str | None = None) -> NoReturn:
         raise TypeError("a VarConv2d takes a Ragged; expected it to be captured in a PyTorch or CuPy graph instead")
 
     def _settings(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""The deformable layer that predicts its own offsets: tkDNN's DeformConv2d, and CenterNet's DCN."""
+"""Provides the deformable layer that predicts its own offsets, which is tkDNN's DeformConv2d and CenterNet's DCN."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn import migrations
-from numbadcn.core.arrays import Array, library_of, to_host
+from numbadcn.core.arrays import Array, Native, library_of, to_host
 from numbadcn.core.files import FilePath
 from numbadcn.core.geometry import Padding, PerAxis, checked_geometry, frozen, per_axis, whole_number
 from numbadcn.core.specs import Spec, sum_type
@@ -26,7 +26,7 @@ from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_ru
 
 
 class DCN(Layer):
-    """An offset convolution, then a deformable one with its bias, batch norm and activation: two passes in all.
+    """Runs an offset convolution, then a deformable one with its bias, batch norm and activation: two passes in all.
 
     The offset convolution gives 3 * G * kh * kw channels: offsets, then a mask that still needs its sigmoid.
     With 2 * G * kh * kw there is no mask. Offsets are kept in float32 or better, whatever the input's type.
@@ -76,10 +76,8 @@ class DCN(Layer):
         if not self._channels or self._channels % self._offset_groups:
             raise ValueError(f"offset_groups is {offset_groups}; expected it to divide the {self._channels} channels")
         self._groups, self._modulated = count_groups(values.shape, self._channels), len(moves) == 3 * samples
-        self._geometry, self._rule = (
-            checked_geometry(2, stride, padding, dilation),
-            checked_rule(interpolation, border, 2),
-        )
+        self._geometry = checked_geometry(2, stride, padding, dilation)
+        self._rule = checked_rule(interpolation, border, 2)
         offset_bias = None if offset_bias is None else vector("offset_bias", offset_bias, len(moves))
         self._predictor = Conv2d(moves, offset_bias, *self._geometry)
         if not math.isfinite(mask_scale):
@@ -103,7 +101,10 @@ class DCN(Layer):
         batch_norm: bool = False,
         activation: str | None = None,
     ) -> "DCN":
-        """From tkDNN's two `.bin` files, which hold no shapes."""
+        """Return the layer in tkDNN's two `.bin` files, which hold no shapes, so the arguments must give them.
+
+        `main_path` has the deformable convolution, with a batch norm if `batch_norm`. `offset_path` has the other.
+        """
         counts = {"in_channels": in_channels, "out_channels": out_channels, "offset_groups": offset_groups}
         sizes = (whole_number(*each, least=1) for each in counts.items())
         found = _tkdnn.read(main_path, offset_path, per_axis("kernel_size", kernel_size, 2), bool(batch_norm), *sizes)
@@ -132,7 +133,9 @@ class DCN(Layer):
         first, second = self._tkdnn_biases or (_or_zeros(main.bias, weight), _or_zeros(norm and norm.bias, weight))
         arrays = [weight, first, second]
         if norm:
-            variance = norm.running_var if norm.eps == _tkdnn.EPS else norm.running_var + (norm.eps - _tkdnn.EPS)
+            variance = (
+                norm.running_var if norm.eps == _tkdnn.EPS else np.asarray(norm.running_var) + (norm.eps - _tkdnn.EPS)
+            )
             arrays += [norm.weight, norm.running_mean, variance]
         _tkdnn.write(main_path, arrays, offset_path, [offset_weight, _or_zeros(moves.bias, offset_weight)])
 
@@ -199,17 +202,15 @@ class DCN(Layer):
             return layer
 
     def offsets(self, input: Array, *, backend: str | None = None) -> tuple[Array, Array | None]:
-        """The offsets that the layer predicts, and the mask after its sigmoid, as `deform_conv2d` takes them."""
+        """Return the offsets that the layer predicts, and the mask after its sigmoid, as `deform_conv2d` takes them."""
         library = library_of("input", input)
         dtype = sum_type(library.describe("input", input).dtype)
         predicted, cut = self._predictor(library.cast(input, dtype), backend=backend), 2 * self._samples
         half = self._filters.scale / 2
-        mask = (
-            library.compute(lambda xp, both: half + half * xp.tanh(both[:, cut:] / 2), predicted)
-            if self._modulated
-            else None
-        )
-        return library.compute(lambda _, both: both[:, :cut], predicted), mask
+        offset = library.compute(lambda _, both: both[:, :cut], predicted)
+        if not self._modulated:
+            return offset, None
+        return offset, library.compute(lambda xp, both: half + half * xp.tanh(both[:, cut:] / 2), predicted)
 
     def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Forward:
         given = Operands[Any](image, offset, mask, self._filters.weight.stored(image.dtype).spec)
@@ -263,5 +264,5 @@ def _settled(given: Settings, padding: Padding | None, stored: Settings, kernel:
     return given | {"padding": centred, "mask_scale": 1.0} | said | stored
 
 
-def _or_zeros(bias: Any, weight: np.ndarray) -> np.ndarray:
+def _or_zeros(bias: Native, weight: np.ndarray) -> np.ndarray:
     return np.zeros(len(weight)) if bias is None else bias

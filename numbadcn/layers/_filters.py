@@ -1,4 +1,4 @@
-"""What a convolution layer holds: its weight, and its bias and batch norm as one scale and shift."""
+"""Holds a convolution layer's weight, and its bias and batch norm as one scale and shift."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,10 @@ def vector(name: str, array: Array, count: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BatchNorm:
-    """`weight * (z - running_mean) / sqrt(running_var + eps) + bias`, for a layer to fold into its finish."""
+    """Holds a batch norm for a layer to fold into its last step. Each array has one value for each filter.
+
+    It stands for `weight * (z - running_mean) / sqrt(running_var + eps) + bias`.
+    """
 
     weight: Array
     bias: Array
@@ -39,17 +42,18 @@ class BatchNorm:
             object.__setattr__(self, name, vector(name, getattr(self, name), count))
         if not 0 <= self.eps < math.inf:
             raise ValueError(f"eps is {self.eps}; expected a small number, not negative")
-        if (wrong := np.flatnonzero(~(self.running_var.astype(np.float64) + self.eps > 0))).size:
-            raise ValueError(f"running_var has {self.running_var[wrong[0]]} at {wrong[0]}; expected a variance")
+        variance = np.asarray(self.running_var)
+        if (wrong := np.flatnonzero(~(variance.astype(np.float64) + self.eps > 0))).size:
+            raise ValueError(f"running_var has {variance[wrong[0]]} at {wrong[0]}; expected a variance")
 
     def folded(self, bias: Array | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """In float64, the scale and shift that do to a sum what adding `bias` and then this norm would."""
+        """Return, in float64, the scale and shift that do to a sum what adding `bias` and then this norm would."""
         gamma, beta, mean, variance = (getattr(self, name).astype(np.float64) for name in _STATISTICS)
         scale = gamma / np.sqrt(variance + self.eps)
         return scale, beta + scale * ((0 if bias is None else vector("bias", bias, len(mean))) - mean)
 
     def __repr__(self) -> str:
-        return f"BatchNorm({len(self.weight)}, eps={self.eps:g})"
+        return f"BatchNorm({self.weight.shape[0]}, eps={self.eps:g})"
 
 
 class Filters:
@@ -69,8 +73,10 @@ class Filters:
         self.batch_norm, self.activation = batch_norm, finish_options(activation, None)[0]
         if not isinstance(batch_norm, BatchNorm | None):
             raise TypeError(f"batch_norm is a {type(batch_norm).__name__}; expected a numbadcn.layers.BatchNorm")
-        if batch_norm and len(batch_norm.weight) != count:
-            raise ValueError(f"batch_norm has {len(batch_norm.weight)} channels; expected {count}, one for each filter")
+        if batch_norm and batch_norm.weight.shape[0] != count:
+            raise ValueError(
+                f"batch_norm has {batch_norm.weight.shape[0]} channels; expected {count}, one for each filter"
+            )
         shift = self.bias
         if batch_norm or scale != 1:
             plain = np.ones(count), np.zeros(count) if self.bias is None else self.bias
@@ -81,17 +87,16 @@ class Filters:
 
     def operands(self, dtype: str) -> dict[str, Stored]:
         """Return the weight and any bias, for an input of `dtype`."""
-        return {"weight": self.weight.stored(dtype)} | (
-            {"bias": self._shift.stored(sum_type(dtype))} if self._shift else {}
-        )
+        bias = {"bias": self._shift.stored(sum_type(dtype))} if self._shift else {}
+        return {"weight": self.weight.stored(dtype)} | bias
 
     def finishing(self, problem: Any, precision: str | None) -> Any:
-        """A problem that was checked without a bias, with this layer's finish."""
+        """Return a problem that was checked without a bias, with this layer's bias, norm and activation added."""
         (filters, groups), is_scaled = problem.product[:2], bool(self.batch_norm) or self.scale != 1
         return problem.with_product(Product(filters, groups, self.activation, precision, is_scaled, True))
 
-    def settings(self, channels: int, filters: int, **geometry: Any) -> list[str]:
-        """For a repr. Geometry at its default is left out."""
+    def settings(self, channels: int, filters: int, **geometry: object) -> list[str]:
+        """Return the words of a layer's repr. Geometry that is at its default is left out."""
         defaults = {"padding": 0, "output_padding": 0}
         shown = {"kernel_size": self.weight.values.shape[2:], **geometry}
         words = [f"{name}={value!r}" for name, value in shown.items() if value != defaults.get(name, 1)]

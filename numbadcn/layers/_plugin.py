@@ -1,4 +1,4 @@
-"""TensorRT's DCNv2 plugin: a deformable convolution whose offsets and mask are inputs."""
+"""Provides TensorRT's DCNv2 plugin, which is a deformable convolution whose offsets and mask are inputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -21,7 +21,10 @@ _NUMBERS = "out_channels", "kernel", "deformable_group", "dilation", "padding", 
 
 
 class DCNv2Plugin(Layer):
-    """The plugin `DCNv2_TRT`, from its named fields. `weight` is (O, C, k, k) or flat; one value serves both axes."""
+    """This is the plugin `DCNv2_TRT`, made from its named fields.
+
+    `weight` is (O, C, k, k) or flat, and `bias` is (O,). Each of the other fields is one number for both axes.
+    """
 
     name: ClassVar[str] = "DCNv2_TRT"
     version: ClassVar[str] = "1"
@@ -51,23 +54,22 @@ class DCNv2Plugin(Layer):
             raise ValueError(f"deformable_group is {groups}; expected it to divide the {self._channels} channels")
         shift = np.zeros(filters, np.float32) if bias is None else to_host("bias", bias).astype(np.float32)
         self._filters = Filters(values.reshape(shape), filters, shift, None, None)
-        self._geometry = tuple(self._numbers[name] for name in ("stride", "padding", "dilation"))
+        self._geometry = self._numbers["stride"], self._numbers["padding"], self._numbers["dilation"]
         self._input_shape: Shape | None = None
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any]) -> "DCNv2Plugin":
-        """As a plugin creator gets them: every field by name, and a number perhaps as an array of one."""
+        """Make the plugin as its creator does: from every field by name, where a number may be an array of one."""
         names = (*_NUMBERS, "weight", "bias")
-        if wrong := [f"no {name!r}" for name in names[:-1] if name not in fields] + [
-            repr(name) for name in fields if name not in names
-        ]:
+        missing = [f"no {name!r}" for name in names[:-1] if name not in fields]
+        if wrong := missing + [repr(name) for name in fields if name not in names]:
             raise ValueError(f"fields has {' and '.join(wrong)}; expected {', '.join(names)}")
         numbers = {name: np.ravel(fields[name])[0] if np.size(fields[name]) == 1 else fields[name] for name in _NUMBERS}
         return cls(**{**fields, **numbers})
 
     @classmethod
-    def deserialize(cls, blob: Any) -> "DCNv2Plugin":
-        """From the bytes that `serialize`, or the original plugin, wrote."""
+    def deserialize(cls, blob: bytes) -> "DCNv2Plugin":
+        """Make the plugin from the bytes that `serialize`, or the original plugin, wrote."""
         header, weight, bias = _blob.unpack(blob)
         with blaming("plugin blob"):
             plugin = cls(**{name: getattr(header, name) for name in _NUMBERS}, weight=weight, bias=bias)
@@ -77,17 +79,17 @@ class DCNv2Plugin(Layer):
         return plugin
 
     def serialize(self, input_shape: Sequence[int] | None = None) -> bytes:
-        """The blob holds the input's (C, H, W). A plugin that came from a blob knows one; calls never change it."""
+        """Return the plugin's blob for an `input_shape` (C, H, W). That may be left out if it came from a blob."""
         shape = self._input_shape if input_shape is None else checked_shape("input_shape", input_shape)
         if shape is None:
             raise ValueError("input_shape is None; expected (C, H, W), as this plugin did not come from a blob")
-        return _blob.pack(self._header(shape), self._filters.weight.values, self._filters.bias)
+        return _blob.pack(self._header(shape), self._filters.weight.values, np.asarray(self._filters.bias))
 
     def _header(self, shape: Shape) -> _blob.Header:
         return _blob.Header._make([*shape[-3:], *self.output_shape(shape)[-2:], *self._numbers.values()])
 
     def output_shape(self, input_shape: Sequence[int]) -> Shape:
-        """For (C, H, W), or with a batch before it."""
+        """Return the result's shape for an input (C, H, W), or (N, C, H, W)."""
         shape = checked_shape("input_shape", input_shape)
         return self._shape((1, *shape))[1:] if len(shape) == 3 else self._shape(shape)
 
@@ -101,8 +103,9 @@ class DCNv2Plugin(Layer):
         backend: str | None = None,
         path: str | None = None,
     ) -> Array:
-        """`offset` is the offset convolution's whole output (N, 3 * G * k * k, Ho, Wo), and `offset_mask` its sigmoid.
+        """Return the convolution of `input` (N, C, H, W).
 
+        `offset` is the offset convolution's whole output (N, 3 * G * k * k, Ho, Wo), and `offset_mask` is its sigmoid.
         The first two thirds of one and the last third of the other are read, in place.
         """
         return self._run(
@@ -114,23 +117,18 @@ class DCNv2Plugin(Layer):
         window = make_window(shape[2:], self._numbers["kernel"], *self._geometry)
         return shape[0], self._numbers["out_channels"], *window.out_size
 
-    def _split(self, output_shape: Shape, *shapes: Shape) -> int:
-        """Check the shapes of the last two inputs, and give the mask's first channel."""
-        samples = self._numbers["deformable_group"] * self._numbers["kernel"] ** 2
-        for name, shape in zip(self._INPUTS[1:], shapes, strict=True):
-            if shape != (expected := (output_shape[0], 3 * samples, *output_shape[2:])):
+    def _trace(self, tracer: Tracer, output: Place, input: Place, *moves: Place) -> None:
+        samples, (items, _, *size) = self._numbers["deformable_group"] * self._numbers["kernel"] ** 2, output.spec.shape
+        for name, place in zip(self._INPUTS[1:], moves, strict=True):
+            if (shape := place.spec.shape) != (expected := (items, 3 * samples, *size)):
                 raise ValueError(
                     f"{name} has shape {shape}; expected {expected}, the offset convolution's whole output"
                 )
-        return 2 * samples
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place, *moves: Place) -> None:
-        cut = self._split(output.spec.shape, *(place.spec.shape for place in moves))
-        places = input, moves[0].channels(0, cut), moves[1].channels(cut, cut * 3 // 2)
+        offset, mask = moves[0].channels(0, 2 * samples), moves[1].channels(2 * samples, 3 * samples)
         operands = self._filters.operands(input.spec.dtype)
-        given = Operands(input.spec, places[1].spec, places[2].spec, operands["weight"].spec)
+        given = Operands(input.spec, offset.spec, mask.spec, operands["weight"].spec)
         problem = self._filters.finishing(check_convolution(given, *self._geometry), tracer.precision)
-        tracer.call(problem, output, input=input, offset=places[1], mask=places[2], **operands)
+        tracer.call(problem, output, input=input, offset=offset, mask=mask, **operands)
 
     def _settings(self) -> list[str]:
         return [f"in_channels={self._channels}", *(f"{name}={value}" for name, value in self._numbers.items())]

@@ -1,4 +1,4 @@
-"""Pooling layers."""
+"""Provides the pooling layers."""
 
 from typing import Any, ClassVar
 
@@ -34,7 +34,7 @@ class _Pool(Layer):
 
 
 class MaxPool2d(_Pool):
-    """`max_pool2d`."""
+    """Runs `numbadcn.max_pool2d`, whose arguments it takes."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class MaxPool2d(_Pool):
 
 
 class AvgPool2d(_Pool):
-    """`avg_pool2d`."""
+    """Runs `numbadcn.avg_pool2d`, whose arguments it takes."""
 
     def __init__(
         self,
@@ -80,12 +80,12 @@ class _GlobalPool(Layer):
 
 
 class GlobalAvgPool2d(_GlobalPool):
-    """Each channel's mean: (N, C, H, W) to (N, C)."""
+    """Takes each channel's mean, from an input (N, C, H, W) to a result (N, C)."""
 
     _LARGEST = False
 
 
 class GlobalMaxPool2d(_GlobalPool):
-    """Each channel's largest value: (N, C, H, W) to (N, C)."""
+    """Takes each channel's largest value, from an input (N, C, H, W) to a result (N, C)."""
 
     _LARGEST = True

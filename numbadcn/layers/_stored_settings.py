@@ -1,4 +1,4 @@
-"""What a layer needs beyond its weights, as one more entry of a state dict.
+"""Stores what a layer needs beyond its weights, as one more entry of a state dict.
 
 The settings are JSON, and the entry is that text's bits as a flat array of zeros and ones. So it fits every weight
 file, and says the same after a cast to any float type, a sum, or a moving average.
@@ -70,7 +70,7 @@ def from_text(text: str) -> Settings:
 
 
 def as_bits(settings: Settings) -> np.ndarray:
-    """Return the entry's values."""
+    """Return the values of the state dict's entry for these settings."""
     return np.unpackbits(np.frombuffer(as_text(settings).encode(), np.uint8))
 
 

@@ -22,7 +22,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def room(self, nbytes: int) -> Iterator[Callable[[Spec], Place]]:
-        """Part of the arena until the block ends. Gives the function that puts an array there."""
+        """Reserve part of the arena until the block ends, and yield the function that places an array there."""
         start = self._used
         self._used += round_up(nbytes, 256)
         self.arena_bytes = max(self.arena_bytes, self._used)

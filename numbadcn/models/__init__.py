@@ -1,4 +1,4 @@
-"""Networks built from `numbadcn.layers`."""
+"""Provides networks that are built from `numbadcn.layers`."""
 
 from numbadcn.models._inception import (
     InceptionV4,

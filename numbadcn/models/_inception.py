@@ -1,4 +1,4 @@
-"""Inception-v4, with timm's and tensorrtx's names for its weights.
+"""Builds Inception-v4, with timm's and tensorrtx's names for its weights.
 
 Each block is a function of the weights and its prefix in them, such as "features.6".
 """
@@ -34,7 +34,7 @@ def _unit(
     padding: str = "same",
     imagenet_input: bool = False,
 ) -> Conv2d:
-    """A convolution, batch norm and ReLU. One with a stride has no padding."""
+    """Return a convolution with its batch norm and ReLU. One with a stride has no padding."""
     weight = entry(weights, joined(prefix, name, "conv.weight"), (filters, channels, *per_axis("kernel", kernel, 2)))
     norm = find_norm(weights, joined(prefix, name, "bn"), _EPS, filters)
     if imagenet_input and norm:  # with no padding, scaling the input is a change of weights and mean
@@ -45,12 +45,12 @@ def _unit(
 
 
 def mixed_3a(weights: Weights, prefix: str = "") -> Concat:
-    """64 channels to 160, at half the size."""
+    """Return the block under `prefix` in `weights` that takes 64 channels to 160, at half the size."""
     return Concat(MaxPool2d(3, 2), _unit(weights, prefix, "conv", 64, 96, 3, stride=2))
 
 
 def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
-    """160 channels to 192, two pixels smaller."""
+    """Return the block under `prefix` in `weights` that takes 160 channels to 192, two pixels smaller."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         Sequential(unit("branch0.0", 160, 64, 1), unit("branch0.1", 64, 96, 3, padding="valid")),
@@ -64,12 +64,12 @@ def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
 
 
 def mixed_5a(weights: Weights, prefix: str = "") -> Concat:
-    """192 channels to 384, at half the size."""
+    """Return the block under `prefix` in `weights` that takes 192 channels to 384, at half the size."""
     return Concat(_unit(weights, prefix, "conv", 192, 192, 3, stride=2), MaxPool2d(3, 2))
 
 
 def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """384 channels to 384."""
+    """Return the Inception-A block under `prefix` in `weights`, which keeps 384 channels. See `InceptionV4`."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         unit("branch0", 384, 96, 1),
@@ -80,7 +80,7 @@ def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
 
 
 def reduction_a(weights: Weights, prefix: str = "") -> Concat:
-    """384 channels to 1024, at half the size."""
+    """Return the block under `prefix` in `weights` that takes 384 channels to 1024, at half the size."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         unit("branch0", 384, 384, 3, stride=2),
@@ -94,7 +94,7 @@ def reduction_a(weights: Weights, prefix: str = "") -> Concat:
 
 
 def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """1024 channels to 1024."""
+    """Return the Inception-B block under `prefix` in `weights`, which keeps 1024 channels. See `InceptionV4`."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         unit("branch0", 1024, 384, 1),
@@ -115,7 +115,7 @@ def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
 
 
 def reduction_b(weights: Weights, prefix: str = "") -> Concat:
-    """1024 channels to 1536, at half the size."""
+    """Return the block under `prefix` in `weights` that takes 1024 channels to 1536, at half the size."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         Sequential(unit("branch0.0", 1024, 192, 1), unit("branch0.1", 192, 192, 3, stride=2)),
@@ -130,7 +130,7 @@ def reduction_b(weights: Weights, prefix: str = "") -> Concat:
 
 
 def inception_c(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """1536 channels to 1536."""
+    """Return the Inception-C block under `prefix` in `weights`, which keeps 1536 channels. See `InceptionV4`."""
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         unit("branch0", 1536, 256, 1),
@@ -149,7 +149,7 @@ def inception_c(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
 
 
 class InceptionV4(Sequential):
-    """Images (N, 3, H, W) of at least 75 pixels a side, as RGB scaled to [-1, 1], to logits (N, classes).
+    """Takes images (N, 3, H, W) of at least 75 pixels a side, as RGB scaled to [-1, 1], to logits (N, classes).
 
     Args:
         weights: Arrays by name, with their shapes or flat. The number of classes follows from the last bias.
@@ -159,7 +159,7 @@ class InceptionV4(Sequential):
     Attributes:
         features: The 22 blocks, as a `Sequential`.
         head: The global mean and the linear layer.
-        classes: How many there are.
+        classes: The number of classes.
     """
 
     def __init__(self, weights: Weights, count_include_pad: bool = False, *, imagenet_input: bool = False) -> None:
@@ -193,7 +193,7 @@ class InceptionV4(Sequential):
 
 
 def inception_v4_random_weights(classes: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
-    """Untrained weights with the right names and shapes, to try or time the network without a download."""
+    """Return untrained weights with the right names and shapes, to try or time the network without a download."""
     weights = RandomWeights(seed)
     weights.make("last_linear.bias", (whole_number("classes", classes, least=1),))
     InceptionV4(weights)

@@ -1,4 +1,4 @@
-"""Layers as backends see them: a list of calls on places in a few buffers, and constants that outlive the call."""
+"""Describes layers to backends: a list of calls on places in a few buffers, and constants that outlive the call."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ INPUT_BUFFERS = Operands[int]._make(range(FIRST_INPUT, FIRST_INPUT + len(Operand
 
 
 class Place(NamedTuple):
-    """An array in a buffer."""
+    """A place says where an array lies in a buffer."""
 
     buffer: int
     offset_bytes: int
@@ -35,13 +35,13 @@ class Place(NamedTuple):
         return self._cut(1, start, stop)
 
     def as_pixels(self) -> "Place":
-        """(N, C) as (N, C, 1, 1)."""
+        """Return this place, of shape (N, C), viewed as (N, C, 1, 1)."""
         spec = self.spec
         return self._replace(spec=spec._replace(shape=(*spec.shape, 1, 1), strides=(*spec.strides, 0, 0)))
 
 
 class Constant:
-    """An array that a layer owns. Backends keep what they make of it, such as packed copies, in `derived`."""
+    """Holds an array that a layer owns. Backends keep what they make of it, such as packed copies, in `derived`."""
 
     def __init__(self, values: np.ndarray, channels_last: bool = False) -> None:
         self._channels_last = channels_last
@@ -50,7 +50,7 @@ class Constant:
         self.values.flags.writeable = False
         self.derived: dict[Any, Any] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Constant, (self.values, self._channels_last)
 
     def stored(self, dtype: str) -> "Stored":
@@ -58,14 +58,14 @@ class Constant:
 
 
 class Stored(NamedTuple):
-    """A constant, with the type that it has on a GPU."""
+    """Pairs a constant with the type and layout that it has on a GPU."""
 
     constant: Constant
     spec: Spec
 
 
 class Call(NamedTuple):
-    """One problem of a network. A table is given as the number of its buffer."""
+    """Describes one problem of a network, and where its operands lie. A table is given as the number of its buffer."""
 
     problem: Forward | Grid | Pooling
     output: Place
@@ -73,7 +73,7 @@ class Call(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """Lists of steps that do not depend on one another."""
+    """Holds lists of steps that do not depend on one another, and so may run side by side."""
 
     branches: Sequence[Sequence[Any]]
 

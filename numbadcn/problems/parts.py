@@ -17,7 +17,7 @@ _MOST_OVERLAP = 4  # slabs overlap by the kernel's reach; past this many times t
 
 
 class Line(NamedTuple):
-    """One axis of a plain convolution. Output i reads input `first + i * stride + j * dilation` at tap j."""
+    """Describes one axis of a plain convolution. Output i reads input `first + i * stride + j * dilation` at tap j."""
 
     taps: range  # of the weights
     outputs: range
@@ -28,7 +28,7 @@ class Line(NamedTuple):
 
     @property
     def stop(self) -> int:
-        """Past the last input that is read."""
+        """Return the index just past the last input that is read."""
         return self.first + (len(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation + 1
 
     def cut(self, start: int, count: int) -> "Line":
@@ -49,7 +49,7 @@ class Slab(NamedTuple):
 
 
 def phases(window: Window, transposed: bool, merge: bool = False) -> list[list[Line]]:
-    """The lines of each axis. A transposed convolution's window lies over its output.
+    """Return the `Line`s of each axis. A transposed convolution's window lies over its output.
 
     Phases with equally many taps can `merge`. The next one's taps are then one further and its outputs
     a dilation further, and near the ends, only some of them have an output.
@@ -72,12 +72,12 @@ def phases(window: Window, transposed: bool, merge: bool = False) -> list[list[L
 
 
 def leave_gaps(axes: list[list[Line]], out_size: tuple[int, ...]) -> bool:
-    """Whether some outputs belong to no phase, and so are the bias alone."""
+    """Return whether some outputs belong to no phase, and so are the bias alone."""
     return any(sum(len(line.outputs) for line in lines) < size for lines, size in zip(axes, out_size, strict=True))
 
 
 def _cut_axis(lines: list[Line], size: int, count: int) -> list[tuple[range, list[Line]]]:
-    """Runs of `count` outputs of every line, each with the inputs that it reads."""
+    """Cut every line into runs of `count` outputs, and return each run with the inputs that it reads."""
     runs = []
     for start in range(0, max(len(line.outputs) for line in lines), count):
         cut = [line.cut(start, count) for line in lines if start < len(line.outputs)]
@@ -87,7 +87,7 @@ def _cut_axis(lines: list[Line], size: int, count: int) -> list[tuple[range, lis
 
 
 def _counts(axes: list[list[Line]], sizes: tuple[int, ...], most: int) -> list[int]:
-    """How many outputs of each axis a slab takes. Outer axes are cut first."""
+    """Return how many outputs of each axis a slab takes. Outer axes are cut first."""
     whole = [max(len(line.outputs) for line in lines) for lines in axes]
     counts, sides, overlap = list(whole), list(sizes), 1.0
     for axis, lines in enumerate(axes):
@@ -136,5 +136,5 @@ def chunks_of(shape: tuple[int, ...], most: int) -> Iterator[Ranges]:
 
 
 def slices(*chunk: range) -> tuple[slice, ...]:
-    """A chunk as a NumPy index."""
+    """Return a chunk of ranges as a NumPy index."""
     return tuple(slice(side.start, None if side.stop < 0 else side.stop, side.step) for side in chunk)

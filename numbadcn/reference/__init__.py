@@ -1,1 +1,1 @@
-"""The operations in plain NumPy and SciPy, in float64: the oracle that the kernels are tested against."""
+"""Runs the operations in plain NumPy and SciPy, in float64. The kernels are tested against these results."""

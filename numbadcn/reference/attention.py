@@ -1,4 +1,4 @@
-"""Deformable attention, as the sum over its levels of samples at given points."""
+"""Computes deformable attention as the sum, over its levels, of samples at given points."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from numbadcn.sampling.taps import Taps
 
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Forward | Backward, result: Any, arrays: Operands[np.ndarray]) -> None:
-    """Each operand is (N, 1, pixels or queries, the rest), as DCNv3's are for an image of one row."""
+    """Run either pass. Each operand is (N, 1, pixels or queries, the rest), as DCNv3's are for an image of one row."""
     (taps, channels), (value, locations, weights) = problem.operation[:2], (each.astype("f8") for each in arrays[:3])
     assert taps.levels and taps.levels.sizes
     batch, queries, heads = len(weights), weights.shape[2], taps.groups

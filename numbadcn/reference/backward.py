@@ -1,4 +1,4 @@
-"""Gradients. Columns are a sparse matrix times the image, so the image's gradient is its transpose times theirs."""
+"""Computes gradients. Columns are a sparse matrix times the image, so the image's gradient takes its transpose."""
 
 import math
 
@@ -10,7 +10,7 @@ from numbadcn.reference import deform, ragged
 
 
 def item_gradients(operation: Operation, window: Window, given: Operands, grad: np.ndarray) -> Operands:
-    """The gradients of one item, from float64 arrays."""
+    """Return the gradients of one item's operands, from float64 arrays."""
     (image, offset, mask, weight), pixels = given[:4], math.prod(window.out_size)
     taps, groups, samples = operation.taps, operation.taps.groups, window.taps * pixels
     grad = grad_columns = grad.reshape(operation.filters, pixels)

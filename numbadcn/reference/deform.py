@@ -1,4 +1,4 @@
-"""Deformable convolution. Sampling is linear in the image, so it is a sparse matrix."""
+"""Computes deformable convolution. Sampling is linear in the image, so it is a sparse matrix."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ from numbadcn.sampling.taps import Taps
 def sampling_matrix(
     taps: Taps, window: Window, moves: np.ndarray, by: int | None = None
 ) -> tuple[sparse.csr_array, np.ndarray]:
-    """The matrix (samples, pixels) that samples a flat image at the plain grid plus `moves` (moved axes, samples).
+    """Return the matrix (samples, pixels) that samples a flat image at the plain grid plus `moves` (axes, samples).
 
     A row holds the weights of the pixels that its sample reads; those outside the image are left out.
     With `by`, it holds their derivatives by that move, from the right, so that -1 is inside too.
@@ -45,7 +45,7 @@ def sampling_matrix(
 
 
 def group_moves(taps: Taps, window: Window, offset: np.ndarray) -> np.ndarray:
-    """An item's offsets as (groups, axes, samples)."""
+    """Return one item's offsets as (groups, axes, samples)."""
     pixels, axes = math.prod(window.out_size), len(taps.moved)
     by_tap = (np.moveaxis(offset, -1, 2) if taps.points else offset).reshape(taps.groups, window.taps, axes, pixels)
     return by_tap.astype(np.float64).swapaxes(1, 2).reshape(taps.groups, axes, window.taps * pixels)
@@ -54,7 +54,7 @@ def group_moves(taps: Taps, window: Window, offset: np.ndarray) -> np.ndarray:
 def item_columns(
     operation: Operation, window: Window, image: np.ndarray, offset: np.ndarray, mask: np.ndarray | None
 ) -> np.ndarray:
-    """One item's column matrix, (C * taps, pixels)."""
+    """Return one item's column matrix, (C * taps, pixels)."""
     groups, moves, columns = operation.taps.groups, group_moves(operation.taps, window, offset), []
     for group, planes in enumerate(np.split(image.astype(np.float64), groups)):
         matrix, undefined = sampling_matrix(operation.taps, window, moves[group])

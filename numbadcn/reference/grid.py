@@ -1,4 +1,4 @@
-"""Plain and transposed convolution. Taking the columns is a sparse matrix of ones, and col2im is its transpose."""
+"""Computes plain and transposed convolution. im2col is a sparse matrix of ones, and col2im is its transpose."""
 
 import math
 
@@ -11,7 +11,7 @@ from numbadcn.reference.product import finish, multiply
 
 
 def plain_grid(window: Window) -> np.ndarray:
-    """The coordinates that each tap of each output pixel reads: (axes, taps * pixels)."""
+    """Return the coordinates that each tap of each output pixel reads, as (axes, taps * pixels)."""
     axes, samples = len(window.kernel), window.taps * math.prod(window.out_size)
     places = np.indices(window.kernel + window.out_size).reshape(2, axes, samples)
     stride, padding, dilation = np.array([window.stride, window.padding, window.dilation])[..., None]
@@ -19,7 +19,7 @@ def plain_grid(window: Window) -> np.ndarray:
 
 
 def sampling_matrix(window: Window) -> sparse.csr_array:
-    """(taps * output pixels, input pixels). The row of a tap that reads padding is empty."""
+    """Return the matrix (taps * output pixels, input pixels) of im2col. A tap that reads padding has an empty row."""
     grid = plain_grid(window)
     rows = np.flatnonzero(((grid >= 0) & (grid < np.array(window.size)[:, None])).all(axis=0))
     pixels = np.ravel_multi_index(tuple(grid[:, rows]), np.maximum(window.size, 1))
@@ -27,13 +27,13 @@ def sampling_matrix(window: Window) -> sparse.csr_array:
 
 
 def im2col(window: Window, image: np.ndarray) -> np.ndarray:
-    """One item's column matrix, (C * taps, output pixels)."""
+    """Return one item's column matrix, (C * taps, output pixels)."""
     planes = image.astype(np.float64).reshape(len(image), math.prod(window.size))
     return (planes @ sampling_matrix(window).T).reshape(len(image) * window.taps, math.prod(window.out_size))
 
 
 def col2im(window: Window, columns: np.ndarray) -> np.ndarray:
-    """One item's columns, summed into (C, input pixels)."""
+    """Sum one item's columns into an image (C, input pixels)."""
     rows = columns.astype(np.float64).reshape(len(columns) // window.taps, window.taps * columns.shape[1])
     return rows @ sampling_matrix(window)
 

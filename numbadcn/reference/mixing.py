@@ -1,4 +1,4 @@
-"""DCNv3 and DCNv4, as a depthwise deformable convolution whose weights are all 1."""
+"""Computes DCNv3 and DCNv4 as a depthwise deformable convolution whose weights are all 1."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from numbadcn.sampling.taps import Taps
 
 
 def _kernel_places(taps: Taps) -> tuple[np.ndarray, np.ndarray]:
-    """Each tap's number in row order, and its (y, x) from the kernel's centre."""
+    """Return each tap's number in row order, and its (y, x) from the kernel's centre."""
     kernel, dilation = np.array(taps.window.kernel), taps.window.dilation
     numbers = np.arange(kernel.prod()).reshape(kernel).T.ravel()
     numbers = numbers[numbers != len(numbers) // 2] if taps.skips_centre else numbers
@@ -20,7 +20,7 @@ def _kernel_places(taps: Taps) -> tuple[np.ndarray, np.ndarray]:
 
 
 def unpacked(taps: Taps, offset: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets (N, Ho, Wo, G, P, 2), and the mask (N, Ho, Wo, G, P) after any softmax."""
+    """Return the offsets as (N, Ho, Wo, G, P, 2), and the mask as (N, Ho, Wo, G, P) after any softmax."""
     shape = *offset.shape[:3], taps.groups, taps.total
     if mask is None:
         by_group = offset[..., : 3 * shape[3] * shape[4]].reshape(*shape[:4], 3 * taps.total)
@@ -31,7 +31,7 @@ def unpacked(taps: Taps, offset: np.ndarray, mask: np.ndarray | None = None) -> 
 
 
 def in_row_order(taps: Taps, moves: np.ndarray, masks: np.ndarray, removed: float = np.inf) -> list[np.ndarray]:
-    """The offset and mask of `deform_conv2d` that read the same places. A `removed` tap is moved that far."""
+    """Return the offset and mask of a `deform_conv2d` that reads the same places. A `removed` tap moves that far."""
     (numbers, places), shape = _kernel_places(taps), (*masks.shape[:4], taps.window.taps)
     offset, mask = np.full((*shape, 2), removed, np.float64), np.zeros(shape)
     offset[..., numbers, :], mask[..., numbers] = (places + moves[..., ::-1]) * taps.scale - places, masks

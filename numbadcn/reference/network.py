@@ -1,4 +1,4 @@
-"""Runs layers, call by call."""
+"""Runs a network of layers on the reference backend, call by call."""
 
 import numpy as np
 

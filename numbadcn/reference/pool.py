@@ -1,4 +1,4 @@
-"""Pooling: the largest or the mean of each channel's columns."""
+"""Computes pooling as the largest value or the mean of each channel's columns."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Multiply and finish: what every convolution does with its columns."""
+"""Multiplies columns by weights and applies the bias and activation, as every convolution does."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from numbadcn.problems import CLAMPS, Product
 
 
 def multiply(columns: np.ndarray, weight: np.ndarray, bias: np.ndarray | None, product: Product) -> np.ndarray:
-    """One item's columns (C * taps, pixels) to its output (O, pixels)."""
+    """Return one item's output (O, pixels), from its columns (C * taps, pixels)."""
     depth, pixels = len(columns) // product.groups, columns.shape[1]
     filters = weight.astype(np.float64).reshape(product.groups, product.filters // product.groups, depth)
     sums = (filters @ columns.reshape(product.groups, depth, pixels)).reshape(product.filters, pixels)

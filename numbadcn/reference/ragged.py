@@ -1,4 +1,4 @@
-"""Variable-size convolution: the plain one, item by item."""
+"""Computes variable-size convolution as the plain one, item by item."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from numbadcn.reference.product import multiply
 
 
 def item_windows(window: Window, tables: Sequence[np.ndarray], count: int) -> list[Window]:
-    """The window over each item, in 3D. A batch with no `tables` is not ragged."""
+    """Return the window over each item, in 3D. A batch with no `tables` is not ragged."""
     window = window.in_3d()
     if not tables:
         return [window] * count
@@ -25,7 +25,7 @@ def item_windows(window: Window, tables: Sequence[np.ndarray], count: int) -> li
 
 
 def items(array: np.ndarray | None, channels: int, windows: list[Window], inputs: bool = False) -> list[Any]:
-    """The items of a batch of outputs or `inputs`. A ragged one is flat, and has `channels`."""
+    """Return the items of a batch of outputs, or of `inputs`. A ragged batch is flat, and has `channels`."""
     if array is None or array.ndim > 1:
         return [None] * len(windows) if array is None else list(array)
     sizes = [window.size if inputs else window.out_size for window in windows]
@@ -37,10 +37,7 @@ def items(array: np.ndarray | None, channels: int, windows: list[Window], inputs
 def run(problem: Forward, output: np.ndarray, given: Operands[np.ndarray]) -> None:
     taps, channels = problem.operation[:2]
     windows = item_windows(taps.window, given.ragged_tables, taps.items)
-    results = map(im2col, windows, items(given.input, channels, windows, inputs=True))
-    output[...] = np.concatenate(
-        [
-            (multiply(each, given.weight, given.bias, problem.product) if problem.product else each).ravel()
-            for each in results
-        ]
-    )
+    results = list(map(im2col, windows, items(given.input, channels, windows, inputs=True)))
+    if problem.product:
+        results = [multiply(columns, given.weight, given.bias, problem.product) for columns in results]
+    output[...] = np.concatenate(results, axis=None)

@@ -1,4 +1,4 @@
-"""Strided copies, by listing every index."""
+"""Makes strided copies by listing every index."""
 
 import numpy as np
 

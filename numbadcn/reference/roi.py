@@ -1,4 +1,4 @@
-"""RoI pooling. Along each axis, a bin's mean is a weight for each pixel; the bin is the image between the two."""
+"""Computes RoI pooling. A bin's mean is the image weighted by one vector for its rows and one for its columns."""
 
 import math
 from typing import Any
@@ -8,9 +8,11 @@ import numpy as np
 from numbadcn.problems import Backward, Forward, Operands
 from numbadcn.sampling.boxes import Boxes
 
+Arrays = tuple[np.ndarray, ...]
 
-def weights_along(boxes: Boxes, low: float, high: float, offset: float, index: int, bins: int, size: int) -> Any:
-    """The pixels that a bin reads, their weights, and the derivatives of those by the offset."""
+
+def weights_along(boxes: Boxes, low: float, high: float, offset: float, index: int, bins: int, size: int) -> Arrays:
+    """Return the pixels that a bin reads along one axis, their weights, and those weights' slopes by the offset."""
     if boxes.sensitive:
         low, high = (math.copysign(math.floor(abs(edge) + 0.5), edge) for edge in (low, high))
         side, centring, margin = max((high + 1 - low) * boxes.spatial_scale, 0.1), 0.0, 0.5
@@ -42,9 +44,8 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
     moves = np.zeros(shape) if offset is None else offset.astype("f8").reshape(shape)
     channels = image.shape[1] // classes // boxes.maps**2
     maps = image.astype("f8").reshape(len(image), classes, channels, boxes.maps, boxes.maps, *image.shape[2:])
-    pooled = (given.grad.astype("f8") if is_backward else np.zeros(result.shape)).reshape(
-        *shape[:2], channels, *boxes.bins
-    )
+    pooled = given.grad.astype("f8") if is_backward else np.zeros(result.shape)
+    pooled = pooled.reshape(*shape[:2], channels, *boxes.bins)
     grad_maps, grad_moves = np.zeros_like(maps), np.zeros(shape)
 
     for box, own, i, j in np.ndindex(*shape[:2], *boxes.bins):
@@ -65,8 +66,7 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
             else:
                 pooled[box, own, :, i, j] = down @ patch @ across
 
-    for output, values in (
-        zip(result, Operands(grad_maps, grad_moves), strict=True) if is_backward else [(result, pooled)]
-    ):
+    pairs = [(result.input, grad_maps), (result.offset, grad_moves)] if is_backward else [(result, pooled)]
+    for output, values in pairs:
         if output is not None:
             output[...] = values.reshape(output.shape)

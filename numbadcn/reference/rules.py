@@ -1,7 +1,6 @@
-"""A rule along one axis. The built-in ones are written out again here, so that they check the kernels' own."""
+"""Applies a rule along one axis. The built-in rules are written out again here, so that they check the kernels'."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -20,12 +19,12 @@ def _mirrored(index: np.ndarray, period: int, shift: int) -> np.ndarray:
     return np.minimum(index % period, (-shift - index) % period)
 
 
-_WEIGHTS: dict[Interpolation, Callable[[np.ndarray, int], Any]] = {  # or, at order 1, the slopes
+_WEIGHTS: dict[Interpolation, Callable[[np.ndarray, int], np.ndarray]] = {  # or, at order 1, the slopes
     rules.nearest: lambda t, order: np.full(t.shape, 1.0 - order),
     rules.linear: lambda t, order: np.where(t < 0, 1.0, -1.0) if order else 1 - abs(t),
     rules.cubic: _cubic,
 }
-_PIXELS: dict[Border, Callable[[np.ndarray, int], Any]] = {
+_PIXELS: dict[Border, Callable[[np.ndarray, int], np.ndarray]] = {
     rules.zeros: lambda index, size: index,
     rules.replicate: lambda index, size: np.maximum(np.minimum(index, size - 1), 0),
     rules.reflect: lambda index, size: _mirrored(index, max(2 * size - 2, 1), 0),
@@ -35,7 +34,7 @@ _PIXELS: dict[Border, Callable[[np.ndarray, int], Any]] = {
 
 
 def weights_along(rule: Interpolation, moves: np.ndarray, slopes: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For finite moves: the whole steps to the pixels that each reads, (width, moves), and their weights or slopes."""
+    """Return the whole steps (width, moves) to the pixels that finite `moves` read, and their weights or slopes."""
     whole = np.floor(moves)
     fraction = np.minimum(moves - whole, 1 - 2**-53)  # of the move alone, so it keeps its bits at any position
     steps = np.arange(rule.width)[:, None] - (rule.width - 1) // 2 + (fraction >= 0.5) * (rule.width % 2)
@@ -48,6 +47,6 @@ def weights_along(rule: Interpolation, moves: np.ndarray, slopes: bool) -> tuple
 
 
 def pixels_along(rule: Border, indices: np.ndarray, size: int) -> np.ndarray:
-    """The pixel that stands for each index, or -1."""
+    """Return the pixel that stands for each index, or -1 where the border reads zero."""
     pixels = _PIXELS.get(rule, rule)(indices, size)
     return np.where((pixels >= 0) & (pixels < size), pixels, -1)

@@ -1,10 +1,10 @@
-"""Differentiable builders of points for `sample` and `sample_conv`: (N, G, T, *out, A), in float32 or better.
+"""Builds points (N, G, T, *out, A) for `sample` and `sample_conv`, differentiably and in float32 or better.
 
-What they take per output is channels-first, as a convolution predicts it, and coordinates are in the array's order.
+What a builder takes for each output is channels-first, as a convolution predicts it. Axes are in the array's order.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ def _precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _indices(sides: Any, **place: Any) -> list[Tensor]:
-    return list(torch.meshgrid(*(torch.arange(side, **place) for side in sides), indexing="ij"))
+def _indices(sides: Sequence[int], device: torch.device | str | None, dtype: torch.dtype) -> list[Tensor]:
+    return list(torch.meshgrid(*(torch.arange(side, device=device, dtype=dtype) for side in sides), indexing="ij"))
 
 
 def window_points(
@@ -29,10 +29,10 @@ def window_points(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     *,
-    device: Any = None,
-    dtype: Any = torch.float32,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """`numbadcn.window_points` as a tensor."""
+    """Return the points (1, 1, T, *out, A) that a plain convolution reads, as `numbadcn.window_points` does."""
     window = checked_window(input_size, kernel_size, stride, padding, dilation)
     taps, outputs = (_indices(sides, device=device, dtype=dtype) for sides in (window.kernel, window.out_size))
     axes = zip(taps, outputs, window.stride, window.padding, window.dilation, strict=True)
@@ -41,7 +41,7 @@ def window_points(
 
 
 def _per_output(name: str, values: Tensor, points: Tensor, each: int) -> Tensor:
-    """From (N, G * each, *out) to (N, G, 1, *out, each). Any of N and `out` may be 1."""
+    """Reshape values (N, G * each, *out) to (N, G, 1, *out, each). Any of N and `out` may be 1."""
     if points.dim() < 5:
         raise ValueError(f"points has shape {tuple(points.shape)}; expected (N, G, T, *out, A)")
     out = points.shape[3:-1]
@@ -80,9 +80,9 @@ def rotate_points(points: Tensor, angle: Tensor | float, scale: Tensor | float =
 
 
 def snake_points(moves: Tensor, axis: str = "x") -> Tensor:
-    """Dynamic Snake's taps: a line along `axis` through each pixel, whose sideways moves add up from its centre.
+    """Return Dynamic Snake's taps: a line along `axis` through each pixel, whose moves add up from its centre.
 
-    `moves` is (N, T, H, W), with T odd. The middle tap's is not used.
+    `moves` is (N, T, H, W), with T odd, and holds each tap's sideways move. The middle tap's is not used.
     """
     if moves.dim() != 4 or moves.shape[1] % 2 == 0:
         raise ValueError(f"moves has shape {tuple(moves.shape)}; expected (N, T, H, W), with an odd number of taps")
@@ -90,12 +90,8 @@ def snake_points(moves: Tensor, axis: str = "x") -> Tensor:
     before, after = steps[:, :half].flip(1).cumsum(1).flip(1), steps[:, half + 1 :].cumsum(1)
     sideways = torch.cat([before, torch.zeros_like(steps[:, :1]), after], 1)
     tap, y, x = _indices(moves.shape[1:], device=moves.device, dtype=steps.dtype)
-    pair = (
-        (y + sideways, x + (tap - half))
-        if one_of("axis", axis, ("x", "y")) == "x"
-        else (y + (tap - half), x + sideways)
-    )
-    return torch.stack(torch.broadcast_tensors(*pair), -1)[:, None]
+    dy, dx = (sideways, tap - half) if one_of("axis", axis, ("x", "y")) == "x" else (tap - half, sideways)
+    return torch.stack(torch.broadcast_tensors(y + dy, x + dx), -1)[:, None]
 
 
 def sphere_points(
@@ -104,18 +100,16 @@ def sphere_points(
     stride: PerAxis = 1,
     scale: Tensor | float = 1.0,
     *,
-    device: Any = None,
-    dtype: Any = torch.float32,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """For an equirectangular panorama: a grid on the sphere's tangent plane at every `stride`-th pixel.
+    """Return a grid of taps on the sphere's tangent plane, at every `stride`-th pixel of an equirectangular panorama.
 
     At the equator its taps are `scale` pixels apart. Sample them with `border=("replicate", "circular")`.
     """
     (height, width), kernel = per_axis("input_size", input_size, 2, least=3), per_axis("kernel_size", kernel_size, 2)
-    steps, place = (
-        per_axis("stride", stride, 2),
-        {"device": scale.device if isinstance(scale, Tensor) else device, "dtype": dtype},
-    )
+    steps = per_axis("stride", stride, 2)
+    place = {"device": scale.device if isinstance(scale, Tensor) else device, "dtype": dtype}
     row, column = (
         each.reshape(-1, 1, 1) - (side - 1) / 2 for each, side in zip(_indices(kernel, **place), kernel, strict=True)
     )

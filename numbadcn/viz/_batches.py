@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn.core.arrays import library_of, to_host
+from numbadcn.core.arrays import Array, library_of, to_host
 from numbadcn.core.geometry import checked_shape, whole_number
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.regions import Region, Regions
 from numbadcn.viz._grid import checked_index
-from numbadcn.viz._style import Style, colour_key
+from numbadcn.viz._style import CRISP, Style, colour_key
 
 _MOST_ITEMS = 100
 _MOST_ELEMENTS = 4_000_000  # that regions are drawn over, or move
@@ -19,7 +19,7 @@ _WIDTH = 10  # of a new figure, in inches
 
 
 def _shelves(sizes: Sequence[Sequence[int]], aspect: float) -> tuple[list[tuple[float, float]], float, float]:
-    """The top left corners of boxes set in rows, with room for a label over each; and the whole's height and width."""
+    """Set boxes in rows, with room for a label over each. Return their top left corners, and the height and width."""
     longest = max((max(size) for size in sizes), default=0) or 1
     tallest = max((size[0] for size in sizes), default=0) or 1
     gap, least = min(0.1 * longest, 0.3 * tallest), 0.35 * longest
@@ -48,9 +48,8 @@ def _gallery(
     """Draw pictures at one scale, each in a hatched `box` if there is one. An empty picture gives `None`."""
     from matplotlib import patches, pyplot
 
-    corners, height, width = _shelves(
-        [box or picture.shape[:2] for picture in pictures], aspect=6 if len(pictures) <= 8 else 2.5
-    )
+    sizes = [box or picture.shape[:2] for picture in pictures]
+    corners, height, width = _shelves(sizes, aspect=6 if len(pictures) <= 8 else 2.5)
     if ax is None:
         ax = pyplot.figure(figsize=(_WIDTH, min(_WIDTH * height / width, 8) + 0.5), layout="constrained").add_subplot()
     drawn = []
@@ -58,10 +57,8 @@ def _gallery(
         if box:
             ax.add_patch(patches.Rectangle((left, top), box[1], box[0], fc="0.93", ec="0.75", hatch="///", zorder=0))
         extent = left, left + picture.shape[1], top + picture.shape[0], top
-        shown = {"extent": extent, "origin": "upper", "interpolation": "nearest"} | (
-            colours if picture.ndim == 2 else {}
-        )
-        drawn.append(ax.imshow(picture, **shown) if picture.size else None)
+        shown = CRISP | (colours if picture.ndim == 2 else {})
+        drawn.append(ax.imshow(picture, extent=extent, **shown) if picture.size else None)
         ax.annotate(label, (left, top), (0, 2), textcoords="offset points", fontsize=7)
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     style.set_title(ax, title)
@@ -111,7 +108,7 @@ def plot_ragged(
 
 
 def plot_slices(
-    volume: Any,
+    volume: Array,
     *,
     axis: int = 0,
     item: int = 0,
@@ -156,10 +153,8 @@ def plot_regions(
     shapes["destination"] = checked_shape("destination_shape", destination_shape)
     for end, shape in shapes.items():
         regions._check_inside(end, math.prod(shape))
-        if (
-            max(math.prod(shape), len(regions) * regions._largest) > _MOST_ELEMENTS
-            or math.prod(shape[:-2]) > _MOST_ITEMS
-        ):
+        elements = max(math.prod(shape), len(regions) * regions._largest)
+        if elements > _MOST_ELEMENTS or math.prod(shape[:-2]) > _MOST_ITEMS:
             raise ValueError(
                 f"{end}_shape is {shape}, with {regions!r}; expected at most {_MOST_ITEMS} planes "
                 f"and {_MOST_ELEMENTS} elements to draw"

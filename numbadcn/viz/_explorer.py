@@ -1,4 +1,4 @@
-"""The interactive view: one HTML page that holds its own script and data."""
+"""Makes the interactive view, which is one HTML page that holds its own script and data."""
 
 import html
 import json
@@ -38,7 +38,7 @@ def _rules_script(rules: Sequence[Rule]) -> str:
 
 
 class Explorer:
-    """What `explore` returns. It shows itself in Jupyter; `notes` say how its data was thinned."""
+    """This is the page that `explore` returns. It shows itself in Jupyter, and `notes` say how its data was thinned."""
 
     def __init__(self, data: dict[str, Any], rules: Sequence[Rule] = (DEFAULT,)) -> None:
         self.notes: list[str] = data["notes"]

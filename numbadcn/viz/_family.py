@@ -1,4 +1,4 @@
-"""The rest of the deformable family as `Layer`s, so that every view can show them; and a volume's taps in 3D."""
+"""Turns the rest of the deformable family into `Layer`s, so that every view shows them, and draws a volume's taps."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from numbadcn import migrations
-from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.arrays import Array, Native, to_host
 from numbadcn.core.geometry import (
     Padding,
     PerAxis,
@@ -14,9 +14,7 @@ from numbadcn.core.geometry import (
     centred_padding,
     centred_window,
     frozen,
-    make_window,
     per_axis,
-    size_behind,
     whole_number,
 )
 from numbadcn.core.ragged import Ragged
@@ -27,52 +25,37 @@ from numbadcn.ops.points import outline
 from numbadcn.ops.ragged import check_ragged, check_sizes
 from numbadcn.problems import Operands
 from numbadcn.reference import mixing as as_2d
-from numbadcn.reference.grid import plain_grid
 from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
-from numbadcn.viz._grid import checked_index, frozen_geometry, rescale
-from numbadcn.viz._layer import Layer, tap_strengths
+from numbadcn.sampling.taps import Taps
+from numbadcn.viz._grid import checked_index, frozen_geometry, own_places, plain_grid, plain_points
+from numbadcn.viz._layer import Layer, layer_over, window_behind
 from numbadcn.viz._queries import Queries
 
 
-def over_all_channels(weight: Array, channels: int) -> Array:
-    """Side by side, the weight groups give each input channel its own place on the second axis."""
+def over_all_channels(weight: Native, channels: int) -> Native:
+    """Return a weight with its groups side by side, so that each input channel has a place on the second axis."""
     filters, group_channels, *kernel = weight.shape
     groups = channels // group_channels
     return weight.reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
 
 
-def convolution_layer(call: dict[str, Any], name: str) -> Layer:
-    """From the arguments of a `deform_conv2d`."""
-    (_, channels, *size), weight = call["input"].shape, call["weight"]
-    shared = {
-        key: call[key] for key in ("stride", "padding", "dilation", "mask", "interpolation", "border") if key in call
-    }
-    return Layer(
-        call["offset"],
-        weight.shape[2:],
-        **shared,
-        input_size=size,
-        weight=over_all_channels(weight, channels),
-        name=name,
-    )
+def mixing_layer(taps: Taps, moves: Sequence[np.ndarray], name: str) -> Layer:
+    """Return the `Layer` of taps in DCNv3's layout. `moves` are the offset and the mask, or the two packed in one."""
+    offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *moves), 0))
+    return layer_over(taps.window, taps.rule, offset, mask, None, name)
 
 
-def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, **more: Any) -> Layer:
-    arrays, geometry, groups = (
-        [to_host(*each) for each in moves.items()],
-        frozen_geometry(*options[:4]),
-        whole_number("groups", options[4], 1),
-    )
+def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
+    """Check a call of DCNv3 or DCNv4, whose arguments from `kernel_size` on are `options`, and return its `Layer`."""
+    arrays, geometry = [to_host(*each) for each in moves.items()], frozen_geometry(*options[:4])
     if arrays[0].ndim != 4:
         raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
-    size = size_behind(arrays[0].shape[1:3], *geometry) if input_size is None else per_axis("input_size", input_size, 2)
-    specs = (
-        Spec.dense(shape, "float32") for shape in ((len(arrays[0]), *size, groups), *(each.shape for each in arrays))
-    )
-    taps = mixing.check(Operands(*specs), *options).operation.taps
-    offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *arrays), 0))
-    kernel, stride, padding, dilation = geometry
-    return Layer(offset, kernel, stride, padding, dilation, mask, input_size=input_size, **more)
+    size = window_behind(arrays[0].shape[1:3], geometry, input_size).size
+    shapes = (len(arrays[0]), *size, whole_number("groups", options[4], 1)), *(each.shape for each in arrays)
+    problem = mixing.check(Operands(*(Spec.dense(shape, "float32") for shape in shapes)), *options)
+    layer = mixing_layer(problem.operation.taps, arrays, name)
+    layer._sized, layer._geometry = input_size is not None, geometry
+    return layer
 
 
 def dcnv3_layer(
@@ -92,11 +75,12 @@ def dcnv3_layer(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
 ) -> Layer:
-    """The `Layer` that reads where `dcnv3` does. Its taps are in row order, and a removed centre has a mask of 0."""
+    """Return the `Layer` that reads where a call of `dcnv3` with these arguments does.
+
+    Its taps are in row order, and a removed centre has a mask of 0. `input_size` and `name` are as in `Layer`.
+    """
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
-    return _dcn_layer(
-        {"offset": offset, "mask": mask}, options, input_size, name=name, interpolation=interpolation, border=border
-    )
+    return _dcn_layer({"offset": offset, "mask": mask}, (*options, interpolation, border), input_size, name)
 
 
 def dcnv4_layer(
@@ -115,11 +99,9 @@ def dcnv4_layer(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
 ) -> Layer:
-    """`dcnv3_layer` for `dcnv4`."""
+    """Return the `Layer` that reads where a call of `dcnv4` with these arguments does. See `dcnv3_layer`."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
-    return _dcn_layer(
-        {"offset_mask": offset_mask}, options, input_size, name=name, interpolation=interpolation, border=border
-    )
+    return _dcn_layer({"offset_mask": offset_mask}, (*options, interpolation, border), input_size, name)
 
 
 def ragged_layer(
@@ -135,30 +117,15 @@ def ragged_layer(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
 ) -> Layer:
-    """The `Layer` of one item of a `var_conv2d` with offsets."""
+    """Return the `Layer` of one `item` of a call of `var_conv2d` with these arguments. See `Layer` for the others."""
     check_ragged("offset", offset)
     if mask is not None:
         check_sizes("mask", mask, offset._sizes, offset.channels // 2)
     window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
-    padding, item = centred_padding(window), checked_index("item", item, len(offset))
-    moves, masks = (None if each is None else to_host("offset", each[item])[None] for each in (offset, mask))
-    return Layer(
-        moves,
-        window.kernel,
-        window.stride,
-        padding,
-        window.dilation,
-        masks,
-        input_size=input_size,
-        name=name,
-        interpolation=interpolation,
-        border=border,
-    )
-
-
-def own_places(out_size: Sequence[int], input_size: Sequence[int]) -> np.ndarray:
-    """Where each output lies in the input's pixels, if they cover the same area: (*out_size, axes)."""
-    return rescale(np.moveaxis(np.indices(out_size), 0, -1), out_size, input_size)
+    item = checked_index("item", item, len(offset))
+    moves, masks = to_host("offset", offset[item])[None], None if mask is None else to_host("mask", mask[item])[None]
+    geometry = window.kernel, window.stride, centred_padding(window), window.dilation
+    return Layer(moves, *geometry, masks, input_size=input_size, name=name, interpolation=interpolation, border=border)
 
 
 def points_layer(
@@ -171,7 +138,7 @@ def points_layer(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
 ) -> Layer | Queries:
-    """What shows a `sample` or a `sample_conv`, whose `weight` is (O, C, T). A volume is seen along z.
+    """Return the layer that shows a `sample`, or a `sample_conv` with a `weight` (O, C, T). Volumes are seen along z.
 
     If the output has as many axes as the input, it is a `Layer` whose offsets are from each output's own place; of a
     volume, the middle plane. Otherwise it is `Queries`, whose offsets are from the mean of each output's points.
@@ -201,19 +168,14 @@ def points_layer(
     moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
     offset = np.moveaxis(moves, -1, 2).reshape(items, 2 * groups * taps, *out_size)
     masks = None if masks is None else masks.reshape(items, groups * taps, *out_size)
-    layer = Layer(offset, (1, taps), padding="same", mask=masks, input_size=out_size, name=name)
     stride = np.divide(size, out_size)  # a window whose taps all begin at the output's own place
-    layer._window = Window(
-        size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size
-    )
-    layer._rule = rule
-    if weight is not None:
-        layer._strengths = tap_strengths(to_host("weight", weight)[:, :, None], layer._window, groups)
-    return layer
+    window = Window(size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size)
+    weight = None if weight is None else to_host("weight", weight)[:, :, None]
+    return layer_over(window, rule, offset, masks, weight, name)
 
 
 class Volume:
-    """A copy of one `deform_conv3d`'s offsets, with its arguments. See `Layer` for `input_size`."""
+    """Holds a copy of the offsets of a call of `deform_conv3d`, with its arguments. See `Layer` for the others."""
 
     __setstate__ = migrations.with_default_rule
 
@@ -232,84 +194,49 @@ class Volume:
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
     ) -> None:
-        self._rule = checked_rule(interpolation, border, 3)
-        self.name, self.offset, self.mask = (
-            str(name),
-            to_host("offset", offset),
-            None if mask is None else to_host("mask", mask),
-        )
-        shape, geometry, self._moved = (
-            self.offset.shape,
-            frozen_geometry(kernel_size, stride, padding, dilation),
-            moved_axes(axes),
-        )
-        if len(shape) != 5:
+        self.name, self._rule, self._moved = str(name), checked_rule(interpolation, border, 3), moved_axes(axes)
+        self.offset, self.mask = to_host("offset", offset), None if mask is None else to_host("mask", mask)
+        if len(shape := self.offset.shape) != 5:
             raise ValueError(f"offset has shape {shape}; expected (N, {len(axes)} * offset groups * taps, Do, Ho, Wo)")
-        size = size_behind(shape[2:], *geometry) if input_size is None else per_axis("input_size", input_size, 3)
-        self._window: Window = make_window(size, *geometry)
+        self._window = window_behind(shape[2:], frozen_geometry(kernel_size, stride, padding, dilation), input_size)
         self.groups = check_offset(shape, shape[0], self._window, self._moved)
         if self.mask is not None:
             check_mask(self.mask.shape, shape, len(axes))
 
-    def _moves(self, *outputs: Any) -> np.ndarray:
-        """(N, G, taps, *size, 3), of some outputs."""
-        given = self.offset.reshape(
-            len(self.offset), self.groups, self._window.taps, len(self._moved), *self._window.out_size
-        )
-        given = np.moveaxis(given, 3, -1)[:, :, :, *outputs]
+    def _moves(self, *outputs: int) -> np.ndarray:
+        """Return (dz, dy, dx) for the outputs with these leading indices, as (N, G, taps, *other axes, 3)."""
+        shape = len(self.offset), self.groups, self._window.taps, len(self._moved), *self._window.out_size
+        given = np.moveaxis(self.offset.reshape(shape), 3, -1)[(slice(None),) * 3 + outputs]
         moves = np.zeros((*given.shape[:-1], 3), given.dtype)
         moves[..., self._moved] = given
         return moves
 
     def points(self) -> np.ndarray:
-        """Where every tap reads, in input voxels: (N, G, taps, Do, Ho, Wo, 3) of (z, y, x)."""
-        return plain_grid(self._window).T.reshape(self._window.taps, *self._window.out_size, 3) + self._moves().astype(
-            "f8"
-        )
+        """Return where every tap reads, in input voxels, as (N, G, taps, Do, Ho, Wo, 3) of (z, y, x)."""
+        return plain_grid(self._window) + self._moves().astype(np.float64)
 
     def slice(self, plane: int) -> Layer:
-        """One plane of the output, seen along z. Each group has a group of the `Layer` for each plane of the kernel."""
-        window, plane = self._window, checked_index("plane", plane, self._window.out_size[0])
-        offset = np.moveaxis(self._moves(plane)[..., 1:], -1, 3).reshape(
-            len(self.offset), 2 * self.groups * window.taps, *window.out_size[1:]
-        )
-        _, *axes = zip(*window, strict=True)
-        padding = [
-            (pad, max((out - 1) * step + gap * (side - 1) + 1 - size - pad, 0))
-            for size, side, step, pad, gap, out in axes
-        ]
-        mask, name = None if self.mask is None else self.mask[:, :, plane], f"{self.name} (plane {plane})".strip()
-        return Layer(
-            offset,
-            window.kernel[1:],
-            window.stride[1:],
-            padding,
-            window.dilation[1:],
-            mask,
-            input_size=window.size[1:],
-            name=name,
-            interpolation=[self._rule.interpolations[axis] if axis in self._moved else "linear" for axis in (1, 2)],
-            border=self._rule.borders[1:],
-        )
+        """Return one `plane` of the output, seen along z. Each plane of a group's kernel is a group of the result."""
+        plane = checked_index("plane", plane, self._window.out_size[0])
+        window = Window(*(field[1:] for field in self._window))
+        shape = len(self.offset), 2 * self.groups * self._window.taps, *window.out_size
+        offset = np.moveaxis(self._moves(plane)[..., 1:], -1, 3).reshape(shape)
+        interpolations = [self._rule.interpolations[axis] if axis in self._moved else "linear" for axis in (1, 2)]
+        rule = checked_rule(interpolations, self._rule.borders[1:], 2)
+        mask = None if self.mask is None else self.mask[:, :, plane]
+        return layer_over(window, rule, offset, mask, None, f"{self.name} (plane {plane})".strip())
 
-    def plot_taps(self, voxel: Any, *, item: int = 0, group: int = 0, ax: Any = None) -> Any:
-        """Draw one output's plain taps and where they moved, with the mask as their area. Returns the moved ones."""
+    def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: Any = None) -> Any:
+        """Draw one output `voxel`'s plain and moved taps, with the mask as their area, and return the moved ones."""
         from matplotlib import pyplot
 
         window, at = self._window, per_axis("voxel", voxel, 3, least=0)
         at = tuple(checked_index("voxel", *each) for each in zip(at, window.out_size, strict=True))
         chosen = checked_index("item", item, len(self.offset)), checked_index("group", group, self.groups)
-        plain = (
-            np.indices(window.kernel).reshape(3, -1).T * window.dilation
-            + np.multiply(at, window.stride)
-            - window.padding
-        )
+        plain, masks = plain_points(window, *at), np.ones(window.taps)
         moved = plain + self._moves(*at)[chosen]
-        masks = (
-            np.ones(window.taps)
-            if self.mask is None
-            else np.moveaxis(self.mask[chosen[0]], 0, -1)[at].reshape(self.groups, -1)[chosen[1]]
-        )
+        if self.mask is not None:
+            masks = np.moveaxis(self.mask[chosen[0]], 0, -1)[at].reshape(self.groups, -1)[chosen[1]]
         ax = pyplot.figure(figsize=(4.5, 4.5), layout="constrained").add_subplot(projection="3d") if ax is None else ax
         if ax.name != "3d":
             raise ValueError("ax is flat; expected axes made with projection='3d'")
@@ -319,17 +246,18 @@ class Volume:
             ax.plot(*pair[::-1], c="0.6", lw=0.7)
         ax.set(xlabel="x", ylabel="y", zlabel="z")
         ax.set_title(self.name, parse_math=False)
-        dots = ax.scatter(
-            *moved[shown].T[::-1],
-            s=40 * np.nan_to_num(np.abs(masks[shown])).clip(0.05, 4),
-            c=plain[shown, 0],
-            cmap="plasma",
-        )
+        areas = 40 * np.nan_to_num(np.abs(masks[shown])).clip(0.05, 4)
+        dots = ax.scatter(*moved[shown].T[::-1], s=areas, c=plain[shown, 0], cmap="plasma")
         marks, planes = dots.legend_elements(num=None) if shown.any() else ([], [])
-        ax.legend(
-            [grid, *marks],
-            ["plain tap", *(f"moved from z = {each}" for each in planes)],
-            fontsize="small",
-            loc="upper left",
-        )
+        labels = ["plain tap", *(f"moved from z = {each}" for each in planes)]
+        ax.legend([grid, *marks], labels, fontsize="small", loc="upper left")
         return dots
+
+
+def middle_plane(taps: Taps, offset: Native, mask: Native, name: str) -> Layer:
+    """Return the `Layer` of the middle plane of a call on volumes. A signal counts as a volume of one row."""
+    size, axes = taps.window.out_size, "".join("zyx"[axis] for axis in taps.moved)
+    offset, mask = (None if each is None else each.reshape(*each.shape[:2], *size) for each in (offset, mask))
+    volume = Volume(offset, taps.window.kernel, padding="same", mask=mask, axes=axes, input_size=size, name=name)
+    volume._window, volume._rule = taps.window, taps.rule
+    return volume.slice(size[0] // 2)

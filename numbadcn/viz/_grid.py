@@ -1,8 +1,10 @@
-"""Coordinates. A pixel's centre is at its index, so a map of n pixels spans -0.5 to n - 0.5."""
+"""Works with coordinates. A pixel's centre is at its index, so a map of n pixels spans -0.5 to n - 0.5."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from numbadcn.core.geometry import SIDE_LIMIT, Window, frozen
 from numbadcn.sampling.corners import neighbours_graph
@@ -10,55 +12,60 @@ from numbadcn.sampling.rules import Rule
 
 
 def frozen_geometry(*geometry: Any) -> tuple[Any, ...]:
-    """Kernel size, stride, padding and dilation, as `make_window` takes them."""
+    """Return a kernel size, stride, padding and dilation as `make_window` takes them."""
     return tuple(map(frozen, ("kernel_size", "stride", "padding", "dilation"), geometry))
 
 
-def plain_points(window: Window, y: Any, x: Any) -> np.ndarray:
-    """Where the taps of outputs (y, x) read before they are moved: (taps, *shape of y and x, 2)."""
-    corners = np.stack(np.broadcast_arrays(y, x), axis=-1) * window.stride - window.padding
-    taps = np.indices(window.kernel).reshape(2, -1).T * window.dilation
-    return corners + taps.reshape(-1, *[1] * (corners.ndim - 1), 2)
+def plain_points(window: Window, *outputs: ArrayLike) -> np.ndarray:
+    """Return where the taps of `outputs`, given as (y, x) or (z, y, x), read before they move: (taps, *shape, axes)."""
+    corners = np.stack(np.broadcast_arrays(*outputs), axis=-1) * window.stride - window.padding
+    taps = np.indices(window.kernel).reshape(len(outputs), -1).T * window.dilation
+    return corners + taps.reshape(-1, *[1] * (corners.ndim - 1), len(outputs))
 
 
 def plain_grid(window: Window) -> np.ndarray:
-    """`plain_points` of every output: (taps, Ho, Wo, 2)."""
+    """Return the `plain_points` of every output, as (taps, *out_size, axes)."""
     return plain_points(window, *np.indices(window.out_size))
 
 
-def rescale(points: Any, size: Any, new_size: Any) -> np.ndarray:
+def rescale(points: ArrayLike, size: ArrayLike, new_size: ArrayLike) -> np.ndarray:
     """Carry points from a map to another that covers the same area."""
     return (np.asarray(points) + 0.5) * np.divide(new_size, size) - 0.5
 
 
-def nearest_pixel(points: np.ndarray, size: Any) -> np.ndarray:
+def own_places(size: Sequence[int], other_size: Sequence[int]) -> np.ndarray:
+    """Return where each pixel of a map lies in another that covers the same area, as (*size, axes)."""
+    return rescale(np.moveaxis(np.indices(size), 0, -1), size, other_size)
+
+
+def nearest_pixel(points: np.ndarray, size: Sequence[int]) -> np.ndarray:
     return np.clip(np.floor(points + 0.5), 0, np.subtract(size, 1)).astype(np.intp)
 
 
 class Reads:
-    """What samples at `points` (..., 2) read of a map under a rule."""
+    """Describes what samples at `points` (..., 2) read of a map of `size` under a rule."""
 
-    def __init__(self, rule: Rule, points: np.ndarray, size: Any) -> None:
+    def __init__(self, rule: Rule, points: np.ndarray, size: Sequence[int]) -> None:
         self._rule, self._points, self._size = rule, np.asarray(points, np.float64), size
         self._axes = [neighbours_graph(rule, 1 + axis)(0, self._points[..., axis], size[axis]) for axis in (0, 1)]
 
     def _stacked(self, field: str) -> list[np.ndarray]:
-        """(..., width), for y and for x."""
+        """Return one field of `Neighbours` as an array (..., width) for y, and one for x."""
         return [np.stack(np.broadcast_arrays(*getattr(each, field), each.is_nan)[:-1], axis=-1) for each in self._axes]
 
     def is_outside(self) -> np.ndarray:
-        """Whether a sample is zero. One with a NaN coordinate is not, unless the other is outside."""
+        """Return whether each sample is zero. One with a NaN coordinate is not, unless the other is outside."""
         y, x = (each.touches | each.is_nan for each in self._axes)
         return ~(y & x)
 
     def corners(self) -> tuple[np.ndarray, np.ndarray]:
-        """The pixels (..., corners, 2) that each sample reads, and their weights. One not read is (0, 0), at 0."""
-        indices, inside, weights = (
-            np.stack(np.broadcast_arrays(y[..., :, None], x[..., None, :]), axis=-1).reshape(
-                *y.shape[:-1], y.shape[-1] * x.shape[-1], 2
-            )
-            for y, x in map(self._stacked, ("indices", "inside", "weights"))
-        )
+        """Return the pixels (..., corners, 2) that each sample reads, and their weights. One not read is (0, 0)."""
+
+        def paired(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+            pairs = np.stack(np.broadcast_arrays(y[..., :, None], x[..., None, :]), axis=-1)
+            return pairs.reshape(*y.shape[:-1], y.shape[-1] * x.shape[-1], 2)
+
+        indices, inside, weights = (paired(*self._stacked(field)) for field in ("indices", "inside", "weights"))
         exists = inside.all(axis=-1, keepdims=True)
         return np.where(exists, indices, 0), np.where(exists, weights, 0).prod(axis=-1)
 
@@ -67,7 +74,7 @@ class Reads:
         return [np.where(inside, np.abs(weights), 0) for inside, weights in pairs]
 
     def strongest(self) -> np.ndarray:
-        """Of the pixels that each sample reads, the last with the largest weight."""
+        """Return, of the pixels that each sample reads, the last with the largest weight."""
         pairs = zip(self._stacked("indices"), self._sizes(), strict=True)
         chosen = [
             np.take_along_axis(own[..., ::-1], sizes[..., ::-1].argmax(-1, keepdims=True), -1) for own, sizes in pairs
@@ -75,7 +82,7 @@ class Reads:
         return np.concatenate(chosen, axis=-1)
 
     def coverage(self) -> np.ndarray:
-        """The share of a sample's weight that falls on the map; none for NaN."""
+        """Return the share of each sample's weight that falls on the map, which is 0 for NaN."""
         y, x = (
             sizes.sum(axis=-1) / np.maximum(np.abs(weights).sum(axis=-1), 1e-300)
             for sizes, weights in zip(self._sizes(), self._stacked("weights"), strict=True)
@@ -83,14 +90,14 @@ class Reads:
         return y * x
 
     def folded(self) -> np.ndarray:
-        """The points, each carried along with its nearest pixel to the one that the border reads for it."""
+        """Return the points, each carried along with its nearest pixel to the one that the border reads for it."""
         near = np.abs(self._points) < SIDE_LIMIT
         pixels = np.floor(np.where(near, self._points, 0) + 0.5).astype(np.int64)
         read = np.stack([self._rule.borders[1 + axis](pixels[..., axis], self._size[axis]) for axis in (0, 1)], axis=-1)
         return self._points + np.where(near & (read >= 0) & (read < self._size), read - pixels, 0)
 
 
-def checked_index(name: str, value: Any, count: int) -> int:
+def checked_index(name: str, value: object, count: int) -> int:
     number = frozen(name, value)
     if not isinstance(number, int):
         raise TypeError(f"{name} is {value!r}; expected a whole number")
@@ -99,7 +106,7 @@ def checked_index(name: str, value: Any, count: int) -> int:
     return number
 
 
-def checked_pixel(value: Any, size: tuple[int, ...], of: str) -> tuple[int, int]:
+def checked_pixel(value: object, size: tuple[int, ...], of: str) -> tuple[int, int]:
     pixel = frozen("pixel", value)
     if not (isinstance(pixel, tuple) and len(pixel) == 2 and all(isinstance(each, int) for each in pixel)):
         raise TypeError(f"pixel is {value!r}; expected (y, x)")

@@ -1,4 +1,4 @@
-"""What the views know of a layer: its offsets and its geometry, checked as the operations check them."""
+"""Holds what the views know of a layer: its offsets and its geometry, checked as the operations check them."""
 
 import copy
 import warnings
@@ -11,20 +11,26 @@ from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
-from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, checked_index, checked_pixel, frozen_geometry, plain_grid, plain_points, rescale
 from numbadcn.viz._paths import Origin
 from numbadcn.viz._queries import Queries
 
 
 def mean_of(values: np.ndarray, axis: Any = None) -> Any:
-    """The mean of the values that are not NaN."""
+    """Return the mean of the values that are not NaN."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return np.nanmean(values, axis=axis)
 
 
+def window_behind(out_size: tuple[int, ...], geometry: tuple[Any, ...], input_size: PerAxis | None) -> Window:
+    """Return the window over an input of `input_size`, or else over one that gives an output of `out_size`."""
+    size = size_behind(out_size, *geometry) if input_size is None else per_axis("input_size", input_size, len(out_size))
+    return make_window(size, *geometry)
+
+
 class Layer:
-    """A copy of one deformable layer's offsets, with the arguments that `deform_conv2d` was given.
+    """Holds a copy of one deformable layer's offsets, with the arguments that `deform_conv2d` was given.
 
     Args:
         input_size: (H, W) of the layer's input. Without it, a view takes the size of the image or
@@ -60,14 +66,13 @@ class Layer:
         if len(shape) != 4:
             raise ValueError(f"offset has shape {shape}; expected (N, 2 * offset groups * taps, Ho, Wo)")
         self._sized = input_size is not None
-        size = per_axis("input_size", input_size, 2) if self._sized else size_behind(shape[2:], *self._geometry)
-        self._window = make_window(size, *self._geometry)
+        self._window = window_behind(shape[2:], self._geometry, input_size)
         self.groups = check_offset(shape, shape[0], self._window)
         if self.mask is not None:
             check_mask(self.mask.shape, shape)
         self._strengths = np.ones((self.groups, self._window.taps))
         if weight is not None:
-            self._strengths = tap_strengths(to_host("weight", weight), self._window, self.groups)
+            self._strengths = _tap_strengths(to_host("weight", weight), self._window, self.groups)
 
     def __repr__(self) -> str:
         sizes = "{}x{} from {}x{}".format(*self.output_size, *self.input_size)
@@ -83,11 +88,11 @@ class Layer:
         return self._window.out_size
 
     def points(self) -> np.ndarray:
-        """Where every tap reads, in input pixels: (N, G, taps, Ho, Wo, 2)."""
+        """Return where every tap reads, in input pixels, as (N, G, taps, Ho, Wo, 2) of (y, x)."""
         return plain_grid(self._window) + self._moves().astype(np.float64)
 
-    def footprint(self, pixel: Any, *, item: int = 0, group: int | None = None) -> np.ndarray:
-        """The weight that one output gives each input pixel under the layer's rule, (H, W), with its mask.
+    def footprint(self, pixel: Sequence[int], *, item: int = 0, group: int | None = None) -> np.ndarray:
+        """Return the weight (H, W) that one output `pixel` gives each input pixel, under the layer's rule and mask.
 
         It is the sum over the taps, and over the groups if `group` is None.
         """
@@ -97,20 +102,20 @@ class Layer:
         return total
 
     def size_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
-        """The length of the offsets at each output, (Ho, Wo). A `group` or `tap` of None means their mean."""
+        """Return the length of the offsets at each output, (Ho, Wo). A `group` or `tap` of None means their mean."""
         return mean_of(np.hypot(*np.moveaxis(self._pick(self._moves(), item, group, tap), -1, 0)), (0, 1))
 
     def direction_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
-        """The mean (dy, dx) at each output, (Ho, Wo, 2)."""
+        """Return the offset (dy, dx) at each output, (Ho, Wo, 2). A `group` or `tap` of None means their mean."""
         return mean_of(self._pick(self._moves(), item, group, tap), (0, 1))
 
     def mask_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
-        """The mean mask at each output, (Ho, Wo); ones without a mask."""
+        """Return the mask at each output, (Ho, Wo), or ones. A `group` or `tap` of None means their mean."""
         return mean_of(self._pick(self._masks(), item, group, tap), (0, 1))
 
     @np.errstate(invalid="ignore", over="ignore")
     def dilation_map(self, *, item: int = 0, group: int | None = None) -> np.ndarray:
-        """Effective dilation, (Ho, Wo): the mean distance between adjacent taps. NaN for a single tap."""
+        """Return the mean distance between adjacent taps at each output, (Ho, Wo). It is NaN for a single tap."""
         points = plain_grid(self._window) + self._pick(self._moves(), item, group, None)
         taps = points.reshape(len(points), *self._window.kernel, *self.output_size, 2)
         gaps = [np.linalg.norm(np.diff(taps, axis=axis), axis=-1) for axis in (1, 2)]
@@ -128,14 +133,14 @@ class Layer:
         return np.broadcast_to(np.float32(1), shape) if self.mask is None else self.mask.reshape(shape)
 
     def _pick(self, values: np.ndarray, item: int, group: int | None, tap: int | None) -> np.ndarray:
-        """Of (N, G, taps, ...), the (G, taps, ...) that were asked for."""
+        """Return the (G, taps, ...) that were asked for, of `values` (N, G, taps, ...)."""
         values = values[checked_index("item", item, len(values))]
         if group is not None:
             values = values[checked_index("group", group, self.groups), None]
         return values if tap is None else values[:, checked_index("tap", tap, self._window.taps), None]
 
     def _taps_at(self, pixels: np.ndarray, item: int, group: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For outputs (P, 2): plain points (taps, P, 2), moved ones (G, taps, P, 2) and masks (G, taps, P)."""
+        """Return the plain points (taps, P, 2), moved ones (G, taps, P, 2) and masks (G, taps, P) of outputs (P, 2)."""
         y, x = pixels.T
         moves, masks = (self._pick(values, item, group, None)[:, :, y, x] for values in (self._moves(), self._masks()))
         plain = plain_points(self._window, y, x)
@@ -144,12 +149,11 @@ class Layer:
     def _checked_outputs(self, pixels: Any, item: int) -> np.ndarray:
         given = frozen("pixels", pixels)
         several = isinstance(given, tuple) and given and isinstance(given[0], tuple)
-        return np.array(
-            [checked_pixel(each, self.output_size, "the output") for each in (given if several else [given])]
-        )
+        listed = given if several else [given]
+        return np.array([checked_pixel(each, self.output_size, "the output") for each in listed])
 
     def _marks(self, pixels: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
-        """What is drawn of outputs (P, 2): plain and moved points (G, taps, P, 2), masks, and which are outside."""
+        """Return the plain and moved points (G, taps, P, 2) of outputs (P, 2), their masks, and which are outside."""
         checked_index("level", level or 0, 1)
         plain, moved, masks = self._taps_at(pixels, item, group)
         return [np.broadcast_to(plain, moved.shape), moved, masks, self._reads(moved).is_outside()]
@@ -158,11 +162,11 @@ class Layer:
         return float(self._reads(self.points()).is_outside().mean())
 
     def _centres(self, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
-        """Where outputs lie in an image of `size`: at the centres of their plain windows."""
+        """Return where outputs lie in an image of `size`, which is at the centres of their plain windows."""
         return rescale(plain_points(self._window, y, x).mean(axis=0), self.input_size, size)
 
     def _after(self, size: tuple[int, ...]) -> "Layer":
-        """This layer, reading a map of `size` if its input's size was left open and that one fits."""
+        """Return this layer as reading a map of `size`, if its input's size was left open and that one fits."""
         try:
             window = self._window if self._sized else make_window(size, *self._geometry)
         except ValueError:
@@ -178,8 +182,15 @@ AnyLayer = Layer | Queries
 Layers = AnyLayer | Sequence[AnyLayer]
 
 
-def tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
-    """The mean size of each tap's weights, relative to that of all: (G, taps)."""
+def layer_over(window: Window, rule: Rule, offset: Array, mask: Array | None, weight: Array | None, name: str) -> Layer:
+    """Return the `Layer` of a window that is already checked, whose stride may be any real number."""
+    layer = Layer(offset, window.kernel, 1, "same", 1, mask, input_size=window.out_size, weight=weight, name=name)
+    layer._window, layer._rule = window, rule
+    return layer
+
+
+def _tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarray:
+    """Return the mean size of each tap's weights, relative to that of all, as (G, taps)."""
     if weight.ndim != 4 or weight.shape[2:] != window.kernel or weight.shape[1] % groups or not weight.size:
         raise ValueError(
             f"weight has shape {weight.shape}; expected (O, {groups} * n channels, {str(window.kernel)[1:]}"
@@ -199,7 +210,7 @@ def checked_layer(layer: Any, name: str = "layer", or_queries: bool = False) -> 
 
 
 def as_list(layers: Any) -> list[Any]:
-    """One layer or several, as a list in which each has a name."""
+    """Return one layer or several as a list of copies, in which each has a name."""
     several = isinstance(layers, Iterable) and not hasattr(layers, "shape")
     found = [copy.copy(checked_layer(layer, or_queries=True)) for layer in (layers if several else [layers])]
     if not found:
@@ -210,7 +221,7 @@ def as_list(layers: Any) -> list[Any]:
 
 
 def chain(layers: Any, image_size: tuple[int, ...] | None = None) -> list[Any]:
-    """Layers in the order that they run, each fitted to what comes before it."""
+    """Return layers in the order that they run, each fitted to the size of what comes before it."""
     fitted, size = [], image_size
     for layer in as_list(layers):
         fitted.append(layer._after(size) if size else layer)
@@ -227,7 +238,7 @@ def sampling_points(
     *,
     input_size: PerAxis | None = None,
 ) -> np.ndarray:
-    """Where `deform_conv2d` reads: (N, G, taps, Ho, Wo, 2) of (y, x) in input pixels, as float64.
+    """Return where `deform_conv2d` reads, as float64 (N, G, taps, Ho, Wo, 2) of (y, x) in input pixels.
 
     `input_size` is needed only for "same" padding at a stride above 1.
     """

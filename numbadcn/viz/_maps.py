@@ -9,7 +9,7 @@ from numbadcn.core.geometry import ceil_div, whole_number
 from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import Layer, Layers, checked_layer
 from numbadcn.viz._pictures import backdrop, fitted_to
-from numbadcn.viz._style import UNIT_COLOUR, Style
+from numbadcn.viz._style import CRISP, UNIT_COLOUR, Style
 from numbadcn.viz._tracing import Groups, readers
 
 _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
@@ -18,44 +18,42 @@ _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
 def _lay(ax: Any, layer: Layer, values: np.ndarray, size: tuple[int, ...], **colours: Any) -> Any:
     height, width = layer.output_size
     (top, left), (bottom, right) = layer._centres([-0.5, height - 0.5], [-0.5, width - 0.5], size)
-    return ax.imshow(values, extent=(left, right, bottom, top), origin="upper", interpolation="nearest", **colours)
+    return ax.imshow(values, extent=(left, right, bottom, top), **CRISP, **colours)
 
 
 def _draw(
     values: np.ndarray, layer: Layer, title: str, image: Any, item: int, ax: Any, style: Style, *scale: Any
 ) -> Any:
-    """`scale` is the default colour map and range, for a map of numbers."""
+    """Draw a layer's map of `values`. For a map of numbers, `scale` is the default colour map and range."""
     picture, (fitted,), size = fitted_to(image, layer, item)
     ax = backdrop(ax, picture, size, style, f"{layer.name}: {title}" if layer.name else title)
-    drawn = _lay(
-        ax, fitted, values, size, alpha=1 if picture is None else _OVER_IMAGE, **style.scale(*scale) if scale else {}
-    )
+    colours = style.scale(*scale) if scale else {}
+    drawn = _lay(ax, fitted, values, size, alpha=1 if picture is None else _OVER_IMAGE, **colours)
     if scale:
         style.add_bar(ax, drawn)
     return drawn
 
 
 def typical_peak(*maps: np.ndarray) -> float:
-    """A top for the colour scale of some maps, which a few wild values do not set."""
+    """Return a top for the colour scale of some maps, which a few wild values do not set."""
     finite = (values[np.isfinite(values)] for values in maps)
-    return (
-        float(max((np.quantile(values, 0.995) or values.max() for values in finite if values.size), default=0)) or 1.0
-    )
+    peaks = [np.quantile(values, 0.995) or values.max() for values in finite if values.size]
+    return float(max(peaks, default=0)) or 1.0
 
 
 def mask_range(masks: np.ndarray) -> tuple[float, float]:
-    """0 to 1, widened to hold every finite mask."""
+    """Return the range from 0 to 1, widened to hold every finite mask."""
     finite = masks[np.isfinite(masks)]
     return float(finite.min(initial=0)), float(finite.max(initial=1))
 
 
 def size_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
-    """Every group's, as groups share a colour scale so that they can be compared."""
+    """Return the `size_map` of every group, as groups share a colour scale so that they can be compared."""
     return [layer.size_map(item=item, group=group, tap=tap) for group in range(layer.groups)]
 
 
 def speed_maps(layer: Layer, item: int, tap: int | None) -> list[np.ndarray]:
-    """Likewise, the length of every group's mean offset."""
+    """Return, for every group, the length of its mean offset at each output."""
     moves = (layer.direction_map(item=item, group=group, tap=tap) for group in range(layer.groups))
     return [np.hypot(each[..., 0], each[..., 1]) for each in moves]
 
@@ -89,7 +87,7 @@ def plot_mask(
     ax: Any = None,
     **style: Any,
 ) -> Any:
-    """Draw `layer.mask_map()`, as `plot_size` does."""
+    """Draw `layer.mask_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
     values = checked_layer(layer).mask_map(item=item, group=group, tap=tap)
     return _draw(values, layer, "mask", image, item, ax, Style(**style), "cividis", *mask_range(values))
 
@@ -97,17 +95,16 @@ def plot_mask(
 def plot_dilation(
     layer: Layer, *, image: Any = None, item: int = 0, group: int | None = None, ax: Any = None, **style: Any
 ) -> Any:
-    """Draw `layer.dilation_map()`, as `plot_size` does."""
+    """Draw `layer.dilation_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
     if checked_layer(layer)._window.taps == 1:
         raise ValueError("layer has a 1x1 kernel; expected two taps or more, to have a distance between them")
     values = layer.dilation_map(item=item, group=group)
-    return _draw(
-        values, layer, "effective dilation, px", image, item, ax, Style(**style), "viridis", 0, typical_peak(values)
-    )
+    peak = typical_peak(values)
+    return _draw(values, layer, "effective dilation, px", image, item, ax, Style(**style), "viridis", 0, peak)
 
 
 def _wheel(moves: np.ndarray, longest: float) -> np.ndarray:
-    """Hue for direction, and saturation for length: white is at rest."""
+    """Return colours for `moves`, whose hue is the direction and whose saturation is the length. White is at rest."""
     from matplotlib.colors import hsv_to_rgb
 
     dy, dx = np.moveaxis(np.clip(np.nan_to_num(moves), -1e30, 1e30), -1, 0)
@@ -151,9 +148,8 @@ def plot_quiver(
     step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
     y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
     starts, shown = fitted._centres(y, x, size), np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size))
-    ax = backdrop(
-        ax, picture, size, look, f"{layer.name}: mean offset" if layer.name else "mean offset", brightness=0.7
-    )
+    title = f"{layer.name}: mean offset" if layer.name else "mean offset"
+    ax = backdrop(ax, picture, size, look, title, brightness=0.7)
     colour, width = look.palette()[0], 0.016 * max(look.mark_size(ax), 0.4)
     arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "inches", "width": width, "color": colour}
     look.add_legend(ax, [("true length", {"marker": r"$\rightarrow$", "color": colour})])
@@ -175,10 +171,8 @@ def plot_readers(
     values, look = readers(stack, pixel, item=item, group=group), Style(**style)
     ax = backdrop(ax, picture, size, look, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
     top, cross = values.max() or 1, {"marker": "+", "mec": UNIT_COLOUR, "mew": 2}
-    colours = look.scale("autumn", 0, top) | {
-        "alpha": 0.3 + 0.65 * np.sqrt(np.abs(values) / np.abs(values).max(initial=top))
-    }
-    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, **colours)
+    alpha = 0.3 + 0.65 * np.sqrt(np.abs(values) / np.abs(values).max(initial=top))
+    drawn = _lay(ax, stack[-1], np.ma.masked_equal(values, 0), size, alpha=alpha, **look.scale("autumn", 0, top))
     ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], **cross, markersize=11 * look.mark_size(ax))
     look.add_bar(ax, drawn, "how much it is read")
     look.add_legend(ax, [("the input pixel", cross)], under_bar=True)

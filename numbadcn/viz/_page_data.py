@@ -37,7 +37,7 @@ def _address(picture: np.ndarray, side: int, see_through: bool = False) -> str:
 
 
 def described_field(layer: int, output: list[int], field: np.ndarray) -> dict[str, Any]:
-    """A receptive field of item 0, in one colour whose opacity is a log scale."""
+    """Return a receptive field of item 0 as the page's data, in one colour whose opacity is a log scale."""
     strength = np.log(np.maximum(shares_of_peak(field), FAINTEST)) / -math.log(FAINTEST) + 1
     opacity = np.where(field > 0, 0.15 + np.round(strength * 12) / 16, 0)
     picture = np.dstack([np.full((*field.shape, 3), FIELD_COLOUR), opacity])
@@ -48,7 +48,7 @@ def described_field(layer: int, output: list[int], field: np.ndarray) -> dict[st
 
 
 def _frame(steps: list[AnyLayer]) -> list[list[float]]:
-    """The part of the plane to show, where the image is 0 to 1: with the padding, and the taps that are near it."""
+    """Return the part of the plane to show, where the image is 0 to 1. It holds the padding and the taps near it."""
     layer, size = steps[0], np.array(steps[0].input_size)
     if not isinstance(layer, Layer):
         return [[-0.04, -0.04], [1.04, 1.04]]
@@ -60,7 +60,7 @@ def _frame(steps: list[AnyLayer]) -> list[list[float]]:
 
 
 def _describe(steps: list[AnyLayer], earlier: list[AnyLayer], links: list[tuple[int, _paths.Link]]) -> dict[str, Any]:
-    """What no step changes. The page takes queries as a map of one row."""
+    """Return the page's data on a layer that no step changes. The page takes queries as a map of one row."""
     layer = steps[0]
     known = {"name": layer.name, "items": len(layer.offset), "groups": layer.groups, "words": layer._words}
     known |= {"inputSize": layer.input_size, "frame": _frame(steps), "isMap": layer._is_map}
@@ -76,16 +76,13 @@ def _describe(steps: list[AnyLayer], earlier: list[AnyLayer], links: list[tuple[
 
 
 def _planes(layer: AnyLayer) -> dict[str, np.ndarray]:
-    """Its arrays as (N, channels, rows, columns)."""
-    arrays: dict[str, Any] = {"offset": layer.offset, "mask": layer.mask}
-    if not isinstance(layer, Layer):
-        arrays |= {"references": layer._references, "boxes": layer.boxes}
-        arrays = {
-            name: each.reshape(*each.shape[:2], 1, -1).transpose(0, 3, 2, 1)
-            for name, each in arrays.items()
-            if each is not None
-        }
-    return {name: each for name, each in arrays.items() if each is not None}
+    """Return a layer's arrays as (N, channels, rows, columns)."""
+    more = {} if isinstance(layer, Layer) else {"references": layer._references, "boxes": layer.boxes}
+    named = {"offset": layer.offset, "mask": layer.mask, **more}
+    arrays = {name: each for name, each in named.items() if each is not None}
+    if isinstance(layer, Layer):
+        return arrays
+    return {name: each.reshape(*each.shape[:2], 1, -1).transpose(0, 3, 2, 1) for name, each in arrays.items()}
 
 
 def _fits_half(name: str, array: np.ndarray) -> bool:
@@ -93,7 +90,7 @@ def _fits_half(name: str, array: np.ndarray) -> bool:
 
 
 def _ranges(layer: AnyLayer) -> dict[str, tuple[float, float]]:
-    """Of each map's colours in one step, for all its items and groups."""
+    """Return the range of each map's colours in one step, over all the layer's items and groups."""
     items, ranges = range(len(layer.offset)), {"mask": mask_range(layer._masks())}
     if isinstance(layer, Layer):
         for name, maps in {"size": size_maps, "direction": speed_maps}.items():
@@ -103,7 +100,7 @@ def _ranges(layer: AnyLayer) -> dict[str, tuple[float, float]]:
 
 
 class _Packed:
-    """One layer in one step."""
+    """Packs the arrays of one layer in one step as text for the page."""
 
     def __init__(self, layer: AnyLayer, problem: str | None) -> None:
         self._planes = _planes(layer)
@@ -131,11 +128,8 @@ class _Packed:
 def _thinning_notes(layers: list[AnyLayer], every: list[int]) -> list[str]:
     notes = []
     for is_map, what in ((True, "row and column of outputs"), (False, "query")):
-        own = [
-            f"{step} in {each.name}"
-            for each, step in zip(layers, every, strict=True)
-            if step > 1 and each._is_map == is_map
-        ]
+        pairs = zip(layers, every, strict=True)
+        own = [f"{step} in {each.name}" for each, step in pairs if step > 1 and each._is_map == is_map]
         more = f", and likewise in {len(own) - 3} more layers" * (len(own) > 3)
         notes += [f"To fit the page, one {what} is kept of every {', '.join(own[:3])}{more}."] * bool(own)
     return notes
@@ -145,7 +139,7 @@ def _thinning_notes(layers: list[AnyLayer], every: list[int]) -> list[str]:
 def page_data(
     pictures: np.ndarray, history: dict[str, list[AnyLayer]], problems: list[list[str | None]], room: int
 ) -> dict[str, Any]:
-    """Everything that the page's script reads, in about `room` bytes of JSON at most."""
+    """Return everything that the page's script reads, in about `room` bytes of JSON at most."""
     notes, side = [], _LONGEST_SIDE
     while sum(map(len, images := [_address(picture, side) for picture in pictures])) > room / 3 and side > 16:
         side //= 2

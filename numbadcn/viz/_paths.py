@@ -1,4 +1,4 @@
-"""Which layer feeds which: as `record` found it, or for layers that were made by hand, each the next."""
+"""Says which layer feeds which: as `record` found it, or else each the next, for layers that were made by hand."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ INPUT = -1  # the model's own input, among the numbers of its calls
 
 
 class Link(NamedTuple):
-    """The way from an earlier call's output to a layer's input, with no other sampling call on it."""
+    """Describes the way from an earlier call's output to a layer's input, with no other sampling call on it."""
 
     source: int
     # The source's y and x for each input pixel, to be broadcast to (N, H, W), with -1 where there is none.
@@ -22,7 +22,7 @@ class Link(NamedTuple):
     lost_at: str | None = None  # the operation past which its pixels could not be followed
 
     def behind(self, pixels: np.ndarray, item: int, size: Any, source_size: Any) -> tuple[np.ndarray, Any]:
-        """The source's pixels for some (..., 2) of an input of `size`, and whether each has one."""
+        """Return the source's pixels for some `pixels` (..., 2) of an input of `size`, and whether each has one."""
         if self.pixels is None:
             found = nearest_pixel(rescale(pixels, size, source_size), source_size)
         else:
@@ -32,7 +32,7 @@ class Link(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """A layer's place in one run of a model."""
+    """Describes a layer's place in one run of a model."""
 
     run: str
     call: int
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
 
 
 def ancestors_of(links: Iterable[Link], earlier: Sequence[frozenset[int]]) -> frozenset[int]:
-    """Of a call with these links. `earlier` has those of each call before it."""
+    """Return the calls that a call with these `links` depends on. `earlier` has those of each call before it."""
     sources = {link.source for link in links} - {INPUT}
     return frozenset(sources.union(*(earlier[source] for source in sources)))
 
@@ -54,7 +54,7 @@ def _is_one_run(stack: Sequence[Any]) -> bool:
 
 
 def feeds(stack: Sequence[Any]) -> list[list[tuple[int, Link]]]:
-    """For each layer, the earlier ones that a trace goes on to, by their index."""
+    """Return, for each layer, the indices of the earlier ones that a trace goes on to, each with its link."""
     if not _is_one_run(stack):
         pairs = itertools.pairwise(stack)
         return [[], *([(at, Link(at))] * (a._is_map and b._is_map) for at, (a, b) in enumerate(pairs))]
@@ -68,7 +68,7 @@ def feeds(stack: Sequence[Any]) -> list[list[tuple[int, Link]]]:
 
 
 def reached(links: Sequence[list[tuple[int, Link]]]) -> list[int]:
-    """The layers on some path to the last, in order."""
+    """Return the indices of the layers on some path to the last, in order."""
     found = {len(links) - 1}
     for index in reversed(range(len(links))):
         found |= {source for source, _ in links[index] if index in found}
@@ -81,7 +81,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def layers_left_out(stack: Sequence[Any]) -> list[str]:
-    """The given layers that a trace from the last does not pass, and why."""
+    """Return notes on the given layers that a trace from the last does not pass, and why."""
     on_path, last = reached(feeds(stack)), stack[-1]
     others = [layer for index, layer in enumerate(stack) if index not in on_path]
     if not _is_one_run(stack):
@@ -99,7 +99,7 @@ def layers_left_out(stack: Sequence[Any]) -> list[str]:
 
 
 def left_out(stack: Sequence[Any]) -> tuple[str, ...]:
-    """All that a trace from the last layer leaves out, as far as is known."""
+    """Return notes on all that a trace from the last layer leaves out, as far as is known."""
     notes, links = layers_left_out(stack), feeds(stack)
     if not _is_one_run(stack):
         return tuple(notes)

@@ -105,7 +105,7 @@ def _upright(file: BinaryIO, longest_side: int) -> tuple[Image.Image, tuple[int,
 
 
 def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarray, str]:
-    """The picture as (H, W, 1 or 3) float32 in [0, 1], upright and on white, and a line about it."""
+    """Return a picture as (H, W, 1 or 3) float32 in [0, 1], upright and on white, and a line of text about it."""
     from matplotlib import cbook
 
     path = path or Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
@@ -129,7 +129,7 @@ def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarra
 
 
 def read_image(path: str | os.PathLike[str] | None = None, *, longest_side: int = LONGEST_SIDE) -> np.ndarray:
-    """A picture file of any kind as (H, W, 3) float32 in [0, 1]: upright, on white, and reduced whole to fit.
+    """Return a picture file as (H, W, 3) float32 in [0, 1]: upright, on white, and reduced to fit `longest_side`.
 
     With no `path` it is the photograph of Grace Hopper that ships with matplotlib.
     """

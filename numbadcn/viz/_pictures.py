@@ -21,7 +21,7 @@ def _values_of(image: Image.Image) -> np.ndarray:
 
 
 def pictures(image: Any, items: int | None) -> np.ndarray:
-    """An image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all."""
+    """Return an image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all the `items`."""
     values = to_host("image", _values_of(image) if isinstance(image, Image.Image) else image)
     shape = values.shape
     if len(shape) not in (2, 3, 4) or not values.size:
@@ -45,7 +45,7 @@ def pictures(image: Any, items: int | None) -> np.ndarray:
 
 
 def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, list[Any], tuple[int, ...]]:
-    """An item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
+    """Return an item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
     listed = as_list(layers)
     items = len(listed[0].offset)
     item = checked_index("item", item, items)
@@ -58,7 +58,7 @@ def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, li
 def backdrop(
     ax: Any, picture: np.ndarray | None, size: tuple[int, ...], style: Style, title: str, brightness: float = 1
 ) -> Any:
-    """Axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
+    """Return axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
     if ax is None:
         from matplotlib import pyplot
 

@@ -19,7 +19,7 @@ _UNIT = {"marker": "o", "color": UNIT_COLOUR, "mec": "black"}
 
 
 class Taps(NamedTuple):
-    """The artists of `plot_taps`. Their offsets are (x, y) in the image's pixels."""
+    """Holds the artists that `plot_taps` draws. Their offsets are (x, y) in the image's pixels."""
 
     grid: Any  # the plain taps
     arrows: Any  # from those to the moved taps
@@ -54,7 +54,7 @@ def _frame(ax: Any, points: np.ndarray, size: tuple[int, ...], pitch: float, zoo
 def _draw_taps(
     ax: Any, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray], size: tuple[int, ...], style: Style
 ) -> tuple[Taps, np.ndarray]:
-    """The artists, and every point that they cover. `marks` are the layer's, of `outputs`."""
+    """Draw a layer's `marks` for some `outputs`. Return the artists, and every point that they cover."""
     plain, moved, masks, outside = marks
     undefined = np.isnan(moved).any(axis=-1) & ~outside
     inside, ends = ~outside & ~undefined, _within_reach(plain, moved, layer.input_size)
@@ -71,18 +71,11 @@ def _draw_taps(
     full = (sizes.max(initial=0) or 1) if isinstance(layer, Queries) else max(sizes.max(initial=0), 1)
     fills = np.where(masks[..., None] < 0, 0, colours)
     edges = np.where(masks[..., None] < 0, colours, (0, 0, 0, 1))
+    areas, shades = _DOT_AREA * np.maximum(sizes / full, 0.03), colours.reshape(-1, 4)
     taps = Taps(
         dots(starts[0], 16, marker="s", facecolors="none", edgecolors="white", linewidths=0.8 * line, alpha=0.8),
-        ax.quiver(
-            x, y, dx, dy, color=colours.reshape(-1, 4), edgecolor="black", linewidth=0.15 * line, zorder=4, **arrow
-        ),
-        dots(
-            ends[inside],
-            _DOT_AREA * np.maximum(sizes / full, 0.03)[inside],
-            c=fills[inside],
-            edgecolors=edges[inside],
-            linewidths=0.6 * line,
-        ),
+        ax.quiver(x, y, dx, dy, color=shades, edgecolor="black", linewidth=0.15 * line, zorder=4, **arrow),
+        dots(ends[inside], areas[inside], c=fills[inside], edgecolors=edges[inside], linewidths=0.6 * line),
         dots(ends[outside], 45, marker="X", c=OUTSIDE_COLOUR, edgecolors="white", linewidths=0.5 * line, clip_on=False),
         dots(starts[undefined], 90, marker="$?$", c=OUTSIDE_COLOUR),
     )
@@ -96,9 +89,8 @@ def _draw_taps(
     if by_group:
         key += colour_key(layer._words[1], range(len(masks)), palette)
     elif len(outputs) > 1:
-        key += colour_key(
-            layer._words[0], [tuple(each) if layer._is_map else each for each in outputs.tolist()], palette
-        )
+        labels = [tuple(each) if layer._is_map else each for each in outputs.tolist()]
+        key += colour_key(layer._words[0], labels, palette)
     style.add_legend(ax, key)
     return taps, np.concatenate([starts, ends]).reshape(-1, 2)
 
@@ -140,12 +132,9 @@ def plot_taps(
     picture, (fitted,), size = fitted_to(image, checked_layer(layer, or_queries=not footprint), item)
     outputs, look = fitted._checked_outputs(pixels, item), Style(**style)
     marks = fitted._marks(outputs, item, group, level)
-    chosen = (
-        {}
-        if fitted._is_map
-        else {fitted._words[0]: outputs[0] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
-    )
-    title = ", ".join(filter(None, [layer.name, *(f"{word} {at}" for word, at in chosen.items() if at is not None)]))
+    chosen = {fitted._words[0]: outputs[0] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
+    words = [f"{word} {at}" for word, at in chosen.items() if at is not None and not fitted._is_map]
+    title = ", ".join(filter(None, [layer.name, *words]))
     ax = backdrop(ax, picture, size, look, title or "taps")
     if footprint:
         weights = np.nan_to_num(sum(fitted.footprint(each, item=item, group=group) for each in outputs))
@@ -160,9 +149,10 @@ def plot_taps(
 
 
 def plot_attention(image: Any, layer: Queries, query: Any, *, head: int | None = None, **options: Any) -> Taps:
-    """`plot_taps` for one query or several: the reference point or box, and each head's points in its colour.
+    """Draw where one `query` or several read: the reference point or box, and each head's points in its colour.
 
     A dot's area is its weight, relative to the largest that is drawn. `head` and `level` choose one of each.
+    The other arguments are those of `plot_taps`.
     """
     if not isinstance(layer, Queries):
         raise TypeError(f"layer is a {type(layer).__name__}; expected viz.Queries, from record or attention_layer")
@@ -196,9 +186,8 @@ def plot_trace(
     strength = weights[order] / (weights.max(initial=0) or 1)
     unit = stack[-1]._centres(pixel[0], pixel[1], size)
 
-    title = f"{stack[-1].name}: {len(share):,} points" + f", {len(share) - len(points):,} outside" * (
-        len(share) > len(points)
-    )
+    outside = len(share) - len(points)
+    title = f"{stack[-1].name}: {len(share):,} points" + f", {outside:,} outside" * bool(outside)
     ax = backdrop(ax, picture, size, look, title, brightness=0.7)
     key: list[Any] = [("traced output", _UNIT)]
     covered, scale = [points, unit], look.mark_size(ax)
@@ -228,7 +217,7 @@ def animate(
     ax: Any = None,
     **style: Any,
 ) -> Any:
-    """`plot_taps` for each of `steps` in turn, as a matplotlib animation: `.save("taps.gif")` or `.to_jshtml()`."""
+    """Return a matplotlib animation of `plot_taps` for each of `steps`, to show or to `.save("taps.gif")`."""
     from matplotlib.animation import FuncAnimation
 
     steps, look = [checked_layer(step, "a step", or_queries=True) for step in steps], Style(**style)

@@ -1,5 +1,6 @@
-"""Layers whose outputs are a list and not a map: attention's queries, RoI pooling's boxes, and given points."""
+"""Describes layers whose outputs are a list and not a map: attention's queries, RoI pooling's boxes, and points."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from numbadcn.viz._paths import Origin
 
 
 class Queries:
-    """A copy of where each of Q queries reads, with M heads of T taps. `record` and the `..._layer` functions make one.
+    """Holds where each of Q queries reads, with M heads of T taps. `record` and the `..._layer` functions make one.
 
     Attributes:
         offset: (N, Q, M, T, 2): (dy, dx) from each tap's reference point, in its level's pixels.
@@ -44,7 +45,7 @@ class Queries:
         rule: Rule = DEFAULT,
         shift: float = 0.5,
     ) -> None:
-        """`references` are (N, Q, L or T, 2), as `centres`. `words` are what a query and a head are called."""
+        """Take `references` (N, Q, L or T, 2) in the units of `centres`, and the `words` for a query and a head."""
         self.name, self.offset, self.mask, self.boxes = str(name), offset, mask, boxes
         self.sizes, self.levels, self.groups = list(sizes), levels, offset.shape[2]
         self.centres = references.mean(axis=2)
@@ -58,34 +59,30 @@ class Queries:
 
     @property
     def input_size(self) -> tuple[int, ...]:
-        """That of the largest level."""
+        """Return the size of the largest level."""
         return max(self.sizes, key=math.prod)
 
     def points(self) -> np.ndarray:
-        """Where every tap reads, in its level's pixels: (N, Q, M, T, 2) of (y, x)."""
+        """Return where every tap reads, in its level's pixels, as (N, Q, M, T, 2) of (y, x)."""
         return self._plain(self._references)[:, :, None] + self.offset
 
     def _plain(self, references: np.ndarray) -> np.ndarray:
         return references[..., self._reference_of, :] * np.array(self.sizes, np.float64)[self.levels] - self._shift
 
     def _moves(self) -> np.ndarray:
-        """(N, M, T, Q, 2), as a `Layer`'s."""
+        """Return the offsets as (N, M, T, Q, 2), which is a `Layer`'s order."""
         return np.moveaxis(self.offset, 1, 3)
 
     def _masks(self) -> np.ndarray:
-        return (
-            np.broadcast_to(np.float32(1), self._moves().shape[:-1])
-            if self.mask is None
-            else np.moveaxis(self.mask, 1, 3)
-        )
+        masks = np.broadcast_to(np.float32(1), self.offset.shape[:-1]) if self.mask is None else self.mask
+        return np.moveaxis(masks, 1, 3)
 
     def _is_outside(self, points: np.ndarray) -> np.ndarray:
-        """Of points (..., T, 2)."""
+        """Return whether each of `points` (..., T, 2) reads nothing of its level."""
         outside = np.empty(points.shape[:-1], bool)
         for level, size in enumerate(self.sizes):
-            outside[..., self.levels == level] = Reads(
-                self._rule, points[..., self.levels == level, :], size
-            ).is_outside()
+            taps = self.levels == level
+            outside[..., taps] = Reads(self._rule, points[..., taps, :], size).is_outside()
         return outside
 
     def _share_outside(self) -> float:
@@ -100,15 +97,13 @@ class Queries:
         if not listed:
             raise ValueError(f"{word} is empty; expected a number, or several")
         for each in listed:
-            if (
-                np.isnan(self.centres[item, each]).all()
-                and (owners := np.flatnonzero(~np.isnan(self.centres[:, each, 0]))).size
-            ):
+            owners = np.flatnonzero(~np.isnan(self.centres[:, each, 0]))
+            if owners.size and np.isnan(self.centres[item, each]).all():
                 raise ValueError(f"{word} {each} is not in item {item}; expected item={owners[0]}")
         return np.array(listed)
 
     def _marks(self, queries: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
-        """As `Layer._marks`, with every level stretched to `input_size`."""
+        """Return what is drawn of some queries, as `Layer._marks` does, with every level stretched to `input_size`."""
         heads = slice(None) if group is None else [checked_index(self._words[1], group, self.groups)]
         taps = slice(None) if level is None else self.levels == checked_index("level", level, len(self.sizes))
         plain = self._plain(self._references[item, queries])[:, None]
@@ -125,18 +120,12 @@ def level_sizes(sizes: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def own_pixels(sizes: Sequence[tuple[int, ...]]) -> np.ndarray:
-    """The centres of all the levels' pixels, end to end, as (x, y) from 0 to 1."""
+    """Return the centres of all the levels' pixels, end to end, as (x, y) from 0 to 1."""
     return np.concatenate([(np.indices(size).reshape(2, -1).T + 0.5) / size for size in sizes])[:, ::-1]
 
 
 def fits_as_reference(shape: Sequence[int], items: int, queries: int, levels: int) -> bool:
-    return (
-        len(shape) == 4
-        and shape[0] in (1, items)
-        and shape[1] == queries
-        and shape[2] in (1, levels)
-        and shape[3] in (2, 4)
-    )
+    return tuple(shape) in set(itertools.product((1, items), [queries], (1, levels), (2, 4)))
 
 
 def attention_layer(
@@ -152,7 +141,7 @@ def attention_layer(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
 ) -> Queries:
-    """The `Queries` of a `deform_attention`.
+    """Return the `Queries` of a call of `deform_attention` with these arguments.
 
     Args:
         reference_points: (N, Q, L or 1, 2 or 4), as `MSDeformAttn` takes them. Without them, a query's is its own
@@ -160,14 +149,11 @@ def attention_layer(
     """
     sides, places, masks = level_sizes(sizes), to_host("locations", locations), to_host("weights", weights)
     items, queries, heads = (*places.shape, 1, 1, 1)[:3]
-    counts = attention.count_points(
-        (items, 0, heads, 1), places.shape, masks.shape, len(sides), attention.checked_points(points)
-    )
+    points = attention.checked_points(points)
+    counts = attention.count_points((items, 0, heads, 1), places.shape, masks.shape, len(sides), points)
     levels = np.repeat(np.arange(len(sides)), counts)
-    places, masks = (
-        places.reshape(items, queries, heads, len(levels), 2),
-        masks.reshape(items, queries, heads, len(levels)),
-    )
+    places = places.reshape(items, queries, heads, len(levels), 2)
+    masks = masks.reshape(items, queries, heads, len(levels))
     if reference_points is not None:
         given = to_host("reference_points", reference_points)
         if not fits_as_reference(given.shape, items, queries, len(sides)):
@@ -198,20 +184,14 @@ def roi_layer(
     pooled_size: int | None = None,
     name: str = "",
 ) -> Queries:
-    """The `Queries` of a `deform_roi_pool`: a query for each box, and a tap at the centre of each of its bins.
+    """Return the `Queries` of a `deform_roi_pool`: a query for each box, and a tap at the centre of each of its bins.
 
     Args:
         input_shape: (N, C, H, W).
         pooled_size: Makes it those of a `deform_psroi_pool`, with a head for each class. `gamma` is its `trans_std`.
     """
     corners, moves = to_host("rois", rois).astype(np.float64), to_host("offset", offset)
-    if (
-        len(input_shape) != 4
-        or corners.shape[1:] != (5,)
-        or moves.ndim != 4
-        or len(moves) != len(corners)
-        or moves.shape[1] % 2
-    ):
+    if len(input_shape) != 4 or moves.ndim != 4 or corners.shape != (len(moves), 5) or moves.shape[1] % 2:
         raise ValueError(
             f"input_shape, rois and offset are {tuple(input_shape)}, {corners.shape} and {moves.shape}; "
             "expected (N, C, H, W), (R, 5) and (R, 2 * classes, rows, columns)"
@@ -227,8 +207,6 @@ def roi_layer(
     moves = (moves * checked_scale(gamma) * sides[:, None]).astype(moves.dtype)
     in_item = np.where(np.arange(input_shape[0])[:, None] == np.trunc(corners[:, 0]), 1, np.nan)[..., None]
     references = in_item[..., None] * (low[:, None] * scale + (places + 0.5) / bins * sides) / size
-    boxes, moves = (
-        in_item * np.hstack([low, high]) * scale / (size * 2),
-        np.broadcast_to(moves, (len(in_item), *moves.shape)),
-    )
+    boxes = in_item * np.hstack([low, high]) * scale / (size * 2)
+    moves = np.broadcast_to(moves, (len(in_item), *moves.shape))
     return Queries(name, ("box", "class"), [size], np.zeros(len(places), np.intp), references, moves, None, boxes)

@@ -1,4 +1,4 @@
-"""What an output really depends on, from gradients: through plain layers, branches, skips and the offsets too."""
+"""Finds from gradients what an output depends on, through plain layers, branches, skips and the offsets too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numbadcn.core.arrays import Array, to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._models.recording import spread
 from numbadcn.viz._pictures import backdrop, pictures
-from numbadcn.viz._style import FIELD_COLOUR, Style
+from numbadcn.viz._style import CRISP, FIELD_COLOUR, Style
 
 FAINTEST = 1e-4  # of the peak, where the colours begin
 
@@ -17,7 +17,7 @@ FAINTEST = 1e-4  # of the peak, where the colours begin
 def receptive_field(
     model: Any, input: Any, layer: Any, pixel: int | Sequence[int], *, item: int = 0, channels_last: bool | None = None
 ) -> np.ndarray:
-    """How much one output depends on each pixel of a PyTorch model's input: (H, W).
+    """Return how much one output depends on each pixel of a PyTorch model's input, as (H, W).
 
     It is the gradient by the input of that output's squared length over its channels, and then the length of that
     over the input's channels. The model runs in eval mode, and is left as it was.
@@ -34,7 +34,7 @@ def receptive_field(
 def field_of(
     model: Any, inputs: Any, layer: Any, pixel: Any, item: int = 0, channels_last: bool | None = None
 ) -> np.ndarray:
-    """`inputs` are the model's arguments and its keywords."""
+    """Return a `receptive_field`, where `inputs` are the model's arguments and its keywords."""
     from numbadcn.viz._models import gradient, watching
 
     watching.check_model(model)
@@ -59,13 +59,13 @@ def extent_of(field: np.ndarray) -> str:
 
 
 def lay_field(ax: Any, field: np.ndarray, size: tuple[int, ...], style: Style) -> Any:
-    """By default in one colour, whose opacity is the scale."""
+    """Draw a receptive field over `ax`, by default in one colour whose opacity is the scale."""
     from matplotlib.colors import LinearSegmentedColormap, LogNorm
 
     cmap = style.cmap or LinearSegmentedColormap.from_list("field", [(*FIELD_COLOUR, 0.15), (*FIELD_COLOUR, 0.9)])
 
     scale = LogNorm(*style.limits(FAINTEST, 1))
-    place = {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), "origin": "upper", "interpolation": "nearest"}
+    place = CRISP | {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5)}
     return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, **place)
 
 

@@ -1,4 +1,4 @@
-"""The options that every plot takes, and titles, keys and colour bars that suit the size of their panel."""
+"""Holds the options that every plot takes, and draws titles, keys and colour bars that suit their panel's size."""
 
 import numbers
 import textwrap
@@ -11,12 +11,13 @@ import numpy as np
 GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
 OUTSIDE_COLOUR, UNIT_COLOUR, FIELD_COLOUR = "#ff3b30", "#39ff6a", (0.1, 0.7, 1)
 
+CRISP: dict[str, Any] = {"origin": "upper", "interpolation": "nearest"}  # for `imshow`, so that single pixels show
 _ROOMY, _NARROW = 230, 130  # widths of a panel, in points: for marks at full size, and for ticks and a side bar
 _LETTER = 0.57  # the width of a letter, with room to spare, in the font's size
 
 
 def _width(ax: Any) -> float:
-    """Of the place that the figure has for `ax`, in points."""
+    """Return the width of the place that the figure has for `ax`, in points."""
     return 72 * ax.get_position(original=True).width * ax.figure.bbox.width / ax.figure.dpi
 
 
@@ -27,18 +28,17 @@ def _font_size(ax: Any, setting: Any) -> float:
 
 
 def _inset_below(ax: Any, height: float) -> Any:
-    """`height` is in points."""
+    """Return new axes just below `ax`, whose `height` is in points."""
     from matplotlib import transforms
 
     points = transforms.Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans
     from_bottom = points + transforms.ScaledTranslation(0, 0, ax.transAxes)
-    return ax.inset_axes(
-        (0.1, -3 - height, 0.8, height), transform=transforms.blended_transform_factory(ax.transAxes, from_bottom)
-    )
+    transform = transforms.blended_transform_factory(ax.transAxes, from_bottom)
+    return ax.inset_axes((0.1, -3 - height, 0.8, height), transform=transform)
 
 
 def colour_key(word: str, numbers: Sequence[Any], palette: np.ndarray) -> list[tuple[str, dict[str, Any]]]:
-    """Those that share a colour share an entry."""
+    """Return a legend's entries for some `numbers`. Those that share a colour share an entry."""
     shared = [numbers[start :: len(palette)] for start in range(min(len(numbers), len(palette)))]
     labels = [f"{word} {', '.join(map(str, own[:3]))}{', ...' * (len(own) > 3)}" for own in shared]
     return [(label, {"marker": "o", "color": colour}) for label, colour in zip(labels, palette, strict=False)]
@@ -46,7 +46,7 @@ def colour_key(word: str, numbers: Sequence[Any], palette: np.ndarray) -> list[t
 
 @dataclass(frozen=True)
 class Style:
-    """A plot ignores the options that it has no use for, so panels can share one set."""
+    """Holds a plot's options. A plot ignores those that it has no use for, so panels can share one set."""
 
     title: str | None = None
     key: bool = True  # the legend, and any colour bar or wheel
@@ -71,7 +71,7 @@ class Style:
         return low if self.vmin is None else self.vmin, high if self.vmax is None else self.vmax
 
     def scale(self, cmap: str, low: float, high: float) -> dict[str, Any]:
-        """Keywords for matplotlib, with these defaults."""
+        """Return matplotlib's keywords for a colour scale, with these defaults."""
         return dict(zip(("cmap", "vmin", "vmax"), (self.cmap or cmap, *self.limits(low, high)), strict=True))
 
     def palette(self) -> np.ndarray:
@@ -80,19 +80,15 @@ class Style:
         return to_rgba_array(self.colors)
 
     def mark_size(self, ax: Any) -> float:
-        """A factor on the width of marks."""
+        """Return the factor on the width of marks in the panel `ax`."""
         return self.dot_size * float(np.clip(_width(ax) / _ROOMY, 0.4, 1))
 
     def set_title(self, ax: Any, default: str) -> None:
         size, text = _font_size(ax, "axes.titlesize"), default if self.title is None else str(self.title)
         letters = max(int(_width(ax) / (size * _LETTER)), 8)
         wrapped = "\n".join(textwrap.fill(line, letters) for line in text.splitlines())
-        ax.set_title(
-            text if "$" in (self.title or "") else wrapped,
-            fontsize=size,
-            pad=size / 2,
-            parse_math=self.title is not None,
-        )
+        shown = text if "$" in (self.title or "") else wrapped
+        ax.set_title(shown, fontsize=size, pad=size / 2, parse_math=self.title is not None)
         if _width(ax) < _NARROW:
             ax.set(xticks=[], yticks=[])
 
@@ -113,7 +109,7 @@ class Style:
             place.set_xlabel(label, fontsize=0.85 * _font_size(ax, "xtick.labelsize"), labelpad=1)
 
     def add_legend(self, ax: Any, entries: Sequence[tuple[str, dict[str, Any]]], under_bar: bool = False) -> None:
-        """Below the panel. Each entry is a label and the keywords of its `Line2D`."""
+        """Add a legend below the panel. Each entry is a label and the keywords of its `Line2D`."""
         from matplotlib import lines, transforms
 
         if not (self.key and entries):

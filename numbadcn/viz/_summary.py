@@ -1,4 +1,4 @@
-"""A table of what each layer's offsets do, and warnings about those that have gone wrong."""
+"""Makes a table of what each layer's offsets do, and warns of those that have gone wrong."""
 
 import warnings
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class OffsetWarning(UserWarning):
 
 @dataclass(frozen=True)
 class LayerSummary:
-    """Lengths are in the layer's input pixels. Means leave out NaN."""
+    """Holds the figures of one layer. Lengths are in the layer's input pixels, and means leave out NaN."""
 
     name: str
     mean_size: float
@@ -32,7 +32,7 @@ class LayerSummary:
 
 
 class Summary(Table, tuple[LayerSummary, ...]):
-    """A `LayerSummary` for each layer. It shows itself as a table."""
+    """Holds a `LayerSummary` for each layer, and shows itself as a table."""
 
     def _cells(self) -> list[list[str]]:
         rows = [["layer", "mean px", "largest px", "dilation", "mask", "outside", "by group", ""]]
@@ -58,7 +58,7 @@ def _problem_of_offsets(layer: AnyLayer) -> str | None:
 
 
 def problem_of(layer: AnyLayer) -> str | None:
-    """What is wrong with a layer's offsets and masks, if anything."""
+    """Return what is wrong with a layer's offsets and masks, or `None` if nothing is."""
     problems = [_problem_of_offsets(layer)]
     if layer.mask is not None:
         counts = {"NaN": np.isnan(layer.mask).sum(), "infinite": np.isinf(layer.mask).sum()}
@@ -72,7 +72,7 @@ def warn_of(name: str, problem: str | None) -> None:
 
 
 def summary(layers: Layers) -> Summary:
-    """Figures for each layer, over all its items, with an `OffsetWarning` for each that has a problem."""
+    """Return figures for each layer, over all its items. An `OffsetWarning` is given for each that has a problem."""
     rows = []
     for layer in chain(layers):
         sizes = np.hypot(*np.moveaxis(layer._moves(), -1, 0), dtype=np.float64)

@@ -5,7 +5,7 @@ import html
 
 class Table:
     def _cells(self) -> list[list[str]]:
-        """The heading, and then the rows."""
+        """Return the table's heading, and then its rows."""
         raise NotImplementedError
 
     def __repr__(self) -> str:

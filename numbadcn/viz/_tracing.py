@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbadcn.viz import _paths
-from numbadcn.viz._grid import checked_pixel, nearest_pixel, plain_grid, rescale
+from numbadcn.viz._grid import checked_pixel, nearest_pixel, own_places, plain_grid, rescale
 from numbadcn.viz._layer import Layer, Layers, chain, checked_layer
 
 Groups = int | Sequence[int | None] | None
@@ -22,7 +22,7 @@ class _Points(NamedTuple):
 
 
 class Trace(_Points):
-    """A pair of `points` and `weights`. For recorded layers, `left_out` says what else the output depends on."""
+    """This is a pair of `points` and `weights`. After `record`, `left_out` says what else the output depends on."""
 
     left_out: tuple[str, ...] = ()
 
@@ -44,7 +44,7 @@ def _strengths(layer: Layer, group: int | None) -> np.ndarray:
 
 
 def _pixels_read(traced: _Points, layer: Layer, exact: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels that samples read, with their weights: every corner, or the strongest for them all."""
+    """Return the pixels that samples read, with their weights: every corner, or the strongest for them all."""
     reads = layer._reads(traced.points)
     if not exact:
         shares = reads.coverage()
@@ -61,7 +61,7 @@ def _checked_links(stack: list[Any]) -> list[list[tuple[int, _paths.Link]]]:
 
 
 def follow(stack: list[Any], pixel: Any, item: int, group: Groups, exact: bool) -> tuple[Trace, np.ndarray]:
-    """A trace, and the share of each of its points that falls on the map."""
+    """Return a trace, and the share of each of its points that falls on the map."""
     links, groups, ends = _checked_links(stack), _group_of_each(stack, group), []
     start = np.array([checked_pixel(pixel, stack[-1].output_size, f"the output of {stack[-1].name}")])
     units = {len(stack) - 1: [(start, np.ones(1))]}
@@ -93,7 +93,7 @@ def follow(stack: list[Any], pixel: Any, item: int, group: Groups, exact: bool) 
 
 
 def trace(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None, exact: bool = False) -> Trace:
-    """The points in the first layer's input that one output of the last layer reads, through the given layers.
+    """Return the points in the first layer's input that one output of the last layer reads, through the given layers.
 
     Args:
         layers: In the order that they run. Those of one `record` are joined as the model joins them, with a warning
@@ -117,7 +117,7 @@ def _response(layer: Layer, image: np.ndarray, item: int, group: int | None) -> 
 
 
 def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Groups = None) -> np.ndarray:
-    """How much each output of the last layer reads one pixel of the first layer's input: (Ho, Wo).
+    """Return how much each output (Ho, Wo) of the last layer reads one `pixel` of the first layer's input.
 
     It is the operation's own response to that pixel, along the paths and with the sizes of masks and taps of `trace`.
     """
@@ -132,6 +132,6 @@ def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Group
             behind, exists = link.behind(places, item, size, responses[source].shape)
             image += exists * responses[source][behind[..., 0], behind[..., 1]]
         if not links[depth]:
-            image = impulse[*np.moveaxis(nearest_pixel(rescale(places, size, impulse.shape), impulse.shape), -1, 0)]
+            image = impulse[*np.moveaxis(nearest_pixel(own_places(size, impulse.shape), impulse.shape), -1, 0)]
         responses[depth] = _response(stack[depth], image, item, groups[depth])
     return responses[len(stack) - 1]

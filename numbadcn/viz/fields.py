@@ -1,6 +1,6 @@
-"""Ready-made offsets to experiment with.
+"""Makes ready-made offsets to experiment with.
 
-Each takes the input's size and the window's arguments, as `deform_conv2d` does, and gives float32
+Each function takes the input's size and the window's arguments, as `deform_conv2d` does, and returns float32
 offsets (1, 2 * kh * kw, Ho, Wo). Angles are in degrees, and turn clockwise as an image is shown.
 """
 
@@ -15,12 +15,12 @@ from numbadcn.viz._grid import frozen_geometry, nearest_pixel, plain_grid
 __all__ = ["equirectangular", "from_flow", "rotate_and_scale", "swirl"]
 
 
-def _window(input_size: Any, *geometry: Any) -> Window:
+def _window(input_size: PerAxis, *geometry: Any) -> Window:
     return make_window(per_axis("input_size", input_size, 2), *frozen_geometry(*geometry))
 
 
 def _as_offset(moves: np.ndarray) -> np.ndarray:
-    """(N, taps, Ho, Wo, 2) in the operation's layout."""
+    """Return moves (N, taps, Ho, Wo, 2) in the layout of `deform_conv2d`'s offset."""
     items, taps, height, width, _ = moves.shape
     return np.moveaxis(moves, -1, 2).astype(np.float32, order="C").reshape(items, 2 * taps, height, width)
 
@@ -104,7 +104,7 @@ def from_flow(
 def equirectangular(
     input_size: PerAxis, kernel_size: PerAxis, stride: PerAxis = 1, padding: Padding = 0, dilation: PerAxis = 1
 ) -> np.ndarray:
-    """For a 360-degree image: lay each window flat on the sphere, so that it covers the same angles everywhere.
+    """Lay each window of a 360-degree image flat on the sphere, so that it covers the same angles everywhere.
 
     Taps wrap around the sides and over the poles. Within half a pixel of an edge they move onto it.
     """

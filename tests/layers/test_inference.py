@@ -11,6 +11,7 @@ import numbadcn as nd
 from numbadcn import layers
 from numbadcn.core.specs import Spec
 from numbadcn.cpu.forward import product
+from numbadcn.problems import Operands
 from numbadcn.problems.network import in_order
 from tests.cases import assert_close, batch_norm, channels_last, normalised, random_array
 from tests.runners import H100, Emulated, runner_params
@@ -97,7 +98,7 @@ def test_a_large_batch_goes_in_slices(monkeypatch, runner):
     monkeypatch.setattr("numbadcn.layers._base._ARENA_BYTES", 1000)
     image, model = random_array(3, 8, 1, 3)[::-1], network()
     assert_close(runner(model, input=image), block_by_operations(image).mean(axis=(2, 3)) @ WEIGHTS[3].T + range(6))
-    assert model._networks((Spec.dense((90, 8, 1, 3), "float32"),), None).arena_bytes < 2000
+    assert model._network(Operands(Spec.dense((90, 8, 1, 3), "float32")), None).arena_bytes < 2000
 
 
 def test_weights_are_copied_and_packed_once():

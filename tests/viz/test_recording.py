@@ -79,9 +79,18 @@ def test_nan_offsets_never_reach_torchvision():
     assert str(caught[0].message).startswith("1: 2,016 of 2,016 offsets are NaN")
 
 
-def test_a_list_beside_an_image_stays_one_argument():
+def test_a_tuple_beside_an_image_is_spread_as_it_is_without_one():
+    class Video(Block):
+        def forward(self, first, second):
+            return super().forward(torch.cat([first, second], 1))
+
+    frames = (torch.ones(1, 2, 5, 5),) * 2
+    assert viz.explore(Video(None), frames, image=np.zeros((5, 5)))
+
+
+def test_a_list_in_a_tuple_is_one_argument():
     class Video(Block):
         def forward(self, frames, state=None):
             return super().forward(torch.cat(frames, 1))
 
-    assert viz.explore(Video(None), [torch.randn(1, 2, 5, 5)] * 2, image=np.zeros((5, 5)))
+    assert viz.explore(Video(None), ([torch.ones(1, 2, 5, 5)] * 2,), image=np.zeros((5, 5)))

@@ -1,1 +1,1 @@
-"""Puts our kernels into the layers of other codebases."""
+"""Puts numbadcn's kernels into the layers of other codebases."""

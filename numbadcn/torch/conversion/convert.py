@@ -1,5 +1,7 @@
-"""Changes a model's layers in place. A layer changes its class and stays the same object, so its parameters, its
-hooks and every reference to it are kept."""
+"""Changes a model's layers in place.
+
+A layer changes its class and stays the same object, so its parameters, its hooks and every reference to it are kept.
+"""
 
 import collections
 import contextlib
@@ -9,7 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import fx, nn
 
@@ -42,7 +44,6 @@ from numbadcn.torch.modules.self_predicting import (
 )
 
 _DEFORMABLE = {nn.Conv1d: DCN1d, nn.Conv2d: DCN, nn.Conv3d: DCN3d}
-_OUR_SETTINGS: dict[str, object] = {"interpolation": "linear", "border": "zeros", "activation": None}
 _DEFORMABLE_NAME = re.compile(r"Deform(able)?(Conv|RoI|Roi|Attn|Attention)|^DCN")
 _NO_CALL = (
     "it found no call of a known deformable operation in a layer's own methods. numbadcn.compat.install() reaches "
@@ -56,7 +57,7 @@ def _check_model(model: nn.Module) -> None:
 
 
 class Swap(NamedTuple):
-    """A class and some attributes to give a layer."""
+    """A swap holds a class and some attributes to give a layer."""
 
     layer: nn.Module
     kind: type
@@ -72,29 +73,24 @@ class Swap(NamedTuple):
         return back
 
 
-def _clashes(kind: type, layer: nn.Module) -> list[str]:
-    """Return the layer's attributes that would mean something else to one of our convolutions."""
-    return hidden_by(kind, layer) + [name for name in _OUR_SETTINGS if hasattr(layer, name)]
-
-
 def _is_torchvisions(layer: nn.Module) -> bool:
-    """Return whether it is torchvision's own layer, with nothing patched or added that ours would take otherwise."""
+    """Return whether a layer is torchvision's own, with nothing patched or added that ours would take otherwise."""
     module = sys.modules.get("torchvision.ops.deform_conv")
     return (
         module is not None
         and type(layer) is module.DeformConv2d
         and all(is_unpatched(each, module.__name__) for each in (module.DeformConv2d.forward, module.deform_conv2d))
-        and not _clashes(DeformConv2d, layer)
+        and not hidden_by(DeformConv2d, layer)
     )
 
 
 def _swap_for(layer: nn.Module) -> Swap | None:
     """Return what puts our kernels in a layer, if it calls a known operation. This may raise `Unconvertible`."""
-    kind: Any = type(layer)
+    kind = type(layer)
     held = {name: each for name, each in vars(layer).items() if not inspect.isclass(each)}
     stored: dict[str, object] = {name: ours for name, each in held.items() if (ours := tried_for(each))}
     if _is_torchvisions(layer):
-        kind, stored = DeformConv2d, stored | _OUR_SETTINGS
+        kind = DeformConv2d
     elif (kind.__module__.partition(".")[0], kind.__name__) == ("transformers", "MultiScaleDeformableAttention"):
         check_attention_core(kind)
         kind = _AttentionCore
@@ -103,14 +99,14 @@ def _swap_for(layer: nn.Module) -> Swap | None:
     if kind is type(layer) and not stored:
         return None
     methods = () if kind is type(layer) else getattr(kind, "_converted_methods", ["forward"])
-    untried = getattr(kind, "_is_untried", False) or any(is_untried(held[name]) for name in stored.keys() & held)
+    untried = getattr(kind, "_is_untried", False) or any(is_untried(held[name]) for name in stored)
     return Swap(
         layer, kind, (renewed_attributes(layer, kind, {*methods, *stored}) if methods else {}) | stored, untried
     )
 
 
-def _used_by(layer: nn.Module) -> list[tuple[str, Any]]:
-    """Its attributes; and the names in its own methods, each with any global of that name."""
+def _used_by(layer: nn.Module) -> list[tuple[str, object]]:
+    """Return a layer's attributes, and the names in its own methods, each with any global of that name."""
     methods = [method for base in type(layer).__mro__ for method in methods_of(base).values()]
     return [*vars(layer).items(), *((name, each.__globals__.get(name)) for each in methods for name in names_in(each))]
 
@@ -142,17 +138,12 @@ def swapped(swaps: Iterable[Swap]) -> Iterator[list[Swap]]:
             swap.make()
 
 
-def _is_ours(value: Any) -> bool:
+def _is_ours(value: object) -> bool:
+    if inspect.ismodule(value):
+        return value.__name__.startswith("numbadcn")
     if inspect.isclass(value) and not issubclass(value, nn.Module):
         value = getattr(value, "apply", value)
-    owner = (
-        value.__name__
-        if inspect.ismodule(value)
-        else value.__module__
-        if inspect.isclass(value) or inspect.isfunction(value)
-        else ""
-    )
-    return str(owner).startswith("numbadcn")
+    return (inspect.isclass(value) or inspect.isfunction(value)) and str(value.__module__).startswith("numbadcn")
 
 
 def _has_our_kernels(layer: nn.Module) -> bool:
@@ -173,7 +164,7 @@ def _listed(layers: dict[str, nn.Module]) -> str:
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Put our kernels in each deformable layer of `model`. Keys and outputs stay as they were. Returns `model`.
+    """Put numbadcn's kernels in each deformable layer of `model`, and return `model`. Keys and outputs stay the same.
 
     It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
     detectron2, BasicSR, DCNv2 to DCNv4, Deformable DETR or transformers. Each operation is first compared with ours on
@@ -235,7 +226,7 @@ def _deformable_swap(layer: nn.Conv2d) -> Swap:
     steps = plain.forward, getattr(layer._conv_forward, "__func__", None)
     if not all(is_unpatched(each, plain.__module__) for each in steps):
         raise Unconvertible("PyTorch's code for it has been replaced, and a DCN would not run the replacement")
-    if names := _clashes(kind, layer) + [name for name in layer._modules if name.startswith("conv_offset")]:
+    if names := hidden_by(kind, layer) + [name for name in layer._modules if name.startswith("conv_offset")]:
         raise Unconvertible(f"it has an attribute {names[0]!r}, which means something else to a DCN")
     if layer.weight.is_complex():
         raise Unconvertible("its weight is complex")
@@ -245,7 +236,7 @@ def _deformable_swap(layer: nn.Conv2d) -> Swap:
             raise Unconvertible("its padding was changed after it was built, which PyTorch ignores in this mode")
     if layer.weight.is_meta and "forward" in vars(layer):
         raise Unconvertible("its weights are offloaded, and the hook would load no predictor; offload it afterwards")
-    return Swap(layer, kind, renewed_attributes(layer, kind, ["forward"]) | _OUR_SETTINGS)
+    return Swap(layer, kind, renewed_attributes(layer, kind, ["forward"]))
 
 
 def make_deformable(
@@ -296,13 +287,8 @@ def make_deformable(
         for name, child in parent.named_children():
             adopt(parent, name, child)
     if not chosen:
-        others = sorted(
-            count
-            for count, kind in PLAIN_LAYERS.items()
-            if count not in counts and any(type(each) is kind for each in model.modules())
-        )
-        reason = (
-            f"dims={tuple(others)} would take its other convolutions" if others else "no plain convolution was chosen"
-        )
+        kinds = set(map(type, model.modules()))
+        others = tuple(count for count, kind in PLAIN_LAYERS.items() if count not in counts and kind in kinds)
+        reason = f"dims={others} would take its other convolutions" if others else "no plain convolution was chosen"
         warnings.warn(f"make_deformable changed nothing: {reason}", stacklevel=2)
     return model

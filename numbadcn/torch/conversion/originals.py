@@ -1,4 +1,4 @@
-"""Our operations under the signatures of other codebases, and how to recognise those codebases' own.
+"""Gives our operations the signatures of other codebases, and recognises those codebases' own operations.
 
 Arguments that only tune a kernel are taken and ignored. Those that follow from the shapes are checked against them.
 Pickles of converted models name this module and its members.
@@ -7,18 +7,22 @@ Pickles of converted models name this module and its members.
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from numbadcn.core.geometry import PerAxis
+from numbadcn.ops.declaration import Option
 from numbadcn.torch import functions
 from numbadcn.torch.binding.twins import ArgumentError
 from numbadcn.torch.conversion.trials import agrees
 from numbadcn.torch.functions import deform_attention
 from numbadcn.torch.modules.starts import sizes_with_starts
+
+Foreign = Any  # another codebase's function or `autograd.Function`, whose members are found by inspection
+Sizes: TypeAlias = Tensor | list[tuple[int, int]]  # each level's (H, W)
 
 
 class Unconvertible(Exception):
@@ -26,7 +30,7 @@ class Unconvertible(Exception):
 
 
 def _have_shapes(*operands: object) -> bool:
-    """Return whether their shapes are numbers, which those of FX's proxies and of traced tensors are not."""
+    """Return whether the operands' shapes are numbers, which those of FX's proxies and of traced tensors are not."""
     return all([isinstance(each, Tensor) for each in operands]) and not torch._C._is_tracing()  # noqa: C419 (faster)
 
 
@@ -43,21 +47,16 @@ def check_groups(input: Tensor, offset: Tensor, weight: Tensor, groups: int | No
         )
 
 
-def check_group_channels(input: Tensor, group: int, group_channels: int) -> None:
-    if _have_shapes(input) and input.shape[-1] != group * group_channels:
-        raise ArgumentError(f"input has {input.shape[-1]} channels; expected {group} groups of {group_channels}")
-
-
 def _deform_conv(
     input: Tensor,
     offset: Tensor,
     weight: Tensor,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
     groups: int | None = None,
     deformable_groups: int | None = None,
-    *tuning: Any,
+    *tuning: int,
 ) -> Tensor:
     check_groups(input, offset, weight, groups, deformable_groups)
     return functions.deform_conv2d(input, offset, weight, None, stride, padding, dilation)
@@ -69,12 +68,12 @@ def _modulated_deform_conv(
     mask: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    *groups: Any,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    *groups: int,
 ) -> Tensor:
-    """`groups` are the weight's and the offset's. One number alone may be either, and so is not checked."""
+    """Run DCNv2. `groups` are the weight's and the offset's; one number alone may be either, and is not checked."""
     if groups[1:]:
         check_groups(input, offset, weight, *groups[:2])
     return functions.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
@@ -103,36 +102,40 @@ def _psroi_pool(
     pooled_size: int,
     output_dim: int,
     no_trans: bool,
-    *more: Any,
+    *more: Option,
 ) -> Tensor:
     return functions.deform_psroi_pool(
         input, rois, None if no_trans else offset, spatial_scale, pooled_size, output_dim, *more
     )
 
 
-def sampling_options(geometry: Any, group: int, offset_scale: float, remove_center: Any) -> tuple[Any, ...]:
-    """The arguments of `dcnv3` from `kernel_size` on. `geometry` has each of its first four as two numbers."""
-    return *zip(geometry[:8:2], geometry[1:8:2], strict=True), group, offset_scale, bool(remove_center)
+def mixing_options(input: Tensor, numbers: Sequence[Option], remove_center: object) -> tuple[Option, ...]:
+    """Return the arguments of `dcnv3` from `kernel_size` on, and check the input's channels.
+
+    `numbers` start with the kernel, stride, padding and dilation as pairs, then group, group_channels and offset_scale.
+    """
+    group, group_channels, offset_scale = numbers[8:11]
+    if _have_shapes(input) and input.shape[-1] != group * group_channels:
+        raise ArgumentError(f"input has {input.shape[-1]} channels; expected {group} groups of {group_channels}")
+    return *zip(numbers[:8:2], numbers[1:8:2], strict=True), group, offset_scale, bool(remove_center)
 
 
-def _dcnv3(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Any) -> Tensor:
-    """`numbers` are the geometry, group, group_channels, offset_scale, im2col_step and any remove_center."""
-    check_group_channels(input, *numbers[8:10])
-    return functions.dcnv3(input, offset, mask, *sampling_options(numbers, numbers[8], numbers[10], any(numbers[12:])))
+def _dcnv3(input: Tensor, offset: Tensor, mask: Tensor, *numbers: Option) -> Tensor:
+    """Run DCNv3. `numbers` are the geometry, group, group_channels, offset_scale, im2col_step and any remove_center."""
+    return functions.dcnv3(input, offset, mask, *mixing_options(input, numbers, any(numbers[12:])))
 
 
-def _dcnv4(input: Tensor, offset_mask: Tensor, *numbers: Any) -> Tensor:
-    check_group_channels(input, *numbers[8:10])
-    return functions.dcnv4(input, offset_mask, *sampling_options(numbers, numbers[8], numbers[10], any(numbers[12:])))
+def _dcnv4(input: Tensor, offset_mask: Tensor, *numbers: Option) -> Tensor:
+    return functions.dcnv4(input, offset_mask, *mixing_options(input, numbers, any(numbers[12:])))
 
 
 def _attend_from_starts(
     value: Tensor,
-    value_spatial_shapes: Any,
-    value_level_start_index: Any,
+    value_spatial_shapes: Sizes,
+    value_level_start_index: Tensor | None,
     sampling_locations: Tensor,
     attention_weights: Tensor,
-    *tuning: Any,
+    *tuning: int,
 ) -> Tensor:
     sizes = sizes_with_starts(value_spatial_shapes, value_level_start_index)
     return deform_attention(value, sizes, sampling_locations, attention_weights)
@@ -153,7 +156,11 @@ def unpacked(packed: Tensor, levels: int, tuning: tuple[int, ...]) -> tuple[Tens
 
 
 def _attend_packed(
-    value: Tensor, value_spatial_shapes: Any, value_level_start_index: Any, sampling_loc_attn: Tensor, *tuning: Any
+    value: Tensor,
+    value_spatial_shapes: Sizes,
+    value_level_start_index: Tensor | None,
+    sampling_loc_attn: Tensor,
+    *tuning: int,
 ) -> Tensor:
     sizes = sizes_with_starts(value_spatial_shapes, value_level_start_index)
     return deform_attention(value, sizes, *unpacked(sampling_loc_attn, len(value_spatial_shapes), tuning), softmax=True)
@@ -161,13 +168,13 @@ def _attend_packed(
 
 def _attend(
     value: Tensor,
-    value_spatial_shapes: Any,
+    value_spatial_shapes: Sizes,
     sampling_locations: Tensor,
     attention_weights: Tensor,
     num_points_list: list[int] | None = None,
     method: str = "default",
 ) -> Tensor:
-    """Theirs gives discrete locations no gradient at all, and so an optimiser leaves their parameters alone."""
+    """Run attention. As in the original, discrete locations get no gradient, so that an optimiser skips them."""
     locations = sampling_locations.detach() if method == "discrete" else sampling_locations
     if num_points_list is None and isinstance(locations, Tensor):  # some forks have one axis for levels and points
         if locations.dim() == 5 and value.dim() == 4:
@@ -180,13 +187,13 @@ def _attend(
 
 
 class _AttentionCore(nn.Module):
-    """transformers' `MultiScaleDeformableAttention`, which itself reads only the list of sizes, and no starts."""
+    """This replaces transformers' `MultiScaleDeformableAttention`, which reads the list of sizes and no starts."""
 
     def forward(
         self,
         value: Tensor,
         value_spatial_shapes: Tensor,
-        value_spatial_shapes_list: Any,
+        value_spatial_shapes_list: Sizes,
         level_start_index: Tensor,
         sampling_locations: Tensor,
         attention_weights: Tensor,
@@ -236,13 +243,13 @@ _DEFAULTS = {
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, object]:
-    """Return the default of each of its arguments, by the name that ours have for it."""
+    """Return the default of each of a function's arguments, by the name that our operations have for it."""
     found = inspect.signature(function).parameters.values()
     return {each.name.replace("deform_groups", "deformable_groups"): each.default for each in found}
 
 
 def _takes_the_same(theirs: dict[str, object], ours: Callable[..., Tensor]) -> bool:
-    """Forks keep a name and change the arguments, their order or their defaults."""
+    """Return whether `theirs` are the arguments of `ours`. Forks keep a name, and change the order or the defaults."""
     parameters = inspect.signature(ours).parameters.values()
     named = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
     return any((*named, *rest)[: len(theirs)] == tuple(theirs) for rest in _UNNAMED.get(ours, [()])) and all(
@@ -257,7 +264,7 @@ def is_unpatched(function: object, module: str) -> bool:
     return inspect.isfunction(function) and function.__globals__.get("__name__") == module
 
 
-def _named(value: Any) -> tuple[Any, Callable[..., Tensor] | None]:
+def _named(value: Foreign) -> tuple[Foreign, Callable[..., Tensor] | None]:
     """Return the function or `autograd.Function` that `value` stands for, and the operation of ours with its name."""
     if inspect.isroutine(value) and getattr(value, "__name__", "") == "apply":
         value = getattr(value, "__self__", None)
@@ -265,14 +272,14 @@ def _named(value: Any) -> tuple[Any, Callable[..., Tensor] | None]:
     return value, BY_NAME.get(value.__name__) if is_function else None
 
 
-def _arguments_of(owner: Any) -> dict[str, object]:
+def _arguments_of(owner: Foreign) -> dict[str, object]:
     if inspect.isfunction(owner):
         return _parameters(owner)
     has_context = owner.setup_context is torch.autograd.Function.setup_context
     return dict(list(_parameters(owner.forward).items())[has_context:])
 
 
-def ours_for(value: Any) -> Callable[..., Tensor] | None:
+def ours_for(value: object) -> Callable[..., Tensor] | None:
     """Return our operation for a function, an `autograd.Function` or its `apply`, by its name and arguments."""
     module = "torchvision.ops.deform_conv"
     if value is getattr(sys.modules.get(module), "deform_conv2d", None) and is_unpatched(value, module):
@@ -281,7 +288,7 @@ def ours_for(value: Any) -> Callable[..., Tensor] | None:
     return ours if ours and _takes_the_same(_arguments_of(owner), ours) else None
 
 
-def _verdict(value: Any) -> bool | None:
+def _verdict(value: Foreign) -> bool | None:
     owner, ours = _named(value)
     if not ours or getattr(owner, "apply", None) is ours:  # torchvision's own, or a stand-in
         return True
@@ -290,12 +297,12 @@ def _verdict(value: Any) -> bool | None:
     return bool(ours_for(value)) and agrees(theirs, ours, tuple(_arguments_of(owner)), is_class)
 
 
-def is_untried(value: Any) -> bool:
+def is_untried(value: object) -> bool:
     """Return whether `value` is a known operation that cannot run on this machine, and so cannot be compared."""
     return _verdict(value) is None
 
 
-def tried_for(value: Any) -> Callable[..., Tensor] | None:
+def tried_for(value: object) -> Callable[..., Tensor] | None:
     """Return `ours_for(value)` after a trial. `Unconvertible` is raised if only its name is that of a known one."""
     if _verdict(value) is False:
         fault = "gives other results on a small input, or refuses it" if ours_for(value) else "takes other arguments"
@@ -303,7 +310,7 @@ def tried_for(value: Any) -> Callable[..., Tensor] | None:
     return ours_for(value)
 
 
-def check_attention_core(kind: Any) -> None:
+def check_attention_core(kind: Foreign) -> None:
     """Raise `Unconvertible` unless a class of transformers computes what `_AttentionCore` does."""
     names = tuple(_parameters(_AttentionCore.forward))
     if tuple(_parameters(kind.forward)) != names or not agrees(

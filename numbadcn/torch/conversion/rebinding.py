@@ -8,11 +8,14 @@ import contextlib
 import dis
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+
+from torch import nn
 
 from numbadcn.torch.conversion.originals import Unconvertible, is_untried, tried_for
+
+Callers = tuple[FunctionType, ...]  # the functions through which one was reached
 
 _PREFIX = "_numbadcn_"
 _converted: dict[tuple[object, ...], type] = {}  # by a class and what it had then, as it may be patched later
@@ -29,16 +32,11 @@ def names_in(function: FunctionType) -> set[str]:
     return {name for code in _codes(function.__code__) for name in code.co_names}
 
 
-def _renamed(code: CodeType, names: Any) -> CodeType:
+def _renamed(code: CodeType, names: Collection[str]) -> CodeType:
     constants = tuple(_renamed(each, names) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(
         co_names=tuple(_PREFIX + name if name in names else name for name in code.co_names), co_consts=constants
     )
-
-
-def ours_in_place_of(value: Any) -> Any:
-    ours = tried_for(value)
-    return SimpleNamespace(apply=ours) if ours and inspect.isclass(value) else ours
 
 
 @functools.cache
@@ -49,7 +47,7 @@ def _view_of(module: ModuleType) -> ModuleType:
     return view
 
 
-def _replacement(value: Any, user: FunctionType, callers: tuple[Any, ...], replaced: list[object]) -> Any:
+def _replacement(value: object, user: FunctionType, callers: Callers, replaced: list[object]) -> object:
     """Return what `user` is to call in place of `value`, if anything. Each operation is added to `replaced`."""
     if isinstance(value, ModuleType):
         members = {name: vars(value)[name] for name in names_in(user) & vars(value).keys()}
@@ -62,24 +60,24 @@ def _replacement(value: Any, user: FunctionType, callers: tuple[Any, ...], repla
         if found:
             vars(_view_of(value)).update(found)
         return _view_of(value) if found else None
-    if ours := ours_in_place_of(value):
+    if ours := tried_for(value):
         replaced.append(value)
-        return ours
-    is_helper = isinstance(value, FunctionType) and (
-        value.__globals__ is user.__globals__ or value is getattr(user, "__wrapped__", None)
-    )
-    return _rebound(value, (*callers, user), replaced) if is_helper and value not in (*callers, user) else None
+        return SimpleNamespace(apply=ours) if inspect.isclass(value) else ours
+    if not isinstance(value, FunctionType) or value in (*callers, user):
+        return None
+    is_helper = value.__globals__ is user.__globals__ or value is getattr(user, "__wrapped__", None)
+    return _rebound(value, (*callers, user), replaced) if is_helper else None
 
 
-def content_of(cell: CellType) -> Any:
+def content_of(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # it is not yet assigned
         return None
 
 
-def _rebound(function: FunctionType, callers: tuple[Any, ...], replaced: list[object]) -> FunctionType | None:
-    """`None` if it calls no known operation: itself, or through helpers in its own file."""
+def _rebound(function: FunctionType, callers: Callers, replaced: list[object]) -> FunctionType | None:
+    """Return a copy of a function that calls our operations, or `None` if it and its helpers call no known one."""
     scope, cells = function.__globals__, function.__closure__ or ()
     found = {
         name: ours
@@ -101,7 +99,7 @@ def _rebound(function: FunctionType, callers: tuple[Any, ...], replaced: list[ob
 
 
 def methods_of(kind: type) -> dict[str, FunctionType]:
-    """Its own, unless it is PyTorch's or ours."""
+    """Return the methods that a class itself defines, or none if the class is PyTorch's or ours."""
     if kind.__module__.partition(".")[0] in ("torch", "builtins", "numbadcn"):
         return {}
     members = {name: getattr(each, "__func__", each) for name, each in vars(kind).items() if name != "__init__"}
@@ -114,7 +112,7 @@ def _is_reached(name: str, kind: type) -> bool:
     return name not in methods or any({"super", name} <= names_in(inspect.unwrap(each)) for each in methods.values())
 
 
-def converted_class(kind: Any) -> Any:
+def converted_class(kind: type[nn.Module]) -> type[nn.Module] | None:
     """Return a subclass of the same name, or `None` if neither `kind` nor its bases call a known operation.
 
     Its `_converted_methods` names those that call ours, and `_is_untried` says whether some operation could not be
@@ -122,7 +120,7 @@ def converted_class(kind: Any) -> Any:
     """
     if hasattr(kind, "_converted_from"):
         return None
-    members: dict[str, Any] = {}
+    members: dict[str, object] = {}
     replaced: list[object] = []
     for name, method in methods_of(kind).items():
         if rebound := _rebound(method, (), replaced):
@@ -134,16 +132,16 @@ def converted_class(kind: Any) -> Any:
     members["_converted_methods"] = frozenset({*members, *inherited})
     members["_is_untried"] = any(map(is_untried, replaced)) or any(base._is_untried for base in bases)
 
-    def reduce(layer: Any, protocol: int) -> tuple[Any, ...]:
+    def reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
         return _new_converted, (kind,), layer.__getstate__()
 
     members |= {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": kind.__doc__, "_converted_from": kind}
     if (key := (kind, *methods_of(kind).values(), *bases, *replaced)) not in _converted:
-        _converted[key] = type(kind)(kind.__name__, (kind, *bases), members)
+        _converted[key] = type(kind.__name__, (kind, *bases), members)
     return _converted[key]
 
 
-def _new_converted(kind: Any) -> Any:
+def _new_converted(kind: type[nn.Module]) -> nn.Module:
     with contextlib.suppress(Unconvertible):
         kind = converted_class(kind) or kind
     return object.__new__(kind)

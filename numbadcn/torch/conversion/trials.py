@@ -38,7 +38,7 @@ def _convolutions(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
 
 
 def _poolings(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
-    """The samples stay inside the image, as mmcv's slope is not the true one outside it."""
+    """Yield a pooling whose samples stay inside the image, as mmcv's slope is not the true one outside it."""
     yield {
         "input": uniform(2, 8, 9, 11),
         "rois": torch.tensor([[1, 4.3, 5.1, 15.2, 11.9], [0, 6.6, 4.2, 13.1, 12.3]]),
@@ -61,7 +61,7 @@ def _mixings(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
 
 
 def _attentions(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
-    """Deformable DETR's layout comes first. The others are those of forks, some of which take several."""
+    """Yield attention in Deformable DETR's layout, and then in those of forks, some of which take several."""
     sizes, value = [(4, 6), (3, 2)], uniform(2, 30, 2, 16) - 0.5
     locations, weights = 1.6 * uniform(2, 8, 2, 2, 4, 2) - 0.3, 2 * uniform(2, 8, 2, 2, 4) - 0.5
     usual: Arguments = {

@@ -3,16 +3,15 @@
 import functools
 from collections.abc import Collection
 from types import CellType, FunctionType, MethodType
-from typing import Any
 
 from torch import nn
 
-from numbadcn.torch.conversion.originals import Unconvertible
+from numbadcn.torch.conversion.originals import Foreign, Unconvertible
 from numbadcn.torch.conversion.rebinding import content_of, names_in
 
 
 def _is_compiled(function: FunctionType) -> bool:
-    """Return whether it came from `torch.compile`, which keeps references of its own to what it wraps."""
+    """Return whether a function came from `torch.compile`, which keeps references of its own to what it wraps."""
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
@@ -33,7 +32,7 @@ def _renewed(value: object, layer: nn.Module, kind: type, seen: tuple[int, ...] 
         new, keywords = list(map(renewed, old)), {name: renewed(each) for name, each in value.keywords.items()}
         if all(a is b for a, b in zip([*new, *keywords.values()], [*old, *value.keywords.values()], strict=True)):
             return value
-        parts: Any = [value.func, layer, *new[1:]] if is_bound and new[0] is old[0] else new
+        parts: Foreign = [value.func, layer, *new[1:]] if is_bound and new[0] is old[0] else new
         vars(copy := functools.partial(*parts, **keywords)).update(vars(value))
         return copy
     if not isinstance(value, FunctionType):

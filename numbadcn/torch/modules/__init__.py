@@ -1,1 +1,1 @@
-"""The `torch.nn` modules, and how they keep their settings in a state dict."""
+"""Holds the `torch.nn` modules, and the code that keeps their settings in a state dict."""

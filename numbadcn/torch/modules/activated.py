@@ -6,7 +6,6 @@ Tools that merge adapters, fold norms or quantise find those by their class, and
 import abc
 import copyreg
 import functools
-from typing import Any
 
 from torch import nn
 
@@ -16,38 +15,41 @@ _BORROWED = "forward", "reset_parameters", "extra_repr", "__constants__", "__mod
 
 
 class Activatable(nn.Module, metaclass=abc.ABCMeta):
-    """Goes before one of PyTorch's convolutions among a class's bases.
+    """This mixin gives an `activation` to the convolution of PyTorch that follows it among a class's bases.
 
     With an activation, a layer changes its class to a twin: an instance of our class still, but not of PyTorch's.
     """
 
     def _take_activation(self, activation: str | None) -> None:
         _watch_adapters()
+        if not isinstance(self.padding, str) and str in map(type, self.padding):  # PyTorch has taken the word apart
+            raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of the function")
         self.activation = finish_options(activation, None)[0]
-        kind: type = type(self)
+        kind = type(self)
         if self.activation and kind.__module__ == "numbadcn.torch" and isinstance(self, nn.modules.conv._ConvNd):
             self.__class__ = _twin_of(kind)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._take_activation(self.activation)
 
 
 @functools.cache
-def _twin_of(kind: Any) -> type:
-    def reduce(layer: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _twin_of(kind: type[Activatable]) -> type:
+    def reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
         return copyreg._reconstructor, (kind, object, None), layer.__getstate__()  # type: ignore[attr-defined]
 
-    def initialise(layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def initialise(layer: nn.Module, *args: object, **kwargs: object) -> None:
         layer.__class__ = kind
-        kind.__init__(layer, *args, **kwargs)
+        layer.__init__(*args, **kwargs)
 
     members = {name: getattr(kind, name) for name in _BORROWED} | {"__reduce_ex__": reduce, "__init__": initialise}
-    return kind.register(abc.ABCMeta(kind.__name__, kind.__bases__[:1], members))
+    twin: type[Activatable] = abc.ABCMeta(kind.__name__, kind.__bases__[:1], members)  # type: ignore[assignment]
+    return kind.register(twin)
 
 
 def _refuse_adapter(parent: nn.Module, name: str, child: nn.Module) -> None:
-    """A user's subclass has no twin. PEFT holds the layer that it adapts as `base_layer`."""
+    """Refuse to let PEFT adapt, as its `base_layer`, an activated layer of a user's subclass, which has no twin."""
     is_adapted = name == "base_layer" and hasattr(parent, "merge")
     if is_adapted and isinstance(child, Activatable) and child.activation:
         raise ValueError(

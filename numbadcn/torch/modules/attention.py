@@ -1,7 +1,6 @@
-"""Deformable DETR's attention module."""
+"""Provides Deformable DETR's attention module."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ torch.fx.wrap("sizes_with_starts")
 
 @torch.fx.wrap
 def _split(tokens: Tensor, sides: list[int]) -> Tensor:
-    """`unflatten` of the last axis, which the ONNX exporter that traces would give the example's sizes."""
+    """Unflatten the last axis. The ONNX exporter that traces would give `unflatten` the example's sizes."""
     return tokens.reshape(list(tokens.shape[:-1]) + sides)
 
 
@@ -48,9 +47,16 @@ def _locations(offsets: Tensor, references: Tensor, sizes: Tensor | list[tuple[i
 
 
 class MSDeformAttn(Interpolating):
-    """Deformable DETR's layer, with its arguments, call, keys and initial values.
+    """This is Deformable DETR's attention layer, with its arguments, call, keys and initial values.
 
     Locations are worked out in float32 or better, whatever the layer's type.
+
+    Args:
+        d_model: The channels of the queries, the pixels and the result.
+        n_levels: The levels of the pyramid.
+        n_heads: The heads, which must divide `d_model`.
+        n_points: The points that a head samples in each level.
+        interpolation: As in `deform_attention`, as is `border`.
     """
 
     def __init__(
@@ -62,8 +68,8 @@ class MSDeformAttn(Interpolating):
         *,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.d_model, self.n_levels = whole_number("d_model", d_model, 1), whole_number("n_levels", n_levels, 1)
@@ -80,7 +86,7 @@ class MSDeformAttn(Interpolating):
         self._record()
 
     def reset_parameters(self) -> None:
-        """Each head's points start in a line from the reference point, one pixel apart, in a direction of its own."""
+        """Start each head's points in a line from the reference point, a pixel apart, in a direction of its own."""
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
         for projection in (self.value_proj, self.output_proj):
@@ -103,21 +109,20 @@ class MSDeformAttn(Interpolating):
         input_level_start_index: Tensor | None = None,
         input_padding_mask: Tensor | None = None,
     ) -> Tensor:
-        """From queries (N, Q, d_model) and the levels' pixels (N, V, d_model), a result of the queries' shape.
+        """Return the result (N, Q, d_model) for a `query` of that shape, from the levels' pixels (N, V, d_model).
 
         Args:
             reference_points: (N, Q, L, 2) as (x, y), or boxes (N, Q, L, 4) as (cx, cy, w, h), all from 0 to 1.
+            input_spatial_shapes: Each level's (H, W).
             input_level_start_index: Where each level starts in `input_flatten`. It must follow from the shapes.
             input_padding_mask: (N, V), true where a pixel is padding.
         """
-        value = self.value_proj(input_flatten)
-        value, (interpolation, border) = _without_padding(value, input_padding_mask), self._rule()
+        value = _without_padding(self.value_proj(input_flatten), input_padding_mask)
+        interpolation, border = self._rule()
         offsets = _split(self.sampling_offsets(query), [self.n_heads, self.n_levels, self.n_points, 2])
         logits = _split(self.attention_weights(query), [self.n_heads, self.n_levels, self.n_points])
-        heads, locations = (
-            _split(value, [self.n_heads, self.d_model // self.n_heads]),
-            _locations(offsets, reference_points, input_spatial_shapes),
-        )
+        heads = _split(value, [self.n_heads, self.d_model // self.n_heads])
+        locations = _locations(offsets, reference_points, input_spatial_shapes)
         sizes = sizes_with_starts(input_spatial_shapes, input_level_start_index)
         return self.output_proj(
             deform_attention(heads, sizes, locations, logits, softmax=True, interpolation=interpolation, border=border)

@@ -4,7 +4,6 @@ import collections
 import copy
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ _HELPER = "model.load_state_dict(numbadcn.torch.with_settings_of(model, state))"
 
 
 class Recorded(nn.Module):
-    """A module whose state dict has one more entry, `numbadcn_settings`, if any of its settings is unusual.
+    """The state dict of this module has one more entry, `numbadcn_settings`, if any of its settings is unusual.
 
     The entry is a buffer, since loaders such as accelerate's expect a tensor of the module behind each key. It is
     written afresh for each state dict, so whatever happens to that buffer's values does no harm.
@@ -55,7 +54,7 @@ class Recorded(nn.Module):
         if (entry := self._entry()) is not None:
             self.register_buffer(ENTRY, entry)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         if "_is_recorded" not in state:
             self._record()
@@ -69,8 +68,8 @@ class Recorded(nn.Module):
             own = self._settings()
             metadata[ENTRY] = stored.as_text({name: own[name] for name in own if name not in ("stride", "padding")})
 
-    def _check_settings(self, state: State, prefix: str, metadata: Mapping[str, Any]) -> None:
-        """Raise at once, as some loaders only log the errors that a module lists."""
+    def _check_settings(self, state: State, prefix: str, metadata: Mapping[str, object]) -> None:
+        """Raise an error if the stored settings differ from the module's. Some loaders only log listed errors."""
         entry, layer = state.pop(prefix + ENTRY, None), f"layer {prefix[:-1]!r}" if prefix else "the layer"
         if entry is not None and not entry.is_meta:
             try:
@@ -91,7 +90,7 @@ class Recorded(nn.Module):
                 f"or earlier stored, call {_HELPER}"
             )
 
-    def _load_from_state_dict(self, state: State, prefix: str, metadata: dict[str, Any], *rest: Any) -> None:
+    def _load_from_state_dict(self, state: State, prefix: str, metadata: dict[str, object], *rest: list[str]) -> None:
         self._check_settings(state, prefix, metadata)
         self._adapt_keys(state, prefix, errors=rest[-1])
         if (held := self._buffers.get(ENTRY)) is not None:
@@ -117,10 +116,10 @@ def with_settings_of(model: nn.Module, state: Mapping[str, Tensor]) -> State:
         model.load_state_dict(numbadcn.torch.with_settings_of(model, state))
     """
     own = model.state_dict()
-    result: Any = collections.OrderedDict((key, each) for key, each in state.items() if not key.endswith(ENTRY))
+    result = collections.OrderedDict((key, each) for key, each in state.items() if not key.endswith(ENTRY))
     result.update((key, each) for key, each in own.items() if key.endswith(ENTRY))
-    result._metadata = copy.deepcopy(getattr(state, "_metadata", collections.OrderedDict()))
+    notes = vars(result)["_metadata"] = copy.deepcopy(getattr(state, "_metadata", collections.OrderedDict()))
     for name, metadata in own._metadata.items():
         if ENTRY in metadata:
-            result._metadata.setdefault(name, {})[ENTRY] = metadata[ENTRY]
+            notes.setdefault(name, {})[ENTRY] = metadata[ENTRY]
     return result

@@ -1,4 +1,4 @@
-"""Modules with the arguments, initial values and state of torchvision's and PyTorch's."""
+"""Provides convolution modules with the arguments, initial values and state of torchvision's and PyTorch's."""
 
 import math
 from typing import Any
@@ -6,33 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from numbadcn import migrations
 from numbadcn.core.geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
 from numbadcn.core.ragged import Ragged
 from numbadcn.layers._stored_settings import Settings, rule_settings
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
-from numbadcn.torch import functions
 from numbadcn.torch.binding import foresight
 from numbadcn.torch.binding.twins import ArgumentError
+from numbadcn.torch.functions import conv3d, conv_transpose3d, deform_conv1d, deform_conv2d, deform_conv3d, var_conv2d
 from numbadcn.torch.modules.activated import Activatable
 from numbadcn.torch.modules.checkpoints import Recorded, State
 
-_FROM_THE_CLASS = "axes", "norm_layer", "center_feature_scale"
+_RULE = "interpolation", "border"
+_FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
 
 
 class Interpolating(Recorded):
-    """A module that samples, with an `interpolation` and a `border`."""
+    """This is the base of modules that sample, with an `interpolation` and a `border`."""
 
-    def __setstate__(self, state: State) -> None:
-        super().__setstate__(migrations.LATER_MODULE_ATTRIBUTES | state)
+    # A converted layer has run none of our constructors. TorchScript could not read a narrower annotation.
+    interpolation: Any = "linear"
+    border: Any = "zeros"
 
     def _take_rule(self, interpolation: Interpolations, border: Borders, axes: int) -> None:
         checked_rule(interpolation, border, axes)
-        self.interpolation, self.border = (
-            tuple(each) if isinstance(each, list) else each for each in (interpolation, border)
-        )
+        self.interpolation = tuple(interpolation) if isinstance(interpolation, list) else interpolation
+        self.border = tuple(border) if isinstance(border, list) else border
 
     def _count_axes(self) -> int:
         return len(getattr(self, "kernel_size", "yx"))
@@ -45,7 +45,7 @@ class Interpolating(Recorded):
         return rule_settings("linear", "zeros", self._count_axes()) | {"activation": None}
 
     def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
-        """Other codebases have only the default rule. Our releases up to 0.2.0 wrote metadata, but no rule in it."""
+        """Imply the default rule, which is all that other codebases have. Our 0.2.0 wrote metadata with no rule."""
         return {} if has_metadata else rule_settings("linear", "zeros", self._count_axes())
 
     def _rule(self) -> tuple[str, str]:
@@ -55,14 +55,16 @@ class Interpolating(Recorded):
             return self.interpolation, self.border
 
     def __prepare_scriptable__(self) -> nn.Module:
-        """TorchScript can hold a rule only as text, and does not see what a module has from its class."""
+        """Store the rule as text, and the class's defaults on the instance, where TorchScript can see them."""
         self._rule_text = as_text(self.interpolation, self.border, self._count_axes()) or "linear"
         self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
         return self
 
 
 class _Filters(Interpolating):
-    """A weight and a bias for some number of axes."""
+    """This is the base of modules that hold a weight and a bias, for some number of axes."""
+
+    activation: str | None = None  # for a converted layer
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class _Filters(Interpolating):
         groups: int,
         bias: bool,
         activation: str | None,
-        **place: Any,
+        **place: torch.device | str | torch.dtype | None,
     ) -> None:
         super().__init__()
         self.groups, self.activation = whole_number("groups", groups, least=1), finish_options(activation, None)[0]
@@ -113,12 +115,6 @@ class _Filters(Interpolating):
         return ", ".join([str(self.in_channels), str(self.out_channels), *shown, *["bias=False"] * (self.bias is None)])
 
 
-def checked_padding(padding: Padding, axes: int) -> Any:
-    padding_pairs(padding, axes)
-    padding = frozen("padding", padding)
-    return (padding,) * axes if isinstance(padding, int) else padding
-
-
 class _Deformable(_Filters):
     _AXES: int
     axes: str  # that are moved
@@ -137,12 +133,14 @@ class _Deformable(_Filters):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
         activation: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(self._AXES, *filters, device=device, dtype=dtype)
-        self.padding = checked_padding(padding, self._AXES)
+        padding_pairs(padding, self._AXES)
+        padding = frozen("padding", padding)
+        self.padding = (padding,) * self._AXES if isinstance(padding, int) else padding
         self._take_rule(interpolation, border, self._AXES)
         self._record()
         foresight.layers.add(self)
@@ -153,46 +151,44 @@ class _Deformable(_Filters):
     def _usual(self) -> Settings:
         return super()._usual() | {"axes": "zyx"[-self._AXES :]}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         foresight.layers.add(self)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
         return self._convolve(input, offset, mask)
 
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+        """Call the function for this number of axes. TorchScript can neither look one up nor unpack keywords."""
+        given = input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
+        interpolation, border = self._rule()
+        if len(self.kernel_size) == 1:
+            return deform_conv1d(*given, interpolation=interpolation, border=border, activation=self.activation)
+        if len(self.kernel_size) == 2:
+            return deform_conv2d(*given, interpolation=interpolation, border=border, activation=self.activation)
+        return deform_conv3d(
+            *given, axes=self.axes, interpolation=interpolation, border=border, activation=self.activation
+        )
+
 
 class DeformConv1d(_Deformable):
-    """`deform_conv1d` as a module. Its call takes `(input, offset, mask=None)`."""
+    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments, and takes `(input, offset, mask=None)`."""
 
     _AXES, axes = 1, "x"
 
-    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        (interpolation, border), given = (
-            self._rule(),
-            (self.weight, self.bias, self.stride, self.padding, self.dilation),
-        )
-        return functions.deform_conv1d(
-            input, offset, *given, mask, interpolation=interpolation, border=border, activation=self.activation
-        )
-
 
 class DeformConv2d(_Deformable):
-    """A drop-in for `torchvision.ops.DeformConv2d`. Its call takes `(input, offset, mask=None)`."""
+    """This module runs `deform_conv2d`, and is a drop-in for `torchvision.ops.DeformConv2d`.
+
+    Its call takes `(input, offset, mask=None)`. `interpolation`, `border` and `activation` are as in the function, and
+    its other arguments are those of `torch.nn.Conv2d`.
+    """
 
     _AXES, axes = 2, "yx"
 
-    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        (interpolation, border), given = (
-            self._rule(),
-            (self.weight, self.bias, self.stride, self.padding, self.dilation),
-        )
-        return functions.deform_conv2d(
-            input, offset, *given, mask, interpolation=interpolation, border=border, activation=self.activation
-        )
-
 
 class DeformConv3d(_Deformable):
-    """`deform_conv3d` as a module. Its call takes `(input, offset, mask=None)`."""
+    """This module runs `deform_conv3d`. It has `DeformConv2d`'s arguments and call, and the `axes` that move."""
 
     _AXES, axes = 3, "zyx"
 
@@ -211,40 +207,19 @@ class DeformConv3d(_Deformable):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
         activation: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        options: Any = {
-            "interpolation": interpolation,
-            "border": border,
-            "activation": activation,
-            "device": device,
-            "dtype": dtype,
-        }
-        super().__init__(in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias, **options)
+        given = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
+        super().__init__(*given, activation=activation, device=device, dtype=dtype)
         moved_axes(axes)
         self.axes = axes
+        self._take_rule(interpolation, border, 3)
         self._record()
-
-    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
-        (interpolation, border), given = (
-            self._rule(),
-            (self.weight, self.bias, self.stride, self.padding, self.dilation),
-        )
-        return functions.deform_conv3d(
-            input,
-            offset,
-            *given,
-            mask,
-            axes=self.axes,
-            interpolation=interpolation,
-            border=border,
-            activation=self.activation,
-        )
 
 
 class VarConv2d(_Filters):
-    """`var_conv2d` as a module: a `Ragged` of tensors in, with any offset and mask, and another out."""
+    """This module runs `var_conv2d`. It takes a `Ragged` of tensors, with any offset and mask, and returns another."""
 
     def __init__(
         self,
@@ -259,8 +234,8 @@ class VarConv2d(_Filters):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
         activation: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
@@ -273,16 +248,8 @@ class VarConv2d(_Filters):
         )
 
     def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
-        options = {
-            "offset": offset,
-            "mask": mask,
-            "dilation": self.dilation,
-            "groups": self.groups,
-            "interpolation": self.interpolation,
-            "border": self.border,
-            "activation": self.activation,
-        }
-        return functions.var_conv2d(batch, self.weight, self.bias, self.stride, **options)
+        options = {name: getattr(self, name) for name in ("dilation", "groups", "activation", *_RULE)}
+        return var_conv2d(batch, self.weight, self.bias, self.stride, offset=offset, mask=mask, **options)
 
 
 @torch.fx.wrap
@@ -295,7 +262,7 @@ def output_padding_for(
     dilation: list[int],
     own: list[int],
 ) -> list[int]:
-    """What gives a transposed convolution that `output_size`, if there is one."""
+    """Return the output padding that gives a transposed convolution `output_size`, or else its `own`."""
     if output_size is None:
         return own
     if len(output_size) not in (len(kernel), input.dim()):
@@ -309,31 +276,25 @@ def output_padding_for(
     return added
 
 
-def _check_zeros(module: nn.Module) -> None:
-    if module.padding_mode != "zeros":
-        raise ValueError(f"padding_mode is {module.padding_mode!r}; expected 'zeros'")
-
-
 class Conv3d(Activatable, nn.Conv3d):
-    """`torch.nn.Conv3d` on numbadcn's kernels, with an `activation` in the same pass."""
+    """This is `torch.nn.Conv3d` on numbadcn's kernels. An `activation`, "relu" or "relu6", runs in the same pass."""
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, activation: str | None = None, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        _check_zeros(self)
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode is {self.padding_mode!r}; expected 'zeros'")
         self._take_activation(activation)
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
-        return functions.conv3d(input, *arguments, activation=self.activation)
+        return conv3d(input, *arguments, activation=self.activation)
 
 
 class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d` on numbadcn's kernels, with an `activation` in the same pass."""
+    """This is `torch.nn.ConvTranspose3d` on numbadcn's kernels, with an optional `activation` in the same pass."""
 
-    def __init__(self, *args: Any, activation: str | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, activation: str | None = None, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        if {*map(type, self.padding)} == {str}:  # PyTorch has taken it apart
-            raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of conv_transpose3d")
         self._take_activation(activation)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
@@ -341,4 +302,4 @@ class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
             input, output_size, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
         )
         arguments = self.weight, self.bias, self.stride, self.padding, added, self.groups, self.dilation
-        return functions.conv_transpose3d(input, *arguments, activation=self.activation)
+        return conv_transpose3d(input, *arguments, activation=self.activation)

@@ -1,6 +1,4 @@
-"""DCNv3 and DCNv4 as token mixers on (N, H, W, C). Their parts have the names that InternImage and DCNv4 give them."""
-
-from typing import Any
+"""Provides DCNv3 and DCNv4 as token mixers on (N, H, W, C), whose parts have the names that the originals' have."""
 
 import torch
 from torch import Tensor, nn
@@ -39,18 +37,11 @@ class _Mixer(Interpolating):
     center_feature_scale = False
 
     def __init__(
-        self,
-        channels: int,
-        kernel_size: PerAxis = 3,
-        stride: PerAxis = 1,
-        padding: PerAxis = 1,
-        dilation: PerAxis = 1,
-        groups: int = 4,
-        offset_scale: float = 1.0,
-        remove_center: bool = False,
+        self, channels: int, geometry: tuple[PerAxis, ...], groups: int, offset_scale: float, remove_center: bool
     ) -> None:
         super().__init__()
         check_offset_groups("groups", groups, whole_number("channels", channels, least=1))
+        kernel_size, stride, padding, dilation = geometry
         self.channels, self.groups, self.offset_scale = channels, groups, checked_scale(offset_scale)
         self.kernel_size, self.stride = per_axis("kernel_size", kernel_size, 2), per_axis("stride", stride, 2)
         self.padding, self.dilation = per_axis("padding", padding, 2, least=0), per_axis("dilation", dilation, 2)
@@ -64,29 +55,19 @@ class _Mixer(Interpolating):
     def _usual(self) -> Settings:
         return super()._usual() | {"offset_scale": 1.0, "dilation": (1, 1)}
 
-    def _options(self) -> tuple[Any, Any, Any, Any, int, float, bool]:
-        return (
-            self.kernel_size,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.groups,
-            self.offset_scale,
-            self.remove_center,
-        )
-
     def _keeps_size(self) -> bool:
         reaches = zip(self.kernel_size, self.stride, self.padding, self.dilation, strict=True)
         return all(step == 1 and 2 * pad == gap * (kernel - 1) for kernel, step, pad, gap in reaches)
 
     def _depthwise(self, side: int | None) -> nn.Conv2d | None:
-        """What the offsets are predicted from. Where the operator changes the size, this must too."""
+        """Return the convolution that the offsets are predicted from. It changes the size as the operator does."""
         if not self._keeps_size():
-            return nn.Conv2d(self.channels, self.channels, *self._options()[:4], groups=self.channels)
+            geometry = self.kernel_size, self.stride, self.padding, self.dilation
+            return nn.Conv2d(self.channels, self.channels, *geometry, groups=self.channels)
         return nn.Conv2d(self.channels, self.channels, side, padding="same", groups=self.channels) if side else None
 
     def _linear(self, outputs: int = 0, bias: bool = True) -> nn.Linear:
-        """A projection, or with `outputs` a predictor."""
+        """Return a projection of the channels, or with `outputs` a predictor that starts at zero."""
         return _started(nn.Linear(self.channels, outputs or self.channels, bias), bool(outputs))
 
     def _add_centre(self, wanted: bool) -> None:
@@ -98,7 +79,7 @@ class _Mixer(Interpolating):
             self.center_feature_scale_proj_bias = nn.Parameter(torch.zeros(self.groups))
 
     def _with_centre(self, sampled: Tensor, values: Tensor, context: Tensor) -> Tensor:
-        """Each group takes a share of its own pixel's values, which is predicted from the `context`."""
+        """Blend into each group a share of its own pixel's values, which is predicted from the `context`."""
         if hasattr(self, "center_feature_scale_proj_weight"):
             logits = nn.functional.linear(
                 context, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias
@@ -119,9 +100,11 @@ class _Mixer(Interpolating):
 
 
 class DCNv3(_Mixer):
-    """Projects, mixes with `dcnv3` under a softmax, and projects again.
+    """This module projects an image (N, H, W, C), mixes it with `dcnv3` under a softmax, and projects it again.
 
     Args:
+        channels: C. The arguments up to `remove_center`, and `interpolation` and `border`, are those of `dcnv3`.
+        dw_kernel_size: The side of the depthwise convolution in the predictor; by default, the kernel's.
         act_layer: "GELU", "ReLU" or "SiLU", in the predictor.
         norm_layer: "LN" or "BN", in the predictor.
         center_feature_scale: Blends each pixel's own values into its result, as InternImage-H does.
@@ -147,12 +130,10 @@ class DCNv3(_Mixer):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
     ) -> None:
-        super().__init__(channels, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+        super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
         self._take_rule(interpolation, border, 2)
-        self.norm_layer, activation = (
-            str(one_of("norm_layer", norm_layer, ("LN", "BN"))),
-            _ACTIVATIONS[str(one_of("act_layer", act_layer, tuple(_ACTIVATIONS)))],
-        )
+        self.norm_layer = str(one_of("norm_layer", norm_layer, ("LN", "BN")))
+        activation = _ACTIVATIONS[str(one_of("act_layer", act_layer, tuple(_ACTIVATIONS)))]
         norm = [nn.BatchNorm2d(channels)] if norm_layer == "BN" else [nn.Identity(), nn.LayerNorm(channels, eps=1e-6)]
         depthwise = self._depthwise(dw_kernel_size or max(self.kernel_size))
         self.dw_conv = nn.ModuleList([depthwise, nn.Sequential(*norm), activation()])
@@ -169,16 +150,14 @@ class DCNv3(_Mixer):
 
     def forward(self, input: Tensor) -> Tensor:
         context = self.dw_conv[0](_channels_first(input))
-        context = (
-            _channels_last(self.dw_conv[1](context))
-            if self.norm_layer == "BN"
-            else self.dw_conv[1](_channels_last(context))
-        )
+        if self.norm_layer == "BN":
+            context = _channels_last(self.dw_conv[1](context))
+        else:
+            context = self.dw_conv[1](_channels_last(context))
         context, values, (interpolation, border) = self.dw_conv[2](context), self.input_proj(input), self._rule()
-        offset, mask = self.offset(context), self.mask(context)
-        sampled = functions.dcnv3(
-            values, offset, mask, *self._options(), softmax=True, interpolation=interpolation, border=border
-        )
+        given = values, self.offset(context), self.mask(context), self.kernel_size, self.stride, self.padding
+        options = self.dilation, self.groups, self.offset_scale, self.remove_center
+        sampled = functions.dcnv3(*given, *options, softmax=True, interpolation=interpolation, border=border)
         return self.output_proj(self._with_centre(sampled, values, context))
 
 
@@ -195,10 +174,12 @@ def _as_given(result: Tensor, shape: tuple[int, int] | None) -> Tensor:
 
 
 class DCNv4(_Mixer):
-    """Projects, mixes with `dcnv4`, and projects again. Its mask starts at zero, as DCNv4's does.
+    """This module projects an image (N, H, W, C), mixes it with `dcnv4`, and projects it again. Its mask starts at 0.
 
     Args:
-        center_feature_scale: As in `DCNv3`.
+        channels: C. The arguments up to `remove_center`, and `interpolation` and `border`, are those of `dcnv4`.
+        dw_kernel_size: The side of a depthwise convolution before the predictor; by default there is none.
+        center_feature_scale: Blends each pixel's own values into its result, as in `DCNv3`.
         output_bias: Whether the last projection has a bias. If it has, a checkpoint's may be missing, and is then zero.
         without_pointwise: Leaves out both projections.
     """
@@ -221,12 +202,10 @@ class DCNv4(_Mixer):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
     ) -> None:
-        super().__init__(channels, kernel_size, stride, padding, dilation, groups, offset_scale, remove_center)
+        super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
         self._take_rule(interpolation, border, 2)
-        self.offset_mask_dw, self.offset_mask = (
-            self._depthwise(dw_kernel_size),
-            self._linear(round_up(3 * self._samples, 8)),
-        )
+        self.offset_mask_dw = self._depthwise(dw_kernel_size)
+        self.offset_mask = self._linear(round_up(3 * self._samples, 8))
         self.value_proj, self.output_proj = (
             nn.Identity() if without_pointwise else self._linear(bias=bias) for bias in (True, output_bias)
         )
@@ -234,16 +213,16 @@ class DCNv4(_Mixer):
         self._record()
 
     def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
-        """With a `shape` (H, W), the input and the result are tokens (N, H * W, C)."""
+        """Mix an image (N, H, W, C); or, given a `shape` (H, W), tokens (N, H * W, C)."""
         return self._mix(input, shape)
 
     def _mix(self, input: Tensor, shape: tuple[int, int] | None) -> Tensor:
         input, (interpolation, border) = _as_image(input, shape), self._rule()
         context = input if self.offset_mask_dw is None else _channels_last(self.offset_mask_dw(_channels_first(input)))
         values = self.value_proj(input)
-        sampled = functions.dcnv4(
-            values, self.offset_mask(context), *self._options(), interpolation=interpolation, border=border
-        )
+        given = values, self.offset_mask(context), self.kernel_size, self.stride, self.padding
+        options = self.dilation, self.groups, self.offset_scale, self.remove_center
+        sampled = functions.dcnv4(*given, *options, interpolation=interpolation, border=border)
         return _as_given(self.output_proj(self._with_centre(sampled, values, sampled)), shape)
 
     def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""Deformable RoI pooling, as modules with the arguments and keys of mmcv's and DCNv2's."""
+"""Provides deformable RoI pooling, as modules with the arguments and keys of mmcv's and DCNv2's."""
 
 import itertools
 import math
@@ -11,7 +11,7 @@ from numbadcn.torch.functions import deform_psroi_pool, deform_roi_pool
 
 
 def _predictor(*widths: int) -> nn.Sequential:
-    """Linear layers with ReLU between them. The last starts at zero."""
+    """Return linear layers of these widths with ReLU between them. The last starts at zero."""
     layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
     return _started(nn.Sequential(*layers[:-1]))
 
@@ -30,7 +30,7 @@ class _Pooling(nn.Module):
 
 
 class DeformRoIPool(_Pooling):
-    """`deform_roi_pool` as a module. Its call takes `(input, rois, offset=None)`."""
+    """This module runs `deform_roi_pool`, and has its arguments. Its call takes `(input, rois, offset=None)`."""
 
     def __init__(
         self, output_size: PerAxis, spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
@@ -50,7 +50,11 @@ class DeformRoIPool(_Pooling):
 
 
 class DeformRoIPoolPack(DeformRoIPool):
-    """Pools with no offsets, predicts them from that, and pools again. `output_channels` are the input's."""
+    """This module pools with no offsets, predicts them from that, and pools again. Its call takes `(input, rois)`.
+
+    `output_channels` are the input's channels, and `deform_fc_channels` is the predictor's width. The other arguments
+    are those of `deform_roi_pool`.
+    """
 
     def __init__(
         self,
@@ -77,7 +81,7 @@ class DeformRoIPoolPack(DeformRoIPool):
 
 
 class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
-    """`DeformRoIPoolPack`, which also predicts a factor for each bin."""
+    """This is a `DeformRoIPoolPack` that also predicts a factor for each bin."""
 
     def __init__(
         self,
@@ -98,7 +102,7 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
 
 
 class DCNv2Pooling(_Pooling):
-    """`deform_psroi_pool` as a module. Its call takes `(input, rois, offset)`, and `no_trans` ignores the last."""
+    """This module runs `deform_psroi_pool`. Its call takes `(input, rois, offset)`; `no_trans` ignores the last."""
 
     def __init__(
         self,
@@ -129,7 +133,11 @@ class DCNv2Pooling(_Pooling):
 
 
 class DCNPooling(DCNv2Pooling):
-    """Pools with no offsets, predicts them and a factor for each bin from that, and pools again; unless `no_trans`."""
+    """This module pools with no offsets, predicts them and a factor for each bin from that, and pools again.
+
+    With `no_trans` it pools only once. `deform_fc_dim` is the predictor's width, and the other arguments are those of
+    `deform_psroi_pool`. Its call takes `(input, rois)`.
+    """
 
     def __init__(
         self,

@@ -1,8 +1,8 @@
-"""Deformable layers that predict their own offsets, and read the checkpoints of CenterNet and mmcv."""
+"""Provides deformable layers that predict their own offsets, and read the checkpoints of CenterNet and mmcv."""
 
 import functools
 import math
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ PLAIN_LAYERS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 class SelfPredicting(nn.Module):
-    """Goes before a deformable module among a class's bases. Any `more` keywords are that module's."""
+    """This mixin adds a predictor to the deformable module after it in a class's bases, which gets `more` keywords."""
 
     __jit_unused_properties__ = ["predictor"]  # noqa: RUF012
     _MODULATED_NAME = _CENTERNETS
@@ -43,14 +43,12 @@ class SelfPredicting(nn.Module):
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
         activation: str | None = None,
-        device: Any = None,
-        dtype: Any = None,
-        **more: Any,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **more: object,
     ) -> None:
-        geometry, deformable_groups = (
-            (kernel_size, stride, padding, dilation),
-            more.pop("deform_groups", deformable_groups),
-        )
+        geometry = kernel_size, stride, padding, dilation
+        deformable_groups = cast(int, more.pop("deform_groups", deformable_groups))
         more |= {"interpolation": interpolation, "border": border, "activation": activation}
         super().__init__(in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype, **more)
         if (self.padding == "same" and max(self.stride) > 1) or tuple in map(type, self.padding):
@@ -62,7 +60,7 @@ class SelfPredicting(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         _watch_parents()
 
@@ -78,7 +76,7 @@ class SelfPredicting(nn.Module):
 
     @property
     def predictor(self) -> nn.Module:
-        """The offset convolution: `conv_offset_mask`, or `conv_offset` if there is no mask."""
+        """Return the offset convolution, which is `conv_offset_mask`, or `conv_offset` if there is no mask."""
         return self._modules[_CENTERNETS if _CENTERNETS in self._modules else _MMCVS]
 
     def init_weights(self) -> None:
@@ -95,7 +93,7 @@ class SelfPredicting(nn.Module):
             nn.init.zeros_(self.bias)
 
     def offsets(self, input: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The offset and the mask that the layer uses for `input`."""
+        """Return the offset and the mask that the layer uses for `input`. The mask is `None` if there is none."""
         predicted = self.conv_offset_mask(input) if hasattr(self, "conv_offset_mask") else self.conv_offset(input)
         if not self.modulated:
             return predicted, None
@@ -108,7 +106,7 @@ class SelfPredicting(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
             if self._runs_whole(input):
-                return self._run_whole(input)
+                return run_whole(self, self.predictor, input)
         offset, mask = self.offsets(input)
         return self._convolve(input, offset, mask)
 
@@ -117,9 +115,6 @@ class SelfPredicting(nn.Module):
         if is_watched((input,)) or getattr(self.offsets, "__func__", None) is not _OWN_OFFSETS:
             return False
         return can_run_whole(self, self.predictor, input)
-
-    def _run_whole(self, input: Tensor) -> Tensor:
-        return run_whole(self, self.predictor, input)
 
     def _record(self) -> None:
         if hasattr(self, "modulated"):  # the other base's constructor comes before there is a predictor
@@ -141,19 +136,19 @@ class SelfPredicting(nn.Module):
         return super()._settings() | mask | own | {"predictor": tuple(changed)}
 
     def _usual(self) -> Settings:
-        """Having no mask is unusual where the predictor's shape would also fit a layer that has one."""
+        """Return the usual settings. Having no mask is unusual where the predictor's shape also fits having one."""
         usual = super()._usual() | {"mask_scale": 1.0, "dilation": (1,) * self._AXES, "predictor": ()}
         groups, rest = divmod(self.deformable_groups * self._AXES, self._AXES + 1)
         return usual if rest or self.in_channels % groups else usual | {"modulated": True}
 
     def _is_in(self, state: State, prefix: str) -> bool:
-        """A plain convolution's weights suit any settings, and a predictor of another size has an error of its own."""
+        """Return whether the state has a predictor of this size. A plain convolution's weights suit any settings."""
         weights = (state.get(f"{prefix}{name}.weight") for name in (_MMCVS, _CENTERNETS))
         filters = (len(self.axes) + self.modulated) * self.deformable_groups * math.prod(self.kernel_size)
         return any(each is not None and each.shape[:1] == (filters,) for each in weights)
 
     def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
-        """Other codebases' masks are a plain sigmoid, and CenterNet does not dilate its predictor."""
+        """Imply that other codebases' masks are a plain sigmoid, and that CenterNet's predictor is not dilated."""
         if f"{prefix}{_MMCVS}.weight" in state:  # with a mask, we have always stored the scale beside this name
             return super()._implied(state, prefix, has_metadata and not self.modulated) | {"mask_scale": 1.0}
         centernets = {} if has_metadata else {"mask_scale": 1.0, "dilation": (1,) * self._AXES}
@@ -186,21 +181,23 @@ _OWN_OFFSETS = SelfPredicting.offsets
 
 
 class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
-    """CenterNet's `DCN`: a plain convolution predicts the offsets and the mask, and starts at zero.
+    """This is CenterNet's `DCN`: a deformable convolution whose offsets and mask a plain convolution predicts.
+
+    The predictor starts at zero. The arguments that are not listed here are those of `DeformConv2d`.
 
     Args:
         deformable_groups: The offset groups. mmcv's name, `deform_groups`, is taken too.
         modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
-        border: Of the samples. The plain convolution pads with zeros.
+        border: What the samples read outside the image. The plain convolution pads with zeros.
     """
 
 
 class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
-    """`DCN` for signals."""
+    """This is a `DCN` for signals (N, C, L)."""
 
 
 class DCN3d(SelfPredicting, DeformConv3d):  # type: ignore[misc]
-    """`DCN` for volumes. It also takes `axes`, as `DeformConv3d` does."""
+    """This is a `DCN` for volumes (N, C, D, H, W). It also takes `axes`, as `DeformConv3d` does."""
 
 
 def check_offset_groups(name: str, groups: int, channels: int) -> None:
@@ -208,21 +205,21 @@ def check_offset_groups(name: str, groups: int, channels: int) -> None:
         raise ValueError(f"{name} is {groups}; expected it to divide the input's {channels} channels")
 
 
-def _rename(state: dict[str, Any], old: str, new: str) -> None:
+def _rename(state: State, old: str, new: str) -> None:
     for name in ("weight", "bias"):
         if old + name in state and new + name not in state:
             state[new + name] = state.pop(old + name)
 
 
-def _adopt_offset_keys(parent: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Early mmcv and detectron2 keep a layer P's offset convolution beside it, as `P_offset`."""
+def _adopt_offset_keys(parent: nn.Module, state: State, prefix: str, *_: object) -> None:
+    """Give each DCN the keys `P_offset`, under which early mmcv and detectron2 keep the predictor of a layer P."""
     for name, child in parent.named_children():
         if isinstance(child, SelfPredicting) and f"{name}_offset" not in parent._modules:
             _rename(state, f"{prefix}{name}_offset.", f"{prefix}{name}.conv_offset.")
 
 
 def adopt(parent: nn.Module, name: str, child: nn.Module) -> None:
-    """PyTorch shows a module only the keys under its own name, so a DCN's parent must pass those on."""
+    """Make a DCN's parent pass keys on to it, as PyTorch shows a module only the keys under its own name."""
     hooks = parent._load_state_dict_pre_hooks.values() if isinstance(child, SelfPredicting) else None
     if hooks is not None and not any(getattr(hook, "hook", None) is _adopt_offset_keys for hook in hooks):
         parent.register_load_state_dict_pre_hook(_adopt_offset_keys)

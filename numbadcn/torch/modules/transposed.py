@@ -1,6 +1,4 @@
-"""Transposed deformable convolution, as modules with the keys and initial values of PyTorch's."""
-
-from typing import Any
+"""Provides transposed deformable convolution, as modules with the keys and initial values of PyTorch's."""
 
 from torch import Tensor, nn
 
@@ -12,81 +10,50 @@ from numbadcn.torch.modules.convolutions import Interpolating
 
 
 class _Transposed(Interpolating, Activatable):
-    """Goes before one of PyTorch's transposed convolutions among a class's bases, and takes its arguments."""
+    """This mixin deforms the transposed convolution of PyTorch that follows it among a class's bases."""
 
     def __init__(
         self,
-        *args: Any,
+        *args: object,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
         activation: str | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         super().__init__(*args, **kwargs)
-        if {*map(type, self.padding)} == {str}:  # PyTorch has taken it apart
-            raise ValueError(f"padding is {''.join(self.padding)!r}; expected numbers, or a call of the function")
-        self._take_rule(interpolation, border, len(self.kernel_size))
         self._take_activation(activation)
+        self._take_rule(interpolation, border, len(self.kernel_size))
         self._record()
 
-    def _added(self, input: Tensor, output_size: list[int] | None) -> list[int]:
-        return convolutions.output_padding_for(
+    def forward(
+        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
+    ) -> Tensor:
+        """Call the function for this number of axes. TorchScript can neither look one up nor unpack keywords."""
+        added = convolutions.output_padding_for(
             input, output_size, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
+        )
+        given = input, offset, self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
+        interpolation, border = self._rule()
+        if len(self.kernel_size) == 1:
+            return deform_conv_transpose1d(
+                *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
+            )
+        if len(self.kernel_size) == 2:
+            return deform_conv_transpose2d(
+                *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
+            )
+        return deform_conv_transpose3d(
+            *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
         )
 
 
 class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
-    """`torch.nn.ConvTranspose1d`, whose call takes `(input, offset, mask=None, output_size=None)`."""
-
-    def forward(
-        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
-    ) -> Tensor:
-        (interpolation, border), added = self._rule(), self._added(input, output_size)
-        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
-        return deform_conv_transpose1d(
-            input,
-            offset,
-            *given,
-            groups=self.groups,
-            interpolation=interpolation,
-            border=border,
-            activation=self.activation,
-        )
+    """This is a deformable `nn.ConvTranspose1d`, called as `(input, offset, mask=None, output_size=None)`."""
 
 
 class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
-    """`torch.nn.ConvTranspose2d`, whose call takes `(input, offset, mask=None, output_size=None)`."""
-
-    def forward(
-        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
-    ) -> Tensor:
-        (interpolation, border), added = self._rule(), self._added(input, output_size)
-        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
-        return deform_conv_transpose2d(
-            input,
-            offset,
-            *given,
-            groups=self.groups,
-            interpolation=interpolation,
-            border=border,
-            activation=self.activation,
-        )
+    """This is a deformable `nn.ConvTranspose2d`, called as `(input, offset, mask=None, output_size=None)`."""
 
 
 class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
-    """`torch.nn.ConvTranspose3d`, whose call takes `(input, offset, mask=None, output_size=None)`."""
-
-    def forward(
-        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
-    ) -> Tensor:
-        (interpolation, border), added = self._rule(), self._added(input, output_size)
-        given = self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
-        return deform_conv_transpose3d(
-            input,
-            offset,
-            *given,
-            groups=self.groups,
-            interpolation=interpolation,
-            border=border,
-            activation=self.activation,
-        )
+    """This is a deformable `nn.ConvTranspose3d`, called as `(input, offset, mask=None, output_size=None)`."""

@@ -1,1 +1,1 @@
-"""The views that run a model. PyTorch is imported only once one is given."""
+"""Holds the views that run a model. PyTorch is imported only once a model is given."""

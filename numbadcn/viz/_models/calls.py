@@ -1,4 +1,8 @@
-"""Each kind of sampling call: its offsets and mask, how to run it with others, and the layers that show it."""
+"""Wraps each kind of sampling call: its offsets and mask, how to run it with others, and the layers that show it.
+
+A call's kind and geometry come from its problem, and its operands from its declaration, so a new operation needs no
+entry here.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,121 +11,119 @@ import torch
 from torch import Tensor
 
 import numbadcn.torch as ours
-from numbadcn.core.geometry import padding_pairs, per_axis
+from numbadcn.core.arrays import Native, to_host
 from numbadcn.core.ragged import Ragged
-from numbadcn.ops import mixing, roi
-from numbadcn.ops.declaration import Declaration
-from numbadcn.ops.deform import as_row
+from numbadcn.ops import roi
+from numbadcn.ops.declaration import Arguments, Declaration, Option
 from numbadcn.ops.ragged import OnRagged
-from numbadcn.problems import Forward
+from numbadcn.problems import Backward, Forward, Operation
 from numbadcn.torch.binding.shapes import prepared_in_outline
 from numbadcn.torch.binding.twins import OPERATORS
 from numbadcn.torch.points import _precise
 from numbadcn.viz import _family, _queries
-from numbadcn.viz._layer import AnyLayer, Layer
+from numbadcn.viz._grid import own_places
+from numbadcn.viz._layer import AnyLayer, layer_over
 
 # Takes an offset, a mask, and the axes of both along which outputs lie. Gives the two to use.
 Edit = Callable[[Tensor, Any, Sequence[int]], tuple[Tensor, Any]]
 
-_RULE, _STEPS = ("interpolation", "border"), ("stride", "padding", "dilation")
-
 
 def _moved_to(points: Tensor, origins: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """`origins + after`, where `points` is `origins + before`. If the two are the same, no bit changes."""
+    """Return `origins + after`, where `points` is `origins + before`. If the two are the same, no bit changes."""
     return torch.where(before.isfinite(), points + (after - before), origins + after)
 
 
 class Call:
-    """One that takes `offset` and `mask` as `deform_conv2d` does. `given` holds its arguments by name."""
+    """This is one sampling call. Unless a subclass says otherwise, its offset and mask are as in `deform_conv2d`.
 
-    channel_axis: int | None = 1  # of its input and its output, if both are images
+    Attributes:
+        given: Its arguments, by name.
+        operation: Where its taps lie. A ragged call has none.
+        references: The `reference_points` of the module that makes it, if any.
+    """
 
-    def __init__(self, function: Any, given: dict[str, Any], references: Any = None) -> None:
-        self.function, self.given, self.references = function, given, references
+    channel_axis: int | None = None  # of its input and its output, if both are images
+    has_channels_last = False  # in its output
+    operation: Operation
+    references: Any = None
+
+    def __init__(self, function: Callable[..., Tensor], declaration: Declaration, given: Arguments) -> None:
+        self.function, self._declaration, self.given = function, declaration, given
 
     @property
     def input(self) -> Tensor:
-        return self.given["input"]
+        return self.given[self._declaration.names["input"]]
 
-    def run(self, **changes: Any) -> Any:
-        return self.function(**self.given | changes)
+    def run(self, **changes: Option) -> Tensor:
+        """Run the call with some arguments changed. An operand goes by its name among `Operands`."""
+        named = {self._declaration.names.get(name, name): each for name, each in changes.items()}
+        return self.function(**self.given | {name: each for name, each in named.items() if name in self.given})
 
-    def run_edited(self, edit: Edit) -> Any:
-        offset, mask = (self._tensor(name) for name in ("offset", "mask"))
-        offset, mask = edit(offset, mask, range(2, offset.dim()))
-        return self.run(offset=offset, mask=mask)
+    def run_edited(self, edit: Edit) -> Tensor:
+        offset, mask = edit(self._tensor("offset"), self._tensor("mask"), range(2, self._tensor("offset").dim()))
+        needs_mask = self._declaration.names.get("mask") in self.given.keys() - self._declaration.optional
+        return self.run(offset=offset, mask=self.no_mask(offset) if mask is None and needs_mask else mask)
 
     def no_mask(self, offset: Tensor) -> Tensor:
-        """Ones, in the shape of a mask for `offset`."""
-        moved = len(self.given.get("axes", offset.shape[2:]))
-        return offset.new_ones(len(offset), offset.shape[1] // moved, *offset.shape[2:])
+        """Return ones in the shape of a mask for `offset`, or raise an error if the operation takes no mask."""
+        if "mask" not in self._declaration.names:
+            raise ValueError(f"edit gave a mask to {self._declaration.name}, which has none; expected None")
+        return offset.new_ones(self._mask_shape(offset.shape))
+
+    def _mask_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape[0], shape[1] // len(self.operation.taps.moved), *shape[2:]
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        """By the part of the call that each shows."""
-        return {0: _family.convolution_layer(self.given, name)}
+        """Return the layers that show the call, by the number of the part that each shows."""
+        return {}  # a transposed call's offsets say where it writes
 
-    def _tensor(self, name: str) -> Any:
-        return None if self.given[name] is None else torch.as_tensor(self.given[name], device=self.input.device)
+    def _tensor(self, place: str) -> Native:
+        array = self.given.get(self._declaration.names.get(place, ""))
+        return None if array is None else torch.as_tensor(array, device=self.input.device)
 
-    def _some(self, *names: str) -> dict[str, Any]:
-        return {name: self.given[name] for name in names}
+    def _some(self, *names: str) -> Arguments:
+        """Return those of these arguments that the operation takes."""
+        return {name: self.given[name] for name in names if name in self.given}
+
+    def _weight(self) -> Tensor | None:
+        weight = self._tensor("weight")
+        return None if weight is None else _family.over_all_channels(weight, self.operation.channels)
 
 
-class _Torchvisions(Call):
-    def __init__(self, function: Any, args: tuple[Any, ...]) -> None:
-        given = dict(zip(("input", "weight", "offset", "mask", "bias"), args, strict=False))
-        given |= {"stride": args[5:7], "padding": args[7:9], "dilation": args[9:11]}
-        super().__init__(function, given | ({} if args[-1] else {"mask": None}))
-        self._args = args
+class _Window(Call):
+    """The taps of this kind of call lie in a window over an image, a volume or a signal."""
 
-    def run(self, **changes: Any) -> Any:
-        input, weight, offset, mask, *_ = (given := self.given | changes).values()
+    @property
+    def channel_axis(self) -> int | None:  # type: ignore[override]
+        return 1 if self.operation.taps.on_images and (self.operation.product or self.operation.sums_taps) else None
+
+    def layers(self, name: str) -> dict[int, AnyLayer]:
+        taps, offset, mask = self.operation.taps, self._tensor("offset"), self._tensor("mask")
+        if taps.on_images:
+            return {0: layer_over(taps.window, taps.rule, offset, mask, self._weight(), name)}
+        return {0: _family.middle_plane(taps, offset, mask, name)}
+
+
+class _Torchvisions(_Window):
+    """This is a call of torchvision's operator, whose `given` arguments are those of our `deform_conv2d`."""
+
+    def run(self, **changes: Option) -> Tensor:
+        given = self.given | changes
+        input, offset, weight, mask = (given[name] for name in ("input", "offset", "weight", "mask"))
         if not offset.isfinite().all():  # torchvision would read out of bounds
             return ours.deform_conv2d(**given)
-        unused = input.new_zeros(len(input), 1)
-        return self.function(
-            input, weight, offset, unused if mask is None else mask, *self._args[4:-1], mask is not None
-        )
-
-
-class _Columns(Call):
-    channel_axis = None
-
-    def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self._some("offset", "kernel_size", *_STEPS, "mask", *_RULE)
-        return {0: Layer(**given, input_size=self.input.shape[2:], name=name)}
-
-
-class _Transposed(Call):
-    channel_axis = None
-
-    def layers(self, name: str) -> dict[int, AnyLayer]:
-        return {}  # its offsets say where it writes
-
-
-class _Volumes(Call):
-    channel_axis = None
-
-    def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self.given
-        if self.input.dim() == 3:
-            rows = {key: given[key] for key in ("input", "offset", "weight", "mask") if given[key] is not None}
-            steps = {key: (1, 1, *per_axis(key, given[key], 1)) for key in ("stride", "dilation")}
-            given = given | {key: each.reshape(as_row(each.shape)) for key, each in rows.items()} | steps
-            given |= {"padding": (0, 0, *padding_pairs(given["padding"], 1)), "axes": "x"}
-        shared = {key: given[key] for key in ("offset", *_STEPS, "mask", "axes", *_RULE)}
-        sizes = {"kernel_size": given["weight"].shape[2:], "input_size": given["input"].shape[2:]}
-        return {0: _family.Volume(**shared, **sizes, name=name).slice(given["offset"].shape[2] // 2)}
+        tensors = input, weight, offset, input.new_zeros(len(input), 1) if mask is None else mask, given["bias"]
+        groups = self.operation.channels // weight.shape[1], self.operation.taps.groups
+        steps = *given["stride"], *given["padding"], *given["dilation"]
+        return self.function(*tensors, *steps, *groups, mask is not None)
 
 
 class _Ragged(Call):
-    channel_axis = None
-
     @property
     def input(self) -> Tensor:
         return self.given["batch"].data
 
-    def run_edited(self, edit: Edit) -> Any:
+    def run_edited(self, edit: Edit) -> Tensor:
         offsets, masks = self.given["offset"], self.given["mask"]
         if not offsets.data.numel():
             return self.run()
@@ -136,8 +138,11 @@ class _Ragged(Call):
         )
         return self.run(offset=offset, mask=mask if any(each is not None for _, each in pairs) else None)
 
+    def _mask_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape[0], shape[1] // 2, *shape[2:]
+
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self._some("offset", "stride", "mask", "dilation", *_RULE)
+        given = self._some("offset", "stride", "mask", "dilation", "interpolation", "border")
         given["kernel_size"] = self.given["kernel_size"] or self.given["weight"].shape[2:]
         return {
             item: _family.ragged_layer(**given, item=item, input_size=size, name=f"{name} (item {item})")
@@ -147,75 +152,66 @@ class _Ragged(Call):
 
 
 class _Mixing(Call):
-    """DCNv3 and DCNv4. An edit gets both as `dcnv3` takes them."""
+    """This kind of call has the layout of DCNv3 or DCNv4. An edit gets the offset and mask as `dcnv3` takes them."""
 
-    channel_axis = 3
+    channel_axis, has_channels_last = 3, True
 
-    def _options(self) -> dict[str, Any]:
-        return self._some("kernel_size", *_STEPS, "groups", "offset_scale", "remove_center", *_RULE)
-
-    def run_edited(self, edit: Edit) -> Any:
-        groups, softmax, is_packed = self.given["groups"], self.given["softmax"], "offset_mask" in self.given
-        taps = mixing.count_taps(per_axis("kernel_size", self.given["kernel_size"], 2), self.given["remove_center"])
-        if is_packed:
-            by_group = self._tensor("offset_mask")[..., : 3 * groups * taps].unflatten(3, (groups, -1))
-            offset, mask = (each.flatten(3) for each in by_group.split([2 * taps, taps], 4))
-        else:
-            offset, mask = self._tensor("offset"), self._tensor("mask")
-        mask = _precise(mask).unflatten(3, (groups, taps)).softmax(4).flatten(3) if softmax else mask
+    def run_edited(self, edit: Edit) -> Tensor:
+        taps, offset, mask = self.operation.taps, self._tensor("offset"), self._tensor("mask")
+        by_group, count = (taps.groups, -1), taps.total
+        if taps.packed:
+            packed = offset[..., : 3 * taps.groups * count].unflatten(3, by_group)
+            offset, mask = (each.flatten(3) for each in packed.split([2 * count, count], 4))
+        mask = _precise(mask).unflatten(3, by_group).softmax(4).flatten(3) if taps.mask_activation else mask
         offset, edited = edit(offset, mask, (1, 2))
-        edited = torch.full_like(mask, 1 if is_packed and not softmax else 1 / taps) if edited is None else edited
-        return ours.dcnv3(self.input, offset, edited, **self._options(), backend=self.given["backend"])
+        if edited is None:
+            edited = torch.full_like(mask, 1 if taps.packed and not taps.mask_activation else 1 / count)
+        if taps.packed:
+            offset = torch.cat([each.unflatten(3, by_group) for each in (offset, edited)], 4).flatten(3)
+        return self.run(offset=offset, mask=edited, softmax=False)
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        is_packed = "offset_mask" in self.given
-        make: Any = _family.dcnv4_layer if is_packed else _family.dcnv3_layer
-        moves = self._some("softmax", *(["offset_mask"] if is_packed else ["offset", "mask"]))
-        return {0: make(**moves, **self._options(), input_size=self.input.shape[1:3], name=name)}
+        moves = [to_host(place, each) for place in ("offset", "mask") if (each := self._tensor(place)) is not None]
+        return {0: _family.mixing_layer(self.operation.taps, moves, name)}
 
 
 class _Points(Call):
-    """`sample` and `sample_conv`. Offsets are those of `points_layer`, in the shape of the points."""
+    """This kind of call samples at given points. An edit gets the offsets of `points_layer`, in the points' shape."""
 
     @property
     def channel_axis(self) -> int | None:  # type: ignore[override]
-        return 1 if self.input.dim() == 4 and len(self.given["points"].shape) == 6 else None
+        return 1 if self.input.dim() == 4 and self._tensor("offset").dim() == 6 else None
 
-    def run_edited(self, edit: Edit) -> Any:
-        points, size = _precise(self._tensor("points")), self.input.shape[2:]
+    def run_edited(self, edit: Edit) -> Tensor:
+        points, size = _precise(self._tensor("offset")), self.input.shape[2:]
         if points.dim() - 4 == len(size):
-            origins = points.new_tensor(_family.own_places(points.shape[3:-1], size))
+            origins = points.new_tensor(own_places(points.shape[3:-1], size))
         else:
             origins = points.mean(dim=(1, 2), keepdim=True)
         offset, mask = edit(before := points - origins, self._tensor("mask"), range(3, points.dim() - 1))
-        return self.run(points=_moved_to(points, origins, before, offset), mask=mask)
+        return self.run(offset=_moved_to(points, origins, before, offset), mask=mask)
 
-    def no_mask(self, offset: Tensor) -> Tensor:
-        return offset.new_ones(offset.shape[:-1])
+    def _mask_shape(self, shape: Sequence[int]) -> Sequence[int]:
+        return shape[:-1]
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        (items, channels, *size), points = self.input.shape, self._tensor("points")
-        weight = _family.over_all_channels(self._tensor("weight"), channels) if "weight" in self.given else None
-        points = points.expand(items, *points.shape[1:])
-        return {0: _family.points_layer(points, size, **self._some("mask", *_RULE), weight=weight, name=name)}
+        (items, _, *size), points = self.input.shape, self._tensor("offset")
+        points, rule = points.expand(items, *points.shape[1:]), self._some("interpolation", "border")
+        return {0: _family.points_layer(points, size, self._tensor("mask"), weight=self._weight(), name=name, **rule)}
 
 
 class _Attention(Call):
-    channel_axis = None
-
-    @property
-    def input(self) -> Tensor:
-        return self.given["value"]
+    has_channels_last = True
 
     def _references(self, levels: int) -> Tensor | None:
-        (items, queries, *_), shape = self.given["locations"].shape, getattr(self.references, "shape", ())
+        (items, queries, *_), shape = self._tensor("offset").shape, getattr(self.references, "shape", ())
         return self.references if _queries.fits_as_reference(shape, items, queries, levels) else None
 
-    def run_edited(self, edit: Edit) -> Any:
-        sizes, locations = _queries.level_sizes(self.given["sizes"]), _precise(self._tensor("locations"))
+    def run_edited(self, edit: Edit) -> Tensor:
+        sizes, locations = _queries.level_sizes(self.given["sizes"]), _precise(self._tensor("offset"))
         counts = list(self.given["points"] or [locations.shape[4]] * len(sizes))
         levels = [level for level, count in enumerate(counts) for _ in range(count)]
-        locations, mask = locations.flatten(3, -2), self._tensor("weights").flatten(3)
+        locations, mask = locations.flatten(3, -2), self._tensor("mask").flatten(3)
         if (references := self._references(len(sizes))) is not None:
             origins = references[..., :2].to(locations).expand(-1, -1, len(sizes), -1)[:, :, None, levels]
         elif locations.shape[1] == self.input.shape[1]:
@@ -224,61 +220,63 @@ class _Attention(Call):
             origins = locations.mean(dim=(2, 3), keepdim=True)
         sides = locations.new_tensor(sizes)[levels]
         before = (locations - origins).flip(-1) * sides
-        mask = _precise(mask).softmax(3) if self.given["softmax"] else mask
+        mask = _precise(mask).softmax(3) if self.operation.taps.mask_activation else mask
         offset, edited = edit(before, mask, (1,))
         locations = _moved_to(locations, origins, *((each / sides).flip(-1) for each in (before, offset)))
         edited = torch.full_like(mask, 1 / len(levels)) if edited is None else edited
-        return self.run(locations=locations, weights=edited, points=counts, softmax=False)
+        return self.run(offset=locations, mask=edited, points=counts, softmax=False)
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self._some("sizes", "locations", "weights", "points", "softmax", "method", *_RULE)
-        references = self._references(len(given["sizes"]))
-        return {0: _queries.attention_layer(**given, reference_points=references, name=name)}
+        sizes, options = self.given["sizes"], self._some("points", "softmax", "method", "interpolation", "border")
+        moves = self._tensor("offset"), self._tensor("mask"), self._references(len(sizes))
+        return {0: _queries.attention_layer(sizes, *moves, name=name, **options)}
 
 
 class _Pooling(Call):
-    channel_axis = None
-
-    def run_edited(self, edit: Edit) -> Any:
+    def run_edited(self, edit: Edit) -> Tensor:
         return self.run(offset=edit(self._tensor("offset"), None, ())[0])
 
-    def no_mask(self, offset: Tensor) -> Tensor:
-        raise ValueError("edit gave a mask to RoI pooling, which has none; expected None")
-
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self._some("rois", "offset", "spatial_scale")
-        given |= {
-            "gamma": self.given.get("gamma", self.given.get("trans_std")),
-            "pooled_size": self.given.get("pooled_size"),
-        }
-        return {0: _queries.roi_layer(self.input.shape, **given, name=name)} if len(given["rois"]) else {}
+        boxes, rois = self.operation.taps.in_boxes, self._tensor("boxes")
+        given = self.input.shape, rois, self._tensor("offset"), boxes.spatial_scale, boxes.offset_scale
+        pooled_size = boxes.bins[0] if boxes.sensitive else None
+        return {0: _queries.roi_layer(*given, pooled_size=pooled_size, name=name)} if len(rois) else {}
 
 
-def _kind_of(declaration: Declaration, given: dict[str, Any]) -> type[Call] | None:
-    """Return the class for a call, from where its problem has its taps; or `None` if it has no offsets."""
-    if given.get(declaration.names.get("offset", "")) is None:
+def _declared_call(function: Callable[..., Tensor], declaration: Declaration, given: Arguments) -> Call | None:
+    """Return a call as the kind that suits where its problem has its taps, or `None` if it has no offsets."""
+    if (offset := given.get(declaration.names.get("offset", ""))) is None:
         return None
     if isinstance(declaration, OnRagged):
-        return _Ragged
+        return _Ragged(function, declaration, given)
     problem = prepared_in_outline(declaration, given).tasks[0].problem
-    if not isinstance(problem, Forward):
-        return _Transposed
+    if not isinstance(problem, Forward | Backward):
+        return None
     taps = problem.operation.taps
-    if taps.boxes:
-        return None if roi.stands_for_zeros(given["offset"].shape, given["rois"].shape) else _Pooling
-    if taps.levels or taps.points or problem.family == "mixing":
-        return _Attention if taps.levels else _Points if taps.points else _Mixing
-    return _Volumes if len(taps.window.size) == 3 else Call if problem.product else _Columns
+    if taps.boxes and roi.stands_for_zeros(offset.shape, given[declaration.names["boxes"]].shape):
+        return None
+    kinds = {
+        Call: isinstance(problem, Backward),  # which is how a transposed call runs
+        _Torchvisions: function not in OPERATORS,
+        _Pooling: taps.boxes,
+        _Attention: taps.levels,
+        _Points: taps.points,
+        _Mixing: problem.family == "mixing",
+    }
+    call = next(filter(kinds.get, kinds), _Window)(function, declaration, given)
+    call.operation = problem.operation
+    return call
 
 
-def call_of(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], references: Any) -> Call | None:
-    """`None` if `function` is another kind of operation, or is given no offsets."""
-    if (operator := OPERATORS.get(function)) is None:
-        is_theirs = getattr(function, "__name__", "").startswith("deform_conv2d")
-        return _Torchvisions(function, args) if is_theirs and str(function).startswith("torchvision.") else None
-    given = operator.declaration.bind(args, kwargs)
+def call_of(function: Callable[..., Tensor], args: tuple[Option, ...], kwargs: Arguments) -> Call | None:
+    """Return a sampling call, or `None` if `function` is another kind of operation or is given no offsets."""
+    operator = OPERATORS.get(function)
+    if getattr(function, "__name__", "").startswith("deform_conv2d") and str(function).startswith("torchvision."):
+        (input, weight, offset, mask, bias), operator = args[:5], OPERATORS[ours.deform_conv2d]
+        args = input, offset, weight, bias, args[5:7], args[7:9], args[9:11], mask if args[-1] else None
+    if operator is None:
+        return None
     try:
-        kind = _kind_of(operator.declaration, given)
+        return _declared_call(function, operator.declaration, operator.declaration.bind(args, kwargs))
     except (TypeError, ValueError):  # the call itself raises it
         return None
-    return kind and kind(function, given, references)

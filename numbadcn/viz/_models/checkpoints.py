@@ -90,7 +90,7 @@ class _Joined(torch.autograd.Function):
 
 
 class KeptEdit:
-    """An edit inside a checkpoint. It runs once, and later runs get its results, as it may be random or have state."""
+    """Wraps an edit inside a checkpoint. It runs once, as it may be random or have state, and is then replayed."""
 
     def __init__(self, edit: Edit, points: list[object]) -> None:
         # A reentrant checkpoint keeps no graph of its first run, so the edit then has one of its own.

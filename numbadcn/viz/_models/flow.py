@@ -17,7 +17,7 @@ from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from numbadcn.core.ragged import Ragged
-from numbadcn.viz._grid import nearest_pixel, rescale
+from numbadcn.viz._grid import nearest_pixel, own_places, rescale
 from numbadcn.viz._paths import INPUT, Link
 
 # Operations, by name. Any other is taken to leave each pixel in its place, if its result's shape allows that.
@@ -34,10 +34,8 @@ _SCRAMBLING = {
     *("scatter", "scatter_add", "index", "index_put", "index_copy", "take", "take_along_dim"),
 }
 _STRETCHING = {"interpolate", "conv_transpose2d", "adaptive_avg_pool2d", "adaptive_max_pool2d"}
-_CONVOLUTION, _POOLING = (
-    ("input", "weight", "bias", "stride", "padding", "dilation"),
-    ("input", "kernel_size", "stride", "padding"),
-)
+_CONVOLUTION = "input", "weight", "bias", "stride", "padding", "dilation"
+_POOLING = "input", "kernel_size", "stride", "padding"
 _WINDOWS = {"conv2d": _CONVOLUTION, "max_pool2d": (*_POOLING, "dilation"), "avg_pool2d": _POOLING}
 _FIRST_ONLY = {"to", "type_as", "view_as", "reshape_as", "expand_as", "getitem", "index_select", "gather"}
 _NO_PIXEL = 0  # so that a padding of zeros is no pixel
@@ -49,14 +47,25 @@ class Route(NamedTuple):
     lost_at: str | None = None
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+class _Step(NamedTuple):
+    """Describes an operation that has just run, and the module that ran it."""
+
+    function: Callable[..., object]
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    results: list[Tensor]
+    layer: str
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
     for leaf in _pytree.tree_leaves(value):
         data = leaf.data if isinstance(leaf, Ragged) else leaf
         yield from [data] * isinstance(data, Tensor)
 
 
 def _narrowed(places: Tensor) -> Tensor:
-    """With one element along each axis that only repeats it."""
+    """Return `places` with one element along each axis that only repeats it."""
     for axis in range(places.dim()):
         if places.shape[axis] > 1 and (not places.stride(axis) or (places == places.narrow(axis, 0, 1)).all()):
             places = places.narrow(axis, 0, 1)
@@ -64,12 +73,12 @@ def _narrowed(places: Tensor) -> Tensor:
 
 
 def _over(places: Tensor, axes: Any) -> Tensor:
-    """For an operation that reads all along some axes, any pixel that lies there."""
+    """Return, for an operation that reads all along some `axes`, any one of the pixels that lie there."""
     return _narrowed(places).amax(axes, keepdim=True)
 
 
 def _through_window(name: str, places: Tensor, given: dict[str, Any], result: Tensor) -> Tensor:
-    """Each output takes the tap that is nearest to the same place in the input."""
+    """Return the places after a window. Each output takes the tap that is nearest to the same place in the input."""
     picked = _over(places, -3).expand(*places.shape[:-3], 1, *places.shape[-2:])
     for axis in (-2, -1):
         size, outputs = places.shape[axis], np.arange(result.shape[axis])
@@ -92,7 +101,7 @@ def _through_window(name: str, places: Tensor, given: dict[str, Any], result: Te
 
 
 def _in_place(name: str, places: Tensor, result: Tensor) -> Tensor:
-    """Of an operation on each element, or along whole axes, such as a sum or a linear layer."""
+    """Return the places after an operation on each element, or along whole axes, such as a sum or a linear layer."""
     places = places[(None,) * (result.dim() - places.dim())]
     summed = [
         axis for axis, side in enumerate(result.shape) if side == 1 or (name == "linear" and axis == result.dim() - 1)
@@ -100,22 +109,20 @@ def _in_place(name: str, places: Tensor, result: Tensor) -> Tensor:
     return _over(places, summed) if summed and places.dim() == result.dim() else _narrowed(places)
 
 
-def _replayed(function: Any, name: str, args: Any, kwargs: dict[str, Any], places: dict[int, Tensor]) -> Any:
-    """`function` on the places of the tensors that it moves, which are given by the tensors' identities."""
+def _replayed(step: _Step, places: dict[int, Tensor]) -> object:
+    """Run an operation on the places of the tensors that it moves, which are given by the tensors' identities."""
 
     def swapped(tensor: Any, like: Tensor) -> Tensor:
         nothing = like.new_full((), _NO_PIXEL).expand(getattr(tensor, "shape", ()))
         return places.get(id(tensor), nothing)[...]  # a view of its own, for such as `unsqueeze_`
 
-    like, kwargs = (
-        next(iter(places.values())),
-        {key: each for key, each in kwargs.items() if key not in ("value", "out")},
-    )
+    name, args, like = step.name, step.args, next(iter(places.values()))
+    kwargs = {key: each for key, each in step.kwargs.items() if key not in ("value", "out")}
     moved = [swapped(each, like) for each in args[0]] if isinstance(args[0], list | tuple) else swapped(args[0], like)
     if name == "setitem":
         (moved := moved.clone())[args[1]] = swapped(args[2], like)  # type: ignore[union-attr]
         return moved
-    function = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(name, function)
+    function = {"view": Tensor.reshape, "view_as": Tensor.reshape_as}.get(name, step.function)
     return function(moved, *args[1 : 3 if name == "pad" else None], **kwargs)
 
 
@@ -127,22 +134,46 @@ def _merged(first: Route, second: Route) -> Route:
     return Route(torch.where(own == _NO_PIXEL, other, own).expand_as(first.places), plain)
 
 
+def _after(step: _Step, own: dict[Tensor, Route]) -> list[Route]:
+    """Return each result's route from one source. `own` has the operands' routes from that source."""
+    name, results = step.name, step.results
+    plain = tuple(dict.fromkeys(name for route in own.values() for name in route.plain))
+    given = dict(zip(_WINDOWS.get(name, ()), step.args, strict=False)) | step.kwargs
+    if name in _STRETCHING or (name in _WINDOWS and ("weight" not in given or given["weight"][0, 0].numel() > 1)):
+        plain = tuple(dict.fromkeys((*plain, step.layer)))
+    known = {id(tensor): route.places for tensor, route in own.items() if route.places is not None}
+    if not known:
+        return [functools.reduce(_merged, own.values())._replace(plain=plain)] * len(results)
+
+    def carried(places: Tensor, to: Tensor) -> Route:
+        has_window = name in _WINDOWS or name in _STRETCHING
+        places = _through_window(name, places, given, to) if has_window else _in_place(name, places, to)
+        return Route(places.expand_as(to), plain)
+
+    # Places that do not fit the result are lost, whatever the operation did to them.
+    with contextlib.suppress(RuntimeError, IndexError, TypeError):
+        if name in _MOVING:
+            pairs = zip(tensors_in(_replayed(step, known)), results, strict=True)
+            return [Route(_narrowed(each).clone().expand_as(to), plain) for each, to in pairs]
+        if name not in _SCRAMBLING and "." not in name:  # another library's operator may do anything
+            return [functools.reduce(_merged, (carried(each, to) for each in known.values())) for to in results]
+    return [Route(None, plain, name)] * len(results)
+
+
 class Flow:
     def __init__(self) -> None:
         self._routes: Any = WeakTensorKeyDictionary()
         self._sizes: dict[int, tuple[int, ...]] = {}  # of each source's map
 
     def start(self, source: int, result: Any, channel_axis: int | None, lost_at: str | None = None) -> None:
-        """`result` comes from `source`, and from nothing before it."""
+        """Note that `result` comes from `source`, and from nothing before it."""
         for tensor in tensors_in(result):
             places = None
             if channel_axis is not None and tensor.dim() == 4:
                 shape = [side for axis, side in enumerate(tensor.shape) if axis != channel_axis]
                 numbers = torch.arange(1, math.prod(shape) + 1, dtype=torch.int32, device=tensor.device)
-                places, self._sizes[source] = (
-                    numbers.view(shape).unsqueeze(channel_axis).expand_as(tensor),
-                    tuple(shape[1:]),
-                )
+                places = numbers.view(shape).unsqueeze(channel_axis).expand_as(tensor)
+                self._sizes[source] = tuple(shape[1:])
             self._routes[tensor] = {source: Route(places, (), lost_at)}
 
     def pass_on(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, layer: str) -> None:
@@ -155,60 +186,23 @@ class Flow:
             return
         given = tensors_in(args[0] if name in _FIRST_ONLY and args else (args[name == "copy" :], kwargs))
         operands = sorted((each for each in given if each in self._routes), key=lambda each: -each.numel())
+        step = _Step(function, name, args, kwargs, results, layer)
         found: list[dict[int, Route]] = [{} for _ in results]
         for source in dict.fromkeys(source for each in operands for source in self._routes[each]):
             own = {each: self._routes[each][source] for each in operands if source in self._routes[each]}
-            for routes, route in zip(
-                found, self._after(function, name, args, kwargs, results, own, layer), strict=True
-            ):
+            for routes, route in zip(found, _after(step, own), strict=True):
                 if route.places is None or _narrowed(route.places).any():
                     routes[source] = route
         for tensor, routes in zip(results, found, strict=True):
-            if (
-                tensor._base is not None and args and tensor is args[0] and name not in _MOVING
-            ):  # it wrote through a view
+            wrote_through_a_view = tensor._base is not None and args and tensor is args[0] and name not in _MOVING
+            if wrote_through_a_view:
                 unplaced = {source: Route(None, route.plain, name) for source, route in routes.items()}
                 self._routes[tensor._base] = unplaced | self._routes.get(tensor._base, {})
             if routes or tensor in self._routes:
                 self._routes[tensor] = routes
 
-    def _after(
-        self,
-        function: Any,
-        name: str,
-        args: Any,
-        kwargs: Any,
-        results: list[Tensor],
-        own: dict[Tensor, Route],
-        layer: str,
-    ) -> list[Route]:
-        """For each result, the route from one source. `own` has those of the operands."""
-        plain = tuple(dict.fromkeys(name for route in own.values() for name in route.plain))
-        given = dict(zip(_WINDOWS.get(name, ()), args, strict=False)) | kwargs
-        if name in _STRETCHING or (name in _WINDOWS and ("weight" not in given or given["weight"][0, 0].numel() > 1)):
-            plain = tuple(dict.fromkeys((*plain, layer)))
-        known = {id(tensor): route.places for tensor, route in own.items() if route.places is not None}
-        if not known:
-            return [functools.reduce(_merged, own.values())._replace(plain=plain)] * len(results)
-        carry: Callable[[Tensor, Tensor], Tensor] = functools.partial(_in_place, name)
-        if name in _WINDOWS or name in _STRETCHING:
-            carry = lambda places, result: _through_window(name, places, given, result)  # noqa: E731
-        # Places that do not fit the result are lost, whatever the operation did to them.
-        with contextlib.suppress(RuntimeError, IndexError, TypeError):
-            if name in _MOVING:
-                moved = tensors_in(_replayed(function, name, args, kwargs, known))
-                return [
-                    Route(_narrowed(each).clone().expand_as(to), plain) for each, to in zip(moved, results, strict=True)
-                ]
-            if name not in _SCRAMBLING and "." not in name:  # another library's operator may do anything
-                return [
-                    functools.reduce(_merged, (Route(carry(each, to).expand_as(to), plain) for each in known.values()))
-                    for to in results
-                ]
-        return [Route(None, plain, name)] * len(results)
-
     def links(self, input: Tensor, channel_axis: int | None) -> tuple[Link, ...]:
-        """Those of a sampling call's input."""
+        """Return the links from earlier calls to a sampling call's `input`."""
         found = []
         for source, (places, plain, lost_at) in self._routes.get(input, {}).items():
             pixels = None
@@ -220,7 +214,7 @@ class Flow:
         return tuple(found)
 
     def is_moved(self, links: tuple[Link, ...], size: tuple[int, ...]) -> bool:
-        """Whether a map of `size` lies well away from its place over the model's input: a tenth of a side."""
+        """Return whether a map of `size` lies over a tenth of a side away from its place over the model's input."""
         for link in links:
             if link.source == INPUT and link.pixels:
                 sides, pixels = self._sizes[INPUT], np.moveaxis(np.indices(size), 0, -1)
@@ -231,7 +225,7 @@ class Flow:
 
 
 def _tables(numbers: Tensor, source_size: tuple[int, ...]) -> tuple[Any, str | None]:
-    """A link's `pixels` and `lost_at`, from the source's numbered pixel for each of (N, H, W)."""
+    """Return a link's `pixels` and `lost_at`, from the source's numbered pixel for each of (N, H, W)."""
     items = numbers.div(math.prod(source_size), rounding_mode="floor")
     exists, (height, width) = items == torch.arange(len(numbers)).view(-1, 1, 1), source_size
     if not exists.any():
@@ -240,5 +234,5 @@ def _tables(numbers: Tensor, source_size: tuple[int, ...]) -> tuple[Any, str | N
         _narrowed(torch.where(exists, each, -1)).numpy().copy() for each in (numbers // width % height, numbers % width)
     )
     size = numbers.shape[1:]
-    same = nearest_pixel(rescale(np.moveaxis(np.indices(size), 0, -1), size, source_size), source_size)
+    same = nearest_pixel(own_places(size, source_size), source_size)
     return None if (y == same[..., 0]).all() and (x == same[..., 1]).all() else (y, x), None

@@ -19,7 +19,7 @@ from numbadcn.viz._models.watching import Watcher, in_eval_mode
 
 
 class _Reached(Exception):
-    """Ends the run. Its arguments are the layer's output, and whether that has its channels last."""
+    """This exception ends the run. Its arguments are the layer's output, and whether that has its channels last."""
 
 
 class _Seeker(Watcher):
@@ -30,7 +30,7 @@ class _Seeker(Watcher):
     def on_call(self, name: str, call: Call) -> Any:
         result = super().on_call(name, call)
         if (self._name and self._name.removeprefix(name).startswith(" (plane ")) or name == self._name:
-            raise _Reached(result, call.channel_axis == 3 or "value" in call.given)
+            raise _Reached(result, call.has_channels_last)
         self.names.append(name)
         return result
 
@@ -40,14 +40,12 @@ def _stop_at(module: nn.Module, _: Any, result: Any) -> None:
 
 
 def _output_of(model: nn.Module, layer: Any, args: Any, kwargs: Any) -> tuple[Tensor, bool]:
-    modules = {type(model).__name__: model} | dict(model.named_modules(remove_duplicate=False))
+    modules: dict[object, nn.Module] = {type(model).__name__: model} | dict(model.named_modules(remove_duplicate=False))
     if isinstance(layer, nn.Module) and not any(layer is each for each in modules.values()):
         raise ValueError(f"layer is a {type(layer).__name__} that is not part of the model")
     if not isinstance(layer, str | nn.Module | AnyLayer | None):
         raise TypeError(f"layer is a {type(layer).__name__}; expected a module, its name, or an entry of viz.record")
-    module = (
-        layer if isinstance(layer, nn.Module) else None if isinstance(layer, AnyLayer) else modules.get(layer or "")
-    )
+    module = layer if isinstance(layer, nn.Module) else modules.get(layer or "")  # an entry of `record` is no key
     name = layer.name if isinstance(layer, AnyLayer) else layer if isinstance(layer, str) else type(layer).__name__
     seeker = _Seeker(model, None if module is not None else name)
     try:
@@ -70,17 +68,13 @@ def _output_of(model: nn.Module, layer: Any, args: Any, kwargs: Any) -> tuple[Te
 def input_gradient(
     model: nn.Module, inputs: Any, layer: Any, pixel: Any, item: int, channels_last: bool | None
 ) -> np.ndarray:
-    """(C, *size), for one item of the first input that is an image."""
+    """Return the gradient (C, *size) by one item of the first input that is an image."""
     with torch.inference_mode(False), torch.enable_grad(), in_eval_mode(model):
         place = next(model.parameters(), torch.zeros(()))
         inputs = _pytree.tree_map_only(np.ndarray, lambda array: torch.tensor(array.copy()).to(place), inputs)
         leaves, tree = _pytree.tree_flatten(_pytree.tree_map_only(Tensor, lambda each: each.detach().clone(), inputs))
-        images = [
-            at
-            for at, each in enumerate(leaves)
-            if isinstance(each, Tensor) and each.is_floating_point() and each.dim() > 2
-        ]
-        if not images:
+        floats = [at for at, each in enumerate(leaves) if isinstance(each, Tensor) and each.is_floating_point()]
+        if not (images := [at for at in floats if leaves[at].dim() > 2]):
             raise TypeError("input has no image; expected a float tensor (N, C, H, W), alone or in a tuple or a dict")
         image = leaves[images[0]].requires_grad_()
         leaves[images[0]], item = image.clone(), checked_index("item", item, len(image))  # a model may write to it
@@ -89,9 +83,7 @@ def input_gradient(
         is_last = is_last or (output.dim() == 3 and image.dim() > 3) if channels_last is None else channels_last
         output, at = output.movedim(-1, 1) if is_last and output.dim() > 2 else output, frozen("pixel", pixel)
         at, size = at if isinstance(at, tuple) else (at,), tuple(output.shape[2:])
-        if len(at) != len(size) or not all(
-            isinstance(each, int) and 0 <= each < side for each, side in zip(at, size, strict=True)
-        ):
+        if len(at) != len(size) or not all(each in range(side) for each, side in zip(at, size, strict=True)):
             raise ValueError(f"pixel is {pixel!r}; expected a place inside the layer's output, of size {size}")
         if not output.requires_grad:
             raise ValueError("the layer's output has no gradient; expected no detach or no_grad on the way to it")

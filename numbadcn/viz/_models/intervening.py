@@ -1,6 +1,7 @@
 """Asks whether offsets matter: by changing them as a model runs, and by a table of standard changes."""
 
 import contextlib
+import itertools
 import math
 import numbers
 import sys
@@ -21,7 +22,7 @@ _STANDARD = "zeroed", "averaged", "rounded", "another image", "no mask"
 
 @contextlib.contextmanager
 def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
-    """Inside the block, each sampling call of `model` uses `edit(name, offset, mask)` for its offset and mask.
+    """Make each sampling call of `model`, inside the block, use `edit(name, offset, mask)` for its offset and mask.
 
     Gradients pass through the edit, also if the model uses checkpoints and `backward` comes after the block.
     Afterwards the model is as it was.
@@ -42,9 +43,9 @@ def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
 
 
 class Ablation(Table, Mapping[str, dict[str, float]]):
-    """`table[layer][edit]` is a score, or NaN if the edit does not apply. The last row is "all layers".
+    """Holds the scores of `ablate` as `table[layer][edit]`, with NaN where an edit does not apply.
 
-    `baseline` is the score with no edit. It shows itself as a table.
+    The last row is "all layers", and `baseline` is the score with no edit. It shows itself as a table.
     """
 
     def __init__(self, baseline: float, rows: dict[str, dict[str, float]]) -> None:
@@ -62,9 +63,8 @@ class Ablation(Table, Mapping[str, dict[str, float]]):
     def _cells(self) -> list[list[str]]:
         rows = [["layer", "unchanged", *self[_ALL]]]
         for name, scores in self.items():
-            rows.append(
-                [name, *("n/a" if math.isnan(each) else f"{each:.4g}" for each in (self.baseline, *scores.values()))]
-            )
+            figures = ("n/a" if math.isnan(each) else f"{each:.4g}" for each in (self.baseline, *scores.values()))
+            rows.append([name, *figures])
         return rows
 
 
@@ -84,9 +84,8 @@ class _StandardEdits:
         return offset, mask
 
     def applies(self, edit: str, names: Iterable[str]) -> bool:
-        return not {"no mask": self.masked, "another image": self.with_others}.get(edit, set(self.last)).isdisjoint(
-            names
-        )
+        suited = {"no mask": self.masked, "another image": self.with_others}.get(edit, set(self.last))
+        return not suited.isdisjoint(names)
 
     def named(self, edit: str) -> Callable[..., tuple[Any, Any]]:
         last = dict(self.last)
@@ -111,7 +110,7 @@ class _StandardEdits:
 
 
 def _checked_edits(edits: Any) -> dict[str, Any]:
-    """Each column's function, or `None` for a standard one."""
+    """Return each column's function, or `None` for a standard edit."""
     chosen = dict(edits) if isinstance(edits, Mapping) else dict.fromkeys([edits] if isinstance(edits, str) else edits)
     for name, edit in chosen.items():
         if not (callable(edit) or (edit is None and name in _STANDARD)):
@@ -120,7 +119,7 @@ def _checked_edits(edits: Any) -> dict[str, Any]:
 
 
 def _scored(editor: Any, score: Callable[[Any], Any]) -> float:
-    """Each score starts from the same random numbers and buffers, and leaves them as they were."""
+    """Return `score(model)` under an editor. The random states and the model's buffers are left as they were."""
     import torch
 
     from numbadcn.viz._models.watching import in_eval_mode
@@ -148,7 +147,7 @@ def ablate(
     by_layer: bool = True,
     progress: bool | TextIO = True,
 ) -> Ablation:
-    """A table of `score(model)` under each edit: of each layer alone, and of all together.
+    """Return a table of `score(model)` under each edit, of each layer alone and of all layers together.
 
     The model runs in eval mode without gradients, and is left as it was.
 
@@ -172,18 +171,13 @@ def ablate(
         if not names:
             raise ValueError(f"score made no sampling call in the chosen layers of the model ({type(model).__name__})")
         rows = {name: (name,) for name in names if by_layer} | {_ALL: names}
-        cases = [
-            (own, edit)
-            for own in dict.fromkeys(rows.values())
-            for edit in chosen
-            if chosen[edit] or standard.applies(edit, own)
-        ]
+        pairs = itertools.product(dict.fromkeys(rows.values()), chosen)
+        cases = [(own, edit) for own, edit in pairs if chosen[edit] or standard.applies(edit, own)]
         bar.total, scores = 1 + len(cases), {}
         bar.update()
         for own, name in cases:
             edit = (lambda *moves, edit=chosen[name]: edit(*moves[:3])) if chosen[name] else standard.named(name)
             scores[own, name] = _scored(Editor(model, edit, lambda name, _, own=own: name in own), score)
             bar.update()
-    return Ablation(
-        baseline, {row: {edit: scores.get((own, edit), math.nan) for edit in chosen} for row, own in rows.items()}
-    )
+    table = {row: {edit: scores.get((own, edit), math.nan) for edit in chosen} for row, own in rows.items()}
+    return Ablation(baseline, table)

@@ -14,7 +14,7 @@ from numbadcn.viz._paths import INPUT, Origin, ancestors_of
 
 
 class _ThroughPython(TorchDispatchMode):
-    """Scripted code and extensions call operators directly. Called again from here, a `Watcher` sees them."""
+    """This mode calls each operator again from Python, so that a `Watcher` sees scripted code and extensions."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*args, **kwargs or {})

@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from numbadcn import layers as inference
-from numbadcn.core.arrays import to_host
-from numbadcn.viz._family import convolution_layer
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import make_window
+from numbadcn.sampling.rules import DEFAULT
+from numbadcn.viz._family import over_all_channels
+from numbadcn.viz._layer import Layer, layer_over
 from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
 
-def _layer_of(model: Any, name: str, input: Any, *moves: Any) -> Any:
-    call = {"input": input, "weight": model._filters.weight.values}
+def _layer_of(model: inference.DCN | inference.DCNv2Plugin, name: str, input: Array, *moves: Array) -> Layer:
     if isinstance(model, inference.DCN):
-        call["offset"], call["mask"] = model.offsets(input)
-        call |= {"interpolation": model._rule.interpolations[1:], "border": model._rule.borders[1:]}
+        (offset, mask), rule = model.offsets(input), model._rule
     else:
-        cut = 2 * moves[0].shape[1] // 3
-        call |= {"offset": to_host("offset", moves[0])[:, :cut], "mask": to_host("offset_mask", moves[1])[:, cut:]}
-    return convolution_layer(call | dict(zip(("stride", "padding", "dilation"), model._geometry, strict=True)), name)
+        cut, rule = 2 * moves[0].shape[1] // 3, DEFAULT
+        offset, mask = to_host("offset", moves[0])[:, :cut], to_host("offset_mask", moves[1])[:, cut:]
+    weight = over_all_channels(model._filters.weight.values, input.shape[1])
+    window = make_window(tuple(input.shape[2:]), weight.shape[2:], *model._geometry)
+    return layer_over(window, rule, offset, mask, weight, name)
 
 
 def _record_layers(whole: inference.Layer, args: tuple[Any, ...]) -> list[Any]:
@@ -27,7 +30,7 @@ def _record_layers(whole: inference.Layer, args: tuple[Any, ...]) -> list[Any]:
     run = uuid.uuid4().hex
 
     def walk(model: Any, name: str, links: list[Link], input: Any, *moves: Any) -> list[Link]:
-        """From the links of its input, those of its output."""
+        """Record the layers inside `model`, and return the links of its output, from those of its input."""
         if isinstance(model, inference.Concat):
             ends = (walk(part, f"{name}[{number}]", links, input) for number, part in enumerate(model))
             return list({link.source: link for own in ends for link in own}.values())

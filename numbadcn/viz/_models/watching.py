@@ -25,7 +25,7 @@ class Running(NamedTuple):
 
 
 class _Step(NamedTuple):
-    """A sampling call of a checkpoint's first run."""
+    """Remembers a sampling call of a checkpoint's first run."""
 
     module: nn.Module
     references: Any
@@ -39,7 +39,7 @@ def check_model(model: Any, expected: str = "") -> None:
 
 @contextlib.contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Each module's own `train` is passed by, as some do more than set the flag."""
+    """Put a model in eval mode for a block. Each module's own `train` is passed by, as some do more than that."""
     with contextlib.ExitStack() as undo:
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
@@ -48,7 +48,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 class _Hook:
-    """In a copy or a pickle of a module, which is another model's, it does nothing."""
+    """This hook does nothing in a copy or a pickle of its module, which belongs to another model."""
 
     def __init__(self, run: Any = None) -> None:
         self._run = run
@@ -99,7 +99,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return None
 
     def on_call(self, name: str, call: Call) -> Any:
-        """Gives a sampling call's result. A module's later calls in one run are named as "conv (call 2)"."""
+        """Run a sampling call, and return its result. A module's later calls in a run are named as "conv (call 2)"."""
         return self._run_call(call, self.edit_for(name, call))
 
     def _run_call(self, call: Call, edit: Edit | None) -> Any:
@@ -115,11 +115,11 @@ class Watcher(torch.overrides.TorchFunctionMode):
         return call.run_edited(edit) if edit else call.run()
 
     def on_other(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Is told of any other operation."""
+        """Take note of an operation that is no sampling call."""
 
     @property
     def running(self) -> list[Running]:
-        """From the outermost module in."""
+        """Return the modules that are running on this thread, from the outermost in."""
         return self._thread.running
 
     @property
@@ -132,8 +132,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
         kwargs = kwargs or {}
         if not self.running or self._is_in_a_later_pass():
             return function(*args, **kwargs)
-        if call := call_of(function, args, kwargs, self.running[-1].references):
-            name = self.innermost.name
+        if call := call_of(function, args, kwargs):
+            name, call.references = self.innermost.name, self.running[-1].references
             self._thread.calls[name] += 1
             return self.on_call(name + f" (call {self._thread.calls[name]})" * (self._thread.calls[name] > 1), call)
         result = function(*args, **kwargs)
@@ -196,7 +196,7 @@ class _Repeater(Watcher):
         self._left = list(steps)
 
     def on_call(self, name: str, call: Call) -> Any:
-        """A reversible network runs its modules in another order, so each takes the next step of its own."""
+        """Repeat the module's own next step, as a reversible network runs its modules in another order."""
         inner = self.innermost
         places = (at for at, step in enumerate(self._left) if not inner.name or step.module is inner.module)
         if (place := next(places, None)) is None:
@@ -206,14 +206,14 @@ class _Repeater(Watcher):
         return self._run_call(call, step.edit)
 
     def _begin(self) -> None:
-        """It is a mode for the whole run, which keeps the edits of nested blocks in their order."""
+        """Do nothing, as a repeater is a mode for its whole run, which keeps nested blocks' edits in order."""
 
     _end = _begin
 
 
 @contextlib.contextmanager
 def _repeating(model: nn.Module, steps: list[_Step], is_inside: bool) -> Iterator[None]:
-    """`is_inside` says that a module of the model opened the checkpoint, so that every call in it is the model's."""
+    """Repeat `steps` in a block. If `is_inside`, the model opened the checkpoint, so all its calls are the model's."""
     with (repeater := _Repeater(model, steps)).attached(), repeater:
         repeater.running.extend([Running("", nn.Module(), None)] * is_inside)
         yield
