@@ -61,7 +61,8 @@ def _row(label: str, call: Callable[[], Any], *stock: Any) -> list[str]:
     for index, patched in list(enumerate((contextlib.nullcontext(), mock.patch.object(*stock)))) * ROUNDS:
         with patched:
             declaration._PREPARED.cache_clear()  # as a prepared call keeps its launchers
-            call()
+            for _ in range(CALLS):  # which also builds any graphs
+                call()
             torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(CALLS):
