@@ -1,5 +1,6 @@
 """Runs a call that nothing watches. It goes around PyTorch's dispatcher, which costs more than a small layer."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -41,11 +42,17 @@ def run(call: Call, differentiate: Differentiate) -> Tensor:
     if torch.is_grad_enabled():
         for tensor in call.given.values():
             if tensor is not None and tensor.requires_grad:
-                return NumbaDcn.apply((call, differentiate), *call.given.values())
+                return _node(call.declaration.name).apply((call, differentiate), *call.given.values())
     return outputs_of(call)["result"]
 
 
-class NumbaDcn(torch.autograd.Function):
+@functools.cache
+def _node(name: str) -> type["_Node"]:
+    """Return a kind of node that has an operation's name, for profilers and error messages."""
+    return type(name, (_Node,), {})
+
+
+class _Node(torch.autograd.Function):
     """Every eager call that needs gradients is one autograd node of this kind."""
 
     @staticmethod
