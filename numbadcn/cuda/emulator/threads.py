@@ -10,6 +10,7 @@ from greenlet import greenlet
 
 from numbadcn.cuda.emulator.memory import POISON, Memory
 
+Extent = SimpleNamespace  # with an x, a y and a z, as `cuda.blockDim` has
 _SHARED_START = 16  # aligned no better than a GPU promises
 
 
@@ -59,7 +60,7 @@ class Thread(greenlet):
 
 
 class Block:
-    def __init__(self, memory: Memory, shared_bytes: int, index: Any, size: Any, grid: Any) -> None:
+    def __init__(self, memory: Memory, shared_bytes: int, index: Extent, size: Extent, grid: Extent) -> None:
         self.memory, self.index, self.size, self.grid = memory, index, size, grid
         self.shared = Memory([(_SHARED_START, np.full(shared_bytes, POISON, np.uint8))])
         self.arrays: dict[int, np.ndarray] = {}  # static shared memory

@@ -9,7 +9,7 @@ from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, mo
 from numbadcn.cuda.plans.paths import choice, deform_columns
 from numbadcn.cuda.records.forward import DeformedSource, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple
-from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, View, operand_views
+from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, RaggedView, View, operand_views
 from numbadcn.problems import Forward, Operands, Operation
 
 
@@ -32,10 +32,8 @@ def over_views(
 
     def source(items: range, readable: View, pieces: int) -> DeformedSource:
         item_bytes, _, *steps = readable.used_strides
-        step_bytes, table = (
-            Triple.of([readable.byte_strides[2]] if taps.ragged else steps),
-            image.table.start if taps.ragged else 0,
-        )
+        step_bytes = Triple.of([readable.byte_strides[2]] if taps.ragged else steps)
+        table = image.table.start if isinstance(image, RaggedView) else 0
         moves = *moves_of(taps, offset[items,], mask and mask[items,]), Divisor.of(pieces // taps.groups)
         geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
         return DeformedSource(readable.start, item_bytes, step_bytes, table, *moves, *geometry)

@@ -10,7 +10,6 @@ from numbadcn.cuda.runtime.program import (
     Convolution,
     Kernel,
     Launch,
-    Matmul,
     PhasedView,
     Pointer,
     View,
@@ -71,10 +70,10 @@ def over_fragments(
     return (ceil_div(pixels.total, rows) * columns, 1), (lanes, rows), Divisor.of(columns)
 
 
-def fill_with_bias(convolution: Convolution) -> list[Launch | Matmul]:
+def fill_with_bias(convolution: Convolution) -> list[Launch]:
     """Return the launches that fill the output with its finished bias, as though every sum were zero."""
     output, fragments = convolution.output, ceil_div(convolution.product.filters, FRAGMENT)
-    steps: list[Launch | Matmul] = []
+    steps: list[Launch] = []
     for items, *sides in chunks_of((output.shape[0], *output.shape[2:]), INDEX_LIMIT // fragments):
         part = output[items, range(output.shape[1]), *sides]
         finishing, target = describe_output(*convolution.finish, part, 1)

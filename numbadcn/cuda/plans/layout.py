@@ -1,14 +1,12 @@
 """Makes views of a call's arrays as the general sampler and cuBLAS take them."""
 
 import math
-from typing import Any
 
 from numbadcn.core.geometry import Window, round_up
-from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves
-from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, View, table_view
+from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, Step, View, table_view
 from numbadcn.problems import Operands, Operation
 from numbadcn.problems.network import INPUT_BUFFERS
 from numbadcn.problems.parts import Ranges
@@ -78,7 +76,7 @@ def padding_before(window: Window, chunk: Ranges) -> tuple[int, ...]:
 
 def in_rows(view: View, alignment: int = 1) -> bool:
     """Return whether the pixels are evenly spaced rows of adjacent channels, as in a dense channels-last array."""
-    dense = not isinstance(view, RaggedView) and view.is_laid_out_as(Spec.dense(view.shape, view.dtype, True))
+    dense = not isinstance(view, RaggedView) and view.is_dense_channels_last
     return dense and view.aligned and view.shape[1] * view.item_bytes % alignment == 0
 
 
@@ -90,7 +88,7 @@ class RowReader:
         self._pixel_bytes = nbytes if in_place else round_up(nbytes, VECTOR_BYTES)
         self._copy = None if in_place else scratch.take(most * self._pixel_bytes)
 
-    def read(self, part: View, steps: list[Any]) -> Rows:
+    def read(self, part: View, steps: list[Step]) -> Rows:
         if self._copy and part.pixels:
             packed = View(self._copy, (part.pixels,), (self._pixel_bytes,), part.dtype)
             channels = Channels(False, part.shape[1], self._pixel_bytes, VECTOR_BYTES, False)

@@ -1,14 +1,13 @@
 """Plans DCNv3, DCNv4 and attention: one kernel forward, and the convolutions' backward pass without its products."""
 
 import math
-from typing import Any
 
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import backward, launches, sums
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import cut
-from numbadcn.cuda.records.backward import Columns, Rows
-from numbadcn.cuda.records.indexing import Moves
+from numbadcn.cuda.records.backward import Columns, Rows, Samples
+from numbadcn.cuda.records.indexing import Moves, Pixels, RaggedPixels
 from numbadcn.cuda.runtime.program import (
     FIRST_WRITTEN,
     OUTPUT,
@@ -48,7 +47,7 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
     return planner.program("direct")
 
 
-def _channels_first(view: Any) -> Any:
+def _channels_first(view: View) -> View:
     return view and view.moved(3, 1).with_axes(5, 2)
 
 
@@ -77,7 +76,15 @@ class _ThroughSoftmax(backward.Planner):
         super().__init__(chunks, grads, deterministic, more_bytes=2 * mask_bytes)
         self._buffers = [chunks.scratch.take(chunks.chunk_pixels * mask_bytes) for _ in range(2)]
 
-    def sample(self, chunk: Ranges, samples: Any, pixels: Any, columns: Columns, image: Rows, grads: Operands) -> None:
+    def sample(
+        self,
+        chunk: Ranges,
+        samples: Samples,
+        pixels: Pixels | RaggedPixels,
+        columns: Columns,
+        image: Rows,
+        grads: Operands,
+    ) -> None:
         taps = self._taps
         spec = Spec.dense((len(chunk[0]), taps.groups * taps.total, *map(len, chunk[1:])), self._kind, True)
         steps = Steps(taps.total, 1, 0)

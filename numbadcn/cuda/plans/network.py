@@ -61,7 +61,7 @@ class _Joiner:
                     branches.append(joined)
                 launches.append(Fork(branches))
             else:
-                specs = Operands._make(getattr(operand, "spec", None) for operand in step.operands)
+                specs: Operands[Spec] = Operands._make(getattr(operand, "spec", None) for operand in step.operands)
                 family = imported(f"numbadcn.cuda.plans.{step.problem.family}")
                 self.programs.append(program := family.plan(step.problem, specs, self._card, self._path))
                 launches += self._relocated(program, step, scratch_at)

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec, sum_type
@@ -18,6 +17,7 @@ from numbadcn.cuda.runtime.program import (
     MovesView,
     Program,
     Scratch,
+    Step,
     View,
     operand_views,
 )
@@ -42,7 +42,7 @@ def plan(problem: Predicted, specs: Operands[Spec], card: Card, path: str | None
     )
 
 
-def _alone(*steps: Any, scratch_bytes: int = 0) -> Program:
+def _alone(*steps: Step, scratch_bytes: int = 0) -> Program:
     return Program("explicit", None, steps, scratch_bytes)
 
 

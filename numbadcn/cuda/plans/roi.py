@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from numbadcn.cuda.runtime.program import (
     Launch,
     Pointer,
     Program,
+    Step,
     View,
     operand_views,
 )
@@ -47,7 +47,7 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
     boxes = taps.in_boxes
     image, rois, offset = views.input, views.boxes, views.offset
     if isinstance(problem, Forward):
-        pooled, grads = View.of(Pointer(OUTPUT), problem.output), Operands()
+        pooled, grads = View.of(Pointer(OUTPUT), problem.output), Operands[View]()
     else:
         pooled, grads = views.grad, operand_views(problem.outputs, FIRST_WRITTEN)
     reads = isinstance(problem, Forward) or bool(grads.offset)
@@ -58,7 +58,7 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
     chunks.unit = chunks.unit if boxes.maps == 1 else 1
     scatter = Scatter(chunks, isinstance(problem, Backward) and problem.deterministic)
     chunks.lay_out(False, reads, 1, scatter.pixel_bytes)
-    steps: list[Any] = []
+    steps: list[Step] = []
     rows, bins = chunks.image(chunks.cover[0], steps), _bins(taps, rois, offset, pooled)
 
     def launch(reads: bool, totals: Totals = _NO_TOTALS) -> Launch:

@@ -1,7 +1,5 @@
 """Plans the forward pass of an operation that sums its samples over the taps."""
 
-from typing import Any
-
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import copy_from_rows
@@ -9,7 +7,7 @@ from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import THREADS, GroupSets
 from numbadcn.cuda.records.forward import FRAGMENT
 from numbadcn.cuda.records.indexing import Divisor
-from numbadcn.cuda.runtime.program import Kernel, Launch, Program
+from numbadcn.cuda.runtime.program import Kernel, Launch, Program, Step
 
 _LINE_BYTES = 128  # of a pixel's groups that a block takes together
 _PATCH_PIXELS = 128  # that a block takes at most, so that their samples share lines in L1
@@ -48,7 +46,7 @@ def plan(chunks: Chunks) -> Program:
     together = (teams := (THREADS >> lane_bits) // groups) << pixel_bits
 
     pitch = row_bytes // output.item_bytes or channels
-    steps: list[Any] = [*chunks.first_steps]
+    steps: list[Step] = [*chunks.first_steps]
     for chunk in chunks.cover:
         image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
         runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors

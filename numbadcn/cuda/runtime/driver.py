@@ -11,12 +11,15 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from numbadcn.cuda.runtime import builders, toolchain
 from numbadcn.cuda.runtime.parameters import Packing, Parameters
-from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Program, type_tree
+from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Matmul, Program, type_tree
 from numbadcn.problems.network import Fork
+
+if TYPE_CHECKING:
+    from numbadcn.cuda.runtime.cublas import Cublas
 
 _INSTALL = "install numbadcn's cuda13 extra, as in pip install '.[cuda13]' (cuda12 for drivers before 580)"
 
@@ -84,7 +87,7 @@ class Gpu:
         self.unused_modules: list[object] = []
         self._loading = threading.Lock()
         # For each recent run, its steps in graphs, or how often it has been made.
-        self._recent: OrderedDict[Any, list[Step] | int] = OrderedDict()
+        self._recent: OrderedDict[tuple[object, ...], list[Step] | int] = OrderedDict()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -95,7 +98,7 @@ class Gpu:
         return _checked(driver.cuDevicePrimaryCtxRetain(self._device))
 
     @functools.cached_property
-    def _cublas(self) -> Any:
+    def _cublas(self) -> "Cublas":
         from numbadcn.cuda.runtime.cublas import Cublas
 
         return Cublas()
@@ -167,7 +170,7 @@ class Gpu:
         steps = program.loaded[self.number] = [self._step(program, step) for step in program.steps]
         return steps
 
-    def _step(self, program: Program, step: Any) -> Step:
+    def _step(self, program: Program, step: Launch | Matmul | Clear | Fork) -> Step:
         if isinstance(step, Launch):
             return self._launcher(program, step)
         if isinstance(step, Fork):

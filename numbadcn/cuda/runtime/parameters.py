@@ -5,12 +5,14 @@ import math
 import struct
 from typing import Any
 
-from numbadcn.cuda.runtime.program import Pointer, View
+from numbadcn.cuda.records.indexing import Divisor, Triple
+from numbadcn.cuda.runtime.program import Pointer, TypeTree, View
 
 _HEAD = "qqqqqq"
+_OF_NUMBERS = {Divisor, Triple}  # most records are of these kinds, whose members need no inspection
 
 
-def codes(tree: Any) -> str:
+def codes(tree: TypeTree) -> str:
     """Return the `struct` code of each parameter, for a `type_tree`."""
     if isinstance(tree, str):
         return {"float32": "f", "int32": "i", "int64": "q"}[tree]
@@ -27,10 +29,10 @@ class Parameters:
         outline: Decides the `type_tree`, and takes far less time to find.
     """
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
+    def __init__(self, arguments: tuple[object, ...]) -> None:
         self.values: list[Any] = []
         self.pointers: list[tuple[int, Pointer]] = []
-        self.outline: list[Any] = []
+        self.outline: list[object] = []
         self._add(arguments)
 
     def _add(self, record: tuple[Any, ...]) -> None:
@@ -39,6 +41,9 @@ class Parameters:
         for member in record:
             if type(member) is int:
                 values.append(member)
+            elif type(member) in _OF_NUMBERS:
+                self.outline += type(member), len(values)
+                values += member
             elif isinstance(member, tuple):
                 self._add(member)
             elif type(member) is Pointer:
@@ -59,7 +64,7 @@ class Packing:
     That size follows the list, and then come the parameters.
     """
 
-    def __init__(self, signature: Any) -> None:
+    def __init__(self, signature: TypeTree) -> None:
         layout = _HEAD + codes(signature)
         self._struct, self._nbytes = struct.Struct(layout + "0q"), struct.calcsize(layout) - struct.calcsize(_HEAD)
         self._words = [struct.calcsize(layout[: last + 1]) // 8 - 1 for last in range(len(_HEAD), len(layout))]

@@ -26,6 +26,7 @@ FIRST_WRITTEN, FIRST_RESIDENT = (FIRST_OPERAND + count * len(Operands._fields) f
 
 Int32 = Annotated[int, "int32"]  # marks a record's field; other ints are passed in 64 bits
 Address = Any  # a `Pointer` in a plan, and an int64 in a kernel
+TypeTree = str | tuple[type, tuple[Any, ...]]  # a number's type; or a class, with the trees of its members
 Choice = TypeVar("Choice", bound=Hashable)
 
 
@@ -65,6 +66,13 @@ class Pointer:
 
     def __add__(self, offset_bytes: int) -> "Pointer":
         return Pointer(self.buffer, self.offset_bytes + offset_bytes, self.packed)
+
+
+@functools.lru_cache(1024)
+def _dense(shape: tuple[int, ...], dtype: str, channels_last: bool) -> tuple[int, tuple[int, ...]]:
+    """Return the bytes and the byte strides of an array with no gaps."""
+    spec = Spec.dense(shape, dtype, channels_last)
+    return spec.nbytes, spec.byte_strides
 
 
 @dataclass(unsafe_hash=True)
@@ -156,9 +164,13 @@ class View:
         """Return the largest stride within an item, in bytes."""
         return max(map(abs, self.used_strides[1:]))
 
-    def is_laid_out_as(self, spec: Spec) -> bool:
-        axes = zip(self.shape, self.byte_strides, spec.byte_strides, strict=True)
-        return self.dtype == spec.dtype and all(size == 1 or has == needs for size, has, needs in axes)
+    @property
+    def is_dense_channels_last(self) -> bool:
+        if self.byte_strides == (dense := _dense(self.shape, self.dtype, True)[1]):
+            return True
+        return all(
+            size == 1 or has == needs for size, has, needs in zip(self.shape, self.byte_strides, dense, strict=True)
+        )
 
     def has_whole_vectors(self, unit: int) -> bool:
         """Return whether runs of `unit` channels can be moved 16 bytes at a time, with 32-bit steps between pixels."""
@@ -256,8 +268,8 @@ class Scratch:
         return start
 
     def array(self, shape: tuple[int, ...], dtype: str, channels_last: bool = False, packed: bool = False) -> View:
-        spec = Spec.dense(shape, dtype, channels_last)
-        return View.of(self.take(spec.nbytes, packed), spec)
+        nbytes, byte_strides = _dense(shape, dtype, channels_last)
+        return View(self.take(nbytes, packed), shape, byte_strides, dtype)
 
     def workspace(self, sums: int) -> View:
         """Take room for cuBLAS to cut the depth of a product with this many sums. It asks for 32 MiB at most."""
@@ -282,7 +294,7 @@ class Build(NamedTuple):
     """Holds all that decides a cubin, besides the sources and the compiler."""
 
     kernel: Kernel
-    signature: Any  # the `type_tree` of its arguments
+    signature: TypeTree  # of its arguments
     architecture: str
 
 
@@ -290,12 +302,12 @@ class Launch(NamedTuple):
     kernel: Kernel
     grid: tuple[int, int]
     block: tuple[int, int]
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
     packs: int = 0  # the bytes that it writes, if it only repacks the weights
 
 
 class Matmul(NamedTuple):
-    """Has cuBLAS set `sums`, whose rows are contiguous, to `left @ right`, or add that. All three are stacks."""
+    """Has cuBLAS set the stack of matrices `sums` to `left @ right`, or add that. Its rows are contiguous."""
 
     left: View
     right: View
@@ -312,8 +324,11 @@ class Clear(NamedTuple):
     nbytes: int
 
 
+Step = Launch | Matmul | Clear
+
+
 class Resident(NamedTuple):
-    """Describes a layer's constant, which stays on the GPU: as it is, or as the `nbytes` that a launch packs it into."""
+    """Describes a layer's constant, which stays on the GPU as it is or as the `nbytes` that a launch packs it into."""
 
     stored: Stored
     packing: Launch | None = None  # from its first operand to its output
@@ -349,14 +364,14 @@ class Program:
     @classmethod
     def join(cls, programs: list["Program"]) -> "Program":
         """Return programs as one, in the same scratch. An image that the last one repacked is not repacked again."""
-        steps: list[Launch | Matmul] = []
-        held: list[Launch | Matmul] = []
+        steps, held = list[Step](), list[Launch]()
         for program in programs:
             copies = [
                 step for step in program.steps if isinstance(step, Launch) and step.kernel.name == "fused.pack_image"
             ]
-            steps += [step for step in program.steps if not (copies == held == [step])]
-            held = [*copies]
+            is_held = len(copies) == 1 and copies == held
+            steps += [step for step in program.steps if step is not copies[0]] if is_held else program.steps
+            held = copies
         last, scratch_bytes = programs[-1], max(program.scratch_bytes for program in programs)
         return cls(last.path, last.instruction, steps, scratch_bytes, sum(each.nanoseconds for each in programs))
 
@@ -366,12 +381,12 @@ def _narrow_fields(kind: type) -> list[bool]:
     return [hint == Int32 for hint in getattr(kind, "__annotations__", {}).values()]
 
 
-def members(value: tuple[Any, ...]) -> Iterator[tuple[Any, bool]]:
+def members(value: tuple[object, ...]) -> Iterator[tuple[object, bool]]:
     """Return the members of a tuple or record, each with whether it is an `Int32`."""
     return zip(value, _narrow_fields(type(value)) or [False] * len(value), strict=True)
 
 
-def type_tree(value: Any, narrow: bool = False) -> Any:
+def type_tree(value: object, narrow: bool = False) -> TypeTree:
     """Return an argument's type, in a form that needs no Numba and can key the cache."""
     if isinstance(value, tuple):
         return type(value), tuple(type_tree(*member) for member in members(value))

@@ -1,18 +1,18 @@
 """Puts layers' constants on a GPU, once for each library, device, type and packing."""
 
 import threading
-from typing import Any
 
 import numpy as np
 
 from numbadcn.core.arrays.base import GpuLibrary, Native
 from numbadcn.core.specs import ITEM_BYTES, Spec, numpy_dtype
+from numbadcn.cuda.runtime.driver import Gpu
 from numbadcn.cuda.runtime.program import Program, Resident
 
 _lock = threading.Lock()
 
 
-def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Native) -> list[int]:
+def addresses(program: Program, gpu: Gpu, library: GpuLibrary, like: Native) -> list[int]:
     """Return the addresses of a program's residents. The first call waits for them, so any stream may use them."""
     key = library, gpu.number
     if key not in program.resident_addresses:
@@ -24,7 +24,7 @@ def addresses(program: Program, gpu: Any, library: GpuLibrary, like: Native) -> 
     return program.resident_addresses[key]
 
 
-def _array(resident: Resident, gpu: Any, library: GpuLibrary, like: Native) -> Native:
+def _array(resident: Resident, gpu: Gpu, library: GpuLibrary, like: Native) -> Native:
     (constant, spec), packing, nbytes = resident
     key = library, gpu.number, spec.dtype, packing
     if key in constant.derived:

@@ -15,7 +15,7 @@ from numbadcn.core.kernel_cache import Entry
 from numbadcn.core.settings import usable_cores
 from numbadcn.core.specs import Spec
 from numbadcn.core.waiting import imported
-from numbadcn.ops.calls import Call, Wanted
+from numbadcn.ops.calls import Call, Wanted, option_key
 from numbadcn.ops.prepared import Prepared
 
 if TYPE_CHECKING:
@@ -49,16 +49,19 @@ def passes(call: Call, wanted: tuple[str, ...]) -> Iterator[Prepared]:
             continue
 
 
-def _spec(tensor: torch.Tensor | None) -> Spec | None:
-    return None if tensor is None else library_of("operand", tensor).describe("operand", tensor)
+def _spec(tensor: torch.Tensor) -> Spec:
+    return library_of("operand", tensor).describe("operand", tensor)
 
 
-def _filters(layer: nn.Module, like: torch.Tensor, prefix: str = "") -> dict[str, Spec | None]:
+def _filters(layer: nn.Module, like: torch.Tensor, prefix: str = "") -> dict[str, object]:
     """Return the specs of a module's weight and bias, or nothing if they are sharded, computed or on another device."""
     own = dict(layer.named_parameters(recurse=False))
-    if type(weight := own.get("weight")) is nn.Parameter and (weight.device, weight.ndim) == (like.device, like.ndim):
-        return {prefix + name: _spec(own.get(name)) for name in ("weight", "bias")}
-    return {}
+    if type(own.get("weight")) is not nn.Parameter or (own["weight"].device, own["weight"].ndim) != (
+        like.device,
+        like.ndim,
+    ):
+        return {}
+    return {prefix + name: _spec(own[name]) if name in own else None for name in ("weight", "bias")}
 
 
 def _other_calls(call: Call) -> Iterator[Call]:
@@ -69,7 +72,7 @@ def _other_calls(call: Call) -> Iterator[Call]:
     (items, _, *size), kinds = call.prepared()[0].results["result"].shape, {}
 
     def resized(tensor: torch.Tensor, channels: int, size: tuple[int, ...]) -> Spec:
-        spec = library_of("operand", tensor).describe("operand", tensor)
+        spec = _spec(tensor)
         return Spec.dense((items, channels, *size), spec.dtype, spec.channels_last)._replace(device=spec.device)
 
     for layer in list(layers):
@@ -87,7 +90,7 @@ def _other_calls(call: Call) -> Iterator[Call]:
             samples = getattr(layer, "deformable_groups", 1) * math.prod(layer.kernel_size)
             moves = [(name, each) for name, each in (("offset", 2), ("mask", 1)) if name in call.given]
             changes |= {name: resized(call.given[name], each * samples, tuple(size)) for name, each in moves}
-        kinds[tuple(changes.values())] = changes
+        kinds[option_key(list(changes.values()))] = changes
         _foreseen_layers.add(layer)
     yield from (call.declaration.call(own | changes) for changes in kinds.values())
 

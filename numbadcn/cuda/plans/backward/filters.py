@@ -51,7 +51,7 @@ class Filters:
 
     def _as_matrices(self, weight: View) -> View | None:
         """Return a `weight` as its matrices, or `None` if it is not laid out so already."""
-        dense = weight.is_laid_out_as(Spec.dense(weight.shape, weight.dtype, True)) and weight.aligned
+        dense = weight.is_dense_channels_last and weight.aligned
         alone = self._shape[0] == self._groups and not self._split
         return View.of(weight.start, Spec.dense(self._shape, weight.dtype)) if dense and alone else None
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.costs import gather_ns
 from numbadcn.cuda.records.forward import STEP_BYTES, Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, View
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, Step, View
 
 _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
 _PIECES = range(VECTOR_BYTES, STEP_BYTES + 1, VECTOR_BYTES)  # in bytes
@@ -86,7 +86,7 @@ class Slices:
         self._items = max(min(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1)
         self.copy_bytes = self._items * item_bytes
 
-    def read(self, copy_at: Pointer, card: Card, steps: list[Any]) -> Iterator[tuple[range, View]]:
+    def read(self, copy_at: Pointer, card: Card, steps: list[Step]) -> Iterator[tuple[range, View]]:
         """Yield each slice's items and channels-last image. Any launch that copies the image is added to `steps`."""
         batch = range(self._image.shape[0])
         for items in (batch[first : first + self._items] for first in batch[:: self._items]):

@@ -15,7 +15,7 @@ from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, 
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Program, View
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Program, Step, View
 from numbadcn.problems import Operands, Operation
 from numbadcn.problems.parts import Ranges, chunks_of
 from numbadcn.sampling.taps import Taps
@@ -76,8 +76,8 @@ def plan(operation: Operation, convolution: Convolution, given: Operands) -> Pro
     chunks = Chunks(operation, convolution.card, given, convolution.output)
     chunks.lay_out(has_columns=False, reads_image=True, output_bytes=explicit.pixel_bytes(convolution))
 
-    def resample(chunk: Ranges, rows: View) -> list[Launch]:
-        steps: list[Launch] = []
+    def resample(chunk: Ranges, rows: View) -> list[Step]:
+        steps: list[Step] = []
         image, columns = chunks.image(chunk, steps), chunks.columns._replace(start=rows.start, pitch=rows.shape[1])
         return [*steps, chunks.resample(*chunks.samples(chunk), columns, image, Operands(), writes=True)]
 

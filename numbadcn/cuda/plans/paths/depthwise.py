@@ -7,7 +7,7 @@ from numbadcn.cuda.plans.paths.channels import Channels, Slices
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.records.forward import FRAGMENT, Depth, Sampling
 from numbadcn.cuda.records.indexing import Divisor, number_pixels
-from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch
+from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch, Step
 
 NEEDS = (
     "a filter for each channel, a type narrower than float64, sm_80 for bfloat16, "
@@ -31,7 +31,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     *tap_strides, unit_bytes, item_bytes = rows.byte_strides
     filters = weight.swapped(0, 2).first().first().split(0, (units, unit))
     packed = rows.laid_out(filters.shape, (unit_bytes, item_bytes, *tap_strides))
-    steps: list[Launch] = [launches.copy(filters, packed)._replace(packs=rows.nbytes)]
+    steps: list[Step] = [launches.copy(filters, packed)._replace(packs=rows.nbytes)]
 
     slices = Slices(channels, image, output.pixels // batch * fragments, SCRATCH_LIMIT - scratch.nbytes)
     if not slices.fit:

@@ -1,9 +1,8 @@
 """Plans every forward pass whose columns go through memory: an im2col kernel, cuBLAS and the finish, chunk by chunk."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
@@ -12,10 +11,20 @@ from numbadcn.cuda.plans.finishing import describe_output, finish_sums
 from numbadcn.cuda.plans.layout import cut, diagonal_blocks, in_rows
 from numbadcn.cuda.records.forward import FRAGMENT, STEP_BYTES, Sums
 from numbadcn.cuda.records.indexing import GroupRuns, number_pixels
-from numbadcn.cuda.runtime.program import SCRATCH_LIMIT, Clear, Convolution, Launch, Matmul, Program, Scratch, View
+from numbadcn.cuda.runtime.program import (
+    SCRATCH_LIMIT,
+    Clear,
+    Convolution,
+    Launch,
+    Matmul,
+    Program,
+    Scratch,
+    Step,
+    View,
+)
 from numbadcn.problems.parts import Ranges, chunks_of
 
-Im2col = Callable[[Ranges, View], list[Launch]]  # the launches that fill the columns of a chunk (items, *sides)
+Im2col = Callable[[Ranges, View], Sequence[Step]]  # the launches that fill the columns of a chunk (items, *sides)
 
 # Split-K, by the bytes of a value. cuBLAS splits a lone float32 product by itself, which few parts do not beat.
 _PARTS = {2: range(8, 1, -1), 4: range(16, 7, -1), 8: range(0)}
@@ -53,7 +62,7 @@ def weight_copy(convolution: Convolution, channels_last: bool) -> View | None:
     return None if weight.dtype == dtype and weight.used_strides == wanted.used_strides else wanted
 
 
-def _weights(convolution: Convolution, bundles: int, channels_last: bool, scratch: Scratch, steps: list[Any]) -> View:
+def _weights(convolution: Convolution, bundles: int, channels_last: bool, scratch: Scratch, steps: list[Step]) -> View:
     """Return a matrix (filters, depth) for each bundle of weight groups, adding any copying launches to `steps`."""
     _, window, product, image, weight, *_ = convolution
     spec = Spec.dense((bundles, product.filters // bundles, image.shape[1] // bundles * window.taps), image.dtype)
@@ -86,7 +95,7 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
     _, window, product, image, _, _, output = convolution
     groups, filters, kind, parts = product.groups, product.filters, sum_type(image.dtype), _parts(convolution)
     most = (SCRATCH_LIMIT - 2**20) // pixel_bytes(convolution) // 8 * 8
-    cover, scratch, steps = list(chunks_of((output.shape[0], *output.shape[2:]), most)), Scratch(), list[Any]()
+    cover, scratch, steps = list(chunks_of((output.shape[0], *output.shape[2:]), most)), Scratch(), list[Step]()
     pitch = math.prod(map(len, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned sizes let cuBLAS use its best kernels
 
@@ -126,7 +135,7 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
     The first chunk of `cover` is the largest.
     """
     _, window, product, image, _, bias, output = convolution
-    filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(len, cover[0])), list[Any]()
+    filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(len, cover[0])), list[Step]()
     weights = _weights(convolution, bundles, True, scratch, steps)
     columns, workspace = (
         scratch.array((most, image.shape[1] * window.taps), image.dtype),

@@ -17,10 +17,10 @@ from numbadcn.cuda.runtime.program import (
     Convolution,
     Kernel,
     Launch,
-    Matmul,
     PhasedView,
     Program,
     Scratch,
+    Step,
     View,
 )
 
@@ -96,7 +96,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     panels, pieces = Panels(*packed, block_steps), channels.pieces(image.shape[1])
     sums = Sums(scratch.take(parts * part_bytes), parts, part_bytes, sum_bytes, 4)
 
-    launches: list[Launch | Matmul] = [_pack_weights(layer, tile, Panels(*packed, 0), depth)]
+    launches: list[Step] = [_pack_weights(layer, tile, Panels(*packed, 0), depth)]
     for items, readable in slices.read(copy_at, card, launches):
         part = output if len(items) == batch else output[items,]
         finishing, target = describe_output(card, product, bias, part, groups)

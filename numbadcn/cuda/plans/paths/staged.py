@@ -8,7 +8,6 @@ import math
 from dataclasses import replace
 
 from numbadcn.core.geometry import ceil_div
-from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import FRAGMENT, STAGED_SLOT_BYTES, Depth, Sampling
@@ -34,7 +33,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     if not (sized and image.item_bytes == 2 and weight.dtype == dtype and image.has_whole_vectors(sampling.channels)):
         return None
     count, row_bytes, weight = output.pixels, 2 * depth, weight.first()
-    laid_out = all(each.is_laid_out_as(Spec.dense(each.shape, dtype, True)) for each in (weight, output))
+    laid_out = weight.is_dense_channels_last and output.is_dense_channels_last and output.dtype == dtype
     fits = count * max(row_bytes, 4 * filters) <= _MOST_BYTES
     if not (laid_out and weight.has_whole_vectors(FRAGMENT) and card.select("columns fit", fits)):
         return None
