@@ -9,6 +9,7 @@ import numpy as np
 import numbadcn as nd
 from numbadcn import viz
 from numbadcn.cli import figure
+from numbadcn.core.arrays.base import Native
 from numbadcn.core.files import replacing
 from numbadcn.viz import _photographs
 
@@ -24,7 +25,7 @@ def edge_filters(channels: int) -> np.ndarray:
     return np.repeat(bank / channels, channels, axis=1).astype(np.float32)
 
 
-def _timed(backend: str, operands: list[np.ndarray], options: dict[str, Any]) -> tuple[str, float]:
+def _timed(backend: str, operands: list[Native], options: dict[str, Any]) -> tuple[str, float]:
     """Return where a repeated call runs, and its time in seconds with the arrays already there."""
     place, wait = f"cpu, {nd.get_num_threads()} thread(s)" if backend == "cpu" else backend, lambda: None
     if backend == "cuda":

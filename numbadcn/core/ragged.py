@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from numbadcn.core.arrays import Array, Library, gpu_library_for, library_of
-from numbadcn.core.arrays.base import GpuLibrary, check_real
+from numbadcn.core.arrays.base import GpuLibrary, Native, check_real
 from numbadcn.core.geometry import whole_number
 from numbadcn.core.lod import Sizes, read_lod, running_totals, whole_numbers
 from numbadcn.core.specs import Spec
@@ -29,7 +29,7 @@ class Ragged:
     numbadcn takes, on the host or on a GPU. An index gives a view of one item, and a slice a `Ragged`.
     """
 
-    def __init__(self, data: Array, sizes: Sizes, channels: int) -> None:
+    def __init__(self, data: Native, sizes: Sizes, channels: int) -> None:
         if not isinstance(sizes, Sizes):
             raise TypeError("Ragged is not called directly; expected Ragged.from_list, from_lod or from_padded")
         self._data, self._sizes, self._channels = data, sizes, channels
@@ -82,14 +82,14 @@ class Ragged:
             size = tuple(sides[wrong[0]].tolist())
             raise ValueError(f"sizes gives item {wrong[0]} the size {size}; expected from (0, 0) to {shape[2:]}")
 
-        def crop(xp: Any, images: Array) -> Array:
+        def crop(xp: Any, images: Native) -> Native:
             items = [image[:, :h, :w].ravel() for image, (h, w) in zip(images, sides.tolist(), strict=True)]
             return xp.concatenate(items or [images.ravel()])
 
         return cls(library_of("padded", padded).compute(crop, padded), Sizes.checked(sides), shape[1])
 
     @property
-    def data(self) -> Array:
+    def data(self) -> Native:
         """Return every element in one flat array: item by item, then by channel, row and column."""
         return self._data
 
@@ -107,7 +107,7 @@ class Ragged:
         """Return the running totals from 0 of the items' elements, rows and columns."""
         return [(self._sizes.starts * self._channels).tolist(), *running_totals(self._sizes.sides).T.tolist()]
 
-    def with_data(self, data: Array) -> "Ragged":
+    def with_data(self, data: Native) -> "Ragged":
         """Return a batch of the same sizes with other values, as in `batch.with_data(np.tanh(batch.data))`."""
         alike = type(data) is type(self._data) and (data.shape, data.dtype) == (self._data.shape, self._data.dtype)
         if not alike and (shape := _describe("data", data).shape) != (
@@ -116,21 +116,21 @@ class Ragged:
             raise ValueError(f"data has shape {shape}; expected {expected}, as the batch has")
         return Ragged(data, self._sizes, self._channels)
 
-    def to_list(self) -> list[Array]:
+    def to_list(self) -> list[Native]:
         """Return a view (C, h, w) of each item."""
         return list(self)
 
-    def to_padded(self, fill: float = 0) -> Array:
+    def to_padded(self, fill: float = 0) -> Native:
         """Return an array (N, C, largest h, largest w) that has each item at its top left, and `fill` elsewhere."""
         shape = (len(self), self._channels, *self._sizes.sides.max(axis=0, initial=0).tolist())
 
-        def pad(xp: Any, data: Array) -> Array:
+        def pad(xp: Any, data: Native) -> Native:
             padded = self._library.full(data, shape, fill)
             for number, (h, w) in enumerate(self.sizes):
                 padded[number, :, :h, :w] = self._item(data, number)
             return padded
 
-        def pad_each(xp: Any, data: Array) -> Array:
+        def pad_each(xp: Any, data: Native) -> Native:
             """Pad the items apart, since autograd copies the gradient of a whole array for each write into it."""
             images = [self._library.full(data, shape[1:], fill) for _ in range(len(self))]
             for image, item in zip(images, self, strict=True):
@@ -153,7 +153,7 @@ class Ragged:
         """Return the batch on the host: as a tensor if it was one, and else in NumPy."""
         return self.with_data(self._library.to_host(self._data))
 
-    def _item(self, data: Array, number: int) -> Array:
+    def _item(self, data: Native, number: int) -> Native:
         shape = (self._channels, *self._sizes.sides[number].tolist())
         start = int(self._sizes.starts[number]) * self._channels
         return data[start : start + math.prod(shape)].reshape(shape)
@@ -161,11 +161,11 @@ class Ragged:
     def __len__(self) -> int:
         return len(self._sizes.sides)
 
-    def __iter__(self) -> Iterator[Array]:
+    def __iter__(self) -> Iterator[Native]:
         library, shapes = self._library, [(self._channels, *size) for size in self.sizes]
         return map(library.reshape, library.split(self._data, list(map(math.prod, shapes))), shapes)
 
-    def __reversed__(self) -> Iterator[Array]:
+    def __reversed__(self) -> Iterator[Native]:
         return reversed(self.to_list())
 
     def __getitem__(self, index: int | slice) -> Any:

@@ -70,7 +70,7 @@ MECHANISMS = [
         few_pixels,
         {"suits": lambda *_: False},
         deformable,
-        [Layer(1, 512, 512, 4, 4), Layer(1, 512, 512, 7, 7)],
+        [Layer(1, 512, 512, side, side) for side in (4, 6, 8)],
     ),
     Mechanism(
         "Reading in place",

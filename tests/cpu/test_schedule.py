@@ -52,9 +52,8 @@ def planned(monkeypatch):
 
 
 def bits(gradients):
-    return [
-        flat(getattr(gradients, name)).tobytes() for name in Operands._fields if getattr(gradients, name) is not None
-    ]
+    found = (getattr(gradients, name, None) for name in Operands._fields)
+    return [flat(each).tobytes() for each in found if each is not None]
 
 
 @pytest.mark.parametrize(

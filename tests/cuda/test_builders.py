@@ -164,10 +164,10 @@ except RuntimeError as error:
 """,
     "a killed pool": """
 try:
-    threading.Timer(0.05, os.killpg, (builders._pool()._process.pid, signal.SIGKILL)).start()
+    threading.Timer(0.05, os.killpg, (builders._pool()._process.pid, signal.SIGTERM)).start()
     fetch('stall')
 except RuntimeError as error:
-    assert 'ended with status -9' in str(error)
+    assert 'ended with status -15' in str(error)
     fetch('a'); fetch('b')
 """,
     "a killed owner": "stall(); fetch('a'); fetch('b'); os.kill(os.getpid(), signal.SIGKILL)",
