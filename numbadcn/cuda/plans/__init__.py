@@ -43,7 +43,7 @@ def candidates(problem: Problem, specs: Operands[Spec], card: Card) -> Iterator[
     """Yield every kernel that the same layer can need at any size of input, beginning with those for this size.
 
     Each choice is changed in turn, and a plan that shows a new kernel or a new choice is varied further. Left out are
-    the kernels for a side of one pixel, whose layout is ambiguous, and for an item too large for the limit on scratch.
+    kernels that only extreme sizes need: a side of a few pixels, or an item too large for the limit on scratch.
     """
     queue, found, asked = [Choices()], set[Build](), set[Hashable]()
     for forced in queue:  # which grows

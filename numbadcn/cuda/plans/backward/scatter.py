@@ -78,7 +78,9 @@ class Scatter:
         self._in_place = self.accumulation.whole and gradient.dtype == self.accumulation.dtype and in_rows(gradient)
         room = max(chunks.spare_bytes // self.pixel_bytes, 1)
         self._input_chunk_pixels = pixels if self._in_place else min(pixels, room)
-        self.accumulation = accumulation = self.accumulation._replace(partial=self._input_chunk_pixels < pixels)
+        partial = self._input_chunk_pixels < pixels  # float sums are cut only in a huge item, but wider ones sooner
+        partial = self._card.select("input is cut", partial) if self.accumulation.limbs else partial
+        self.accumulation = accumulation = self.accumulation._replace(partial=partial)
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
         start = scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes)
         expected = math.ceil(self._pixel_carries * chunks.chunk_pixels)
