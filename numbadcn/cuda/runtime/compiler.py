@@ -1,11 +1,6 @@
 """Builds a kernel into a cubin, with or without a GPU."""
 
-import contextlib
-import gc
-import os
-import pickle
 import re
-import traceback
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -62,21 +57,3 @@ def build(kernel: Kernel, signature: Any, architecture: str, with_ptx: bool = Fa
     cubin, log = link("cubin", ptxas_options=["-v"])
     ptx = link("ptx", ptx=True)[0].decode() if with_ptx else ""
     return Built(re.findall(r"entry function '(\w+)'", log)[0], cubin, log, ptx)
-
-
-def serve() -> None:
-    """As one of the `builders`: answer each pickled `Build` on stdin with a pickled (content, failure)."""
-    jobs, answers = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever the compiler prints is no answer
-    gc.set_threshold(200_000)  # collecting would take a fifth of the time
-    with contextlib.suppress(Exception):  # the compiler's slow start, before a job may need it
-        build(Kernel("arrays.probe"), (tuple, ("int64",)), "sm_80")
-    while jobs.peek(1):
-        job = pickle.load(jobs)
-        try:
-            built = build(*job)
-            answer = built.entry.encode() + b"\0" + built.cubin, ""
-        except Exception:
-            answer = b"", traceback.format_exc()
-        pickle.dump(answer, answers)
-        answers.flush()
