@@ -66,6 +66,11 @@ def with_default_rule(instance: object, state: dict[str, object]) -> None:
     vars(instance).update({"_rule": DEFAULT} | state)
 
 
+def with_unit_scale(filters: object, state: dict[str, object]) -> None:
+    """Be the `__setstate__` of a layer's filters, which had no scale up to 0.2.0."""
+    vars(filters).update({"scale": 1.0} | state)
+
+
 def add_old_overloads(operator: "Operator") -> None:
     """Define an operator's default overloads, which exported programs call, as calls of today's overloads."""
     from numbadcn.torch.binding.routing import LIBRARY

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.specs import sum_type
 from numbadcn.ops.checks import finish_options
@@ -57,7 +58,7 @@ class BatchNorm:
 
 
 class Filters:
-    scale = 1.0  # of each sum, before the bias
+    __setstate__ = migrations.with_unit_scale
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class Filters:
         activation: str | None,
         scale: float = 1.0,
     ) -> None:
-        self.scale = scale
+        self.scale = scale  # of each sum, before the bias
         self.bias = None if bias is None else vector("bias", bias, count)
         self.batch_norm, self.activation = batch_norm, finish_options(activation, None)[0]
         if not isinstance(batch_norm, BatchNorm | None):
