@@ -34,13 +34,18 @@ def fusing(request):
         {"channels": 128, "filters": 72, "kernel": (1, 1), "last": False, "dtype": "bfloat16"},
         {"channels": 96, "offset_groups": 3, "filters": 24, "kernel": (1, 1), "stride": 2},
         {"channels": 64, "filters": 128, "kernel": (1, 1), "types": {"offset": "float32", "weight": "float32"}},
-        {"channels": 64, "groups": 8, "kernel": (1, 1)},
         {"border": "circular", "dilation": 2},
     ],
-    ids=["half a step", "two tiles", "two steps a tap", "three groups", "mixed types", "bundled", "remapped"],
+    ids=["half a step", "two tiles", "two steps a tap", "three groups", "mixed types", "remapped"],
 )
 def test_layers(fusing, case):
     check_gradients(fusing, nd.deform_conv2d, layer(**SMALL | case))
+
+
+@pytest.mark.parametrize("runner", runner_params("emulated-wgmma", "gpu-wgmma"))
+def test_bundled_weight_groups_are_left_to_cublas(runner):
+    check_gradients(runner, nd.deform_conv2d, layer(**SMALL | {"channels": 64, "groups": 8, "kernel": (1, 1)}))
+    assert not (isinstance(runner, Emulated) and is_fused(runner.program))
 
 
 @pytest.mark.parametrize("only", ["weight", ("weight", "input"), ("weight", "mask")], ids=str)
