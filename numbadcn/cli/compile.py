@@ -32,11 +32,9 @@ def _run_each_cpu_kernel(dtype: str) -> None:
         return np.ones(shape, dtype)
 
     for items, channels, side in ((1, 32, 48), (1, 32, 96), (1, 256, 2)):  # threads together, in bands, few pixels
-        image, offset, weight = (
-            ones(items, channels, side, side),
-            ones(items, 18, side, side),
-            ones(channels, channels, 3, 3),
-        )
+        image = ones(items, channels, side, side)
+        offset = ones(items, 18, side, side)
+        weight = ones(channels, channels, 3, 3)
         nd.deform_conv2d_backward(nd.deform_conv2d(image, offset, weight, padding=1), image, offset, weight, padding=1)
         nd.conv2d(image, weight, padding=1)
     image = ones(1, 32, 8, 8)

@@ -51,11 +51,9 @@ def run(path: Path | None, output: Path, backend: str) -> None:
     print(f"image:   {remark}", flush=True)
 
     dilation = max(max(height, width) // 256, 1)
-    image, weight, offset = (
-        picture.transpose(2, 0, 1)[None],
-        edge_filters(channels),
-        viz.fields.swirl((height, width), 3, 1, dilation, dilation),
-    )
+    image = picture.transpose(2, 0, 1)[None]
+    weight = edge_filters(channels)
+    offset = viz.fields.swirl((height, width), 3, 1, dilation, dilation)
     options: dict[str, Any] = {"padding": dilation, "dilation": dilation, "activation": "relu"}
     start = time.perf_counter()
     plain = nd.deform_conv2d(image, np.broadcast_to(np.float32(0), offset.shape), weight, **options, backend=backend)

@@ -19,10 +19,8 @@ def run(problem: Forward, result: np.ndarray, given: Operands[np.ndarray], packe
     (image, offset, mask, weight, bias), tables = given[:5], given.ragged_tables
     if problem.operation.sums_taps and problem.operation.taps.total > _MOST_SUMMED:  # as a depthwise layer of ones
         taps, channels = problem.operation[:2]
-        problem, weight = (
-            problem.with_product(Product(channels, channels, None, None)),
-            np.ones((channels, 1, taps.total)),
-        )
+        problem = problem.with_product(Product(channels, channels, None, None))
+        weight = np.ones((channels, 1, taps.total))
     like, operation, product = np.dtype(sum_type(problem.output.dtype)).type(0), problem.operation, problem.product
     taps, item_pixels, group_channels = operation.taps, operation.taps.item_pixels[1], operation.group_channels
     if (

@@ -78,8 +78,6 @@ def run(problem: Pooling, output: np.ndarray, given: Operands[np.ndarray]) -> No
     counted = tuple(end for side in problem.counted for end in (side.start, side.stop))
     for items, readable in layout.Reader(image, like, channels).slices(image, tiles.COPY_BYTES):
         pool = readable, window, problem.largest, counted, problem.divisor
-        arguments, pixels = (
-            (like, pool, Target.of(output[items]), channels),
-            len(output[items]) * math.prod(window.out_size),
-        )
+        arguments = like, pool, Target.of(output[items]), channels
+        pixels = len(output[items]) * math.prod(window.out_size)
         _pool.parallel_for(arguments, pixels, _TAP_COST * channels * window.taps, RUNS_BYTES + (TILE + 1) * _PITCH)

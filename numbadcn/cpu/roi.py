@@ -179,10 +179,8 @@ class _Bins:
         self.samples = []
         for axis in (0, 1):
             move = 0 if offset is None else offset[self.box, 2 * own + 1 - axis, *self.part]
-            edges, sizes = (
-                (rois[self.box, 2 - axis], rois[self.box, 4 - axis]),
-                (boxes.bins[axis], taps.window.size[axis]),
-            )
+            edges = rois[self.box, 2 - axis], rois[self.box, 4 - axis]
+            sizes = boxes.bins[axis], taps.window.size[axis]
             self.samples.append(bin_graph(boxes.sensitive)(*edges, move, place[axis], *sizes, *boxes[-3:]))
         self.is_nan = np.isnan(self.samples[0].share * self.samples[1].share)
 
@@ -194,11 +192,9 @@ class _Bins:
         It adds to any `hits`, (items * height, width), an estimate of how many bins read each pixel.
         """
         boxes = self.taps.in_boxes
-        (height, width), own_channels, item = (
-            self.taps.window.size,
-            pooled.shape[1] // self.taps.groups,
-            items[self.box],
-        )
+        height, width = self.taps.window.size
+        own_channels = pooled.shape[1] // self.taps.groups
+        item = items[self.box]
         y, x = (index * boxes.maps // bins for index, bins in zip(self.place, boxes.bins, strict=True))
         first = item * height * width * channels + (self.own * own_channels * boxes.maps + y) * boxes.maps + x
         pooled_at = np.stack([self.box, self.own * own_channels, *self.place], axis=1) @ pooled.strides
@@ -243,10 +239,8 @@ def _run_in(like: np.floating, problem: Forward | Backward, result: Any, given: 
     image, rois, offset = given.input, given.boxes, given.offset
     grads, pooled = (result, given.grad) if is_backward else (Operands(), result)
     rois, item_pixels, most_hits = rois.astype(np.float64), taps.item_pixels[0], 0.0
-    batch, grad_offset = (
-        Batch(problem.operation, like, image, image, (), _SLICE_BYTES),
-        np.zeros(np.shape(grads.offset)),
-    )
+    batch = Batch(problem.operation, like, image, image, (), _SLICE_BYTES)
+    grad_offset = np.zeros(np.shape(grads.offset))
     slices = [each.inputs for each in batch.slices if each.inputs] or [range(0)]
     reader = batch.pixel_rows(image if grads.offset is not None or not is_backward else None, max(map(len, slices)))
     writer = batch.pixel_rows(grads.input, max(map(len, slices)))

@@ -27,10 +27,8 @@ def _take_sizes(given: dict[str, Native], options: Arguments, backend: str | Non
     """Read the levels' sizes. If that would take a wait, make them an operand, and keep only their count."""
     if isinstance(sizes := options["sizes"], Spec) or not isinstance(sizes, list | tuple):
         library = library_of("sizes", sizes)
-        spec, device = (
-            library.describe("sizes", sizes),
-            library_of("value", given["input"]).outline("value", given["input"]).device,
-        )
+        spec = library.describe("sizes", sizes)
+        device = library_of("value", given["input"]).outline("value", given["input"]).device
         check_table(spec.shape, spec.dtype == INTEGER, spec.dtype)
         if isinstance(sizes, Spec):
             given["sizes"], options["sizes"] = sizes._replace(device=device), int(spec.shape[0])

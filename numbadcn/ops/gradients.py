@@ -141,10 +141,8 @@ def backward_of(function: Callable[Concatenate[Native, Forward], object]) -> Bac
 
     gradients = ", ".join(f"`.{name}`" for name in differentiation.attributes.values())
     backward.__name__ = backward.__qualname__ = f"{declaration.name}_backward"
-    backward.__module__, backward.__doc__ = (
-        function.__module__,
-        _DOCSTRING.format(name=declaration.name, gradients=gradients),
-    )
+    backward.__module__ = function.__module__
+    backward.__doc__ = _DOCSTRING.format(name=declaration.name, gradients=gradients)
     backward.__signature__ = differentiation.signature  # type: ignore[attr-defined]
     BACKWARD[backward] = differentiation
     return cast(BackwardFunction[Forward], backward)

@@ -37,10 +37,8 @@ def check(
     scale, remove_center = checked_scale(offset_scale), flag("remove_center", remove_center)
     if len(image.shape) != 4 or not image.shape[3] or image.shape[3] % groups:
         raise ValueError(f"input has shape {image.shape}; expected (N, H, W, C), with C a multiple of {groups} groups")
-    window, rule = (
-        make_window(image.shape[1:3], kernel_size, stride, padding, dilation),
-        checked_rule(interpolation, border, 2),
-    )
+    window = make_window(image.shape[1:3], kernel_size, stride, padding, dilation)
+    rule = checked_rule(interpolation, border, 2)
     taps = Taps(rule, image.shape[0], window, moved=(2, 1), groups=groups, order=(0, 2, 1), scale=scale, packed=packed)
     taps = taps._replace(skips_centre=remove_center, mask_activation="softmax" if flag("softmax", softmax) else None)
     check_pixels(taps)
@@ -49,10 +47,10 @@ def check(
     for name, each, spec in moves:
         least, most = each * groups * count, round_up(each * groups * count, 8 if packed else 1)
         if spec.shape not in ((*pixels, least), (*pixels, most)):
+            rounding = ", rounded up to a multiple of 8" if most > least else ""
             raise ValueError(
                 f"{name} has shape {spec.shape}; expected {(*pixels, most)}: the input's batch, the output's size, "
-                f"and {each} for each of {count} taps in {groups} groups"
-                + ", rounded up to a multiple of 8" * (most > least)
+                f"and {each} for each of {count} taps in {groups} groups{rounding}"
             )
     channels = image.shape[3]
     return Forward(Operation(taps, channels, sums_taps=True), Spec.dense((*pixels, channels), image.dtype))

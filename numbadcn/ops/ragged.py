@@ -121,10 +121,8 @@ def check_convolution(
     precision: str | None = None,
     **steps: Option,
 ) -> Viewed:
-    given, rule = (
-        viewed(given, weight=unfolded(given.weight.shape, kernel_size)),
-        checked_rule(interpolation, border, 2),
-    )
+    given = viewed(given, weight=unfolded(given.weight.shape, kernel_size))
+    rule = checked_rule(interpolation, border, 2)
     taps = check_columns(given, counts, given.weight.shape[2:], **steps).operation.taps
     if given.offset:
         for name, spec, each in (("offset", given.offset, 2), ("mask", given.mask, 1)):

@@ -50,10 +50,8 @@ def _checked_samples(name: str, count: int, least: int) -> int:
 
 
 def aligned_boxes(output_size: PerAxis, spatial_scale: float, sampling_ratio: int, gamma: float) -> Boxes:
-    bins, samples = (
-        per_axis("output_size", output_size, 2),
-        _checked_samples("sampling_ratio", sampling_ratio, -SIDE_LIMIT),
-    )
+    bins = per_axis("output_size", output_size, 2)
+    samples = _checked_samples("sampling_ratio", sampling_ratio, -SIDE_LIMIT)
     scales = checked_scale(spatial_scale, "spatial_scale"), checked_scale(gamma, "gamma")
     return Boxes(False, bins, bins, 1, samples, *scales)
 

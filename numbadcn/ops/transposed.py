@@ -48,10 +48,8 @@ def _check(
     sides: int = 2,
 ) -> Transposed:
     (image, offset, mask, weight, bias), moved = given[:5], moved_axes(axes)
-    groups, rule = (
-        None if groups is None else whole_number("groups", groups, least=1),
-        checked_rule(interpolation, border, sides),
-    )
+    groups = None if groups is None else whole_number("groups", groups, least=1)
+    rule = checked_rule(interpolation, border, sides)
     check_input(image.shape, sides)
     batch, channels = image.shape[:2]
     if len(weight.shape) != 2 + sides or weight.shape[0] != channels or 0 in weight.shape:

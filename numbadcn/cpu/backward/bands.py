@@ -31,10 +31,8 @@ def _add_bands(like: Value, sums: Value, bands: Value, _: Value, first: Value, s
     for number in range(count):
         row = pointer(first, table + 24 * number)
         low, high = max(row[0], skipped + first), min(row[1], skipped + stop)
-        totals, terms = (
-            pointer(like, sums.start + low * sums.pixel_bytes),
-            pointer(like, row[2] + low * sums.pixel_bytes),
-        )
+        totals = pointer(like, sums.start + low * sums.pixel_bytes)
+        terms = pointer(like, row[2] + low * sums.pixel_bytes)
         for index in range((high - low) * sums.pixel_bytes // bytes_of(like)):
             totals[index] += terms[index]
 

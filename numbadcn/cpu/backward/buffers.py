@@ -46,11 +46,9 @@ class Shapes:
         self.operation = operation = problem.operation
         self.like, taps, size, bundles = like, operation.taps.total, like.itemsize, operation.bundles(_BUNDLE_CHANNELS)
         self.needs_grad_columns, self.needs_grad_weights = any(problem.outputs[:3]), bool(problem.outputs.weight)
-        channels, filters, corners = (
-            operation.channels // bundles,
-            operation.filters // bundles,
-            count_corners(operation.taps) * cells_of(operation.taps).total,
-        )
+        channels = operation.channels // bundles
+        filters = operation.filters // bundles
+        corners = count_corners(operation.taps) * cells_of(operation.taps).total
         tap_bytes = size * round_up(channels, 16 if channels > 48 else 8 if channels > 12 else 4 if channels > 2 else 1)
         tap_bytes = 0 if operation.sums_taps else tap_bytes  # all taps then have the same gradient
         bundle_bytes = round_up(max(tap_bytes * taps, channels * size), PANEL_BYTES if operation.product else 1)

@@ -82,10 +82,8 @@ def plan_microbatches(shapes: Shapes, slices: list[Slice]) -> Iterator[Microbatc
     most = _TERMS_BYTES // max(shapes.weight_bytes, 1) if has_terms(shapes) else 1
     microbatch, longest, bands = slices[:1], 0, _count_bands(shapes, slices)
     for each in slices[1:]:
-        longest, nbytes = (
-            max(longest, len(microbatch[-1].outputs)),
-            (each.inputs.stop - microbatch[0].inputs.start) * pixel_bytes,
-        )
+        longest = max(longest, len(microbatch[-1].outputs))
+        nbytes = (each.inputs.stop - microbatch[0].inputs.start) * pixel_bytes
         even = len(microbatch) % threads == 0 and each.outputs.start - microbatch[0].outputs.start >= threads * longest
         if len(microbatch) == most or nbytes > (SLICE_BYTES if even else MICROBATCH_BYTES):
             yield _microbatch(shapes, microbatch, bands)

@@ -338,10 +338,8 @@ def scatter(like: Value, chunk: Value, part: Value, given: Value, spare: Value, 
     """Add the columns' gradient to some shares of the input's pixels that the chunk reaches."""
     (least, end), reach = reach_of(chunk, part, given), pointer(first, chunk.reach)
     owned = Span(least + (end - least) * first // given.shares, least + (end - least) * stop // given.shares)
-    units, sums = (
-        count_tiles(part) * chunk.tasks,
-        Rows(part.sums if part.span else given.sums.start, given.sums.pixel_bytes),
-    )
+    units = count_tiles(part) * chunk.tasks
+    sums = Rows(part.sums if part.span else given.sums.start, given.sums.pixel_bytes)
     fill(like, spare, PIECE_BYTES // bytes_of(like), convert(like, 0))
     for unit in range(units):
         done = 0 if reach[2 * unit] < owned.stop and reach[2 * unit + 1] >= owned.start else chunk.group_channels

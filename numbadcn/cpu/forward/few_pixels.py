@@ -91,10 +91,8 @@ def _multiply(like: Value, factors: Value, dots: Value, first: Value, stop: Valu
             left = weights + number * filter_bytes + done
             filters = left, filter_bytes, left + (count - 1) * filter_bytes
             for pixel in range(0, pixels, _PIXELS):
-                right, width = (
-                    columns + pixel * column_bytes + group * filter_bytes + done,
-                    min(pixels - pixel, _PIXELS),
-                )
+                right = columns + pixel * column_bytes + group * filter_bytes + done
+                width = min(pixels - pixel, _PIXELS)
                 samples = right, column_bytes, right + (width - 1) * column_bytes
                 ahead = left + (_FILTERS + min(pixel // _PIXELS, _FILTERS - 1)) * filter_bytes
                 _dot_block(like, dots, filters, samples, nbytes // VECTOR_BYTES, ahead)

@@ -181,10 +181,8 @@ def run(
     block_taps = taps if sums else ceil_div(taps, ceil_div(taps, most_taps))
     blocking = Blocking(pixels.start, pixels.stop, tile, parts, channels, taps, block_channels, block_taps, sums_pitch)
 
-    units, cost = (
-        ceil_div(len(pixels), tile) * parts,
-        min(tile, len(pixels)) * channels * taps * (source.cost + width / parts),
-    )
+    units = ceil_div(len(pixels), tile) * parts
+    cost = min(tile, len(pixels)) * channels * taps * (source.cost + width / parts)
     scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
     if filters:
         _convolve.parallel_for((like, source, target, blocking, filters), units, cost, scratch_bytes)

@@ -325,10 +325,8 @@ def blender(lanes: int, column_pitch: int) -> Any:
             columns, corners, skip_bytes, factors, adds, pixels = values
             v = Emitter(builder, context.get_value_type(weights.dtype), lanes)
             with cgutils.for_range(builder, pixels) as pixel:
-                total, target = (
-                    None,
-                    v.at(columns, builder.mul(pixel.index, cgutils.intp_t(column_pitch * v.item_bytes))),
-                )
+                total = None
+                target = v.at(columns, builder.mul(pixel.index, cgutils.intp_t(column_pitch * v.item_bytes)))
                 for corner in range(4):
                     entry = [builder.add(pixel.index, cgutils.intp_t(corner * TILE))]
                     address, weight = (builder.load(builder.gep(rows, entry)) for rows in (corners, factors))

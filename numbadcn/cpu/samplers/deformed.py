@@ -53,10 +53,8 @@ def _blend_pixels(
 ) -> None:
     """Blend four corners, from the `first` on, into the columns."""
     size, done = bytes_of(like), 0
-    at, weights = (
-        pointer(table, table + _ADDRESSES + first * ROW_BYTES),
-        pointer(like, table + _WEIGHTS + first * TILE * size),
-    )
+    at = pointer(table, table + _ADDRESSES + first * ROW_BYTES)
+    weights = pointer(like, table + _WEIGHTS + first * TILE * size)
     while done < channels:
         left = channels - done
         lanes = 64 if left >= 64 else 16 if left >= 16 else 8 if left >= 8 else 4 if left >= 4 else 1

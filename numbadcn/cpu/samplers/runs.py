@@ -75,11 +75,9 @@ def list_runs(runs: Value, target: Value, first: Value, pixels: Value) -> None:
     while pixel < stop:
         if target.table:
             start, height, width = item_row(target.table, item)
-            item_at, channel_bytes, row_bytes = (
-                array.start + start * array.item,
-                height * width * array.x,
-                width * array.x,
-            )
+            item_at = array.start + start * array.item
+            channel_bytes = height * width * array.x
+            row_bytes = width * array.x
         else:
             start = item * depth * height * width
             item_at, channel_bytes, row_bytes = array.start + item * array.item, array.channel, array.y

@@ -37,10 +37,8 @@ def as_offsets(taps: Taps, views: Operands) -> Operands:
         return views._replace(offset=offset, mask=mask)
     if not taps.points:
         return views
-    offset, mask = (
-        views.offset and MovesView.of_points(views.offset, True),
-        views.mask and MovesView.of_points(views.mask, False),
-    )
+    offset = views.offset and MovesView.of_points(views.offset, True)
+    mask = views.mask and MovesView.of_points(views.mask, False)
     weight = views.weight and views.weight.with_axes(2 + len(taps.window.kernel), 2)
     return views._replace(offset=offset, mask=mask, weight=weight)
 

@@ -31,11 +31,9 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
         output = _channels_first(View.of(Pointer(OUTPUT), problem.output))
         return sums.plan(Chunks(operation, card, given, output, views.sizes))
 
-    grads, grad, softmax = (
-        operand_views(problem.outputs, FIRST_WRITTEN),
-        _channels_first(views.grad),
-        bool(taps.mask_activation),
-    )
+    grads = operand_views(problem.outputs, FIRST_WRITTEN)
+    grad = _channels_first(views.grad)
+    softmax = bool(taps.mask_activation)
     if not (grad.nbytes and any(grads)):
         return backward.all_zero(grads, "direct")
     chunks = Chunks(operation, card, given, grad, views.sizes)

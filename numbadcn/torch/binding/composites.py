@@ -329,16 +329,12 @@ def ragged(
     sizes: Tensor,
     **rest: Option,
 ) -> Tensor:
-    weight, channels, sides = (
-        weight.reshape(unfolded(tuple(weight.shape), kernel_size)),
-        rest["channels"],
-        sizes.tolist(),
-    )
+    weight = weight.reshape(unfolded(tuple(weight.shape), kernel_size))
+    channels = rest["channels"]
+    sides = sizes.tolist()
     window = centred_window(tuple(weight.shape[2:]), rest["stride"], rest["dilation"])
-    out_sides, samples = (
-        [list(map(ceil_div, size, window.stride)) for size in sides],
-        rest["offset_groups"] * window.taps,
-    )
+    out_sides = [list(map(ceil_div, size, window.stride)) for size in sides]
+    samples = rest["offset_groups"] * window.taps
     items = _items(batch, channels, sides), _items(offset, 2 * samples, out_sides), _items(mask, samples, out_sides)
     rest |= {"weight": weight, "padding": centred_padding(window), "groups": channels // weight.shape[1]}
     results = [

@@ -84,10 +84,8 @@ def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Count
         around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32))
         weights, interpolation = around.weights, rule.interpolations[own]
         if is_moved and interpolation != rules.linear and not torch.onnx.is_in_onnx_export():
-            given, forward_mode = (
-                (around.fraction, interpolation),
-                forward_ad._current_level >= 0 or in_an_operator.get(),
-            )
+            given = around.fraction, interpolation
+            forward_mode = forward_ad._current_level >= 0 or in_an_operator.get()
             weights = (_as_series(*given) if forward_mode else _Weights.apply(*given, 0)).unbind()
         pixels = [index * step for index in around.indices]
         choices.append(list(zip(pixels, around.inside, weights, strict=True)))

@@ -86,10 +86,8 @@ def twin(function: Function, composite: Callable[..., Tensor] | None = None, **d
     """Register a declared function's operators, and return its twin. See `Operator` for `composite`."""
     declaration = DECLARED[function]
     is_ragged, name, first = isinstance(declaration, OnRagged), declaration.name, declaration.names["input"]
-    operator, signature = (
-        (RaggedOperator if is_ragged else Operator)(declaration, composite),
-        _signature(declaration, defaults),
-    )
+    operator = (RaggedOperator if is_ragged else Operator)(declaration, composite)
+    signature = _signature(declaration, defaults)
     bind, words = Binder(name, signature), _TORCHVISIONS_WORDS if name == "deform_conv2d" else {}
     constants = [each for each in declaration.operands if each not in declaration.variables]
 

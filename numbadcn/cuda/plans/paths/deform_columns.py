@@ -97,10 +97,8 @@ def columns_alone(operation: Operation, card: Card, given: Operands, output: Vie
 def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, columns: View) -> list[Launch]:
     """Return the launch of `planar_im2col`. Threads take fewer samples, then fewer channels, to fill the card."""
     window, channels, offset = operation.taps.window, operation.group_channels, cut(given.offset, chunk)
-    samples, pieces = (
-        operation.taps.groups * window.taps,
-        ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels),
-    )
+    samples = operation.taps.groups * window.taps
+    pieces = ceil_div(_THREADS_WANTED * card.multiprocessors, offset.pixels)
     least_share = min(samples, _LEAST_SHARE if channels < _LEAST_RUN else 1)
     share = max(ceil_div(samples, pieces), ceil_div(samples, 2**15), least_share)
     run = max(ceil_div(channels, ceil_div(pieces, ceil_div(samples, share))), _LEAST_RUN)

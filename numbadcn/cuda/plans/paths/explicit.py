@@ -101,16 +101,12 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
 
     weights = _weights(convolution, groups, False, scratch, steps)
     columns = scratch.array((groups, weights.shape[2], pitch), image.dtype)
-    sums, workspace = (
-        scratch.array((groups * parts, filters // groups, pitch), kind),
-        scratch.workspace(pitch * filters),
-    )
+    sums = scratch.array((groups * parts, filters // groups, pitch), kind)
+    workspace = scratch.workspace(pitch * filters)
     part_bytes, row_bytes, item_bytes = sums.byte_strides
     for chunk in cover:
-        (items, *size), planes = (
-            map(len, chunk),
-            View.of(columns.start, Spec.dense((image.shape[1], *window.kernel, pitch), image.dtype)),
-        )
+        items, *size = map(len, chunk)
+        planes = View.of(columns.start, Spec.dense((image.shape[1], *window.kernel, pitch), image.dtype))
         count = min(round_up(items * math.prod(size), 8), pitch)  # the sums of the spare pixels are never read
         right, target = (replace(each, shape=(*each.shape[:2], count)) for each in (columns, sums))
         steps += im2col(chunk, planes.split(len(planes.shape) - 1, (items, *size)).moved(1 + len(window.kernel), 0))
@@ -137,10 +133,8 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
     _, window, product, image, _, bias, output = convolution
     filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(len, cover[0])), list[Step]()
     weights = _weights(convolution, bundles, True, scratch, steps)
-    columns, workspace = (
-        scratch.array((most, image.shape[1] * window.taps), image.dtype),
-        scratch.workspace(most * filters),
-    )
+    columns = scratch.array((most, image.shape[1] * window.taps), image.dtype)
+    workspace = scratch.workspace(most * filters)
     # With nothing to finish, cuBLAS writes the output itself.
     finishes = bool(
         bias
