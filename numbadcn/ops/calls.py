@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from numbadcn.core.arrays import Library, Native, gpu_library_for, library_of
+from numbadcn.core.arrays import LIBRARIES, Library, Native, gpu_library_for, library_of
 from numbadcn.core.arrays.base import CallbackLibrary, GpuLibrary, check_real
 from numbadcn.core.lod import Sizes
 from numbadcn.core.settings import get_backend
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Convert = Callable[[Library, Native], Native]
 Cache = Callable[..., list["Prepared | dict[str, Convert]"]]
 _PLAIN = frozenset({int, str, type(None), Interpolation, Border})
+_SEQUENCES = tuple, list
 
 
 def new_cache(size: int) -> Cache:
@@ -37,10 +38,12 @@ def new_cache(size: int) -> Cache:
 
 def option_key(value: object) -> Hashable:
     """Return what tells an option from every other that a check might treat differently, as 1.0 is from 1."""
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
+        return value  # a module's steps, which every call pays for
+    if isinstance(value, _SEQUENCES):
+        return tuple([each if type(each) in _PLAIN else option_key(each) for each in value])
     if type(value) in _PLAIN:
         return value
-    if isinstance(value, tuple | list):
-        return tuple([each if type(each) is int else option_key(each) for each in value])
     if isinstance(value, float | int | str | np.generic):
         return cast(Hashable, (type(value), value))
     if isinstance(value, Sizes):  # a ragged batch's intake gives the counts that matter
@@ -87,10 +90,18 @@ class Call(NamedTuple):
         """Return the `Prepared` pass, and the arrays to run it on. Those are copies of any that kernels cannot read."""
         names, given = self.declaration.names, self.given
         while True:
-            specs = [library_of(names[name], array).describe(names[name], array) for name, array in given.items()]
-            known = self.declaration.cache(self.key, get_backend(), wanted, *given, *specs) if cached else []
+            keys = []
+            for place, array in given.items():
+                keys.append(
+                    (LIBRARIES.get(type(array)) or library_of(names[place], array)).signature(names[place], array)
+                )
+            known = (
+                self.declaration.cache(self.declaration, self.key, get_backend(), wanted, *given, *keys)
+                if cached
+                else []
+            )
             if not known:
-                known.append(self._prepare(dict(zip(given, specs, strict=True)), given["input"], wanted))
+                known.append(self._prepare(given, wanted))
             if isinstance(found := known[0], Prepared):
                 return found, given
             given = given | {
@@ -104,9 +115,11 @@ class Call(NamedTuple):
         outputs["grad"] = outputs.pop("result")
         return forward, self._replace(given=given | outputs).prepared(wanted)[0]
 
-    def _prepare(self, specs: dict[str, Spec], like: Native, wanted: Wanted | None) -> Prepared | dict[str, Convert]:
+    def _prepare(self, arrays: dict[str, Native], wanted: Wanted | None) -> Prepared | dict[str, Convert]:
         """Check the call. Return the conversions that its arrays need first, if there are any."""
-        names, image = self.declaration.names, specs["input"]
+        names, libraries = self.declaration.names, {name: library_of(name, array) for name, array in arrays.items()}
+        specs = {name: libraries[name].describe(names[name], array) for name, array in arrays.items()}
+        image = specs["input"]
         for name, spec in specs.items():
             check_real(names[name], spec.dtype)
             if spec.device != image.device:
@@ -129,23 +142,23 @@ class Call(NamedTuple):
             return {needed.args[0]: _contiguous}
         if given.grad and given.grad.dtype != problem.output.dtype:
             return {"grad": functools.partial(_cast, problem.output.dtype)}
-        if backend == "cuda" and image.device is None and not isinstance(library_of("input", like), CallbackLibrary):
+        if backend == "cuda" and image.device is None and not isinstance(libraries["input"], CallbackLibrary):
             imported("numbadcn.cuda.runtime.driver").gpu(
                 0
             )  # says what to install, before any library is asked for a GPU
-            return dict.fromkeys(specs, functools.partial(_uploaded, library_of("input", like)))
+            return dict.fromkeys(specs, functools.partial(_uploaded, libraries["input"]))
 
         if wanted is None:
             work = passes.forward_pass(problem, seen)
             outputs = passes.present(work.outputs) | {"result": cast(Spec, problem.output.viewed(shape))}
-            return Prepared(work, seen, outputs, outputs, backend, self.path)
+            return Prepared(work, libraries, seen, outputs, outputs, backend, self.path)
         layouts = {name: _gradient_specs(specs[name], own) for name in wanted.names if (own := getattr(seen, name))}
         written, outputs, results = ({name: each[at] for name, each in layouts.items()} for at in range(3))
         work = passes.backward_pass(problem, seen, Operands(**written), wanted.deterministic)
         for name in results:
             if results[name] is not outputs[name]:
                 work.finishes[name] = functools.partial(_summed, results[name].shape)
-        return Prepared(work, seen, outputs, results, backend, self.path)
+        return Prepared(work, libraries, seen, outputs, results, backend, self.path)
 
 
 def _place(spec: Spec) -> str:

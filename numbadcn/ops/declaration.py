@@ -73,7 +73,7 @@ class Declaration:
                 given[place] = array
         backend, path = options.pop("backend"), options.pop("path", None)
         tables = self.intake(given, options, backend) if self.intake else {}
-        return Call(self, given, tables, options, backend, path, (self, option_key([backend, path, *options.values()])))
+        return Call(self, given, tables, options, backend, path, option_key([backend, path, *options.values()]))
 
     def run(self, arguments: Arguments, stacklevel: int = 3) -> Native:
         """Return the result of a call that autograd is not to follow."""
@@ -108,16 +108,23 @@ class Binder:
     def __init__(self, name: str, signature: inspect.Signature) -> None:
         parameters, self._name, self._signature = signature.parameters.values(), name, signature
         self._positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-        self._required = tuple(each.name for each in parameters if each.default is each.empty)
+        required = {each.name for each in parameters if each.default is each.empty}
+        # For each number of positional arguments, the keywords that must be given, and all that may be.
+        self._keywords = {
+            count: (
+                required.difference(self._positional[:count]),
+                signature.parameters.keys() - self._positional[:count],
+            )
+            for count in range(len(self._positional) + 1)
+        }
         self._defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
 
     def __call__(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arguments:
-        given = {**dict(zip(self._positional, args, strict=False)), **kwargs}
-        arguments = {**self._defaults, **given}
-        is_whole = len(given) == len(args) + len(kwargs) and len(arguments) == len(self._defaults)
-        for name in self._required[len(args) :]:
-            is_whole = is_whole and name in given
-        if not is_whole:
+        arguments = {**self._defaults, **kwargs}
+        if args:
+            arguments.update(zip(self._positional, args))  # noqa: B905 (a keyword would double its time)
+        keywords = self._keywords.get(len(args))
+        if not (keywords and keywords[0].issubset(kwargs) and keywords[1].issuperset(kwargs)):
             try:
                 self._signature.bind(*args, **kwargs)
             except TypeError as error:

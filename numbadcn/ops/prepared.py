@@ -56,11 +56,12 @@ def _as_seen(array: np.ndarray, spec: Spec) -> np.ndarray:
 
 
 class Prepared:
-    """A prepared pass of an operation is for operands of known specs. It can run, give its route, or list its kernels.
+    """A prepared pass of an operation is for known specs. It can run, give its route, or list its kernels.
 
     Arrays go in and come out in dicts, under the names of `Operands`.
 
     Attributes:
+        reads: The names of the arrays that it takes, in order.
         outputs: The spec of each array that the kernels write, as it is to be allocated.
         results: The spec of each array that comes out. It differs only for a gradient that is summed afterwards.
     """
@@ -68,6 +69,7 @@ class Prepared:
     def __init__(
         self,
         work: Pass,
+        libraries: dict[str, Library],
         seen: Operands[Spec],
         outputs: dict[str, Spec],
         results: dict[str, Spec],
@@ -77,6 +79,9 @@ class Prepared:
         self.tasks, self.outputs, self.results, self.backend, self._path = work.tasks, outputs, results, backend, path
         self.device, self._seen, self._written = seen.input.device, present(seen), present(work.outputs)
         self._finishes, self._planned = work.finishes, dict["Card", _Planned]()
+        self.reads, self._library, self._libraries = tuple(libraries), libraries["input"], list(libraries.values())
+        self._is_callback = isinstance(self._library, CallbackLibrary)
+        self._has_one_stream = len(set(self._libraries)) == 1 and not getattr(self._library, "arrays_own_streams", True)
         self.derived: dict[str, object] = {}  # what a binding makes of it, such as a compiled function
 
     def _specs_of(self, task: Task) -> Operands[Spec]:
@@ -109,11 +114,11 @@ class Prepared:
 
     def run(self, given: dict[str, Native], tables: dict[str, Table]) -> dict[str, Native]:
         """Return new arrays of the input's kind, where the input is."""
-        library = library_of("input", like := given["input"])
-        if isinstance(library, CallbackLibrary):
-            outputs = library.run(self, given, tables)
+        library = self._library
+        if self._is_callback:
+            outputs = cast(CallbackLibrary, library).run(self, given, tables)
         elif self.backend == "cuda":
-            outputs = self._run_beside(like, cast(GpuLibrary, library), given, tables)
+            outputs = self._run_beside(given["input"], cast(GpuLibrary, library), given, tables)
         else:
             outputs = self._run_by_way_of_the_host(library, given, tables)
         for name, finish in self._finishes.items():
@@ -152,53 +157,50 @@ class Prepared:
         self, like: Native, library: GpuLibrary, given: dict[str, Native], tables: dict[str, Table]
     ) -> dict[str, Native]:
         # The outputs come first, as planning a call whose result is far too large would take hours.
-        gpu, outputs = self._gpu(), {name: library.empty(like, spec) for name, spec in self.outputs.items()}
+        gpu, outputs = self._gpu(), {}
+        for name, spec in self.outputs.items():
+            outputs[name] = library.empty(like, spec)
         planned = self._planned.get(gpu.card) or self._plan(gpu.card)
         if not planned.programs:
             return outputs
-        addresses, streams = {}, [library.stream(like, gpu.number)]
-        for name, array in given.items():
-            owner = cast(GpuLibrary, library_of(name, array))
-            addresses[name] = owner.address(array)
-            if owner is not library or owner.arrays_own_streams:
-                streams.append(owner.stream(array, gpu.number))
-        for name, table in tables.items():
-            addresses[name] = table.address(library, gpu.number)
+        if self._has_one_stream:
+            addresses, streams = [*map(library.address, given.values())], [library.stream(like, gpu.number)]
+        else:
+            owned = list(zip(cast(list[GpuLibrary], self._libraries), given.values(), strict=True))
+            addresses = [owner.address(array) for owner, array in owned]
+            streams = [library.stream(like, gpu.number), *(owner.stream(array, gpu.number) for owner, array in owned)]
+        addresses += map(library.address, outputs.values())
+        for table in tables.values():
+            addresses.append(table.address(library, gpu.number))
         scratch, _owner = library.scratch(like, planned.scratch_bytes)
         first, residents = planned.programs[0][0], ()
         if first.residents:
-            residents = imported("numbadcn.cuda.runtime.residents").addresses(first, gpu, library, like)
-        self.run_on_gpu(gpu, addresses, list(map(library.address, outputs.values())), scratch, streams, residents)
+            residents = tuple(imported("numbadcn.cuda.runtime.residents").addresses(first, gpu, library, like))
+        self.run_on_gpu(gpu, addresses, scratch, streams, residents)
         return outputs
 
     def scratch_bytes(self, card: "Card") -> int:
         return (self._planned.get(card) or self._plan(card)).scratch_bytes
 
     def run_on_gpu(
-        self,
-        gpu: "Gpu",
-        given: dict[str, int],
-        outputs: Sequence[int],
-        scratch: int,
-        streams: Sequence[int],
-        residents: Sequence[int] = (),
+        self, gpu: "Gpu", arrays: list[int], scratch: int, streams: Sequence[int], residents: tuple[int, ...] = ()
     ) -> None:
-        """Queue the pass on the first of the `streams`, with the caller's addresses. `given` also has any tables."""
-        addresses = [0, scratch, 0, *map(given.get, self._seen), given.get("table", 0), given.get("output_table", 0)]
-        addresses += outputs
+        """Queue the pass on the first of the `streams`.
+
+        `arrays` has the addresses of the `reads`, of the `outputs`, and then of any `table` and `output_table`.
+        """
         for program, pick in (self._planned.get(gpu.card) or self._plan(gpu.card)).programs:
-            addresses[2] = scratch + program.scratch_bytes - program.kept_bytes
-            gpu.run(program, pick(cast(list[int], addresses)) + tuple(residents), streams)
+            kept = scratch + program.scratch_bytes - program.kept_bytes
+            gpu.run(program, pick([0, scratch, kept, *arrays, 0, 0]) + residents, streams)
 
     def _plan(self, card: "Card") -> _Planned:
         """Plan each task, and find where in the list of `run_on_gpu` each of its program's buffers will be."""
-        reading = {name: place for place, name in enumerate([*self._seen, *_TABLES], 3)}
+        reading = {name: place for place, name in enumerate(self.reads, 3)}
         writing = {name: place for place, name in enumerate(self.outputs, 3 + len(reading))}
+        tables = {name: place for place, name in enumerate(_TABLES, 3 + len(reading) + len(writing))}
         programs, planned = self.programs(card), list[tuple["Program", Pick]]()
         for task, program in zip(self.tasks, programs, strict=True):
-            reads = {place: reading[name] for place, name in task.reads.items()} | {
-                name: reading[name] for name in _TABLES
-            }
+            reads = {place: reading[name] for place, name in task.reads.items()} | tables
             writes = {place: writing[name] for place, name in task.writes.items()}
             buffers = [2 if _has_several_outputs(task) else writes["result"], 1]
             buffers += [places.get(name, 0) for places in (reads, writes) for name in Operands._fields]

@@ -4,7 +4,9 @@ import functools
 import itertools
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
@@ -13,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import numbadcn as nd
-from benchmarks.common import Layer, best_in_turn, best_ms, processor, table, versions
+from benchmarks.common import Layer, best_in_turn, processor, table, versions
 
 _LAYERS = {
     "cpu": [
@@ -29,6 +31,7 @@ _LAYERS = {
         Layer(4, 64, 64, 96, 160, 8),
     ],
 }
+Step = Callable[[], object]
 _QUEUED = {"cpu": 1, "gpu": 10}  # calls before each wait
 
 
@@ -74,8 +77,8 @@ def _with_backward(layer: Callable[..., jax.Array]) -> Callable[..., tuple[jax.A
     return step
 
 
-def _times(layer: Layer, dtype: str, trains: bool) -> list[float]:
-    """Return the milliseconds of ours and of each composition, which must agree."""
+def _compiled(layer: Layer, dtype: str, trains: bool) -> list[Step]:
+    """Return a call of ours, and one of each composition."""
     random, samples, size = np.random.default_rng(0), 9 * layer.offset_groups, (layer.height, layer.width)
     arrays = (
         random.normal(size=(layer.batch, layer.channels, *size)),
@@ -83,20 +86,36 @@ def _times(layer: Layer, dtype: str, trains: bool) -> list[float]:
         random.normal(0, (9 * layer.channels) ** -0.5, (layer.filters, layer.channels, 3, 3)),
         random.random((layer.batch, samples, *size)),
     )
-    given, queued = [jnp.asarray(each, dtype) for each in arrays], _QUEUED[jax.default_backend()]
+    given = [jnp.asarray(each, dtype) for each in arrays]
     layers = [_ours, *(jax.vmap(each, (0, 0, None, 0)) for each in (_by_gathers, _by_map_coordinates))]
-    jitted = [jax.jit(_with_backward(each) if trains else each) for each in layers]
-    ours, *others = (np.float32(jax.tree.leaves(each(*given))[-1]) for each in jitted)
-    if any(np.linalg.norm(ours - each) > 0.03 * np.linalg.norm(ours) for each in others):
-        raise SystemExit(f"the results differ for {layer}; nothing wrong is timed")
-    calls = [lambda each=each: jax.block_until_ready([each(*given) for _ in range(queued)]) for each in jitted]
-    return [each / queued for each in best_in_turn(functools.partial(best_ms, seconds=0), calls)]
+    jitted = [jax.jit(_with_backward(each) if trains else each).lower(*given).compile() for each in layers]
+    return [functools.partial(each, *given) for each in jitted]
+
+
+def _ms(step: Step, queued: int = 1) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready([step() for _ in range(queued)])
+    return 1e3 * (time.perf_counter() - start) / queued
+
+
+def _times(ours: Step, *others: Step) -> list[float]:
+    """Return the milliseconds of ours and of the faster composition. All three must agree."""
+    own, *theirs = (jax.tree.leaves(each())[-1].astype("float32") for each in (ours, *others))
+    if not all(jnp.linalg.norm(own - each) < 0.03 * jnp.linalg.norm(own) for each in theirs):
+        raise SystemExit("the results differ; nothing wrong is timed")
+    queued = _QUEUED[jax.default_backend()]
+    return best_in_turn(
+        lambda step: min(_ms(step, queued) for _ in range(3 if queued > 1 else 10)), [ours, min(others, key=_ms)], 2
+    )
 
 
 def sections() -> Iterator[tuple[str, str]]:
     place, rows, gains = jax.default_backend(), [], []
-    for dtype, layer in itertools.product(["float32", "bfloat16"][: 1 + (place == "gpu")], _LAYERS[place]):
-        times = [(ours, min(others)) for ours, *others in (_times(layer, dtype, trains) for trains in (False, True))]
+    cases = list(itertools.product(_LAYERS[place], ["float32", "bfloat16"][: 1 + (place == "gpu")]))
+    with ThreadPoolExecutor() as pool:  # XLA takes seconds for each composition
+        steps = [[pool.submit(_compiled, *case, trains) for trains in (False, True)] for case in cases]
+    for (layer, dtype), passes in zip(cases, steps, strict=True):
+        times = [_times(*each.result()) for each in passes]
         gains.append([theirs / ours for ours, theirs in times])
         cells = [cell for ours, theirs in times for cell in (f"{ours:.2f}", f"{theirs:.2f}", f"{theirs / ours:.1f}x")]
         rows.append([f"{layer}, {dtype}", *cells])

@@ -22,7 +22,7 @@ REFUSED = [
     ({"input": [[1.0]]}, TypeError, "input is a list; expected a NumPy"),
     ({"input": zeros(2, 4, 5, 6).astype(complex)}, TypeError, "input has type complex128; expected float64"),
     ({"input": np.ma.zeros((2, 4, 5, 6))}, TypeError, "input is a masked array"),
-    ({"offset": None}, TypeError, "offset is a NoneType"),
+    ({"offset": None}, TypeError, "offset is None"),
     ({"stride": 2}, ValueError, r"offset has shape \(2, 18, 5, 6\); expected \(2, 18 \* offset groups, 3, 3\)"),
     ({"offset": zeros(1, 18, 5, 6)}, ValueError, r"offset has shape \(1, 18, 5, 6\); expected \(2, "),
     ({"offset": zeros(2, 27, 5, 6)}, ValueError, r"offset has shape \(2, 27, 5, 6\)"),

@@ -135,11 +135,12 @@ def foresight(torch, monkeypatch):
 
 def call_of(torch, layer, size, dtype, is_whole):
     """Return a layer's call on an image of this `size`: with its predictor, or as `deform_conv2d`."""
-    from numbadcn.torch.binding.predicted import arguments_of
 
     image = torch.empty(2, layer.in_channels, *size, dtype=getattr(torch, dtype), memory_format=torch.channels_last)
     if is_whole:
-        return DECLARED[predicted_conv].call(arguments_of(layer, layer.predictor, image) | {"backend": "emulator"})
+        filters, declaration = (*layer.predictor.parameters(), layer.weight, layer.bias), DECLARED[predicted_conv]
+        options = {"modulated": layer.modulated, "backend": "emulator"}
+        return declaration.call(declaration.bind((image, *filters, layer.stride, layer.padding), options))
     offset, mask = (torch.empty(2, count, *size, dtype=image.dtype) for count in (18, 9))
     given, declaration = (image, offset, layer.weight, layer.bias, 1, 1, 1, mask), DECLARED[nd.deform_conv2d]
     return declaration.call(declaration.bind(given, {"backend": "emulator"}))

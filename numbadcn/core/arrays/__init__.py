@@ -8,16 +8,16 @@ import numpy as np
 from numbadcn.core.arrays.base import Array, ArrayT, Library, Native, NumpyLibrary, SpecLibrary, check_real
 from numbadcn.core.specs import Spec, sum_type
 
-__all__ = ["Array", "ArrayT", "Library", "Native", "gpu_library_for", "library_of", "to_host"]
+__all__ = ["LIBRARIES", "Array", "ArrayT", "Library", "Native", "gpu_library_for", "library_of", "to_host"]
 
-_BY_TYPE: dict[type, Library] = {}
+LIBRARIES: dict[type, Library] = {}  # by the type of array, as `library_of` has found them
 
 
 def library_of(name: str, array: object) -> Library:
     """Return the adapter for an array, or raise an error about the argument `name`."""
-    library = _BY_TYPE.get(type(array))
+    library = LIBRARIES.get(type(array))
     if library is None:
-        library = _BY_TYPE[type(array)] = _instance(_find(name, array))
+        library = LIBRARIES[type(array)] = _instance(_find(name, array))
     return library
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -33,6 +33,10 @@ class Library(ABC):
 
     @abstractmethod
     def describe(self, name: str, array: Native) -> Spec: ...
+
+    def signature(self, name: str, array: Native) -> Hashable:
+        """Return a key that two arrays share only if they have the same library and spec. Every call pays for it."""
+        return self, self.describe(name, array)
 
     def outline(self, name: str, array: Native) -> Spec:
         """Return an array's spec without its alignment, which an array whose memory is hidden can give too."""

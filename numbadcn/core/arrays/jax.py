@@ -100,10 +100,12 @@ def _traced_for_a_gpu(prepared: "Prepared", shapes: dict[str, jax.ShapeDtypeStru
     scratch = jax.ShapeDtypeStruct((max(prepared.scratch_bytes(gpu(prepared.device).card), 1),), np.uint8)
 
     def queue(context: ExecutionContext, results: tuple[Buffers, Buffer], given: Buffers) -> None:
-        (outputs, memory), addresses = results, {name: _address(each) for name, each in given.items()}
-        here, written = gpu(memory.__dlpack_device__()[1]), [_address(outputs[name]) for name in prepared.outputs]
+        outputs, memory = results
+        buffers = [*map(given.get, prepared.reads), *map(outputs.get, prepared.outputs)]
+        buffers += [given[name] for name in ("table", "output_table") if name in given]
+        here = gpu(memory.__dlpack_device__()[1])
         if prepared.scratch_bytes(here.card) > scratch.size:
             raise RuntimeError(f"GPU {here.number} is of another kind than GPU {prepared.device}; expected like cards")
-        prepared.run_on_gpu(here, addresses, written, _address(memory), [context.stream])
+        prepared.run_on_gpu(here, list(map(_address, buffers)), _address(memory), [context.stream])
 
     return buffer_callback(queue, (shapes, scratch), vmap_method="sequential")(given)[0]

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,12 +15,12 @@ from numbadcn.core.specs import Spec, numpy_dtype
 _FRESH_BYTES = 32 * 2**20  # glibc keeps smaller blocks for reuse, and maps larger ones anew
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     name = str(dtype).removeprefix("torch.")
     return INTEGER if name.startswith(("int", "uint", "bool")) else name
 
 
-@functools.lru_cache(maxsize=4096)
 def _spec(shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: int | None, aligned: bool) -> Spec:
     return Spec(tuple(shape), strides, dtype_name(dtype), device, aligned)
 
@@ -42,6 +42,11 @@ class TorchLibrary(GpuLibrary):
             raise ValueError(f"{name} is lazily negated; expected {name}.resolve_neg()")
         device = array.get_device() if on_gpu else None
         return _spec(array.shape, array.stride(), array.dtype, device, not array.data_ptr() % 16)
+
+    def signature(self, name: str, array: Native) -> Hashable:
+        if array.layout is not torch.strided or array.is_neg():
+            return self.describe(name, array)  # which says what is wrong
+        return array.shape, array.stride(), array.dtype, array.device, array.data_ptr() % 16
 
     def outline(self, name: str, array: Native) -> Spec:
         if not torch._C._functorch.is_functorch_wrapped_tensor(array):
@@ -107,14 +112,15 @@ class TorchLibrary(GpuLibrary):
             raise RuntimeError("backend 'cuda' on tensors needs a CUDA build of PyTorch; this one has no GPU")
         return torch.cuda.current_device()
 
-    def address(self, array: Native) -> int:
-        return array.data_ptr()
+    address = staticmethod(torch.Tensor.data_ptr)
 
     def stream(self, array: Native, device: int) -> int:
         # What PyTorch's own compiler calls: `torch.cuda.current_stream` costs as much as a launch.
         return torch._C._cuda_getCurrentRawStream(device)
 
     def empty(self, like: Native, spec: Spec) -> Native:
+        if like.dtype is getattr(torch, spec.dtype):  # naming the type takes longer than this test
+            return like.new_empty_strided(spec.shape, spec.strides)
         return like.new_empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype))
 
     def scratch(self, like: Native, nbytes: int) -> tuple[int, object]:

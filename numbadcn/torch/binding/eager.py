@@ -1,6 +1,7 @@
 """Runs a call that nothing watches. It goes around PyTorch's dispatcher, which costs more than a small layer."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -20,7 +21,7 @@ Differentiate = Callable[[Tensor, Arguments, Sequence[str]], dict[str, Tensor]]
 
 def switched_call(declaration: Declaration, arguments: Arguments) -> Call:
     """Return a call that follows PyTorch's switches for TF32 in matrix products, and for determinism."""
-    is_unset = arguments.get("precision", "") is None and arguments[declaration.names["input"]].dtype is torch.float32
+    is_unset = arguments[declaration.names["input"]].dtype is torch.float32 and arguments.get("precision", "") is None
     if is_unset and torch.backends.cuda.matmul.fp32_precision == "tf32":
         arguments = arguments | {"precision": "tf32"}
     if "deterministic" in arguments and torch.are_deterministic_algorithms_enabled():
@@ -30,6 +31,8 @@ def switched_call(declaration: Declaration, arguments: Arguments) -> Call:
 
 def outputs_of(call: Call, wanted: Wanted | None = None) -> dict[str, Tensor]:
     """Run a call, with as many of the CPU's threads as PyTorch may use."""
+    if call.given["input"].is_cuda:
+        return call.run(wanted)
     token = framework_threads.set(torch.get_num_threads())
     try:
         return call.run(wanted)
@@ -58,20 +61,19 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: FunctionCtx, work: tuple[Call, Differentiate], *tensors: Tensor) -> Tensor:
         call, ctx.differentiate = work
-        needed = zip(call.given, ctx.needs_input_grad[1:], strict=True)
-        ctx.wanted = tuple([place for place, is_needed in needed if is_needed])
+        ctx.wanted = tuple(itertools.compress(call.given, ctx.needs_input_grad[1:]))
         if tensors[0].is_cuda:
             foresight.foresee(call, ctx.wanted)
         outputs = outputs_of(call)
         result = outputs["result"] if call.options.get("activation") else outputs.pop("result")
         ctx.save_for_backward(*tensors, *outputs.values())
-        ctx.call, ctx.count = call._replace(given=dict.fromkeys([*call.given, *outputs])), len(tensors)
+        ctx.call, ctx.saved = Call(call.declaration, dict.fromkeys(call.given), *call[2:]), [*call.given, *outputs]
         return result
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
         call: Call = ctx.call
-        given, places = dict(zip(call.given, ctx.saved_tensors, strict=True)), list(call.given)[: ctx.count]
+        given, places = dict(zip(ctx.saved, ctx.saved_tensors, strict=True)), call.given
         if "result" in given:
             grad = gate(str(call.options["activation"]), torch, grad, given.pop("result"))
         if torch.is_grad_enabled() or is_watched((grad,)):

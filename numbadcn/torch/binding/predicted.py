@@ -13,19 +13,19 @@ from numbadcn.ops.predicted import predicted_conv
 from numbadcn.torch import functions
 from numbadcn.torch.binding import eager
 from numbadcn.torch.binding.devices import missing_kernels
-from numbadcn.torch.binding.routing import is_watched, without_autocast
+from numbadcn.torch.binding.routing import PLAIN, without_autocast
 from numbadcn.torch.binding.twins import ArgumentError, computed_as
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 _GLOBAL_HOOKS = [getattr(modules, f"_global{name}", True) for name in _HOOKS]  # private: if hidden, assume a hook
+_OVERRIDES = "forward", *_HOOKS
 _STEPS = "stride", "padding", "dilation"
 
 
-def can_run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> bool:
+def _can_run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> bool:
     """Return whether a GPU runs a layer's call, and calling its predictor would do nothing but convolve as it does."""
-    if type(predictor) not in (nn.Conv2d, nn.Conv3d) or any(map(vars(predictor).get, ("forward", *_HOOKS))):
-        return False
-    if any(_GLOBAL_HOOKS) or is_watched((input, layer.weight, layer.bias, predictor.weight, predictor.bias)):
+    is_hooked = any(map(vars(predictor).get, _OVERRIDES)) or any(_GLOBAL_HOOKS)
+    if is_hooked or type(predictor) not in (nn.Conv2d, nn.Conv3d):
         return False
     backend = get_backend()
     on_gpu = backend == "emulator" or (backend in (None, "cuda") and input.is_cuda and not missing_kernels(input))
@@ -34,16 +34,21 @@ def can_run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> bool
     return on_gpu and is_plain and input.dim() == len(layer.stride) + 2 and not has_torch_function_unary(input)
 
 
-def arguments_of(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Arguments:
-    """Return the arguments of `predicted_conv` for a layer. The predictor follows cuDNN's switch for TF32."""
+def run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Tensor | None:
+    """Return a layer's result from one call, or `None` if its predictor must be called. That follows cuDNN's TF32."""
+    if not _can_run_whole(layer, predictor, input):
+        return None
+    filters = predictor.weight, predictor.bias, layer.weight, layer.bias
+    if not PLAIN.issuperset(map(type, filters)):
+        return None
+    input = computed_as(input)
     is_rounded = input.dtype is torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    is_scaled = layer.modulated and layer.mask_scale != 1
-    return {
+    arguments = {
         "input": input,
-        "predictor_weight": predictor.weight,
-        "predictor_bias": predictor.bias,
-        "weight": layer.weight * layer.mask_scale if is_scaled else layer.weight,
-        "bias": layer.bias,
+        "predictor_weight": filters[0],
+        "predictor_bias": filters[1],
+        "weight": filters[2] * layer.mask_scale if layer.modulated and layer.mask_scale != 1 else filters[2],
+        "bias": filters[3],
         "stride": layer.stride,
         "padding": layer.padding,
         "dilation": layer.dilation,
@@ -56,12 +61,8 @@ def arguments_of(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Argum
         "predictor_precision": "tf32" if is_rounded else None,
         "backend": get_backend(),  # autograd's thread would not see that of a `with` block
     }
-
-
-def run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Tensor:
     try:
-        call = eager.switched_call(DECLARED[predicted_conv], arguments_of(layer, predictor, computed_as(input)))
-        return eager.run(call, _gradients_of_the_parts)
+        return eager.run(eager.switched_call(DECLARED[predicted_conv], arguments), _gradients_of_the_parts)
     except ValueError as error:
         raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
 

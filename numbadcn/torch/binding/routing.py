@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 LIBRARY = torch.library.Library("numbadcn", "FRAGMENT")
 in_an_operator = ContextVar("numbadcn_in_an_operator", default=False)
-_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def _is_transformed() -> bool:
@@ -30,7 +30,7 @@ def is_watched(tensors: Sequence[Option]) -> bool:
     """Return whether a compiler, a tracer, a transform or a subclass must see a call on `tensors` as an operator."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    if _is_transformed() or not _PLAIN.issuperset(map(type, tensors)):
+    if _is_transformed() or not PLAIN.issuperset(map(type, tensors)):
         return True
     return tensors[0].is_meta or torch._C._functorch.is_legacy_batchedtensor(tensors[0])
 

@@ -29,12 +29,15 @@ class ArgumentError(ValueError, RuntimeError):
     """A bad argument raises this, which is both numbadcn's usual `ValueError` and PyTorch's `RuntimeError`."""
 
 
+def _can_autocast(input: Tensor) -> bool:
+    return torch.amp.is_autocast_available(input.device.type)
+
+
 def computed_as(input: object, name: str = "input") -> Tensor:
     """Return the input in the type of the result. Other operands keep theirs, so offsets keep their precision."""
     if not isinstance(input, Tensor):
         raise TypeError(f"{name} is a {type(input).__name__}; expected a tensor, or a call of numbadcn's own function")
-    kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type
-    kind = kind if kind in ("cuda", "cpu") or torch.amp.is_autocast_available(kind) else "cpu"
+    kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu or not _can_autocast(input) else input.device.type
     if torch.is_autocast_enabled(kind) and input.dtype != torch.float64 and not input.is_complex():
         return input.to(torch.get_autocast_dtype(kind))
     return input if input.is_floating_point() or input.is_complex() else input.float()
@@ -93,7 +96,7 @@ def twin(function: Function, composite: Callable[..., Tensor] | None = None, **d
 
     def call(*args: Option, **kwargs: Option) -> Option:
         arguments = bind(args, kwargs)
-        lacks_an_axis = isinstance(arguments[first], Tensor) and arguments[first].dim() == declaration.rank - 1
+        lacks_an_axis = isinstance(input := arguments[first], Tensor) and input.ndim == declaration.rank - 1
         if lacks_an_axis and (batched := _batched(declaration, arguments)):
             return call(**batched).squeeze(0)
         if has_torch_function(every := (*args, *kwargs.values())):

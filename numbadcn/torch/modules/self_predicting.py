@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from numbadcn.core.geometry import Padding, PerAxis, per_axis, whole_number
 from numbadcn.layers._stored_settings import Settings, padding_setting
 from numbadcn.sampling.rules import Borders, Interpolations
-from numbadcn.torch.binding.predicted import can_run_whole, run_whole
+from numbadcn.torch.binding.predicted import run_whole
 from numbadcn.torch.binding.routing import is_watched
 from numbadcn.torch.modules.checkpoints import State
 from numbadcn.torch.modules.convolutions import DeformConv1d, DeformConv2d, DeformConv3d
@@ -104,17 +104,18 @@ class SelfPredicting(nn.Module):
         return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
-            if self._runs_whole(input):
-                return run_whole(self, self.predictor, input)
+        if not torch.jit.is_scripting():
+            result = self._as_one_call(input)
+            if result is not None:
+                return result
         offset, mask = self.offsets(input)
         return self._convolve(input, offset, mask)
 
-    def _runs_whole(self, input: Tensor) -> bool:
-        """Return whether the layer and its predictor can be one call, as nothing is to see the offsets between them."""
+    def _as_one_call(self, input: Tensor) -> Tensor | None:
+        """Run the layer and its predictor as one call, unless something is to see the offsets between them."""
         if is_watched((input,)) or getattr(self.offsets, "__func__", None) is not _OWN_OFFSETS:
-            return False
-        return can_run_whole(self, self.predictor, input)
+            return None
+        return run_whole(self, self.predictor, input)
 
     def _record(self) -> None:
         if hasattr(self, "modulated"):  # the other base's constructor comes before there is a predictor
