@@ -220,7 +220,7 @@ def test_problems_in_many_parts(runner, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"offset": None}, TypeError, "offset is None; expected a Ragged"),
+        ({"offset": None}, TypeError, "offset is a NoneType; expected a Ragged"),
         ({"stride": 2}, ValueError, "offset is Ragged.*expected 18 channels, and items of the result's sizes"),
         ({"mask": ragged()["offset"]}, ValueError, "mask is Ragged.*expected 9 channels"),
         ({"offset": ragged(3)["offset"]}, ValueError, "make 3 offset groups"),
