@@ -91,7 +91,6 @@ class Graph:
         arrays, library, specs = self._taken(example)
         if specs[0].device is None:
             raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
-        from numbadcn.cuda.plans import network
         from numbadcn.cuda.runtime import driver, residents
         from numbadcn.cuda.runtime.program import FIRST_RESIDENT
 
@@ -101,11 +100,12 @@ class Graph:
         )
         self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
         self._inputs = [library.empty(array, spec) for array, spec in zip(arrays, self._specs, strict=True)]
-        problem = layer._network(Operands(*self._specs), precision)
-        program = network.plan(problem, Operands(*self._specs), gpu.card, None)
-        self._output = library.empty(arrays[0], problem.output)
+        # This is the program of an ordinary call too, which can then be made inside a capture of the caller's own.
+        arguments = dict(zip(layer._INPUTS, self._inputs, strict=True)) | {"precision": precision, "backend": None}
+        prepared = layer._declaration.call(arguments).prepared()[0]
+        (program,), self._output_spec = prepared.programs(gpu.card), prepared.outputs["result"]
+        self._output = library.empty(arrays[0], self._output_spec)
         scratch, self._scratch = library.scratch(arrays[0], program.scratch_bytes)
-        self._output_spec = problem.output
         addresses = [library.address(self._output), scratch, *map(library.address, self._inputs)]
         addresses += [0] * (FIRST_RESIDENT - len(addresses))
         addresses += residents.addresses(program, gpu, library, arrays[0])

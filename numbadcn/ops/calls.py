@@ -143,9 +143,6 @@ class Call(NamedTuple):
         if given.grad and given.grad.dtype != problem.output.dtype:
             return {"grad": functools.partial(_cast, problem.output.dtype)}
         if backend == "cuda" and image.device is None and not isinstance(libraries["input"], CallbackLibrary):
-            imported("numbadcn.cuda.runtime.driver").gpu(
-                0
-            )  # says what to install, before any library is asked for a GPU
             return dict.fromkeys(specs, functools.partial(_uploaded, libraries["input"]))
 
         if wanted is None:
@@ -174,6 +171,7 @@ def _contiguous(library: Library, array: Native) -> Native:
 
 
 def _uploaded(inputs_library: Library, library: Library, array: Native) -> Native:
+    imported("numbadcn.cuda.runtime.driver").gpu(0)  # says what is missing, before any library is asked for a GPU
     carrier = cast(GpuLibrary, gpu_library_for(inputs_library))
     return carrier.from_numpy(library.borrow(array), carrier.current_device())
 

@@ -79,6 +79,7 @@ class Prepared:
         self.tasks, self.outputs, self.results, self.backend, self._path = work.tasks, outputs, results, backend, path
         self.device, self._seen, self._written = seen.input.device, present(seen), present(work.outputs)
         self._finishes, self._planned = work.finishes, dict["Card", _Planned]()
+        self._programs: dict[Card, list[Program]] = {}
         self.reads, self._library, self._libraries = tuple(libraries), libraries["input"], list(libraries.values())
         self._is_callback = isinstance(self._library, CallbackLibrary)
         self._has_one_stream = len(set(self._libraries)) == 1 and not getattr(self._library, "arrays_own_streams", True)
@@ -95,8 +96,13 @@ class Prepared:
         return imported("numbadcn.cuda.runtime.driver").gpu(self.device)
 
     def programs(self, card: "Card") -> list["Program"]:
-        plan = imported("numbadcn.cuda.plans").plan
-        return [plan(task.problem, self._specs_of(task), card, self._path_of(task)) for task in self.tasks]
+        """Return each task's program for a card. They are planned once."""
+        if card not in self._programs:
+            plan = imported("numbadcn.cuda.plans").plan
+            self._programs[card] = [
+                plan(task.problem, self._specs_of(task), card, self._path_of(task)) for task in self.tasks
+            ]
+        return self._programs[card]
 
     def candidates(self, card: "Card") -> Iterator["Build"]:
         """Yield every kernel that the same layer can need on a card, whatever the size of its input."""

@@ -88,7 +88,7 @@ def test_changing_sizes_on_a_gpu_hold_no_more_memory_or_kernels(torch):
         torch.autograd.grad(result, (image, offset, weight), result)
 
     def held():
-        return torch.cuda.memory_allocated(), len(driver.gpu(0)._functions)
+        return torch.cuda.memory_allocated(), len(driver.gpu(0)._kernels)
 
     call(8, 1, 1)  # a result of one pixel is also channels-last, whose kernels are others, and is seldom drawn
     early, late = changing_calls(call, 10_000, held, DECLARED[nd.deform_conv2d].cache.cache_info().maxsize // 2)
@@ -117,6 +117,19 @@ def test_a_layer_that_has_run_as_a_graph_gives_its_memory_back(torch):
     del network
     gc.collect()
     assert torch.cuda.memory_allocated() <= before
+
+
+def test_a_repeated_call_on_host_arrays_asks_for_the_gpu_again():
+    """A forked child has its parent's prepared calls, and no GPU."""
+    pytest.importorskip("cuda.bindings")
+    from numbadcn.cuda.runtime import driver
+
+    for reason in ("at first", "after a fork"):
+        with (
+            mock.patch.object(driver, "gpu", side_effect=RuntimeError(reason)),
+            pytest.raises(RuntimeError, match=reason),
+        ):
+            nd.deform_conv2d(**ARGUMENTS, backend="cuda")
 
 
 def _in_a_child():
