@@ -10,6 +10,7 @@ from numbadcn.ops.declaration import DECLARED
 from tests.runners import RUNNERS, runner_params
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
     builders._MOST_BUILDERS = 2

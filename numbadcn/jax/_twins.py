@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from numbadcn.core.arrays.jax import Arrays, varying_as
 from numbadcn.ops.calls import Call, Wanted
 from numbadcn.ops.declaration import DECLARED, Function, Option, differentiable
 from numbadcn.ops.passes import gate
 
-Arrays = dict[str, jax.Array]
 Saved = tuple[Arrays, dict[str, None], jax.Array | None]  # the operands, those that vary, and any activated result
 
 _XLA_SWITCH = re.compile(r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=true|=1|\s|$)", re.IGNORECASE)
@@ -62,7 +62,7 @@ def twin(function: Function) -> Function:
         own = declaration.call(arguments | arrays)
         if not any(isinstance(each, jax.core.Tracer) for each in arrays.values()):
             return own.run()["result"]
-        return _result(own._replace(given={}), own.given)
+        return _result(own._replace(given={}), varying_as(own.given, own.given))
 
     call.__module__ = "numbadcn.jax"
     return cast(Function, call)

@@ -162,6 +162,20 @@ def test_inside_scan_and_checkpoint():
     assert_close(np.asarray(scanned(weights)), np.asarray(looped(jnp.asarray(weights))))
 
 
+@pytest.mark.parametrize("checks", [True, False])
+@pytest.mark.parametrize("name", ["deform_conv2d", "deform_conv1d", "sample", "deform_attention"])
+def test_inside_shard_map_a_shared_operands_gradient_is_summed(device, name, checks):
+    mesh, arrays, spec = jax.sharding.Mesh(jax.devices(device.platform)[:2], "items"), arrays_of(name), jax.P
+    specs = {each: spec() if each in ("weight", "bias", "points") else spec("items") for each in arrays}
+    sharded = jax.shard_map(on_arrays(name), mesh=mesh, in_specs=(specs,), out_specs=spec("items"), check_vma=checks)
+    found, expected = (
+        jax.jit(jax.grad(lambda arrays, each=each: jnp.sin(each(arrays)).sum()))(arrays)
+        for each in (sharded, on_arrays(name))
+    )
+    for each in arrays:
+        assert_close(np.asarray(found[each]), np.asarray(expected[each]))
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpu", "emulator"])
 def test_a_named_backend_and_an_empty_batch(backend):
     image, offset, weight = random_array(1, 2, 3, 3), random_array(1, 8, 2, 2), random_array(2, 2, 2, 2)

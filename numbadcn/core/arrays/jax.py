@@ -1,4 +1,4 @@
-"""JAX's arrays and tracers. A pass becomes a call inside XLA's program, which hands it XLA's buffers and stream."""
+"""Adapts JAX's arrays and tracers. A pass becomes a call inside XLA's program, on XLA's buffers and stream."""
 
 import functools
 from collections.abc import Callable
@@ -87,7 +87,18 @@ def _traced(prepared: "Prepared", given: Arrays) -> Arrays:
     branches = {"cpu": buffer_callback(on_host, shapes, vmap_method="sequential")}
     if prepared.backend == "cuda":
         branches["cuda"] = functools.partial(_traced_for_a_gpu, prepared, shapes)
-    return jax.lax.platform_dependent(given, **branches, default=by_way_of_the_host) if shapes else {}
+    outputs = jax.lax.platform_dependent(given, **branches, default=by_way_of_the_host) if shapes else {}
+    return varying_as(given, outputs)
+
+
+def varying_as(operands: Arrays, arrays: Arrays) -> Arrays:
+    """Inside `shard_map`, mark `arrays` as differing between all the devices between which any operand does.
+
+    JAX does that for its own operations, and it is what sums a shared operand's gradient over those devices.
+    """
+    every = frozenset[str]().union(*(jax.typeof(each).manual_axis_type.varying for each in operands.values()))
+    lacking = {name: tuple(every - jax.typeof(each).manual_axis_type.varying) for name, each in arrays.items()}
+    return arrays | {name: jax.lax.pcast(arrays[name], axes, to="varying") for name, axes in lacking.items() if axes}
 
 
 def _address(buffer: Buffer) -> int:
