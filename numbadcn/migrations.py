@@ -1,4 +1,4 @@
-"""All that files from earlier releases need in order to open. tests/releases has such files, from each release.
+"""Holds all that files from earlier releases need in order to open. tests/releases has such files.
 
 Pickles name classes and functions by their modules, and lack any attribute that came later. Exported programs name
 PyTorch's operators, and hold their arguments in order.

@@ -1,1 +1,1 @@
-"""The operations. `declaration` has the machinery, and each other file declares one family with it."""
+"""Holds the operations. `declaration` has the machinery, with which the file of each family declares it."""

@@ -1,4 +1,4 @@
-"""Multi-scale deformable attention: each query sums a few samples from each level of a pyramid."""
+"""Declares deformable attention, in which each query sums a few samples from each level of a pyramid."""
 
 import itertools
 import math

@@ -1,4 +1,4 @@
-"""The checks that all convolutions share."""
+"""Holds the checks that all convolutions share."""
 
 import numbers
 

@@ -1,4 +1,4 @@
-"""Deformable convolution of signals, images (DCNv1 and DCNv2) and volumes, and its columns."""
+"""Declares deformable convolution of signals, images (DCNv1 and DCNv2) and volumes, and its columns."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""Plain convolution in two and three axes, its transpose, and their columns."""
+"""Declares plain convolution in two and three axes, its transpose, and their columns."""
 
 import functools
 import math

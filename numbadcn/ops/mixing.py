@@ -1,4 +1,4 @@
-"""DCNv3 and DCNv4: each group of channels sums its own moved samples, with a mask and no weights."""
+"""Declares DCNv3 and DCNv4, in which each group of channels sums its own moved samples, with no weights."""
 
 import math
 

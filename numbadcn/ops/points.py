@@ -1,4 +1,4 @@
-"""Sampling at given points, so that any pattern of taps and any output size is some NumPy that makes the points."""
+"""Declares sampling at given points, which allows any pattern of taps and any size of output."""
 
 import math
 from typing import NamedTuple

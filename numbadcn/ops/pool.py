@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""Declares max and average pooling."""
 
 from numbadcn.core.arrays import ArrayT
 from numbadcn.core.geometry import Padding, PerAxis, frozen, pooling_window, whole_number

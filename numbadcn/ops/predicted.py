@@ -1,4 +1,4 @@
-"""A deformable layer together with its predictor, the plain convolution that gives its offsets and any mask.
+"""Declares a deformable layer with its predictor, the plain convolution that gives its offsets and any mask.
 
 Each pass is one program, which costs the host far less than two layers do. Only the GPU and its emulator run this.
 """

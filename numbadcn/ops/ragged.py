@@ -1,4 +1,4 @@
-"""Variable-size convolution: Paddle-Lite's `var_conv_2d`."""
+"""Declares variable-size convolution, which is Paddle-Lite's `var_conv_2d`."""
 
 import math
 from typing import NamedTuple

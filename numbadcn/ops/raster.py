@@ -1,4 +1,4 @@
-"""MNN's geometry: im2col3d as a list of strided copies, and the operation that runs such a list."""
+"""Gives im2col3d as MNN's list of strided copies, and declares the operation that runs such a list."""
 
 import itertools
 import math

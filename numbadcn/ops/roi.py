@@ -1,4 +1,4 @@
-"""Deformable pooling of regions of interest: mmcv's, and DCNv2's position-sensitive one."""
+"""Declares deformable pooling of regions of interest: mmcv's, and DCNv2's position-sensitive one."""
 
 from collections.abc import Sequence
 

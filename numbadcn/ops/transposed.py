@@ -1,4 +1,4 @@
-"""Transposed deformable convolution: the adjoint of a deformable one, whose kernels it runs in the other direction."""
+"""Declares transposed deformable convolution, which runs a deformable one's kernels in the other direction."""
 
 import functools
 from collections.abc import Sequence

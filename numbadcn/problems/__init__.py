@@ -1,4 +1,4 @@
-"""Checked descriptions of work, which `ops` hands to a backend. They hold no data.
+"""Defines the problems, which are checked descriptions of work that `ops` hands to a backend. They hold no data.
 
 Each names its `family`: the module of a backend that runs it, as `run(problem, result, given)` on the host, or that
 plans it for a GPU, as `plan(problem, specs, card, path)`. Both `given` and `specs` are `Operands`.

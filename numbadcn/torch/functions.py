@@ -1,4 +1,4 @@
-"""The differentiable twins of numbadcn's functions. They follow autocast, and the switches for TF32 and determinism."""
+"""Makes the differentiable functions. They follow autocast, and the switches for TF32 and determinism."""
 
 import numbadcn as nd
 from numbadcn.torch.binding import composites

@@ -70,7 +70,7 @@ def test_changing_sizes_on_the_cpu_hold_no_more_memory_or_kernels():
     def call(batch, height, width):
         nd.deform_conv2d(image[:batch, :, :height, :width], offset[:batch, :, :height, :width], weight)
 
-    early, late = changing_calls(call, 10_000, lambda: len(tiles._convolve._builds))
+    early, late = changing_calls(call, 20_000, lambda: len(tiles._convolve._builds))
     assert early == late
 
 

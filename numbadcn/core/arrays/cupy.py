@@ -1,4 +1,4 @@
-"""CuPy arrays, and Numba device arrays, which borrow CuPy's memory pool."""
+"""Adapts CuPy arrays, and Numba device arrays, which borrow CuPy's memory pool."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""PyTorch tensors, on the host or on a GPU."""
+"""Adapts PyTorch tensors, on the host or on a GPU."""
 
 import ctypes
 import functools

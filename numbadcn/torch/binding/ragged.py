@@ -1,4 +1,4 @@
-"""The operators of a ragged operation, which take a batch as its data and a host tensor of its items' sizes."""
+"""Makes a ragged operation's operators, which take a batch as its data and a host tensor of its items' sizes."""
 
 import functools
 import weakref
