@@ -56,7 +56,7 @@ class Layer(ABC):
         """Return the words that the layer's repr shows."""
 
     def _run(self, **arguments: Option) -> Native:
-        return self._declaration.run(arguments, stacklevel=4)
+        return self._declaration.run(arguments)
 
     @functools.cached_property
     def _declaration(self) -> Declaration:

@@ -75,7 +75,7 @@ class Declaration:
         tables = self.intake(given, options, backend) if self.intake else {}
         return Call(self, given, tables, options, backend, path, option_key([backend, path, *options.values()]))
 
-    def run(self, arguments: Arguments, stacklevel: int = 3) -> Native:
+    def run(self, arguments: Arguments) -> Native:
         """Return the result of a call that autograd is not to follow."""
         call = self.call(arguments := self.unwrapped(arguments))
         result = call.run()["result"]
@@ -83,9 +83,7 @@ class Declaration:
             if library_of(name, array).is_tracked(array):
                 own, twin = (f"numbadcn.{self.name}", f".{self.name}") if self.has_gradients else ("this call", "")
                 advice = f"use numbadcn.torch{twin} to train, or else torch.no_grad() or .detach()"
-                warnings.warn(
-                    f"a tensor that requires gradients gets none through {own}; {advice}", stacklevel=stacklevel
-                )
+                warnings.warn(f"a tensor that requires gradients gets none through {own}; {advice}", stacklevel=4)
                 break
         return self.wrapped(result, arguments)
 
@@ -162,7 +160,7 @@ def declared(
 
 def run(function: Callable[..., object], arguments: Arguments) -> Native:
     """Run a declared function on its arguments, which are its `locals()`."""
-    return DECLARED[function].run(arguments, stacklevel=4)
+    return DECLARED[function].run(arguments)
 
 
 def differentiable(name: str, module: str) -> Declaration:
