@@ -26,7 +26,6 @@ from numbadcn.torch.functions import (
     var_conv2d,
 )
 from numbadcn.torch.modules.attention import MSDeformAttn
-from numbadcn.torch.modules.checkpoints import with_settings_of
 from numbadcn.torch.modules.convolutions import (
     Conv3d,
     ConvTranspose3d,
@@ -35,6 +34,7 @@ from numbadcn.torch.modules.convolutions import (
     DeformConv3d,
     VarConv2d,
 )
+from numbadcn.torch.modules.interpolating import with_settings_of
 from numbadcn.torch.modules.mixers import DCNv3, DCNv4
 from numbadcn.torch.modules.pooling import (
     DCNPooling,

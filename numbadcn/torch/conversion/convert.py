@@ -151,10 +151,8 @@ def _has_our_kernels(layer: nn.Module) -> bool:
 
 
 def _seems_deformable(layer: nn.Module) -> bool:
-    names = (name for base in type(layer).__mro__ for method in methods_of(base).values() for name in names_in(method))
-    return (
-        bool(_DEFORMABLE_NAME.search(getattr(layer, "original_name", type(layer).__name__))) or "deform_conv2d" in names
-    )
+    name = getattr(layer, "original_name", type(layer).__name__)
+    return bool(_DEFORMABLE_NAME.search(name)) or "deform_conv2d" in dict(_used_by(layer))
 
 
 def _listed(layers: dict[str, nn.Module]) -> str:
@@ -280,7 +278,7 @@ def make_deformable(
             raise ValueError(f"layer {name!r} cannot keep its output, so leave it out of layers: {error}") from None
     for swap in swaps:
         layer = swap.make().layer
-        layer._take_rule(interpolation, layer.padding_mode if border is None else border, layer._AXES)
+        layer._take_rule(interpolation, layer.padding_mode if border is None else border)
         layer._add_predictor(deformable_groups, modulated, mask_scale)
         foresight.layers.add(layer)
     for parent in model.modules():

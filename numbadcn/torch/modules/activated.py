@@ -20,6 +20,12 @@ class Activatable(nn.Module, metaclass=abc.ABCMeta):
     With an activation, a layer changes its class to a twin: an instance of our class still, but not of PyTorch's.
     """
 
+    def __init__(self, *args: object, activation: str | None = None, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        if self.padding_mode != "zeros":
+            raise ValueError(f"padding_mode is {self.padding_mode!r}; expected 'zeros'")
+        self._take_activation(activation)
+
     def _take_activation(self, activation: str | None) -> None:
         _watch_adapters()
         if not isinstance(self.padding, str) and str in map(type, self.padding):  # PyTorch has taken the word apart

@@ -9,7 +9,7 @@ from numbadcn.core.geometry import whole_number
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding.twins import ArgumentError
 from numbadcn.torch.functions import deform_attention
-from numbadcn.torch.modules.convolutions import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating
 from numbadcn.torch.modules.starts import sizes_with_starts
 
 torch.fx.wrap("sizes_with_starts")
@@ -76,7 +76,7 @@ class MSDeformAttn(Interpolating):
         self.n_heads, self.n_points = whole_number("n_heads", n_heads, 1), whole_number("n_points", n_points, 1)
         if d_model % n_heads:
             raise ValueError(f"d_model must be divisible by n_heads; they are {d_model} and {n_heads}")
-        self._take_rule(interpolation, border, 2)
+        self._take_rule(interpolation, border)
         self.im2col_step = 64  # unused, but other code sets and reads it
         samples, place = n_heads * n_levels * n_points, {"device": device, "dtype": dtype}
         self.sampling_offsets, self.attention_weights, self.value_proj, self.output_proj = (

@@ -1,64 +1,19 @@
 """Provides convolution modules with the arguments, initial values and state of torchvision's and PyTorch's."""
 
-import math
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from numbadcn.core.geometry import Padding, PerAxis, frozen, padding_pairs, per_axis, whole_number
 from numbadcn.core.ragged import Ragged
-from numbadcn.layers._stored_settings import Settings, rule_settings
+from numbadcn.layers._stored_settings import Settings
 from numbadcn.ops.checks import finish_options
 from numbadcn.ops.deform import moved_axes
-from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding import foresight
 from numbadcn.torch.binding.twins import ArgumentError
 from numbadcn.torch.functions import conv3d, conv_transpose3d, deform_conv1d, deform_conv2d, deform_conv3d, var_conv2d
 from numbadcn.torch.modules.activated import Activatable
-from numbadcn.torch.modules.checkpoints import Recorded, State
-
-_RULE = "interpolation", "border"
-_FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
-
-
-class Interpolating(Recorded):
-    """This is the base of modules that sample, with an `interpolation` and a `border`."""
-
-    # A converted layer has run none of our constructors. TorchScript could not read a narrower annotation.
-    interpolation: Any = "linear"
-    border: Any = "zeros"
-
-    def _take_rule(self, interpolation: Interpolations, border: Borders, axes: int) -> None:
-        checked_rule(interpolation, border, axes)
-        self.interpolation = tuple(interpolation) if isinstance(interpolation, list) else interpolation
-        self.border = tuple(border) if isinstance(border, list) else border
-
-    def _count_axes(self) -> int:
-        return len(getattr(self, "kernel_size", "yx"))
-
-    def _settings(self) -> Settings:
-        rule = rule_settings(self.interpolation, self.border, self._count_axes())
-        return rule | {"activation": getattr(self, "activation", None)}
-
-    def _usual(self) -> Settings:
-        return rule_settings("linear", "zeros", self._count_axes()) | {"activation": None}
-
-    def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
-        """Imply the default rule, which is all that other codebases have. Our 0.2.0 wrote metadata with no rule."""
-        return {} if has_metadata else rule_settings("linear", "zeros", self._count_axes())
-
-    def _rule(self) -> tuple[str, str]:
-        if torch.jit.is_scripting():
-            return self._rule_text, "zeros"
-        else:
-            return self.interpolation, self.border
-
-    def __prepare_scriptable__(self) -> nn.Module:
-        """Store the rule as text, and the class's defaults on the instance, where TorchScript can see them."""
-        self._rule_text = as_text(self.interpolation, self.border, self._count_axes()) or "linear"
-        self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
-        return self
+from numbadcn.torch.modules.interpolating import Interpolating
 
 
 class _Filters(Interpolating):
@@ -91,10 +46,7 @@ class _Filters(Interpolating):
         _Filters.reset_parameters(self)
 
     def reset_parameters(self) -> None:
-        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
-        if self.bias is not None:
-            bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
-            nn.init.uniform_(self.bias, -bound, bound)
+        nn.Conv2d.reset_parameters(self)
 
     def extra_repr(self) -> str:
         ones = (1,) * len(self.kernel_size)
@@ -141,7 +93,7 @@ class _Deformable(_Filters):
         padding_pairs(padding, self._AXES)
         padding = frozen("padding", padding)
         self.padding = (padding,) * self._AXES if isinstance(padding, int) else padding
-        self._take_rule(interpolation, border, self._AXES)
+        self._take_rule(interpolation, border)
         self._record()
         foresight.layers.add(self)
 
@@ -210,12 +162,11 @@ class DeformConv3d(_Deformable):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        given = in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias
-        super().__init__(*given, activation=activation, device=device, dtype=dtype)
         moved_axes(axes)
-        self.axes = axes
-        self._take_rule(interpolation, border, 3)
-        self._record()
+        self.axes, given = axes, (in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
+        super().__init__(
+            *given, interpolation=interpolation, border=border, activation=activation, device=device, dtype=dtype
+        )
 
 
 class VarConv2d(_Filters):
@@ -239,7 +190,7 @@ class VarConv2d(_Filters):
     ) -> None:
         filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
         super().__init__(2, *filters, device=device, dtype=dtype)
-        self._take_rule(interpolation, border, 2)
+        self._take_rule(interpolation, border)
         self._record()
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -248,7 +199,8 @@ class VarConv2d(_Filters):
         )
 
     def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
-        options = {name: getattr(self, name) for name in ("dilation", "groups", "activation", *_RULE)}
+        names = "dilation", "groups", "activation", "interpolation", "border"
+        options = {name: getattr(self, name) for name in names}
         return var_conv2d(batch, self.weight, self.bias, self.stride, offset=offset, mask=mask, **options)
 
 
@@ -279,12 +231,6 @@ def output_padding_for(
 class Conv3d(Activatable, nn.Conv3d):
     """This is `torch.nn.Conv3d` on numbadcn's kernels. An `activation`, "relu" or "relu6", runs in the same pass."""
 
-    def __init__(self, *args: object, activation: str | None = None, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        if self.padding_mode != "zeros":
-            raise ValueError(f"padding_mode is {self.padding_mode!r}; expected 'zeros'")
-        self._take_activation(activation)
-
     def forward(self, input: Tensor) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
         return conv3d(input, *arguments, activation=self.activation)
@@ -292,10 +238,6 @@ class Conv3d(Activatable, nn.Conv3d):
 
 class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
     """This is `torch.nn.ConvTranspose3d` on numbadcn's kernels, with an optional `activation` in the same pass."""
-
-    def __init__(self, *args: object, activation: str | None = None, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        self._take_activation(activation)
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         added = output_padding_for(

@@ -11,8 +11,7 @@ from numbadcn.ops.mixing import count_taps
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch import functions
 from numbadcn.torch.binding.twins import ArgumentError
-from numbadcn.torch.modules.checkpoints import State
-from numbadcn.torch.modules.convolutions import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating, State
 from numbadcn.torch.modules.self_predicting import check_offset_groups
 
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
@@ -131,7 +130,7 @@ class DCNv3(_Mixer):
         border: Borders = "zeros",
     ) -> None:
         super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
-        self._take_rule(interpolation, border, 2)
+        self._take_rule(interpolation, border)
         self.norm_layer = str(one_of("norm_layer", norm_layer, ("LN", "BN")))
         activation = _ACTIVATIONS[str(one_of("act_layer", act_layer, tuple(_ACTIVATIONS)))]
         norm = [nn.BatchNorm2d(channels)] if norm_layer == "BN" else [nn.Identity(), nn.LayerNorm(channels, eps=1e-6)]
@@ -203,7 +202,7 @@ class DCNv4(_Mixer):
         border: Borders = "zeros",
     ) -> None:
         super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
-        self._take_rule(interpolation, border, 2)
+        self._take_rule(interpolation, border)
         self.offset_mask_dw = self._depthwise(dw_kernel_size)
         self.offset_mask = self._linear(round_up(3 * self._samples, 8))
         self.value_proj, self.output_proj = (

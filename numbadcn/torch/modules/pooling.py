@@ -67,9 +67,11 @@ class DeformRoIPoolPack(DeformRoIPool):
     ) -> None:
         super().__init__(output_size, spatial_scale, sampling_ratio, gamma)
         self.output_channels = whole_number("output_channels", output_channels, 1)
-        self.deform_fc_channels = hidden = whole_number("deform_fc_channels", deform_fc_channels, 1)
-        bins = math.prod(self.output_size)
-        self.offset_fc = _predictor(output_channels * bins, hidden, hidden, 2 * bins)
+        self.deform_fc_channels = whole_number("deform_fc_channels", deform_fc_channels, 1)
+        self._add_predictors(math.prod(self.output_size), self.deform_fc_channels)
+
+    def _add_predictors(self, bins: int, hidden: int) -> None:
+        self.offset_fc = _predictor(self.output_channels * bins, hidden, hidden, 2 * bins)
 
     def _pool_twice(self, input: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
         first = self._pool(input, rois, None)
@@ -83,18 +85,9 @@ class DeformRoIPoolPack(DeformRoIPool):
 class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
     """This is a `DeformRoIPoolPack` that also predicts a factor for each bin."""
 
-    def __init__(
-        self,
-        output_size: PerAxis,
-        output_channels: int,
-        deform_fc_channels: int = 1024,
-        spatial_scale: float = 1.0,
-        sampling_ratio: int = 0,
-        gamma: float = 0.1,
-    ) -> None:
-        super().__init__(output_size, output_channels, deform_fc_channels, spatial_scale, sampling_ratio, gamma)
-        bins = math.prod(self.output_size)
-        self.mask_fc = _predictor(output_channels * bins, deform_fc_channels, bins).append(nn.Sigmoid())
+    def _add_predictors(self, bins: int, hidden: int) -> None:
+        super()._add_predictors(bins, hidden)
+        self.mask_fc = _predictor(self.output_channels * bins, hidden, bins).append(nn.Sigmoid())
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         first, second = self._pool_twice(input, rois)

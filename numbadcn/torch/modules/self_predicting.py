@@ -12,8 +12,8 @@ from numbadcn.layers._stored_settings import Settings, padding_setting
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding.predicted import run_whole
 from numbadcn.torch.binding.routing import is_watched
-from numbadcn.torch.modules.checkpoints import State
 from numbadcn.torch.modules.convolutions import DeformConv1d, DeformConv2d, DeformConv3d
+from numbadcn.torch.modules.interpolating import State
 
 _MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
 _STEPS = "stride", "padding", "dilation"

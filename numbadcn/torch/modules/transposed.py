@@ -6,7 +6,7 @@ from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.functions import deform_conv_transpose1d, deform_conv_transpose2d, deform_conv_transpose3d
 from numbadcn.torch.modules import convolutions
 from numbadcn.torch.modules.activated import Activatable
-from numbadcn.torch.modules.convolutions import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating
 
 
 class _Transposed(Interpolating, Activatable):
@@ -20,9 +20,8 @@ class _Transposed(Interpolating, Activatable):
         activation: str | None = None,
         **kwargs: object,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self._take_activation(activation)
-        self._take_rule(interpolation, border, len(self.kernel_size))
+        super().__init__(*args, activation=activation, **kwargs)
+        self._take_rule(interpolation, border)
         self._record()
 
     def forward(

@@ -1,39 +1,71 @@
-"""Keeps a module's settings in its state dict, and refuses weights that were stored with other settings."""
+"""Gives a module that samples its rule, and keeps that and its other settings in its state dict."""
 
 import collections
 import copy
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from numbadcn.layers import _stored_settings as stored
-from numbadcn.layers._stored_settings import ENTRY, Settings
+from numbadcn.layers._stored_settings import ENTRY, Settings, rule_settings
+from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
 
 State = dict[str, Tensor]
 
 _HELPER = "model.load_state_dict(numbadcn.torch.with_settings_of(model, state))"
+_FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
 
 
-class Recorded(nn.Module):
-    """The state dict of this module has one more entry, `numbadcn_settings`, if any of its settings is unusual.
+class Interpolating(nn.Module):
+    """This is the base of modules that sample. It refuses weights that were stored with other settings.
 
-    The entry is a buffer, since loaders such as accelerate's expect a tensor of the module behind each key. It is
-    written afresh for each state dict, so whatever happens to that buffer's values does no harm.
+    Its state dict has one more entry, `numbadcn_settings`, if any of its settings is unusual. The entry is a buffer,
+    since loaders such as accelerate's expect a tensor of the module behind each key. It is written afresh for each
+    state dict, so whatever happens to that buffer's values does no harm.
     """
+
+    # A converted layer has run none of our constructors. TorchScript could not read a narrower annotation.
+    interpolation: Any = "linear"
+    border: Any = "zeros"
+
+    def _take_rule(self, interpolation: Interpolations, border: Borders) -> None:
+        checked_rule(interpolation, border, self._count_axes())
+        self.interpolation = tuple(interpolation) if isinstance(interpolation, list) else interpolation
+        self.border = tuple(border) if isinstance(border, list) else border
+
+    def _count_axes(self) -> int:
+        return len(getattr(self, "kernel_size", "yx"))
+
+    def _rule(self) -> tuple[str, str]:
+        if torch.jit.is_scripting():
+            return self._rule_text, "zeros"
+        else:
+            return self.interpolation, self.border
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        """Store the rule as text, and the class's defaults on the instance, where TorchScript can see them."""
+        self._rule_text = as_text(self.interpolation, self.border, self._count_axes()) or "linear"
+        self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
+        return self
 
     def _settings(self) -> Settings:
         """Return what changes the result, beyond the weights."""
-        raise NotImplementedError
+        rule = rule_settings(self.interpolation, self.border, self._count_axes())
+        return rule | {"activation": getattr(self, "activation", None)}
 
     def _usual(self) -> Settings:
         """Return the settings that need no entry. One that is left out is stored only beside others."""
-        raise NotImplementedError
+        return rule_settings("linear", "zeros", self._count_axes()) | {"activation": None}
 
     def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
-        """Return what a state dict that records no settings still says about them."""
-        raise NotImplementedError
+        """Return what a state dict that records no settings still says about them.
+
+        Other codebases have only the default rule. Our 0.2.0 had others, and wrote metadata without them.
+        """
+        return {} if has_metadata else rule_settings("linear", "zeros", self._count_axes())
 
     def _is_in(self, state: State, prefix: str) -> bool:
         """Return whether the state dict has weights that were trained under some settings."""
