@@ -283,6 +283,16 @@ def test_an_export_to_onnx_runs_at_other_sizes(name, dynamo):
         np.testing.assert_allclose(session.run(None, {"input": input.numpy()})[0], model(input).detach(), atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("padding", [0, 1])
+def test_an_export_of_a_transposed_layer_to_onnx_puts_no_bound_on_a_side(padding):
+    runtime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))
+    model, free = ours.ConvTranspose3d(2, 3, 3, 2, padding).eval(), {3: torch.export.Dim("height")}
+    exported = torch.onnx.export(model, (torch.randn(2, 2, 3, 4, 5),), dynamic_shapes=[free], verbose=False)
+    session, volume = runtime.InferenceSession(exported.model_proto.SerializeToString()), torch.randn(2, 2, 3, 7, 5)
+    np.testing.assert_allclose(session.run(None, {"input": volume.numpy()})[0], model(volume).detach(), atol=1e-5)
+
+
 def test_an_exported_program_is_saved_loaded_and_trained():
     model, image, file = stirred(ours.DCN(4, 6, 3, padding=1)), torch.randn(2, 4, 5, 5), io.BytesIO()
     torch.export.save(torch.export.export(model, (image,)), file)

@@ -1,4 +1,7 @@
-"""Writes each operation, before its activation, in PyTorch's own. They are slow, but have every derivative."""
+"""Writes each operation, before its activation, in PyTorch's own. They are slow, but have every derivative.
+
+A composite takes its operation's arguments by name. It names those that it reads itself, and passes the `rest` on.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,15 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from numbadcn.core.geometry import (
-    SIDE_LIMIT,
-    Window,
-    axis_padding,
-    ceil_div,
-    centred_padding,
-    centred_window,
-    transposed_window,
-)
+from numbadcn.core.geometry import SIDE_LIMIT, Window, axis_padding, ceil_div, centred_padding, centred_window
 from numbadcn.ops import attention, roi
 from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.ops.ragged import unfolded
@@ -25,9 +20,9 @@ from numbadcn.sampling.boxes import Boxes, bin_graph, sample_graph
 from numbadcn.torch.binding.gathers import Along, along_window, blend, evaluate, rule_in, scatter, unflatten
 
 Sides = Sequence[int]  # one for each axis, each of which may be traced
-Pads = Sequence[int | str | tuple[int, int]]
 
-_PER_AXIS = "kernel_size", "stride", "padding", "dilation", "output_padding"
+_STEPS = "stride", "padding", "dilation"
+_PER_AXIS = "kernel_size", *_STEPS, "output_padding"
 
 
 def on_each_axis(input: Tensor, arguments: Arguments) -> Arguments:
@@ -45,10 +40,23 @@ def activated(sums: Tensor, activation: str | None) -> Tensor:
     return sums.relu() if activation == "relu" else sums.clamp(*CLAMPS[activation]) if activation else sums
 
 
-def _window(size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides, out_size: Sides) -> Window:
+def _window(size: Sides, kernel: Sides, out_size: Sides, rest: Arguments) -> Window:
     """Return a window without looking at any size, which would fix one that an export is to leave free."""
-    before = tuple(pair[0] for pair in pads(size, kernel, stride, padding, dilation))
-    return Window(tuple(size), tuple(map(int, kernel)), tuple(stride), before, tuple(dilation), tuple(out_size))
+    before = tuple(pair[0] for pair in pads(size, kernel, rest))
+    return Window(tuple(size), tuple(map(int, kernel)), rest["stride"], before, rest["dilation"], tuple(out_size))
+
+
+def _transposed_window(input: Tensor, weight: Tensor, rest: Arguments) -> Window:
+    """Return the window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
+    kernel, steps, size = tuple(map(int, weight.shape[2:])), (rest[name] for name in _STEPS), []
+    for side, taps, step, pad, gap, more in zip(input.shape[2:], kernel, *steps, rest["output_padding"], strict=True):
+        uncropped = (side - 1) * step + gap * (taps - 1) + 1 + more
+        size.append(side * step if pad == "same" or side == 0 else uncropped - sum(axis_padding(pad, 0, 1, 1)))
+    return _window(size, kernel, input.shape[2:], rest)
+
+
+def _masked(samples: Tensor, mask: Tensor | None) -> Tensor:
+    return samples if mask is None else samples * mask.to(samples.dtype).flatten(2)[:, :, None]
 
 
 def _masked_samples(
@@ -56,8 +64,7 @@ def _masked_samples(
 ) -> Tensor:
     """Return the samples (N, C, taps, pixels), in the type of the `moves`, times any mask (N, G, taps, *size)."""
     planes = unflatten(input.to(moves.dtype).flatten(2), 1, (moves.shape[1], -1))
-    found = blend(planes, rule_in(rest, len(window.size)), along_window(window, moves, moved))
-    found = found if mask is None else found * mask.to(moves.dtype).flatten(2)[:, :, None]
+    found = _masked(blend(planes, rule_in(rest, len(window.size)), along_window(window, moves, moved)), mask)
     return unflatten(found.flatten(1, 2), 2, (window.taps, math.prod(window.out_size)))
 
 
@@ -67,27 +74,19 @@ def _multiplied(columns: Tensor, weight: Tensor) -> Tensor:
     return (filters @ unflatten(columns, 1, (groups, -1)).flatten(2, 3)).flatten(1, 2)
 
 
-def _columns(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor | None,
-    kernel_size: Sides,
-    stride: Sides,
-    padding: Pads,
-    dilation: Sides,
-    **rest: Option,
-) -> Tensor:
-    window = _window(input.shape[2:], kernel_size, stride, padding, dilation, offset.shape[2:])
-    moves, moved = _moves(window, input, offset, **rest)
-    return _masked_samples(
-        window, input, moves, None if mask is None else unflatten(mask, 1, (-1, window.taps)), moved, rest
-    )
-
-
-def _moves(window: Window, input: Tensor, offset: Tensor, axes: str = "", **_: Option) -> tuple[Tensor, list[int]]:
+def _moves(
+    window: Window, input: Tensor, offset: Tensor, mask: Tensor | None, axes: str = "", **_: Option
+) -> tuple[Tensor, Tensor | None, list[int]]:
+    """Return a convolution's offset and mask with an axis for groups and one for taps, and the axes that move."""
     axes = axes or "zyx"[-len(window.size) :]
     moves = unflatten(offset.to(torch.promote_types(input.dtype, torch.float32)), 1, (-1, window.taps, len(axes)))
-    return moves, ["zyx".index(each) - 3 for each in axes]
+    mask = None if mask is None else unflatten(mask, 1, (-1, window.taps))
+    return moves, mask, ["zyx".index(each) - 3 for each in axes]
+
+
+def _columns(input: Tensor, offset: Tensor, kernel_size: Sides, **rest: Option) -> Tensor:
+    window = _window(input.shape[2:], kernel_size, offset.shape[2:], rest)
+    return _masked_samples(window, input, *_moves(window, input, offset, **rest), rest)
 
 
 def columns(input: Tensor, **rest: Option) -> Tensor:
@@ -99,60 +98,39 @@ def deformed(input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None,
     return _finish(unflatten(sums, 2, offset.shape[2:]), bias, input)
 
 
-def _transposed_size(
-    size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides, added: Sides
-) -> list[int]:
-    sides = []
-    for side, taps, step, pad, gap, more in zip(size, kernel, stride, padding, dilation, added, strict=True):
-        uncropped = (side - 1) * step + gap * (taps - 1) + 1 + more
-        sides.append(side * step if pad == "same" or side == 0 else uncropped - sum(axis_padding(pad, 0, 1, 1)))
-    return sides
-
-
-def scattered(
-    input: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, groups: int | None, **rest: Option
-) -> Tensor:
+def scattered(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int | None, **rest: Option) -> Tensor:
     """Return the adjoint of `deformed`."""
     groups = groups or int(count_filters(weight.shape, None if bias is None else bias.shape, None) // weight.shape[1])
-    kernel, steps = tuple(map(int, weight.shape[2:])), (rest["stride"], rest["padding"], rest["dilation"])
-    size = _transposed_size(input.shape[2:], kernel, *steps, rest["output_padding"])
-    window = _window(size, kernel, *steps, input.shape[2:])
-    moves, moved = _moves(window, input, **rest)
+    window = _transposed_window(input, weight, rest)
+    size, (moves, mask, moved) = window.size, _moves(window, input, **rest)
     filters = unflatten(weight.to(moves.dtype).flatten(1), 0, (groups, -1)).transpose(1, 2)
     columns = filters @ unflatten(input.to(moves.dtype).flatten(2), 1, (groups, -1))
     values = columns.reshape(
         input.shape[0], moves.shape[1], groups * weight.shape[1] // moves.shape[1], window.taps * columns.shape[3]
     )
-    values = (
-        values
-        if mask is None
-        else values * unflatten(mask.to(moves.dtype), 1, (-1, window.taps)).flatten(2)[:, :, None]
-    )
-    sums = scatter(values, math.prod(size), rule_in(rest, len(size)), along_window(window, moves, moved))
+    sums = scatter(_masked(values, mask), math.prod(size), rule_in(rest, len(size)), along_window(window, moves, moved))
     return _finish(unflatten(sums.flatten(1, 2), 2, size), bias, input)
 
 
-def attended(
-    value: Tensor,
-    sizes: Tensor | Sequence[Sides],
-    locations: Tensor,
-    weights: Tensor,
-    points: Sides | None,
-    **rest: Option,
-) -> Tensor:
+def by_level(
+    kind: torch.dtype, locations: Tensor, weights: Tensor, points: Sides | None, softmax: bool, **_: Option
+) -> list[tuple[Tensor, Tensor]]:
+    """Return attention's locations (N, heads, Q, P, 2) and weights (N, heads, Q, P) in each level, as `kind`."""
+    counts = list(points or [int(locations.shape[4])] * int(locations.shape[3]))
+    places, masks = locations.to(kind).flatten(3, -2).transpose(1, 2), weights.to(kind).flatten(3).transpose(1, 2)
+    return list(zip(places.split(counts, 3), (masks.softmax(3) if softmax else masks).split(counts, 3), strict=True))
+
+
+def attended(value: Tensor, sizes: Tensor | Sequence[Sides], locations: Tensor, **rest: Option) -> Tensor:
     kind = torch.promote_types(torch.promote_types(value.dtype, locations.dtype), torch.float32)
     rule, shift = attention.rule_of(rest["method"], rule_in(rest, 2))
-    counts, pixels = points or [int(locations.shape[4])] * int(locations.shape[3]), value.shape[1]
-    planes, first, total = value.to(kind).permute(0, 2, 3, 1), 0, 0
-    places = locations.to(kind).flatten(3, -2).transpose(1, 2).split(list(counts), 3)
-    masks = weights.to(kind).flatten(3).transpose(1, 2)
-    masks = (masks.softmax(3) if rest["softmax"] else masks).split(list(counts), 3)
+    planes, levels, first, total = value.to(kind).permute(0, 2, 3, 1), by_level(kind, locations, **rest), 0, 0
     if isinstance(sizes, Tensor):  # as in the kernels, levels that do not fit the value give NaN
         sides = sizes.to(value.device, torch.int64)
-        fit = ((sides >= 0) & (sides < SIDE_LIMIT)).all() & ((sides[:, 0] * sides[:, 1]).sum() == pixels)
+        fit = ((sides >= 0) & (sides < SIDE_LIMIT)).all() & ((sides[:, 0] * sides[:, 1]).sum() == value.shape[1])
         sizes, spoiled = torch.where(fit, sides, 0), torch.where(fit, 1.0, math.nan).to(kind)
-        planes, masks = planes * spoiled, tuple(each * spoiled for each in masks)
-    for level, (own, mask) in enumerate(zip(places, masks, strict=True)):
+        planes, levels = planes * spoiled, [(own, mask * spoiled) for own, mask in levels]
+    for level, (own, mask) in enumerate(levels):
         height, width = sizes[level]
         (x, y), still = own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
         axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
@@ -218,18 +196,8 @@ def sampled(
     return _finish(unflatten(sums, 2, points.shape[3:-1]), bias, input)
 
 
-def dcnv3(
-    input: Tensor,
-    offset: Tensor,
-    mask: Tensor,
-    kernel_size: Sides,
-    stride: Sides,
-    padding: Pads,
-    dilation: Sides,
-    groups: int,
-    **rest: Option,
-) -> Tensor:
-    window = _window(input.shape[1:3], kernel_size, stride, padding, dilation, offset.shape[1:3])
+def dcnv3(input: Tensor, offset: Tensor, mask: Tensor, groups: int, **rest: Option) -> Tensor:
+    window, dilation = _window(input.shape[1:3], rest["kernel_size"], offset.shape[1:3], rest), rest["dilation"]
     (height, width), kind = window.kernel, torch.promote_types(input.dtype, torch.float32)
     taps = [
         (i, j)
@@ -246,12 +214,10 @@ def dcnv3(
     # All taps start at the centre, as those of a kernel with no dilation.
     before = tuple(pad - middle for pad, middle in zip(window.padding, centre, strict=True))
     centred = window._replace(kernel=(len(taps), 1), padding=before, dilation=(0, 0))
-    planes = unflatten(input.to(kind).flatten(1, 2).transpose(1, 2), 1, (groups, -1))
-    found = blend(planes, rule_in(rest, 2), along_window(centred, moves.permute(0, 3, 4, 5, 1, 2), (-2, -1)))
-    found = unflatten(found, 3, (len(taps), *window.out_size))
     masks = unflatten(mask.to(kind), 3, (groups, len(taps)))
     masks = (masks.softmax(4) if rest["softmax"] else masks).permute(0, 3, 4, 1, 2)
-    return (found * masks[:, :, None]).sum(3).flatten(1, 2).movedim(1, 3).to(input.dtype)
+    found = _masked_samples(centred, input.permute(0, 3, 1, 2), moves.permute(0, 3, 4, 5, 1, 2), masks, (-2, -1), rest)
+    return unflatten(found.sum(2), 2, window.out_size).permute(0, 2, 3, 1).to(input.dtype)
 
 
 def dcnv4(offset_mask: Tensor, **rest: Option) -> Tensor:
@@ -260,10 +226,10 @@ def dcnv4(offset_mask: Tensor, **rest: Option) -> Tensor:
     return dcnv3(offset=offset.flatten(3), mask=mask.flatten(3), **rest)
 
 
-def pads(size: Sides, kernel: Sides, stride: Sides, padding: Pads, dilation: Sides) -> list[tuple[int, int]]:
+def pads(size: Sides, kernel: Sides, rest: Arguments) -> list[tuple[int, int]]:
     """Return each axis's padding, before and after. Only "same" at a stride looks at the size, which may be traced."""
     pairs = []
-    for side, taps, step, pad, gap in zip(size, kernel, stride, padding, dilation, strict=True):
+    for side, taps, step, pad, gap in zip(size, kernel, *(rest[name] for name in _STEPS), strict=True):
         extent = gap * (int(taps) - 1) + 1
         if pad == "same" and step > 1:
             lacking = extent - 1 - (side + step - 1) % step
@@ -278,35 +244,16 @@ def padded(input: Tensor, pairs: list[tuple[int, int]]) -> Tensor:
     return functional.pad(input, [side for pair in reversed(pairs) for side in pair])
 
 
-def plain(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sides,
-    padding: Pads,
-    dilation: Sides,
-    groups: int,
-    **_: Option,
-) -> Tensor:
-    convolve = functional.conv2d if len(stride) == 2 else functional.conv3d
-    whole = padded(input, pads(input.shape[2:], weight.shape[2:], stride, padding, dilation))
-    return _finish(convolve(whole, weight.to(input.dtype), None, stride, 0, dilation, groups), bias, input)
+def plain(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **rest: Option) -> Tensor:
+    convolve = functional.conv2d if len(rest["stride"]) == 2 else functional.conv3d
+    whole = padded(input, pads(input.shape[2:], weight.shape[2:], rest))
+    sums = convolve(whole, weight.to(input.dtype), None, rest["stride"], 0, rest["dilation"], groups)
+    return _finish(sums, bias, input)
 
 
-def transposed(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sides,
-    padding: Pads,
-    dilation: Sides,
-    groups: int,
-    output_padding: Sides,
-    **_: Option,
-) -> Tensor:
-    size, kernel = tuple(input.shape[2:]), tuple(map(int, weight.shape[2:]))
-    window = transposed_window(size, kernel, tuple(stride), padding, tuple(dilation), tuple(output_padding))
-    whole = functional.conv_transpose3d(input, weight.to(input.dtype), None, stride, 0, 0, groups, dilation)
+def transposed(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, **rest: Option) -> Tensor:
+    window, weight = _transposed_window(input, weight, rest), weight.to(input.dtype)
+    whole = functional.conv_transpose3d(input, weight, None, window.stride, 0, 0, groups, window.dilation)
     ends = zip(window.padding, window.size, whole.shape[2:], strict=True)
     return _finish(padded(whole, [(-before, before + side - has) for before, side, has in ends]), bias, input)
 
@@ -320,18 +267,9 @@ def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> Sequen
     ]
 
 
-def ragged(
-    batch: Tensor,
-    offset: Tensor | None,
-    mask: Tensor | None,
-    weight: Tensor,
-    kernel_size: Sequence[int] | None,
-    sizes: Tensor,
-    **rest: Option,
-) -> Tensor:
-    weight = weight.reshape(unfolded(tuple(weight.shape), kernel_size))
-    channels = rest["channels"]
-    sides = sizes.tolist()
+def ragged(batch: Tensor, offset: Tensor | None, mask: Tensor | None, weight: Tensor, **rest: Option) -> Tensor:
+    weight = weight.reshape(unfolded(tuple(weight.shape), rest.pop("kernel_size")))
+    channels, sides = rest["channels"], rest["sizes"].tolist()
     window = centred_window(tuple(weight.shape[2:]), rest["stride"], rest["dilation"])
     out_sides = [list(map(ceil_div, size, window.stride)) for size in sides]
     samples = rest["offset_groups"] * window.taps

@@ -16,7 +16,7 @@ from torch.autograd.function import FunctionCtx
 from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.sampling.rules import DEFAULT
 from numbadcn.torch.binding import composites
-from numbadcn.torch.binding.composites import Pads, Sides
+from numbadcn.torch.binding.composites import Sides
 from numbadcn.torch.binding.gathers import rule_in
 
 if TYPE_CHECKING:
@@ -42,18 +42,16 @@ class _Traced(torch.autograd.Function):
         return graph.op("DeformConv", *tensors, **{f"{name}_i": value for name, value in attributes.items()})
 
 
-def _deform_conv(
-    input: Tensor, offset: Tensor, weight: Tensor, stride: Sides, padding: Pads, dilation: Sides, **rest: Option
-) -> Tensor:
+def _deform_conv(input: Tensor, offset: Tensor, weight: Tensor, **rest: Option) -> Tensor:
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):  # these sizes are constants
         kernel = list(map(int, weight.shape[2:]))
-        pairs = composites.pads(input.shape[2:], kernel, stride, padding, dilation)
+        pairs = composites.pads(input.shape[2:], kernel, rest)
         if not all(type(side) is int for pair in pairs for side in pair):  # an attribute cannot follow the input's size
             input, pairs = composites.padded(input, pairs), [(0, 0)] * 2
         attributes = {
             "kernel_shape": kernel,
-            "strides": list(stride),
-            "dilations": list(dilation),
+            "strides": list(rest["stride"]),
+            "dilations": list(rest["dilation"]),
             "pads": [pair[end] for end in (0, 1) for pair in pairs],
             "group": int(input.shape[1]) // int(weight.shape[1]),
             "offset_group": int(offset.shape[1]) // (2 * kernel[0] * kernel[1]),
@@ -71,17 +69,13 @@ def _deform_conv(
     )
 
 
-def _grid_samples(
-    value: Tensor, sizes: list[Sides], locations: Tensor, weights: Tensor, points: Sides | None, **rest: Option
-) -> Tensor:
-    counts, total = list(points or [int(locations.shape[4])] * len(sizes)), 0
-    grids, masks = (2 * locations.float() - 1).flatten(3, -2), weights.float().flatten(3)
-    masks = masks.softmax(3) if rest["softmax"] else masks
+def _grid_samples(value: Tensor, sizes: list[Sides], locations: Tensor, **rest: Option) -> Tensor:
     levels = value.float().permute(0, 2, 3, 1).flatten(0, 1).split([height * width for height, width in sizes], 2)
-    by_level = (each.transpose(1, 2).flatten(0, 1).split(counts, 2) for each in (grids, masks))
-    for level, size, grid, mask in zip(levels, sizes, *by_level, strict=True):
-        samples = torch.nn.functional.grid_sample(level.reshape(*level.shape[:2], *size), grid, align_corners=False)
-        total = total + (samples * mask[:, None]).sum(3)
+    grids, total = composites.by_level(torch.float32, 2 * locations.float() - 1, **rest), 0
+    for level, size, (grid, mask) in zip(levels, sizes, grids, strict=True):
+        image = level.reshape(*level.shape[:2], *size)
+        samples = torch.nn.functional.grid_sample(image, grid.flatten(0, 1), align_corners=False)
+        total = total + (samples * mask.flatten(0, 1)[:, None]).sum(3)
     return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
 
 
