@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar, cast
 
 from numbadcn.core.arrays import Array, ArrayT, Native, library_of
-from numbadcn.core.arrays.base import GpuLibrary
+from numbadcn.core.arrays.base import GpuLibrary, check_real
 from numbadcn.core.geometry import checked_shape
-from numbadcn.core.specs import Spec
+from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.calls import new_cache
 from numbadcn.ops.checks import finish_options
@@ -95,9 +95,7 @@ class Graph:
         from numbadcn.cuda.runtime.program import FIRST_RESIDENT
 
         self._library = library
-        self._specs = tuple(
-            Spec.dense(spec.shape, spec.dtype, spec.channels_last)._replace(device=spec.device) for spec in specs
-        )
+        self._specs = tuple(spec.like()._replace(device=spec.device) for spec in specs)
         self._device, gpu = specs[0].device, driver.gpu(specs[0].device)
         self._inputs = [library.empty(array, spec) for array, spec in zip(arrays, self._specs, strict=True)]
         # This is the program of an ordinary call too, which can then be made inside a capture of the caller's own.
@@ -119,12 +117,16 @@ class Graph:
         names = self._layer._INPUTS
         if len(inputs) != len(names):
             raise TypeError(f"there are {len(inputs)} inputs; expected {', '.join(names)}")
-        named = dict(zip(names, inputs, strict=True))
-        if len({library_of(*each) for each in named.items()}) > 1:
+        if len(libraries := set(map(library_of, names, inputs))) > 1:
             raise TypeError(f"{', '.join(names)} are arrays of different libraries; expected one kind in a graph")
-        call = self._layer._declaration.call(named | {"precision": None, "backend": "cpu"})
-        arrays, library = list(call.prepared()[1].values()), cast(GpuLibrary, library_of(names[0], inputs[0]))
-        return arrays, library, list(map(library.describe, names, arrays))
+        library, arrays, specs = cast(GpuLibrary, libraries.pop()), list(inputs), list[Spec]()
+        for at, name in enumerate(names):
+            specs.append(library.describe(name, arrays[at]))
+            check_real(name, specs[at].dtype)
+            if specs[at].dtype not in ITEM_BYTES:
+                arrays[at] = library.cast(arrays[at], sum_type(specs[0].dtype))
+                specs[at] = library.describe(name, arrays[at])
+        return arrays, library, specs
 
     def __call__(self, *inputs: Array) -> Array:
         """Replay the graph on `inputs`, and return a new array, which later replays leave alone."""

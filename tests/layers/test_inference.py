@@ -172,6 +172,16 @@ def test_a_graph_replays_on_new_images(kind):
 
 
 @pytest.mark.gpu
+def test_a_capture_traces_once_and_a_replay_takes_integers_in_any_layout(torch):
+    layer, image = layers.MaxPool2d(2), torch.arange(96, device="cuda").view(2, 3, 4, 4)
+    with mock.patch.object(layer, "_trace", wraps=layer._trace) as trace:
+        graph = layer.capture(image)
+        for each in (image, image.float().mT):
+            assert torch.equal(graph(each), torch.max_pool2d(each.float(), 2))
+    assert trace.call_count == 1
+
+
+@pytest.mark.gpu
 def test_a_layer_in_pytorchs_graph_and_on_a_side_stream(torch):
     model, image = network(), torch.randn(3, 8, 9, 9, device="cuda")
     ours = model.capture(image)
