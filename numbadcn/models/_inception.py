@@ -17,8 +17,11 @@ from numbadcn.layers._checkpoints import RandomWeights, entry, find_norm, joined
 from numbadcn.ops.checks import check_channels
 
 Weights = Mapping[str, Array]
+# A convolution's filters and kernel, and then any stride and padding.
+Step = tuple[int, PerAxis] | tuple[int, PerAxis, int] | tuple[int, PerAxis, int, str]
 
 _EPS = 1e-3
+_ROW, _COLUMN = (1, 7), (7, 1)
 _LEAST_SIDE = 75  # leaves one pixel after the last reduction
 _IMAGENET_MEAN, _IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
@@ -44,6 +47,21 @@ def _unit(
     return Conv2d(weight, None, stride, padding if stride == 1 else "valid", batch_norm=norm, activation="relu")
 
 
+def _chain(weights: Weights, prefix: str, channels: int, name: str, *steps: Step) -> Sequential:
+    """Return units that each take the channels of the one before, and whose names are `name` and a number."""
+    units = []
+    for number, step in enumerate(steps):
+        units.append(_unit(weights, prefix, f"{name}{number}", channels, *step))
+        channels = step[0]
+    return Sequential(*units)
+
+
+def _averaged(weights: Weights, prefix: str, channels: int, filters: int, count_include_pad: bool) -> Sequential:
+    """Return an Inception block's last branch, which is a mean of 3x3 pixels and a pointwise unit."""
+    unit = _unit(weights, prefix, "branch3.1", channels, filters, 1)
+    return Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit)
+
+
 def mixed_3a(weights: Weights, prefix: str = "") -> Concat:
     """Return the block under `prefix` in `weights` that takes 64 channels to 160, at half the size."""
     return Concat(MaxPool2d(3, 2), _unit(weights, prefix, "conv", 64, 96, 3, stride=2))
@@ -51,15 +69,9 @@ def mixed_3a(weights: Weights, prefix: str = "") -> Concat:
 
 def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
     """Return the block under `prefix` in `weights` that takes 160 channels to 192, two pixels smaller."""
-    unit = functools.partial(_unit, weights, prefix)
     return Concat(
-        Sequential(unit("branch0.0", 160, 64, 1), unit("branch0.1", 64, 96, 3, padding="valid")),
-        Sequential(
-            unit("branch1.0", 160, 64, 1),
-            unit("branch1.1", 64, 64, (1, 7)),
-            unit("branch1.2", 64, 64, (7, 1)),
-            unit("branch1.3", 64, 96, 3, padding="valid"),
-        ),
+        _chain(weights, prefix, 160, "branch0.", (64, 1), (96, 3, 1, "valid")),
+        _chain(weights, prefix, 160, "branch1.", (64, 1), (64, _ROW), (64, _COLUMN), (96, 3, 1, "valid")),
     )
 
 
@@ -70,61 +82,38 @@ def mixed_5a(weights: Weights, prefix: str = "") -> Concat:
 
 def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
     """Return the Inception-A block under `prefix` in `weights`, which keeps 384 channels. See `InceptionV4`."""
-    unit = functools.partial(_unit, weights, prefix)
     return Concat(
-        unit("branch0", 384, 96, 1),
-        Sequential(unit("branch1.0", 384, 64, 1), unit("branch1.1", 64, 96, 3)),
-        Sequential(unit("branch2.0", 384, 64, 1), unit("branch2.1", 64, 96, 3), unit("branch2.2", 96, 96, 3)),
-        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 384, 96, 1)),
+        _unit(weights, prefix, "branch0", 384, 96, 1),
+        _chain(weights, prefix, 384, "branch1.", (64, 1), (96, 3)),
+        _chain(weights, prefix, 384, "branch2.", (64, 1), (96, 3), (96, 3)),
+        _averaged(weights, prefix, 384, 96, count_include_pad),
     )
 
 
 def reduction_a(weights: Weights, prefix: str = "") -> Concat:
     """Return the block under `prefix` in `weights` that takes 384 channels to 1024, at half the size."""
-    unit = functools.partial(_unit, weights, prefix)
     return Concat(
-        unit("branch0", 384, 384, 3, stride=2),
-        Sequential(
-            unit("branch1.0", 384, 192, 1),
-            unit("branch1.1", 192, 224, 3),
-            unit("branch1.2", 224, 256, 3, stride=2),
-        ),
+        _unit(weights, prefix, "branch0", 384, 384, 3, stride=2),
+        _chain(weights, prefix, 384, "branch1.", (192, 1), (224, 3), (256, 3, 2)),
         MaxPool2d(3, 2),
     )
 
 
 def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
     """Return the Inception-B block under `prefix` in `weights`, which keeps 1024 channels. See `InceptionV4`."""
-    unit = functools.partial(_unit, weights, prefix)
     return Concat(
-        unit("branch0", 1024, 384, 1),
-        Sequential(
-            unit("branch1.0", 1024, 192, 1),
-            unit("branch1.1", 192, 224, (1, 7)),
-            unit("branch1.2", 224, 256, (7, 1)),
-        ),
-        Sequential(
-            unit("branch2.0", 1024, 192, 1),
-            unit("branch2.1", 192, 192, (7, 1)),
-            unit("branch2.2", 192, 224, (1, 7)),
-            unit("branch2.3", 224, 224, (7, 1)),
-            unit("branch2.4", 224, 256, (1, 7)),
-        ),
-        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 1024, 128, 1)),
+        _unit(weights, prefix, "branch0", 1024, 384, 1),
+        _chain(weights, prefix, 1024, "branch1.", (192, 1), (224, _ROW), (256, _COLUMN)),
+        _chain(weights, prefix, 1024, "branch2.", (192, 1), (192, _COLUMN), (224, _ROW), (224, _COLUMN), (256, _ROW)),
+        _averaged(weights, prefix, 1024, 128, count_include_pad),
     )
 
 
 def reduction_b(weights: Weights, prefix: str = "") -> Concat:
     """Return the block under `prefix` in `weights` that takes 1024 channels to 1536, at half the size."""
-    unit = functools.partial(_unit, weights, prefix)
     return Concat(
-        Sequential(unit("branch0.0", 1024, 192, 1), unit("branch0.1", 192, 192, 3, stride=2)),
-        Sequential(
-            unit("branch1.0", 1024, 256, 1),
-            unit("branch1.1", 256, 256, (1, 7)),
-            unit("branch1.2", 256, 320, (7, 1)),
-            unit("branch1.3", 320, 320, 3, stride=2),
-        ),
+        _chain(weights, prefix, 1024, "branch0.", (192, 1), (192, 3, 2)),
+        _chain(weights, prefix, 1024, "branch1.", (256, 1), (256, _ROW), (320, _COLUMN), (320, 3, 2)),
         MaxPool2d(3, 2),
     )
 
@@ -139,12 +128,10 @@ def inception_c(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
             Concat(unit("branch1_1a", 384, 256, (1, 3)), unit("branch1_1b", 384, 256, (3, 1))),
         ),
         Sequential(
-            unit("branch2_0", 1536, 384, 1),
-            unit("branch2_1", 384, 448, (3, 1)),
-            unit("branch2_2", 448, 512, (1, 3)),
+            *_chain(weights, prefix, 1536, "branch2_", (384, 1), (448, (3, 1)), (512, (1, 3))),
             Concat(unit("branch2_3a", 512, 256, (1, 3)), unit("branch2_3b", 512, 256, (3, 1))),
         ),
-        Sequential(AvgPool2d(3, 1, 1, count_include_pad=count_include_pad), unit("branch3.1", 1536, 256, 1)),
+        _averaged(weights, prefix, 1536, 256, count_include_pad),
     )
 
 
