@@ -5,13 +5,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps, colors, patches
+from matplotlib.axes import Axes
+from matplotlib.image import AxesImage
 
 from numbadcn.core.arrays import Array, library_of, to_host
 from numbadcn.core.geometry import checked_shape, whole_number
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.regions import Region, Regions
 from numbadcn.viz._grid import checked_index
-from numbadcn.viz._style import CRISP, Style, colour_key
+from numbadcn.viz._style import CRISP, Style, colour_key, new_figure
+
+Drawn = list[AxesImage | None]  # with `None` for an empty picture
 
 _MOST_ITEMS = 100
 _MOST_ELEMENTS = 4_000_000  # that regions are drawn over, or move
@@ -37,74 +42,62 @@ def _shelves(sizes: Sequence[Sequence[int]], aspect: float) -> tuple[list[tuple[
 
 
 def _gallery(
-    ax: Any,
-    pictures: list[np.ndarray],
-    labels: Iterable[str],
-    title: str,
-    style: Style,
-    box: Sequence[int] | None = None,
-    **colours: Any,
-) -> list[Any]:
-    """Draw pictures at one scale, each in a hatched `box` if there is one. An empty picture gives `None`."""
-    from matplotlib import patches, pyplot
+    ax: Axes | None, stacks: list[np.ndarray], labels: Iterable[str], title: str, style: Style, box: Sequence[int] = ()
+) -> Drawn:
+    """Draw (C, h, w) stacks at one size of pixel and on one colour scale, each in a hatched `box` if there is one.
+
+    Three channels are shown as colours, and any other number as their mean.
+    """
+    with np.errstate(invalid="ignore"):
+        pictures = [np.moveaxis(stack, 0, -1) if len(stack) == 3 else stack.mean(axis=0) for stack in stacks]
+    finite = np.concatenate([np.zeros(0), *(picture[np.isfinite(picture)] for picture in pictures)])
+    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    colours = style.scale("viridis", low, high)
+    if pictures and pictures[0].ndim == 3:
+        (low, high), colours = (0, 1) if low >= 0 and high <= 1 else (low, high), {}
+        pictures = [np.nan_to_num((picture - low) / ((high - low) or 1)).clip(0, 1) for picture in pictures]
 
     sizes = [box or picture.shape[:2] for picture in pictures]
     corners, height, width = _shelves(sizes, aspect=6 if len(pictures) <= 8 else 2.5)
-    if ax is None:
-        ax = pyplot.figure(figsize=(_WIDTH, min(_WIDTH * height / width, 8) + 0.5), layout="constrained").add_subplot()
-    drawn = []
+    ax, drawn = ax or new_figure(_WIDTH, min(_WIDTH * height / width, 8) + 0.5).add_subplot(), []
     for picture, (top, left), label in zip(pictures, corners, labels, strict=True):
         if box:
             ax.add_patch(patches.Rectangle((left, top), box[1], box[0], fc="0.93", ec="0.75", hatch="///", zorder=0))
         extent = left, left + picture.shape[1], top + picture.shape[0], top
-        shown = CRISP | (colours if picture.ndim == 2 else {})
-        drawn.append(ax.imshow(picture, extent=extent, **shown) if picture.size else None)
+        drawn.append(ax.imshow(picture, extent=extent, **CRISP, **colours) if picture.size else None)
         ax.annotate(label, (left, top), (0, 2), textcoords="offset points", fontsize=7)
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
     style.set_title(ax, title)
     ax.set_axis_off()
     style.add_legend(ax, [("hatched: padding", {"marker": "s", "color": "0.9"})] * bool(box))
+    if colours and (first := next(filter(None, drawn), None)):
+        style.add_bar(ax, first)
     return drawn
 
 
-def _show(
-    ax: Any, stacks: list[np.ndarray], channel: int | None, labels: Any, title: str, style: Style, box: Any = None
-) -> list[Any]:
-    """Draw (C, h, w) stacks on one colour scale: a channel, three channels as colours, or else their mean."""
-    if channel is not None:
-        pictures = [stack[channel] for stack in stacks]
-    else:
-        with np.errstate(invalid="ignore"):
-            pictures = [np.moveaxis(stack, 0, -1) if len(stack) == 3 else stack.mean(axis=0) for stack in stacks]
-    finite = np.concatenate([np.zeros(0), *(picture[np.isfinite(picture)] for picture in pictures)])
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    if pictures and pictures[0].ndim == 3:
-        low, high = (0, 1) if low >= 0 and high <= 1 else (low, high)
-        pictures = [np.nan_to_num((picture - low) / ((high - low) or 1)).clip(0, 1) for picture in pictures]
-    drawn = _gallery(ax, pictures, labels, title, style, box, **style.scale("viridis", low, high))
-    for each in [each for each in drawn if each is not None and pictures[0].ndim == 2][:1]:
-        style.add_bar(each.axes, each)
-    return drawn
+def _chosen(channel: int | None, count: int) -> slice:
+    """Return the slice of one `channel` out of `count`, or of all."""
+    return slice(None) if channel is None else slice(checked_index("channel", channel, count), channel + 1)
 
 
 def plot_ragged(
-    batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Any = None, **style: Any
-) -> list[Any]:
+    batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Axes | None = None, **style: Any
+) -> Drawn:
     """Draw a batch's first 100 items at their true sizes, and return their `AxesImage`s; `None` for an empty one.
 
     With `padded`, hatching shows what a padded batch would add.
     """
     if not isinstance(batch, Ragged):
         raise TypeError(f"batch is a {type(batch).__name__}; expected a numbadcn.Ragged")
-    channel = None if channel is None else checked_index("channel", channel, batch.channels)
+    channels = _chosen(channel, batch.channels)
     shown, sizes = batch[:_MOST_ITEMS], np.array(batch.sizes, np.int64).reshape(-1, 2)
-    stacks = shown.with_data(to_host("batch", shown.data)).to_list()
+    stacks = [stack[channels] for stack in shown.with_data(to_host("batch", shown.data)).to_list()]
     labels = (f"{number}: {h}x{w}" for number, (h, w) in enumerate(shown.sizes))
     title = f"the first {len(shown)} of {len(batch)} items" if len(shown) < len(batch) else f"{len(batch)} items"
-    box = sizes.max(axis=0, initial=0).tolist() if padded else None
+    box = sizes.max(axis=0, initial=0).tolist() if padded else ()
     if box and all(box):
         title += f"; a padded batch is {1 - sizes.prod(axis=1).mean() / math.prod(box):.0%} padding"
-    return _show(ax, stacks, channel, labels, title, Style(**style), box)
+    return _gallery(ax, stacks, labels, title, Style(**style), box)
 
 
 def plot_slices(
@@ -114,9 +107,9 @@ def plot_slices(
     item: int = 0,
     channel: int | None = None,
     slices: int = 16,
-    ax: Any = None,
+    ax: Axes | None = None,
     **style: Any,
-) -> list[Any]:
+) -> Drawn:
     """Draw evenly spaced slices across `axis` (0 is z, 2 is x), and return their `AxesImage`s.
 
     `volume` is (D, H, W), (C, D, H, W) or (N, C, D, H, W).
@@ -127,27 +120,29 @@ def plot_slices(
         raise ValueError(f"volume has shape {shape}; expected (D, H, W), (C, D, H, W) or (N, C, D, H, W), not empty")
     shape = (1,) * (5 - len(shape)) + shape
     axis, item = checked_index("axis", axis, 3), checked_index("item", item, shape[0])
-    channel = None if channel is None else checked_index("channel", channel, shape[1])
+    channels = _chosen(channel, shape[1])
     count = min(whole_number("slices", slices, least=1), shape[2 + axis])
     places = [(2 * number + 1) * shape[2 + axis] // (2 * count) for number in range(count)]
 
     def cut(place: int) -> np.ndarray:
-        index = item, *[slice(None)] * (1 + axis), place
+        index = item, channels, *[slice(None)] * axis, place
         return to_host("volume", library.compute(lambda _, whole: whole.reshape(shape)[index], volume))
 
     labels = (f"{'zyx'[axis]} = {place}" for place in places)
-    return _show(ax, list(map(cut, places)), channel, labels, f"{'x'.join(map(str, shape[2:]))} voxels", Style(**style))
+    return _gallery(ax, list(map(cut, places)), labels, f"{'x'.join(map(str, shape[2:]))} voxels", Style(**style))
 
 
 def plot_regions(
-    regions: Iterable[Region], source_shape: Sequence[int], destination_shape: Sequence[int], *, axes: Any = None
-) -> tuple[list[Any], list[Any]]:
+    regions: Iterable[Region],
+    source_shape: Sequence[int],
+    destination_shape: Sequence[int],
+    *,
+    axes: Iterable[Axes] | None = None,
+) -> tuple[Drawn, Drawn]:
     """Colour what each region reads, and what it writes, on a pair of `axes`; where regions overlap, the last shows.
 
     Each array is drawn as planes of its last two axes. Returns the `AxesImage`s of each, which hold region numbers.
     """
-    from matplotlib import colormaps, colors, pyplot
-
     regions = regions if isinstance(regions, Regions) else Regions(regions)
     shapes = {"source": checked_shape("source_shape", source_shape)}
     shapes["destination"] = checked_shape("destination_shape", destination_shape)
@@ -159,18 +154,17 @@ def plot_regions(
                 f"{end}_shape is {shape}, with {regions!r}; expected at most {_MOST_ITEMS} planes "
                 f"and {_MOST_ELEMENTS} elements to draw"
             )
-    if axes is None:
-        axes = pyplot.figure(figsize=(_WIDTH, 4), layout="constrained").subplots(1, 2)
+    axes = new_figure(_WIDTH, 4).subplots(1, 2) if axes is None else axes
     palette = colors.ListedColormap(colormaps["tab10"](np.arange(len(regions) or 1) % 10))
-    style: dict[str, Any] = {"cmap": palette.with_extremes(bad="0.92"), "vmin": -0.5, "vmax": palette.N - 0.5}
+    style = Style(key=False, cmap=palette.with_extremes(bad="0.92"), vmin=-0.5, vmax=palette.N - 0.5)
     drawn = []
     for ax, (end, shape) in zip(axes, shapes.items(), strict=True):
         owners = np.full(math.prod(shape), np.nan)
         for number, region in enumerate(regions):
             offset, strides = region[1:3] if end == "source" else region[3:]
             owners[offset + np.tensordot(strides, np.indices(region.size), 1)] = number
-        planes = owners.reshape(math.prod(shape[:-2]), *(1, *shape)[-2:])
+        planes = owners.reshape(math.prod(shape[:-2]), 1, *(1, *shape)[-2:])
         labels = (", ".join(map(str, index)) for index in np.ndindex(shape[:-2]))
-        drawn.append(_gallery(ax, list(planes), labels, f"{end} {shape}", Style(), **style))
+        drawn.append(_gallery(ax, list(planes), labels, f"{end} {shape}", style))
     Style().add_legend(ax, colour_key("region", range(len(regions)), palette(np.arange(min(palette.N, 10)))))
     return drawn[0], drawn[1]

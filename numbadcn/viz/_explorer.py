@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from numbadcn import layers as inference
+from numbadcn.core.arrays import Array
 from numbadcn.core.files import replacing
-from numbadcn.core.geometry import whole_number
+from numbadcn.core.geometry import PerAxis, whole_number
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
-from numbadcn.viz._layer import Layers, as_list, chain
-from numbadcn.viz._models.recording import record, spread
-from numbadcn.viz._page_data import described_field, page_data
-from numbadcn.viz._pictures import pictures
-from numbadcn.viz._receptive import field_of
+from numbadcn.viz._layer import AnyLayer, Layers, chain
+from numbadcn.viz._models.recording import Inputs, record, spread
+from numbadcn.viz._page_data import Json, described_field, page_data
+from numbadcn.viz._pictures import Picture, pictures
 from numbadcn.viz._summary import problem_of, warn_of
 
 _PAGE_BYTES = 60_000  # the page without its data, as escaped in a notebook, with room to spare
@@ -40,7 +40,7 @@ def _rules_script(rules: Sequence[Rule]) -> str:
 class Explorer:
     """This is the page that `explore` returns. It shows itself in Jupyter, and `notes` say how its data was thinned."""
 
-    def __init__(self, data: dict[str, Any], rules: Sequence[Rule] = (DEFAULT,)) -> None:
+    def __init__(self, data: Json, rules: Sequence[Rule] = (DEFAULT,)) -> None:
         self.notes: list[str] = data["notes"]
         files = resources.files("numbadcn.viz") / "page"
         page, style, *scripts = (
@@ -67,23 +67,25 @@ class Explorer:
         return f'<div><iframe {frame} srcdoc="{html.escape(self._page)}"></iframe>{_HINT}</div>'
 
 
-def _outline(layers: list[Any]) -> list[Any]:
+def _outline(layers: list[AnyLayer]) -> list[object]:
     return [
         (each.offset.shape, each._window if each._is_map else each.sizes, each._rule, each.mask is None)
         for each in layers
     ]
 
 
-def _first_image(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first_image(args: tuple[object, ...], kwargs: dict[str, object]) -> Array:
     arrays = [each for each in (*args, *kwargs.values()) if hasattr(each, "shape")]
     if not arrays:
         raise TypeError("the model's inputs have no array to draw on; expected image=")
     return next((each for each in arrays if len(each.shape) == 4), arrays[0])
 
 
-def _fields(model: Any, inputs: Any, layers: list[Any], wanted: Iterable[tuple[Any, Any]]) -> list[dict[str, Any]]:
+def _fields(model: Any, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable[tuple[str, PerAxis]]) -> list[Json]:
     found, names = [], [layer.name for layer in layers]
     for name, pixel in wanted:
+        from numbadcn.viz._models.gradient import field_of
+
         if name not in names:
             raise ValueError(
                 f"receptive_fields has {name!r}; expected the name of a sampling layer, such as {names[:5]}"
@@ -99,12 +101,12 @@ def explore(
     source: Any,
     layers: Any = None,
     /,
-    *more_inputs: Any,
+    *more_inputs: object,
     steps: Sequence[Layers] | Mapping[Any, Layers] | None = None,
-    image: Any = None,
+    image: Picture | None = None,
     max_bytes: int = 10_000_000,
-    receptive_fields: Iterable[tuple[str, Any]] = (),
-    **named_inputs: Any,
+    receptive_fields: Iterable[tuple[str, PerAxis]] = (),
+    **named_inputs: object,
 ) -> Explorer:
     """Look around a network's offsets: hover, pin, switch layer, group and item, trace, and slide over steps.
 
@@ -135,7 +137,7 @@ def explore(
     labelled = steps if isinstance(steps, Mapping) else dict(enumerate([layers] if steps is None else steps))
     if not labelled:
         raise ValueError("steps is empty; expected at least one")
-    listed = {str(label): as_list(step) for label, step in labelled.items()}
+    listed = {str(label): chain(step) for label, step in labelled.items()}
     first = next(iter(listed.values()))
     backgrounds = pictures(source, len(first[0].offset))
     history = {label: chain(step, backgrounds.shape[1:3]) for label, step in listed.items()}

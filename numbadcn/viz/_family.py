@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import PathCollection
 
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, Native, to_host
@@ -13,13 +14,13 @@ from numbadcn.core.geometry import (
     Window,
     centred_padding,
     centred_window,
-    frozen,
     per_axis,
     whole_number,
 )
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.specs import Spec
 from numbadcn.ops import mixing
+from numbadcn.ops.declaration import Option
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.ops.points import outline
 from numbadcn.ops.ragged import check_ragged, check_sizes
@@ -30,6 +31,7 @@ from numbadcn.sampling.taps import Taps
 from numbadcn.viz._grid import checked_index, frozen_geometry, own_places, plain_grid, plain_points
 from numbadcn.viz._layer import Layer, layer_over, window_behind
 from numbadcn.viz._queries import Queries
+from numbadcn.viz._style import new_figure
 
 
 def over_all_channels(weight: Native, channels: int) -> Native:
@@ -45,7 +47,7 @@ def mixing_layer(taps: Taps, moves: Sequence[np.ndarray], name: str) -> Layer:
     return layer_over(taps.window, taps.rule, offset, mask, None, name)
 
 
-def _dcn_layer(moves: dict[str, Array], options: tuple[Any, ...], input_size: PerAxis | None, name: str) -> Layer:
+def _dcn_layer(moves: dict[str, Array], options: tuple[Option, ...], input_size: PerAxis | None, name: str) -> Layer:
     """Check a call of DCNv3 or DCNv4, whose arguments from `kernel_size` on are `options`, and return its `Layer`."""
     arrays, geometry = [to_host(*each) for each in moves.items()], frozen_geometry(*options[:4])
     if arrays[0].ndim != 4:
@@ -121,7 +123,7 @@ def ragged_layer(
     check_ragged("offset", offset)
     if mask is not None:
         check_sizes("mask", mask, offset._sizes, offset.channels // 2)
-    window = centred_window(frozen("kernel_size", kernel_size), frozen("stride", stride), frozen("dilation", dilation))
+    window = centred_window(kernel_size, stride, dilation)
     item = checked_index("item", item, len(offset))
     moves, masks = to_host("offset", offset[item])[None], None if mask is None else to_host("mask", mask[item])[None]
     geometry = window.kernel, window.stride, centred_padding(window), window.dilation
@@ -143,23 +145,20 @@ def points_layer(
     If the output has as many axes as the input, it is a `Layer` whose offsets are from each output's own place; of a
     volume, the middle plane. Otherwise it is `Queries`, whose offsets are from the mean of each output's points.
     """
-    places: Any = to_host("points", points)
-    masks: Any = None if mask is None else to_host("mask", mask)
+    places, masks = to_host("points", points), None if mask is None else to_host("mask", mask)
     axes = places.shape[-1] if places.ndim and places.shape[-1] in (1, 3) else 2
     size, rule = per_axis("input_size", input_size, axes), checked_rule(interpolation, border, axes)
     items, groups = np.maximum((*places.shape, 1, 1)[:2], (*np.shape(masks), 1, 1)[:2]).tolist()
     outline((items, groups, *size), places.shape, None if masks is None else masks.shape)
     places = np.broadcast_to(places, (items, groups, *places.shape[2:]))
-    masks = None if masks is None else np.broadcast_to(masks, places.shape[:-1])
+    masks = np.broadcast_to(np.float32(1) if masks is None else masks, places.shape[:-1])
     is_map, taps, size = places.ndim - 4 == axes, places.shape[2], (1, *size)[-2:]
     if is_map and axes == 3:
-        places, masks = (each if each is None else each[:, :, :, each.shape[3] // 2] for each in (places, masks))
+        places, masks = (each[:, :, :, each.shape[3] // 2] for each in (places, masks))
     places = np.concatenate([np.zeros_like(places), places], axis=-1) if axes == 1 else places[..., -2:]
     if not is_map:
-        places, masks = (
-            each if each is None else np.moveaxis(each.reshape(items, groups, taps, -1, *end), 3, 1)
-            for each, end in ((places, [2]), (masks, []))
-        )
+        places = np.moveaxis(places.reshape(items, groups, taps, -1, 2), 3, 1)
+        masks = None if mask is None else np.moveaxis(masks.reshape(items, groups, taps, -1), 3, 1)
         means, levels = places.mean(axis=(2, 3), keepdims=True), np.zeros(taps, np.intp)
         references = (means[:, :, 0] + 0.5) / size
         return Queries(name, ("output", "group"), [size], levels, references, places - means, masks, None, rule)
@@ -167,7 +166,7 @@ def points_layer(
     out_size = (1, *places.shape[3:-1])[-2:]
     moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
     offset = np.moveaxis(moves, -1, 2).reshape(items, 2 * groups * taps, *out_size)
-    masks = None if masks is None else masks.reshape(items, groups * taps, *out_size)
+    masks = None if mask is None else masks.reshape(items, groups * taps, *out_size)
     stride = np.divide(size, out_size)  # a window whose taps all begin at the output's own place
     window = Window(size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size)
     weight = None if weight is None else to_host("weight", weight)[:, :, None]
@@ -226,10 +225,8 @@ class Volume:
         mask = None if self.mask is None else self.mask[:, :, plane]
         return layer_over(window, rule, offset, mask, None, f"{self.name} (plane {plane})".strip())
 
-    def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: Any = None) -> Any:
+    def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: Any = None) -> PathCollection:
         """Draw one output `voxel`'s plain and moved taps, with the mask as their area, and return the moved ones."""
-        from matplotlib import pyplot
-
         window, at = self._window, per_axis("voxel", voxel, 3, least=0)
         at = tuple(checked_index("voxel", *each) for each in zip(at, window.out_size, strict=True))
         chosen = checked_index("item", item, len(self.offset)), checked_index("group", group, self.groups)
@@ -237,7 +234,7 @@ class Volume:
         moved = plain + self._moves(*at)[chosen]
         if self.mask is not None:
             masks = np.moveaxis(self.mask[chosen[0]], 0, -1)[at].reshape(self.groups, -1)[chosen[1]]
-        ax = pyplot.figure(figsize=(4.5, 4.5), layout="constrained").add_subplot(projection="3d") if ax is None else ax
+        ax = new_figure(4.5, 4.5).add_subplot(projection="3d") if ax is None else ax
         if ax.name != "3d":
             raise ValueError("ax is flat; expected axes made with projection='3d'")
         shown = np.isfinite(moved).all(axis=1)

@@ -1,17 +1,18 @@
 """Works with coordinates. A pixel's centre is at its index, so a map of n pixels spans -0.5 to n - 0.5."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbadcn.core.geometry import SIDE_LIMIT, Window, frozen
+from numbadcn.core.geometry import SIDE_LIMIT, Padding, PerAxis, Window, frozen
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import Rule
 
+Size = tuple[int, ...]  # of a map, as (H, W)
 
-def frozen_geometry(*geometry: Any) -> tuple[Any, ...]:
+
+def frozen_geometry(*geometry: PerAxis | Padding) -> tuple[Padding, ...]:
     """Return a kernel size, stride, padding and dilation as `make_window` takes them."""
     return tuple(map(frozen, ("kernel_size", "stride", "padding", "dilation"), geometry))
 
@@ -106,7 +107,7 @@ def checked_index(name: str, value: object, count: int) -> int:
     return number
 
 
-def checked_pixel(value: object, size: tuple[int, ...], of: str) -> tuple[int, int]:
+def checked_pixel(value: object, size: Size, of: str) -> tuple[int, int]:
     pixel = frozen("pixel", value)
     if not (isinstance(pixel, tuple) and len(pixel) == 2 and all(isinstance(each, int) for each in pixel)):
         raise TypeError(f"pixel is {value!r}; expected (y, x)")

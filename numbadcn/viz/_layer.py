@@ -1,29 +1,40 @@
 """Holds what the views know of a layer: its offsets and its geometry, checked as the operations check them."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Final
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
 from numbadcn.ops.deform import check_mask, check_offset
 from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
-from numbadcn.viz._grid import Reads, checked_index, checked_pixel, frozen_geometry, plain_grid, plain_points, rescale
+from numbadcn.viz._grid import (
+    Reads,
+    Size,
+    checked_index,
+    checked_pixel,
+    frozen_geometry,
+    plain_grid,
+    plain_points,
+    rescale,
+)
 from numbadcn.viz._paths import Origin
 from numbadcn.viz._queries import Queries
 
 
-def mean_of(values: np.ndarray, axis: Any = None) -> Any:
+def mean_of(values: np.ndarray, axis: int | tuple[int, ...] | None = None) -> np.ndarray:
     """Return the mean of the values that are not NaN."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
         return np.nanmean(values, axis=axis)
 
 
-def window_behind(out_size: tuple[int, ...], geometry: tuple[Any, ...], input_size: PerAxis | None) -> Window:
+def window_behind(out_size: Size, geometry: tuple[Padding, ...], input_size: PerAxis | None) -> Window:
     """Return the window over an input of `input_size`, or else over one that gives an output of `out_size`."""
     size = size_behind(out_size, *geometry) if input_size is None else per_axis("input_size", input_size, len(out_size))
     return make_window(size, *geometry)
@@ -41,7 +52,8 @@ class Layer:
 
     __setstate__ = migrations.with_default_rule
     _origin: Origin | None = None  # of one that was recorded
-    _is_map, _words = True, ("output", "group")
+    _is_map: Final = True
+    _words = "output", "group"
 
     def __init__(
         self,
@@ -80,11 +92,11 @@ class Layer:
         return f"<Layer {self.name!r}: {kernel} taps, {self.groups} group(s), {len(self.offset)} item(s), {sizes}>"
 
     @property
-    def input_size(self) -> tuple[int, ...]:
+    def input_size(self) -> Size:
         return self._window.size
 
     @property
-    def output_size(self) -> tuple[int, ...]:
+    def output_size(self) -> Size:
         return self._window.out_size
 
     def points(self) -> np.ndarray:
@@ -146,7 +158,7 @@ class Layer:
         plain = plain_points(self._window, y, x)
         return plain, plain + moves.astype(np.float64), masks
 
-    def _checked_outputs(self, pixels: Any, item: int) -> np.ndarray:
+    def _checked_outputs(self, pixels: ArrayLike, item: int) -> np.ndarray:
         given = frozen("pixels", pixels)
         several = isinstance(given, tuple) and given and isinstance(given[0], tuple)
         listed = given if several else [given]
@@ -161,20 +173,16 @@ class Layer:
     def _share_outside(self) -> float:
         return float(self._reads(self.points()).is_outside().mean())
 
-    def _centres(self, y: Any, x: Any, size: tuple[int, ...]) -> np.ndarray:
+    def _centres(self, y: ArrayLike, x: ArrayLike, size: Size) -> np.ndarray:
         """Return where outputs lie in an image of `size`, which is at the centres of their plain windows."""
         return rescale(plain_points(self._window, y, x).mean(axis=0), self.input_size, size)
 
-    def _after(self, size: tuple[int, ...]) -> "Layer":
-        """Return this layer as reading a map of `size`, if its input's size was left open and that one fits."""
-        try:
-            window = self._window if self._sized else make_window(size, *self._geometry)
-        except ValueError:
-            return self
-        if self._sized or window.out_size != self.output_size:
-            return self
+    def _after(self, size: Size) -> "Layer":
+        """Return a copy that reads a map of `size`, if its input's size was left open and that one fits."""
         fitted = copy.copy(self)
-        fitted._window = window
+        with contextlib.suppress(ValueError):
+            if not self._sized and (window := make_window(size, *self._geometry)).out_size == self.output_size:
+                fitted._window = window
         return fitted
 
 
@@ -199,9 +207,8 @@ def _tap_strengths(weight: np.ndarray, window: Window, groups: int) -> np.ndarra
     return sizes / (sizes.mean() or 1)
 
 
-def checked_layer(layer: Any, name: str = "layer", or_queries: bool = False) -> Any:
-    if isinstance(layer, Queries) and not or_queries:
-        raise TypeError(f"{name} has queries and no map of outputs; expected a viz.Layer. See viz.plot_attention")
+def checked_any(layer: object, name: str = "layer") -> AnyLayer:
+    """Return a `Layer` or `Queries` that has offsets to show, or raise an error about the argument `name`."""
     if not isinstance(layer, AnyLayer):
         raise TypeError(f"{name} is a {type(layer).__name__}; expected viz.Layer(offset, kernel_size, ...)")
     if not layer.offset.size:
@@ -209,24 +216,24 @@ def checked_layer(layer: Any, name: str = "layer", or_queries: bool = False) -> 
     return layer
 
 
-def as_list(layers: Any) -> list[Any]:
-    """Return one layer or several as a list of copies, in which each has a name."""
-    several = isinstance(layers, Iterable) and not hasattr(layers, "shape")
-    found = [copy.copy(checked_layer(layer, or_queries=True)) for layer in (layers if several else [layers])]
+def checked_layer(layer: object, name: str = "layer") -> Layer:
+    """Return a `Layer` that has offsets to show, or raise an error about the argument `name`."""
+    if isinstance(checked := checked_any(layer, name), Queries):
+        raise TypeError(f"{name} has queries and no map of outputs; expected a viz.Layer. See viz.plot_attention")
+    return checked
+
+
+def chain(layers: Layers, size: Size | None = None) -> list[AnyLayer]:
+    """Return one layer or several as named copies, each fitted to the one before it, and the first to `size`."""
+    found: list[AnyLayer] = []
+    for given in layers if isinstance(layers, Iterable) and not hasattr(layers, "shape") else [layers]:
+        layer = checked_any(given)
+        layer = layer._after(size) if size and layer._is_map else copy.copy(layer)
+        layer.name, size = layer.name or f"layer {len(found)}", layer.output_size if layer._is_map else None
+        found.append(layer)
     if not found:
         raise ValueError("layers is empty; expected at least one")
-    for number, layer in enumerate(found):
-        layer.name = layer.name or f"layer {number}"
     return found
-
-
-def chain(layers: Any, image_size: tuple[int, ...] | None = None) -> list[Any]:
-    """Return layers in the order that they run, each fitted to the size of what comes before it."""
-    fitted, size = [], image_size
-    for layer in as_list(layers):
-        fitted.append(layer._after(size) if size else layer)
-        size = layer.output_size if layer._is_map else None
-    return fitted
 
 
 def sampling_points(

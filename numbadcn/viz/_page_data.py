@@ -10,20 +10,22 @@ import numpy as np
 from PIL import Image
 
 from numbadcn.core.geometry import ceil_div
-from numbadcn.viz import _paths
 from numbadcn.viz._grid import plain_points, rescale
 from numbadcn.viz._layer import AnyLayer, Layer
-from numbadcn.viz._maps import mask_range, size_maps, speed_maps, typical_peak
+from numbadcn.viz._maps import group_maps, mask_range, typical_peak
+from numbadcn.viz._paths import Paths
 from numbadcn.viz._receptive import FAINTEST, extent_of, shares_of_peak
 from numbadcn.viz._style import FIELD_COLOUR, GROUP_COLOURS, OUTSIDE_COLOUR, UNIT_COLOUR
 
+Json = dict[str, Any]
+
 _LONGEST_SIDE = 1024  # of an embedded image; the page shows less
 _CRISP_SIDE = 128  # up to this, single pixels are seen, so they are stored exactly
-_LARGEST_HALF = 65504
+_MOST_HALF = 65504
 
 
-def _text(data: bytes) -> str:
-    return base64.b64encode(data).decode()
+def _packed(array: np.ndarray) -> Json:
+    return {"width": array.itemsize, "text": base64.b64encode(array.tobytes()).decode()}
 
 
 def _address(picture: np.ndarray, side: int, see_through: bool = False) -> str:
@@ -33,10 +35,10 @@ def _address(picture: np.ndarray, side: int, see_through: bool = False) -> str:
     if not see_through:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     image.save(file, kind, quality=88)
-    return f"data:image/{kind};base64,{_text(file.getvalue())}"
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def described_field(layer: int, output: list[int], field: np.ndarray) -> dict[str, Any]:
+def described_field(layer: int, output: list[int], field: np.ndarray) -> Json:
     """Return a receptive field of item 0 as the page's data, in one colour whose opacity is a log scale."""
     strength = np.log(np.maximum(shares_of_peak(field), FAINTEST)) / -math.log(FAINTEST) + 1
     opacity = np.where(field > 0, 0.15 + np.round(strength * 12) / 16, 0)
@@ -59,8 +61,8 @@ def _frame(steps: list[AnyLayer]) -> list[list[float]]:
     return (rescale(np.array(edges), size, (1, 1)) + 0.5).tolist()
 
 
-def _describe(steps: list[AnyLayer], earlier: list[AnyLayer], links: list[tuple[int, _paths.Link]]) -> dict[str, Any]:
-    """Return the page's data on a layer that no step changes. The page takes queries as a map of one row."""
+def _describe(steps: list[AnyLayer], paths: Paths) -> Json:
+    """Return the page's data on a layer that no step changes, with the `paths` back from it. Queries are one row."""
     layer = steps[0]
     known = {"name": layer.name, "items": len(layer.offset), "groups": layer.groups, "words": layer._words}
     known |= {"inputSize": layer.input_size, "frame": _frame(steps), "isMap": layer._is_map}
@@ -70,59 +72,33 @@ def _describe(steps: list[AnyLayer], earlier: list[AnyLayer], links: list[tuple[
     window = layer._window
     known |= {"kernel": window.kernel, "stride": window.stride, "taps": plain_points(window, 0, 0).tolist()}
     followed = [
-        {"source": source, "pixels": link.pixels and [each.tolist() for each in link.pixels]} for source, link in links
+        {"source": source, "pixels": link.pixels and [each.tolist() for each in link.pixels]}
+        for source, link in paths.feeds[-1]
     ]
-    return known | {"outputSize": window.out_size, "links": followed, "leftOut": _paths.left_out([*earlier, layer])}
+    return known | {"outputSize": window.out_size, "links": followed, "leftOut": paths.left_out()}
 
 
-def _planes(layer: AnyLayer) -> dict[str, np.ndarray]:
-    """Return a layer's arrays as (N, channels, rows, columns)."""
-    more = {} if isinstance(layer, Layer) else {"references": layer._references, "boxes": layer.boxes}
-    named = {"offset": layer.offset, "mask": layer.mask, **more}
-    arrays = {name: each for name, each in named.items() if each is not None}
-    if isinstance(layer, Layer):
-        return arrays
-    return {name: each.reshape(*each.shape[:2], 1, -1).transpose(0, 3, 2, 1) for name, each in arrays.items()}
+def _planes(layer: AnyLayer, rounds: bool) -> dict[str, np.ndarray]:
+    """Return a layer's arrays as (N, channels, rows, columns). If it `rounds`, those that fit float16 are in that."""
+    more = {} if layer._is_map else {"references": layer._references, "boxes": layer.boxes}
+    planes = {}
+    for name, array in {"offset": layer.offset, "mask": layer.mask, **more}.items():
+        if array is not None:
+            array = array if layer._is_map else array.reshape(*array.shape[:2], 1, -1).transpose(0, 3, 2, 1)
+            fits = rounds and name not in more and np.abs(array).max(initial=0, where=np.isfinite(array)) <= _MOST_HALF
+            planes[name] = array.astype("<f2" if fits else "<f4", copy=False)
+    return planes
 
 
-def _fits_half(name: str, array: np.ndarray) -> bool:
-    return name in ("offset", "mask") and np.abs(array).max(initial=0, where=np.isfinite(array)) <= _LARGEST_HALF
-
-
-def _ranges(layer: AnyLayer) -> dict[str, tuple[float, float]]:
-    """Return the range of each map's colours in one step, over all the layer's items and groups."""
+def _small_print(layer: AnyLayer, problem: str | None) -> Json:
+    """Return the page's data on a layer in one step, but for its arrays. Colours' ranges span its items and groups."""
     items, ranges = range(len(layer.offset)), {"mask": mask_range(layer._masks())}
-    if isinstance(layer, Layer):
-        for name, maps in {"size": size_maps, "direction": speed_maps}.items():
-            ranges[name] = 0, typical_peak(*(values for item in items for values in maps(layer, item, None)))
-        ranges["dilation"] = 0, typical_peak(*(layer.dilation_map(item=item) for item in items))
-    return ranges
-
-
-class _Packed:
-    """Packs the arrays of one layer in one step as text for the page."""
-
-    def __init__(self, layer: AnyLayer, problem: str | None) -> None:
-        self._planes = _planes(layer)
-        self._halves = {name for name, array in self._planes.items() if _fits_half(name, array)}
-        strengths = np.nan_to_num(layer._strengths).round(4).tolist() if isinstance(layer, Layer) else None
-        self.small_print = {"strengths": strengths, "problem": problem, "ranges": _ranges(layer)}
-
-    def _kept(self, every: int, rounds: bool) -> list[tuple[str, np.ndarray, int]]:
-        return [
-            (name, array[..., ::every, ::every], 2 if rounds and name in self._halves else 4)
-            for name, array in self._planes.items()
-        ]
-
-    def text_bytes(self, every: int, rounds: bool) -> int:
-        return sum(array.size * width * 4 // 3 + 50 for _, array, width in self._kept(every, rounds))
-
-    def described(self, every: int, rounds: bool) -> dict[str, Any]:
-        arrays = {
-            name: {"width": width, "text": _text(array.astype(f"<f{width}").tobytes())}
-            for name, array, width in self._kept(every, rounds)
-        }
-        return self.small_print | {"arrays": arrays}
+    if not layer._is_map:
+        return {"strengths": None, "problem": problem, "ranges": ranges}
+    for name, of in {"size": layer.size_map, "direction": layer.direction_map}.items():
+        ranges[name] = 0, typical_peak(values for item in items for values in group_maps(of, layer.groups, item))
+    ranges["dilation"] = 0, typical_peak(layer.dilation_map(item=item) for item in items)
+    return {"strengths": np.nan_to_num(layer._strengths).round(4).tolist(), "problem": problem, "ranges": ranges}
 
 
 def _thinning_notes(layers: list[AnyLayer], every: list[int]) -> list[str]:
@@ -138,7 +114,7 @@ def _thinning_notes(layers: list[AnyLayer], every: list[int]) -> list[str]:
 @np.errstate(over="ignore", invalid="ignore")
 def page_data(
     pictures: np.ndarray, history: dict[str, list[AnyLayer]], problems: list[list[str | None]], room: int
-) -> dict[str, Any]:
+) -> Json:
     """Return everything that the page's script reads, in about `room` bytes of JSON at most."""
     notes, side = [], _LONGEST_SIDE
     while sum(map(len, images := [_address(picture, side) for picture in pictures])) > room / 3 and side > 16:
@@ -147,20 +123,22 @@ def page_data(
         notes.append(f"To fit the page, images are reduced to {side} pixels a side.")
 
     steps = list(history.values())
-    first, links = steps[0], _paths.feeds(steps[0])
-    layers = [_describe([step[at] for step in steps], first[:at], links[at]) for at in range(len(first))]
-    packed = [
-        [_Packed(*each) for each in zip(step, own, strict=True)] for step, own in zip(steps, problems, strict=True)
-    ]
-    words = json.dumps([list(history), layers, [each.small_print for step in packed for each in step]])
+    first = steps[0]
+    layers = [_describe([step[at] for step in steps], Paths(first[: at + 1])) for at in range(len(first))]
+    details = [list(map(_small_print, step, own)) for step, own in zip(steps, problems, strict=True)]
+    words = json.dumps([list(history), layers, [each for step in details for each in step]])
     small_print = len(words) + 5 * sum(map(words.count, "\"'<>&")) + 200 * len(steps) * len(first)
-    left, rounds, every = room - sum(map(len, images)) - small_print, False, [1] * len(first)
+    left, every = room - sum(map(len, images)) - small_print, [1] * len(first)
+    planes = [[_planes(layer, rounds=False) for layer in step] for step in steps]
+
+    def kept(step: int, at: int) -> dict[str, np.ndarray]:
+        return {name: array[..., :: every[at], :: every[at]] for name, array in planes[step][at].items()}
 
     def size(at: int) -> int:
-        return sum(step[at].text_bytes(every[at], rounds) for step in packed)
+        return sum(array.nbytes * 4 // 3 + 50 for step in range(len(steps)) for array in kept(step, at).values())
 
     if sum(map(size, range(len(first)))) > left:
-        rounds = True
+        planes = [[_planes(layer, rounds=True) for layer in step] for step in steps]
         notes.append("To fit the page, offsets and masks are rounded to float16 where they fit it.")
     sizes = list(map(size, range(len(first))))
     while sum(sizes) > left:
@@ -172,15 +150,14 @@ def page_data(
         largest = max(thinnable, key=sizes.__getitem__)
         every[largest] += ceil_div(every[largest], 16)
         sizes[largest] = size(largest)
+    for step, at in np.ndindex(len(steps), len(first)):
+        details[step][at]["arrays"] = {name: _packed(array) for name, array in kept(step, at).items()}
 
     return {
         "images": images,
         "imageSize": pictures.shape[1:3],
         "layers": [layer | {"every": step} for layer, step in zip(layers, every, strict=True)],
-        "steps": [
-            {"label": label, "layers": [each.described(step, rounds) for each, step in zip(own, every, strict=True)]}
-            for label, own in zip(history, packed, strict=True)
-        ],
+        "steps": [{"label": label, "layers": own} for label, own in zip(history, details, strict=True)],
         "colours": GROUP_COLOURS,
         "outsideColour": OUTSIDE_COLOUR,
         "unitColour": UNIT_COLOUR,

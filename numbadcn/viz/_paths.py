@@ -1,12 +1,14 @@
 """Says which layer feeds which: as `record` found it, or else each the next, for layers that were made by hand."""
 
-import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from numbadcn.viz._grid import nearest_pixel, rescale
+from numbadcn.viz._grid import Size, nearest_pixel, rescale
+
+if TYPE_CHECKING:
+    from numbadcn.viz._layer import AnyLayer
 
 INPUT = -1  # the model's own input, among the numbers of its calls
 
@@ -21,7 +23,7 @@ class Link(NamedTuple):
     plain: tuple[str, ...] = ()  # the layers on the way that read more than one pixel
     lost_at: str | None = None  # the operation past which its pixels could not be followed
 
-    def behind(self, pixels: np.ndarray, item: int, size: Any, source_size: Any) -> tuple[np.ndarray, Any]:
+    def behind(self, pixels: np.ndarray, item: int, size: Size, source_size: Size) -> tuple[np.ndarray, np.ndarray]:
         """Return the source's pixels for some `pixels` (..., 2) of an input of `size`, and whether each has one."""
         if self.pixels is None:
             found = nearest_pixel(rescale(pixels, size, source_size), source_size)
@@ -48,67 +50,65 @@ def ancestors_of(links: Iterable[Link], earlier: Sequence[frozenset[int]]) -> fr
     return frozenset(sources.union(*(earlier[source] for source in sources)))
 
 
-def _is_one_run(stack: Sequence[Any]) -> bool:
-    places = {layer._origin[:3] for layer in stack if layer._origin}
-    return len(places) == len(stack) and len({run for run, _, _ in places}) == 1
-
-
-def feeds(stack: Sequence[Any]) -> list[list[tuple[int, Link]]]:
-    """Return, for each layer, the indices of the earlier ones that a trace goes on to, each with its link."""
-    if not _is_one_run(stack):
-        pairs = itertools.pairwise(stack)
-        return [[], *([(at, Link(at))] * (a._is_map and b._is_map) for at, (a, b) in enumerate(pairs))]
-    found, earlier = [], dict[tuple[int, int], int]()
-    for index, layer in enumerate(stack):
-        _, call, part, links, *_ = layer._origin
-        followed = [link for link in links if layer._is_map and not link.lost_at and (link.source, part) in earlier]
-        found.append([(earlier[link.source, part], link) for link in followed])
-        earlier |= {(call, part): index} if layer._is_map else {}
-    return found
-
-
-def reached(links: Sequence[list[tuple[int, Link]]]) -> list[int]:
-    """Return the indices of the layers on some path to the last, in order."""
-    found = {len(links) - 1}
-    for index in reversed(range(len(links))):
-        found |= {source for source, _ in links[index] if index in found}
-    return sorted(found)
-
-
 def _listed(names: Iterable[str]) -> str:
     unique = list(dict.fromkeys(names))
     return ", ".join(unique) if len(unique) <= 4 else f"{', '.join(unique[:3])} and {len(unique) - 3} more"
 
 
-def layers_left_out(stack: Sequence[Any]) -> list[str]:
-    """Return notes on the given layers that a trace from the last does not pass, and why."""
-    on_path, last = reached(feeds(stack)), stack[-1]
-    others = [layer for index, layer in enumerate(stack) if index not in on_path]
-    if not _is_one_run(stack):
-        return [f"{_listed(layer.name for layer in others)}, as a trace cannot pass queries"] * bool(others)
-    origin, notes = last._origin, []
-    behind = [each for each in others if each._origin.call in origin.ancestors and each._origin.part == origin.part]
-    if apart := [layer.name for layer in others if layer not in behind]:
-        is_blind = any(not stack[index]._origin.links for index in on_path)
-        notes.append(f"{_listed(apart)}, not {'seen ' * is_blind}feeding {last.name}")
-    if behind:
-        causes = (link.lost_at for index in on_path for link in stack[index]._origin.links if link.source != INPUT)
-        cause = _listed(filter(None, causes)) or "queries, or a layer that is not given"
-        notes.append(f"{_listed(layer.name for layer in behind)}, feeding {last.name} only through {cause}")
-    return notes
+class Paths:
+    """Says how a trace from the last of some layers passes through the others.
 
+    Attributes:
+        feeds: For each layer, the indices of the earlier ones that a trace goes on to, each with its link.
+        reached: The indices of the layers on some path to the last, in order.
+    """
 
-def left_out(stack: Sequence[Any]) -> tuple[str, ...]:
-    """Return notes on all that a trace from the last layer leaves out, as far as is known."""
-    notes, links = layers_left_out(stack), feeds(stack)
-    if not _is_one_run(stack):
-        return tuple(notes)
-    on_path = {stack[index]: bool(links[index]) for index in reached(links)}
-    if plain := [name for layer in on_path for link in layer._origin.links for name in link.plain]:
-        notes.append(f"the reach of plain layers ({_listed(plain)})")
-    fed = [layer for layer, is_fed in on_path.items() if is_fed]
-    if skipped := [layer.name for layer in fed if any(link.source == INPUT for link in layer._origin.links)]:
-        notes.append(f"paths straight from the model's input to {_listed(skipped)}")
-    if moved := [layer.name for layer, is_fed in on_path.items() if not is_fed and layer._origin.is_moved]:
-        notes.append(f"how the image is moved before {_listed(moved)}")
-    return (*notes, "what offsets and masks are predicted from")
+    def __init__(self, stack: Sequence["AnyLayer"]) -> None:
+        self._names, self._origins = [each.name for each in stack], [each._origin for each in stack if each._origin]
+        places = {origin[:3] for origin in self._origins}
+        self._is_one_run = len(places) == len(stack) and len({run for run, _, _ in places}) == 1
+        if not self._is_one_run:
+            self._origins = [Origin("", at, 0, (Link(at - 1),), frozenset()) for at in range(len(stack))]
+        self.feeds, earlier = list[list[tuple[int, Link]]](), dict[tuple[int, int], int]()
+        for index, (layer, (_, call, part, links, *_)) in enumerate(zip(stack, self._origins, strict=True)):
+            followed = [link for link in links if not link.lost_at and (link.source, part) in earlier]
+            self.feeds.append([(earlier[link.source, part], link) for link in followed if layer._is_map])
+            earlier |= {(call, part): index} if layer._is_map else {}
+        found = {len(stack) - 1}
+        for index in reversed(range(len(stack))):
+            found |= {source for source, _ in self.feeds[index] if index in found}
+        self.reached = sorted(found)
+
+    def _named(self, indices: Iterable[int]) -> str:
+        return _listed(self._names[index] for index in indices)
+
+    def layers_left_out(self) -> list[str]:
+        """Return notes on the given layers that the trace does not pass, and why."""
+        origins, last, notes = self._origins, self._names[-1], []
+        others = [at for at in range(len(origins)) if at not in self.reached]
+        if not self._is_one_run:
+            return [f"{self._named(others)}, as a trace cannot pass queries"] * bool(others)
+        _, _, part, _, ancestors, _ = origins[-1]
+        behind = [at for at in others if origins[at].call in ancestors and origins[at].part == part]
+        if apart := self._named(at for at in others if at not in behind):
+            is_blind = any(not origins[at].links for at in self.reached)
+            notes.append(f"{apart}, not {'seen ' * is_blind}feeding {last}")
+        if behind:
+            causes = (link.lost_at for at in self.reached for link in origins[at].links if link.source != INPUT)
+            cause = _listed(filter(None, causes)) or "queries, or a layer that is not given"
+            notes.append(f"{self._named(behind)}, feeding {last} only through {cause}")
+        return notes
+
+    def left_out(self) -> tuple[str, ...]:
+        """Return notes on all that the trace leaves out, as far as is known."""
+        origins, notes = self._origins, self.layers_left_out()
+        if not self._is_one_run:
+            return tuple(notes)
+        links = [(at, link) for at in self.reached for link in origins[at].links]
+        if plain := _listed(name for _, link in links for name in link.plain):
+            notes.append(f"the reach of plain layers ({plain})")
+        if skipped := self._named(at for at, link in links if self.feeds[at] and link.source == INPUT):
+            notes.append(f"paths straight from the model's input to {skipped}")
+        if moved := self._named(at for at in self.reached if not self.feeds[at] and origins[at].is_moved):
+            notes.append(f"how the image is moved before {moved}")
+        return (*notes, "what offsets and masks are predicted from")

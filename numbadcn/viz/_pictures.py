@@ -1,15 +1,16 @@
 """Takes in the image under a view, and prepares axes to draw on."""
 
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 from PIL import Image
 
-from numbadcn.core.arrays import to_host
-from numbadcn.viz._grid import checked_index
-from numbadcn.viz._layer import as_list, chain
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.viz._grid import Size, checked_index
+from numbadcn.viz._layer import AnyLayer, Layers, chain
 from numbadcn.viz._photographs import as_rgba, deep_values, is_deep, load
-from numbadcn.viz._style import Style
+from numbadcn.viz._style import Style, new_figure
+
+Picture = Array | Image.Image
 
 _COLOUR_CHANNELS = (1, 3, 4)
 
@@ -20,7 +21,7 @@ def _values_of(image: Image.Image) -> np.ndarray:
     return deep_values(image)[None, None] if is_deep(image) else np.asarray(as_rgba(image))
 
 
-def pictures(image: Any, items: int | None) -> np.ndarray:
+def pictures(image: Picture, items: int | None) -> np.ndarray:
     """Return an image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all the `items`."""
     values = to_host("image", _values_of(image) if isinstance(image, Image.Image) else image)
     shape = values.shape
@@ -44,27 +45,23 @@ def pictures(image: Any, items: int | None) -> np.ndarray:
     return np.clip(np.nan_to_num((values - low) / ((high - low) or 1)), 0, 1)
 
 
-def fitted_to(image: Any, layers: Any, item: int) -> tuple[np.ndarray | None, list[Any], tuple[int, ...]]:
+def fitted_to(image: Picture | None, layers: Layers, item: int) -> tuple[np.ndarray | None, list[AnyLayer], Size]:
     """Return an item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
-    listed = as_list(layers)
+    listed = chain(layers)
     items = len(listed[0].offset)
     item = checked_index("item", item, items)
     if image is None:
-        return None, chain(listed), listed[0].input_size
+        return None, listed, listed[0].input_size
     found = pictures(image, items)
     return found[item % len(found)], chain(listed, found.shape[1:3]), found.shape[1:3]
 
 
 def backdrop(
-    ax: Any, picture: np.ndarray | None, size: tuple[int, ...], style: Style, title: str, brightness: float = 1
-) -> Any:
+    ax: Axes | None, picture: np.ndarray | None, size: Size, style: Style, title: str, brightness: float = 1
+) -> Axes:
     """Return axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
-    if ax is None:
-        from matplotlib import pyplot
-
-        ax = pyplot.figure(figsize=(5.5, 5), layout="constrained").add_subplot()
-    if picture is None:
-        picture = np.full((*size, 3), 0.13)
+    ax = ax or new_figure(5.5, 5).add_subplot()
+    picture = np.full((*size, 3), 0.13) if picture is None else picture
     ax.imshow(picture * [brightness, brightness, brightness, 1][: picture.shape[-1]], origin="upper")
     ax.set_facecolor("#4a4f58")
     style.set_title(ax, title)

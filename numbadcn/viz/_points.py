@@ -4,31 +4,38 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.animation import FuncAnimation
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.patches import Rectangle
+from matplotlib.quiver import Quiver
+from numpy.typing import ArrayLike
 
 from numbadcn.core.arrays import Array
-from numbadcn.viz._grid import rescale
-from numbadcn.viz._layer import AnyLayer, Layers, checked_layer
-from numbadcn.viz._pictures import backdrop, fitted_to
+from numbadcn.viz._grid import Size, rescale
+from numbadcn.viz._layer import AnyLayer, Layers, checked_any, checked_layer
+from numbadcn.viz._pictures import Picture, backdrop, fitted_to
 from numbadcn.viz._queries import Queries
 from numbadcn.viz._receptive import checked_field, lay_field
-from numbadcn.viz._style import FIELD_COLOUR, OUTSIDE_COLOUR, UNIT_COLOUR, Style, colour_key
+from numbadcn.viz._style import FIELD_COLOUR, OUTSIDE_COLOUR, UNIT_COLOUR, Key, Keywords, Style, colour_key
 from numbadcn.viz._tracing import Groups, follow
 
 _DOT_AREA = 60  # of a tap with a mask of 1, in square points
-_UNIT = {"marker": "o", "color": UNIT_COLOUR, "mec": "black"}
+_UNIT: Keywords = {"marker": "o", "color": UNIT_COLOUR, "mec": "black"}
 
 
 class Taps(NamedTuple):
     """Holds the artists that `plot_taps` draws. Their offsets are (x, y) in the image's pixels."""
 
-    grid: Any  # the plain taps
-    arrows: Any  # from those to the moved taps
-    moved: Any  # the moved taps that read the image
-    outside: Any  # the moved taps that do not
-    undefined: Any  # the plain taps whose offset is NaN
+    grid: PathCollection  # the plain taps
+    arrows: Quiver  # from those to the moved taps
+    moved: PathCollection  # the moved taps that read the image
+    outside: PathCollection  # the moved taps that do not
+    undefined: PathCollection  # the plain taps whose offset is NaN
 
 
-def _within_reach(plain: np.ndarray, moved: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+def _within_reach(plain: np.ndarray, moved: np.ndarray, size: Size) -> np.ndarray:
     """Shorten arrows that end far outside the map, so that they end in a margin around it."""
     margin = max(1.5, 0.06 * max(size))
     low, high = np.minimum(plain, -margin), np.maximum(plain, np.add(size, margin - 1))
@@ -38,10 +45,11 @@ def _within_reach(plain: np.ndarray, moved: np.ndarray, size: tuple[int, ...]) -
     return plain + np.nan_to_num(moves) * np.clip(np.nan_to_num(share, nan=1).min(axis=-1, keepdims=True), 0, 1)
 
 
-def _frame(ax: Any, points: np.ndarray, size: tuple[int, ...], pitch: float, zoom: bool) -> None:
+def _frame(ax: Axes, points: np.ndarray, size: Size, layer: AnyLayer, zoom: bool) -> None:
     """Show the points alone, or the whole image and any points beyond it."""
     if not len(points := points[np.isfinite(points).all(axis=1)]):
         return
+    pitch = max(np.divide(size, layer.input_size))
     low, high = points.min(axis=0) - pitch, points.max(axis=0) + pitch
     if zoom:
         middle, reach = (low + high) / 2, 0.6 * (high - low).max()
@@ -52,7 +60,7 @@ def _frame(ax: Any, points: np.ndarray, size: tuple[int, ...], pitch: float, zoo
 
 
 def _draw_taps(
-    ax: Any, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray], size: tuple[int, ...], style: Style
+    ax: Axes, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray], size: Size, style: Style
 ) -> tuple[Taps, np.ndarray]:
     """Draw a layer's `marks` for some `outputs`. Return the artists, and every point that they cover."""
     plain, moved, masks, outside = marks
@@ -62,7 +70,7 @@ def _draw_taps(
     by_group, palette, scale = len(masks) > 1, style.palette(), style.mark_size(ax)
     colours = palette[np.indices(masks.shape)[0 if by_group else 2] % len(palette)]
 
-    def dots(points: np.ndarray, area: Any, **look: Any) -> Any:
+    def dots(points: np.ndarray, area: float | np.ndarray, **look: Any) -> PathCollection:
         return ax.scatter(*points.reshape(-1, 2).T[::-1], s=area * scale**2, zorder=3, **look)
 
     (y, x), (dy, dx), line = starts.reshape(-1, 2).T, (ends - starts).reshape(-1, 2).T, max(scale, 0.5)
@@ -81,7 +89,7 @@ def _draw_taps(
     )
 
     meaning = "weight" if isinstance(layer, Queries) else "mask"
-    key: list[Any] = [("plain tap" if layer._is_map else "reference", {"marker": "s", "mfc": "none"})]
+    key: Key = [("plain tap" if layer._is_map else "reference", {"marker": "s", "mfc": "none"})]
     key += [("moved tap" if layer.mask is None else f"area: {meaning}", {"marker": "o", "color": "0.7"})]
     key += [(f"{meaning} < 0", {"marker": "o", "mfc": "none"})] * bool((masks < 0).any())
     key += [("outside", {"marker": "X", "color": OUTSIDE_COLOUR})] * bool(outside.any())
@@ -95,27 +103,25 @@ def _draw_taps(
     return taps, np.concatenate([starts, ends]).reshape(-1, 2)
 
 
-def _draw_boxes(ax: Any, boxes: np.ndarray, size: tuple[int, ...], style: Style) -> np.ndarray:
-    from matplotlib.patches import Rectangle
-
+def _draw_boxes(ax: Axes, boxes: np.ndarray, size: Size, style: Style) -> np.ndarray:
     corners = boxes.reshape(-1, 2, 2) * size - 0.5
     for (top, left), (bottom, right) in corners[np.isfinite(corners).all(axis=(1, 2))]:
-        look: Any = {"fill": False, "edgecolor": "white", "linewidth": max(1.2 * style.mark_size(ax), 0.6)}
+        look: Keywords = {"fill": False, "edgecolor": "white", "linewidth": max(1.2 * style.mark_size(ax), 0.6)}
         ax.add_patch(Rectangle((left, top), right - left, bottom - top, **look))
     return np.clip(corners.reshape(-1, 2), -0.1 * max(size), np.multiply(size, 1.1))
 
 
 def plot_taps(
-    image: Any,
+    image: Picture | None,
     layer: AnyLayer,
-    pixels: Any,
+    pixels: ArrayLike,
     *,
     item: int = 0,
     group: int | None = None,
     level: int | None = None,
     zoom: bool = False,
     footprint: bool = False,
-    ax: Any = None,
+    ax: Axes | None = None,
     **style: Any,
 ) -> Taps:
     """Draw where some outputs read: the plain grid, arrows to the moved taps, and the mask as their area.
@@ -129,26 +135,28 @@ def plot_taps(
         footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
         style: `title`, `key`, `colors` and `dot_size`, and for other plots `cmap`, `vmin` and `vmax`.
     """
-    picture, (fitted,), size = fitted_to(image, checked_layer(layer, or_queries=not footprint), item)
+    picture, (fitted,), size = fitted_to(image, checked_layer(layer) if footprint else checked_any(layer), item)
     outputs, look = fitted._checked_outputs(pixels, item), Style(**style)
     marks = fitted._marks(outputs, item, group, level)
     chosen = {fitted._words[0]: outputs[0] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
     words = [f"{word} {at}" for word, at in chosen.items() if at is not None and not fitted._is_map]
     title = ", ".join(filter(None, [layer.name, *words]))
     ax = backdrop(ax, picture, size, look, title or "taps")
-    if footprint:
+    if footprint and fitted._is_map:
         weights = np.nan_to_num(sum(fitted.footprint(each, item=item, group=group) for each in outputs))
         shades = np.sign(weights) * np.sqrt(np.abs(weights) / (np.abs(weights).max() or 1))  # so that faint ones show
         shading = look.scale("bwr", -1, 1) | {"alpha": 0.8, "interpolation": "nearest"}
         ax.imshow(np.ma.masked_equal(shades, 0), extent=(-0.5, size[1] - 0.5, size[0] - 0.5, -0.5), **shading)
     taps, covered = _draw_taps(ax, fitted, outputs, marks, size, look)
-    if getattr(fitted, "boxes", None) is not None:
+    if not fitted._is_map and fitted.boxes is not None:
         covered = np.vstack([covered, _draw_boxes(ax, fitted.boxes[item, outputs], size, look)])
-    _frame(ax, covered, size, max(np.divide(size, fitted.input_size)), zoom)
+    _frame(ax, covered, size, fitted, zoom)
     return taps
 
 
-def plot_attention(image: Any, layer: Queries, query: Any, *, head: int | None = None, **options: Any) -> Taps:
+def plot_attention(
+    image: Picture | None, layer: Queries, query: ArrayLike, *, head: int | None = None, **options: Any
+) -> Taps:
     """Draw where one `query` or several read: the reference point or box, and each head's points in its colour.
 
     A dot's area is its weight, relative to the largest that is drawn. `head` and `level` choose one of each.
@@ -160,7 +168,7 @@ def plot_attention(image: Any, layer: Queries, query: Any, *, head: int | None =
 
 
 def plot_trace(
-    image: Any,
+    image: Picture | None,
     layers: Layers,
     pixel: Sequence[int],
     *,
@@ -169,9 +177,9 @@ def plot_trace(
     exact: bool = False,
     zoom: bool = False,
     field: Array | None = None,
-    ax: Any = None,
+    ax: Axes | None = None,
     **style: Any,
-) -> Any:
+) -> PathCollection:
     """Draw `trace(layers, pixel)`, stronger points larger and brighter, and return their scatter.
 
     The unit itself is green. Points that read nothing of the image are counted and not drawn. `field`, that
@@ -184,12 +192,12 @@ def plot_trace(
     weights = np.nan_to_num(np.abs(traced.weights) * share)[share > 0]
     order = np.argsort(weights)
     strength = weights[order] / (weights.max(initial=0) or 1)
-    unit = stack[-1]._centres(pixel[0], pixel[1], size)
+    unit = checked_layer(stack[-1])._centres(pixel[0], pixel[1], size)
 
     outside = len(share) - len(points)
     title = f"{stack[-1].name}: {len(share):,} points" + f", {outside:,} outside" * bool(outside)
     ax = backdrop(ax, picture, size, look, title, brightness=0.7)
-    key: list[Any] = [("traced output", _UNIT)]
+    key: Key = [("traced output", _UNIT)]
     covered, scale = [points, unit], look.mark_size(ax)
     if beneath is not None:
         lay_field(ax, beneath, size, Style())
@@ -201,32 +209,30 @@ def plot_trace(
     ax.plot(*unit[::-1], **_UNIT, markersize=7 * scale)
     look.add_bar(ax, scatter, "share of the strongest")
     look.add_legend(ax, key, under_bar=True)
-    _frame(ax, np.vstack(covered), size, max(np.divide(size, stack[0].input_size)), zoom)
+    _frame(ax, np.vstack(covered), size, stack[0], zoom)
     return scatter
 
 
 def animate(
-    image: Any,
+    image: Picture | None,
     steps: Sequence[AnyLayer],
-    pixels: Any,
+    pixels: ArrayLike,
     *,
     item: int = 0,
     group: int | None = None,
     zoom: bool = False,
     interval_ms: int = 120,
-    ax: Any = None,
+    ax: Axes | None = None,
     **style: Any,
-) -> Any:
+) -> FuncAnimation:
     """Return a matplotlib animation of `plot_taps` for each of `steps`, to show or to `.save("taps.gif")`."""
-    from matplotlib.animation import FuncAnimation
-
-    steps, look = [checked_layer(step, "a step", or_queries=True) for step in steps], Style(**style)
+    steps, look = [checked_any(step, "a step") for step in steps], Style(**style)
     picture, _, size = fitted_to(image, steps[:1], item)
-    frames = [step._after(size) for step in steps]
+    frames = [step._after(size) if step._is_map else step for step in steps]
     outputs = [frame._checked_outputs(pixels, item) for frame in frames]
     marks = [frame._marks(own, item, group, None) for frame, own in zip(frames, outputs, strict=True)]
     ax = backdrop(ax, picture, size, look, "")
-    shown: list[Any] = []
+    shown: list[Artist] = []
 
     def show(number: int) -> np.ndarray:
         while shown:
@@ -237,5 +243,5 @@ def animate(
         return covered
 
     covered = np.concatenate([show(number) for number in reversed(range(len(frames)))])
-    _frame(ax, covered, size, max(np.divide(size, frames[0].input_size)), zoom)
+    _frame(ax, covered, size, frames[0], zoom)
     return FuncAnimation(ax.figure, show, frames=len(frames), interval=interval_ms)

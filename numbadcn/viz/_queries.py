@@ -3,9 +3,10 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Final
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
 from numbadcn.core.arrays import Array, library_of, to_host
@@ -13,7 +14,7 @@ from numbadcn.core.geometry import whole_number
 from numbadcn.ops import attention
 from numbadcn.ops.checks import checked_scale
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
-from numbadcn.viz._grid import Reads, checked_index, rescale
+from numbadcn.viz._grid import Reads, Size, checked_index, rescale
 from numbadcn.viz._paths import Origin
 
 
@@ -29,14 +30,14 @@ class Queries:
         boxes: (N, Q, 4): top, left, bottom and right, from 0 to 1; or `None`.
     """
 
-    _is_map = False
+    _is_map: Final = False
     _origin: Origin | None = None
 
     def __init__(
         self,
         name: str,
         words: tuple[str, str],
-        sizes: Sequence[tuple[int, ...]],
+        sizes: Sequence[Size],
         levels: np.ndarray,
         references: np.ndarray,
         offset: np.ndarray,
@@ -58,7 +59,7 @@ class Queries:
         return f"<Queries {self.name!r}: {counts}, on {', '.join('{}x{}'.format(*size) for size in self.sizes)}>"
 
     @property
-    def input_size(self) -> tuple[int, ...]:
+    def input_size(self) -> Size:
         """Return the size of the largest level."""
         return max(self.sizes, key=math.prod)
 
@@ -88,10 +89,7 @@ class Queries:
     def _share_outside(self) -> float:
         return float(self._is_outside(self.points()[~np.isnan(self.centres).any(axis=-1)]).mean())
 
-    def _after(self, size: tuple[int, ...]) -> "Queries":
-        return self
-
-    def _checked_outputs(self, queries: Any, item: int) -> np.ndarray:
+    def _checked_outputs(self, queries: ArrayLike, item: int) -> np.ndarray:
         word, item = self._words[0], checked_index("item", item, len(self.offset))
         listed = [checked_index(word, each, self.offset.shape[1]) for each in np.atleast_1d(queries).tolist()]
         if not listed:
@@ -114,12 +112,12 @@ class Queries:
         return [np.moveaxis(each[:, :, taps], 0, 2) for each in (*places, masks, self._is_outside(moved))]
 
 
-def level_sizes(sizes: Any) -> tuple[tuple[int, ...], ...]:
+def level_sizes(sizes: Array | Sequence[Sequence[int]]) -> tuple[Size, ...]:
     listed = sizes if isinstance(sizes, list | tuple) else library_of("sizes", sizes).to_numpy(sizes).tolist()
     return attention.checked_sizes(listed)
 
 
-def own_pixels(sizes: Sequence[tuple[int, ...]]) -> np.ndarray:
+def own_pixels(sizes: Sequence[Size]) -> np.ndarray:
     """Return the centres of all the levels' pixels, end to end, as (x, y) from 0 to 1."""
     return np.concatenate([(np.indices(size).reshape(2, -1).T + 0.5) / size for size in sizes])[:, ::-1]
 

@@ -4,18 +4,27 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.image import AxesImage
 
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.viz._grid import checked_index
+from numbadcn.viz._grid import Size, checked_index
 from numbadcn.viz._models.recording import spread
-from numbadcn.viz._pictures import backdrop, pictures
+from numbadcn.viz._pictures import Picture, backdrop, pictures
 from numbadcn.viz._style import CRISP, FIELD_COLOUR, Style
 
 FAINTEST = 1e-4  # of the peak, where the colours begin
 
 
 def receptive_field(
-    model: Any, input: Any, layer: Any, pixel: int | Sequence[int], *, item: int = 0, channels_last: bool | None = None
+    model: Any,
+    input: object,
+    layer: object,
+    pixel: int | Sequence[int],
+    *,
+    item: int = 0,
+    channels_last: bool | None = None,
 ) -> np.ndarray:
     """Return how much one output depends on each pixel of a PyTorch model's input, as (H, W).
 
@@ -28,17 +37,9 @@ def receptive_field(
         pixel: (y, x) in the layer's output, or the number of a query or token.
         channels_last: Whether that output has its channels last. By default, those of tokens, DCNv3 and DCNv4 have.
     """
+    from numbadcn.viz._models.gradient import field_of
+
     return field_of(model, spread(model, input), layer, pixel, item, channels_last)
-
-
-def field_of(
-    model: Any, inputs: Any, layer: Any, pixel: Any, item: int = 0, channels_last: bool | None = None
-) -> np.ndarray:
-    """Return a `receptive_field`, where `inputs` are the model's arguments and its keywords."""
-    from numbadcn.viz._models import gradient, watching
-
-    watching.check_model(model)
-    return np.linalg.norm(gradient.input_gradient(model, inputs, layer, pixel, item, channels_last), axis=0)
 
 
 def checked_field(field: Array) -> np.ndarray:
@@ -58,18 +59,17 @@ def extent_of(field: np.ndarray) -> str:
     return "{}x{} px".format(*(np.ptp(each) + 1 if each.size else 0 for each in np.nonzero(field)))
 
 
-def lay_field(ax: Any, field: np.ndarray, size: tuple[int, ...], style: Style) -> Any:
+def lay_field(ax: Axes, field: np.ndarray, size: Size, style: Style) -> AxesImage:
     """Draw a receptive field over `ax`, by default in one colour whose opacity is the scale."""
-    from matplotlib.colors import LinearSegmentedColormap, LogNorm
-
     cmap = style.cmap or LinearSegmentedColormap.from_list("field", [(*FIELD_COLOUR, 0.15), (*FIELD_COLOUR, 0.9)])
-
     scale = LogNorm(*style.limits(FAINTEST, 1))
     place = CRISP | {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5)}
     return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, **place)
 
 
-def plot_receptive_field(image: Any, field: Array, *, item: int = 0, ax: Any = None, **style: Any) -> Any:
+def plot_receptive_field(
+    image: Picture | None, field: Array, *, item: int = 0, ax: Axes | None = None, **style: Any
+) -> AxesImage:
     """Draw a `receptive_field` over the image, as shares of its peak on a log scale, and return its `AxesImage`.
 
     Pixels that do not count at all stay bare. `plot_trace(..., field=field)` draws it under a trace.

@@ -7,37 +7,48 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib import colormaps, colors, font_manager, lines, rcParams, transforms
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.figure import Figure
+from matplotlib.typing import ColorType
 
 GROUP_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a", "#ff9f43", "#b18cff", "#4d9fff", "#f5f5f5")
 OUTSIDE_COLOUR, UNIT_COLOUR, FIELD_COLOUR = "#ff3b30", "#39ff6a", (0.1, 0.7, 1)
 
-CRISP: dict[str, Any] = {"origin": "upper", "interpolation": "nearest"}  # for `imshow`, so that single pixels show
+Keywords = dict[str, Any]  # of one of matplotlib's calls
+Key = list[tuple[str, Keywords]]  # a legend's labels, each with the keywords of its `Line2D`
+
+CRISP: Keywords = {"origin": "upper", "interpolation": "nearest"}  # for `imshow`, so that single pixels show
 _ROOMY, _NARROW = 230, 130  # widths of a panel, in points: for marks at full size, and for ticks and a side bar
 _LETTER = 0.57  # the width of a letter, with room to spare, in the font's size
 
 
-def _width(ax: Any) -> float:
+def new_figure(width: float, height: float) -> Figure:
+    """Return a figure of this size in inches, which pyplot will show."""
+    from matplotlib import pyplot
+
+    return pyplot.figure(figsize=(width, height), layout="constrained")
+
+
+def _width(ax: Axes) -> float:
     """Return the width of the place that the figure has for `ax`, in points."""
     return 72 * ax.get_position(original=True).width * ax.figure.bbox.width / ax.figure.dpi
 
 
-def _font_size(ax: Any, setting: Any) -> float:
-    from matplotlib import font_manager, rcParams
-
+def _font_size(ax: Axes, setting: Any) -> float:
     return min(font_manager.FontProperties(size=rcParams[setting]).get_size_in_points(), max(_width(ax) / 16, 6.5))
 
 
-def _inset_below(ax: Any, height: float) -> Any:
+def _inset_below(ax: Axes, height: float) -> Axes:
     """Return new axes just below `ax`, whose `height` is in points."""
-    from matplotlib import transforms
-
     points = transforms.Affine2D().scale(1 / 72) + ax.figure.dpi_scale_trans
     from_bottom = points + transforms.ScaledTranslation(0, 0, ax.transAxes)
     transform = transforms.blended_transform_factory(ax.transAxes, from_bottom)
     return ax.inset_axes((0.1, -3 - height, 0.8, height), transform=transform)
 
 
-def colour_key(word: str, numbers: Sequence[Any], palette: np.ndarray) -> list[tuple[str, dict[str, Any]]]:
+def colour_key(word: str, numbers: Sequence[object], palette: np.ndarray) -> Key:
     """Return a legend's entries for some `numbers`. Those that share a colour share an entry."""
     shared = [numbers[start :: len(palette)] for start in range(min(len(numbers), len(palette)))]
     labels = [f"{word} {', '.join(map(str, own[:3]))}{', ...' * (len(own) > 3)}" for own in shared]
@@ -50,15 +61,13 @@ class Style:
 
     title: str | None = None
     key: bool = True  # the legend, and any colour bar or wheel
-    cmap: Any = None
+    cmap: str | colors.Colormap | None = None
     vmin: float | None = None
     vmax: float | None = None
-    colors: Any = GROUP_COLOURS
+    colors: ColorType | Sequence[ColorType] = GROUP_COLOURS
     dot_size: float = 1.0  # a factor on the width of dots
 
     def __post_init__(self) -> None:
-        from matplotlib import colormaps, colors
-
         if not (isinstance(self.dot_size, numbers.Real) and 0 <= self.dot_size < np.inf):
             raise ValueError(f"dot_size is {self.dot_size!r}; expected a factor, such as 0.5 or 2")
         if not len(colors.to_rgba_array(self.colors)):
@@ -70,20 +79,18 @@ class Style:
     def limits(self, low: float, high: float) -> tuple[float, float]:
         return low if self.vmin is None else self.vmin, high if self.vmax is None else self.vmax
 
-    def scale(self, cmap: str, low: float, high: float) -> dict[str, Any]:
+    def scale(self, cmap: str, low: float, high: float) -> Keywords:
         """Return matplotlib's keywords for a colour scale, with these defaults."""
         return dict(zip(("cmap", "vmin", "vmax"), (self.cmap or cmap, *self.limits(low, high)), strict=True))
 
     def palette(self) -> np.ndarray:
-        from matplotlib.colors import to_rgba_array
+        return colors.to_rgba_array(self.colors)
 
-        return to_rgba_array(self.colors)
-
-    def mark_size(self, ax: Any) -> float:
+    def mark_size(self, ax: Axes) -> float:
         """Return the factor on the width of marks in the panel `ax`."""
         return self.dot_size * float(np.clip(_width(ax) / _ROOMY, 0.4, 1))
 
-    def set_title(self, ax: Any, default: str) -> None:
+    def set_title(self, ax: Axes, default: str) -> None:
         size, text = _font_size(ax, "axes.titlesize"), default if self.title is None else str(self.title)
         letters = max(int(_width(ax) / (size * _LETTER)), 8)
         wrapped = "\n".join(textwrap.fill(line, letters) for line in text.splitlines())
@@ -92,7 +99,7 @@ class Style:
         if _width(ax) < _NARROW:
             ax.set(xticks=[], yticks=[])
 
-    def add_bar(self, ax: Any, drawn: Any, label: str = "") -> None:
+    def add_bar(self, ax: Axes, drawn: ScalarMappable, label: str = "") -> None:
         if not self.key:
             return
         is_narrow, size = _width(ax) < _NARROW, _font_size(ax, "xtick.labelsize")
@@ -101,21 +108,19 @@ class Style:
         bar.set_label("" if is_narrow else label, fontsize=size, labelpad=2)
         place.tick_params(labelsize=size, length=2, pad=1)
 
-    def add_wheel(self, ax: Any, wheel: np.ndarray, label: str) -> None:
+    def add_wheel(self, ax: Axes, wheel: np.ndarray, label: str) -> None:
         if self.key:
             place = _inset_below(ax, 20) if _width(ax) < _NARROW else ax.inset_axes((1.02, 0.12, 0.18, 0.18))
             place.imshow(wheel, origin="upper")
             place.set(xticks=[], yticks=[], frame_on=False)
             place.set_xlabel(label, fontsize=0.85 * _font_size(ax, "xtick.labelsize"), labelpad=1)
 
-    def add_legend(self, ax: Any, entries: Sequence[tuple[str, dict[str, Any]]], under_bar: bool = False) -> None:
-        """Add a legend below the panel. Each entry is a label and the keywords of its `Line2D`."""
-        from matplotlib import lines, transforms
-
+    def add_legend(self, ax: Axes, entries: Key, under_bar: bool = False) -> None:
+        """Add a legend below the panel."""
         if not (self.key and entries):
             return
         size, is_narrow = 0.85 * _font_size(ax, "legend.fontsize"), _width(ax) < _NARROW
-        usual: dict[str, Any] = {"linestyle": "", "markersize": 0.7 * size, "mec": "0.2", "mew": 0.5}
+        usual: Keywords = {"linestyle": "", "markersize": 0.7 * size, "mec": "0.2", "mew": 0.5}
         column = size * (2 + _LETTER * max(len(label) for label, _ in entries))
         drop = (20 if under_bar else 1) if is_narrow else 18 * bool(ax.axison)
         ax.legend(

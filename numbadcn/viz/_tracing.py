@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from numbadcn.viz import _paths
 from numbadcn.viz._grid import checked_pixel, nearest_pixel, own_places, plain_grid, rescale
-from numbadcn.viz._layer import Layer, Layers, chain, checked_layer
+from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain, checked_layer
+from numbadcn.viz._paths import Paths
 
 Groups = int | Sequence[int | None] | None
 
@@ -30,7 +30,7 @@ class Trace(_Points):
         return super().__repr__() + f"\nLeft out: {'; '.join(self.left_out)}." * bool(self.left_out)
 
 
-def _group_of_each(layers: list[Any], group: Groups) -> list[Any]:
+def _group_of_each(layers: list[AnyLayer], group: Groups) -> list[int | None]:
     if not isinstance(group, Sequence):
         some_have_groups = any(layer.groups > 1 for layer in layers)
         return [None if some_have_groups and layer.groups == 1 else group for layer in layers]
@@ -53,21 +53,25 @@ def _pixels_read(traced: _Points, layer: Layer, exact: bool) -> tuple[np.ndarray
     return pixels[shares != 0], (traced.weights[:, None] * shares)[shares != 0]
 
 
-def _checked_links(stack: list[Any]) -> list[list[tuple[int, _paths.Link]]]:
+def _checked_paths(stack: list[AnyLayer]) -> tuple[Paths, dict[int, Layer]]:
+    """Return the paths back from the last layer, and the layers on them by index. It warns of any others."""
     checked_layer(stack[-1], f"the last layer, {stack[-1].name},")
-    if notes := _paths.layers_left_out(stack):
+    paths = Paths(stack)
+    if notes := paths.layers_left_out():
         warnings.warn(f"the trace leaves out {'; and '.join(notes)}", stacklevel=4)
-    return _paths.feeds(stack)
+    return paths, {at: checked_layer(stack[at]) for at in paths.reached}
 
 
-def follow(stack: list[Any], pixel: Any, item: int, group: Groups, exact: bool) -> tuple[Trace, np.ndarray]:
+def follow(
+    stack: list[AnyLayer], pixel: Sequence[int], item: int, group: Groups, exact: bool
+) -> tuple[Trace, np.ndarray]:
     """Return a trace, and the share of each of its points that falls on the map."""
-    links, groups, ends = _checked_links(stack), _group_of_each(stack, group), []
-    start = np.array([checked_pixel(pixel, stack[-1].output_size, f"the output of {stack[-1].name}")])
+    (paths, layers), groups, ends = _checked_paths(stack), _group_of_each(stack, group), []
+    start = np.array([checked_pixel(pixel, layers[len(stack) - 1].output_size, f"the output of {stack[-1].name}")])
     units = {len(stack) - 1: [(start, np.ones(1))]}
-    for depth in reversed(_paths.reached(links)):
-        layer, strengths, arrived = stack[depth], _strengths(stack[depth], groups[depth]), units.pop(depth)
-        corners = math.prod(layer._rule.widths((1, 2))) if exact and links[depth] else 4
+    for depth, layer in reversed(layers.items()):
+        strengths, arrived = _strengths(layer, groups[depth]), units.pop(depth)
+        corners = math.prod(layer._rule.widths((1, 2))) if exact and paths.feeds[depth] else 4
         count = sum(len(weights) for _, weights in arrived) * strengths.size
         if count * max(corners // 4, 1) > _MOST_POINTS:
             raise ValueError(
@@ -77,18 +81,18 @@ def follow(stack: list[Any], pixel: Any, item: int, group: Groups, exact: bool) 
         pixels, weights = map(np.concatenate, zip(*arrived, strict=True))
         _, points, masks = layer._taps_at(pixels, item, groups[depth])
         traced = _Points(points.reshape(-1, 2), (np.abs(masks) * strengths[..., None] * weights).ravel())
-        if not links[depth]:
+        if not paths.feeds[depth]:
             reads, sizes = layer._reads(traced.points), (layer.input_size, stack[0].input_size)
             points = reads.folded() if sizes[0] == sizes[1] else rescale(reads.folded(), *sizes)
             ends.append((points, traced.weights, reads.coverage()))
             continue
         pixels, weights = _pixels_read(traced, layer, exact)
-        for source, link in links[depth]:
-            behind, exists = link.behind(pixels, item, layer.input_size, stack[source].output_size)
+        for source, link in paths.feeds[depth]:
+            behind, exists = link.behind(pixels, item, layer.input_size, layers[source].output_size)
             units.setdefault(source, []).append((behind[exists], weights[exists]))
     points, weights, shares = map(np.concatenate, zip(*ends, strict=True))
     found = Trace(points, weights)
-    found.left_out = _paths.left_out(stack)
+    found.left_out = paths.left_out()
     return found, shares
 
 
@@ -121,17 +125,17 @@ def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Group
 
     It is the operation's own response to that pixel, along the paths and with the sizes of masks and taps of `trace`.
     """
-    stack: list[Any] = chain(layers)
-    links, groups = _checked_links(stack), _group_of_each(stack, group)
+    stack = chain(layers)
+    (paths, reached), groups = _checked_paths(stack), _group_of_each(stack, group)
     impulse, responses = np.zeros(stack[0].input_size), dict[int, np.ndarray]()
     impulse[checked_pixel(pixel, impulse.shape, f"the input of {stack[0].name}")] = 1
-    for depth in _paths.reached(links):
-        size = stack[depth].input_size
+    for depth, layer in reached.items():
+        size = layer.input_size
         places, image = np.moveaxis(np.indices(size), 0, -1), np.zeros(size)
-        for source, link in links[depth]:
+        for source, link in paths.feeds[depth]:
             behind, exists = link.behind(places, item, size, responses[source].shape)
             image += exists * responses[source][behind[..., 0], behind[..., 1]]
-        if not links[depth]:
+        if not paths.feeds[depth]:
             image = impulse[*np.moveaxis(nearest_pixel(own_places(size, impulse.shape), impulse.shape), -1, 0)]
-        responses[depth] = _response(stack[depth], image, item, groups[depth])
+        responses[depth] = _response(layer, image, item, groups[depth])
     return responses[len(stack) - 1]

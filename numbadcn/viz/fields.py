@@ -4,19 +4,13 @@ Each function takes the input's size and the window's arguments, as `deform_conv
 offsets (1, 2 * kh * kw, Ho, Wo). Angles are in degrees, and turn clockwise as an image is shown.
 """
 
-from typing import Any
-
 import numpy as np
 
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, Window, make_window, per_axis
-from numbadcn.viz._grid import frozen_geometry, nearest_pixel, plain_grid
+from numbadcn.viz._grid import nearest_pixel, plain_grid
 
 __all__ = ["equirectangular", "from_flow", "rotate_and_scale", "swirl"]
-
-
-def _window(input_size: PerAxis, *geometry: Any) -> Window:
-    return make_window(per_axis("input_size", input_size, 2), *frozen_geometry(*geometry))
 
 
 def _as_offset(moves: np.ndarray) -> np.ndarray:
@@ -25,12 +19,12 @@ def _as_offset(moves: np.ndarray) -> np.ndarray:
     return np.moveaxis(moves, -1, 2).astype(np.float32, order="C").reshape(items, 2 * taps, height, width)
 
 
-def _turned(vectors: np.ndarray, degrees: Any) -> np.ndarray:
+def _turned(vectors: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     (y, x), angle = np.moveaxis(vectors, -1, 0), np.radians(degrees)
     return np.stack([y * np.cos(angle) + x * np.sin(angle), x * np.cos(angle) - y * np.sin(angle)], axis=-1)
 
 
-def _per_output(name: str, value: Any, window: Window) -> np.ndarray:
+def _per_output(name: str, value: float | Array, window: Window) -> np.ndarray:
     values = to_host(name, value if hasattr(value, "shape") and not np.isscalar(value) else np.asarray(value))
     if values.shape not in ((), window.out_size):
         raise ValueError(f"{name} has shape {values.shape}; expected a number, or the output's size {window.out_size}")
@@ -48,7 +42,7 @@ def rotate_and_scale(
     scale: float | Array = 1,
 ) -> np.ndarray:
     """Turn and stretch each window about its own centre. `angle` and `scale` may be maps (Ho, Wo)."""
-    window = _window(input_size, kernel_size, stride, padding, dilation)
+    window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     grid = plain_grid(window)
     arms = grid - grid.mean(axis=0)
     turned = _turned(arms, _per_output("angle", angle, window)) * _per_output("scale", scale, window)[..., None]
@@ -69,7 +63,7 @@ def swirl(
 
     The radius is in pixels, and by default a third of the shorter side.
     """
-    window = _window(input_size, kernel_size, stride, padding, dilation)
+    window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     radius = min(window.size) / 3 if radius is None else radius
     if not radius > 0:
         raise ValueError(f"radius is {radius}; expected more than 0")
@@ -96,7 +90,7 @@ def from_flow(
         values = (values if shape[0] == 2 else np.moveaxis(values, -1, 0))[None]
     if values.ndim != 4 or values.shape[1] != 2:
         raise ValueError(f"flow has shape {shape}; expected (N, 2, H, W), (2, H, W) or (H, W, 2)")
-    window = _window(values.shape[2:], kernel_size, stride, padding, dilation)
+    window = make_window(per_axis("input_size", values.shape[2:], 2), kernel_size, stride, padding, dilation)
     y, x = np.moveaxis(nearest_pixel(plain_grid(window).mean(axis=0), window.size), -1, 0)
     return _as_offset(np.moveaxis(values[:, ::-1, y, x], 1, -1)[:, None].repeat(window.taps, axis=1))
 
@@ -108,7 +102,7 @@ def equirectangular(
 
     Taps wrap around the sides and over the poles. Within half a pixel of an edge they move onto it.
     """
-    window = _window(input_size, kernel_size, stride, padding, dilation)
+    window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     grid, pixel_angle = plain_grid(window), np.array([np.pi, 2 * np.pi]) / window.size
     centres = grid.mean(axis=0)
     south, east = np.moveaxis((grid - centres) * np.tan(np.minimum(pixel_angle, 1)), -1, 0)

@@ -5,7 +5,6 @@ entry here.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +24,9 @@ from numbadcn.viz._grid import own_places
 from numbadcn.viz._layer import AnyLayer, layer_over
 
 # Takes an offset, a mask, and the axes of both along which outputs lie. Gives the two to use.
-Edit = Callable[[Tensor, Any, Sequence[int]], tuple[Tensor, Any]]
+Edit = Callable[[Tensor, Native, Sequence[int]], tuple[Tensor, Native]]
+Function = Callable[..., Native]  # one of PyTorch's
+Args = tuple[Option, ...]
 
 
 def _moved_to(points: Tensor, origins: Tensor, before: Tensor, after: Tensor) -> Tensor:
@@ -45,9 +46,9 @@ class Call:
     channel_axis: int | None = None  # of its input and its output, if both are images
     has_channels_last = False  # in its output
     operation: Operation
-    references: Any = None
+    references: Native = None
 
-    def __init__(self, function: Callable[..., Tensor], declaration: Declaration, given: Arguments) -> None:
+    def __init__(self, function: Function, declaration: Declaration, given: Arguments) -> None:
         self.function, self._declaration, self.given = function, declaration, given
 
     @property
@@ -243,7 +244,7 @@ class _Pooling(Call):
         return {0: _queries.roi_layer(*given, pooled_size=pooled_size, name=name)} if len(rois) else {}
 
 
-def _declared_call(function: Callable[..., Tensor], declaration: Declaration, given: Arguments) -> Call | None:
+def _declared_call(function: Function, declaration: Declaration, given: Arguments) -> Call | None:
     """Return a call as the kind that suits where its problem has its taps, or `None` if it has no offsets."""
     if (offset := given.get(declaration.names.get("offset", ""))) is None:
         return None
@@ -268,7 +269,7 @@ def _declared_call(function: Callable[..., Tensor], declaration: Declaration, gi
     return call
 
 
-def call_of(function: Callable[..., Tensor], args: tuple[Option, ...], kwargs: Arguments) -> Call | None:
+def call_of(function: Function, args: Args, kwargs: Arguments) -> Call | None:
     """Return a sampling call, or `None` if `function` is another kind of operation or is given no offsets."""
     operator = OPERATORS.get(function)
     if getattr(function, "__name__", "").startswith("deform_conv2d") and str(function).startswith("torchvision."):
@@ -277,6 +278,6 @@ def call_of(function: Callable[..., Tensor], args: tuple[Option, ...], kwargs: A
     if operator is None:
         return None
     try:
-        return _declared_call(function, operator.declaration, operator.declaration.bind(args, kwargs))
+        return _declared_call(function, operator.declaration, operator.declaration.bind(*args, **kwargs))
     except (TypeError, ValueError):  # the call itself raises it
         return None

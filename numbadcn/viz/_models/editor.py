@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numbadcn.viz._models import calls
+from numbadcn.core.arrays import Native
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.watching import Watcher, check_model
 
 # Takes a call's name, its offset, its mask, and the axes of both along which outputs lie.
-Edit = Callable[[str, Tensor, Any, Sequence[int]], Any]
+Edit = Callable[[str, Tensor, Tensor | None, Sequence[int]], object]
 
 
-def _like(given: Any, original: Tensor, what: str) -> Tensor:
+def _like(given: object, original: Tensor, what: str) -> Tensor:
     if given is None or isinstance(given, str):
         raise TypeError(f"{what} is {given!r}; expected a tensor")
     tensor = torch.as_tensor(given).to(original.device, original.dtype)
@@ -27,7 +27,7 @@ def _like(given: Any, original: Tensor, what: str) -> Tensor:
 
 
 class Editor(Watcher):
-    def __init__(self, model: Any, edit: Edit, layers: Any) -> None:
+    def __init__(self, model: torch.nn.Module, edit: Edit, layers: Any) -> None:
         check_model(model)
         super().__init__(model)
         self._edit, self._layers, self.has_edited = edit, layers, False
@@ -51,8 +51,8 @@ class Editor(Watcher):
             for pattern in self._layers
         )
 
-    def edit_for(self, name: str, call: Call) -> calls.Edit | None:
-        def edit(offset: Tensor, mask: Any, axes: Sequence[int]) -> tuple[Tensor, Any]:
+    def on_call(self, name: str, call: Call) -> Tensor:
+        def edit(offset: Tensor, mask: Native, axes: Sequence[int]) -> tuple[Tensor, Tensor | None]:
             self.has_edited = True
             pair = self._edit(name, offset.clone(), None if mask is None else mask.clone(), axes)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -61,4 +61,4 @@ class Editor(Watcher):
             like = call.no_mask(offset) if mask is None and masks is not None else mask
             return moves, None if masks is None else _like(masks, like, f"the mask that edit gave {name}")
 
-        return edit if self._is_chosen(name) else None
+        return self.run_call(call, edit if self._is_chosen(name) else None)

@@ -7,7 +7,7 @@ pixel that each element comes from. An operation that moves elements is run on t
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,9 @@ from torch.utils import _pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from numbadcn.core.ragged import Ragged
+from numbadcn.ops.declaration import Arguments
 from numbadcn.viz._grid import nearest_pixel, own_places, rescale
+from numbadcn.viz._models.calls import Args, Function
 from numbadcn.viz._paths import INPUT, Link
 
 # Operations, by name. Any other is taken to leave each pixel in its place, if its result's shape allows that.
@@ -50,10 +52,10 @@ class Route(NamedTuple):
 class _Step(NamedTuple):
     """Describes an operation that has just run, and the module that ran it."""
 
-    function: Callable[..., object]
+    function: Function
     name: str
-    args: Any
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Arguments
     results: list[Tensor]
     layer: str
 
@@ -72,12 +74,12 @@ def _narrowed(places: Tensor) -> Tensor:
     return places
 
 
-def _over(places: Tensor, axes: Any) -> Tensor:
+def _over(places: Tensor, axes: int | list[int]) -> Tensor:
     """Return, for an operation that reads all along some `axes`, any one of the pixels that lie there."""
     return _narrowed(places).amax(axes, keepdim=True)
 
 
-def _through_window(name: str, places: Tensor, given: dict[str, Any], result: Tensor) -> Tensor:
+def _through_window(name: str, places: Tensor, given: Arguments, result: Tensor) -> Tensor:
     """Return the places after a window. Each output takes the tap that is nearest to the same place in the input."""
     picked = _over(places, -3).expand(*places.shape[:-3], 1, *places.shape[-2:])
     for axis in (-2, -1):
@@ -112,7 +114,7 @@ def _in_place(name: str, places: Tensor, result: Tensor) -> Tensor:
 def _replayed(step: _Step, places: dict[int, Tensor]) -> object:
     """Run an operation on the places of the tensors that it moves, which are given by the tensors' identities."""
 
-    def swapped(tensor: Any, like: Tensor) -> Tensor:
+    def swapped(tensor: object, like: Tensor) -> Tensor:
         nothing = like.new_full((), _NO_PIXEL).expand(getattr(tensor, "shape", ()))
         return places.get(id(tensor), nothing)[...]  # a view of its own, for such as `unsqueeze_`
 
@@ -165,7 +167,7 @@ class Flow:
         self._routes: Any = WeakTensorKeyDictionary()
         self._sizes: dict[int, tuple[int, ...]] = {}  # of each source's map
 
-    def start(self, source: int, result: Any, channel_axis: int | None, lost_at: str | None = None) -> None:
+    def start(self, source: int, result: object, channel_axis: int | None, lost_at: str | None = None) -> None:
         """Note that `result` comes from `source`, and from nothing before it."""
         for tensor in tensors_in(result):
             places = None
@@ -176,7 +178,7 @@ class Flow:
                 self._sizes[source] = tuple(shape[1:])
             self._routes[tensor] = {source: Route(places, (), lost_at)}
 
-    def pass_on(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any, layer: str) -> None:
+    def pass_on(self, function: Any, args: Args, kwargs: Arguments, result: object, layer: str) -> None:
         """Give `result` the routes of the operands. `layer` is the module that runs."""
         is_property = getattr(function, "__name__", "") == "__get__"
         name = getattr(function.__self__ if is_property else function, "__name__", "an operation")
@@ -224,7 +226,7 @@ class Flow:
         return False
 
 
-def _tables(numbers: Tensor, source_size: tuple[int, ...]) -> tuple[Any, str | None]:
+def _tables(numbers: Tensor, source_size: tuple[int, ...]) -> tuple[tuple[np.ndarray, ...] | None, str | None]:
     """Return a link's `pixels` and `lost_at`, from the source's numbered pixel for each of (N, H, W)."""
     items = numbers.div(math.prod(source_size), rounding_mode="floor")
     exists, (height, width) = items == torch.arange(len(numbers)).view(-1, 1, 1), source_size

@@ -1,7 +1,6 @@
 """Runs a model as far as one layer, and takes the gradient of one of its outputs by the model's input."""
 
 import contextlib
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -15,7 +14,8 @@ from numbadcn.viz._grid import checked_index
 from numbadcn.viz._layer import AnyLayer
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.flow import tensors_in
-from numbadcn.viz._models.watching import Watcher, in_eval_mode
+from numbadcn.viz._models.recording import Inputs
+from numbadcn.viz._models.watching import Watcher, check_model, in_eval_mode
 
 
 class _Reached(Exception):
@@ -27,19 +27,21 @@ class _Seeker(Watcher):
         super().__init__(model)
         self._name, self.names = name, list[str]()
 
-    def on_call(self, name: str, call: Call) -> Any:
-        result = super().on_call(name, call)
+    def on_call(self, name: str, call: Call) -> Tensor:
+        result = self.run_call(call)
         if (self._name and self._name.removeprefix(name).startswith(" (plane ")) or name == self._name:
             raise _Reached(result, call.has_channels_last)
         self.names.append(name)
         return result
 
 
-def _stop_at(module: nn.Module, _: Any, result: Any) -> None:
+def _stop_at(module: nn.Module, _: object, result: object) -> None:
     raise _Reached(result, isinstance(module, _Mixer | nn.Linear | nn.LayerNorm))
 
 
-def _output_of(model: nn.Module, layer: Any, args: Any, kwargs: Any) -> tuple[Tensor, bool]:
+def _output_of(
+    model: nn.Module, layer: object, args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[Tensor, bool]:
     modules: dict[object, nn.Module] = {type(model).__name__: model} | dict(model.named_modules(remove_duplicate=False))
     if isinstance(layer, nn.Module) and not any(layer is each for each in modules.values()):
         raise ValueError(f"layer is a {type(layer).__name__} that is not part of the model")
@@ -65,10 +67,11 @@ def _output_of(model: nn.Module, layer: Any, args: Any, kwargs: Any) -> tuple[Te
     raise ValueError(f"layer is {name!r}, which names no module; the first sampling layers are {seeker.names[:5]}")
 
 
-def input_gradient(
-    model: nn.Module, inputs: Any, layer: Any, pixel: Any, item: int, channels_last: bool | None
+def field_of(
+    model: nn.Module, inputs: Inputs, layer: object, pixel: object, item: int = 0, channels_last: bool | None = None
 ) -> np.ndarray:
-    """Return the gradient (C, *size) by one item of the first input that is an image."""
+    """Return a `receptive_field` of one item of the first input that is an image."""
+    check_model(model)
     with torch.inference_mode(False), torch.enable_grad(), in_eval_mode(model):
         place = next(model.parameters(), torch.zeros(()))
         inputs = _pytree.tree_map_only(np.ndarray, lambda array: torch.tensor(array.copy()).to(place), inputs)
@@ -89,4 +92,4 @@ def input_gradient(
             raise ValueError("the layer's output has no gradient; expected no detach or no_grad on the way to it")
         length = output[checked_index("item", item, len(output)), :, *at].double().square().sum()
         (gradient,) = torch.autograd.grad(length, image, materialize_grads=True)
-    return gradient[item].double().cpu().numpy()
+    return np.linalg.norm(gradient[item].double().cpu().numpy(), axis=0)

@@ -11,10 +11,11 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
+from numbadcn.core.arrays import Native
 from numbadcn.viz._tables import Table
 
 Chosen = str | Iterable[str] | Callable[[str, Any], bool] | None
-Edit = Callable[[str, Any, Any], tuple[Any, Any]]
+Edit = Callable[[str, Native, Native], tuple[Native, Native]]
 
 _ALL = "all layers"
 _STANDARD = "zeroed", "averaged", "rounded", "another image", "no mask"
@@ -72,11 +73,11 @@ class _StandardEdits:
     """Remembers each layer's last offsets, which stand in for another image's in a batch of one."""
 
     def __init__(self) -> None:
-        self.last: dict[str, Any] = {}
+        self.last: dict[str, Native] = {}
         self.masked: set[str] = set()
         self.with_others: set[str] = set()
 
-    def note(self, name: str, offset: Any, mask: Any, axes: Sequence[int]) -> tuple[Any, Any]:
+    def note(self, name: str, offset: Native, mask: Native, axes: Sequence[int]) -> tuple[Native, Native]:
         if len(offset) > 1 or (name in self.last and not self.last[name].equal(offset)):
             self.with_others.add(name)
         self.last[name] = offset.detach() if offset.numel() or name not in self.last else self.last[name]
@@ -87,10 +88,10 @@ class _StandardEdits:
         suited = {"no mask": self.masked, "another image": self.with_others}.get(edit, set(self.last))
         return not suited.isdisjoint(names)
 
-    def named(self, edit: str) -> Callable[..., tuple[Any, Any]]:
+    def named(self, edit: str) -> Callable[..., tuple[Native, Native]]:
         last = dict(self.last)
 
-        def another(name: str, offset: Any, axes: Sequence[int]) -> Any:
+        def another(name: str, offset: Native, axes: Sequence[int]) -> Native:
             if len(offset) > 1 or not offset.numel():
                 return offset.roll(1, 0)
             other, last[name] = last.get(name, offset)[-1:], offset
@@ -99,14 +100,13 @@ class _StandardEdits:
                 other = other[(slice(None),) * axis + ([(2 * at + 1) * side // (2 * own) for at in range(own)],)]
             return other if other.shape == offset.shape else offset
 
-        edits: dict[str, Callable[..., tuple[Any, Any]]] = {
+        return {
             "zeroed": lambda name, offset, mask, axes: (0, mask),
             "averaged": lambda name, offset, mask, axes: (offset.mean((0, *axes), keepdim=True), mask),
             "rounded": lambda name, offset, mask, axes: (offset.round(), mask),
             "another image": lambda name, offset, mask, axes: (another(name, offset, axes), mask),
             "no mask": lambda name, offset, mask, axes: (offset, None),
-        }
-        return edits[edit]
+        }[edit]
 
 
 def _checked_edits(edits: Any) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from numbadcn.ops.declaration import Arguments
 from numbadcn.viz._layer import AnyLayer
-from numbadcn.viz._models.calls import Call
+from numbadcn.viz._models.calls import Args, Call, Function
 from numbadcn.viz._models.flow import Flow, tensors_in
 from numbadcn.viz._models.watching import Watcher, in_eval_mode
 from numbadcn.viz._paths import INPUT, Origin, ancestors_of
@@ -16,18 +17,18 @@ from numbadcn.viz._paths import INPUT, Origin, ancestors_of
 class _ThroughPython(TorchDispatchMode):
     """This mode calls each operator again from Python, so that a `Watcher` sees scripted code and extensions."""
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
         return function(*args, **kwargs or {})
 
 
 class Recorder(Watcher):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._flow, self._run = Flow(), uuid.uuid4().hex
         self._ancestors: list[frozenset[int]] = []  # of each call
         self._layers: list[AnyLayer] = []
 
-    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[AnyLayer]:
+    def record(self, args: Args, kwargs: Arguments) -> list[AnyLayer]:
         for tensor in [each for each in tensors_in((args, kwargs)) if each.is_floating_point()][:1]:
             is_image = tensor.dim() == 4 and tensor.shape[1] <= tensor.shape[3]  # else its channels may come last
             self._flow.start(INPUT, tensor, 1 if is_image else None)
@@ -35,7 +36,7 @@ class Recorder(Watcher):
             self.model(*args, **kwargs)
         return self._layers
 
-    def on_call(self, name: str, call: Call) -> Any:
+    def on_call(self, name: str, call: Call) -> torch.Tensor:
         links, number = self._flow.links(call.input, call.channel_axis), len(self._ancestors)
         self._ancestors.append(ancestors_of(links, self._ancestors))
         result = call.run()
@@ -47,5 +48,5 @@ class Recorder(Watcher):
         self._flow.start(number, result, call.channel_axis, None if layers else name)
         return result
 
-    def on_other(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def on_other(self, function: Function, args: Args, kwargs: Arguments, result: object) -> None:
         self._flow.pass_on(function, args, kwargs, result, self.innermost.name)

@@ -13,6 +13,8 @@ from numbadcn.viz._family import over_all_channels
 from numbadcn.viz._layer import Layer, layer_over
 from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
+Inputs = tuple[tuple[object, ...], dict[str, object]]  # a model's arguments and its keywords
+
 
 def _layer_of(model: inference.DCN | inference.DCNv2Plugin, name: str, input: Array, *moves: Array) -> Layer:
     if isinstance(model, inference.DCN):
@@ -25,11 +27,10 @@ def _layer_of(model: inference.DCN | inference.DCNv2Plugin, name: str, input: Ar
     return layer_over(window, rule, offset, mask, weight, name)
 
 
-def _record_layers(whole: inference.Layer, args: tuple[Any, ...]) -> list[Any]:
-    found: list[Any] = []
-    run = uuid.uuid4().hex
+def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[Any]:
+    found, run = list[Any](), uuid.uuid4().hex
 
-    def walk(model: Any, name: str, links: list[Link], input: Any, *moves: Any) -> list[Link]:
+    def walk(model: inference.Layer, name: str, links: list[Link], input: Array, *moves: Array) -> list[Link]:
         """Record the layers inside `model`, and return the links of its output, from those of its input."""
         if isinstance(model, inference.Concat):
             ends = (walk(part, f"{name}[{number}]", links, input) for number, part in enumerate(model))
@@ -72,7 +73,7 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     return found
 
 
-def spread(model: Any, input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def spread(model: Any, input: object) -> Inputs:
     """Return a model's arguments and keywords. A tuple or a dict stands for several if the model can take them."""
     if not isinstance(input, Mapping | tuple | list):
         return (input,), {}

@@ -6,33 +6,34 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from numbadcn.ops.declaration import Arguments
 from numbadcn.torch.conversion.convert import Swap, attention_swaps, swapped
 from numbadcn.torch.conversion.originals import _AttentionCore
-from numbadcn.viz._models.calls import Call, Edit, call_of
+from numbadcn.viz._models.calls import Args, Call, Edit, Function, call_of
 from numbadcn.viz._models.checkpoints import KeptEdit, cut_off, open_checkpoints, present_pass, run_again_inside
 
 
 class Running(NamedTuple):
     name: str
     module: nn.Module
-    references: Any  # its argument `reference_points`, or that of a module around it
+    references: object  # its argument `reference_points`, or that of a module around it
 
 
 class _Step(NamedTuple):
     """Remembers a sampling call of a checkpoint's first run."""
 
     module: nn.Module
-    references: Any
+    references: object
     edit: KeptEdit | None
 
 
-def check_model(model: Any, expected: str = "") -> None:
+def check_model(model: object, expected: str = "") -> None:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model is a {type(model).__name__}; expected {expected}a torch.nn.Module that is not scripted")
 
@@ -50,14 +51,14 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 class _Hook:
     """This hook does nothing in a copy or a pickle of its module, which belongs to another model."""
 
-    def __init__(self, run: Any = None) -> None:
+    def __init__(self, run: Callable[..., None] | None = None) -> None:
         self._run = run
 
-    def __call__(self, *arguments: Any) -> None:
+    def __call__(self, *arguments: object) -> None:
         if self._run:
             self._run(*arguments)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _Hook, ()
 
 
@@ -65,6 +66,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.running: list[Running] = []
         self.calls = collections.Counter[str]()
+        self.mode = contextlib.ExitStack()  # holds the watcher while the outermost module runs
         self.around = weakref.WeakSet[object]()  # the checkpoints that were open when the outermost module began
 
 
@@ -75,7 +77,7 @@ class _UndoneInBackward(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._back = back
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
         is_backward = function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         with swapped(self._back if is_backward else ()):
             return function(*args, **kwargs or {})
@@ -87,6 +89,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
     A checkpoint's second run, in the backward pass, is not seen. It repeats the first, whenever it happens.
     """
 
+    _is_always_on = False
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model, self._thread = model, _Thread()
@@ -94,15 +98,12 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self._older = weakref.WeakSet(open_checkpoints())  # their second runs make a watcher of their own
         self._steps = weakref.WeakKeyDictionary[object, list[_Step]]()
 
-    def edit_for(self, name: str, call: Call) -> Edit | None:
-        """Return the edit with which a sampling call is to run, if any."""
-        return None
-
-    def on_call(self, name: str, call: Call) -> Any:
+    def on_call(self, name: str, call: Call) -> torch.Tensor:
         """Run a sampling call, and return its result. A module's later calls in a run are named as "conv (call 2)"."""
-        return self._run_call(call, self.edit_for(name, call))
+        return self.run_call(call)
 
-    def _run_call(self, call: Call, edit: Edit | None) -> Any:
+    def run_call(self, call: Call, edit: Edit | None = None) -> torch.Tensor:
+        """Run a sampling call with any `edit`, and remember it for the second run of each open checkpoint."""
         if points := [each for each in open_checkpoints() if each not in self._older]:
             edit = KeptEdit(edit, points) if edit and not isinstance(edit, KeptEdit) else edit
             has_graph = isinstance(call.references, torch.Tensor) and torch.is_grad_enabled()  # it would hold the step
@@ -114,7 +115,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
                 self._steps[point].append(step)
         return call.run_edited(edit) if edit else call.run()
 
-    def on_other(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def on_other(self, function: Function, args: Args, kwargs: Arguments, result: object) -> None:
         """Take note of an operation that is no sampling call."""
 
     @property
@@ -128,7 +129,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             (each for each in self.running[::-1] if not isinstance(each.module, _AttentionCore)), self.running[0]
         )
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if not self.running or self._is_in_a_later_pass():
             return function(*args, **kwargs)
@@ -143,7 +144,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def _hook(self, name: str, module: nn.Module, undo: contextlib.ExitStack) -> None:
         parameters = list(inspect.signature(module.forward).parameters) if inspect.ismethod(module.forward) else []
 
-        def enter(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        def enter(module: nn.Module, args: Args, kwargs: Arguments) -> None:
             if self._is_in_a_later_pass():
                 return
             around = self.running[-1].references if self.running else None
@@ -151,10 +152,10 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if not self.running:
                 self._thread.calls.clear()
                 self._thread.around = weakref.WeakSet(open_checkpoints())
-                self._begin()
+                self._thread.mode.enter_context(contextlib.nullcontext() if self._is_always_on else self)
             self.running.append(Running(name, module, references))
 
-        def leave(module: nn.Module, *_: Any) -> None:
+        def leave(module: nn.Module, *_: object) -> None:
             if self.running and self.running[-1].module is module and not self._is_in_a_later_pass():
                 self._unwind(len(self.running) - 1)
 
@@ -164,15 +165,9 @@ class Watcher(torch.overrides.TorchFunctionMode):
     def _is_in_a_later_pass(self) -> bool:
         return present_pass() not in ((-1, -1), self._pass)
 
-    def _begin(self) -> None:
-        self.__enter__()
-
-    def _end(self) -> None:
-        self.__exit__(None, None, None)
-
     def _unwind(self, depth: int) -> None:
-        if self.running and not depth:
-            self._end()
+        if not depth:
+            self._thread.mode.close()
         del self.running[depth:]
 
     @contextlib.contextmanager
@@ -191,11 +186,13 @@ class Watcher(torch.overrides.TorchFunctionMode):
 class _Repeater(Watcher):
     """Runs the sampling calls of a checkpoint as they ran the first time."""
 
+    _is_always_on = True  # it is a mode for its whole run, which keeps nested blocks' edits in order
+
     def __init__(self, model: nn.Module, steps: list[_Step]) -> None:
         super().__init__(model)
         self._left = list(steps)
 
-    def on_call(self, name: str, call: Call) -> Any:
+    def on_call(self, name: str, call: Call) -> torch.Tensor:
         """Repeat the module's own next step, as a reversible network runs its modules in another order."""
         inner = self.innermost
         places = (at for at, step in enumerate(self._left) if not inner.name or step.module is inner.module)
@@ -203,12 +200,7 @@ class _Repeater(Watcher):
             raise RuntimeError(f"a checkpoint ran {name or 'a sampling call'} more often than in its forward pass")
         step = self._left.pop(place)
         call.references = step.references if call.references is None else call.references
-        return self._run_call(call, step.edit)
-
-    def _begin(self) -> None:
-        """Do nothing, as a repeater is a mode for its whole run, which keeps nested blocks' edits in order."""
-
-    _end = _begin
+        return self.run_call(call, step.edit)
 
 
 @contextlib.contextmanager
