@@ -31,7 +31,7 @@ def _run(
     With `grad`, return the gradient of each variable, or `None` for one that is absent or not among the `wanted`.
     """
     operator = OPERATORS[function]
-    arguments, variables = operator.declaration.bind(args, kwargs), operator.declaration.variables
+    arguments, variables = operator.declaration.bind(*args, **kwargs), operator.declaration.variables
     with torch.no_grad():
         if grad is None:
             return operator(arguments)

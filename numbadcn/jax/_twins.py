@@ -55,7 +55,7 @@ def twin(function: Function) -> Function:
 
     @functools.wraps(function)
     def call(*args: Option, **kwargs: Option) -> jax.Array:
-        arguments = declaration.bind(args, kwargs)
+        arguments = declaration.bind(*args, **kwargs)
         arrays = {name: jnp.asarray(arguments[name]) for name in declaration.operands if arguments[name] is not None}
         if _DETERMINISTIC and "deterministic" in arguments:
             arguments["deterministic"] = True

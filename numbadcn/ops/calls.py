@@ -12,12 +12,13 @@ from numbadcn.core.arrays import LIBRARIES, Library, Native, gpu_library_for, li
 from numbadcn.core.arrays.base import CallbackLibrary, GpuLibrary, check_real
 from numbadcn.core.lod import Sizes
 from numbadcn.core.settings import get_backend
-from numbadcn.core.specs import ITEM_BYTES, Shape, Spec, sum_type
+from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.core.tables import Table
 from numbadcn.core.waiting import imported
 from numbadcn.ops import passes
 from numbadcn.ops.backends import check_path, chosen_backend
 from numbadcn.ops.prepared import Prepared
+from numbadcn.ops.selections import Selections
 from numbadcn.ops.views import NeedsCopy, Viewed, viewed
 from numbadcn.problems import Operands
 from numbadcn.sampling.traced import Border, Interpolation
@@ -26,9 +27,8 @@ if TYPE_CHECKING:
     from numbadcn.ops.declaration import Declaration
 
 Convert = Callable[[Library, Native], Native]
-Cache = Callable[..., list["Prepared | dict[str, Convert]"]]
+Cache = Callable[..., list["Prepared | Selections | dict[str, Convert]"]]
 _PLAIN = frozenset({int, str, type(None), Interpolation, Border})
-_SEQUENCES = tuple, list
 
 
 def new_cache(size: int) -> Cache:
@@ -36,19 +36,25 @@ def new_cache(size: int) -> Cache:
     return functools.lru_cache(size)(lambda *key: [])
 
 
-def option_key(value: object) -> Hashable:
-    """Return what tells an option from every other that a check might treat differently, as 1.0 is from 1."""
-    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
-        return value  # a module's steps, which every call pays for
-    if isinstance(value, _SEQUENCES):
-        return tuple([each if type(each) in _PLAIN else option_key(each) for each in value])
-    if type(value) in _PLAIN:
-        return value
+def options_key(*values: object) -> Hashable:
+    """Return what tells some options from all others that a check might treat differently, as 1.0 is from 1."""
+    key = []
+    for each in values:
+        if type(each) in _PLAIN or (type(each) is tuple and len(each) == 2 and type(each[0]) is type(each[1]) is int):
+            key.append(each)  # as are all of a module's options, for which each call pays
+        else:
+            key.append(_key_of(each))
+    return tuple(key)
+
+
+def _key_of(value: object) -> Hashable:
+    if isinstance(value, tuple | list):
+        return options_key(*value)
     if isinstance(value, float | int | str | np.generic):
         return cast(Hashable, (type(value), value))
     if isinstance(value, Sizes):  # a ragged batch's intake gives the counts that matter
         return Sizes
-    return (type(value), option_key(value.tolist())) if hasattr(value, "tolist") else object()
+    return (type(value), options_key(value.tolist())) if hasattr(value, "tolist") else object()
 
 
 class Wanted(NamedTuple):
@@ -88,25 +94,19 @@ class Call(NamedTuple):
 
     def prepared(self, wanted: Wanted | None = None, cached: bool = True) -> tuple[Prepared, dict[str, Native]]:
         """Return the `Prepared` pass, and the arrays to run it on. Those are copies of any that kernels cannot read."""
-        names, given = self.declaration.names, self.given
+        declaration, given = self.declaration, self.given
         while True:
             keys = []
             for place, array in given.items():
-                keys.append(
-                    (LIBRARIES.get(type(array)) or library_of(names[place], array)).signature(names[place], array)
-                )
-            known = (
-                self.declaration.cache(self.declaration, self.key, get_backend(), wanted, *given, *keys)
-                if cached
-                else []
-            )
+                name = declaration.names[place]
+                keys.append((LIBRARIES.get(type(array)) or library_of(name, array)).signature(name, array))
+            known = declaration.cache(declaration, self.key, get_backend(), wanted, *given, *keys) if cached else []
             if not known:
                 known.append(self._prepare(given, wanted))
             if isinstance(found := known[0], Prepared):
                 return found, given
-            given = given | {
-                name: convert(library_of(name, given[name]), given[name]) for name, convert in found.items()
-            }
+            conversions = cast(dict[str, Convert], found).items()
+            given = given | {name: convert(library_of(name, given[name]), given[name]) for name, convert in conversions}
 
     def with_backward(self, wanted: Wanted) -> tuple[Prepared, Prepared]:
         """Return the forward pass, and the backward pass for a gradient that is laid out as the result is."""
@@ -116,7 +116,7 @@ class Call(NamedTuple):
         return forward, self._replace(given=given | outputs).prepared(wanted)[0]
 
     def _prepare(self, arrays: dict[str, Native], wanted: Wanted | None) -> Prepared | dict[str, Convert]:
-        """Check the call. Return the conversions that its arrays need first, if there are any."""
+        """Bind or check the call. Return the conversions that its arrays need first, if there are any."""
         names, libraries = self.declaration.names, {name: library_of(name, array) for name, array in arrays.items()}
         specs = {name: libraries[name].describe(names[name], array) for name, array in arrays.items()}
         image = specs["input"]
@@ -129,6 +129,22 @@ class Call(NamedTuple):
         check_path(self.path, backend := chosen_backend(self.backend, image.device))
         if integers := [name for name, spec in specs.items() if spec.dtype not in ITEM_BYTES and name != "sizes"]:
             return dict.fromkeys(integers, functools.partial(_cast, sum_type(image.dtype)))
+        check = functools.partial(Call(self.declaration, {}, {}, *self[3:])._checked, libraries, backend, wanted)
+        if backend != "cuda" or not self.declaration.is_public:
+            return check(specs)
+        kinds = [(name, libraries[name], len(spec.shape), *spec[2:]) for name, spec in specs.items()]
+        known = self.declaration.cache(Selections, self.declaration, self.key, wanted, specs.get("weight"), *kinds)
+        known += [] if known else [Selections(specs)]
+        if bound := (selections := cast(Selections, known[0])).bound(specs):
+            return bound
+        if isinstance(prepared := check(specs), Prepared):
+            prepared.on_planning = functools.partial(selections.record, check, specs)
+        return prepared
+
+    def _checked(
+        self, libraries: dict[str, Library], backend: str, wanted: Wanted | None, specs: dict[str, Spec]
+    ) -> Prepared | dict[str, Convert]:
+        names, image = self.declaration.names, specs["input"]
         try:
             checked = self.declaration.check(given := Operands(**specs), **self.options)
             problem, seen, shape = checked if isinstance(checked, Viewed) else (checked, given, checked.output.shape)
@@ -154,7 +170,7 @@ class Call(NamedTuple):
         work = passes.backward_pass(problem, seen, Operands(**written), wanted.deterministic)
         for name in results:
             if results[name] is not outputs[name]:
-                work.finishes[name] = functools.partial(_summed, results[name].shape)
+                work.finishes[name] = functools.partial(_summed, name)
         return Prepared(work, libraries, seen, outputs, results, backend, self.path)
 
 
@@ -185,8 +201,9 @@ def _gradient_specs(given: Spec, seen: Spec) -> tuple[Spec, Spec, Spec]:
     return Spec.dense(seen.shape, seen.dtype), (own := Spec.dense(given.shape, given.dtype)), own
 
 
-def _summed(shape: Shape, library: Library, gradient: Native, _: dict[str, Native]) -> Native:
-    """Sum a gradient over those of its first two axes along which its operand, of `shape`, was broadcast."""
+def _summed(name: str, library: Library, gradient: Native, given: dict[str, Native]) -> Native:
+    """Sum a gradient over those of its first two axes along which its operand was broadcast."""
+    shape = tuple(given[name].shape)
 
     def total(xp: ModuleType, gradient: Native) -> Native:
         axes = tuple(axis for axis in (0, 1) if gradient.shape[axis] != shape[axis])

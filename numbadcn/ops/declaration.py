@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from numbadcn.core.arrays import Array, ArrayT, Native, library_of
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.tables import Table
-from numbadcn.ops.calls import Cache, Call, new_cache, option_key
+from numbadcn.ops.calls import Cache, Call, new_cache, options_key
 from numbadcn.ops.views import Viewed
 from numbadcn.problems import Solvable
 
@@ -57,12 +57,12 @@ class Declaration:
         self.rank, self.intake, self.cache = rank, intake, cache
         self.variables = tuple(name for name in operands if name not in constants)
         self.names = _OTHER_NAMES | {place: name for name, place in operands.items()}  # by which errors call them
-        self.has_gradients = False  # `backward_of` sets it
+        self.is_public = self.has_gradients = False  # `take` and `backward_of` set them; a layer has neither
 
     def take(self, function: Callable[..., object]) -> None:
         """Take the name and the signature of the operation's public function."""
         self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
-        self.bind = Binder(self.name, self.signature)
+        self.bind, self.is_public = binder(self.name, self.signature), True
         DECLARED[function] = self
 
     def call(self, arguments: Arguments) -> Call:
@@ -73,7 +73,7 @@ class Declaration:
                 given[place] = array
         backend, path = options.pop("backend"), options.pop("path", None)
         tables = self.intake(given, options, backend) if self.intake else {}
-        return Call(self, given, tables, options, backend, path, option_key([backend, path, *options.values()]))
+        return Call(self, given, tables, options, backend, path, options_key(backend, path, *options.values()))
 
     def run(self, arguments: Arguments) -> Native:
         """Return the result of a call that autograd is not to follow."""
@@ -100,34 +100,19 @@ class Declaration:
         return result
 
 
-class Binder:
-    """A binder names a call's arguments and fills in their defaults, far faster than `Signature.bind`."""
+def binder(name: str, signature: inspect.Signature) -> Callable[..., Arguments]:
+    """Return a function of this name and signature that returns its arguments, by name and with their defaults.
 
-    def __init__(self, name: str, signature: inspect.Signature) -> None:
-        parameters, self._name, self._signature = signature.parameters.values(), name, signature
-        self._positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
-        required = {each.name for each in parameters if each.default is each.empty}
-        # For each number of positional arguments, the keywords that must be given, and all that may be.
-        self._keywords = {
-            count: (
-                required.difference(self._positional[:count]),
-                signature.parameters.keys() - self._positional[:count],
-            )
-            for count in range(len(self._positional) + 1)
-        }
-        self._defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
-
-    def __call__(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Arguments:
-        arguments = {**self._defaults, **kwargs}
-        if args:
-            arguments.update(zip(self._positional, args))  # noqa: B905 (a keyword would double its time)
-        keywords = self._keywords.get(len(args))
-        if not (keywords and keywords[0].issubset(kwargs) and keywords[1].issuperset(kwargs)):
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise TypeError(f"{self._name}() {error}") from None
-        return arguments
+    It is made as `dataclasses` makes an `__init__`, since `Signature.bind` would take longer than a small layer.
+    """
+    parameters = signature.parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    bare = inspect.Signature([each.replace(annotation=each.empty, default=each.empty) for each in parameters])
+    function = eval(f"lambda {str(bare)[1:-1]}: {{{', '.join(f'{each.name!r}: {each.name}' for each in parameters)}}}")
+    positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    function.__defaults__ = tuple([defaults.pop(each) for each in positional if each in defaults])
+    function.__kwdefaults__, function.__qualname__ = defaults, name
+    return function
 
 
 def declared(

@@ -13,10 +13,10 @@ def prepare(operation: Callable[..., object], /, *args: object, **kwargs: object
     """Check a call of an operation, of its backward function or of a layer. A `Spec` may stand for any array."""
     key = operation if isinstance(operation, Hashable) else prepare
     if differentiation := BACKWARD.get(key):
-        call, wanted = differentiation.call(differentiation.bind(args, kwargs))
+        call, wanted = differentiation.call(differentiation.bind(*args, **kwargs))
         return call.prepared(wanted)[0]
     if declaration := DECLARED.get(key):
-        arguments = declaration.bind(args, kwargs)
+        arguments = declaration.bind(*args, **kwargs)
     elif declaration := getattr(operation, "_declaration", None):
         (bound := inspect.signature(operation).bind(*args, **kwargs)).apply_defaults()
         arguments = bound.arguments
@@ -28,7 +28,7 @@ def prepare(operation: Callable[..., object], /, *args: object, **kwargs: object
 def training_passes(operation: Callable[..., object], /, *args: object, **kwargs: object) -> tuple[Prepared, Prepared]:
     """Return the forward pass of a call on `Spec`s, and the backward pass that gives all its gradients."""
     declaration = DECLARED[operation]
-    call = declaration.call(declaration.bind(args, kwargs))
+    call = declaration.call(declaration.bind(*args, **kwargs))
     return call.with_backward(Wanted(tuple(declaration.operands[name] for name in declaration.variables), False))
 
 

@@ -10,7 +10,7 @@ from numbadcn.core.arrays import Array, Native, library_of
 from numbadcn.core.ragged import Ragged
 from numbadcn.ops.calls import Call, Wanted
 from numbadcn.ops.checks import flag
-from numbadcn.ops.declaration import DECLARED, Arguments, Binder, Declaration
+from numbadcn.ops.declaration import DECLARED, Arguments, Declaration, binder
 from numbadcn.ops.passes import gate
 
 Forward = ParamSpec("Forward")
@@ -85,7 +85,7 @@ class Differentiation:
         first, *last = inspect.signature(_keywords).parameters.values()
         own = [each for each in declaration.signature.parameters.values() if each.name != "deterministic"]
         self.signature = inspect.Signature([first, *own, *last], return_annotation=Gradients)
-        self.bind = Binder(f"{declaration.name}_backward", self.signature)
+        self.bind = binder(f"{declaration.name}_backward", self.signature)
 
     def _asked(self, only: Only) -> list[str]:
         """Return the arguments whose gradients are asked for."""
@@ -137,7 +137,7 @@ def backward_of(function: Callable[Concatenate[Native, Forward], object]) -> Bac
     declaration.has_gradients, differentiation = True, Differentiation(declaration)
 
     def backward(*args: object, **kwargs: object) -> Gradients:
-        return differentiation.run(differentiation.bind(args, kwargs))
+        return differentiation.run(differentiation.bind(*args, **kwargs))
 
     gradients = ", ".join(f"`.{name}`" for name in differentiation.attributes.values())
     backward.__name__ = backward.__qualname__ = f"{declaration.name}_backward"

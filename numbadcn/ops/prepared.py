@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from numbadcn.core.specs import Spec
 from numbadcn.core.tables import Table
 from numbadcn.core.waiting import imported
 from numbadcn.ops.backends import PLANNING
-from numbadcn.ops.passes import Pass, Task, present
+from numbadcn.ops.passes import Pass, Task
 from numbadcn.problems import Backward, Operands, Predicted
 
 if TYPE_CHECKING:
@@ -55,42 +55,44 @@ def _as_seen(array: np.ndarray, spec: Spec) -> np.ndarray:
     return np.broadcast_to(array.reshape(*array.shape[:2], *spec.shape[2:]), spec.shape)
 
 
+@dataclass(eq=False)
 class Prepared:
     """A prepared pass of an operation is for known specs. It can run, give its route, or list its kernels.
 
     Arrays go in and come out in dicts, under the names of `Operands`.
 
     Attributes:
-        reads: The names of the arrays that it takes, in order.
+        seen: The spec of each array that it takes, in the shape that the kernels see.
         outputs: The spec of each array that the kernels write, as it is to be allocated.
         results: The spec of each array that comes out. It differs only for a gradient that is summed afterwards.
+        reads: The names of the arrays that it takes, in order.
+        on_planning: Is called with the card, when the pass is first planned in order to run.
     """
 
-    def __init__(
-        self,
-        work: Pass,
-        libraries: dict[str, Library],
-        seen: Operands[Spec],
-        outputs: dict[str, Spec],
-        results: dict[str, Spec],
-        backend: str,
-        path: str | None,
-    ) -> None:
-        self.tasks, self.outputs, self.results, self.backend, self._path = work.tasks, outputs, results, backend, path
-        self.device, self._seen, self._written = seen.input.device, present(seen), present(work.outputs)
-        self._finishes, self._planned = work.finishes, dict["Card", _Planned]()
-        self._programs: dict[Card, list[Program]] = {}
-        self.reads, self._library, self._libraries = tuple(libraries), libraries["input"], list(libraries.values())
-        self._is_callback = isinstance(self._library, CallbackLibrary)
-        self._has_one_stream = len(set(self._libraries)) == 1 and not getattr(self._library, "arrays_own_streams", True)
+    work: Pass
+    libraries: dict[str, Library]
+    seen: Operands[Spec]
+    outputs: dict[str, Spec]
+    results: dict[str, Spec]
+    backend: str
+    path: str | None
+    _planned: dict["Card", _Planned] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tasks, self.device, self.reads = self.work.tasks, self.seen.input.device, tuple(self.libraries)
+        self.on_planning: Callable[[Card], None] | None = None
         self.derived: dict[str, object] = {}  # what a binding makes of it, such as a compiled function
+        self._programs: dict[Card, list[Program]] = {}
+        library = self._library = self.libraries["input"]
+        self._gpu_library = library if self.backend == "cuda" and isinstance(library, GpuLibrary) else None
+        self._has_one_stream = {*self.libraries.values()} == {library} and not getattr(library, "arrays_own_streams", 1)
 
     def _specs_of(self, task: Task) -> Operands[Spec]:
-        return Operands(**{place: self._seen[name] for place, name in task.reads.items()})
+        return Operands(**{place: getattr(self.seen, name) for place, name in task.reads.items()})
 
     def _path_of(self, task: Task) -> str | None:
         """Return a task's forced path. The plain convolution that gives a gradient chooses its own."""
-        return None if task.problem.family == "grid" and "grad" in self._seen else self._path
+        return None if task.problem.family == "grid" and self.seen.grad else self.path
 
     def _gpu(self) -> "Gpu":
         return imported("numbadcn.cuda.runtime.driver").gpu(self.device)
@@ -121,13 +123,13 @@ class Prepared:
     def run(self, given: dict[str, Native], tables: dict[str, Table]) -> dict[str, Native]:
         """Return new arrays of the input's kind, where the input is."""
         library = self._library
-        if self._is_callback:
-            outputs = cast(CallbackLibrary, library).run(self, given, tables)
-        elif self.backend == "cuda":
-            outputs = self._run_beside(given["input"], cast(GpuLibrary, library), given, tables)
+        if self._gpu_library:
+            outputs = self._run_beside(given["input"], self._gpu_library, given, tables)
+        elif isinstance(library, CallbackLibrary):
+            outputs = library.run(self, given, tables)
         else:
             outputs = self._run_by_way_of_the_host(library, given, tables)
-        for name, finish in self._finishes.items():
+        for name, finish in self.work.finishes.items():
             outputs[name] = finish(library, outputs[name], given)
         return outputs
 
@@ -147,8 +149,10 @@ class Prepared:
         """Fill the caller's `outputs`. `given` also has any tables."""
         tables = {name: given[name] for name in _TABLES if name in given}
         for task in self.tasks:
-            read = {place: _as_seen(given[name], self._seen[name]) for place, name in task.reads.items()}
-            written = {place: _as_seen(outputs[name], self._written[name]) for place, name in task.writes.items()}
+            read = {place: _as_seen(given[name], getattr(self.seen, name)) for place, name in task.reads.items()}
+            written = {
+                place: _as_seen(outputs[name], getattr(self.work.outputs, name)) for place, name in task.writes.items()
+            }
             result = Operands(**written) if _has_several_outputs(task) else written["result"]
             if self.backend == "emulator":
                 emulator = imported("numbadcn.cuda.emulator.backend")
@@ -172,7 +176,7 @@ class Prepared:
         if self._has_one_stream:
             addresses, streams = [*map(library.address, given.values())], [library.stream(like, gpu.number)]
         else:
-            owned = list(zip(cast(list[GpuLibrary], self._libraries), given.values(), strict=True))
+            owned = list(zip(cast(Iterable[GpuLibrary], self.libraries.values()), given.values(), strict=True))
             addresses = [owner.address(array) for owner, array in owned]
             streams = [library.stream(like, gpu.number), *(owner.stream(array, gpu.number) for owner, array in owned)]
         addresses += map(library.address, outputs.values())
@@ -199,6 +203,12 @@ class Prepared:
             kept = scratch + program.scratch_bytes - program.kept_bytes
             gpu.run(program, pick([0, scratch, kept, *arrays, 0, 0]) + residents, streams)
 
+    def packed(self, card: "Card") -> "Prepared":
+        """Plan the pass with its launches as plain numbers, which a formula makes again quickly, and return it."""
+        self._programs[card] = [*map(imported("numbadcn.cuda.runtime.parameters").packed_program, self.programs(card))]
+        self._plan(card)
+        return self
+
     def _plan(self, card: "Card") -> _Planned:
         """Plan each task, and find where in the list of `run_on_gpu` each of its program's buffers will be."""
         reading = {name: place for place, name in enumerate(self.reads, 3)}
@@ -211,4 +221,7 @@ class Prepared:
             buffers = [2 if _has_several_outputs(task) else writes["result"], 1]
             buffers += [places.get(name, 0) for places in (reads, writes) for name in Operands._fields]
             planned += [(program, operator.itemgetter(*buffers))] * bool(program.steps)
+        on_planning, self.on_planning = self.on_planning, None
+        if on_planning:
+            on_planning(card)
         return self._planned.setdefault(card, _Planned(planned, max(each.scratch_bytes for each in programs)))

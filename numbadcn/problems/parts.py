@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from numbadcn.core.formulas import larger, length, smaller, span, upto
 from numbadcn.core.geometry import Window, ceil_div
 
 Ranges = tuple[range, ...]
@@ -29,10 +30,12 @@ class Line(NamedTuple):
     @property
     def stop(self) -> int:
         """Return the index just past the last input that is read."""
-        return self.first + (len(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation + 1
+        return self.first + (length(self.outputs) - 1) * self.stride + (len(self.taps) - 1) * self.dilation + 1
 
     def cut(self, start: int, count: int) -> "Line":
-        return self._replace(outputs=self.outputs[start : start + count], first=self.first + start * self.stride)
+        step, stop = self.outputs.step, smaller(start + count, length(self.outputs))
+        outputs = span(self.outputs.start + start * step, self.outputs.start + stop * step, step)
+        return self._replace(outputs=outputs, first=self.first + start * self.stride)
 
 
 class Part(NamedTuple):
@@ -57,14 +60,14 @@ def phases(window: Window, transposed: bool, merge: bool = False) -> list[list[L
     axes = []
     for size, kernel, stride, padding, dilation, out_size in zip(*window, strict=True):
         if not transposed:
-            axes.append([Line(range(kernel), range(out_size), -padding, stride, dilation)])
+            axes.append([Line(range(kernel), upto(out_size), -padding, stride, dilation)])
             continue
         common, lines = math.gcd(stride, dilation), []
         period = stride // common
         starts = sorted({0, kernel % period, min(kernel, period)}) if merge else range(min(kernel, period) + 1)
         for first_tap, next_tap in itertools.pairwise(starts):
             taps, early = range(first_tap, kernel, period)[::-1], (next_tap - first_tap - 1) * dilation
-            outputs = range((first_tap * dilation - padding + early) % stride - early, size, stride)
+            outputs = span((first_tap * dilation - padding + early) % stride - early, size, stride)
             first = (outputs.start + padding - taps[0] * dilation) // stride
             lines += [Line(taps, outputs, first, 1, dilation // common, next_tap - first_tap)] if outputs else []
         axes.append(lines)
@@ -73,39 +76,43 @@ def phases(window: Window, transposed: bool, merge: bool = False) -> list[list[L
 
 def leave_gaps(axes: list[list[Line]], out_size: tuple[int, ...]) -> bool:
     """Return whether some outputs belong to no phase, and so are the bias alone."""
-    return any(sum(len(line.outputs) for line in lines) < size for lines, size in zip(axes, out_size, strict=True))
+    return any(sum(length(line.outputs) for line in lines) < size for lines, size in zip(axes, out_size, strict=True))
+
+
+def _most_outputs(lines: list[Line]) -> int:
+    return larger(0, *(length(line.outputs) for line in lines))
 
 
 def _cut_axis(lines: list[Line], size: int, count: int) -> list[tuple[range, list[Line]]]:
     """Cut every line into runs of `count` outputs, and return each run with the inputs that it reads."""
     runs = []
-    for start in range(0, max(len(line.outputs) for line in lines), count):
-        cut = [line.cut(start, count) for line in lines if start < len(line.outputs)]
+    for start in span(0, _most_outputs(lines), count):
+        cut = [line.cut(start, count) for line in lines if start < length(line.outputs)]
         first = min(max(min(line.first for line in cut), 0), size)
-        runs.append((range(first, min(max(first, *(line.stop for line in cut)), size)), cut))
+        runs.append((span(first, smaller(larger(first, *(line.stop for line in cut)), size)), cut))
     return runs
 
 
 def _counts(axes: list[list[Line]], sizes: tuple[int, ...], most: int) -> list[int]:
     """Return how many outputs of each axis a slab takes. Outer axes are cut first."""
-    whole = [max(len(line.outputs) for line in lines) for lines in axes]
-    counts, sides, overlap = list(whole), list(sizes), 1.0
+    uncut = list(map(_most_outputs, axes))
+    counts, sides, overlap = list(uncut), list(sizes), 1.0
     for axis, lines in enumerate(axes):
         if math.prod(sides) <= most:
             break
         reach = max(line.cut(0, 1).stop for line in lines) - min(line.first for line in lines)
         room, stride = most // math.prod(sides[:axis] + sides[axis + 1 :]), lines[0].stride
-        cuts = ceil_div(whole[axis], max((room - reach) // stride + 1, 1))
-        counts[axis] = ceil_div(whole[axis], cuts)
+        cuts = ceil_div(uncut[axis], max((room - reach) // stride + 1, 1))
+        counts[axis] = ceil_div(uncut[axis], cuts)
         sides[axis] = min((counts[axis] - 1) * stride + reach, sizes[axis])
         overlap *= cuts * sides[axis] / sizes[axis]
-    return counts if overlap <= _MOST_OVERLAP else whole
+    return counts if overlap <= _MOST_OVERLAP else uncut
 
 
 def _part(inputs: Ranges, lines: tuple[Line, ...]) -> Part:
     taps, outputs, firsts, stride, dilation, merged = zip(*lines, strict=True)
     padding = tuple(side.start - first for side, first in zip(inputs, firsts, strict=True))
-    size, kernel, out_size = (tuple(map(len, chunk)) for chunk in (inputs, taps, outputs))
+    size, kernel, out_size = (tuple(map(length, chunk)) for chunk in (inputs, taps, outputs))
     return Part(Window(size, kernel, stride, padding, dilation, out_size), taps, outputs, merged)
 
 
@@ -115,21 +122,21 @@ def slabs(axes: list[list[Line]], batch: int, size: tuple[int, ...], most: int) 
         return
     runs = list(map(_cut_axis, axes, size, _counts(axes, size, most)))
     step = ceil_div(batch, ceil_div(batch, max(most // max(math.prod(size), 1), 1)))
-    for first in range(0, batch, step):
+    for first in span(0, batch, step):
         for chunk in itertools.product(*runs):
             inputs, lines = zip(*chunk, strict=True)
             parts = [_part(inputs, each) for each in itertools.product(*lines)]
-            yield Slab(range(batch)[first : first + step], inputs, parts)
+            yield Slab(span(first, min(first + step, batch)), inputs, parts)
 
 
 def chunks_of(shape: tuple[int, ...], most: int) -> Iterator[Ranges]:
     """Cover `shape` with chunks of at most `most` elements, cutting the outer axes first."""
     sides: list[int] = []
     for size in reversed(shape):
-        fits = max(most // math.prod(sides), 1)
+        fits = larger(most // math.prod(sides), 1)
         sides.insert(0, ceil_div(size, ceil_div(size, fits)))
     cuts = [
-        [range(at, min(at + side, size)) for at in range(0, size, side)]
+        [span(at, smaller(at + side, size)) for at in span(0, size, side)]
         for size, side in zip(shape, sides, strict=True)
     ]
     return itertools.product(*cuts)

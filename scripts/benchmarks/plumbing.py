@@ -18,8 +18,8 @@ import numbadcn.torch
 from benchmarks.common import Layer, channels_last, figure, processor, table, training
 from numbadcn.cpu.runtime import memory, threads
 from numbadcn.cuda.runtime import driver
-from numbadcn.cuda.runtime.parameters import Parameters, codes
-from numbadcn.cuda.runtime.program import Build, Launch, Program, type_tree
+from numbadcn.cuda.runtime.parameters import codes
+from numbadcn.cuda.runtime.program import Build, Packed, Program
 from numbadcn.ops import declaration
 
 ROUNDS, CALLS = 7, 50
@@ -38,18 +38,15 @@ def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scra
         future.result()
 
 
-def _with_stock_packing(gpu: driver.Gpu, program: Program, launch: Launch) -> driver.Step:
-    build = Build(launch.kernel, type_tree(launch.arguments), gpu.card.architecture)
-    parameters, function = Parameters(launch.arguments), gpu.prepare(program)[build].function
+def _with_stock_packing(gpu: driver.Gpu, program: Program, launch: Packed) -> driver.Step:
+    kernel = gpu.prepare(program)[Build(launch.kernel, launch.signature, gpu.card.architecture)]
     types = {"q": ctypes.c_longlong, "i": ctypes.c_int, "f": ctypes.c_float}
-    kinds = tuple(types[code] for code in codes(type_tree(launch.arguments)))
-    pointers = [(at, each.buffer, each.offset_bytes) for at, each in parameters.pointers]
-    shape = function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes
+    kinds, shape = tuple(types[code] for code in codes(launch.signature)), (kernel.function, *launch.shape)
 
     def start(addresses: Any, stream: int) -> None:
-        given = list(parameters.values)
-        for index, buffer, offset_bytes in pointers:
-            given[index] = addresses[buffer] + offset_bytes
+        given = list(launch.values)
+        for index, buffer in launch.packing.pointers:
+            given[index] += addresses[buffer]
         driver._checked(driver.driver.cuLaunchKernel(*shape, stream, (tuple(given), kinds), 0))
 
     return start

@@ -13,7 +13,7 @@ from numbadcn import layers
 from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda import plans
 from numbadcn.cuda.runtime import compiler
-from numbadcn.cuda.runtime.parameters import Parameters, codes
+from numbadcn.cuda.runtime.parameters import codes, packed
 from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View, type_tree
 from numbadcn.ops.explaining import prepare
 from numbadcn.ops.predicted import predicted_conv
@@ -265,10 +265,10 @@ def trades_a_spill_for_a_block(kernel):
 
 
 def check_builds(program, card, dtype, spare_bytes=0):
-    launches = {step.kernel: step.arguments for step in program.steps if isinstance(step, Launch)}
+    launches = {step.kernel: step for step in program.steps if isinstance(step, Launch)}
     assert launches
-    for kernel, arguments in launches.items():
-        built = build_once(kernel, type_tree(arguments), card.architecture, with_ptx=True)
+    for kernel, launch in launches.items():
+        built = build_once(kernel, launch.signature, card.architecture, with_ptx=True)
         spilled_bytes = max(map(int, re.findall(r"(\d+) bytes stack frame", built.log)))
         assert spilled_bytes <= (32 if trades_a_spill_for_a_block(kernel) else spare_bytes), kernel
         assert not re.search("serialized|injected", built.log), kernel
@@ -276,5 +276,5 @@ def check_builds(program, card, dtype, spare_bytes=0):
         declared = re.findall(
             r"\.param \.[a-z](\d+) (?:\.ptr \.align 1 )?\w+_param_\d+", built.ptx.partition(".entry")[2]
         )
-        assert declared == ["64" if code == "q" else "32" for code in codes(type_tree(arguments))], kernel
-        assert len(declared) == len(Parameters(arguments).values), kernel
+        assert declared == ["64" if code == "q" else "32" for code in codes(launch.signature)], kernel
+        assert len(declared) == len(packed(launch).values), kernel

@@ -26,7 +26,7 @@ def passes(sizes, dtype="float16", kind=None, channels=128, last=True, stride=1,
     else:
         operation = nd.deform_conv2d if len(size) == 2 else nd.deform_conv3d
         given["offset"] = Spec.dense((items, len(size) * samples, *size), dtype)
-    call = DECLARED[operation].call(DECLARED[operation].bind((), given))
+    call = DECLARED[operation].call(DECLARED[operation].bind(**given))
     return call.with_backward(Wanted(tuple(call.given), deterministic))
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.records.indexing import Divisor, Triple
-from numbadcn.cuda.runtime.parameters import Packing, Parameters
-from numbadcn.cuda.runtime.program import FIRST_RESIDENT, Launch, Pointer, View, members, type_tree
+from numbadcn.cuda.runtime.parameters import packed
+from numbadcn.cuda.runtime.program import FIRST_RESIDENT, Kernel, Launch, Pointer, View, members
 from tests.cuda.test_plans import plan, plan_family, plan_ragged, plan_volume
 
 ADDRESSES = [(buffer + 1) << 40 for buffer in range(FIRST_RESIDENT)]
@@ -45,19 +45,21 @@ def test_packed_words_hold_a_c_structure(planner):
         structure = type("Structure", (ctypes.Structure,), {"_fields_": fields})
         last = getattr(structure, fields[-1][0])
 
-        words, pointers = Packing(type_tree(launch.arguments)).pack(Parameters(launch.arguments))
-        for word, buffer, offset_bytes in pointers:
-            words[word] = ADDRESSES[buffer] + offset_bytes
-        assert words[:6].tolist() == [1, 0, 2, 0, 0, last.offset + last.size]
+        _, _, packing, numbers = packed(launch)
+        words = packing.addressed(packing.pack(numbers), ADDRESSES)
+        extra = words.buffer_info()[0]
+        assert words[:6].tolist() == [1, extra + 48, 2, extra + 40, 0, last.offset + last.size]
         assert words[6:].tobytes() == bytes(structure(*values))
 
 
-def test_arguments_have_one_outline_if_they_have_one_type():
+def test_arguments_have_one_packing_if_they_have_one_type():
     def view(shape, dtype):
         return View.of(Pointer(0), Spec.dense(shape, dtype))
 
     kinds = [
-        [(1, 2, 3), (Pointer(1), 0, 7)],
+        [(1, 2, 3), (4, 0, 7)],
+        [(Pointer(1), 0, 7), (Pointer(1, 64), 2, 3)],
+        [(Pointer(2), 0, 7)],
         [(1, 2.0, 3)],
         [(1.0, 2, 3)],
         [((1, 2), 3)],
@@ -70,6 +72,6 @@ def test_arguments_have_one_outline_if_they_have_one_type():
         [(view((2, 3), "float32"),)],
         [(view((6,), "float16"),)],
     ]
-    outlines = [{tuple(Parameters(each).outline) for each in kind} for kind in kinds]
-    assert [len(each) for each in outlines] == [1] * len(kinds)
-    assert len(set().union(*outlines)) == len(kinds)
+    packings = [{packed(Launch(Kernel(""), (1, 1), (1, 1), each)).packing for each in kind} for kind in kinds]
+    assert [len(each) for each in packings] == [1] * len(kinds)
+    assert len(set().union(*packings)) == len(kinds)

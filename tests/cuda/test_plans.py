@@ -31,7 +31,7 @@ T4, A100, RTX = (CARDS[f"sm_{capability}"] for capability in (75, 80, 120))
 def program_of(operation, *specs, card=H100, backward=None, **options):
     """Plan a call on specs. `backward` is whether its gradients are deterministic, or `None` for the forward pass."""
     declaration = DECLARED[operation]
-    call = declaration.call(declaration.unwrapped(declaration.bind(specs, {"backend": "emulator"} | options)))
+    call = declaration.call(declaration.unwrapped(declaration.bind(*specs, **{"backend": "emulator"} | options)))
     variables = tuple(place for name in declaration.variables if (place := declaration.operands[name]) in call.given)
     prepared = call.prepared()[0] if backward is None else call.with_backward(Wanted(variables, backward))[1]
     (program,) = prepared.programs(card)

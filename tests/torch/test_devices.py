@@ -140,10 +140,10 @@ def call_of(torch, layer, size, dtype, is_whole):
     if is_whole:
         filters, declaration = (*layer.predictor.parameters(), layer.weight, layer.bias), DECLARED[predicted_conv]
         options = {"modulated": layer.modulated, "backend": "emulator"}
-        return declaration.call(declaration.bind((image, *filters, layer.stride, layer.padding), options))
+        return declaration.call(declaration.bind(image, *filters, layer.stride, layer.padding, **options))
     offset, mask = (torch.empty(2, count, *size, dtype=image.dtype) for count in (18, 9))
     given, declaration = (image, offset, layer.weight, layer.bias, 1, 1, 1, mask), DECLARED[nd.deform_conv2d]
-    return declaration.call(declaration.bind(given, {"backend": "emulator"}))
+    return declaration.call(declaration.bind(*given, backend="emulator"))
 
 
 def test_each_other_kind_of_layer_is_foreseen_once(torch, foresight):

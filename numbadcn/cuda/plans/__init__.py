@@ -2,6 +2,7 @@
 
 Most of a layer's kernels follow from its weights, types, layouts and options. Wherever the input's size has a say too,
 a planner asks `Card.select`, naming all that it might have chosen. That is how `candidates` can list a layer's kernels.
+A planner may be given the `Size`s of `core.formulas` for numbers, so that its plan can be bound to other sizes.
 """
 
 from collections.abc import Hashable, Iterator

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numbadcn.core.formulas import larger, length, recomputed, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
@@ -25,6 +26,19 @@ _MOST_LANE_BITS = 3
 _TASK_BYTES = 128  # of a row of the columns that a warp takes together, as L2 is bound by requests
 _MOST_NARROW_CHANNELS = 4  # of a group whose offsets and mask outweigh its columns
 _WARPS_WANTED = 32  # on a multiprocessor
+
+
+@recomputed
+def _shares(pixels: int, tasks: int, lane_bits: int, together: int, wanted: int, is_one_cell: bool) -> tuple[int, ...]:
+    """Return the numbers of `resample`'s `Teams` that give about as many warps as are `wanted`, and then the warps."""
+    iterations, teams = 1 << lane_bits, 32 >> lane_bits
+    while iterations > 1 and pixels * tasks < iterations * teams * wanted:
+        iterations //= 2
+    task_bits = min(together, tasks, teams * iterations).bit_length() - 1
+    task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels, teams * iterations >> task_bits)
+    least = ceil_div(wanted, runs) if is_one_cell else task_sets
+    run_warps = next((count for count in range(least, task_sets) if task_sets % count == 0), task_sets)
+    return iterations, task_bits, task_sets, run_warps, runs * run_warps
 
 
 class Chunks:
@@ -103,15 +117,18 @@ class Chunks:
         operation, image, output, taps = self.operation, self.given.input, self.output, self.operation.taps.total
         row_bytes, copy_bytes = self._pixel_bytes(has_columns, reads_image)
         item_pixels, item_outputs = self._item_pixels
-        slice_items = items or max(_SLICE_BYTES // max(item_pixels * max(input_bytes + copy_bytes, 1), 1), 1)
+        slice_items = items or larger(_SLICE_BYTES // max(item_pixels * max(input_bytes + copy_bytes, 1), 1), 1)
         most = slice_items * item_outputs
-        most = most if items else min(max(CHUNK_BYTES // (row_bytes + output_bytes), 1), most)
+        most = most if items else smaller(max(CHUNK_BYTES // (row_bytes + output_bytes), 1), most)
         self.cover = list(chunks_of((output.shape[0], *output.shape[2:]), most))
-        self.chunk_pixels, self.slice_pixels = math.prod(map(len, self.cover[0])), len(self.cover[0][0]) * item_pixels
+        self.chunk_pixels, self.slice_pixels = (
+            math.prod(map(length, self.cover[0])),
+            length(self.cover[0][0]) * item_pixels,
+        )
 
         # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
         operands = sum(view.nbytes for view in (*self.given[:3], output) if view)
-        self.spare_bytes = _SLICE_BYTES + max(operands - self.slice_pixels * copy_bytes, 0)
+        self.spare_bytes = _SLICE_BYTES + larger(operands - self.slice_pixels * copy_bytes, 0)
 
         self._images = RowReader(self.card, image, not copy_bytes, self.slice_pixels, self.scratch)
         start, channels = self.scratch.take(self.chunk_pixels * row_bytes), operation.channels // self.bundles
@@ -134,12 +151,12 @@ class Chunks:
         taps, window, image = self.operation.taps, self.operation.taps.window.in_3d(), self.given.input
         offset, mask = moves_of(taps, *(view and cut(view, chunk) for view in self.given[1:3]))
         padding = window.padding if taps.ragged else padding_before(window, chunk)
-        geometry = map(Triple.of, (window.size, [*map(len, chunk[1:])], window.stride, padding, window.dilation))
+        geometry = map(Triple.of, (window.size, [*map(length, chunk[1:])], window.stride, padding, window.dilation))
         divisors = map(Divisor.of, (taps.total, *taps.shape[1:], taps.groups))
         scale = np.array(taps.scale, sum_type(image.dtype))
         scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
         fields: Any = *geometry, *divisors, self.operation.group_channels, taps.skipped, *scaling
-        order = self._order if self._order and len(chunk[-1]) == window.out_size[2] else 0
+        order = self._order if self._order and length(chunk[-1]) == window.out_size[2] else 0
         samples = Samples(offset, mask, self._table, order, *fields)
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
@@ -173,21 +190,16 @@ class Chunks:
         few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted
         few = not self.corners.in_levels and self.card.select("few samples", few)
         lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < VECTOR_BYTES else _MOST_LANE_BITS)
-        iterations, teams = 1 << lane_bits, 32 >> lane_bits
-        while iterations > 1 and pixels.total * tasks < iterations * teams * wanted:
-            iterations //= 2
         together = ceil_div(_TASK_BYTES, samples.group_channels * size)
         if samples.group_channels <= _MOST_NARROW_CHANNELS:  # each task has its own planes, best taken in long runs
             pixels = pixels.in_rows(samples.out_size.x) if isinstance(pixels, Pixels) else pixels
             together = 1 if self.operation.channels == 1 else 2 if tasks < 16 else 4
         together = TAP_RUN if self.corners.in_levels else together
-        task_bits = min(together, tasks, teams * iterations).bit_length() - 1
-        task_sets, runs = ceil_div(tasks, 1 << task_bits), ceil_div(pixels.total, teams * iterations >> task_bits)
-        least = ceil_div(wanted, runs) if self.corners.cells.total == 1 else task_sets
-        run_warps = next((count for count in range(least, task_sets) if task_sets % count == 0), task_sets)
+        is_one_cell = self.corners.cells.total == 1
+        *shares, run_warps, warps = _shares(pixels.total, tasks, lane_bits, together, wanted, is_one_cell)
 
         config = self.corners, width, lane_bits, any(slopes), writes, writes and split
         kernel = Kernel("backward.resample", config, self.bounds(3, self.corners.cells.total > 1))
-        shares = Teams(iterations, task_bits, task_sets, Divisor.of(run_warps))
-        arguments = samples, pixels, columns, image, shares, Slopes(*moves_of(self.operation.taps, *slopes))
-        return Launch(kernel, (ceil_div(runs * run_warps, THREADS // 32), 1), (THREADS, 1), arguments)
+        teams = Teams._make([*shares, Divisor.of(run_warps)])
+        arguments = samples, pixels, columns, image, teams, Slopes(*moves_of(self.operation.taps, *slopes))
+        return Launch(kernel, (ceil_div(warps, THREADS // 32), 1), (THREADS, 1), arguments)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 
+from numbadcn.core.formulas import length
 from numbadcn.core.geometry import Window
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
@@ -108,7 +109,7 @@ def _plan_part(part: Convolution, path: str | None) -> Program:
 
 def _im2col(card: Card, window: Window, image: View, chunk: Ranges, columns: View) -> Launch:
     arguments = image[chunk[0],], columns, window.stride, padding_before(window, chunk), window.dilation
-    return launches.over_pixels("im2col3d", card, math.prod(map(len, chunk)), image.shape[1], *arguments)
+    return launches.over_pixels("im2col3d", card, math.prod(map(length, chunk)), image.shape[1], *arguments)
 
 
 def _col2im(window: Window, image: View, chunk: Ranges, columns: View) -> Launch:

@@ -1,8 +1,8 @@
 """Plans the launches of the kernels whose threads stride over their work."""
 
-import functools
 import math
 
+from numbadcn.core.formulas import cached, gcd, larger, smaller
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import Shape
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor, GroupRuns, Matrices
@@ -19,11 +19,11 @@ def over_pixels(name: str, card: Card, pixels: int, channels: int, *arguments: o
     """Return a launch with pixels along x, and with as many channels along y as it takes to fill the card."""
     blocks = min(ceil_div(pixels, 128), 2**20)
     return Launch(
-        Kernel(name), (blocks, min(ceil_div(32 * card.multiprocessors, blocks), channels)), (128, 1), arguments
+        Kernel(name), (blocks, smaller(ceil_div(32 * card.multiprocessors, blocks), channels)), (128, 1), arguments
     )
 
 
-@functools.lru_cache(1024)  # the copies of a layer's weights are the same at every size
+@cached  # the copies of a layer's weights are the same at every size
 def _axes(shape: Shape, source_strides: Shape, target_strides: Shape, least: int) -> tuple[Axis, ...]:
     """Return the axes of two arrays from the inside out in the target's memory, merged where both arrays allow."""
     axes: list[tuple[int, ...]] = []
@@ -42,7 +42,7 @@ def over_arrays(
     """Return the launch of a kernel that walks two arrays of one shape together."""
     axes, total = _axes(source.shape, source.byte_strides, target.byte_strides, least_axes), math.prod(source.shape)
     config = *config, len(axes), total > INDEX_LIMIT
-    threads = max(ceil_div(total, 4), min(total, 2**18))
+    threads = larger(ceil_div(total, 4), smaller(total, 2**18))
     return over_elements(name, threads, source.start, target.start, axes, total, *arguments, config=config)
 
 
@@ -66,7 +66,7 @@ def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
     whole = source.aligned and source.item_bytes <= 4 and source.shape[axis] % 4 == 0 == apart_bytes % 8
     for view in runs:
         (step, *others), size = view.used_strides, view.item_bytes
-        whole = whole and step == size and math.gcd(view.start.offset_bytes, *others) % (4 * size) == 0
+        whole = whole and step == size and gcd(view.start.offset_bytes, *others) % (4 * size) == 0
     arrays = [view.first() for view in runs] if whole else [source, target]
     return over_arrays("arrays.split_array", (source.dtype, low_at, 4 if whole else 1), *arrays, apart_bytes)
 

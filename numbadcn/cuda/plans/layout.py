@@ -2,6 +2,7 @@
 
 import math
 
+from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import Window, round_up
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
@@ -33,7 +34,7 @@ def as_offsets(taps: Taps, views: Operands) -> Operands:
     """Return the views with any given points, or any joined mask, seen as a deformable layer's offsets and mask."""
     if taps.joined and views.offset and not views.mask:
         (items, channels, *_), first = views.offset.shape, taps.groups * taps.group_steps[0]
-        offset, mask = (views.offset[range(items), part] for part in (range(first), range(first, channels)))
+        offset, mask = (views.offset[upto(items), part] for part in (range(first), range(first, channels)))
         return views._replace(offset=offset, mask=mask)
     if not taps.points:
         return views

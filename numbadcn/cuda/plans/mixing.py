@@ -2,6 +2,7 @@
 
 import math
 
+from numbadcn.core.formulas import length, upto
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import backward, launches, sums
 from numbadcn.cuda.plans.chunks import Chunks
@@ -53,7 +54,7 @@ def _arranged(taps: Taps, views: Operands) -> Operands:
     """Return the input, offsets and mask as (N, C, 1, H, W). A packed mask starts after the first group's offsets."""
     image, offset, mask = map(_channels_first, views[:3])
     if offset and taps.packed:
-        mask = offset[range(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
+        mask = offset[upto(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
     return Operands(image, offset, mask)
 
 
@@ -84,7 +85,7 @@ class _ThroughSoftmax(backward.Planner):
         grads: Operands,
     ) -> None:
         taps = self._taps
-        spec = Spec.dense((len(chunk[0]), taps.groups * taps.total, *map(len, chunk[1:])), self._kind, True)
+        spec = Spec.dense((length(chunk[0]), taps.groups * taps.total, *map(length, chunk[1:])), self._kind, True)
         steps = Steps(taps.total, 1, 0)
         mask, grad_mask = (
             MovesView(start, spec.shape, spec.byte_strides, spec.dtype, steps=steps) for start in self._buffers

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.plans import backward, deform, grid, launches
@@ -55,7 +56,7 @@ def _filter_runs(taps: Taps) -> list[tuple[range, int]]:
 def _by_tap(taps: Taps, moves: View) -> dict[str, View]:
     """Return the gradients of the offsets and of any mask, each with a tap's groups adjacent, as a warp stores them."""
     return {
-        name: MovesView(**vars(moves[range(moves.shape[0]), run]), steps=Steps(count, count * taps.groups, 1))
+        name: MovesView(**vars(moves[upto(moves.shape[0]), run]), steps=Steps(count, count * taps.groups, 1))
         for name, (run, count) in zip(("offset", "mask"), _filter_runs(taps), strict=False)
     }
 

@@ -1,5 +1,6 @@
 """Plans variable-size convolution: gives the paths the ragged sampler and the LoD im2col kernel."""
 
+from numbadcn.core.formulas import length
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.paths import choice, explicit
@@ -31,7 +32,7 @@ def plan(problem: Forward, specs: Operands[Spec], card: Card, path: str | None) 
     def im2col(pixels: range, columns: View, pitch: int) -> Launch:
         geometry = (channels, *window.kernel), window.stride, window.dilation
         arguments = data, items, columns, out_items, *geometry, (pixels.start, pixels.stop), pitch
-        return launches.over_pixels("var_im2col", card, len(pixels), channels, *arguments)
+        return launches.over_pixels("var_im2col", card, length(pixels), channels, *arguments)
 
     if product is None:
         return Program("explicit", None, [im2col(range(taps.ragged[1]), output, 0)] if output.nbytes else [], 0)

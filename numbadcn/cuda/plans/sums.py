@@ -1,5 +1,6 @@
 """Plans the forward pass of an operation that sums its samples over the taps."""
 
+from numbadcn.core.formulas import larger, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.finishing import copy_from_rows
@@ -50,7 +51,7 @@ def plan(chunks: Chunks) -> Program:
     for chunk in chunks.cover:
         image, (samples, pixels) = chunks.image(chunk, steps), chunks.samples(chunk)
         runs, wanted = ceil_div(pixels.total, together), _BLOCKS_WANTED * chunks.card.multiprocessors
-        iterations = max(min(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
+        iterations = larger(smaller(_PATCH_PIXELS // together, runs * group_sets * slices // wanted), 1)
         part = cut(output, chunk)
         rows = chunks.columns._replace(start=copy_at if row_bytes else part.start, pitch=pitch)
         arguments = (

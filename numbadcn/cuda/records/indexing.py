@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from numbadcn.core.formulas import larger, recomputed, smaller
 from numbadcn.cuda.runtime.program import Address, Int32, RaggedView, View
 from numbadcn.sampling.taps import Steps
 
@@ -19,7 +20,8 @@ class Divisor(NamedTuple):
     shift: Int32
 
     @classmethod
-    @functools.lru_cache(maxsize=4096)
+    @recomputed
+    @functools.lru_cache(4096)
     def of(cls, value: int) -> "Divisor":
         shift = (value - 1).bit_length()
         return cls(value, -(-(2 ** (31 + shift)) // value) - 2**32, shift)  # the bits of a uint32
@@ -119,6 +121,6 @@ def number_pixels(view: View, in_strips: bool = False) -> Pixels | RaggedPixels:
     if isinstance(view, RaggedView):
         return RaggedPixels(view.pixels, view.skipped, view.table.start, view.table.start + view.table.nbytes)
     planes, height, width = (1, 1, *view.shape[2:])[-3:]
-    strip_width = min(STRIP_WIDTH, width) if in_strips else width
-    sizes = planes, height * width, height * strip_width, strip_width, width % strip_width or 1
+    strip_width = smaller(STRIP_WIDTH, width) if in_strips else width
+    sizes = planes, height * width, height * strip_width, strip_width, larger(width % strip_width, 1)
     return Pixels(view.pixels, *map(Divisor.of, sizes), width // strip_width)  # type: ignore[call-arg, arg-type]

@@ -1,6 +1,5 @@
 """Runs programs on a GPU. No other module knows the CUDA driver."""
 
-import array
 import contextlib
 import functools
 import importlib.util
@@ -14,8 +13,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 from numbadcn.cuda.runtime import builders, toolchain
-from numbadcn.cuda.runtime.parameters import Packing, Parameters
-from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Matmul, Program, type_tree
+from numbadcn.cuda.runtime.parameters import Packing, packed
+from numbadcn.cuda.runtime.program import Build, Card, Clear, Launch, Matmul, Packed, Program
 from numbadcn.problems.network import Fork
 
 if TYPE_CHECKING:
@@ -82,7 +81,7 @@ class Gpu:
         if self.card.capability < 75:
             raise RuntimeError(f"GPU {number} is sm_{self.card.capability}; backend 'cuda' needs sm_75 or later")
         self._kernels: dict[Build, _Loaded] = {}
-        self._by_outline: dict[tuple[object, ...], _Loaded] = {}  # by a kernel and its arguments' outline
+        self._by_packing: dict[tuple[object, Packing], _Loaded] = {}  # and by the kernel; quicker than by a build
         self._captured: set[_Loaded] = set()  # a caller's graph may launch these for as long as the process lasts
         self.unused_modules: list[object] = []
         self._loading = threading.Lock()
@@ -159,7 +158,7 @@ class Gpu:
         found = builders.cubins(build for build, kernel in kernels.items() if not kernel)
         with self.current():
             if len(self._kernels) + len(found) > _MOST_KERNELS:
-                self._kernels, self._by_outline = {}, {}
+                self._kernels, self._by_packing = {}, {}
             while found and self.unused_modules:  # only beside a load, as either may wait for the device
                 driver.cuModuleUnload(self.unused_modules.pop())
             loaded = {build: kernel or _Loaded(self, build, found[build]) for build, kernel in kernels.items()}
@@ -170,9 +169,11 @@ class Gpu:
         steps = program.loaded[self.number] = [self._step(program, step) for step in program.steps]
         return steps
 
-    def _step(self, program: Program, step: Launch | Matmul | Clear | Fork) -> Step:
-        if isinstance(step, Launch):
+    def _step(self, program: Program, step: Launch | Packed | Matmul | Clear | Fork) -> Step:
+        if isinstance(step, Packed):
             return self._launcher(program, step)
+        if isinstance(step, Launch):
+            return self._launcher(program, packed(step))
         if isinstance(step, Fork):
             branches = [[self._step(program, each) for each in branch] for branch in step.branches]
             return _Forked(branches)
@@ -181,14 +182,12 @@ class Gpu:
         with self._loading, self.current():
             return self._cublas.caller(step)
 
-    def _launcher(self, program: Program, launch: Launch) -> Step:
+    def _launcher(self, program: Program, launch: Packed) -> Step:
         """Pack a launch's parameters once, so that a call only fills in addresses."""
-        parameters = Parameters(launch.arguments)
-        if not (kernel := self._by_outline.get(key := (launch.kernel, *parameters.outline))):
-            build = Build(launch.kernel, type_tree(launch.arguments), self.card.architecture)
-            kernel = self._by_outline[key] = self._kernels.get(build) or self.prepare(program)[build]
-        shape = (kernel.function, *launch.grid, 1, *launch.block, 1, launch.kernel.shared_bytes)
-        return _Launcher(kernel, shape, *kernel.packing.pack(parameters))
+        if not (kernel := self._by_packing.get(key := (launch.kernel, launch.packing))):
+            build = Build(launch.kernel, launch.signature, self.card.architecture)
+            kernel = self._by_packing[key] = self._kernels.get(build) or self.prepare(program)[build]
+        return _Launcher(kernel, (kernel.function, *launch.shape), launch.packing, launch.packing.pack(launch.values))
 
 
 class _Loaded:
@@ -198,7 +197,7 @@ class _Loaded:
         (entry, cubin), kernel = content.split(b"\0", 1), build.kernel
         module = _checked(driver.cuModuleLoadData(cubin))
         weakref.finalize(self, gpu.unused_modules.append, module).atexit = False
-        self.function, self.packing = _checked(driver.cuModuleGetFunction(module, entry)), Packing(build.signature)
+        self.function = _checked(driver.cuModuleGetFunction(module, entry))
         if kernel.shared_bytes:
             # Ask for no more shared memory than the resident blocks need: the rest is L1.
             needed = kernel.bounds[1] * (kernel.shared_bytes + 1024)
@@ -214,23 +213,15 @@ class _Launcher(NamedTuple):
 
     kernel: _Loaded
     shape: tuple[object, ...]  # the function, the grid, the block and the bytes of shared memory
-    template: "array.array[int]"  # this and the next are from `Packing.pack`
-    pointers: list[tuple[int, int, int]]
-
-    def _words(self, addresses: Sequence[int]) -> "array.array[int]":
-        words = self.template[:]
-        extra = words.buffer_info()[0]
-        words[1], words[3] = extra + 48, extra + 40
-        for index, buffer, offset_bytes in self.pointers:
-            words[index] = addresses[buffer] + offset_bytes
-        return words
+    packing: Packing
+    content: bytes  # of the parameters
 
     def __call__(self, addresses: Sequence[int], stream: int) -> None:
-        words = self._words(addresses)
+        words = self.packing.addressed(self.content, addresses)
         _checked(driver.cuLaunchKernel(*self.shape, stream, 0, words.buffer_info()[0]))
 
     def add_node(self, gpu: Gpu, graph: object, after: list[object], addresses: Sequence[int]) -> object:
-        node, words = driver.CUDA_KERNEL_NODE_PARAMS(), self._words(addresses)
+        node, words = driver.CUDA_KERNEL_NODE_PARAMS(), self.packing.addressed(self.content, addresses)
         node.func, node.gridDimX, node.gridDimY, node.gridDimZ, *block, node.sharedMemBytes = self.shape
         node.blockDimX, node.blockDimY, node.blockDimZ = block
         node.extra = words.buffer_info()[0]

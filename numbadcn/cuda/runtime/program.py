@@ -1,4 +1,4 @@
-"""Defines a plan for the GPU as plain data. Each new size of input has its own, so these types are cheap to make."""
+"""Defines a plan for the GPU as plain data."""
 
 import functools
 import importlib
@@ -6,13 +6,17 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
+from numbadcn.core.formulas import cached, gcd, length
 from numbadcn.core.geometry import Window, round_up
 from numbadcn.core.specs import ITEM_BYTES, Spec
 from numbadcn.problems import Operands, Product
 from numbadcn.problems.network import ARENA, FIRST_INPUT, RESULT, Fork, Stored
 from numbadcn.sampling.taps import Steps
+
+if TYPE_CHECKING:
+    from numbadcn.cuda.runtime.parameters import Packing
 
 SCRATCH_LIMIT = 192 * 2**20  # beyond one repacked copy of each operand; leaves room for cuBLAS under 256 MB
 INDEX_LIMIT = 2**31 - 2**16  # kernels count in 32 bits, and run a little past the end
@@ -68,7 +72,7 @@ class Pointer:
         return Pointer(self.buffer, self.offset_bytes + offset_bytes, self.packed)
 
 
-@functools.lru_cache(1024)
+@cached
 def _dense(shape: tuple[int, ...], dtype: str, channels_last: bool) -> tuple[int, tuple[int, ...]]:
     """Return the bytes and the byte strides of an array with no gaps."""
     spec = Spec.dense(shape, dtype, channels_last)
@@ -105,7 +109,7 @@ class View:
         shape, strides, skipped_bytes = [*self.shape], [*self.byte_strides], 0
         for axis, side in enumerate(chunk):
             skipped_bytes += side.start * strides[axis]
-            shape[axis], strides[axis] = len(side), side.step * strides[axis]
+            shape[axis], strides[axis] = length(side), side.step * strides[axis]
         return self.laid_out(tuple(shape), tuple(strides), skipped_bytes)
 
     def _spliced(self, first: int, stop: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Self:
@@ -177,7 +181,7 @@ class View:
         if not self.aligned or self.byte_strides[1] != (item_bytes := self.item_bytes):
             return False
         item, _, *steps = self.used_strides
-        whole = math.gcd(16, self.start.offset_bytes, unit * item_bytes, item, *steps) == 16
+        whole = gcd(16, self.start.offset_bytes, unit * item_bytes, item, *steps) == 16
         return whole and max(map(abs, steps), default=0) < 2**31
 
 
@@ -199,7 +203,7 @@ class RaggedView(View):
 
     def __getitem__(self, chunk: tuple[range, ...]) -> Self:
         pixels = chunk[2] if len(chunk) > 2 else range(self.shape[2])
-        return replace(self, shape=(*self.shape[:2], len(pixels)), skipped=self.skipped + pixels.start)
+        return replace(self, shape=(*self.shape[:2], length(pixels)), skipped=self.skipped + pixels.start)
 
     @property
     def longest_step(self) -> int:
@@ -305,6 +309,23 @@ class Launch(NamedTuple):
     arguments: tuple[object, ...]
     packs: int = 0  # the bytes that it writes, if it only repacks the weights
 
+    @property
+    def signature(self) -> TypeTree:
+        return type_tree(self.arguments)
+
+
+class Packed(NamedTuple):
+    """Holds a `Launch` as plain numbers, in the driver's order."""
+
+    kernel: Kernel
+    shape: tuple[int, ...]  # the grid, the block and the bytes of shared memory
+    packing: "Packing"
+    values: tuple[float, ...]
+
+    @property
+    def signature(self) -> TypeTree:
+        return self.packing.signature
+
 
 class Matmul(NamedTuple):
     """Has cuBLAS set the stack of matrices `sums` to `left @ right`, or add that. Its rows are contiguous."""
@@ -339,7 +360,7 @@ class Resident(NamedTuple):
 class Program:
     path: str
     instruction: str | None
-    steps: Sequence[Any]  # each a Launch, a Matmul, a Clear or a Fork
+    steps: Sequence[Any]  # each a Launch or its Packed form, a Matmul, a Clear or a Fork
     scratch_bytes: int
     nanoseconds: float = math.inf  # an estimate, to choose between paths
     residents: Sequence[Resident] = ()  # the last buffers
@@ -355,8 +376,8 @@ class Program:
         for step in steps:  # which grows
             if isinstance(step, Fork):
                 steps += itertools.chain(*step.branches)
-            elif isinstance(step, Launch):
-                yield Build(step.kernel, type_tree(step.arguments), card.architecture)
+            elif isinstance(step, Launch | Packed):
+                yield Build(step.kernel, step.signature, card.architecture)
 
     def keeping(self, nbytes: int) -> "Program":
         return replace(self, scratch_bytes=self.scratch_bytes + nbytes, kept_bytes=nbytes)

@@ -15,7 +15,7 @@ from numbadcn.core.kernel_cache import Entry
 from numbadcn.core.settings import usable_cores
 from numbadcn.core.specs import Spec
 from numbadcn.core.waiting import imported
-from numbadcn.ops.calls import Call, Wanted, option_key
+from numbadcn.ops.calls import Call, Wanted, options_key
 from numbadcn.ops.prepared import Prepared
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _other_calls(call: Call) -> Iterator[Call]:
             samples = getattr(layer, "deformable_groups", 1) * math.prod(layer.kernel_size)
             moves = [(name, each) for name, each in (("offset", 2), ("mask", 1)) if name in call.given]
             changes |= {name: resized(call.given[name], each * samples, tuple(size)) for name, each in moves}
-        kinds[option_key(list(changes.values()))] = changes
+        kinds[options_key(*changes.values())] = changes
         _foreseen_layers.add(layer)
     yield from (call.declaration.call(own | changes) for changes in kinds.values())
 

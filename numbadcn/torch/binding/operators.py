@@ -67,10 +67,10 @@ class Operator:
 
     def __call__(self, arguments: Arguments) -> Tensor:
         """Return the differentiable result for the function's `unwrapped` arguments."""
-        tensors = [arguments[name] for name in self._operands]
+        tensors = [*map(arguments.get, self._operands)]
         fault = missing_kernels(tensors[0], arguments["backend"])
         if not (fault or is_watched(tensors)):
-            return eager.run(self._call(arguments), self.gradients)
+            return eager.run(eager.switched_call(self.declaration, arguments), self.gradients)
         for name, each in zip(self._operands, tensors, strict=True):
             if not (isinstance(each, Tensor) or (each is None and name in self.declaration.optional)):
                 return self(arguments | {name: _as_tensor(name, each, tensors[0])})

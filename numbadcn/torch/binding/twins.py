@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from numbadcn.core.ragged import Ragged
-from numbadcn.ops.declaration import DECLARED, Arguments, Binder, Declaration, Function, Option, differentiable
+from numbadcn.ops.declaration import DECLARED, Arguments, Declaration, Function, Option, binder, differentiable
 from numbadcn.ops.ragged import OnRagged
 from numbadcn.sampling.rules import from_text
 from numbadcn.torch.binding.operators import Operator
@@ -91,11 +91,11 @@ def twin(function: Function, composite: Callable[..., Tensor] | None = None, **d
     is_ragged, name, first = isinstance(declaration, OnRagged), declaration.name, declaration.names["input"]
     operator = (RaggedOperator if is_ragged else Operator)(declaration, composite)
     signature = _signature(declaration, defaults)
-    bind, words = Binder(name, signature), _TORCHVISIONS_WORDS if name == "deform_conv2d" else {}
+    bind, words = binder(name, signature), _TORCHVISIONS_WORDS if name == "deform_conv2d" else {}
     constants = [each for each in declaration.operands if each not in declaration.variables]
 
     def call(*args: Option, **kwargs: Option) -> Option:
-        arguments = bind(args, kwargs)
+        arguments = bind(*args, **kwargs)
         lacks_an_axis = isinstance(input := arguments[first], Tensor) and input.ndim == declaration.rank - 1
         if lacks_an_axis and (batched := _batched(declaration, arguments)):
             return call(**batched).squeeze(0)

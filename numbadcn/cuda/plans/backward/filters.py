@@ -5,6 +5,7 @@ A large float32 product is split for the tensor cores: each value is a high and 
 of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
 """
 
+from numbadcn.core.formulas import larger, recomputed, smaller, span, upto
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import launches
@@ -30,6 +31,12 @@ def is_split(operation: Operation, card: Card, dtype: str, bundles: int, pixels:
 
 def most_parts(sums: int, dtype: str) -> int:
     return max(_PARTS_BYTES // (sums * ITEM_BYTES[dtype]), 1)
+
+
+@recomputed
+def _even_parts(pixels: int, parts: int) -> int:
+    """Return a count a little under `parts` if that leaves no pixels over, which would take another product."""
+    return next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
 
 
 class Filters:
@@ -101,15 +108,14 @@ class Filters:
         columns, (bundles, filters, depth) = self._matrices(pixels), self._shape
         if self._split:
             filters, depth = 2 * filters, 2 * depth
-            grad = grad[range(1), range(pixels), range(filters)]
+            grad = grad[range(1), upto(pixels), range(filters)]
             columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
         adds, kind = self._sums is not None, sum_type(self._dtype)
         if not self._sums:
-            wanted = min(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
+            wanted = smaller(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
             accurate = ceil_div(pixels, _MOST_SPLIT_PART if self._split else _MOST_FLOAT32_PART)
-            wanted = max(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32))
-            parts = min(max(wanted, 1), most_parts(bundles * filters * depth, kind))
-            parts = next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
+            wanted = larger(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32), 1)
+            parts = _even_parts(pixels, smaller(wanted, most_parts(bundles * filters * depth, kind)))
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
             in_place = self._as_matrices(target) if card.select("rounds once", rounds_once) else None
             self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
@@ -117,13 +123,13 @@ class Filters:
         # cuBLAS takes a stack along one axis: the parts or the bundles, whichever are more.
         steps, sums = [], self._sums.split(0, (self._sums.shape[0] // bundles, bundles)).swapped(0, 1)
         parts = sums.shape[1]
-        for first, count, length in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
-            if length:
+        for first, count, run in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
+            if run:
                 left, right = (
-                    each[range(bundles), range(first, first + count * length)].split(1, (count, length))
+                    each[range(bundles), span(first, first + count * run)].split(1, (count, run))
                     for each in (grad, columns)
                 )
-                stacks = [left.swapped(2, 3), right, sums[range(bundles), range(count)]]
+                stacks = [left.swapped(2, 3), right, sums[range(bundles), upto(count)]]
                 stacks = [each.swapped(0, 1) for each in stacks] if bundles > count else stacks
                 for index in range(min(bundles, count)):
                     left, right, total = (each[range(index, index + 1),].first() for each in stacks)
@@ -147,7 +153,7 @@ class BiasGradient:
     def __init__(self, card: Card, filters: int, dtype: str, pixels: int, scratch: Scratch) -> None:
         """Take scratch for chunks of at most so many `pixels`, which lie in rows of whole vectors."""
         self._dtype, self._adds, self._width = dtype, False, VECTOR_BYTES // ITEM_BYTES[dtype]
-        parts = min(
+        parts = smaller(
             ceil_div(2 * card.multiprocessors, ceil_div(filters, SUM_LANES * self._width)), ceil_div(pixels, 256)
         )
         self._parts = scratch.array((parts, filters), sum_type(dtype))

@@ -1,5 +1,6 @@
 """Plans `resample_fused`, which on Hopper takes the place of `resample` and both of cuBLAS's products."""
 
+from numbadcn.core.formulas import recomputed, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.backward.filters import Filters, most_parts
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
@@ -31,6 +32,16 @@ def pixel_bytes(chunks: Chunks, tile: Fusion) -> int:
     return 4 * slots * max(chunks.corners.total, 4)
 
 
+@recomputed
+def _parts(tiles: int, steps: int, wave: int, most: int) -> int:
+    """Return the number of parts into which to cut the tiles of pixels, so that their blocks fill a wave or a few."""
+    parts = min(
+        (min(max(waves * wave // steps, 1), most, ceil_div(tiles, _BLOCK_TILES)) for waves in (1, 2, 3)),
+        key=lambda count: ceil_div(count * steps, wave) * (ceil_div(tiles, count) + _BLOCK_TILES),
+    )
+    return ceil_div(tiles, ceil_div(tiles, parts))  # so that none is empty
+
+
 class FusedFilters(Filters):
     def __init__(self, chunks: Chunks, tile: Fusion) -> None:
         super().__init__(chunks.operation, 1, chunks.output.dtype, False, chunks.columns, chunks.scratch)
@@ -40,14 +51,8 @@ class FusedFilters(Filters):
         # A block is one warpgroup. With three on a multiprocessor, four corners would spill and be no faster.
         self._bounds = 128, 2 if tile.reads or chunks.corners.moved else 4 if tile.filters == 64 else 3
 
-        # The pixels are cut in parts, whose blocks fill one wave or a few.
         tiles, wave = ceil_div(chunks.chunk_pixels, TILE_PIXELS), chunks.card.multiprocessors * self._bounds[1]
-        most = min(most_parts(filters * depth, "float32"), ceil_div(tiles, _BLOCK_TILES))
-        parts = min(
-            (min(max(waves * wave // self._steps, 1), most) for waves in (1, 2, 3)),
-            key=lambda count: ceil_div(count * self._steps, wave) * (ceil_div(tiles, count) + _BLOCK_TILES),
-        )
-        parts = ceil_div(tiles, ceil_div(tiles, parts))  # so that none is empty
+        parts = _parts(tiles, self._steps, wave, most_parts(filters * depth, "float32"))
         self._sums = chunks.scratch.array((parts, filters, depth), "float32")
 
     def resample(self, samples: Samples, pixels: Numbering, grad: Rows, image: Rows, grads: Operands) -> list[Launch]:
@@ -69,7 +74,7 @@ class FusedFilters(Filters):
         chunks, some = self._chunks, grads.offset or grads.mask
         task_bits, tasks = 2 * (some.byte_strides[1] == some.item_bytes), samples.taps.value * samples.groups.value
         blocks = ceil_div(pixels.total << task_bits, THREADS)
-        grid = blocks, min(ceil_div(4 * chunks.card.multiprocessors, blocks), ceil_div(tasks, 1 << task_bits))
+        grid = blocks, smaller(ceil_div(4 * chunks.card.multiprocessors, blocks), ceil_div(tasks, 1 << task_bits))
         shares = samples.group_channels * self._tile.slots // 64, task_bits
         slopes = Slopes(*moves_of(chunks.operation.taps, grads.offset, grads.mask))
         arguments = samples, pixels, self._columns, self._dots, shares, slopes

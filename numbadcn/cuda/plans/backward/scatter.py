@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from numbadcn.core.formulas import larger, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans import launches
@@ -57,9 +58,9 @@ class Scatter:
         self.accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
-        many = chunks.output.pixels * taps.total >= _LEAST_PRESORTED
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
-        self._presorts = wide and fits and corners.total == 8 and not deterministic and card.select("presorts", many)
+        can = wide and fits and corners.total == 8 and not deterministic
+        self._presorts = can and card.select("presorts", chunks.output.pixels * taps.total >= _LEAST_PRESORTED)
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self.output_bytes += math.ceil(self._pixel_carries * CARRY_BYTES)
         self._order, self._in_place = Order(0, 0, 0, 0), False
@@ -71,7 +72,7 @@ class Scatter:
         scratch, pixels, groups = chunks.scratch, chunks.slice_pixels, self._operation.taps.groups
         if self._presorts:
             capacity = chunks.chunk_pixels * self._operation.taps.total
-            bins = max(1 << min(pixels, capacity // 8).bit_length(), 256)
+            bins = larger(1 << smaller(pixels, capacity // 8).bit_length(), 256)
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * capacity * RECORD_BYTES), capacity
             )
@@ -84,7 +85,7 @@ class Scatter:
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
         start = scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes)
         expected = math.ceil(self._pixel_carries * chunks.chunk_pixels)
-        capacity = round_up(min(expected + 16 * self._operation.channels, _MOST_CARRIES), 4) if expected else 0
+        capacity = round_up(smaller(expected + 16 * self._operation.channels, _MOST_CARRIES), 4) if expected else 0
         carries = Carries(scratch.take(4), scratch.take(capacity * CARRY_BYTES), capacity, self._period_bits)
         self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, self._limb_bits, 0, carries)
 
@@ -93,7 +94,7 @@ class Scatter:
         steps, carries = [launch(self.totals._replace(measures=each)) for each in self.passes], self.totals.carries
         if not carries.capacity:
             return [*steps]
-        threads, config = min(carries.capacity, 1024 * self._card.multiprocessors), (self.accumulation.dtype,)
+        threads, config = smaller(carries.capacity, 1024 * self._card.multiprocessors), (self.accumulation.dtype,)
         return [
             Clear(carries.count, 4),
             *steps,
@@ -120,11 +121,13 @@ class Scatter:
         slices, cells = ceil_div(vectors, 1 << lane_bits), self._corners.cells.total
         count = math.prod(map(round_up, (pixels.total, samples.taps.value), self._corners.runs)) * cells
         copies, multiprocessors = samples.groups.value * slices, self._card.multiprocessors
-        wave = min(max(count * copies // (multiprocessors * _SAMPLES_WANTED), 2), self._resident) * multiprocessors
+        wave = (
+            smaller(larger(count * copies // (multiprocessors * _SAMPLES_WANTED), 2), self._resident) * multiprocessors
+        )
         waves = ceil_div(ceil_div(count, self._corners.most_samples) * copies, wave)
-        held = max(round_up(ceil_div(count, max(waves * wave // copies, 1)), 32), 128)
+        held = larger(round_up(ceil_div(count, larger(waves * wave // copies, 1)), 32), 128)
         most = self._corners.most_samples
-        held = most if self._corners.in_levels and waves > 1 else min(held, most)
+        held = most if self._corners.in_levels and waves > 1 else smaller(held, most)
         arguments, rest = (samples, pixels, columns), (self._order, Shares(held, lane_bits, Divisor.of(slices)))
         kernel = Kernel("backward.scatter", (self._corners, self.accumulation, self._presorts), self._bounds)
         grid = ceil_div(count, held) * copies, 1

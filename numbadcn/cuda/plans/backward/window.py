@@ -1,5 +1,6 @@
 """Plans `resample_window`, which takes the place of `scatter` and `resample` for narrow groups in half precision."""
 
+from numbadcn.core.formulas import recomputed, smaller
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
@@ -24,6 +25,18 @@ def _suits(chunks: Chunks, scatter: Scatter) -> bool:
     return narrow and fits and corners.is_image and corners.cells.total == 1 and not scatter.accumulation.limbs
 
 
+@recomputed
+def _fastest_cut(height: int, width: float, part_blocks: int, taps: int, multiprocessors: int) -> tuple[float, int]:
+    """Return the kernel's least nanoseconds for strips of this size, and into how many parts they are then cut."""
+
+    def nanoseconds(parts: int) -> float:
+        turns = max(height * width / parts / (WINDOW_THREADS // 4), 1)
+        return ceil_div(parts * part_blocks, multiprocessors) * (_BLOCK_NS + turns * taps * _TAP_NS)
+
+    parts = min(ceil_div(height, STRIP_WIDTH), ceil_div(height, STRIP_WIDTH // 2), key=nanoseconds)
+    return nanoseconds(parts), parts
+
+
 def launch(
     chunks: Chunks,
     scatter: Scatter,
@@ -40,16 +53,12 @@ def launch(
     strips, sets = ceil_div(width, STRIP_WIDTH), ceil_div(chunks.operation.channels, 32)
     part_blocks = pixels.total // (height * width) * strips * sets
 
-    def nanoseconds(parts: int) -> float:
-        turns = max(height * width / (parts * strips) / (WINDOW_THREADS // 4), 1)
-        return ceil_div(parts * part_blocks, multiprocessors) * (_BLOCK_NS + turns * taps * _TAP_NS)
-
-    parts = min(ceil_div(height, STRIP_WIDTH), ceil_div(height, STRIP_WIDTH // 2), key=nanoseconds)
+    nanoseconds, parts = _fastest_cut(height, width / strips, part_blocks, taps, multiprocessors)
     apart_ns = pixels.total * taps * samples.groups.value * _SAMPLE_NS[samples.group_channels] / multiprocessors
-    if not chunks.card.select("window", nanoseconds(parts) <= apart_ns):
+    if not chunks.card.select("window", nanoseconds <= apart_ns):
         return []
     rows, slopes = ceil_div(height, parts), (grads.offset, grads.mask)
-    limit_bits = min(31 - (rows * STRIP_WIDTH * taps).bit_length(), _MOST_TERM_BITS)
+    limit_bits = smaller(31 - (rows * STRIP_WIDTH * taps).bit_length(), _MOST_TERM_BITS)
     tiles = Tiles(rows, Divisor.of(parts), Divisor.of(strips), Divisor.of(sets), limit_bits)
     config = chunks.corners, scatter.accumulation, samples.group_channels // 16, any(slopes), bool(grads.weight)
     kernel = Kernel("backward.resample_window", config, (WINDOW_THREADS, 1), WINDOW_BYTES)

@@ -1,9 +1,9 @@
 """Decides how the fused kernel sees an image's channels, and plans the launches that repack an image to match."""
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from numbadcn.core.formulas import cached, larger, length, smaller, span
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.costs import gather_ns
@@ -35,7 +35,7 @@ class Channels(NamedTuple):
         return cls._cheapest(in_place or planar, planar, unit, image.item_bytes, corners)
 
     @classmethod
-    @functools.lru_cache(1024)
+    @cached
     def _cheapest(cls, in_place: bool, planar: bool, unit: int, item_bytes: int, corners: int) -> "Channels":
         """Take the cheapest slots. A copy is padded to fill them; in place, they must divide a unit.
 
@@ -61,7 +61,7 @@ class Channels(NamedTuple):
         pixels, vectors = number_pixels(image), packed.byte_strides[-1] // VECTOR_BYTES
         lanes = min(vectors, 2)
         rows = ceil_div(pixels.total, 256 // lanes)
-        columns = min(ceil_div(16 * card.multiprocessors, rows), ceil_div(vectors, lanes))
+        columns = smaller(ceil_div(16 * card.multiprocessors, rows), ceil_div(vectors, lanes))
         arguments = Strided.of(image), packed.start, pixels, self.units, vectors, Divisor.of(columns)
         kernel = Kernel("fused.pack_image", (image.dtype, image.placement))
         return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)
@@ -83,14 +83,16 @@ class Slices:
             longest_step = View.of(image.start, self._copy).longest_step if item_bytes else 0
         item_indices = max(item_indices, item_bytes // VECTOR_BYTES)
         self.fit = max(item_indices, longest_step) <= INDEX_LIMIT and room >= max(item_bytes - image.nbytes // batch, 0)
-        self._items = max(min(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1)
+        self._items = larger(
+            smaller(batch, INDEX_LIMIT // item_indices, room // item_bytes if item_bytes else batch), 1
+        )
         self.copy_bytes = self._items * item_bytes
 
     def read(self, copy_at: Pointer, card: Card, steps: list[Step]) -> Iterator[tuple[range, View]]:
         """Yield each slice's items and channels-last image. Any launch that copies the image is added to `steps`."""
-        batch = range(self._image.shape[0])
-        for items in (batch[first : first + self._items] for first in batch[:: self._items]):
-            readable = given = self._image if items == batch else self._image[items,]
+        batch = self._image.shape[0]
+        for items in (span(first, min(first + self._items, batch)) for first in span(0, batch, self._items)):
+            readable = given = self._image if length(items) == batch else self._image[items,]
             if not self._channels.in_place:
                 readable = View(copy_at, given.shape, self._copy.byte_strides, given.dtype)
             if self.copy_bytes:

@@ -1,5 +1,6 @@
 """Plans the direct path, for small weight groups: repack the weights, then sum on the ordinary cores."""
 
+from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.plans import launches
@@ -35,7 +36,7 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     lanes = min(8, 1 << (fragments - 1).bit_length()) if image.byte_strides[1] == image.item_bytes else 1
     pixels, columns = number_pixels(output, in_strips=lanes > 1), ceil_div(fragments, lanes)
     finishing, target = describe_output(*convolution.finish, output, 1)
-    arguments = sampling.source(range(image.shape[0]), image, 0), filters, pixels, target, Divisor.of(columns)
+    arguments = sampling.source(upto(image.shape[0]), image, 0), filters, pixels, target, Divisor.of(columns)
     grid = ceil_div(pixels.total, _THREAD_PIXELS * _THREADS // lanes) * columns, 1
     long = image.dtype == "float32" and group_channels * window.taps > _MOST_SHORT_TERMS
     blocks = 4 if item_bytes == 4 and not long else 2

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from numbadcn.core.formulas import length, upto
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import bfloat16, launches
@@ -96,7 +97,7 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
     groups, filters, kind, parts = product.groups, product.filters, sum_type(image.dtype), _parts(convolution)
     most = (SCRATCH_LIMIT - 2**20) // pixel_bytes(convolution) // 8 * 8
     cover, scratch, steps = list(chunks_of((output.shape[0], *output.shape[2:]), most)), Scratch(), list[Step]()
-    pitch = math.prod(map(len, cover[0]))
+    pitch = math.prod(map(length, cover[0]))
     pitch = round_up(pitch, 8) if pitch > 8 else pitch  # aligned sizes let cuBLAS use its best kernels
 
     weights = _weights(convolution, groups, False, scratch, steps)
@@ -105,7 +106,7 @@ def by_plane(convolution: Convolution, im2col: Im2col) -> Program:
     workspace = scratch.workspace(pitch * filters)
     part_bytes, row_bytes, item_bytes = sums.byte_strides
     for chunk in cover:
-        items, *size = map(len, chunk)
+        items, *size = map(length, chunk)
         planes = View.of(columns.start, Spec.dense((image.shape[1], *window.kernel, pitch), image.dtype))
         count = min(round_up(items * math.prod(size), 8), pitch)  # the sums of the spare pixels are never read
         right, target = (replace(each, shape=(*each.shape[:2], count)) for each in (columns, sums))
@@ -131,7 +132,7 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
     The first chunk of `cover` is the largest.
     """
     _, window, product, image, _, bias, output = convolution
-    filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(len, cover[0])), list[Step]()
+    filters, parts, most, steps = product.filters, _parts(convolution), math.prod(map(length, cover[0])), list[Step]()
     weights = _weights(convolution, bundles, True, scratch, steps)
     columns = scratch.array((most, image.shape[1] * window.taps), image.dtype)
     workspace = scratch.workspace(most * filters)
@@ -150,9 +151,9 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
     own_filters = GroupRuns(filters // bundles, filters // bundles, filters // product.groups)
     for chunk in cover:
         part = cut(output, chunk)
-        rows = columns[range(part.pixels),]
+        rows = columns[upto(part.pixels),]
         target = (
-            sums[range(parts), range(part.pixels)]
+            sums[range(parts), upto(part.pixels)]
             if finishes
             else View.of(part.start, Spec.dense((1, part.pixels, filters), part.dtype))
         )

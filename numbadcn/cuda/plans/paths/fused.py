@@ -1,9 +1,9 @@
 """Plans the fused path: pack the weights, repack the image if need be, convolve, and add up shared sums."""
 
-import functools
 import math
 from typing import NamedTuple
 
+from numbadcn.core.formulas import cached, length
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.finishing import describe_output, finish_sums
@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
     phase_bytes: tuple[int, ...]  # from the weights of one merged phase to the next, along each axis
 
 
-@functools.lru_cache(1024)
+@cached
 def _select(layer: _Layer) -> tuple[tiling.Work, Depth]:
     """Return a layer's matrix product, and the order of its depth."""
     (groups, _, group_channels, *kernel), slot_bytes = layer.weight.shape, layer.channels.slot_bytes
@@ -52,7 +52,7 @@ def _select(layer: _Layer) -> tuple[tiling.Work, Depth]:
     return tiling.Work(layer.instruction, layer.dtype, layer.split, *sides, slot_bytes, layer.corners), depth
 
 
-@functools.lru_cache(1024)
+@cached
 def _pack_weights(layer: _Layer, tile: Tile, panels: Panels, depth: Depth) -> Launch:
     *_, weights, channels, _, phases, phase_bytes = layer
     weight, group_bytes = weights.first(), weights.used_strides[0]
@@ -98,7 +98,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
 
     launches: list[Step] = [_pack_weights(layer, tile, Panels(*packed, 0), depth)]
     for items, readable in slices.read(copy_at, card, launches):
-        part = output if len(items) == batch else output[items,]
+        part = output if length(items) == batch else output[items,]
         finishing, target = describe_output(card, product, bias, part, groups)
         in_rows = sampling.corners == 1 and (finishing.planar or channels.planar)  # long runs gain more than patches
         pixels = number_pixels(part, in_strips=not in_rows)
@@ -113,7 +113,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
             )
 
     weight_bytes = groups * work.group_filters * steps * STEP_BYTES * (1 + work.split)
-    (nanoseconds,) = tiling.times(card, work, count, tile, [parts])
+    nanoseconds = tiling.nanoseconds(card, work, count, tile, parts)
     nanoseconds += (
         0 if product.stored else NS["packing launch"] + NS["packed byte"] * weight_bytes / card.multiprocessors
     )

@@ -7,6 +7,7 @@ each panel of filters and pack large weights for little work. The columns then f
 import math
 from dataclasses import replace
 
+from numbadcn.core.formulas import length, upto
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.paths import explicit
@@ -42,15 +43,18 @@ def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     iterations = ceil_div(count * window.taps, _BLOCK_SAMPLES)
     block_iterations = ceil_div(iterations * pieces, 8 * card.multiprocessors)
     kernel = Kernel("forward.stage_columns", (dtype, sampling.sampler(STAGED_SLOT_BYTES)), (256, 4))
-    whole = tuple(map(range, (output.shape[0], *output.shape[2:])))
+    everything = tuple(map(upto, (output.shape[0], *output.shape[2:])))
 
     def stage(chunk: Ranges, rows: View) -> list[Launch]:
-        source, columns = sampling.source(chunk[0], image, pieces), rows.split(0, tuple(map(len, chunk))).moved(-1, 1)
+        source, columns = (
+            sampling.source(chunk[0], image, pieces),
+            rows.split(0, tuple(map(length, chunk))).moved(-1, 1),
+        )
         pixels, order = number_pixels(output, in_strips=True), Depth.of(window.kernel, pieces, pieces)
         arguments = source, order, pixels, Strided.of(columns), block_iterations
         return [Launch(kernel, (ceil_div(iterations, block_iterations), pieces), (8, _BLOCK_SAMPLES), arguments)]
 
-    program, share = explicit.by_pixel(convolution, stage, 1, [whole], Scratch()), count / card.multiprocessors
+    program, share = explicit.by_pixel(convolution, stage, 1, [everything], Scratch()), count / card.multiprocessors
     column_ns = row_bytes * NS["staged byte"] * max(sampling.corners / 8, 1)  # past 8, the loads outweigh the store
     column_ns *= 1 if count * row_bytes <= _MOST_CACHES * card.cache_bytes else _UNCACHED
     product_ns = depth * filters * max(NS["staged multiply-add"], card.multiply_add_ns)

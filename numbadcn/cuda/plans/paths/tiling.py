@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from numbadcn.core.formulas import cached, recomputed
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.cuda.plans.costs import NS, gather_ns
 from numbadcn.cuda.records.forward import STEP_BYTES, Tile
@@ -84,7 +85,7 @@ def _fitting(card: Card, work: Work, is_small: bool) -> Iterator[Tile]:
             yield tile if has_room else tile._replace(stages=2)
 
 
-@functools.lru_cache(1024)
+@cached
 def _tiles(card: Card, work: Work, is_small: bool) -> tuple[tuple[Tile, ...], tuple[Tile, ...]]:
     """Return the tiles for small images or for large ones, and then all that the layer can get."""
     either = dict.fromkeys([*_fitting(card, work, True), *_fitting(card, work, False)])
@@ -109,12 +110,24 @@ def times(card: Card, work: Work, pixels: int, tile: Tile, cuts: Iterable[int]) 
     return found
 
 
-def choose(card: Card, work: Work, pixels: int, item_pixels: int) -> tuple[Tile, int]:
-    """Return the fastest tile for so many output `pixels`, and the number of parts into which to cut the depth."""
-    (tiles, options), timed = _tiles(card, work, item_pixels <= _MOST_SMALL_PIXELS), {}
-    for tile in tiles:
+@recomputed
+def nanoseconds(card: Card, work: Work, pixels: int, tile: Tile, parts: int) -> float:
+    return times(card, work, pixels, tile, [parts])[0]
+
+
+@recomputed
+@functools.lru_cache(1024)
+def _fastest(card: Card, work: Work, pixels: int, is_small: bool) -> tuple[Tile, int]:
+    timed = {}
+    for tile in _tiles(card, work, is_small)[0]:
         most = min(3 * tile.blocks * card.multiprocessors // _count(work, pixels, tile), work.steps // 2, _MOST_PARTS)
         timed[tile] = times(card, work, pixels, tile, range(1, max(most, 1) + 1))
     best = min(timed, key=lambda tile: min(timed[tile]))
-    parts = 1 + timed[best].index(min(timed[best]))
+    return best, 1 + timed[best].index(min(timed[best]))
+
+
+def choose(card: Card, work: Work, pixels: int, item_pixels: int) -> tuple[Tile, int]:
+    """Return the fastest tile for so many output `pixels`, and the number of parts into which to cut the depth."""
+    is_small = _tiles(card, work, True)[0] != _tiles(card, work, False)[0] and item_pixels <= _MOST_SMALL_PIXELS
+    (best, parts), options = _fastest(card, work, pixels, is_small), _tiles(card, work, is_small)[1]
     return card.select("tile", best, options), card.select("parts", parts, (1, 2) if work.steps >= 4 else (1,))
