@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsIndex, TypeVar, cast
 
 import numpy as np
 
 PerAxis = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
+Padding = int | str | Sequence[int | str | Sequence[int]]
+Argument = TypeVar("Argument")
 
 # Kernels add an offset, clamped to this, to a coordinate in 32-bit integers.
 SIDE_LIMIT = 2**30
@@ -43,27 +44,21 @@ def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def frozen(name: str, value: Any) -> Any:
+def frozen(name: str, value: Argument) -> Argument:
     """Return an argument as plain ints, strings and tuples, so that it can key a cache."""
     if type(value) is int or type(value) is str:
         return value
-    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:
-        return value  # the usual case, and every call pays for this function
     if isinstance(value, (tuple, list)):
-        return tuple([frozen(name, item) for item in value])
+        return cast(Argument, tuple([frozen(name, item) for item in value]))
     if isinstance(value, np.ndarray):
         return frozen(name, value.tolist())
     try:
-        return operator.index(value)
+        return cast(Argument, operator.index(cast(SupportsIndex, value)))
     except TypeError:
         raise TypeError(f"{name} has {value!r}; expected whole numbers") from None
 
 
-def frozen_steps(stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
-    return frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
+def whole_number(name: str, value: object, least: int) -> int:
     number = frozen(name, value)
     if not isinstance(number, int):
         raise TypeError(f"{name} has {value!r}; expected a whole number")
@@ -72,7 +67,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
-def checked_shape(name: str, value: Any) -> tuple[int, ...]:
+def checked_shape(name: str, value: object) -> tuple[int, ...]:
     sides = frozen(name, value)
     sides = sides if isinstance(sides, tuple) else (sides,)
     if not sides or not all(isinstance(side, int) and side >= 0 for side in sides):
@@ -80,19 +75,19 @@ def checked_shape(name: str, value: Any) -> tuple[int, ...]:
     return sides
 
 
-def _broadcast(name: str, value: Any, axes: int) -> tuple[Any, ...]:
-    values = value if isinstance(value, tuple) else (value,)
+def _broadcast(name: str, value: object, axes: int) -> tuple[object, ...]:
+    values = value if isinstance(value := frozen(name, value), tuple) else (value,)
     if len(values) not in (1, axes):
         raise ValueError(f"{name} is {value}; expected one value, or one for each of {axes} axes")
     return values * (axes // len(values))
 
 
-def per_axis(name: str, value: Any, axes: int, least: int = 1) -> tuple[int, ...]:
+def per_axis(name: str, value: object, axes: int, least: int = 1) -> tuple[int, ...]:
     """Return an argument as one checked whole number for each axis."""
-    return tuple(whole_number(name, item, least) for item in _broadcast(name, frozen(name, value), axes))
+    return tuple(whole_number(name, item, least) for item in _broadcast(name, value, axes))
 
 
-def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int, int]:
+def axis_padding(padding: object, size: int, extent: int, stride: int) -> tuple[int, int]:
     """Return the padding before and after one axis."""
     if padding == "same":
         total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
@@ -106,10 +101,10 @@ def axis_padding(padding: Any, size: int, extent: int, stride: int) -> tuple[int
 
 
 def make_window(
-    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, name: str = "input"
+    size: tuple[int, ...], kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis, *, name: str = "input"
 ) -> Window:
     """Check a window's arguments against an image of `size`, and work out the output's size."""
-    axes, padding = len(size), frozen("padding", padding)
+    axes = len(size)
     kernel = per_axis("kernel_size", kernel, axes)
     stride = per_axis("stride", stride, axes)
     dilation = per_axis("dilation", dilation, axes)
@@ -131,26 +126,24 @@ def make_window(
     return Window(size, kernel, stride, tuple(before), dilation, tuple(out_size))
 
 
-def padding_pairs(padding: Any, axes: int) -> tuple[Any, ...]:
+def padding_pairs(padding: Padding, axes: int) -> tuple[str | tuple[int, int], ...]:
     """Return the padding as a (before, after) pair for each axis, or "same" where that depends on the input."""
-    return tuple(
-        pad if pad == "same" else axis_padding(pad, 0, 1, 1)
-        for pad in _broadcast("padding", frozen("padding", padding), axes)
-    )
+    return tuple(pad if pad == "same" else axis_padding(pad, 0, 1, 1) for pad in _broadcast("padding", padding, axes))
 
 
-def checked_geometry(axes: int, stride: Any, padding: Any, dilation: Any) -> tuple[Any, Any, Any]:
+def checked_geometry(
+    axes: int, stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> tuple[PerAxis, Padding, PerAxis]:
     """Return a layer's stride, padding and dilation, `frozen` and checked before there is an input."""
-    geometry = frozen_steps(stride, padding, dilation)
-    make_window((0,) * axes, 1, *geometry)
-    return geometry
+    make_window((0,) * axes, 1, stride, padding, dilation)
+    return frozen("stride", stride), frozen("padding", padding), frozen("dilation", dilation)
 
 
 def pooling_window(
-    size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any, *, ceil_mode: bool
+    size: tuple[int, ...], kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis, *, ceil_mode: bool
 ) -> tuple[Window, tuple[range, ...]]:
     """Return a pool's window and each axis's padded range. In `ceil_mode` a window that starts inside may overhang."""
-    axes, padding, stretched, padded = len(size), frozen("padding", padding), [], []
+    axes, stretched, padded = len(size), [], []
     names = "kernel_size", "stride", "dilation"
     kernel, stride, dilation = (per_axis(*each, axes) for each in zip(names, (kernel, stride, dilation), strict=True))
     for axis, pad in enumerate(_broadcast("padding", padding, axes)):
@@ -165,10 +158,15 @@ def pooling_window(
 
 
 def transposed_window(
-    in_size: tuple[int, ...], kernel: tuple[int, ...], stride: Any, padding: Any, dilation: Any, output_padding: Any
+    in_size: tuple[int, ...],
+    kernel: tuple[int, ...],
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    output_padding: PerAxis,
 ) -> Window:
     """Return the window, over a transposed convolution's output, of the plain convolution that is its adjoint."""
-    axes, padding = len(in_size), frozen("padding", padding)
+    axes = len(in_size)
     stride, dilation = per_axis("stride", stride, axes), per_axis("dilation", dilation, axes)
     added, before, size = per_axis("output_padding", output_padding, axes, least=0), [], []
     for axis, pad in enumerate(_broadcast("padding", padding, axes)):
@@ -192,7 +190,7 @@ def transposed_window(
     return Window(tuple(size), kernel, stride, tuple(before), dilation, in_size)
 
 
-def centred_window(kernel: Any, stride: Any, dilation: Any) -> Window:
+def centred_window(kernel: PerAxis, stride: PerAxis, dilation: PerAxis) -> Window:
     """Return the window over every item of a ragged batch: tap `kernel // 2` sits on `output * stride`."""
     kernel, stride = per_axis("kernel_size", kernel, 2), per_axis("stride", stride, 2)
     dilation = per_axis("dilation", dilation, 2)
@@ -218,7 +216,9 @@ def tap_spans(window: Window) -> list[list[tuple[range, range]]]:
     return axes
 
 
-def size_behind(out_size: tuple[int, ...], kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[int, ...]:
+def size_behind(
+    out_size: tuple[int, ...], kernel: PerAxis, stride: PerAxis, padding: Padding, dilation: PerAxis
+) -> tuple[int, ...]:
     """Return an input size that gives `out_size`. Of several, it is the nearest to `out_size * stride`."""
     axes, size = len(out_size), []
     names = "kernel_size", "stride", "dilation"

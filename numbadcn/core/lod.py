@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from numbadcn.core.arrays import library_of
+from numbadcn.core.arrays import Array, library_of
 from numbadcn.core.geometry import SIDE_LIMIT
 from numbadcn.core.tables import INDEX_SHIFT, Table
+
+Lod = Sequence[Sequence[int] | Array]  # the levels, each of running totals
 
 
 def running_totals(counts: np.ndarray) -> np.ndarray:
@@ -56,7 +57,7 @@ class Sizes:
         return Table(np.concatenate([np.column_stack([self.starts[:-1], self.sides]).ravel(), index]))
 
 
-def whole_numbers(name: str, values: Any) -> np.ndarray:
+def whole_numbers(name: str, values: object) -> np.ndarray:
     """Return nested lists, or an array of any kind, as a NumPy array of int64."""
     try:
         array = np.array(values) if isinstance(values, Sequence | int) else library_of(name, values).to_numpy(values)
@@ -67,7 +68,7 @@ def whole_numbers(name: str, values: Any) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def _counts(name: str, level: Any) -> np.ndarray:
+def _counts(name: str, level: object) -> np.ndarray:
     totals = whole_numbers(name, level)
     if totals.ndim != 1 or not totals.size:
         raise ValueError(f"{name} has shape {totals.shape}; expected running totals, one more than there are items")
@@ -81,7 +82,7 @@ def _counts(name: str, level: Any) -> np.ndarray:
     return np.diff(totals)
 
 
-def read_lod(lod: Any, channels: int, elements: int) -> Sizes:
+def read_lod(lod: Lod, channels: int, elements: int) -> Sizes:
     """Check a LoD against itself and against the number of `elements` in the data."""
     if not hasattr(lod, "__len__") or len(lod) not in (2, 3):
         raise ValueError("lod is not two or three levels; expected (elements, rows, columns) or (rows, columns)")

@@ -2,15 +2,16 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
+from typing import cast
 
 import numpy as np
 
 from numbadcn.core.arrays import Array, Library, gpu_library_for, library_of
 from numbadcn.core.arrays.base import GpuLibrary, Native, check_real
 from numbadcn.core.geometry import whole_number
-from numbadcn.core.lod import Sizes, read_lod, running_totals, whole_numbers
+from numbadcn.core.lod import Lod, Sizes, read_lod, running_totals, whole_numbers
 from numbadcn.core.specs import Spec
 
 _SHOWN = 6  # sizes in a repr
@@ -58,7 +59,7 @@ class Ragged:
         return cls(data, sizes, channels)
 
     @classmethod
-    def from_lod(cls, data: Array, lod: Any, channels: int) -> "Ragged":
+    def from_lod(cls, data: Array, lod: Lod, channels: int) -> "Ragged":
         """Make a batch that is a view of `data`, which is flat or (total, 1).
 
         `lod` is Paddle-Lite's three levels of running totals (of elements, rows and columns), or the last two.
@@ -70,7 +71,7 @@ class Ragged:
         return cls(library_of("data", data).reshape(data, shape[:1]), sizes, channels)
 
     @classmethod
-    def from_padded(cls, padded: Array, sizes: Any) -> "Ragged":
+    def from_padded(cls, padded: Array, sizes: Array | Sequence[Sequence[int]]) -> "Ragged":
         """Copy the top left (h, w) of each image of `padded` (N, C, H, W) into a batch. `sizes` is (N, 2)."""
         shape, sides = _describe("padded", padded).shape, whole_numbers("sizes", sizes)
         if len(shape) != 4 or not shape[1]:
@@ -82,7 +83,7 @@ class Ragged:
             size = tuple(sides[wrong[0]].tolist())
             raise ValueError(f"sizes gives item {wrong[0]} the size {size}; expected from (0, 0) to {shape[2:]}")
 
-        def crop(xp: Any, images: Native) -> Native:
+        def crop(xp: ModuleType, images: Native) -> Native:
             items = [image[:, :h, :w].ravel() for image, (h, w) in zip(images, sides.tolist(), strict=True)]
             return xp.concatenate(items or [images.ravel()])
 
@@ -124,13 +125,13 @@ class Ragged:
         """Return an array (N, C, largest h, largest w) that has each item at its top left, and `fill` elsewhere."""
         shape = (len(self), self._channels, *self._sizes.sides.max(axis=0, initial=0).tolist())
 
-        def pad(xp: Any, data: Native) -> Native:
+        def pad(xp: ModuleType, data: Native) -> Native:
             padded = self._library.full(data, shape, fill)
             for number, (h, w) in enumerate(self.sizes):
                 padded[number, :, :h, :w] = self._item(data, number)
             return padded
 
-        def pad_each(xp: Any, data: Native) -> Native:
+        def pad_each(xp: ModuleType, data: Native) -> Native:
             """Pad the items apart, since autograd copies the gradient of a whole array for each write into it."""
             images = [self._library.full(data, shape[1:], fill) for _ in range(len(self))]
             for image, item in zip(images, self, strict=True):
@@ -168,7 +169,7 @@ class Ragged:
     def __reversed__(self) -> Iterator[Native]:
         return reversed(self.to_list())
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> "Native | Ragged":
         if isinstance(index, slice):
             chosen = range(len(self))[index]
             if chosen.step != 1 and chosen:
@@ -180,7 +181,7 @@ class Ragged:
             raise IndexError(f"index is {number}; expected one of a batch of {len(self)} items")
         return self._library.compute(lambda xp, data: self._item(data, number % len(self)), self._data)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Ragged.from_lod, (self._data, self.lod, self._channels)
 
     def __repr__(self) -> str:

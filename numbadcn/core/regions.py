@@ -1,7 +1,7 @@
 """Describes an operation that only moves values as a list of strided copies, as MNN does."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -78,10 +78,10 @@ class Regions(Sequence[Region]):
     def __getitem__(self, index: int | slice) -> "Region | Regions":
         if isinstance(index, slice):
             return Regions()._hold(self._table.host[index])
-        row: Any = tuple(self._table.host[index].tolist())
+        row = tuple(self._table.host[index].tolist())
         return Region(row[SIZE], row[SOURCE][0], row[SOURCE][1:], row[DESTINATION][0], row[DESTINATION][1:])
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Regions, (list(self),)
 
     def __repr__(self) -> str:

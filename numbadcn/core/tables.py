@@ -1,7 +1,5 @@
 """Holds the integers that steer a kernel, such as a ragged batch's sizes."""
 
-from typing import Any
-
 import numpy as np
 
 from numbadcn.core.arrays.base import GpuLibrary, Native
@@ -21,7 +19,7 @@ class Table:
         self.host.flags.writeable = False
         self._copies: dict[tuple[GpuLibrary, int], Native] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Table, (self.host,)
 
     def address(self, library: GpuLibrary, device: int) -> int:

@@ -43,7 +43,7 @@ def _numbers(name: str, value: PerAxis) -> tuple[tuple[int, ...]]:
 def _flat_padding(name: str, value: Padding) -> tuple[tuple[int, ...]]:
     padding = frozen(name, value)
     pairs = padding_pairs(padding, len(padding) if isinstance(padding, tuple) and padding else 1)
-    return (tuple([side for pair in pairs for side in ((_SAME, _SAME) if pair == "same" else pair)]),)
+    return (tuple([side for pair in pairs for side in ((_SAME, _SAME) if isinstance(pair, str) else pair)]),)
 
 
 def _padding(flat: Sequence[int]) -> tuple[int | str | tuple[int, int], ...]:
