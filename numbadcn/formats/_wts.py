@@ -3,7 +3,9 @@
 A file has a count of entries, then a line for each entry: its name, its count, and float32 bits in hex.
 """
 
+import binascii
 import codecs
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,10 +15,10 @@ import numpy as np
 from numbadcn.core.arrays import Array, library_of
 from numbadcn.core.arrays.base import check_real
 from numbadcn.core.files import FilePath, replacing
-from numbadcn.formats._hex import read_words
 
 _TOKEN, _REST_OF_LINE = re.compile(rb"\s*(\S*)"), re.compile(rb"[ \t]*(\S*)")
-_WRITTEN_TOGETHER = 2**20  # values
+_SPACES, _WORD = re.compile(rb"(\s*)"), rb"\s*(?:0[xX])?[0-9a-fA-F]{1,8}(?!\S)"
+_READ_TOGETHER, _WRITTEN_TOGETHER = 2**13, 2**20  # values
 
 
 class _Text:
@@ -40,15 +42,28 @@ class _Text:
             raise ValueError(f"it claims {int(token)} {what}, and only {left} bytes follow")
         return int(token)
 
+    def words(self, most: int) -> np.ndarray:
+        """Read up to `most` hex words, and stop before a bad one. Words of eight digits are read as one array."""
+        self.token(_SPACES)
+        start, stop = self.at, self.at + 9 * most
+        if stop <= len(self.data) and self.data[start + 8 : stop : 9].isspace():
+            with contextlib.suppress(binascii.Error):
+                digits = np.ndarray(most, "<u8", self.data, start, (9,))
+                bits, self.at = binascii.unhexlify(digits.tobytes()), stop - 1
+                return np.frombuffer(bits, ">u4")
+        run = self.token(re.compile(b"((?:%s){0,%d})" % (_WORD, most)))
+        return np.array([int(word, 16) for word in run.split()], np.uint32)
+
     def values(self) -> np.ndarray:
-        words = np.empty(self.count("values", 2), np.uint32)
-        count, self.at, digits = read_words(self.data, self.at, words)
-        if count < len(words):
-            raise ValueError(
-                f"after {count} of its {len(words)} values comes {_shown(self.token())}; expected a hex word"
-            )
+        words, count = np.empty(self.count("values", 2), np.uint32), 0
+        while count < len(words):
+            if not len(block := self.words(min(len(words) - count, _READ_TOGETHER))):
+                found = _shown(self.token())
+                raise ValueError(f"after {count} of its {len(words)} values comes {found}; expected a hex word")
+            words[count : count + len(block)] = block
+            count += len(block)
         # Words may be short, and a file may end without a newline. Both at once is what a cut inside a word leaves.
-        if self.at == len(self.data) and count and digits < 8:
+        if self.at == len(self.data) and count and (digits := _count_last_digits(self.data)) < 8:
             raise ValueError(
                 f"its last value is cut short: the file ends after {digits} of 8 hex digits. "
                 "Copy or write the file again; or if that word is whole, add a newline after it"
@@ -56,6 +71,10 @@ class _Text:
         if surplus := self.token(_REST_OF_LINE):
             raise ValueError(f"after its {count} values comes {_shown(surplus)}; expected the end of the line")
         return words.view(np.float32)
+
+
+def _count_last_digits(text: bytes) -> int:
+    return len(text[-10:].split()[-1].lower().removeprefix(b"0x"))
 
 
 def _shown(token: bytes) -> str:

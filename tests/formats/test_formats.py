@@ -80,7 +80,7 @@ def test_a_short_last_word_is_whole_once_something_follows_it(tmp_path, end):
 
 @pytest.mark.parametrize("block", [1, 7, 2**13])
 def test_spellings_mix_across_blocks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr("numbadcn.formats._hex._READ_TOGETHER", block)
+    monkeypatch.setattr("numbadcn.formats._wts._READ_TOGETHER", block)
     pick, path = random.Random(0), tmp_path / "net.wts"
     values = [pick.getrandbits(pick.choice([1, 12, 32, 32])) for _ in range(600)]
     forms = " {:08x}", " {:x}", "\t0x{:08X}", "\r\n0X{:x}", " " * 100 + "{:08x}"
