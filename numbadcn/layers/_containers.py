@@ -4,7 +4,6 @@ import functools
 import itertools
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
 from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
@@ -38,7 +37,7 @@ class _Container(Layer):
 class Sequential(_Container):
     """Runs `layers` in a chain, each on the output of the one before. An index gives a layer, and a slice a chain."""
 
-    def __getitem__(self, index: int | slice) -> Any:
+    def __getitem__(self, index: int | slice) -> Layer:
         return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
 
     def _shapes(self, shape: Shape) -> list[Shape]:

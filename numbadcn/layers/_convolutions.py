@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, cast
 
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, centred_window, checked_geometry, frozen, per_axis, whole_number
@@ -15,7 +15,7 @@ from numbadcn.ops import grid, ragged
 from numbadcn.ops.calls import new_cache
 from numbadcn.ops.checks import check_channels, check_weight, count_groups, finish_options
 from numbadcn.ops.declaration import Arguments, Declaration, Option
-from numbadcn.problems import Grid, Operands
+from numbadcn.problems import Forward, Grid, Operands
 from numbadcn.problems.network import FIRST_INPUT, INPUT_BUFFERS, RESULT, Network, Place
 
 
@@ -49,14 +49,13 @@ class _Convolution(Layer):
 
     def _problem(self, image: Spec) -> Grid:
         check_channels(image.shape, self._AXES, self._channels)
-        return self._check(Operands(image, weight=self._filters.weight.stored(image.dtype).spec))
+        return self._check(Operands(image, weight=self._filters.spec(image.dtype)))
 
     def _shape(self, shape: Shape) -> Shape:
         return self._problem(Spec.dense(shape, "float32")).output.shape
 
     def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        problem = self._filters.finishing(self._problem(input.spec), tracer.precision)
-        tracer.call(problem, output, input=input, **self._filters.operands(input.spec.dtype))
+        self._filters.trace(tracer, self._problem(input.spec), output, input=input)
 
     def _settings(self, **more: object) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
@@ -199,11 +198,11 @@ class VarConv2d(Layer):
     def _network(self, given: Operands[Spec], precision: str | None, **options: Option) -> Network:
         if options["channels"] != self._channels:
             raise ValueError(f"batch has {options['channels']} channels; expected {self._channels}")
-        tracer, operands = Tracer(finish_options(None, precision)[1]), self._filters.operands(given.input.dtype)
-        problem = ragged.check_convolution(given._replace(weight=operands["weight"].spec), **options).problem
+        tracer, weight = Tracer(finish_options(None, precision)[1]), self._filters.spec(given.input.dtype)
+        problem = cast(Forward, ragged.check_convolution(given._replace(weight=weight), **options).problem)
         output, batch = Place(RESULT, 0, problem.output), Place(FIRST_INPUT, 0, given.input)
         tables = {"table": INPUT_BUFFERS.table, "output_table": INPUT_BUFFERS.output_table}
-        tracer.call(self._filters.finishing(problem, precision), output, input=batch, **operands, **tables)
+        self._filters.trace(tracer, problem, output, input=batch, **tables)
         return Network(tracer.steps, problem.output, 0)
 
     def _shape(self, shape: Sequence[int]) -> Shape:

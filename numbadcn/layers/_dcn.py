@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -212,12 +211,6 @@ class DCN(Layer):
             return offset, None
         return offset, library.compute(lambda xp, both: half + half * xp.tanh(both[:, cut:] / 2), predicted)
 
-    def _problem(self, image: Spec, offset: Spec, mask: Spec | None) -> Forward:
-        given = Operands[Any](image, offset, mask, self._filters.weight.stored(image.dtype).spec)
-        operation, output = check_convolution(given, *self._geometry)
-        taps = operation.taps._replace(rule=self._rule, mask_activation="sigmoid" if self._modulated else None)
-        return Forward(operation._replace(taps=taps), output)
-
     def _shape(self, shape: Shape) -> Shape:
         return shape[0], len(self._filters.weight.values), *self._predictor._shape(shape)[2:]
 
@@ -229,8 +222,11 @@ class DCN(Layer):
             offset = predicted.channels(0, 2 * samples)
             mask = predicted.channels(2 * samples, 3 * samples) if self._modulated else None
             self._predictor._trace(tracer, predicted, input)
-            problem = self._filters.finishing(self._problem(image, offset.spec, mask and mask.spec), tracer.precision)
-            tracer.call(problem, output, input=input, offset=offset, mask=mask, **self._filters.operands(image.dtype))
+            given = Operands[Spec](image, offset.spec, weight=self._filters.spec(image.dtype))
+            operation, result = check_convolution(given, *self._geometry)
+            taps = operation.taps._replace(rule=self._rule, mask_activation="sigmoid" if mask else None)
+            problem = Forward(operation._replace(taps=taps), result)
+            self._filters.trace(tracer, problem, output, input=input, offset=offset, mask=mask)
 
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))

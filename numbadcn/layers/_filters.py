@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.core.specs import sum_type
+from numbadcn.core.specs import Spec, sum_type
+from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import finish_options
-from numbadcn.problems import Product
-from numbadcn.problems.network import Constant, Stored
+from numbadcn.problems import Forward, Grid, Product
+from numbadcn.problems.network import Constant, Place
 
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
 
@@ -86,20 +87,21 @@ class Filters:
         self.weight = Constant(weight, channels_last=True)
         self._shift = None if shift is None else Constant(shift)
 
-    def operands(self, dtype: str) -> dict[str, Stored]:
-        """Return the weight and any bias, for an input of `dtype`."""
-        bias = {"bias": self._shift.stored(sum_type(dtype))} if self._shift else {}
-        return {"weight": self.weight.stored(dtype)} | bias
+    def spec(self, dtype: str) -> Spec:
+        """Return the spec of the weight as it is stored for an input of `dtype`."""
+        return self.weight.stored(dtype).spec
 
-    def finishing(self, problem: Any, precision: str | None) -> Any:
-        """Return a problem that was checked without a bias, with this layer's bias, norm and activation added."""
-        (filters, groups), is_scaled = problem.product[:2], bool(self.batch_norm) or self.scale != 1
-        return problem.with_product(Product(filters, groups, self.activation, precision, is_scaled, True))
+    def trace(self, tracer: Tracer, problem: Forward | Grid, output: Place, **operands: Place | int | None) -> None:
+        """Trace a convolution that was checked without a bias, with this layer's bias, norm and activation added."""
+        dtype, is_scaled = problem.output.dtype, bool(self.batch_norm) or self.scale != 1
+        filters, groups = cast(Product, problem.product)[:2]
+        product = Product(filters, groups, self.activation, tracer.precision, is_scaled, stored=True)
+        bias = self._shift.stored(sum_type(dtype)) if self._shift else None
+        tracer.call(problem.with_product(product), output, weight=self.weight.stored(dtype), bias=bias, **operands)
 
     def settings(self, channels: int, filters: int, **geometry: object) -> list[str]:
         """Return the words of a layer's repr. Geometry that is at its default is left out."""
-        defaults = {"padding": 0, "output_padding": 0}
         shown = {"kernel_size": self.weight.values.shape[2:], **geometry}
-        words = [f"{name}={value!r}" for name, value in shown.items() if value != defaults.get(name, 1)]
+        words = [f"{name}={value!r}" for name, value in shown.items() if value != (0 if "padding" in name else 1)]
         words += ["bias=True"] * (self.bias is not None) + ["batch_norm=True"] * bool(self.batch_norm)
         return [str(channels), str(filters), *words, *[f"activation={self.activation!r}"] * bool(self.activation)]

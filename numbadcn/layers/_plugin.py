@@ -1,7 +1,7 @@
 """Provides TensorRT's DCNv2 plugin, which is a deformable convolution whose offsets and mask are inputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from numbadcn.layers._checkpoints import blaming
 from numbadcn.layers._filters import Filters
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_channels
+from numbadcn.ops.declaration import Option
 from numbadcn.ops.deform import check_convolution
 from numbadcn.problems import Operands
 from numbadcn.problems.network import Place
@@ -58,7 +59,7 @@ class DCNv2Plugin(Layer):
         self._input_shape: Shape | None = None
 
     @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> "DCNv2Plugin":
+    def from_fields(cls, fields: Mapping[str, Option]) -> "DCNv2Plugin":
         """Make the plugin as its creator does: from every field by name, where a number may be an array of one."""
         names = (*_NUMBERS, "weight", "bias")
         missing = [f"no {name!r}" for name in names[:-1] if name not in fields]
@@ -125,10 +126,9 @@ class DCNv2Plugin(Layer):
                     f"{name} has shape {shape}; expected {expected}, the offset convolution's whole output"
                 )
         offset, mask = moves[0].channels(0, 2 * samples), moves[1].channels(2 * samples, 3 * samples)
-        operands = self._filters.operands(input.spec.dtype)
-        given = Operands(input.spec, offset.spec, mask.spec, operands["weight"].spec)
-        problem = self._filters.finishing(check_convolution(given, *self._geometry), tracer.precision)
-        tracer.call(problem, output, input=input, offset=offset, mask=mask, **operands)
+        given = Operands(input.spec, offset.spec, mask.spec, self._filters.spec(input.spec.dtype))
+        problem = check_convolution(given, *self._geometry)
+        self._filters.trace(tracer, problem, output, input=input, offset=offset, mask=mask)
 
     def _settings(self) -> list[str]:
         return [f"in_channels={self._channels}", *(f"{name}={value}" for name, value in self._numbers.items())]

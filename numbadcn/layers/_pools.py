@@ -1,20 +1,20 @@
 """Provides the pooling layers."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from numbadcn.core.geometry import Padding, PerAxis
 from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_input
-from numbadcn.ops.pool import check_pooling, pool_geometry
+from numbadcn.ops.pool import Geometry, check_pooling, pool_geometry
 from numbadcn.problems import Pooling
 from numbadcn.problems.network import Place
 
 
 class _Pool(Layer):
-    def __init__(self, geometry: tuple[Any, ...], ceil_mode: bool, largest: bool, counts_padding: bool) -> None:
-        self._options = pool_geometry(*geometry), bool(ceil_mode), largest, bool(counts_padding), 0
+    def __init__(self, geometry: Geometry, ceil_mode: bool, largest: bool, counts_padding: bool) -> None:
+        self._options = geometry, bool(ceil_mode), largest, bool(counts_padding), 0
         self._shape((0, 1, 0, 0))
 
     def _problem(self, image: Spec) -> Pooling:
@@ -45,7 +45,7 @@ class MaxPool2d(_Pool):
         *,
         ceil_mode: bool = False,
     ) -> None:
-        super().__init__((kernel_size, stride, padding, dilation), ceil_mode, True, False)
+        super().__init__(pool_geometry(kernel_size, stride, padding, dilation), ceil_mode, True, False)
 
 
 class AvgPool2d(_Pool):
@@ -59,7 +59,7 @@ class AvgPool2d(_Pool):
         ceil_mode: bool = False,
         count_include_pad: bool = True,
     ) -> None:
-        super().__init__((kernel_size, stride, padding, 1), ceil_mode, False, count_include_pad)
+        super().__init__(pool_geometry(kernel_size, stride, padding, 1), ceil_mode, False, count_include_pad)
 
 
 class _GlobalPool(Layer):

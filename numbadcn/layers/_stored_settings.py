@@ -7,15 +7,15 @@ file, and says the same after a cast to any float type, a sum, or a moving avera
 import functools
 import json
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from numbadcn.core.geometry import Padding
+from numbadcn.ops.declaration import Option
 from numbadcn.sampling.rules import BUILT_IN, Borders, Interpolations, along_axes
 from numbadcn.sampling.traced import Border, Interpolation, from_data
 
-Settings = dict[str, Any]  # by the name of the layer's argument
+Settings = dict[str, Option]  # by the name of the layer's argument
 
 ENTRY = "numbadcn_settings"  # the last part of its key; in PyTorch's metadata, the key of the text itself
 _VERSION = 1
@@ -83,7 +83,7 @@ def from_bits(values: np.ndarray) -> Settings:
     return from_text(np.packbits(shares > 0.5).tobytes().decode("ascii", "replace"))
 
 
-def from_metadata(metadata: Mapping[str, Any]) -> Settings:
+def from_metadata(metadata: Mapping[str, Option]) -> Settings:
     """Return what PyTorch's metadata for one module says. Release 0.2.0 wrote only the mask's scale there."""
     if ENTRY in metadata:
         return from_text(metadata[ENTRY])
