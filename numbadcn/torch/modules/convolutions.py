@@ -7,6 +7,7 @@ from numbadcn.core.geometry import Padding, PerAxis, frozen, padding_pairs, per_
 from numbadcn.core.ragged import Ragged
 from numbadcn.layers._stored_settings import Settings
 from numbadcn.ops.checks import finish_options
+from numbadcn.ops.declaration import Arguments
 from numbadcn.ops.deform import moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding import foresight
@@ -17,33 +18,41 @@ from numbadcn.torch.modules.interpolating import Interpolating
 
 
 class _Filters(Interpolating):
-    """This is the base of modules that hold a weight and a bias, for some number of axes."""
+    """This is the base of modules that hold a weight and a bias. Its arguments are those of a ragged convolution."""
 
+    _AXES: int
     activation: str | None = None  # for a converted layer
 
     def __init__(
         self,
-        axes: int,
-        channels: tuple[int, int],
+        in_channels: int,
+        out_channels: int,
         kernel_size: PerAxis,
-        stride: PerAxis,
-        dilation: PerAxis,
-        groups: int,
-        bias: bool,
-        activation: str | None,
-        **place: torch.device | str | torch.dtype | None,
+        stride: PerAxis = 1,
+        *,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+        activation: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.groups, self.activation = whole_number("groups", groups, least=1), finish_options(activation, None)[0]
-        for name, count in zip(("in_channels", "out_channels"), channels, strict=True):
+        for name, count in (("in_channels", in_channels), ("out_channels", out_channels)):
             if whole_number(name, count, least=1) % groups:
                 raise ValueError(f"{name} must be divisible by groups; they are {count} and {groups}")
-        self.in_channels, self.out_channels = channels
-        self.kernel_size, self.stride = per_axis("kernel_size", kernel_size, axes), per_axis("stride", stride, axes)
-        self.dilation = per_axis("dilation", dilation, axes)
-        self.weight = nn.Parameter(torch.empty(channels[1], channels[0] // groups, *self.kernel_size, **place))
-        self.register_parameter("bias", nn.Parameter(torch.empty(channels[1], **place)) if bias else None)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.kernel_size = per_axis("kernel_size", kernel_size, self._AXES)
+        self.stride, self.dilation = per_axis("stride", stride, self._AXES), per_axis("dilation", dilation, self._AXES)
+        place = {"device": device, "dtype": dtype}
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size, **place))
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels, **place)) if bias else None)
         _Filters.reset_parameters(self)
+        self._take_rule(interpolation, border)
+        self._record()
 
     def reset_parameters(self) -> None:
         nn.Conv2d.reset_parameters(self)
@@ -68,7 +77,6 @@ class _Filters(Interpolating):
 
 
 class _Deformable(_Filters):
-    _AXES: int
     axes: str  # that are moved
 
     def __init__(
@@ -88,13 +96,12 @@ class _Deformable(_Filters):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
-        super().__init__(self._AXES, *filters, device=device, dtype=dtype)
+        options: Arguments = {"dilation": dilation, "groups": groups, "bias": bias, "device": device, "dtype": dtype}
+        options |= {"interpolation": interpolation, "border": border, "activation": activation}
+        super().__init__(in_channels, out_channels, kernel_size, stride, **options)
         padding_pairs(padding, self._AXES)
         padding = frozen("padding", padding)
         self.padding = (padding,) * self._AXES if isinstance(padding, int) else padding
-        self._take_rule(interpolation, border)
-        self._record()
         foresight.layers.add(self)
 
     def _settings(self) -> Settings:
@@ -172,26 +179,7 @@ class DeformConv3d(_Deformable):
 class VarConv2d(_Filters):
     """This module runs `var_conv2d`. It takes a `Ragged` of tensors, with any offset and mask, and returns another."""
 
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: PerAxis,
-        stride: PerAxis = 1,
-        *,
-        dilation: PerAxis = 1,
-        groups: int = 1,
-        bias: bool = True,
-        interpolation: Interpolations = "linear",
-        border: Borders = "zeros",
-        activation: str | None = None,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        filters = (in_channels, out_channels), kernel_size, stride, dilation, groups, bias, activation
-        super().__init__(2, *filters, device=device, dtype=dtype)
-        self._take_rule(interpolation, border)
-        self._record()
+    _AXES = 2
 
     def __prepare_scriptable__(self) -> nn.Module:
         raise TypeError(

@@ -67,12 +67,14 @@ class SelfPredicting(nn.Module):
     def _add_predictor(self, groups: int, modulated: bool, mask_scale: float) -> None:
         _watch_parents()
         self.deformable_groups, self.modulated, self.mask_scale = groups, bool(modulated), mask_scale
-        channels = self.in_channels, (len(self.axes) + self.modulated) * groups * math.prod(self.kernel_size)
-        geometry = self.kernel_size, self.stride, self.padding, self.dilation
-        predictor = PLAIN_LAYERS[self._AXES](*channels, *geometry, device=self.weight.device, dtype=self.weight.dtype)
+        given = self.in_channels, self._count_predicted(), self.kernel_size, self.stride, self.padding, self.dilation
+        predictor = PLAIN_LAYERS[self._AXES](*given, device=self.weight.device, dtype=self.weight.dtype)
         self.add_module(self._MODULATED_NAME if modulated else _MMCVS, predictor.train(self.training))
         self.init_weights()
         self._record()
+
+    def _count_predicted(self) -> int:
+        return (len(self.axes) + self.modulated) * self.deformable_groups * math.prod(self.kernel_size)
 
     @property
     def predictor(self) -> nn.Module:
@@ -145,8 +147,7 @@ class SelfPredicting(nn.Module):
     def _is_in(self, state: State, prefix: str) -> bool:
         """Return whether the state has a predictor of this size. A plain convolution's weights suit any settings."""
         weights = (state.get(f"{prefix}{name}.weight") for name in (_MMCVS, _CENTERNETS))
-        filters = (len(self.axes) + self.modulated) * self.deformable_groups * math.prod(self.kernel_size)
-        return any(each is not None and each.shape[:1] == (filters,) for each in weights)
+        return any(each is not None and each.shape[:1] == (self._count_predicted(),) for each in weights)
 
     def _implied(self, state: State, prefix: str, has_metadata: bool) -> Settings:
         """Imply that other codebases' masks are a plain sigmoid, and that CenterNet's predictor is not dilated."""
@@ -157,13 +158,11 @@ class SelfPredicting(nn.Module):
         return super()._implied(state, prefix, has_metadata) | centernets | has_mask
 
     def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:
-        own, other = (
-            f"{prefix}{name}." for name in sorted((_MMCVS, _CENTERNETS), key=lambda name: name not in self._modules)
-        )
+        own, other = (_CENTERNETS, _MMCVS) if _CENTERNETS in self._modules else (_MMCVS, _CENTERNETS)
         from_mmcv = f"{prefix}{_MMCVS}.weight" in state
-        _rename(state, other, own)
-        if f"{own}weight" in state:
-            self._check_predictor(state[f"{own}weight"], f"{own}weight", errors)
+        _rename(state, f"{prefix}{other}.", f"{prefix}{own}.")
+        if (key := f"{prefix}{own}.weight") in state:
+            self._check_predictor(state[key], key, errors)
         if from_mmcv and self.bias is not None and f"{prefix}weight" in state:  # mmcv's bias is optional
             state.setdefault(f"{prefix}bias", state[f"{prefix}weight"].new_zeros(self.out_channels))
 
