@@ -3,7 +3,8 @@
 from numbadcn import migrations
 from numbadcn.ops.declaration import DECLARED
 from numbadcn.torch.binding.twins import ArgumentError, declared_twin
-from numbadcn.torch.conversion.convert import convert, make_deformable
+from numbadcn.torch.conversion.convert import convert
+from numbadcn.torch.conversion.deforming import make_deformable
 from numbadcn.torch.conversion.rebinding import _new_converted
 from numbadcn.torch.functions import (
     conv2d,

@@ -66,14 +66,13 @@ class _Side:
         return _Side(-self.symbol, -self.example)
 
 
-def _traced(operation: Callable[..., Option], order: int, *sides: "int | _Side") -> _Side:
-    return _Side(operation(*map(_symbol, sides[::order])), operation(*map(_example, sides[::order])))
+def _traced(operation: Callable[..., Option], *sides: "int | _Side") -> _Side:
+    return _Side(operation(*map(_symbol, sides)), operation(*map(_example, sides)))
 
 
-for _name in ("add", "sub", "mul", "floordiv", "mod"):
-    for _prefix, _order in (("", 1), ("r", -1)):
-        _method = functools.partial(_traced, getattr(operator, _name), _order)
-        setattr(_Side, f"__{_prefix}{_name}__", lambda self, other, method=_method: method(self, other))
+for _each in (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod):
+    setattr(_Side, f"__{_each.__name__}__", lambda self, other, operation=_each: _traced(operation, self, other))
+    setattr(_Side, f"__r{_each.__name__}__", lambda self, other, operation=_each: _traced(operation, other, self))
 
 
 def outline(value: Option) -> Option:

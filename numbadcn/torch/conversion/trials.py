@@ -99,10 +99,11 @@ def _outcome(operation: Operation, example: Arguments, device: str, dtype: torch
             if each.is_floating_point() and name != "rois":
                 leaves.append(tensor.requires_grad_())
                 given[name] = tensor.clone()  # it may be written to
-    found = [result := operation(*given.values())]
-    with contextlib.suppress(RuntimeError):
-        grad = torch.arange(result.numel()).sin().view(result.shape).to(result)
-        found += torch.autograd.grad(result, leaves, grad, materialize_grads=True)
+    with use_backend("reference"):  # which compiles nothing
+        found = [result := operation(*given.values())]
+        with contextlib.suppress(RuntimeError):
+            grad = torch.arange(result.numel()).sin().view(result.shape).to(result)
+            found += torch.autograd.grad(result, leaves, grad, materialize_grads=True)
     return [each.detach().to("cpu", torch.float64) for each in found]
 
 
@@ -125,14 +126,12 @@ def _compare(theirs: Operation, ours: Operation, names: tuple[str, ...], is_comp
                 if is_compiled and "value" in names and example is not examples[0]:
                     break  # a kernel might read another layout out of bounds
                 try:
-                    with use_backend("reference"):
-                        expected = _outcome(theirs, example, device, dtype)
+                    expected = _outcome(theirs, example, device, dtype)
                 except Exception as error:
                     errors.append(error)
                     continue
                 try:
-                    with use_backend("reference"):  # which compiles nothing
-                        found = _outcome(ours, example, "cpu", torch.float64)
+                    found = _outcome(ours, example, "cpu", torch.float64)
                 except (TypeError, ValueError):
                     return False
                 if not all(map(_is_close, found, expected)):

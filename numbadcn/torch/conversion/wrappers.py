@@ -1,8 +1,11 @@
 """Finds the old methods that a layer holds on the instance, as under a hook, when the layer changes its class."""
 
 import functools
-from collections.abc import Collection
+import itertools
+import operator
+from collections.abc import Collection, Iterator
 from types import CellType, FunctionType, MethodType
+from typing import TypeGuard
 
 from torch import nn
 
@@ -10,64 +13,60 @@ from numbadcn.torch.conversion.originals import Foreign, Unconvertible
 from numbadcn.torch.conversion.rebinding import content_of, names_in
 
 
-def _is_compiled(function: FunctionType) -> bool:
-    """Return whether a function came from `torch.compile`, which keeps references of its own to what it wraps."""
-    return hasattr(function, "_torchdynamo_orig_callable")
+def _is_open(value: object) -> TypeGuard[FunctionType]:
+    """Return whether `value` is a function that can be copied. One from `torch.compile` has references of its own."""
+    return isinstance(value, FunctionType) and not hasattr(value, "_torchdynamo_orig_callable")
+
+
+def _parts(value: object) -> list[object]:
+    """Return what a callable wraps, closes over or has as defaults."""
+    if isinstance(value, MethodType):
+        return [value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if not _is_open(value):
+        return []
+    contents = map(content_of, value.__closure__ or ())
+    return [*contents, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+
+
+def _with_parts(value: Foreign, parts: Iterator[Foreign], layer: nn.Module) -> object:
+    """Return a copy of a callable that has other `_parts`."""
+    if isinstance(value, MethodType):
+        return MethodType(next(parts), layer)
+    if isinstance(value, functools.partial):
+        function, *args = itertools.islice(parts, 1 + len(value.args))
+        if args and args[0] is layer and function is not value.func:  # as a method, it can still be pickled
+            function = MethodType(function, args.pop(0))
+        copy = functools.partial(function, *args, **dict(zip(value.keywords, parts, strict=True)))
+        vars(copy).update(vars(value))
+        return copy
+    cells = zip(value.__closure__ or (), parts, strict=False)
+    closure = tuple(cell if part is content_of(cell) else CellType(part) for cell, part in cells)
+    defaults = tuple(itertools.islice(parts, len(value.__defaults__ or ())))
+    function = FunctionType(value.__code__, value.__globals__, None, defaults, closure)
+    function.__kwdefaults__ = dict(zip(value.__kwdefaults__ or (), parts, strict=True))
+    return functools.update_wrapper(function, value)
 
 
 def _renewed(value: object, layer: nn.Module, kind: type, seen: tuple[int, ...] = ()) -> object:
     """Return a copy of a callable in which methods of the layer's class are those of `kind`, or else `value` itself."""
-    if id(value) in seen:
+    is_subclass = isinstance(value, functools.partial) and type(value) is not functools.partial
+    if id(value) in seen or is_subclass or (isinstance(value, MethodType) and value.__self__ is not layer):
         return value
-
-    def renewed(part: object) -> object:
-        return _renewed(part, layer, kind, (*seen, id(value)))
-
-    if isinstance(value, MethodType) and value.__self__ is layer:
-        function = renewed(value.__func__)
-        return MethodType(function, layer) if callable(function) and function is not value.__func__ else value
-    if type(value) is functools.partial:
-        is_bound = bool(value.args) and value.args[0] is layer  # as a method, it can still be pickled
-        old = [MethodType(value.func, layer) if is_bound else value.func, *value.args[is_bound:]]
-        new, keywords = list(map(renewed, old)), {name: renewed(each) for name, each in value.keywords.items()}
-        if all(a is b for a, b in zip([*new, *keywords.values()], [*old, *value.keywords.values()], strict=True)):
-            return value
-        parts: Foreign = [value.func, layer, *new[1:]] if is_bound and new[0] is old[0] else new
-        vars(copy := functools.partial(*parts, **keywords)).update(vars(value))
-        return copy
-    if not isinstance(value, FunctionType):
-        return value
-    if getattr(type(layer), name := value.__name__, None) is value:
+    if isinstance(value, FunctionType) and getattr(type(layer), name := value.__name__, None) is value:
         return getattr(kind, name, value)
-    if _is_compiled(value):
-        return value
-    cells, defaults, named = value.__closure__ or (), value.__defaults__ or (), value.__kwdefaults__ or {}
-    old = [*map(content_of, cells), *defaults, *named.values()]
-    new = list(map(renewed, old))
-    if all(a is b for a, b in zip(new, old, strict=True)):
-        return value
-    closure = tuple(cell if a is b else CellType(a) for cell, a, b in zip(cells, new, old, strict=False))
-    end = len(cells) + len(defaults)
-    function = FunctionType(value.__code__, value.__globals__, None, tuple(new[len(cells) : end]), closure)
-    function.__kwdefaults__ = dict(zip(named, new[end:], strict=True))
-    return functools.update_wrapper(function, value)
+    new = [_renewed(part, layer, kind, (*seen, id(value))) for part in _parts(value)]
+    return value if all(map(operator.is_, new, _parts(value))) else _with_parts(value, iter(new), layer)
 
 
-def _functions_in(value: object) -> list[FunctionType]:
-    """Return a callable's own function, and those that it wraps, closes over or has as defaults."""
-    found, pending, seen = [], [value], set[int]()
-    while pending:
-        if id(each := pending.pop()) not in seen:
-            seen.add(id(each))
-            if isinstance(each, MethodType):
-                pending.append(each.__func__)
-            elif isinstance(each, functools.partial):
-                pending += [each.func, *each.args, *each.keywords.values()]
-            elif isinstance(each, FunctionType) and not _is_compiled(each):
-                found.append(each)
-                pending += map(content_of, each.__closure__ or ())
-                pending += [*(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()]
-    return found
+def _functions_in(value: object, seen: set[int]) -> list[FunctionType]:
+    """Return the functions among a callable and all its parts, but for any whose identity has been `seen`."""
+    if id(value) in seen:
+        return []
+    seen.add(id(value))
+    inner = [function for part in _parts(value) for function in _functions_in(part, seen)]
+    return [value, *inner] if _is_open(value) else inner
 
 
 def renewed_attributes(layer: nn.Module, kind: type, changed: Collection[str]) -> dict[str, object]:
@@ -79,7 +78,7 @@ def renewed_attributes(layer: nn.Module, kind: type, changed: Collection[str]) -
     own = vars(layer)
     found = {name: new for name, each in own.items() if (new := _renewed(each, layer, kind)) is not each}
     methods = {name: getattr(kind, name) for name in (*changed, "forward") if hasattr(kind, name)}
-    functions = {name: _functions_in(each) for name, each in (own | found).items()}
+    functions = {name: _functions_in(each, set()) for name, each in (own | found).items()}
     leading = {name for name in own if any(each in functions[name] for each in methods.values())}
     leading |= {name for name in changed if name != "forward" and not (name in own and name in methods)}
     for name in methods.keys() & own.keys() - leading:
