@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from numbadcn import viz
 from numbadcn.cli import figure
 from numbadcn.core.arrays.base import Native
 from numbadcn.core.files import replacing
+from numbadcn.ops.declaration import Arguments
 from numbadcn.viz import _photographs
 
 _DIRECTIONS = 8
@@ -25,7 +25,7 @@ def edge_filters(channels: int) -> np.ndarray:
     return np.repeat(bank / channels, channels, axis=1).astype(np.float32)
 
 
-def _timed(backend: str, operands: list[Native], options: dict[str, Any]) -> tuple[str, float]:
+def _timed(backend: str, operands: list[Native], options: Arguments) -> tuple[str, float]:
     """Return where a repeated call runs, and its time in seconds with the arrays already there."""
     place, wait = f"cpu, {nd.get_num_threads()} thread(s)" if backend == "cpu" else backend, lambda: None
     if backend == "cuda":
@@ -54,7 +54,7 @@ def run(path: Path | None, output: Path, backend: str) -> None:
     image = picture.transpose(2, 0, 1)[None]
     weight = edge_filters(channels)
     offset = viz.fields.swirl((height, width), 3, 1, dilation, dilation)
-    options: dict[str, Any] = {"padding": dilation, "dilation": dilation, "activation": "relu"}
+    options: Arguments = {"padding": dilation, "dilation": dilation, "activation": "relu"}
     start = time.perf_counter()
     plain = nd.deform_conv2d(image, np.broadcast_to(np.float32(0), offset.shape), weight, **options, backend=backend)
     first_seconds = time.perf_counter() - start

@@ -9,9 +9,9 @@ from matplotlib.colors import hsv_to_rgb
 from matplotlib.figure import Figure
 
 from numbadcn.viz import Layer
+from numbadcn.viz._style import GROUP_COLOURS
 
 _PLACES = ((0.30, 0.40), (0.42, 0.68), (0.66, 0.55), (0.58, 0.27))  # of the shown pixels, as shares of (H, W)
-_COLOURS = ("#ffd60a", "#00e5ff", "#ff5ca8", "#7cfc6a")
 
 
 def check_target(output: Path, photograph: Path | None) -> None:
@@ -50,7 +50,7 @@ def draw(picture: np.ndarray, plain: np.ndarray, swirled: np.ndarray, layer: Lay
         axes.set_title(title)
         axes.autoscale(False)
 
-    for row, (place, colour) in enumerate(zip(_PLACES, _COLOURS, strict=True)):
+    for row, (place, colour) in enumerate(zip(_PLACES, GROUP_COLOURS, strict=False)):
         y, x = int(place[0] * height), int(place[1] * width)
         grid_taps, moved = (points.reshape(-1, 2) for points in layer._taps_at(np.array([(y, x)]), 0, 0)[:2])
         (centre_y, centre_x), reach = moved[4], 1.3 * np.abs(moved - moved[4]).max() + 1

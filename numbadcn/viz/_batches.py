@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from matplotlib import colormaps, colors, patches
@@ -14,7 +14,8 @@ from numbadcn.core.geometry import checked_shape, whole_number
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.regions import Region, Regions
 from numbadcn.viz._grid import checked_index
-from numbadcn.viz._style import CRISP, Style, colour_key, new_figure
+from numbadcn.viz._photographs import finite_range, stretched
+from numbadcn.viz._style import Panel, Style, colour_key, new_figure
 
 Drawn = list[AxesImage | None]  # with `None` for an empty picture
 
@@ -23,14 +24,14 @@ _MOST_ELEMENTS = 4_000_000  # that regions are drawn over, or move
 _WIDTH = 10  # of a new figure, in inches
 
 
-def _shelves(sizes: Sequence[Sequence[int]], aspect: float) -> tuple[list[tuple[float, float]], float, float]:
+def _shelves(sizes: Sequence[Sequence[int]]) -> tuple[list[tuple[float, float]], float, float]:
     """Set boxes in rows, with room for a label over each. Return their top left corners, and the height and width."""
     longest = max((max(size) for size in sizes), default=0) or 1
     tallest = max((size[0] for size in sizes), default=0) or 1
     gap, least = min(0.1 * longest, 0.3 * tallest), 0.35 * longest
     widths = [max(width, least) + gap for _, width in sizes]
     area = sum(width * (height + 2 * gap) for (height, _), width in zip(sizes, widths, strict=True))
-    limit, corners = math.sqrt(aspect * area), []
+    limit, corners = math.sqrt((6 if len(sizes) <= 8 else 2.5) * area), []
     top = left = bottom = right = 0.0
     for (height, _), width in zip(sizes, widths, strict=True):
         if left and left + width / 2 > limit:
@@ -50,28 +51,25 @@ def _gallery(
     """
     with np.errstate(invalid="ignore"):
         pictures = [np.moveaxis(stack, 0, -1) if len(stack) == 3 else stack.mean(axis=0) for stack in stacks]
-    finite = np.concatenate([np.zeros(0), *(picture[np.isfinite(picture)] for picture in pictures)])
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
-    colours = style.scale("viridis", low, high)
+    low, high = finite_range(np.concatenate([np.zeros(0), *(picture.ravel() for picture in pictures)]))
+    corners, height, width = _shelves([box or picture.shape[:2] for picture in pictures])
+    panel, drawn = Panel(ax, style, (_WIDTH, min(_WIDTH * height / width, 8) + 0.5)), []
+    colours, ax = panel.scale("viridis", low, high), panel.ax
     if pictures and pictures[0].ndim == 3:
         (low, high), colours = (0, 1) if low >= 0 and high <= 1 else (low, high), {}
-        pictures = [np.nan_to_num((picture - low) / ((high - low) or 1)).clip(0, 1) for picture in pictures]
-
-    sizes = [box or picture.shape[:2] for picture in pictures]
-    corners, height, width = _shelves(sizes, aspect=6 if len(pictures) <= 8 else 2.5)
-    ax, drawn = ax or new_figure(_WIDTH, min(_WIDTH * height / width, 8) + 0.5).add_subplot(), []
-    for picture, (top, left), label in zip(pictures, corners, labels, strict=True):
+        pictures = [stretched(picture, low, high) for picture in pictures]
+    for picture, corner, label in zip(pictures, corners, labels, strict=True):
         if box:
-            ax.add_patch(patches.Rectangle((left, top), box[1], box[0], fc="0.93", ec="0.75", hatch="///", zorder=0))
-        extent = left, left + picture.shape[1], top + picture.shape[0], top
-        drawn.append(ax.imshow(picture, extent=extent, **CRISP, **colours) if picture.size else None)
-        ax.annotate(label, (left, top), (0, 2), textcoords="offset points", fontsize=7)
+            ax.add_patch(patches.Rectangle(corner[::-1], box[1], box[0], fc="0.93", ec="0.75", hatch="///", zorder=0))
+        edges = np.add(corner, [(0, 0), picture.shape[:2]])
+        drawn.append(panel.lay(picture, edges, **colours) if picture.size else None)
+        ax.annotate(label, corner[::-1], (0, 2), textcoords="offset points", fontsize=7)
     ax.set(xlim=(0, width), ylim=(height, 0), aspect="equal")
-    style.set_title(ax, title)
+    panel.set_title(title)
     ax.set_axis_off()
-    style.add_legend(ax, [("hatched: padding", {"marker": "s", "color": "0.9"})] * bool(box))
+    panel.add_legend([("hatched: padding", {"marker": "s", "color": "0.9"})] * bool(box))
     if colours and (first := next(filter(None, drawn), None)):
-        style.add_bar(ax, first)
+        panel.add_bar(first)
     return drawn
 
 
@@ -81,7 +79,7 @@ def _chosen(channel: int | None, count: int) -> slice:
 
 
 def plot_ragged(
-    batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Axes | None = None, **style: Any
+    batch: Ragged, *, channel: int | None = None, padded: bool = False, ax: Axes | None = None, **style: Unpack[Style]
 ) -> Drawn:
     """Draw a batch's first 100 items at their true sizes, and return their `AxesImage`s; `None` for an empty one.
 
@@ -97,7 +95,7 @@ def plot_ragged(
     box = sizes.max(axis=0, initial=0).tolist() if padded else ()
     if box and all(box):
         title += f"; a padded batch is {1 - sizes.prod(axis=1).mean() / math.prod(box):.0%} padding"
-    return _gallery(ax, stacks, labels, title, Style(**style), box)
+    return _gallery(ax, stacks, labels, title, style, box)
 
 
 def plot_slices(
@@ -108,7 +106,7 @@ def plot_slices(
     channel: int | None = None,
     slices: int = 16,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> Drawn:
     """Draw evenly spaced slices across `axis` (0 is z, 2 is x), and return their `AxesImage`s.
 
@@ -129,7 +127,7 @@ def plot_slices(
         return to_host("volume", library.compute(lambda _, whole: whole.reshape(shape)[index], volume))
 
     labels = (f"{'zyx'[axis]} = {place}" for place in places)
-    return _gallery(ax, list(map(cut, places)), labels, f"{'x'.join(map(str, shape[2:]))} voxels", Style(**style))
+    return _gallery(ax, list(map(cut, places)), labels, f"{'x'.join(map(str, shape[2:]))} voxels", style)
 
 
 def plot_regions(
@@ -166,5 +164,5 @@ def plot_regions(
         planes = owners.reshape(math.prod(shape[:-2]), 1, *(1, *shape)[-2:])
         labels = (", ".join(map(str, index)) for index in np.ndindex(shape[:-2]))
         drawn.append(_gallery(ax, list(planes), labels, f"{end} {shape}", style))
-    Style().add_legend(ax, colour_key("region", range(len(regions)), palette(np.arange(min(palette.N, 10)))))
+    Panel(ax, {}).add_legend(colour_key("region", range(len(regions)), palette(np.arange(min(palette.N, 10)))))
     return drawn[0], drawn[1]

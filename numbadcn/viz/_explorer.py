@@ -4,20 +4,19 @@ import html
 import json
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from numbadcn import layers as inference
-from numbadcn.core.arrays import Array
+from numbadcn.core.arrays import Array, Native
 from numbadcn.core.files import replacing
 from numbadcn.core.geometry import PerAxis, whole_number
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
-from numbadcn.viz._layer import AnyLayer, Layers, chain
-from numbadcn.viz._models.recording import Inputs, record, spread
+from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain
+from numbadcn.viz._models.recording import Inputs, Module, record, spread
 from numbadcn.viz._page_data import Json, described_field, page_data
 from numbadcn.viz._pictures import Picture, pictures
 from numbadcn.viz._summary import problem_of, warn_of
@@ -69,7 +68,7 @@ class Explorer:
 
 def _outline(layers: list[AnyLayer]) -> list[object]:
     return [
-        (each.offset.shape, each._window if each._is_map else each.sizes, each._rule, each.mask is None)
+        (each.offset.shape, each._window if isinstance(each, Layer) else each.sizes, each._rule, each.mask is None)
         for each in layers
     ]
 
@@ -81,7 +80,7 @@ def _first_image(args: tuple[object, ...], kwargs: dict[str, object]) -> Array:
     return next((each for each in arrays if len(each.shape) == 4), arrays[0])
 
 
-def _fields(model: Any, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable[tuple[str, PerAxis]]) -> list[Json]:
+def _fields(model: Module, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable[tuple[str, PerAxis]]) -> list[Json]:
     found, names = [], [layer.name for layer in layers]
     for name, pixel in wanted:
         from numbadcn.viz._models.gradient import field_of
@@ -93,16 +92,16 @@ def _fields(model: Any, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable
         layer = layers[names.index(name)]
         (output,) = layer._checked_outputs(pixel, 0).tolist()
         field = field_of(model, inputs, layer, pixel)
-        found.append(described_field(names.index(name), output if layer._is_map else [0, output], field))
+        found.append(described_field(names.index(name), output if isinstance(layer, Layer) else [0, output], field))
     return found
 
 
 def explore(
-    source: Any,
-    layers: Any = None,
+    source: "Picture | Module | inference.Layer",
+    layers: Layers | Native = None,
     /,
     *more_inputs: object,
-    steps: Sequence[Layers] | Mapping[Any, Layers] | None = None,
+    steps: Sequence[Layers] | Mapping[Hashable, Layers] | None = None,
     image: Picture | None = None,
     max_bytes: int = 10_000_000,
     receptive_fields: Iterable[tuple[str, PerAxis]] = (),

@@ -1,37 +1,32 @@
 """Turns the rest of the deformable family into `Layer`s, so that every view shows them, and draws a volume's taps."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.collections import PathCollection
 
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, Native, to_host
-from numbadcn.core.geometry import (
-    Padding,
-    PerAxis,
-    Window,
-    centred_padding,
-    centred_window,
-    per_axis,
-    whole_number,
-)
+from numbadcn.core.geometry import Padding, PerAxis, Window, centred_padding, centred_window, per_axis, whole_number
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.specs import Spec
 from numbadcn.ops import mixing
 from numbadcn.ops.declaration import Option
-from numbadcn.ops.deform import check_mask, check_offset, moved_axes
+from numbadcn.ops.deform import moved_axes
 from numbadcn.ops.points import outline
 from numbadcn.ops.ragged import check_ragged, check_sizes
 from numbadcn.problems import Operands
 from numbadcn.reference import mixing as as_2d
 from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.sampling.taps import Taps
-from numbadcn.viz._grid import checked_index, frozen_geometry, own_places, plain_grid, plain_points
-from numbadcn.viz._layer import Layer, layer_over, window_behind
+from numbadcn.viz._grid import as_offset, checked_index, own_places, plain_grid, plain_points
+from numbadcn.viz._layer import Layer, checked_window, layer_over, window_behind
 from numbadcn.viz._queries import Queries
 from numbadcn.viz._style import new_figure
+
+if TYPE_CHECKING:
+    from mpl_toolkits.mplot3d import Axes3D
 
 
 def over_all_channels(weight: Native, channels: int) -> Native:
@@ -49,7 +44,7 @@ def mixing_layer(taps: Taps, moves: Sequence[np.ndarray], name: str) -> Layer:
 
 def _dcn_layer(moves: dict[str, Array], options: tuple[Option, ...], input_size: PerAxis | None, name: str) -> Layer:
     """Check a call of DCNv3 or DCNv4, whose arguments from `kernel_size` on are `options`, and return its `Layer`."""
-    arrays, geometry = [to_host(*each) for each in moves.items()], frozen_geometry(*options[:4])
+    arrays, geometry = [to_host(*each) for each in moves.items()], options[:4]
     if arrays[0].ndim != 4:
         raise ValueError(f"{next(iter(moves))} has shape {arrays[0].shape}; expected (N, Ho, Wo, channels)")
     size = window_behind(arrays[0].shape[1:3], geometry, input_size).size
@@ -148,7 +143,7 @@ def points_layer(
     places, masks = to_host("points", points), None if mask is None else to_host("mask", mask)
     axes = places.shape[-1] if places.ndim and places.shape[-1] in (1, 3) else 2
     size, rule = per_axis("input_size", input_size, axes), checked_rule(interpolation, border, axes)
-    items, groups = np.maximum((*places.shape, 1, 1)[:2], (*np.shape(masks), 1, 1)[:2]).tolist()
+    items, groups = np.maximum((*places.shape, 1, 1)[:2], (*getattr(masks, "shape", ()), 1, 1)[:2]).tolist()
     outline((items, groups, *size), places.shape, None if masks is None else masks.shape)
     places = np.broadcast_to(places, (items, groups, *places.shape[2:]))
     masks = np.broadcast_to(np.float32(1) if masks is None else masks, places.shape[:-1])
@@ -165,12 +160,11 @@ def points_layer(
 
     out_size = (1, *places.shape[3:-1])[-2:]
     moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
-    offset = np.moveaxis(moves, -1, 2).reshape(items, 2 * groups * taps, *out_size)
     masks = None if mask is None else masks.reshape(items, groups * taps, *out_size)
     stride = np.divide(size, out_size)  # a window whose taps all begin at the output's own place
     window = Window(size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size)
     weight = None if weight is None else to_host("weight", weight)[:, :, None]
-    return layer_over(window, rule, offset, masks, weight, name)
+    return layer_over(window, rule, as_offset(moves), masks, weight, name)
 
 
 class Volume:
@@ -195,12 +189,8 @@ class Volume:
     ) -> None:
         self.name, self._rule, self._moved = str(name), checked_rule(interpolation, border, 3), moved_axes(axes)
         self.offset, self.mask = to_host("offset", offset), None if mask is None else to_host("mask", mask)
-        if len(shape := self.offset.shape) != 5:
-            raise ValueError(f"offset has shape {shape}; expected (N, {len(axes)} * offset groups * taps, Do, Ho, Wo)")
-        self._window = window_behind(shape[2:], frozen_geometry(kernel_size, stride, padding, dilation), input_size)
-        self.groups = check_offset(shape, shape[0], self._window, self._moved)
-        if self.mask is not None:
-            check_mask(self.mask.shape, shape, len(axes))
+        geometry = kernel_size, stride, padding, dilation
+        self._window, self.groups = checked_window(self.offset, self.mask, geometry, input_size, axes, "Do, Ho, Wo")
 
     def _moves(self, *outputs: int) -> np.ndarray:
         """Return (dz, dy, dx) for the outputs with these leading indices, as (N, G, taps, *other axes, 3)."""
@@ -217,15 +207,13 @@ class Volume:
     def slice(self, plane: int) -> Layer:
         """Return one `plane` of the output, seen along z. Each plane of a group's kernel is a group of the result."""
         plane = checked_index("plane", plane, self._window.out_size[0])
-        window = Window(*(field[1:] for field in self._window))
-        shape = len(self.offset), 2 * self.groups * self._window.taps, *window.out_size
-        offset = np.moveaxis(self._moves(plane)[..., 1:], -1, 3).reshape(shape)
+        window, offset = Window(*(field[1:] for field in self._window)), as_offset(self._moves(plane)[..., 1:])
         interpolations = [self._rule.interpolations[axis] if axis in self._moved else "linear" for axis in (1, 2)]
         rule = checked_rule(interpolations, self._rule.borders[1:], 2)
         mask = None if self.mask is None else self.mask[:, :, plane]
         return layer_over(window, rule, offset, mask, None, f"{self.name} (plane {plane})".strip())
 
-    def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: Any = None) -> PathCollection:
+    def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: "Axes3D | None" = None) -> PathCollection:
         """Draw one output `voxel`'s plain and moved taps, with the mask as their area, and return the moved ones."""
         window, at = self._window, per_axis("voxel", voxel, 3, least=0)
         at = tuple(checked_index("voxel", *each) for each in zip(at, window.out_size, strict=True))

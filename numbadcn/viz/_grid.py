@@ -1,20 +1,16 @@
 """Works with coordinates. A pixel's centre is at its index, so a map of n pixels spans -0.5 to n - 0.5."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbadcn.core.geometry import SIDE_LIMIT, Padding, PerAxis, Window, frozen
+from numbadcn.core.geometry import SIDE_LIMIT, Window, frozen
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import Rule
 
 Size = tuple[int, ...]  # of a map, as (H, W)
-
-
-def frozen_geometry(*geometry: PerAxis | Padding) -> tuple[Padding, ...]:
-    """Return a kernel size, stride, padding and dilation as `make_window` takes them."""
-    return tuple(map(frozen, ("kernel_size", "stride", "padding", "dilation"), geometry))
 
 
 def plain_points(window: Window, *outputs: ArrayLike) -> np.ndarray:
@@ -27,6 +23,11 @@ def plain_points(window: Window, *outputs: ArrayLike) -> np.ndarray:
 def plain_grid(window: Window) -> np.ndarray:
     """Return the `plain_points` of every output, as (taps, *out_size, axes)."""
     return plain_points(window, *np.indices(window.out_size))
+
+
+def as_offset(moves: np.ndarray) -> np.ndarray:
+    """Return moves (N, ..., Ho, Wo, 2), whose middle axes are groups and taps, in the layout of `deform_conv2d`."""
+    return np.moveaxis(moves, -1, -3).reshape(len(moves), 2 * math.prod(moves.shape[1:-3]), *moves.shape[-3:-1])
 
 
 def rescale(points: ArrayLike, size: ArrayLike, new_size: ArrayLike) -> np.ndarray:
@@ -108,9 +109,9 @@ def checked_index(name: str, value: object, count: int) -> int:
 
 
 def checked_pixel(value: object, size: Size, of: str) -> tuple[int, int]:
-    pixel = frozen("pixel", value)
-    if not (isinstance(pixel, tuple) and len(pixel) == 2 and all(isinstance(each, int) for each in pixel)):
-        raise TypeError(f"pixel is {value!r}; expected (y, x)")
-    if not all(0 <= at < side for at, side in zip(pixel, size, strict=True)):
-        raise ValueError(f"pixel is {pixel}; expected (y, x) inside {of}, which is {size[0]}x{size[1]}")
-    return pixel
+    match pixel := frozen("pixel", value):
+        case int(y), int(x) if 0 <= y < size[0] and 0 <= x < size[1]:
+            return y, x
+        case int(), int():
+            raise ValueError(f"pixel is {pixel}; expected (y, x) inside {of}, which is {size[0]}x{size[1]}")
+    raise TypeError(f"pixel is {value!r}; expected (y, x)")

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,20 +11,13 @@ from numpy.typing import ArrayLike
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, Window, frozen, make_window, per_axis, size_behind
-from numbadcn.ops.deform import check_mask, check_offset
+from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
-from numbadcn.viz._grid import (
-    Reads,
-    Size,
-    checked_index,
-    checked_pixel,
-    frozen_geometry,
-    plain_grid,
-    plain_points,
-    rescale,
-)
+from numbadcn.viz._grid import Reads, Size, checked_index, checked_pixel, plain_grid, plain_points, rescale
 from numbadcn.viz._paths import Origin
 from numbadcn.viz._queries import Queries
+
+Geometry = tuple[PerAxis, PerAxis, Padding, PerAxis]  # a kernel size, stride, padding and dilation
 
 
 def mean_of(values: np.ndarray, axis: int | tuple[int, ...] | None = None) -> np.ndarray:
@@ -34,10 +26,23 @@ def mean_of(values: np.ndarray, axis: int | tuple[int, ...] | None = None) -> np
         return np.nanmean(values, axis=axis)
 
 
-def window_behind(out_size: Size, geometry: tuple[Padding, ...], input_size: PerAxis | None) -> Window:
+def window_behind(out_size: Size, geometry: Geometry, input_size: PerAxis | None) -> Window:
     """Return the window over an input of `input_size`, or else over one that gives an output of `out_size`."""
     size = size_behind(out_size, *geometry) if input_size is None else per_axis("input_size", input_size, len(out_size))
     return make_window(size, *geometry)
+
+
+def checked_window(
+    offset: np.ndarray, mask: np.ndarray | None, geometry: Geometry, input_size: PerAxis | None, axes: str, sides: str
+) -> tuple[Window, int]:
+    """Return the window and the number of groups of offsets that move along `axes`. `sides` names the output's."""
+    if offset.ndim != 2 + len(sides.split()):
+        raise ValueError(f"offset has shape {offset.shape}; expected (N, {len(axes)} * offset groups * taps, {sides})")
+    window = window_behind(offset.shape[2:], geometry, input_size)
+    groups = check_offset(offset.shape, len(offset), window, moved_axes(axes))
+    if mask is not None:
+        check_mask(mask.shape, offset.shape, len(axes))
+    return window, groups
 
 
 class Layer:
@@ -52,7 +57,6 @@ class Layer:
 
     __setstate__ = migrations.with_default_rule
     _origin: Origin | None = None  # of one that was recorded
-    _is_map: Final = True
     _words = "output", "group"
 
     def __init__(
@@ -73,15 +77,9 @@ class Layer:
         self.name, self._rule = str(name), checked_rule(interpolation, border, 2)
         self.offset = to_host("offset", offset)
         self.mask = None if mask is None else to_host("mask", mask)
-        self._geometry = frozen_geometry(kernel_size, stride, padding, dilation)
-        shape = self.offset.shape
-        if len(shape) != 4:
-            raise ValueError(f"offset has shape {shape}; expected (N, 2 * offset groups * taps, Ho, Wo)")
+        self._geometry = copy.deepcopy((kernel_size, stride, padding, dilation))
         self._sized = input_size is not None
-        self._window = window_behind(shape[2:], self._geometry, input_size)
-        self.groups = check_offset(shape, shape[0], self._window)
-        if self.mask is not None:
-            check_mask(self.mask.shape, shape)
+        self._window, self.groups = checked_window(self.offset, self.mask, self._geometry, input_size, "yx", "Ho, Wo")
         self._strengths = np.ones((self.groups, self._window.taps))
         if weight is not None:
             self._strengths = _tap_strengths(to_host("weight", weight), self._window, self.groups)
@@ -160,8 +158,7 @@ class Layer:
 
     def _checked_outputs(self, pixels: ArrayLike, item: int) -> np.ndarray:
         given = frozen("pixels", pixels)
-        several = isinstance(given, tuple) and given and isinstance(given[0], tuple)
-        listed = given if several else [given]
+        listed = given if isinstance(given, tuple) and given and isinstance(given[0], tuple) else [given]
         return np.array([checked_pixel(each, self.output_size, "the output") for each in listed])
 
     def _marks(self, pixels: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
@@ -177,11 +174,11 @@ class Layer:
         """Return where outputs lie in an image of `size`, which is at the centres of their plain windows."""
         return rescale(plain_points(self._window, y, x).mean(axis=0), self.input_size, size)
 
-    def _after(self, size: Size) -> "Layer":
+    def _after(self, size: Size | None) -> "Layer":
         """Return a copy that reads a map of `size`, if its input's size was left open and that one fits."""
         fitted = copy.copy(self)
         with contextlib.suppress(ValueError):
-            if not self._sized and (window := make_window(size, *self._geometry)).out_size == self.output_size:
+            if size and not self._sized and (window := make_window(size, *self._geometry)).out_size == self.output_size:
                 fitted._window = window
         return fitted
 
@@ -227,9 +224,8 @@ def chain(layers: Layers, size: Size | None = None) -> list[AnyLayer]:
     """Return one layer or several as named copies, each fitted to the one before it, and the first to `size`."""
     found: list[AnyLayer] = []
     for given in layers if isinstance(layers, Iterable) and not hasattr(layers, "shape") else [layers]:
-        layer = checked_any(given)
-        layer = layer._after(size) if size and layer._is_map else copy.copy(layer)
-        layer.name, size = layer.name or f"layer {len(found)}", layer.output_size if layer._is_map else None
+        layer = checked_any(given)._after(size)
+        layer.name, size = layer.name or f"layer {len(found)}", layer.output_size if isinstance(layer, Layer) else None
         found.append(layer)
     if not found:
         raise ValueError("layers is empty; expected at least one")

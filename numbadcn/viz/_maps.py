@@ -1,7 +1,7 @@
 """Draws maps with a value for each output. Each output lies over the centre of its plain window."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,39 +10,31 @@ from matplotlib.image import AxesImage
 from matplotlib.quiver import Quiver
 
 from numbadcn.core.geometry import ceil_div, whole_number
-from numbadcn.viz._grid import Size, rescale
+from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import Layer, Layers, checked_layer
-from numbadcn.viz._pictures import Picture, backdrop, fitted_to
-from numbadcn.viz._style import CRISP, UNIT_COLOUR, Keywords, Style
+from numbadcn.viz._pictures import Picture, Scene, fitted_to
+from numbadcn.viz._style import UNIT_COLOUR, Keywords, Style
 from numbadcn.viz._tracing import Groups, readers
 
 _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
+_CROSS: Keywords = {"marker": "+", "mec": UNIT_COLOUR, "mew": 2}
 
 
-def _lay(ax: Axes, layer: Layer, values: np.ndarray, size: Size, colours: Keywords) -> AxesImage:
-    height, width = layer.output_size
-    (top, left), (bottom, right) = layer._centres([-0.5, height - 0.5], [-0.5, width - 0.5], size)
-    return ax.imshow(values, extent=(left, right, bottom, top), **CRISP, **colours)
+class _Map(Scene):
+    """This scene shows a value for each output of one layer, over the image if there is one."""
 
+    def __init__(
+        self, layer: Layer, title: str, image: Picture | None, item: int, ax: Axes | None, style: Style, dim: float = 1
+    ) -> None:
+        picture, (fitted,) = fitted_to(image, layer, item)
+        super().__init__(picture, f"{layer.name}: {title}" if layer.name else title, ax, style, dim)
+        self.layer, self.opacity = checked_layer(fitted), 1 if image is None else _OVER_IMAGE
 
-def _draw(
-    values: np.ndarray,
-    layer: Layer,
-    title: str,
-    image: Picture | None,
-    item: int,
-    ax: Axes | None,
-    style: Style,
-    *scale: Any,
-) -> AxesImage:
-    """Draw a layer's map of `values`. For a map of numbers, `scale` is the default colour map and range."""
-    picture, (fitted,), size = fitted_to(image, layer, item)
-    ax = backdrop(ax, picture, size, style, f"{layer.name}: {title}" if layer.name else title)
-    colours = style.scale(*scale) if scale else {}
-    drawn = _lay(ax, checked_layer(fitted), values, size, colours | {"alpha": 1 if picture is None else _OVER_IMAGE})
-    if scale:
-        style.add_bar(ax, drawn)
-    return drawn
+    def draw(self, values: np.ndarray, cmap: str, low: float, high: float) -> AxesImage:
+        """Draw a map of numbers and its colour bar. The style may replace the colour map and the range."""
+        drawn = self.lay_outputs(self.layer, values, alpha=self.opacity, **self.scale(cmap, low, high))
+        self.add_bar(drawn)
+        return drawn
 
 
 def typical_peak(maps: Iterable[np.ndarray]) -> float:
@@ -72,7 +64,7 @@ def plot_size(
     group: int | None = None,
     tap: int | None = None,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `layer.size_map()`, over `image` if there is one, and return the map's `AxesImage`.
 
@@ -80,7 +72,7 @@ def plot_size(
     """
     values = checked_layer(layer).size_map(item=item, group=group, tap=tap)
     peak = typical_peak(group_maps(layer.size_map, layer.groups, item, tap))
-    return _draw(values, layer, "offset size, px", image, item, ax, Style(**style), "magma", 0, peak)
+    return _Map(layer, "offset size, px", image, item, ax, style).draw(values, "magma", 0, peak)
 
 
 def plot_mask(
@@ -91,11 +83,11 @@ def plot_mask(
     group: int | None = None,
     tap: int | None = None,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `layer.mask_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
     values = checked_layer(layer).mask_map(item=item, group=group, tap=tap)
-    return _draw(values, layer, "mask", image, item, ax, Style(**style), "cividis", *mask_range(values))
+    return _Map(layer, "mask", image, item, ax, style).draw(values, "cividis", *mask_range(values))
 
 
 def plot_dilation(
@@ -105,14 +97,14 @@ def plot_dilation(
     item: int = 0,
     group: int | None = None,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `layer.dilation_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
     if checked_layer(layer)._window.taps == 1:
         raise ValueError("layer has a 1x1 kernel; expected two taps or more, to have a distance between them")
     values = layer.dilation_map(item=item, group=group)
-    peak = typical_peak([values])
-    return _draw(values, layer, "effective dilation, px", image, item, ax, Style(**style), "viridis", 0, peak)
+    scene = _Map(layer, "effective dilation, px", image, item, ax, style)
+    return scene.draw(values, "viridis", 0, typical_peak([values]))
 
 
 def _wheel(moves: np.ndarray, longest: float) -> np.ndarray:
@@ -130,15 +122,15 @@ def plot_direction(
     group: int | None = None,
     tap: int | None = None,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `layer.direction_map()` as `plot_size` does, on a colour wheel whose rim is `vmax`. NaN is black."""
-    moves, look = checked_layer(layer).direction_map(item=item, group=group, tap=tap), Style(**style)
-    longest = look.vmax or typical_peak(group_maps(layer.direction_map, layer.groups, item, tap))
-    drawn = _draw(_wheel(moves, longest), layer, "offset direction", image, item, ax, look)
+    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
+    longest = style.get("vmax") or typical_peak(group_maps(layer.direction_map, layer.groups, item, tap))
+    scene = _Map(layer, "offset direction", image, item, ax, style)
     disc = np.moveaxis(np.indices((81, 81)) / 40 - 1, 0, -1)
-    look.add_wheel(drawn.axes, np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), f"{longest:.3g} px")
-    return drawn
+    scene.add_wheel(np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), f"{longest:.3g} px")
+    return scene.lay_outputs(scene.layer, _wheel(moves, longest), alpha=scene.opacity)
 
 
 def plot_quiver(
@@ -150,23 +142,17 @@ def plot_quiver(
     tap: int | None = None,
     arrows: int = 20,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> Quiver:
     """Draw `layer.direction_map()` as about `arrows` by `arrows` arrows of true length, and return the `Quiver`."""
-    moves, look = checked_layer(layer).direction_map(item=item, group=group, tap=tap), Style(**style)
-    picture, (fitted,), size = fitted_to(image, layer, item)
+    moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
     step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
     y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
-    starts, shown = (
-        checked_layer(fitted)._centres(y, x, size),
-        np.ma.masked_invalid(moves[y, x] * np.divide(size, fitted.input_size)),
-    )
-    title = f"{layer.name}: mean offset" if layer.name else "mean offset"
-    ax = backdrop(ax, picture, size, look, title, brightness=0.7)
-    colour, width = look.palette()[0], 0.016 * max(look.mark_size(ax), 0.4)
-    arrow = {"angles": "xy", "scale_units": "xy", "scale": 1, "units": "inches", "width": width, "color": colour}
-    look.add_legend(ax, [("true length", {"marker": r"$\rightarrow$", "color": colour})])
-    return ax.quiver(starts[..., 1], starts[..., 0], shown[..., 1], shown[..., 0], **arrow)
+    scene = _Map(layer, "mean offset", image, item, ax, style, dim=0.7)
+    shown = np.ma.masked_invalid(moves[y, x] * np.divide(scene.size, scene.layer.input_size))
+    colour, width = scene.palette[0], 0.016 * max(scene.mark_size, 0.4)
+    scene.add_legend([("true length", {"marker": r"$\rightarrow$", "color": colour})])
+    return scene.arrows(scene.layer._centres(y, x, scene.size), shown, width=width, color=colour)
 
 
 def plot_readers(
@@ -177,17 +163,16 @@ def plot_readers(
     item: int = 0,
     group: Groups = None,
     ax: Axes | None = None,
-    **style: Any,
+    **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `readers(layers, pixel)` over the image, with the pixel in green, and return the map's `AxesImage`."""
-    picture, stack, size = fitted_to(image, layers, item)
-    values, look = readers(stack, pixel, item=item, group=group), Style(**style)
-    ax = backdrop(ax, picture, size, look, f"{stack[-1].name}: {np.count_nonzero(values):,} readers", brightness=0.7)
-    top, cross = values.max() or 1, {"marker": "+", "mec": UNIT_COLOUR, "mew": 2}
-    alpha = 0.3 + 0.65 * np.sqrt(np.abs(values) / np.abs(values).max(initial=top))
-    colours = look.scale("autumn", 0, top) | {"alpha": alpha}
-    drawn = _lay(ax, checked_layer(stack[-1]), np.ma.masked_equal(values, 0), size, colours)
-    ax.plot(*rescale(pixel, stack[0].input_size, size)[::-1], **cross, markersize=11 * look.mark_size(ax))
-    look.add_bar(ax, drawn, "how much it is read")
-    look.add_legend(ax, [("the input pixel", cross)], under_bar=True)
+    picture, stack = fitted_to(image, layers, item)
+    values = np.ma.masked_equal(readers(stack, pixel, item=item, group=group), 0)
+    scene = Scene(picture, f"{stack[-1].name}: {values.count():,} readers", ax, style, dim=0.7)
+    top = values.data.max() or 1
+    alpha = 0.3 + 0.65 * np.sqrt(np.abs(values.data) / np.abs(values.data).max(initial=top))
+    drawn = scene.lay_outputs(checked_layer(stack[-1]), values, alpha=alpha, **scene.scale("autumn", 0, top))
+    scene.ax.plot(*rescale(pixel, stack[0].input_size, scene.size)[::-1], **_CROSS, markersize=11 * scene.mark_size)
+    scene.add_bar(drawn, "how much it is read")
+    scene.add_legend([("the input pixel", _CROSS)], under_bar=True)
     return drawn

@@ -14,6 +14,7 @@ from numbadcn.viz._grid import plain_points, rescale
 from numbadcn.viz._layer import AnyLayer, Layer
 from numbadcn.viz._maps import group_maps, mask_range, typical_peak
 from numbadcn.viz._paths import Paths
+from numbadcn.viz._photographs import on_white
 from numbadcn.viz._receptive import FAINTEST, extent_of, shares_of_peak
 from numbadcn.viz._style import FIELD_COLOUR, GROUP_COLOURS, OUTSIDE_COLOUR, UNIT_COLOUR
 
@@ -32,9 +33,7 @@ def _address(picture: np.ndarray, side: int, see_through: bool = False) -> str:
     image, file = Image.fromarray(np.round(255 * picture).astype(np.uint8)), io.BytesIO()
     image.thumbnail((side, side))
     kind = "png" if see_through or max(image.size) <= _CRISP_SIDE else "jpeg"
-    if not see_through:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    image.save(file, kind, quality=88)
+    (image if see_through else on_white(image)).save(file, kind, quality=88)
     return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -65,7 +64,7 @@ def _describe(steps: list[AnyLayer], paths: Paths) -> Json:
     """Return the page's data on a layer that no step changes, with the `paths` back from it. Queries are one row."""
     layer = steps[0]
     known = {"name": layer.name, "items": len(layer.offset), "groups": layer.groups, "words": layer._words}
-    known |= {"inputSize": layer.input_size, "frame": _frame(steps), "isMap": layer._is_map}
+    known |= {"inputSize": layer.input_size, "frame": _frame(steps), "isMap": isinstance(layer, Layer)}
     if not isinstance(layer, Layer):
         taps = {"levels": layer.levels.tolist(), "referenceOf": layer._reference_of.tolist(), "shift": layer._shift}
         return known | taps | {"sizes": layer.sizes, "outputSize": (1, layer.offset.shape[1]), "links": []}
@@ -80,11 +79,11 @@ def _describe(steps: list[AnyLayer], paths: Paths) -> Json:
 
 def _planes(layer: AnyLayer, rounds: bool) -> dict[str, np.ndarray]:
     """Return a layer's arrays as (N, channels, rows, columns). If it `rounds`, those that fit float16 are in that."""
-    more = {} if layer._is_map else {"references": layer._references, "boxes": layer.boxes}
+    more = {} if isinstance(layer, Layer) else {"references": layer._references, "boxes": layer.boxes}
     planes = {}
     for name, array in {"offset": layer.offset, "mask": layer.mask, **more}.items():
         if array is not None:
-            array = array if layer._is_map else array.reshape(*array.shape[:2], 1, -1).transpose(0, 3, 2, 1)
+            array = array.reshape(*array.shape[:2], 1, -1).transpose(0, 3, 2, 1) if more else array
             fits = rounds and name not in more and np.abs(array).max(initial=0, where=np.isfinite(array)) <= _MOST_HALF
             planes[name] = array.astype("<f2" if fits else "<f4", copy=False)
     return planes
@@ -93,7 +92,7 @@ def _planes(layer: AnyLayer, rounds: bool) -> dict[str, np.ndarray]:
 def _small_print(layer: AnyLayer, problem: str | None) -> Json:
     """Return the page's data on a layer in one step, but for its arrays. Colours' ranges span its items and groups."""
     items, ranges = range(len(layer.offset)), {"mask": mask_range(layer._masks())}
-    if not layer._is_map:
+    if not isinstance(layer, Layer):
         return {"strengths": None, "problem": problem, "ranges": ranges}
     for name, of in {"size": layer.size_map, "direction": layer.direction_map}.items():
         ranges[name] = 0, typical_peak(values for item in items for values in group_maps(of, layer.groups, item))
@@ -105,7 +104,7 @@ def _thinning_notes(layers: list[AnyLayer], every: list[int]) -> list[str]:
     notes = []
     for is_map, what in ((True, "row and column of outputs"), (False, "query")):
         pairs = zip(layers, every, strict=True)
-        own = [f"{step} in {each.name}" for each, step in pairs if step > 1 and each._is_map == is_map]
+        own = [f"{step} in {each.name}" for each, step in pairs if step > 1 and isinstance(each, Layer) == is_map]
         more = f", and likewise in {len(own) - 3} more layers" * (len(own) > 3)
         notes += [f"To fit the page, one {what} is kept of every {', '.join(own[:3])}{more}."] * bool(own)
     return notes

@@ -30,7 +30,7 @@ class Link(NamedTuple):
         else:
             tables = (np.broadcast_to(each[item % len(each)], size) for each in self.pixels)
             found = np.stack([table[pixels[..., 0], pixels[..., 1]] for table in tables], axis=-1)
-        return found, (found >= 0).all(axis=-1)
+        return found, found.min(axis=-1) >= 0
 
 
 class Origin(NamedTuple):
@@ -69,11 +69,12 @@ class Paths:
         self._is_one_run = len(places) == len(stack) and len({run for run, _, _ in places}) == 1
         if not self._is_one_run:
             self._origins = [Origin("", at, 0, (Link(at - 1),), frozenset()) for at in range(len(stack))]
-        self.feeds, earlier = list[list[tuple[int, Link]]](), dict[tuple[int, int], int]()
+        self.feeds, earlier = [list[tuple[int, Link]]() for _ in stack], dict[tuple[int, int], int]()
         for index, (layer, (_, call, part, links, *_)) in enumerate(zip(stack, self._origins, strict=True)):
-            followed = [link for link in links if not link.lost_at and (link.source, part) in earlier]
-            self.feeds.append([(earlier[link.source, part], link) for link in followed if layer._is_map])
-            earlier |= {(call, part): index} if layer._is_map else {}
+            if hasattr(layer, "output_size"):  # queries have no map, so a trace neither enters nor leaves them
+                followed = [link for link in links if not link.lost_at and (link.source, part) in earlier]
+                self.feeds[index] = [(earlier[link.source, part], link) for link in followed]
+                earlier[call, part] = index
         found = {len(stack) - 1}
         for index in reversed(range(len(stack))):
             found |= {source for source, _ in self.feeds[index] if index in found}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from matplotlib import cbook
 from PIL import ExifTags, Image, ImageOps, JpegImagePlugin, TiffImagePlugin
 
 from numbadcn.core.geometry import whole_number
@@ -19,6 +20,17 @@ _ON_ITS_SIDE = 5, 6, 7, 8  # the orientations that swap width and height
 _BY_WAY_OF = {"La": "LA", "HSV": "RGB", "LAB": "RGB"}  # Pillow cannot convert these modes straight to RGBA
 
 
+def finite_range(values: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest of the finite values, or 0 and 1 if there are none."""
+    finite = values[np.isfinite(values)]
+    return (finite.min(), finite.max()) if finite.size else (0, 1)
+
+
+def stretched(values: np.ndarray, black: float, white: float) -> np.ndarray:
+    """Return values on a scale from 0 at `black` to 1 at `white`, where they are clipped. NaN is black."""
+    return np.nan_to_num((values - black) / ((white - black) or 1)).clip(0, 1)
+
+
 def is_deep(image: Image.Image) -> bool:
     """Return whether a picture is grey with over 8 bits, which Pillow's own conversions would clip at 255."""
     return image.mode.startswith(("I", "F"))
@@ -27,6 +39,11 @@ def is_deep(image: Image.Image) -> bool:
 def as_rgba(image: Image.Image) -> Image.Image:
     """Return a picture of any 8-bit mode as RGBA."""
     return (image.convert(_BY_WAY_OF[image.mode]) if image.mode in _BY_WAY_OF else image).convert("RGBA")
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """Return a picture of any 8-bit mode as RGB, with white where it is transparent."""
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), as_rgba(image)).convert("RGB")
 
 
 def load(image: Image.Image) -> None:
@@ -65,8 +82,7 @@ def _from_black_to_white(image: Image.Image) -> Image.Image:
     values = deep_values(image)
     finite = values[np.isfinite(values)]
     black = float(finite.min(initial=0))
-    white = _white(image) or float(finite.max(initial=black))
-    scaled = np.nan_to_num((values - black) / ((white - black) or 1), posinf=1, neginf=0)
+    scaled = stretched(values, black, _white(image) or float(finite.max(initial=black)))
     result = Image.fromarray(np.where(values == image.info.get("transparency", np.nan), np.float32(1), scaled))
     result.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
     return result
@@ -106,8 +122,6 @@ def _upright(file: BinaryIO, longest_side: int) -> tuple[Image.Image, tuple[int,
 
 def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarray, str]:
     """Return a picture as (H, W, 1 or 3) float32 in [0, 1], upright and on white, and a line of text about it."""
-    from matplotlib import cbook
-
     path = path or Path(str(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)))
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning), path.open("rb") as file:
@@ -118,9 +132,7 @@ def read(path: Path | None, longest_side: int = LONGEST_SIDE) -> tuple[np.ndarra
         raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
     remark, deep, grey = f"{path.name}, {size[0]}x{size[1]}", is_deep(image), Image.getmodebase(image.mode) == "L"
-    if not deep:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), as_rgba(image))
-        image = image.convert("L" if grey else "RGB")
+    image = image if deep else on_white(image).convert("L" if grey else "RGB")
     if max(image.size) > longest_side:
         image.thumbnail((longest_side, longest_side))
         remark += f", scaled to {image.width}x{image.height}"

@@ -1,17 +1,23 @@
-"""Takes in the image under a view, and prepares axes to draw on."""
+"""Takes in the image under a view, and draws in its pixels."""
+
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PathCollection
+from matplotlib.image import AxesImage
+from matplotlib.quiver import Quiver
 from PIL import Image
 
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.viz._grid import Size, checked_index
-from numbadcn.viz._layer import AnyLayer, Layers, chain
-from numbadcn.viz._photographs import as_rgba, deep_values, is_deep, load
-from numbadcn.viz._style import Style, new_figure
+from numbadcn.viz._grid import checked_index
+from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain
+from numbadcn.viz._photographs import as_rgba, deep_values, finite_range, is_deep, load, stretched
+from numbadcn.viz._style import Panel, Style
 
 Picture = Array | Image.Image
 
+DARK = 0.13  # what is drawn on where there is no image
 _COLOUR_CHANNELS = (1, 3, 4)
 
 
@@ -36,34 +42,43 @@ def pictures(image: Picture, items: int | None) -> np.ndarray:
     if values.shape[-1] != 3 and not (last and values.shape[-1] == 4):  # a feature map is shown as its mean
         values = values.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
 
-    finite = values[np.isfinite(values)]
-    low, high = (finite.min(), finite.max()) if finite.size else (0, 1)
+    low, high = finite_range(values)
     if low >= 0 and high <= 1:
         low, high = 0, 1
-    elif low >= 0 and high <= 255 and (finite == np.round(finite)).all():
+    elif low >= 0 and high <= 255 and (values == np.round(values)).all(where=np.isfinite(values)):
         low, high = 0, 255
-    return np.clip(np.nan_to_num((values - low) / ((high - low) or 1)), 0, 1)
+    return stretched(values, low, high)
 
 
-def fitted_to(image: Picture | None, layers: Layers, item: int) -> tuple[np.ndarray | None, list[AnyLayer], Size]:
-    """Return an item's picture if there is an image, the layers fitted to it, and the size of what is drawn on."""
+def fitted_to(image: Picture | None, layers: Layers, item: int) -> tuple[np.ndarray, list[AnyLayer]]:
+    """Return an item's picture, which is dark if there is no image, and the layers fitted to it."""
     listed = chain(layers)
     items = len(listed[0].offset)
-    item = checked_index("item", item, items)
-    if image is None:
-        return None, listed, listed[0].input_size
-    found = pictures(image, items)
-    return found[item % len(found)], chain(listed, found.shape[1:3]), found.shape[1:3]
+    found = np.full((1, *listed[0].input_size, 3), DARK) if image is None else pictures(image, items)
+    return found[checked_index("item", item, items) % len(found)], chain(listed, found.shape[1:3])
 
 
-def backdrop(
-    ax: Axes | None, picture: np.ndarray | None, size: Size, style: Style, title: str, brightness: float = 1
-) -> Axes:
-    """Return axes in the pixels of `picture`, or of a dark field of `size`. Later drawing does not move them."""
-    ax = ax or new_figure(5.5, 5).add_subplot()
-    picture = np.full((*size, 3), 0.13) if picture is None else picture
-    ax.imshow(picture * [brightness, brightness, brightness, 1][: picture.shape[-1]], origin="upper")
-    ax.set_facecolor("#4a4f58")
-    style.set_title(ax, title)
-    ax.autoscale(False)
-    return ax
+class Scene(Panel):
+    """This panel shows a picture times `dim`, and takes points as (y, x) in its pixels. Drawing keeps its limits."""
+
+    def __init__(self, picture: np.ndarray, title: str, ax: Axes | None, style: Style, dim: float = 1) -> None:
+        super().__init__(ax, style)
+        self.size = picture.shape[:2]
+        self.edges = np.array([(0, 0), self.size]) - 0.5
+        self.ax.imshow(picture * [dim, dim, dim, 1][: picture.shape[-1]], origin="upper")
+        self.ax.set_facecolor("#4a4f58")
+        self.set_title(title)
+        self.ax.autoscale(False)
+
+    def lay_outputs(self, layer: Layer, values: np.ndarray, **look: Any) -> AxesImage:
+        """Draw a map of a layer's outputs, each over the centre of its plain window."""
+        height, width = layer.output_size
+        return self.lay(values, layer._centres([-0.5, height - 0.5], [-0.5, width - 0.5], self.size), **look)
+
+    def dots(self, points: np.ndarray, areas: float | np.ndarray, **look: Any) -> PathCollection:
+        return self.ax.scatter(points[..., 1], points[..., 0], areas, **look)
+
+    def arrows(self, starts: np.ndarray, moves: np.ndarray, **look: Any) -> Quiver:
+        """Draw arrows of true length. Their `width` is in inches."""
+        (y, x), (dy, dx) = starts.reshape(-1, 2).T, moves.reshape(-1, 2).T
+        return self.ax.quiver(x, y, dx, dy, angles="xy", scale_units="xy", scale=1, units="inches", **look)

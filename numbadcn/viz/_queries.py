@@ -1,9 +1,9 @@
 """Describes layers whose outputs are a list and not a map: attention's queries, RoI pooling's boxes, and points."""
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Final
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,7 +30,6 @@ class Queries:
         boxes: (N, Q, 4): top, left, bottom and right, from 0 to 1; or `None`.
     """
 
-    _is_map: Final = False
     _origin: Origin | None = None
 
     def __init__(
@@ -66,6 +65,10 @@ class Queries:
     def points(self) -> np.ndarray:
         """Return where every tap reads, in its level's pixels, as (N, Q, M, T, 2) of (y, x)."""
         return self._plain(self._references)[:, :, None] + self.offset
+
+    def _after(self, size: Size | None) -> "Queries":
+        """Return a copy. Unlike a `Layer`'s, the sizes of its levels are never left open."""
+        return copy.copy(self)
 
     def _plain(self, references: np.ndarray) -> np.ndarray:
         return references[..., self._reference_of, :] * np.array(self.sizes, np.float64)[self.levels] - self._shift

@@ -1,24 +1,25 @@
 """Finds from gradients what an output depends on, through plain layers, branches, skips and the offsets too."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap, LogNorm
+from matplotlib.colors import Colormap, LinearSegmentedColormap, LogNorm
 from matplotlib.image import AxesImage
 
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.viz._grid import Size, checked_index
-from numbadcn.viz._models.recording import spread
-from numbadcn.viz._pictures import Picture, backdrop, pictures
-from numbadcn.viz._style import CRISP, FIELD_COLOUR, Style
+from numbadcn.viz._grid import checked_index
+from numbadcn.viz._models.recording import Module, spread
+from numbadcn.viz._pictures import DARK, Picture, Scene, pictures
+from numbadcn.viz._style import FIELD_COLOUR, Style
 
 FAINTEST = 1e-4  # of the peak, where the colours begin
+_FADING = LinearSegmentedColormap.from_list("field", [(*FIELD_COLOUR, 0.15), (*FIELD_COLOUR, 0.9)])
 
 
 def receptive_field(
-    model: Any,
+    model: Module,
     input: object,
     layer: object,
     pixel: int | Sequence[int],
@@ -59,26 +60,24 @@ def extent_of(field: np.ndarray) -> str:
     return "{}x{} px".format(*(np.ptp(each) + 1 if each.size else 0 for each in np.nonzero(field)))
 
 
-def lay_field(ax: Axes, field: np.ndarray, size: Size, style: Style) -> AxesImage:
-    """Draw a receptive field over `ax`, by default in one colour whose opacity is the scale."""
-    cmap = style.cmap or LinearSegmentedColormap.from_list("field", [(*FIELD_COLOUR, 0.15), (*FIELD_COLOUR, 0.9)])
-    scale = LogNorm(*style.limits(FAINTEST, 1))
-    place = CRISP | {"extent": (-0.5, size[1] - 0.5, size[0] - 0.5, -0.5)}
-    return ax.imshow(np.ma.masked_equal(shares_of_peak(field), 0), cmap=cmap, norm=scale, **place)
+def lay_field(
+    scene: Scene, field: np.ndarray, cmap: Colormap = _FADING, vmin: float = FAINTEST, vmax: float = 1
+) -> AxesImage:
+    """Draw a receptive field over a scene, by default in one colour whose opacity is the scale."""
+    return scene.lay(np.ma.masked_equal(shares_of_peak(field), 0), scene.edges, cmap=cmap, norm=LogNorm(vmin, vmax))
 
 
 def plot_receptive_field(
-    image: Picture | None, field: Array, *, item: int = 0, ax: Axes | None = None, **style: Any
+    image: Picture | None, field: Array, *, item: int = 0, ax: Axes | None = None, **style: Unpack[Style]
 ) -> AxesImage:
     """Draw a `receptive_field` over the image, as shares of its peak on a log scale, and return its `AxesImage`.
 
     Pixels that do not count at all stay bare. `plot_trace(..., field=field)` draws it under a trace.
     """
-    values, look = checked_field(field), Style(**style)
-    found = None if image is None else pictures(image, None)
-    picture = None if found is None else found[checked_index("item", item, len(found)) if len(found) > 1 else 0]
-    size = values.shape if picture is None else picture.shape[:2]
-    ax = backdrop(ax, picture, size, look, f"receptive field: {extent_of(values)}", brightness=0.55)
-    drawn = lay_field(ax, values, size, look)
-    look.add_bar(ax, drawn, "share of the peak")
+    values = checked_field(field)
+    found = np.full((1, *values.shape, 3), DARK) if image is None else pictures(image, None)
+    picture = found[checked_index("item", item, len(found)) if len(found) > 1 else 0]
+    scene = Scene(picture, f"receptive field: {extent_of(values)}", ax, style, dim=0.55)
+    drawn = lay_field(scene, values, **scene.scale(_FADING, FAINTEST, 1))
+    scene.add_bar(drawn, "share of the peak")
     return drawn

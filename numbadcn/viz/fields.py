@@ -8,15 +8,13 @@ import numpy as np
 
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.geometry import Padding, PerAxis, Window, make_window, per_axis
-from numbadcn.viz._grid import nearest_pixel, plain_grid
+from numbadcn.viz._grid import as_offset, nearest_pixel, plain_grid
 
 __all__ = ["equirectangular", "from_flow", "rotate_and_scale", "swirl"]
 
 
 def _as_offset(moves: np.ndarray) -> np.ndarray:
-    """Return moves (N, taps, Ho, Wo, 2) in the layout of `deform_conv2d`'s offset."""
-    items, taps, height, width, _ = moves.shape
-    return np.moveaxis(moves, -1, 2).astype(np.float32, order="C").reshape(items, 2 * taps, height, width)
+    return as_offset(moves).astype(np.float32, order="C")
 
 
 def _turned(vectors: np.ndarray, degrees: np.ndarray) -> np.ndarray:

@@ -27,6 +27,7 @@ from numbadcn.viz._layer import AnyLayer, layer_over
 Edit = Callable[[Tensor, Native, Sequence[int]], tuple[Tensor, Native]]
 Function = Callable[..., Native]  # one of PyTorch's
 Args = tuple[Option, ...]
+Kwargs = Arguments | None  # as PyTorch gives them to a mode
 
 
 def _moved_to(points: Tensor, origins: Tensor, before: Tensor, after: Tensor) -> Tensor:

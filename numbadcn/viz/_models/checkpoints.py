@@ -7,7 +7,6 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +47,7 @@ def open_checkpoints() -> list[object]:
     )
 
 
-def run_again_inside(point: Any, block: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+def run_again_inside(point: object, block: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
     """Make each later run of one of `open_checkpoints` happen inside a new `block()`."""
     name = "apply" if isinstance(point, BackwardCFunction) else "recompute_fn"
     earlier, weak = vars(point).get(name), weakref.ref(point)  # weakly, so that the graph is freed as soon as ever
@@ -75,13 +74,13 @@ class _Joined(torch.autograd.Function):
     """Gives the results of an edit's first run, and takes their gradients through that run's graph."""
 
     @staticmethod
-    def forward(ctx: Any, kept: "KeptEdit", *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: BackwardCFunction, kept: "KeptEdit", *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.kept, pairs = kept, [(each, None if each is None else each.detach().clone()) for each in kept.results]
         ctx.mark_non_differentiable(*(new for old, new in pairs if old is not None and not old.requires_grad))
         return tuple(new for _, new in pairs)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: BackwardCFunction, *grads: Tensor) -> tuple[Tensor | None, ...]:
         for leaf in filter(torch.is_tensor, ctx.kept.leaves):
             leaf.grad = None
         pairs = [pair for pair in zip(ctx.kept.results, grads, strict=True) if getattr(pair[0], "requires_grad", False)]

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -164,7 +164,7 @@ def _after(step: _Step, own: dict[Tensor, Route]) -> list[Route]:
 
 class Flow:
     def __init__(self) -> None:
-        self._routes: Any = WeakTensorKeyDictionary()
+        self._routes: dict[Tensor, dict[int, Route]] = WeakTensorKeyDictionary()  # by each tensor's sources
         self._sizes: dict[int, tuple[int, ...]] = {}  # of each source's map
 
     def start(self, source: int, result: object, channel_axis: int | None, lost_at: str | None = None) -> None:
@@ -178,10 +178,10 @@ class Flow:
                 self._sizes[source] = tuple(shape[1:])
             self._routes[tensor] = {source: Route(places, (), lost_at)}
 
-    def pass_on(self, function: Any, args: Args, kwargs: Arguments, result: object, layer: str) -> None:
+    def pass_on(self, function: Function, args: Args, kwargs: Arguments, result: object, layer: str) -> None:
         """Give `result` the routes of the operands. `layer` is the module that runs."""
-        is_property = getattr(function, "__name__", "") == "__get__"
-        name = getattr(function.__self__ if is_property else function, "__name__", "an operation")
+        name = getattr(function, "__name__", "an operation")
+        name = getattr(function.__self__, "__name__", name) if name == "__get__" else name  # type: ignore[attr-defined]
         name = name.partition(".")[0].strip("_") if getattr(function, "namespace", "aten") == "aten" else str(function)
         results = list(tensors_in(args[0] if name == "setitem" else result))
         if not results or name.endswith("_like") or name.startswith("new"):

@@ -42,13 +42,17 @@ def _stop_at(module: nn.Module, _: object, result: object) -> None:
 def _output_of(
     model: nn.Module, layer: object, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> tuple[Tensor, bool]:
-    modules: dict[object, nn.Module] = {type(model).__name__: model} | dict(model.named_modules(remove_duplicate=False))
-    if isinstance(layer, nn.Module) and not any(layer is each for each in modules.values()):
-        raise ValueError(f"layer is a {type(layer).__name__} that is not part of the model")
-    if not isinstance(layer, str | nn.Module | AnyLayer | None):
+    modules = {type(model).__name__: model} | dict(model.named_modules(remove_duplicate=False))
+    if isinstance(layer, AnyLayer):
+        name, module = layer.name, None
+    elif isinstance(layer, str | None):
+        name, module = layer or type(model).__name__, modules.get(layer or "")
+    elif not isinstance(layer, nn.Module):
         raise TypeError(f"layer is a {type(layer).__name__}; expected a module, its name, or an entry of viz.record")
-    module = layer if isinstance(layer, nn.Module) else modules.get(layer or "")  # an entry of `record` is no key
-    name = layer.name if isinstance(layer, AnyLayer) else layer if isinstance(layer, str) else type(layer).__name__
+    elif layer not in modules.values():
+        raise ValueError(f"layer is a {type(layer).__name__} that is not part of the model")
+    else:
+        name, module = type(layer).__name__, layer
     seeker = _Seeker(model, None if module is not None else name)
     try:
         with (

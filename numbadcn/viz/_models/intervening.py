@@ -3,26 +3,30 @@
 import contextlib
 import itertools
 import math
-import numbers
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
 from numbadcn.core.arrays import Native
+from numbadcn.viz._models.recording import Chosen, Module
 from numbadcn.viz._tables import Table
 
-Chosen = str | Iterable[str] | Callable[[str, Any], bool] | None
 Edit = Callable[[str, Native, Native], tuple[Native, Native]]
 
 _ALL = "all layers"
 _STANDARD = "zeroed", "averaged", "rounded", "another image", "no mask"
 
 
+def _without_axes(edit: Edit) -> Callable[..., object]:
+    """Return a user's edit as an `Editor` calls it, which also gives the axes along which outputs lie."""
+    return lambda name, offset, mask, axes: edit(name, offset, mask)
+
+
 @contextlib.contextmanager
-def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
+def intervene(model: Module, edit: Edit, layers: Chosen = None) -> Iterator[Module]:
     """Make each sampling call of `model`, inside the block, use `edit(name, offset, mask)` for its offset and mask.
 
     Gradients pass through the edit, also if the model uses checkpoints and `backward` comes after the block.
@@ -36,7 +40,7 @@ def intervene(model: Any, edit: Edit, layers: Chosen = None) -> Iterator[Any]:
 
     if not callable(edit):
         raise TypeError(f"edit is a {type(edit).__name__}; expected a function of (name, offset, mask)")
-    editor = Editor(model, lambda name, offset, mask, _: edit(name, offset, mask), layers)
+    editor = Editor(model, _without_axes(edit), layers)
     with editor.attached():
         yield model
     if not editor.has_edited:
@@ -94,7 +98,7 @@ class _StandardEdits:
         def another(name: str, offset: Native, axes: Sequence[int]) -> Native:
             if len(offset) > 1 or not offset.numel():
                 return offset.roll(1, 0)
-            other, last[name] = last.get(name, offset)[-1:], offset
+            other, last[name] = last.setdefault(name, offset)[-1:], offset
             for axis in axes:  # stretched to this image's size
                 side, own = other.shape[axis], offset.shape[axis]
                 other = other[(slice(None),) * axis + ([(2 * at + 1) * side // (2 * own) for at in range(own)],)]
@@ -109,7 +113,7 @@ class _StandardEdits:
         }[edit]
 
 
-def _checked_edits(edits: Any) -> dict[str, Any]:
+def _checked_edits(edits: Iterable[str] | Mapping[str, Edit | None]) -> dict[str, Edit | None]:
     """Return each column's function, or `None` for a standard edit."""
     chosen = dict(edits) if isinstance(edits, Mapping) else dict.fromkeys([edits] if isinstance(edits, str) else edits)
     for name, edit in chosen.items():
@@ -118,29 +122,9 @@ def _checked_edits(edits: Any) -> dict[str, Any]:
     return {str(name): edit for name, edit in chosen.items()}
 
 
-def _scored(editor: Any, score: Callable[[Any], Any]) -> float:
-    """Return `score(model)` under an editor. The random states and the model's buffers are left as they were."""
-    import torch
-
-    from numbadcn.viz._models.watching import in_eval_mode
-
-    model, cards = editor.model, range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(cards), editor.attached():
-        kept = [(buffer, buffer.clone()) for buffer in model.buffers()]
-        try:
-            result = score(model)
-        finally:
-            for buffer, copy in kept:
-                if buffer.shape == copy.shape and not buffer.equal(copy):
-                    buffer.copy_(copy)
-    if not (isinstance(result, numbers.Real) or math.prod(getattr(result, "shape", (0,))) == 1):
-        raise TypeError(f"score gave {result!r:.80}; expected one number")
-    return float(result.item() if hasattr(result, "item") else result)
-
-
 def ablate(
-    model: Any,
-    score: Callable[[Any], Any],
+    model: Module,
+    score: Callable[[Module], Native],
     layers: Chosen = None,
     *,
     edits: Iterable[str] | Mapping[str, Edit | None] = _STANDARD,
@@ -167,7 +151,7 @@ def ablate(
     watcher = Editor(model, standard.note, layers)
     file = sys.stderr if isinstance(progress, bool) else progress
     with tqdm(total=1, desc="ablate", unit="score", file=file, disable=not progress, ncols=80) as bar:
-        baseline, names = _scored(watcher, score), tuple(standard.last)
+        baseline, names = watcher.scored(score), tuple(standard.last)
         if not names:
             raise ValueError(f"score made no sampling call in the chosen layers of the model ({type(model).__name__})")
         rows = {name: (name,) for name in names if by_layer} | {_ALL: names}
@@ -176,8 +160,8 @@ def ablate(
         bar.total, scores = 1 + len(cases), {}
         bar.update()
         for own, name in cases:
-            edit = (lambda *moves, edit=chosen[name]: edit(*moves[:3])) if chosen[name] else standard.named(name)
-            scores[own, name] = _scored(Editor(model, edit, lambda name, _, own=own: name in own), score)
+            edit = _without_axes(given) if (given := chosen[name]) else standard.named(name)
+            scores[own, name] = Editor(model, edit, lambda name, _: name in own).scored(score)  # noqa: B023
             bar.update()
     table = {row: {edit: scores.get((own, edit), math.nan) for edit in chosen} for row, own in rows.items()}
     return Ablation(baseline, table)

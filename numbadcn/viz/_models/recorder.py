@@ -1,14 +1,13 @@
 """Makes a layer of each sampling call of a PyTorch model, with its place among the others."""
 
 import uuid
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from numbadcn.ops.declaration import Arguments
 from numbadcn.viz._layer import AnyLayer
-from numbadcn.viz._models.calls import Args, Call, Function
+from numbadcn.viz._models.calls import Args, Call, Function, Kwargs
 from numbadcn.viz._models.flow import Flow, tensors_in
 from numbadcn.viz._models.watching import Watcher, in_eval_mode
 from numbadcn.viz._paths import INPUT, Origin, ancestors_of
@@ -17,7 +16,7 @@ from numbadcn.viz._paths import INPUT, Origin, ancestors_of
 class _ThroughPython(TorchDispatchMode):
     """This mode calls each operator again from Python, so that a `Watcher` sees scripted code and extensions."""
 
-    def __torch_dispatch__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(self, function: Function, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         return function(*args, **kwargs or {})
 
 

@@ -2,17 +2,22 @@
 
 import inspect
 import uuid
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
 
 from numbadcn import layers as inference
-from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.arrays import Array, Native, to_host
 from numbadcn.core.geometry import make_window
 from numbadcn.sampling.rules import DEFAULT
 from numbadcn.viz._family import over_all_channels
-from numbadcn.viz._layer import Layer, layer_over
+from numbadcn.viz._layer import AnyLayer, Layer, layer_over
 from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
+if TYPE_CHECKING:
+    from torch import nn
+
+Module: TypeAlias = "nn.Module"  # for the files that are imported without PyTorch
+Chosen = str | Iterable[str] | Callable[[str, Module], bool] | None  # which of a model's layers are edited
 Inputs = tuple[tuple[object, ...], dict[str, object]]  # a model's arguments and its keywords
 
 
@@ -27,8 +32,8 @@ def _layer_of(model: inference.DCN | inference.DCNv2Plugin, name: str, input: Ar
     return layer_over(window, rule, offset, mask, weight, name)
 
 
-def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[Any]:
-    found, run = list[Any](), uuid.uuid4().hex
+def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[AnyLayer]:
+    found, earlier, run = list[AnyLayer](), list[frozenset[int]](), uuid.uuid4().hex
 
     def walk(model: inference.Layer, name: str, links: list[Link], input: Array, *moves: Array) -> list[Link]:
         """Record the layers inside `model`, and return the links of its output, from those of its input."""
@@ -41,16 +46,16 @@ def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[Any]
             return links
         if not isinstance(model, inference.DCN | inference.DCNv2Plugin):
             return [link._replace(plain=(*link.plain, name)) for link in links]
-        ancestors = ancestors_of(links, [layer._origin.ancestors for layer in found])
+        earlier.append(ancestors_of(links, earlier))
         found.append(_layer_of(model, name, input, *moves))
-        found[-1]._origin = Origin(run, len(found) - 1, 0, tuple(links), ancestors)
+        found[-1]._origin = Origin(run, len(found) - 1, 0, tuple(links), earlier[-1])
         return [Link(len(found) - 1)]
 
     walk(whole, type(whole).__name__, [Link(INPUT)], *args)
     return found
 
 
-def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
+def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native) -> list[AnyLayer]:
     """Run `model(*args, **kwargs)` and return a `Layer` or `Queries` for each sampling call, in order.
 
     It finds numbadcn's, torchvision's, and the deformable attention that `convert` knows, as modules or as functions.
@@ -73,7 +78,7 @@ def record(model: Any, /, *args: Any, **kwargs: Any) -> list[Any]:
     return found
 
 
-def spread(model: Any, input: object) -> Inputs:
+def spread(model: Module, input: object) -> Inputs:
     """Return a model's arguments and keywords. A tuple or a dict stands for several if the model can take them."""
     if not isinstance(input, Mapping | tuple | list):
         return (input,), {}

@@ -7,7 +7,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch import nn
 from numbadcn.ops.declaration import Arguments
 from numbadcn.torch.conversion.convert import Swap, attention_swaps, swapped
 from numbadcn.torch.conversion.originals import _AttentionCore
-from numbadcn.viz._models.calls import Args, Call, Edit, Function, call_of
+from numbadcn.viz._models.calls import Args, Call, Edit, Function, Kwargs, call_of
 from numbadcn.viz._models.checkpoints import KeptEdit, cut_off, open_checkpoints, present_pass, run_again_inside
 
 
@@ -77,7 +77,7 @@ class _UndoneInBackward(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._back = back
 
-    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         is_backward = function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
         with swapped(self._back if is_backward else ()):
             return function(*args, **kwargs or {})
@@ -129,7 +129,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             (each for each in self.running[::-1] if not isinstance(each.module, _AttentionCore)), self.running[0]
         )
 
-    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Any = None) -> object:
+    def __torch_function__(self, function: Function, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         kwargs = kwargs or {}
         if not self.running or self._is_in_a_later_pass():
             return function(*args, **kwargs)
