@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
-from numbadcn.core.arrays import LIBRARIES, Library, Native, gpu_library_for, library_of
+from numbadcn.core.arrays import Library, Native, gpu_library_for, library_of
 from numbadcn.core.arrays.base import CallbackLibrary, GpuLibrary, check_real
 from numbadcn.core.lod import Sizes
 from numbadcn.core.settings import get_backend
@@ -96,11 +96,9 @@ class Call(NamedTuple):
         """Return the `Prepared` pass, and the arrays to run it on. Those are copies of any that kernels cannot read."""
         declaration, given = self.declaration, self.given
         while True:
-            keys = []
-            for place, array in given.items():
-                name = declaration.names[place]
-                keys.append((LIBRARIES.get(type(array)) or library_of(name, array)).signature(name, array))
-            known = declaration.cache(declaration, self.key, get_backend(), wanted, *given, *keys) if cached else []
+            library = library_of(declaration.names["input"], given["input"])
+            arrays = library.quick_key(given.values()) or _described(declaration.names, given)
+            known = declaration.cache(declaration, self.key, get_backend(), wanted, arrays, *given) if cached else []
             if not known:
                 known.append(self._prepare(given, wanted))
             if isinstance(found := known[0], Prepared):
@@ -172,6 +170,13 @@ class Call(NamedTuple):
             if results[name] is not outputs[name]:
                 work.finishes[name] = functools.partial(_summed, name)
         return Prepared(work, libraries, seen, outputs, results, backend, self.path)
+
+
+def _described(names: dict[str, str], given: dict[str, Native]) -> Hashable:
+    key: list[object] = []
+    for place, array in given.items():
+        key += (library := library_of(names[place], array)), library.describe(names[place], array)
+    return tuple(key)
 
 
 def _place(spec: Spec) -> str:

@@ -174,12 +174,12 @@ class Prepared:
         if not planned.programs:
             return outputs
         if self._has_one_stream:
-            addresses, streams = [*map(library.address, given.values())], [library.stream(like, gpu.number)]
+            addresses = [*map(library.address, (*given.values(), *outputs.values()))]
+            streams = [library.stream(like, gpu.number)]
         else:
             owned = list(zip(cast(Iterable[GpuLibrary], self.libraries.values()), given.values(), strict=True))
-            addresses = [owner.address(array) for owner, array in owned]
+            addresses = [*(owner.address(array) for owner, array in owned), *map(library.address, outputs.values())]
             streams = [library.stream(like, gpu.number), *(owner.stream(array, gpu.number) for owner, array in owned)]
-        addresses += map(library.address, outputs.values())
         for table in tables.values():
             addresses.append(table.address(library, gpu.number))
         scratch, _owner = library.scratch(like, planned.scratch_bytes)

@@ -8,16 +8,16 @@ import numpy as np
 from numbadcn.core.arrays.base import Array, ArrayT, Library, Native, NumpyLibrary, SpecLibrary, check_real
 from numbadcn.core.specs import Spec, sum_type
 
-__all__ = ["LIBRARIES", "Array", "ArrayT", "Library", "Native", "gpu_library_for", "library_of", "to_host"]
+__all__ = ["Array", "ArrayT", "Library", "Native", "gpu_library_for", "library_of", "to_host"]
 
-LIBRARIES: dict[type, Library] = {}  # by the type of array, as `library_of` has found them
+_LIBRARIES: dict[type, Library] = {}  # by the type of array, as `library_of` has found them
 
 
 def library_of(name: str, array: object) -> Library:
     """Return the adapter for an array, or raise an error about the argument `name`."""
-    library = LIBRARIES.get(type(array))
+    library = _LIBRARIES.get(type(array))
     if library is None:
-        library = LIBRARIES[type(array)] = _instance(_find(name, array))
+        library = _LIBRARIES[type(array)] = _instance(_find(name, array))
     return library
 
 

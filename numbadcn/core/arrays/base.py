@@ -3,7 +3,7 @@
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
@@ -34,9 +34,9 @@ class Library(ABC):
     @abstractmethod
     def describe(self, name: str, array: Native) -> Spec: ...
 
-    def signature(self, name: str, array: Native) -> Hashable:
-        """Return a key that two arrays share only if they have the same library and spec. Every call pays for it."""
-        return self, self.describe(name, array)
+    def quick_key(self, arrays: Collection[Native]) -> Hashable | None:
+        """Return a key for the arrays' specs, if all are this library's and it has a faster way than `describe`."""
+        return None
 
     def outline(self, name: str, array: Native) -> Spec:
         """Return an array's spec without its alignment, which an array whose memory is hidden can give too."""

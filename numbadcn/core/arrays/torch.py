@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import mmap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +13,7 @@ from numbadcn.core.arrays.base import INTEGER, GpuLibrary, Library, Native
 from numbadcn.core.specs import Spec, numpy_dtype
 
 _FRESH_BYTES = 32 * 2**20  # glibc keeps smaller blocks for reuse, and maps larger ones anew
+_PLAIN, _STRIDED = {torch.Tensor, torch.nn.Parameter}, torch.strided
 
 
 @functools.cache
@@ -43,10 +44,13 @@ class TorchLibrary(GpuLibrary):
         device = array.get_device() if on_gpu else None
         return _spec(array.shape, array.stride(), array.dtype, device, not array.data_ptr() % 16)
 
-    def signature(self, name: str, array: Native) -> Hashable:
-        if array.layout is not torch.strided or array.is_neg():
-            return self.describe(name, array)  # which says what is wrong
-        return array.shape, array.stride(), array.dtype, array.device, array.data_ptr() % 16
+    def quick_key(self, arrays: Collection[Native]) -> Hashable | None:
+        key: list[object] = []
+        for each in arrays:
+            if type(each) not in _PLAIN or each.layout is not _STRIDED or each.is_neg():
+                return None
+            key += each.shape, each.stride(), each.dtype, each.device, each.data_ptr() % 16
+        return tuple(key)
 
     def outline(self, name: str, array: Native) -> Spec:
         if not torch._C._functorch.is_functorch_wrapped_tensor(array):

@@ -104,7 +104,7 @@ class Gpu:
 
     def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
         """Queue a program on the first of its operands' `streams`, in order with the others."""
-        stream, *others = streams
+        stream, others = streams[0], streams[1:]
         if others:
             others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
         _checked(driver.cuCtxPushCurrent(self.context))  # not `current()`, as every call pays for this
@@ -129,12 +129,11 @@ class Gpu:
         A training loop's allocator gives a program the same addresses step after step.
         """
         key = weakref.ref(program), *addresses  # weakly, as a layer's program owns its weights on the GPU
-        seen = self._recent.pop(key, 0)
-        if isinstance(seen, int):
+        if type(seen := self._recent.get(key, 0)) is int:
             seen = seen + 1 if seen < _RUNS_BEFORE_GRAPH else _in_graphs(program.loaded[self.number], self, addresses)
-        self._recent[key] = seen
-        if len(self._recent) > _MOST_RECENT:
-            self._recent.popitem(last=False)
+            self._recent[key] = seen
+            if len(self._recent) > _MOST_RECENT:
+                self._recent.popitem(last=False)
         return None if isinstance(seen, int) else seen
 
     @contextlib.contextmanager
