@@ -41,8 +41,13 @@ def volume(array, n, h, w):
     return nd.deform_conv3d, given | {"padding": 1}
 
 
-def plain(array, n, h, w, function=nd.conv3d):
-    return function, {"input": array(n, 32, 4, h, w), "weight": array(32, 32, 3, 3, 3), "stride": 2, "padding": "same"}
+def plain(array, n, h, w, name="conv3d"):
+    return getattr(nd, name), {
+        "input": array(n, 32, 4, h, w),
+        "weight": array(32, 32, 3, 3, 3),
+        "stride": 2,
+        "padding": "same",
+    }
 
 
 def transposed(array, n, h, w):
@@ -75,7 +80,7 @@ def boxes(array, n, h, w):
 
 
 def layer(make, card=H100, dtype="float16", last=False, **options):
-    name = "-".join(map(str, (make.__name__, card.architecture, dtype, last, *options.items())))
+    name = "-".join(map(str, (make.__name__, card.architecture, dtype, last, *options.values())))
     return pytest.param(functools.partial(make, **options), card, dtype, last, id=name)
 
 
@@ -125,7 +130,7 @@ def empty_cache(monkeypatch):
         layer(predicted, A100, "float32", channels=512, stride=2),
         layer(volume),
         layer(plain, last=True),
-        layer(plain, function=nd.conv_transpose3d),
+        layer(plain, name="conv_transpose3d"),
         layer(transposed),
         layer(dcnv4),
         layer(sample, dtype="float32"),
