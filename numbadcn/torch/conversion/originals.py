@@ -17,6 +17,7 @@ from numbadcn.core.geometry import PerAxis
 from numbadcn.ops.declaration import Option
 from numbadcn.torch import functions
 from numbadcn.torch.binding.twins import ArgumentError
+from numbadcn.torch.conversion.moves import as_read
 from numbadcn.torch.conversion.trials import agrees
 from numbadcn.torch.functions import deform_attention
 from numbadcn.torch.modules.starts import sizes_with_starts
@@ -34,19 +35,6 @@ def _have_shapes(*operands: object) -> bool:
     return all([isinstance(each, Tensor) for each in operands]) and not torch._C._is_tracing()  # noqa: C419 (faster)
 
 
-def check_groups(input: Tensor, offset: Tensor, weight: Tensor, groups: int | None, offset_groups: int | None) -> None:
-    """Refuse a number of groups that the shapes contradict. The originals follow the one, and ours the other."""
-    if not _have_shapes(input, offset, weight) or min(input.dim(), offset.dim(), weight.dim() - 1) < 3:
-        return
-    *_, own, height, width = weight.shape
-    if groups is not None and input.shape[-3] != groups * own:
-        raise ArgumentError(f"input has {input.shape[-3]} channels; expected {groups * own}, as groups is {groups}")
-    if offset_groups is not None and offset.shape[-3] != (moves := 2 * offset_groups * height * width):
-        raise ArgumentError(
-            f"offset has {offset.shape[-3]} channels; expected {moves}, as deformable_groups is {offset_groups}"
-        )
-
-
 def _deform_conv(
     input: Tensor,
     offset: Tensor,
@@ -58,7 +46,7 @@ def _deform_conv(
     deformable_groups: int | None = None,
     *tuning: int,
 ) -> Tensor:
-    check_groups(input, offset, weight, groups, deformable_groups)
+    offset, _ = as_read(input, offset, None, weight, (stride, padding, dilation), groups, deformable_groups)
     return functions.deform_conv2d(input, offset, weight, None, stride, padding, dilation)
 
 
@@ -74,8 +62,7 @@ def _modulated_deform_conv(
     *groups: int,
 ) -> Tensor:
     """Run DCNv2. `groups` are the weight's and the offset's; one number alone may be either, and is not checked."""
-    if groups[1:]:
-        check_groups(input, offset, weight, *groups[:2])
+    offset, mask = as_read(input, offset, mask, weight, (stride, padding, dilation), *groups[:2] if groups[1:] else ())
     return functions.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
@@ -90,7 +77,7 @@ def _dcn_v2_conv(
     dilation: PerAxis = 1,
     deformable_groups: int | None = None,
 ) -> Tensor:
-    check_groups(input, offset, weight, None, deformable_groups)
+    offset, mask = as_read(input, offset, mask, weight, (stride, padding, dilation), None, deformable_groups)
     return functions.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
