@@ -21,7 +21,7 @@ import numbadcn.torch
 from numbadcn.compat._fallback import is_left_to_torchvision
 from numbadcn.compat._stand_ins import ADDED, DETECTRON2, FLASH_SOURCE, STAND_INS, WITHDRAWN, WRAPPERS
 from numbadcn.core.waiting import announce
-from numbadcn.torch.conversion.originals import ours_for
+from numbadcn.torch.conversion.recognition import ours_for
 
 _TORCHVISION, _ABSENT = "torchvision.ops.deform_conv", object()
 _COMPILED = [name for name in STAND_INS if not name.startswith("DCNv4.")] + ["detectron2._C"]

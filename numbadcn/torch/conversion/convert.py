@@ -16,18 +16,17 @@ from torch import fx, nn
 
 from numbadcn.core.waiting import announce
 from numbadcn.torch.binding import foresight
-from numbadcn.torch.conversion.originals import (
+from numbadcn.torch.conversion.originals import BY_NAME, _AttentionCore
+from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
+from numbadcn.torch.conversion.recognition import (
     ATTENTIONS,
-    BY_NAME,
     Unconvertible,
-    _AttentionCore,
     check_attention_core,
     is_unpatched,
     is_untried,
     ours_for,
     tried_for,
 )
-from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
 from numbadcn.torch.conversion.wrappers import hidden_by, renewed_attributes
 from numbadcn.torch.modules.convolutions import DeformConv2d
 

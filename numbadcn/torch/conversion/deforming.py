@@ -10,7 +10,7 @@ from numbadcn.core.geometry import checked_shape
 from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.torch.binding import foresight
 from numbadcn.torch.conversion.convert import Swap, check_model
-from numbadcn.torch.conversion.originals import Unconvertible, is_unpatched
+from numbadcn.torch.conversion.recognition import Unconvertible, is_unpatched
 from numbadcn.torch.conversion.wrappers import hidden_by, renewed_attributes
 from numbadcn.torch.modules.self_predicting import (
     DCN,

@@ -13,7 +13,7 @@ from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 
 from torch import nn
 
-from numbadcn.torch.conversion.originals import Unconvertible, is_untried, tried_for
+from numbadcn.torch.conversion.recognition import Unconvertible, is_untried, tried_for
 
 Callers = tuple[FunctionType, ...]  # the functions through which one was reached
 

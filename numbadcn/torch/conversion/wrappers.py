@@ -9,8 +9,8 @@ from typing import TypeGuard
 
 from torch import nn
 
-from numbadcn.torch.conversion.originals import Foreign, Unconvertible
 from numbadcn.torch.conversion.rebinding import content_of, names_in
+from numbadcn.torch.conversion.recognition import Foreign, Unconvertible
 
 
 def _is_open(value: object) -> TypeGuard[FunctionType]:
