@@ -52,6 +52,7 @@ _OPERATORS = {
     "var_conv2d": f"{_MOVED} sizes channels offset_groups stride dilation {_FINISH} rule",
 }
 _RENAMED = {"table": "sizes", "counts": "points"}
+_SQUARES = "pooled_size", "group_size", "part_size"  # each was one int, and is now a list
 _LATER_ARGUMENTS = {"rule": None, "deterministic": False, "kernel_size": None, "groups": None}
 
 
@@ -79,14 +80,15 @@ def add_old_overloads(operator: "Operator") -> None:
         return
     declaration, types = operator.declaration, dict(word.split()[::-1] for word in operator.schema.words.split(", "))
     new_name = (_RENAMED | {"input": declaration.names["input"]}).get
-    words = [f"{types[new_name(name, name)]} {name}" for name in old_names if name != "rule"]
+    old_types = types | dict.fromkeys(_SQUARES, "int")
+    words = [f"{old_types[new_name(name, name)]} {name}" for name in old_names if name != "rule"]
     words = [word.replace(" ", "? ") if word in ("Tensor offset", "Tensor mask") else word for word in words]
     names, rule = [new_name(name, name) for name in old_names], ["str? rule=None"] * ("rule" in old_names)
     tensors = [name for name in names[:5] if types[name].startswith("Tensor")]
 
     def in_order(values: Iterable[object]) -> list[object]:
         arguments = _LATER_ARGUMENTS | dict(zip(names, values, strict=False))
-        return [arguments[name] for name in types]
+        return [[arguments[name]] if name in _SQUARES else arguments[name] for name in types]
 
     def backward(grad: "Tensor", *values: list[bool]) -> tuple["Tensor", ...]:
         wanted = set(itertools.compress(tensors, values[len(words)]))

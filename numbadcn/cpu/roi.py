@@ -193,10 +193,10 @@ class _Bins:
         """
         boxes = self.taps.in_boxes
         height, width = self.taps.window.size
-        own_channels = pooled.shape[1] // self.taps.groups
+        own_channels, maps = pooled.shape[1] // self.taps.groups, math.prod(boxes.maps)
         item = items[self.box]
-        y, x = (index * boxes.maps // bins for index, bins in zip(self.place, boxes.bins, strict=True))
-        first = item * height * width * channels + (self.own * own_channels * boxes.maps + y) * boxes.maps + x
+        y, x = (index * side // bins for index, side, bins in zip(self.place, boxes.maps, boxes.bins, strict=True))
+        first = item * height * width * channels + self.own * own_channels * maps + y * boxes.maps[1] + x
         pooled_at = np.stack([self.box, self.own * own_channels, *self.place], axis=1) @ pooled.strides
         places, exists = np.stack([first * item_bytes, pooled_at], axis=1), item >= 0
         samples = [each._replace(total=each.total * exists) for each in self.samples]
@@ -212,9 +212,7 @@ class _Bins:
                 found = (rows.T @ _reads(arrays[1], steps[1], 0 * item[run], width)).tocoo()
                 hits[found.coords] += _COUNTED * found.data
             down, across = (_Terms(*(array.ctypes.data for array in own)) for own in arrays)
-            work = _Work(
-                places[run].ctypes.data, down, across, int(count), own_channels, boxes.maps**2, Strided.of(pooled)
-            )
+            work = _Work(places[run].ctypes.data, down, across, int(count), own_channels, maps, Strided.of(pooled))
             terms = np.mean(np.diff(arrays[0][0]) * np.diff(arrays[1][0]) + 1)
             yield work, run, int(_TERM_COST * terms * own_channels)
 

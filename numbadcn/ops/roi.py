@@ -1,5 +1,6 @@
 """Declares deformable pooling of regions of interest: mmcv's, and DCNv2's position-sensitive one."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -53,25 +54,23 @@ def aligned_boxes(output_size: PerAxis, spatial_scale: float, sampling_ratio: in
     bins = per_axis("output_size", output_size, 2)
     samples = _checked_samples("sampling_ratio", sampling_ratio, -SIDE_LIMIT)
     scales = checked_scale(spatial_scale, "spatial_scale"), checked_scale(gamma, "gamma")
-    return Boxes(False, bins, bins, 1, samples, *scales)
+    return Boxes(False, bins, bins, (1, 1), samples, *scales)
 
 
 def sensitive_boxes(
     spatial_scale: float,
-    pooled_size: int,
+    pooled_size: PerAxis,
     output_dim: int,
-    group_size: int,
-    part_size: int | None,
+    group_size: PerAxis,
+    part_size: PerAxis | None,
     sample_per_part: int,
     trans_std: float,
 ) -> tuple[Boxes, int]:
     """Check the options of `deform_psroi_pool`, and return its boxes and its output's channels."""
-    bins, maps = whole_number("pooled_size", pooled_size, 1), whole_number("group_size", group_size, 1)
-    parts = bins if part_size is None else whole_number("part_size", part_size, 1)
+    bins, maps = per_axis("pooled_size", pooled_size, 2), per_axis("group_size", group_size, 2)
+    parts = bins if part_size is None else per_axis("part_size", part_size, 2)
     scales = checked_scale(spatial_scale, "spatial_scale"), checked_scale(trans_std, "trans_std")
-    boxes = Boxes(
-        True, (bins, bins), (parts, parts), maps, _checked_samples("sample_per_part", sample_per_part, 1), *scales
-    )
+    boxes = Boxes(True, bins, parts, maps, _checked_samples("sample_per_part", sample_per_part, 1), *scales)
     return boxes, whole_number("output_dim", output_dim, 1)
 
 
@@ -80,9 +79,10 @@ def count_classes(image: Shape, rois: Shape, offset: Shape | None, boxes: Boxes,
     check_input(image, 2)
     if len(rois) != 2 or rois[1] != 5:
         raise ValueError(f"rois has shape {rois}; expected (R, 5): an image's index, x1, y1, x2 and y2 for each box")
-    if filters and image[1] != filters * boxes.maps**2:
+    if filters and image[1] != (channels := filters * math.prod(boxes.maps)):
         raise ValueError(
-            f"input has shape {image}; expected output_dim * group_size**2 = {filters * boxes.maps**2} channels"
+            f"input has shape {image}; expected {channels} channels, "
+            f"for output_dim {filters} and group_size {boxes.maps}"
         )
     if offset is None:
         return 1
@@ -161,10 +161,10 @@ def deform_psroi_pool(
     rois: Array,
     offset: Array | None,
     spatial_scale: float,
-    pooled_size: int,
+    pooled_size: PerAxis,
     output_dim: int,
-    group_size: int = 1,
-    part_size: int | None = None,
+    group_size: PerAxis = 1,
+    part_size: PerAxis | None = None,
     sample_per_part: int = 4,
     trans_std: float = 0.0,
     *,
@@ -172,17 +172,19 @@ def deform_psroi_pool(
 ) -> ArrayT:
     """Apply DCNv2's position-sensitive pooling. Boxes are rounded to whole pixels, which have no slope.
 
-    See `deform_roi_pool` for boxes that are wrong.
+    Each of the three sizes is (height, width), or an int for a square. See `deform_roi_pool` for boxes that are wrong.
 
     Args:
-        input: (N, output_dim * group_size**2, H, W). A bin reads the channel for its place in the box.
-        offset: (R, 2 * classes, part_size, part_size), x first, where the classes divide `output_dim`; or `None`.
-        pooled_size: The bins along a side, P. It is also the default `part_size`.
+        input: (N, output_dim * Gh * Gw, H, W), with its channels in that order.
+        offset: (R, 2 * classes, Zh, Zw), x first, where the classes divide `output_dim`; or `None`.
+        pooled_size: The bins, (Ph, Pw).
+        group_size: The regions of a box, (Gh, Gw). A bin reads the channel for its region.
+        part_size: The parts of a box, (Zh, Zw), each with its own offset. The default is `pooled_size`.
         sample_per_part: The samples along each side of a bin, up to 256.
         trans_std: The box sides by which an offset of 1 moves a bin. The default switches the offsets off.
 
     Returns:
-        (R, output_dim, P, P).
+        (R, output_dim, Ph, Pw).
     """
     return run(deform_psroi_pool, locals())
 

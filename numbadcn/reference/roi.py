@@ -42,8 +42,8 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
     image, rois, offset = given.input, given.boxes, given.offset
     shape, classes = (len(rois), taps.groups, 2, *boxes.parts), taps.groups
     moves = np.zeros(shape) if offset is None else offset.astype("f8").reshape(shape)
-    channels = image.shape[1] // classes // boxes.maps**2
-    maps = image.astype("f8").reshape(len(image), classes, channels, boxes.maps, boxes.maps, *image.shape[2:])
+    channels = image.shape[1] // classes // math.prod(boxes.maps)
+    maps = image.astype("f8").reshape(len(image), classes, channels, *boxes.maps, *image.shape[2:])
     pooled = given.grad.astype("f8") if is_backward else np.zeros(result.shape)
     pooled = pooled.reshape(*shape[:2], channels, *boxes.bins)
     grad_maps, grad_moves = np.zeros_like(maps), np.zeros(shape)
@@ -57,7 +57,7 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
         else:
             rows, down, by_dy = weights_along(boxes, y1, y2, dy, i, boxes.bins[0], image.shape[2])
             columns, across, by_dx = weights_along(boxes, x1, x2, dx, j, boxes.bins[1], image.shape[3])
-            chosen = int(item), own, slice(None), i * boxes.maps // boxes.bins[0], j * boxes.maps // boxes.bins[1]
+            chosen = int(item), own, slice(None), i * boxes.maps[0] // boxes.bins[0], j * boxes.maps[1] // boxes.bins[1]
             patch = maps[chosen][:, rows[:, None], columns]
             if is_backward:
                 grad = pooled[box, own, :, i, j]

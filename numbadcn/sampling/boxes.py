@@ -22,7 +22,7 @@ class Boxes(NamedTuple):
     sensitive: bool
     bins: tuple[int, ...]  # of a box, as (rows, columns)
     parts: tuple[int, ...]  # likewise: the bins of a part share their offset
-    maps: int  # along each side of a box: an output channel has maps * maps input channels, and a bin reads one
+    maps: tuple[int, ...]  # likewise: an output channel has so many input channels, in row order. A bin reads one
     samples: int  # along each side of a bin; or 0, for about one to a pixel
     spatial_scale: float
     offset_scale: float  # of a box's side, for an offset of 1

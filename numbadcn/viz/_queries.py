@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from numbadcn.core.arrays import Array, library_of, to_host
-from numbadcn.core.geometry import whole_number
+from numbadcn.core.geometry import PerAxis, per_axis
 from numbadcn.ops import attention
 from numbadcn.ops.checks import checked_scale
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
@@ -182,7 +182,7 @@ def roi_layer(
     spatial_scale: float = 1.0,
     gamma: float = 0.1,
     *,
-    pooled_size: int | None = None,
+    pooled_size: PerAxis | None = None,
     name: str = "",
 ) -> Queries:
     """Return the `Queries` of a `deform_roi_pool`: a query for each box, and a tap at the centre of each of its bins.
@@ -201,7 +201,7 @@ def roi_layer(
     low, high, bins = corners[:, 2:0:-1], corners[:, :2:-1], parts
     if pooled_size is not None:
         low, high = (np.sign(edge) * np.floor(np.abs(edge) + 0.5) + more for edge, more in ((low, 0), (high, 1)))
-        high, bins = np.maximum(high, low + 0.1 / scale), (whole_number("pooled_size", pooled_size, least=1),) * 2
+        high, bins = np.maximum(high, low + 0.1 / scale), per_axis("pooled_size", pooled_size, 2)
     places, sides = np.indices(bins).reshape(2, -1).T, (high - low)[:, None] * scale
     y, x = (places * parts // bins).T
     moves = np.moveaxis(moves.reshape(len(moves), moves.shape[1] // 2, 2, *parts)[:, :, ::-1, y, x], 2, 3)

@@ -46,8 +46,8 @@ CALLS = {
     "sample_conv": ({"input": (1, 2, 3, 4), "points": (1, 1, 2, 2, 3, 2), "weight": (3, 2, 2)}, {}),
     "deform_roi_pool": ({"input": (2, 3, 5, 6), "offset": (2, 2, 2, 2)}, {"rois": ROIS, "output_size": 2}),
     "deform_psroi_pool": (
-        {"input": (2, 8, 5, 6), "offset": (2, 2, 2, 2)},
-        {"rois": ROIS, "spatial_scale": 1.0, "pooled_size": 2, "output_dim": 2, "group_size": 2, "trans_std": 0.1},
+        {"input": (2, 8, 5, 6), "offset": (2, 2, 3, 2)},
+        {"rois": ROIS, "spatial_scale": 1.0, "pooled_size": [3, 2], "output_dim": 2, "group_size": 2, "trans_std": 0.1},
     ),
     "deform_col2im": ({"columns": (1, 8, 6), "offset": (1, 8, 2, 3)}, {"output_size": (3, 4), "kernel_size": 2}),
     "im2col3d": ({"input": (1, 2, 2, 3, 3)}, {"kernel_size": 2}),

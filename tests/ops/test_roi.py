@@ -1,4 +1,4 @@
-"""RoI pooling on every backend, against the reference; and that against torchvision and `sample`."""
+"""RoI pooling on every backend, against the reference; and that against torchvision and plain loops."""
 
 import functools
 
@@ -16,6 +16,7 @@ from tests.runners import Emulated, runner_params
 pytestmark = pytest.mark.slow_emulation
 RUNNERS = pytest.mark.parametrize("runner", runner_params("cpu", "emulated-explicit", "gpu-explicit"))
 SENSITIVE = {"spatial_scale": 0.5, "pooled_size": 3, "output_dim": 4, "sample_per_part": 2, "trans_std": 0.25}
+OBLONG = SENSITIVE | {"pooled_size": (6, 2), "group_size": (3, 2), "part_size": (2, 1), "output_dim": 2}
 
 
 def boxes(dtype="float32", count=3, channels=4, size=(6, 9), moves=(2, 2, 3), box_type="float32", **options):
@@ -49,6 +50,7 @@ CASES = {
     "sensitive": SENSITIVE | {"moves": (2, 3, 3)},
     "maps, classes, few parts": SENSITIVE | {"channels": 16, "group_size": 2, "part_size": 2, "moves": (4, 2, 2)},
     "many parts": SENSITIVE | {"dtype": "float16", "part_size": 4, "moves": (4, 4, 4), "count": 2},
+    "oblong": OBLONG | {"channels": 12, "moves": (4, 2, 1), "count": 2},
 }
 
 
@@ -102,6 +104,49 @@ def test_a_sensitive_bin_reads_its_own_map_and_counts_only_the_samples_that_it_k
     assert mover(nd.deform_psroi_pool, **given).tolist() == [[[[1.25, 13], [21.25, 33]]]]
     slopes = mover(nd.deform_psroi_pool_backward, grad_output=np.ones((1, 1, 2, 2)), **given).offset
     assert slopes[0, 0].tolist() == [[3, 0], [3, 0]]  # the box's width, for the one sample in two that is not whole
+
+
+def in_loops(torch, input, rois, offset, spatial_scale, pooled_size, output_dim, group_size, part_size, **rest):
+    """Pool one sample at a time, as DCNv2 and Paddle define it. Sizes are pairs, and positions are (y, x)."""
+    bins, groups, parts, last = map(np.array, (pooled_size, group_size, part_size, np.array(input.shape[2:]) - 1))
+    count, result = rest["sample_per_part"], input.new_zeros(len(rois), output_dim, *pooled_size)
+    for box, out, *place in np.ndindex(result.shape):
+        low, high = np.round(rois[box, [2, 1]]), np.round(rois[box, [4, 3]]) + 1
+        side = np.maximum((high - low) * spatial_scale, 0.1)
+        (row, column), own = place * groups // bins, out // (output_dim // (offset.shape[1] // 2))
+        plane = input[int(rois[box, 0]), (out * groups[0] + row) * groups[1] + column]
+        move = rest["trans_std"] * offset[box, [2 * own + 1, 2 * own], *(place * parts // bins)]
+        kept = []
+        for sample in np.ndindex(count, count):
+            point = low * spatial_scale - 0.5 + (place + np.array(sample) / count) * side / bins
+            y, x = torch.tensor(point) + move * torch.tensor(side)
+            if -0.5 <= y <= last[0] + 0.5 and -0.5 <= x <= last[1] + 0.5:
+                down = (1 - (torch.arange(last[0] + 1) - y.clamp(0, last[0])).abs()).relu()
+                across = (1 - (torch.arange(last[1] + 1) - x.clamp(0, last[1])).abs()).relu()
+                kept.append(down @ plane @ across)
+        result[box, out, *place] = sum(kept) / max(len(kept), 1)
+    return result
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [((6, 2), (3, 2), (2, 1)), ([2, 5], [2, 3], [3, 4]), ((3, 2), (1, 2), None), (2, (2, 1), (1, 2)), ((1, 3), 2, 2)],
+    ids=str,
+)
+def test_bins_maps_and_parts_may_each_be_oblong(torch, mover, sizes):
+    names = "pooled_size", "group_size", "part_size"
+    pairs = {name: np.broadcast_to(size or sizes[0], 2).tolist() for name, size in zip(names, sizes, strict=True)}
+    shapes = {"channels": 2 * np.prod(pairs["group_size"]), "moves": (4, *pairs["part_size"]), "box_type": "float64"}
+    operation, given = boxes("float64", 2, **shapes, **OBLONG | dict(zip(names, sizes, strict=True)))
+    given["rois"][:, 1:] = (-2.2, 1.3, 11.1, 9.4), (4.6, 2.8, 19.2, 12.7)
+    leaves = {name: torch.tensor(given[name], requires_grad=True) for name in ("input", "offset")}
+    expected = in_loops(torch, **given | leaves | pairs)
+    expected.backward(grad := torch.randn_like(expected))
+    assert_close(mover(operation, **given), expected.detach().numpy())
+    found = mover(nd.deform_psroi_pool_backward, grad_output=grad.numpy(), **given)
+    for name, leaf in leaves.items():
+        assert leaf.grad.any()
+        assert_close(getattr(found, name), leaf.grad.numpy())
 
 
 @pytest.mark.parametrize("options", [{}, {"sampling_ratio": 2}, SENSITIVE | {"pooled_size": 1}], ids=range(3))
@@ -191,8 +236,12 @@ def test_work_in_several_parts(runner, monkeypatch):
         (SENSITIVE, {"group_size": 2}, "16 channels"),
         (SENSITIVE, {"offset": np.ones((3, 6, 3, 3))}, "classes that divide output_dim 4"),
         (SENSITIVE, {"sample_per_part": 0}, "sample_per_part"),
+        (SENSITIVE, {"group_size": (3, 2)}, r"24 channels, for output_dim 4 and group_size \(3, 2\)"),
+        (SENSITIVE, {"part_size": (3, 2)}, r"expected \(3, 2 \* classes, 3, 2\)"),
+        (SENSITIVE, {"pooled_size": (2, 3, 1)}, "pooled_size is .* one for each of 2 axes"),
+        (SENSITIVE, {"group_size": (1, 0)}, "group_size has 0"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_arguments(options, changed, message):
     operation, given = boxes(**options)

@@ -138,6 +138,17 @@ def test_rules_and_the_rest_of_the_family(release, arrays, torch):
         assert_close(model(torch.from_numpy(arrays["image"])).detach(), arrays["family"])
 
 
+def test_the_old_operators_of_sensitive_pooling_take_ints_for_squares(torch):
+    image, rois, offset = torch.randn(1, 8, 5, 6), torch.tensor([[0, 1.0, 0, 4, 3]]), torch.randn(1, 2, 1, 1)
+    options = 1.0, 3, 2, 2, 1, 2, 0.1
+    expected = nd.torch.deform_psroi_pool(image, rois, offset, *options)
+    assert_close(torch.ops.numbadcn.deform_psroi_pool.default(image, rois, offset, *options, None), expected)
+    given = expected, image, rois, offset, *options
+    found = torch.ops.numbadcn.deform_psroi_pool_backward.default(*given, None, [True, False, True])
+    assert_close(found[0], (gradients := nd.deform_psroi_pool_backward(*given)).input)
+    assert_close(found[2], gradients.offset)
+
+
 def test_the_operators_take_the_calls_that_exported_programs_hold(release, torch):
     import numbadcn.torch  # noqa: F401
 

@@ -79,6 +79,10 @@ CALLS = {
         lambda x, offset: ours.deform_psroi_pool(x, boxes(x), offset, 0.5, 3, 2, 2, 2, 2, 0.2),
         [(2, 8, 4, 5), (3, 4, 2, 2)],
     ),
+    "RoI, oblong": (
+        lambda x, offset: ours.deform_psroi_pool(x, boxes(x), offset, 0.5, (3, 4), 2, (3, 2), [2, 3], 2, 0.2),
+        [(2, 12, 4, 5), (3, 4, 2, 3)],
+    ),
     "transposed, deformed": (
         lambda x, offset, weight, bias, mask: ours.deform_conv_transpose2d(
             x, offset, weight, bias, 2, (0, 1), 1, 1, mask, activation="relu6"

@@ -68,6 +68,7 @@ MODULES = {
     ),
     "ModulatedDeformRoIPoolPack": (lambda: ours.ModulatedDeformRoIPoolPack(2, 2, 3, 1, 2), image(2, 4, 5), ROIS),
     "DCNPooling": (lambda: ours.DCNPooling(1, 2, 2, False, trans_std=0.1, deform_fc_dim=3), image(2, 4, 5), ROIS),
+    "DCNPooling, oblong": (lambda: ours.DCNPooling(1, (3, 2), 1, False, [1, 2], None, 2, 0.1, 3), image(2, 4, 5), ROIS),
 }
 each_module = pytest.mark.parametrize("name", MODULES)
 

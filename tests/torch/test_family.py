@@ -37,6 +37,7 @@ class Detector(nn.Module):
             [
                 ours.ModulatedDeformRoIPoolPack(2, 4, 5, sampling_ratio=sampling_ratio),
                 ours.DCNPooling(1, 2, 1, False, 2, None, 2, 0.1, 3),
+                ours.DCNPooling(1, (3, 2), 2, False, (1, 2), None, 2, 0.1, 3),
             ]
         )
         self.register_buffer("rois", ROIS.clone())
@@ -116,6 +117,18 @@ def test_self_predicting_pools_start_as_plain_ones_and_learn(layer, plain, facto
     assert_close(result := layer(IMAGE, ROIS), factor * plain(IMAGE, ROIS))
     assert torch.autograd.grad(result.square().sum(), list(layer.parameters())[5])[0].any()
     assert layer(IMAGE, ROIS[:0]).shape == (0, 4, 2, 2)
+
+
+def test_a_sensitive_pool_keeps_ints_as_ints_and_pairs_as_tuples():
+    layers = ours.DCNv2Pooling(1, np.int64(2), 1, False, 2), ours.DCNPooling(1, [6, 2], 2, False, [2, 1])
+    assert [(each.pooled_size, each.group_size, each.part_size) for each in layers] == [
+        (2, 2, 2),
+        ((6, 2), (2, 1), (6, 2)),
+    ]
+    assert [layers[1](IMAGE, rois).shape for rois in (ROIS, ROIS[:0])] == [(2, 2, 6, 2), (0, 2, 6, 2)]
+    assert ours.DCNPooling(1, 2, 4, False, part_size=(2, 2))(IMAGE, ROIS).shape == (2, 4, 2, 2)
+    with pytest.raises(ValueError, match=r"part_size is \(2, 6\); expected \(6, 2\)"):
+        ours.DCNPooling(1, (6, 2), 4, False, part_size=(2, 6))
 
 
 @pytest.mark.parametrize("dims", [1, 2, 3])

@@ -93,8 +93,8 @@ def coordinates(*size):
     return torch.from_numpy(np.indices(size, float))[None].repeat(2, *[1] * (len(size) + 1))
 
 
-@pytest.mark.parametrize("sensitive", [False, True])
-def test_a_bins_tap_is_where_it_pools(sensitive):
+@pytest.mark.parametrize(("sensitive", "taps"), [(None, 4), (4, 16), ((6, 3), 18)], ids=str)
+def test_a_bins_tap_is_where_it_pools(sensitive, taps):
     torch.manual_seed(0)
     rois, offset, image = (
         torch.tensor([[1, 12.4, 14, 39, 33], [0, 20, 16.5, 31, 30]]),
@@ -102,18 +102,13 @@ def test_a_bins_tap_is_where_it_pools(sensitive):
         coordinates(24, 28),
     )
     pool = nd.torch.deform_psroi_pool if sensitive else nd.torch.deform_roi_pool
-    model = Model(
-        lambda _: pool(
-            image, rois, offset, *((0.5, 4, 2, 1, 2, 256, 0.3) if sensitive else (2, 0.5, 0, 0.3)), backend="reference"
-        )
-    )
+    options = (0.5, sensitive, 2, 1, 2, 256, 0.3) if sensitive else (2, 0.5, 0, 0.3)
+    model = Model(lambda _: pool(image, rois, offset, *options, backend="reference"))
     (entry,) = viz.record(model)
     np.testing.assert_allclose(
         entry.points()[[1, 0], [0, 1], 0], model().flatten(2).mT, atol=0.01 if sensitive else 1e-5
     )
-    assert len(viz.plot_taps(None, entry, 0, item=1, ax=Figure().add_subplot()).moved.get_offsets()) == (
-        16 if sensitive else 4
-    )
+    assert len(viz.plot_taps(None, entry, 0, item=1, ax=Figure().add_subplot()).moved.get_offsets()) == taps
     with pytest.raises(ValueError, match="box 0 is not in item 0; expected item=1"):
         viz.plot_taps(None, entry, 0)
 

@@ -38,8 +38,9 @@ def _bins(taps: Taps, rois: View, offset: View | None, pooled: View) -> Bins:
     boxes = taps.in_boxes
     arrays = Strided.of(rois), Strided.of(offset) if offset else _ABSENT, Strided.of(pooled)
     sides = Triple(taps.items, *taps.window.size), Triple(taps.groups, *boxes.bins), Triple(taps.groups, *boxes.parts)
-    counts = rois.shape[0] * math.prod(sides[2]), pooled.shape[1] // taps.groups, boxes.maps, boxes.samples
-    return Bins._make([*arrays, *sides, *counts, *np.array(boxes[-2:]).view(np.int64).tolist()])
+    maps = Triple(math.prod(boxes.maps), *boxes.maps)
+    counts = rois.shape[0] * math.prod(sides[2]), pooled.shape[1] // taps.groups, boxes.samples
+    return Bins._make([*arrays, *sides, maps, *counts, *np.array(boxes[-2:]).view(np.int64).tolist()])
 
 
 def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
@@ -55,7 +56,7 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
         return backward.all_zero(grads, "direct")
 
     chunks = Chunks(problem.operation, card, Operands(_as_volume(image), offset, boxes=rois), _as_volume(pooled))
-    chunks.unit = chunks.unit if boxes.maps == 1 else 1
+    chunks.unit = chunks.unit if boxes.maps == (1, 1) else 1
     scatter = Scatter(chunks, isinstance(problem, Backward) and problem.deterministic)
     chunks.lay_out(False, reads, 1, scatter.pixel_bytes)
     steps: list[Step] = []

@@ -143,9 +143,9 @@ class Bins(NamedTuple):
     size: Triple  # of the input
     bins: Triple
     parts: Triple
+    maps: Triple  # of an output channel. Its z is their product
     tasks: Int32  # the parts of all classes of all boxes
     channels: Int32  # of a class, in the output
-    maps: Int32
     samples: Int32
     spatial_scale_bits: int  # of a float64, as is the next
     offset_scale_bits: int

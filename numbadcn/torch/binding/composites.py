@@ -141,7 +141,7 @@ def attended(value: Tensor, sizes: Tensor | Sequence[Sides], locations: Tensor, 
 
 def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) -> Tensor:
     """Pool by sampling a volume whose slices are the maps of all items. Each bin takes as many as the fullest."""
-    (_, channels, *size), maps, device = input.shape, boxes.maps, input.device
+    (_, channels, *size), maps, device = input.shape, boxes.maps[0] * boxes.maps[1], input.device
     offset = None if offset is None or roi.stands_for_zeros(offset.shape, rois.shape) else offset
     rois = rois.to(torch.float32 if input.is_mps else torch.float64)[:, :, None, None]
     i, j = torch.meshgrid(*(torch.arange(side, device=device) for side in boxes.bins), indexing="ij")
@@ -160,10 +160,10 @@ def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) ->
         kept.append(numbers < found.total)
         share = share * found.share
     share = torch.where((rois[:, 0] >= 0) & (rois[:, 0] < input.shape[0]), share, math.nan)
-    own_map = i * maps // boxes.bins[0] * maps + j * maps // boxes.bins[1]
-    z = torch.where(kept[0] & kept[1] & (rois[:, 0] >= 0), rois[:, 0].floor() * maps**2 + own_map, -2)
+    own_map = i * boxes.maps[0] // boxes.bins[0] * boxes.maps[1] + j * boxes.maps[1] // boxes.bins[1]
+    z = torch.where(kept[0] & kept[1] & (rois[:, 0] >= 0), rois[:, 0].floor() * maps + own_map, -2)
     points = torch.stack(torch.broadcast_tensors(z, *places), -1).flatten(0, 1).transpose(0, 1)[None]
-    volume = unflatten(input, 1, (channels // maps**2, -1)).transpose(0, 1).flatten(1, 2)[None].to(rois.dtype)
+    volume = unflatten(input, 1, (channels // maps, -1)).transpose(0, 1).flatten(1, 2)[None].to(rois.dtype)
     sums = sampled(
         volume, points, None, interpolation=("nearest", "linear", "linear"), border=("zeros", "replicate", "replicate")
     )

@@ -5,7 +5,7 @@ import math
 
 from torch import Tensor, nn
 
-from numbadcn.core.geometry import PerAxis, whole_number
+from numbadcn.core.geometry import PerAxis, frozen, per_axis, whole_number
 from numbadcn.ops import roi
 from numbadcn.torch.functions import deform_psroi_pool, deform_roi_pool
 
@@ -100,11 +100,11 @@ class DCNv2Pooling(_Pooling):
     def __init__(
         self,
         spatial_scale: float,
-        pooled_size: int,
+        pooled_size: PerAxis,
         output_dim: int,
         no_trans: bool,
-        group_size: int = 1,
-        part_size: int | None = None,
+        group_size: PerAxis = 1,
+        part_size: PerAxis | None = None,
         sample_per_part: int = 4,
         trans_std: float = 0.0,
     ) -> None:
@@ -112,8 +112,9 @@ class DCNv2Pooling(_Pooling):
         options = spatial_scale, pooled_size, output_dim, group_size, part_size, sample_per_part, trans_std
         boxes, self.output_dim = roi.sensitive_boxes(*options)
         self.spatial_scale, self.trans_std, self.no_trans = boxes.spatial_scale, boxes.offset_scale, bool(no_trans)
-        self.pooled_size, self.part_size = boxes.bins[0], boxes.parts[0]
-        self.group_size, self.sample_per_part = boxes.maps, boxes.samples
+        self.pooled_size, self.group_size = frozen("pooled_size", pooled_size), frozen("group_size", group_size)
+        self.part_size = self.pooled_size if part_size is None else frozen("part_size", part_size)
+        self.sample_per_part = boxes.samples
 
     def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
         return self._pool(input, rois, offset)
@@ -135,11 +136,11 @@ class DCNPooling(DCNv2Pooling):
     def __init__(
         self,
         spatial_scale: float,
-        pooled_size: int,
+        pooled_size: PerAxis,
         output_dim: int,
         no_trans: bool,
-        group_size: int = 1,
-        part_size: int | None = None,
+        group_size: PerAxis = 1,
+        part_size: PerAxis | None = None,
         sample_per_part: int = 4,
         trans_std: float = 0.0,
         deform_fc_dim: int = 1024,
@@ -149,15 +150,16 @@ class DCNPooling(DCNv2Pooling):
         )
         self.deform_fc_dim = hidden = whole_number("deform_fc_dim", deform_fc_dim, 1)
         if not no_trans:
-            if self.part_size != pooled_size:
+            size = per_axis("pooled_size", pooled_size, 2)
+            if per_axis("part_size", self.part_size, 2) != size:
                 raise ValueError(
                     f"part_size is {part_size}; expected {pooled_size}, as an offset is predicted for each bin"
                 )
-            self.offset_mask_fc = _predictor(output_dim * pooled_size**2, hidden, hidden, 3 * pooled_size**2)
+            self.offset_mask_fc = _predictor(output_dim * math.prod(size), hidden, hidden, 3 * math.prod(size))
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
         pooled = self._pool(input, rois, None)
         if hasattr(self, "offset_mask_fc"):
-            predicted = self.offset_mask_fc(pooled.flatten(1)).reshape(-1, 3, self.pooled_size, self.pooled_size)
+            predicted = self.offset_mask_fc(pooled.flatten(1)).reshape(-1, 3, pooled.size(2), pooled.size(3))
             pooled = self._pool(input, rois, predicted[:, :2]) * predicted[:, 2:].sigmoid()
         return pooled

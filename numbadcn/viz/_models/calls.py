@@ -241,7 +241,7 @@ class _Pooling(Call):
     def layers(self, name: str) -> dict[int, AnyLayer]:
         boxes, rois = self.operation.taps.in_boxes, self._tensor("boxes")
         given = self.input.shape, rois, self._tensor("offset"), boxes.spatial_scale, boxes.offset_scale
-        pooled_size = boxes.bins[0] if boxes.sensitive else None
+        pooled_size = boxes.bins if boxes.sensitive else None
         return {0: _queries.roi_layer(*given, pooled_size=pooled_size, name=name)} if len(rois) else {}
 
 

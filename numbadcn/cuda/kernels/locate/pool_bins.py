@@ -168,12 +168,12 @@ def build(
         for i in range(first_bin(y, parts.y, sides.y), first_bin(int32(y + 1), parts.y, sides.y)):
             for j in range(first_bin(x, parts.x, sides.x), first_bin(int32(x + 1), parts.x, sides.x)):
                 found = find_bin(bins, box, own, (y, x), (i, j))
-                own_map = i * maps // sides.y * maps + j * maps // sides.x if sensitive else 0
+                own_map = i * maps.y // sides.y * maps.x + j * maps.x // sides.x if sensitive else 0
                 for skipped in range(0, bins.channels, 32 * width):
                     channel = int32(own * bins.channels + skipped + lane * width)
                     at = pooled.start + box * pooled.item + channel * pooled.channel + i * pooled.y + j * pooled.x
                     at = at if skipped + lane * width < bins.channels else 0
-                    take_bin(bins, arrays, found, int32(channel * maps * maps + own_map), at, total_slopes)
+                    take_bin(bins, arrays, found, int32(channel * maps.z + own_map), at, total_slopes)
 
         for axis in range(2 if slopes else 0):
             total = total_slopes[axis]
