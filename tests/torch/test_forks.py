@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import random
+import sys
 import types
 import warnings
 from unittest import mock
@@ -36,7 +37,7 @@ class MSDeformAttn(torch.nn.Module):
         return ms_deform_attn_core_pytorch({value}, [(2, 3), (1, 2)], {rest})
 """
 FORKS = {
-    "channels before pixels": {"change": "value = value.permute(0, 3, 1, 2)", "value": "value.permute(0, 2, 3, 1)"},
+    "pixels between heads and channels": {"change": "value = value.transpose(1, 2)", "value": "value.transpose(1, 2)"},
     "either order": {
         "change": "value = value if value.shape[1] == sum(h * w for h, w in sizes) else value.permute(0, 3, 1, 2)",
         "value": "value.permute(0, 2, 3, 1)",
@@ -51,6 +52,12 @@ MERGED = {
     "change": "places, weights = (each.unflatten(3, (len(sizes), -1)) for each in (places, weights))",
     "rest": "places.flatten(3, 4), weights.flatten(3)",
 }
+PLANES = {"change": "value = value.permute(0, 3, 1, 2)", "value": "value.permute(0, 2, 3, 1)"}
+LEVELS = {
+    "change": "value = torch.cat(list(value), 3).permute(0, 3, 1, 2)",
+    "value": "value.permute(0, 2, 3, 1).split([6, 2], 3)",
+}
+COPIES = {"the original": {}, "one axis of points": MERGED, "channels before pixels": PLANES, "a tuple": LEVELS}
 
 
 def attention(**parts):
@@ -79,13 +86,170 @@ def test_a_fork_that_computes_something_else_is_left_whole(fork, capsys):
     assert type(ours._new_converted(kind)) is kind  # as an older pickle of it opens
 
 
-@pytest.mark.parametrize("parts", [{}, MERGED], ids=["the original", "one axis of points"])
+@pytest.mark.parametrize("parts", COPIES.values(), ids=COPIES)
 def test_a_copy_that_computes_the_same_is_converted(parts):
     layer, given = attention(**parts)
     expected = layer(*given)
     with warnings.catch_warnings(action="error"):
         assert our_calls(ours.convert(layer), *given) == 1
     assert_close(layer(*given), expected)
+
+
+DETECTORS = """
+import functools, torch
+from torch.nn.functional import grid_sample
+
+def bilinear(image, grid):
+    return grid_sample(image, grid, align_corners=False)
+
+def nearest(image, grid):
+    return grid_sample(image, grid, "nearest", align_corners=False)
+
+def summed(planes, sizes, places, weights, counts, sample):
+    total, levels = 0, planes.split([int(h * w) for h, w in sizes], 3)
+    for size, pixels, at, by in zip(sizes, levels, places.split(counts, 3), weights.split(counts, 3)):
+        image = pixels.flatten(0, 1).unflatten(2, [int(side) for side in size])
+        samples = sample(image, 2 * at.transpose(1, 2).flatten(0, 1) - 1).unflatten(0, planes.shape[:2])
+        total = total + torch.einsum("nmdqp,nqmp->nqmd", samples, by)
+    return total.flatten(2)
+
+def discrete(image, grid):
+    height, width = image.shape[2:]
+    x, y = ((grid + 1) / 2 * torch.tensor([width, height]) + 0.5).floor().long().unbind(-1)
+    return image[torch.arange(len(image))[:, None, None], :, {pixel}].permute(0, 3, 1, 2)
+
+def deformable_attention_core_func(value, value_spatial_shapes, sampling_locations, attention_weights):
+    (*_, levels, points), planes = attention_weights.shape, value.permute(0, 2, 3, 1)
+    places, weights = sampling_locations.flatten(3, 4), attention_weights.flatten(3)
+    return summed(planes, value_spatial_shapes, places, weights, [points] * levels, bilinear)
+
+def deformable_attention_core_func_v2(
+    value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list, method="default", scale=1
+):
+    planes, sample = {planes}, bilinear if method == "default" else discrete
+    return scale * summed(planes, value_spatial_shapes, sampling_locations, attention_weights, num_points_list, sample)
+
+def ms_deform_attn_core_pytorch(
+    value, value_spatial_shapes, sampling_locations, attention_weights, value_spatial_shapes_hw=None,
+    grid_sample=bilinear,
+):
+    sizes, (*_, levels, points, _) = {sizes}, sampling_locations.shape
+    return summed(value, sizes, sampling_locations.flatten(3, 4), attention_weights, [points] * levels, grid_sample)
+
+class MSDeformableAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.core = {core}
+
+    def forward(self, value, places, weights, **options):
+        sizes, planes = [(2, 3), (1, 2)], value.permute(0, 2, 3, 1)
+        merged = places.flatten(3, 4), weights.flatten(3)
+        return {call}
+"""
+BY_THE_HEIGHT = "y.clamp(0, height - 1), x.clamp(0, height - 1)"
+SECOND = {
+    "core": "functools.partial(deformable_attention_core_func_v2, method='default')",
+    "call": "self.core(value, sizes, *merged, [4, 2], **options)",
+    "planes": "value.permute(0, 2, 3, 1)",
+    "pixel": BY_THE_HEIGHT,
+    "sizes": "value_spatial_shapes_hw or value_spatial_shapes",
+}
+DISCRETE = {"core": "functools.partial(deformable_attention_core_func_v2, method='discrete')"}
+TUPLE = {"planes": "torch.cat(list(value), 3)", "call": "self.core(planes.split([6, 2], 3), sizes, *merged, [4, 2])"}
+SAMPLER = {
+    "core": "None",
+    "call": "ms_deform_attn_core_pytorch(planes, torch.tensor(sizes), places, merged[1], sizes, **options)",
+}
+SAME = {
+    "a function": {"core": "deformable_attention_core_func", "call": "self.core(value, sizes, places, weights)"},
+    "a partial": {},
+    "a partial with the points": {
+        "core": "functools.partial(deformable_attention_core_func_v2, num_points_list=[4, 2])",
+        "call": "self.core(value, sizes, *merged)",
+    },
+    "a tuple of levels": TUPLE,
+    "a right discrete method": DISCRETE | {"pixel": "y.clamp(0, height - 1), x.clamp(0, width - 1)"},
+    "a sampler left out": SAMPLER,
+    "the default sampler": SAMPLER | {"call": SAMPLER["call"].replace("**options", "grid_sample=bilinear")},
+}
+OTHER = {
+    "x kept within the height": DISCRETE,
+    "the same, of a tuple": DISCRETE | TUPLE,
+    "y kept within the width": DISCRETE | {"pixel": BY_THE_HEIGHT.replace("height", "width")},
+    "an option that matters": {"core": "functools.partial(deformable_attention_core_func_v2, scale=2)"},
+    "an option that learns": {"core": "functools.partial(deformable_attention_core_func_v2, scale=torch.ones(()))"},
+    "a list of (W, H)": SAMPLER
+    | {"sizes": "[size[::-1] for size in value_spatial_shapes_hw or ()] or value_spatial_shapes"},
+}
+
+
+@pytest.fixture
+def detector(monkeypatch):
+    """Return a maker of a layer and its inputs, whose module can be imported as a pickle needs."""
+
+    def make(parts):
+        monkeypatch.setitem(sys.modules, "detectors", module := types.ModuleType("detectors"))
+        exec(DETECTORS.format(**SECOND | parts), vars(module))
+        return module.MSDeformableAttention(), attention()[1]
+
+    return make
+
+
+def with_gradients(layer, given):
+    leaves = [each.clone().requires_grad_() for each in given]
+    result = layer(*leaves)
+    return result, torch.autograd.grad(result.sin().sum(), leaves, materialize_grads=True)
+
+
+@pytest.mark.parametrize("parts", SAME.values(), ids=SAME)
+def test_a_detectors_attention_is_seen_and_converted_and_can_be_copied(detector, parts):
+    layer, given = detector(parts)
+    expected = with_gradients(layer, given)
+    with warnings.catch_warnings(action="error"):
+        assert len(viz.record(layer, *given)) == 1 and not our_calls(layer, *given)
+        ours.convert(layer)
+        for each in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
+            assert our_calls(ours.convert(each), *given) == len(viz.record(each, *given)) == 1
+            assert_close(with_gradients(each, given), expected)
+
+
+@pytest.mark.parametrize("parts", OTHER.values(), ids=OTHER)
+def test_a_detectors_attention_that_computes_something_else_is_left_whole(detector, parts):
+    layer, _ = detector(parts)
+    kind, core = type(layer), layer.core
+    with pytest.warns(UserWarning, match="left 1 MSDeformableAttention .* is not the known operation"):
+        ours.convert(layer)
+    assert type(layer) is kind and layer.core is core
+
+
+@pytest.mark.parametrize("option", ["method", "scale", "grid_sample"])
+def test_a_call_with_an_option_that_was_not_tried_runs_the_forks_own_code(detector, option):
+    layer, given = detector(SAMPLER if option == "grid_sample" else {})
+    options = {option: {"method": "discrete", "scale": 2, "grid_sample": sys.modules["detectors"].nearest}[option]}
+    expected = layer(*given, **options)
+    ours.convert(layer)
+    with pytest.warns(UserWarning, match=f"runs its own code: .* this {option}"):
+        assert layer(*given, **options).equal(expected)
+    assert our_calls(layer, *given) == 1
+
+
+@pytest.mark.parametrize("name", ["a tuple of levels", "the default sampler"])
+def test_a_detectors_attention_compiles_to_our_operator(detector, name):
+    (layer, given), graphs = detector(SAME[name]), []
+    expected = layer(*given)
+    torch.compiler.reset()
+    ours.convert(layer).compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    assert_close(layer(*given), expected)
+    assert "numbadcn.deform_attention" in graphs[0].code
+
+
+def test_a_partial_of_torchvisions_function_is_converted():
+    layer = type("DCN", (nn.Module,), {"forward": lambda self, *given: self.function(*given)})()
+    layer.function = functools.partial(vision.deform_conv2d, mask=GIVEN[3])
+    expected = layer(*GIVEN[:3])
+    with warnings.catch_warnings(action="error"):
+        assert our_calls(ours.convert(layer), *GIVEN[:3]) == 1
+    assert_close(layer(*GIVEN[:3]), expected)
 
 
 def test_the_trial_neither_moves_the_random_numbers_nor_feels_the_callers_modes():
@@ -149,6 +313,8 @@ def test_what_was_added_to_torchvisions_layer_or_patched_in_it_is_kept():
         "_attend_from_starts",
         "_attend_packed",
         "_attend",
+        "_attend_to_planes",
+        "_attend_to_levels",
         "_AttentionCore",
     ],
 )

@@ -16,17 +16,18 @@ from torch import fx, nn
 
 from numbadcn.core.waiting import announce
 from numbadcn.torch.binding import foresight
-from numbadcn.torch.conversion.originals import BY_NAME, _AttentionCore
+from numbadcn.torch.conversion.originals import _AttentionCore
 from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
 from numbadcn.torch.conversion.recognition import (
-    ATTENTIONS,
     Unconvertible,
     check_attention_core,
+    function_in,
+    has_attentions_name,
     is_unpatched,
     is_untried,
-    ours_for,
     tried_for,
 )
+from numbadcn.torch.conversion.restricted import Restricted
 from numbadcn.torch.conversion.wrappers import hidden_by, renewed_attributes
 from numbadcn.torch.modules.convolutions import DeformConv2d
 
@@ -98,9 +99,8 @@ def _used_by(layer: nn.Module) -> list[tuple[str, object]]:
 
 
 def _calls_attention(layer: nn.Module) -> bool:
-    used = _used_by(layer)
-    found = [*(ours_for(value) for _, value in used), *(BY_NAME.get(name) for name, _ in used)]
-    return type(layer).__name__ == "MultiScaleDeformableAttention" or not ATTENTIONS.isdisjoint(found)
+    is_core = type(layer).__name__ == "MultiScaleDeformableAttention"
+    return is_core or any(has_attentions_name(*each) for each in _used_by(layer))
 
 
 def attention_swaps(model: nn.Module) -> list[Swap]:
@@ -125,6 +125,8 @@ def swapped(swaps: Iterable[Swap]) -> Iterator[list[Swap]]:
 
 
 def _is_ours(value: object) -> bool:
+    if isinstance(value := function_in(value), Restricted):
+        return True
     if inspect.ismodule(value):
         return value.__name__.startswith("numbadcn")
     if inspect.isclass(value) and not issubclass(value, nn.Module):
@@ -151,8 +153,9 @@ def convert(model: nn.Module) -> nn.Module:
     """Put numbadcn's kernels in each deformable layer of `model`, and return `model`. Keys and outputs stay the same.
 
     It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
-    detectron2, BasicSR, DCNv2 to DCNv4, Deformable DETR or transformers. Each operation is first compared with ours on
-    small inputs, and a layer is left whole if they differ. It says on stderr what it changed, and warns of the rest.
+    detectron2, BasicSR, DCNv2 to DCNv4, transformers, Deformable DETR, RT-DETR, D-FINE, RF-DETR or ultralytics. Each
+    operation is first compared with ours on small inputs, and a layer is left whole if they differ. It says on stderr
+    what it changed, and warns of the rest.
     """
     check_model(model)
     layers = {name or "the model itself": layer for name, layer in model.named_modules()}

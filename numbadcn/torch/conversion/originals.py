@@ -164,6 +164,31 @@ def _attend(
     )
 
 
+def _attend_to_planes(
+    value: Tensor,
+    value_spatial_shapes: Sizes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    value_spatial_shapes_hw: Sizes | None = None,
+) -> Tensor:
+    """Run attention on RF-DETR's value, which is (N, M, D, V). The second list of sizes, if any, is the one read."""
+    sizes = value_spatial_shapes if value_spatial_shapes_hw is None else value_spatial_shapes_hw
+    return _attend(value.permute(0, 3, 1, 2), sizes, sampling_locations, attention_weights)
+
+
+def _attend_to_levels(
+    value: Sequence[Tensor],
+    value_spatial_shapes: Sizes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    num_points_list: list[int] | None = None,
+    method: str = "default",
+) -> Tensor:
+    """Run attention on D-FINE's value, which is a tensor (N, M, D, H*W) for each level."""
+    joined = torch.cat([level.permute(0, 3, 1, 2) for level in value], 1)
+    return _attend(joined, value_spatial_shapes, sampling_locations, attention_weights, num_points_list, method)
+
+
 class _AttentionCore(nn.Module):
     """This replaces transformers' `MultiScaleDeformableAttention`, which reads the list of sizes and no starts."""
 
@@ -196,4 +221,5 @@ BY_NAME: dict[str, Callable[..., Tensor]] = {
     "FlashDeformAttnFunction": _attend_packed,
     **dict.fromkeys(("multi_scale_deformable_attention", "multi_scale_deformable_attention_v2"), _attend),
     **dict.fromkeys(("multi_scale_deformable_attn_pytorch", "ms_deform_attn_core_pytorch"), _attend),
+    **dict.fromkeys(("deformable_attention_core_func", "deformable_attention_core_func_v2"), _attend),
 }

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,8 @@ from numbadcn.torch.conversion.originals import (
     _attend,
     _attend_from_starts,
     _attend_packed,
+    _attend_to_levels,
+    _attend_to_planes,
     _AttentionCore,
     _dcnv3,
     _dcnv4,
@@ -22,7 +26,8 @@ from numbadcn.torch.conversion.originals import (
     _modulated_deform_conv,
     _psroi_pool,
 )
-from numbadcn.torch.conversion.trials import agrees
+from numbadcn.torch.conversion.restricted import Restricted
+from numbadcn.torch.conversion.trials import Arguments, Operation, agrees
 
 Foreign = Any  # another codebase's function or `autograd.Function`, whose members are found by inspection
 
@@ -31,7 +36,9 @@ class Unconvertible(Exception):
     """A layer must stay as it is. The message says why."""
 
 
-ATTENTIONS = {_attend, _attend_from_starts, _attend_packed}
+_ATTENTIONS = {_attend, _attend_from_starts, _attend_packed}
+_LAYOUTS = _attend, _attend_to_planes, _attend_to_levels  # what a function with one of `_attend`'s names may be
+_CONSTANT = str | int | float | FunctionType | None  # what an option may be; a tensor could change after the trial
 _MIXING = (
     *(f"{what}_{axis}" for what in ("kernel", "stride", "pad", "dilation") for axis in "hw"),
     *("group", "group_channels", "offset_scale", "im2col_step", "remove_center"),
@@ -50,7 +57,8 @@ _UNNAMED: dict[Callable[..., Tensor], list[tuple[str, ...]]] = {
 _DEFAULTS = {
     **dict.fromkeys(("stride", "dilation", "groups", "deformable_groups", "group_size", "spatial_scale"), 1),
     **dict.fromkeys(("padding", "sampling_ratio", "trans_std", "remove_center"), 0),
-    **{"gamma": 0.1, "sample_per_part": 4, "part_size": None, "num_points_list": None, "method": "default"},
+    **dict.fromkeys(("part_size", "num_points_list", "value_spatial_shapes_hw")),
+    **{"gamma": 0.1, "sample_per_part": 4, "method": "default"},
 }
 
 
@@ -100,26 +108,75 @@ def ours_for(value: object) -> Callable[..., Tensor] | None:
     return ours if ours and _takes_the_same(_arguments_of(owner), ours) else None
 
 
-def _verdict(value: Foreign) -> bool | None:
-    owner, ours = _named(value)
-    if not ours or getattr(owner, "apply", None) is ours:  # torchvision's own, or a stand-in
-        return True
-    is_class = inspect.isclass(owner)
+def function_in(value: object) -> object:
+    """Return the function of a `functools.partial`, or else `value` itself."""
+    return value.func if type(value) is functools.partial and not inspect.isclass(value.func) else value
+
+
+def has_attentions_name(name: str, value: object) -> bool:
+    """Return whether a variable, or the function that it holds, is named as a known attention is."""
+    return BY_NAME.get(name) in _ATTENTIONS or _named(function_in(value))[1] in _ATTENTIONS
+
+
+class _Candidate(NamedTuple):
+    """A candidate is an operation of ours that may stand for another codebase's, whose first arguments are `names`."""
+
+    ours: Operation
+    names: tuple[str, ...]
+    chosen: Arguments  # the values that a `functools.partial` gives to later arguments, which ours is not given
+
+
+def _candidates(owner: Foreign, named: Operation, keywords: Arguments) -> Iterator[_Candidate]:
+    """Yield what a function or an `autograd.Function` may be, by its arguments. `named` is ours of its name."""
+    arguments = _arguments_of(owner)
+    if named is not _attend or inspect.isclass(owner):
+        if _takes_the_same(arguments, named):
+            yield _Candidate(named, tuple(arguments), {})
+        return
+    for has_method, ours in itertools.product((True, False), _LAYOUTS):  # some differ in the discrete method alone
+        known = _parameters(ours).keys() - (set() if has_method else {"method"})
+        shared = {name: arguments[name] for name in itertools.takewhile(known.__contains__, arguments)}
+        options = {name: keywords.get(name, default) for name, default in arguments.items() if name not in shared}
+        if (
+            "attention_weights" in shared
+            and _takes_the_same(shared, ours)
+            and all(isinstance(each, _CONSTANT) for each in options.values())
+        ):
+            yield _Candidate(ours, tuple(shared), {name: keywords[name] for name in options if name in keywords})
+
+
+def _tried(value: Foreign, keywords: Arguments) -> tuple[Operation | None, bool]:
+    """Return what is to run in place of `value`, when it is given `keywords`, and whether no trial was possible."""
+    owner, named = _named(value)
+    if not named or getattr(owner, "apply", None) is named:  # torchvision's own, or a stand-in
+        return ours_for(value), False
+    is_class, fault = inspect.isclass(owner), "takes other arguments"
     theirs = owner.apply if value is owner and is_class else value
-    return bool(ours_for(value)) and agrees(theirs, ours, tuple(_arguments_of(owner)), is_class)
+    for ours, names, chosen in _candidates(owner, named, keywords):
+        if (verdict := agrees(theirs, ours, names, is_class, tuple(chosen.items()))) is not False:
+            has_options = len(names) < len(_arguments_of(owner))
+            return Restricted(theirs, ours, len(names), chosen) if has_options else ours, verdict is None
+        fault = "gives other results on a small input, or refuses it"
+    given = ", ".join(f"{name}={each!r:.40}" for name, each in keywords.items())
+    raise Unconvertible(
+        f"its {owner.__name__}{f', with {given},' * bool(given)} is not the known operation of that name: it {fault}"
+    )
+
+
+def tried_for(value: Foreign) -> Operation | None:
+    """Return our operation for a known one, or for a `functools.partial` of it, after a trial.
+
+    `Unconvertible` is raised if only its name is that of a known one.
+    """
+    if function_in(value) is value:
+        return _tried(value, {})[0]
+    ours, _ = _tried(value.func, value.keywords)
+    return ours and functools.partial(ours, *value.args, **value.keywords)
 
 
 def is_untried(value: object) -> bool:
-    """Return whether `value` is a known operation that cannot run on this machine, and so cannot be compared."""
-    return _verdict(value) is None
-
-
-def tried_for(value: object) -> Callable[..., Tensor] | None:
-    """Return `ours_for(value)` after a trial. `Unconvertible` is raised if only its name is that of a known one."""
-    if _verdict(value) is False:
-        fault = "gives other results on a small input, or refuses it" if ours_for(value) else "takes other arguments"
-        raise Unconvertible(f"its {_named(value)[0].__name__} is not the known operation of that name: it {fault}")
-    return ours_for(value)
+    """Return whether an operation that `tried_for` accepts cannot run on this machine, and so cannot be compared."""
+    return _tried(function_in(value), getattr(value, "keywords", {}))[1]
 
 
 def check_attention_core(kind: Foreign) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import re
 import traceback
@@ -20,6 +21,9 @@ Arguments = dict[str, object]
 Example = Callable[[Callable[..., Tensor]], Iterator[Arguments]]  # takes a maker of numbers from 0 to 1, by shape
 
 _TOLERANCE = 1e-4
+_SIZES = [(4, 6), (3, 2)]  # one level is wide and one is tall, so that neither side can pass for the other
+# An operation that has one of these arguments must take the value, and agree, on every example that it takes at all.
+_VARIANTS: Arguments = {"method": "discrete", "value_spatial_shapes_hw": _SIZES}
 _NO_EXTENSION = NotImplementedError, ImportError, NameError, AttributeError, OSError
 _NO_KERNEL = re.compile(r"cuda|gpu|cpu|device|compile|extension|implement", re.IGNORECASE)
 
@@ -62,21 +66,21 @@ def _mixings(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
 
 def _attentions(uniform: Callable[..., Tensor]) -> Iterator[Arguments]:
     """Yield attention in Deformable DETR's layout, and then in those of forks, some of which take several."""
-    sizes, value = [(4, 6), (3, 2)], uniform(2, 30, 2, 16) - 0.5
+    value = uniform(2, 30, 2, 16) - 0.5
     locations, weights = 1.6 * uniform(2, 8, 2, 2, 4, 2) - 0.3, 2 * uniform(2, 8, 2, 2, 4) - 0.5
     usual: Arguments = {
         **{"value": value, "sampling_locations": locations, "attention_weights": weights},
-        **{"value_spatial_shapes": torch.tensor(sizes), "value_spatial_shapes_list": sizes},
+        **{"value_spatial_shapes": torch.tensor(_SIZES), "value_spatial_shapes_list": _SIZES},
         **dict.fromkeys(("value_level_start_index", "level_start_index"), torch.tensor([0, 24])),
         **{"sampling_loc_attn": torch.cat([locations.flatten(3), weights.flatten(3)], 3)},
-        **{"im2col_step": 2, "K": 4, "num_points_list": None, "method": "default"},
+        **{"im2col_step": 2, "K": 4, "num_points_list": None, "method": "default", "value_spatial_shapes_hw": None},
     }
     merged = {"sampling_locations": locations.flatten(3, 4), "attention_weights": weights.flatten(3)}
-    listed, planes = usual | {"value_spatial_shapes": sizes}, value.permute(0, 2, 3, 1).contiguous()
-    yield from (usual, listed, listed | merged, listed | {"attention_weights": weights.flatten(3)})
-    for method in ("default", "discrete"):
-        yield listed | merged | {"num_points_list": [5, 3], "method": method}
-    yield from (listed | {"value": planes}, listed | {"value": planes.split([24, 6], 3)})
+    points = [{}, {"attention_weights": weights.flatten(3)}, merged, merged | {"num_points_list": [5, 3]}]
+    planes = value.permute(0, 2, 3, 1).contiguous()
+    values, tables = (value, planes, planes.split([24, 6], 3)), (usual["value_spatial_shapes"], _SIZES)
+    for pixels, table, places in itertools.product(values, tables, points):
+        yield usual | {"value": pixels, "value_spatial_shapes": table} | places
 
 
 def _examples(names: tuple[str, ...]) -> list[Arguments]:
@@ -92,15 +96,21 @@ def _examples(names: tuple[str, ...]) -> list[Arguments]:
 
 def _outcome(operation: Operation, example: Arguments, device: str, dtype: torch.dtype) -> list[Tensor]:
     """Return the result and, if the operation has a backward pass, the gradients of its operands."""
-    given, leaves = dict(example), []
-    for name, each in example.items():
-        if isinstance(each, Tensor):
-            given[name] = tensor = each.to(device, dtype if each.is_floating_point() else None, copy=True)
-            if each.is_floating_point() and name != "rois":
-                leaves.append(tensor.requires_grad_())
-                given[name] = tensor.clone()  # it may be written to
+    leaves = []
+
+    def copied(name: str, each: object) -> object:
+        if isinstance(each, tuple):
+            return tuple(copied(name, part) for part in each)
+        if not isinstance(each, Tensor):
+            return each
+        tensor = each.to(device, dtype if each.is_floating_point() else None, copy=True)
+        if each.is_floating_point() and name != "rois":
+            leaves.append(tensor.requires_grad_())
+        return tensor.clone()  # it may be written to
+
+    given = [copied(*each) for each in example.items()]
     with use_backend("reference"):  # which compiles nothing
-        found = [result := operation(*given.values())]
+        found = [result := operation(*given)]
         with contextlib.suppress(RuntimeError):
             grad = torch.arange(result.numel()).sin().view(result.shape).to(result)
             found += torch.autograd.grad(result, leaves, grad, materialize_grads=True)
@@ -117,6 +127,10 @@ def _lacks_a_kernel(error: Exception) -> bool:
     return isinstance(error, _NO_EXTENSION) or bool(_NO_KERNEL.search(f"{error} {line}"))
 
 
+def _matches(ours: Operation, example: Arguments, expected: list[Tensor]) -> bool:
+    return all(map(_is_close, _outcome(ours, example, "cpu", torch.float64), expected))
+
+
 def _compare(theirs: Operation, ours: Operation, names: tuple[str, ...], is_compiled: bool) -> bool | None:
     examples, errors = _examples(names), list[Exception]()
     for device in ["cpu", "cuda"][: 1 + (is_compiled and torch.cuda.is_available())]:
@@ -130,11 +144,13 @@ def _compare(theirs: Operation, ours: Operation, names: tuple[str, ...], is_comp
                 except Exception as error:
                     errors.append(error)
                     continue
+                variants = [example | {name: each} for name, each in _VARIANTS.items() if name in names]
                 try:
-                    found = _outcome(ours, example, "cpu", torch.float64)
-                except (TypeError, ValueError):
-                    return False
-                if not all(map(_is_close, found, expected)):
+                    if not _matches(ours, example, expected) or not all(
+                        _matches(ours, each, _outcome(theirs, each, device, dtype)) for each in variants
+                    ):
+                        return False
+                except Exception:  # ours refuses this layout, or theirs refuses a variant
                     return False
                 compared += 1
             if compared:
@@ -143,9 +159,16 @@ def _compare(theirs: Operation, ours: Operation, names: tuple[str, ...], is_comp
 
 
 @functools.cache
-def agrees(theirs: Operation, ours: Operation, names: tuple[str, ...], is_compiled: bool) -> bool | None:
-    """Return whether `ours` gives the results and gradients of `theirs`, whose arguments are called `names`.
+def agrees(
+    theirs: Operation,
+    ours: Operation,
+    names: tuple[str, ...],
+    is_compiled: bool,
+    keywords: tuple[tuple[str, object], ...] = (),
+) -> bool | None:
+    """Return whether `ours` gives the results and gradients of `theirs`, whose first arguments are called `names`.
 
+    `keywords` are the names and values of any more arguments, which `theirs` alone is given.
     The answer is `None` if `theirs` may rest on a compiled extension, and says that it cannot run on this machine.
     The trial has a thread of its own, where none of the caller's modes apply, and leaves the random states alone.
     """
@@ -154,4 +177,4 @@ def agrees(theirs: Operation, ours: Operation, names: tuple[str, ...], is_compil
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         pool = undo.enter_context(ThreadPoolExecutor(1))
-        return pool.submit(_compare, theirs, ours, names, is_compiled).result()
+        return pool.submit(_compare, functools.partial(theirs, **dict(keywords)), ours, names, is_compiled).result()
