@@ -10,6 +10,7 @@ from numbadcn.compat._classes import (
     DCNv4,
     DeformConv2dPack,
     FlashDeformAttn,
+    GuidedDCN,
     ModulatedDeformConv2dPack,
 )
 from numbadcn.compat._installing import install, uninstall
@@ -21,6 +22,7 @@ __all__ = [
     "DCNv4",
     "DeformConv2dPack",
     "FlashDeformAttn",
+    "GuidedDCN",
     "ModulatedDeformConv2dPack",
     "install",
     "uninstall",

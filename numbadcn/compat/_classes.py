@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 import numbadcn.torch as ours
-from numbadcn.core.geometry import PerAxis
+from numbadcn.core.geometry import Padding, PerAxis
 from numbadcn.layers._stored_settings import Settings
 from numbadcn.ops.declaration import Arguments, Option
+from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.modules.self_predicting import check_offset_groups
 
 
@@ -21,7 +22,49 @@ class _WithTheOriginalsKeys(nn.Module):
 
 
 class DCN(ours.DCN):
-    """This is CenterNet's `DCN`, which predicts its offsets and mask. See `numbadcn.torch.DCN` for its arguments."""
+    """This is CenterNet's `DCN`, which predicts its offsets and mask. See `numbadcn.torch.DCN` for its arguments.
+
+    With FaPN's `extra_offset_mask`, it is a `GuidedDCN`.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        deformable_groups: int = 1,
+        extra_offset_mask: bool = False,
+        *,
+        groups: int = 1,
+        bias: bool = True,
+        modulated: bool = True,
+        mask_scale: float = 1.0,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+        activation: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **more: object,
+    ) -> None:
+        given = in_channels, out_channels, kernel_size, stride, padding, dilation, deformable_groups
+        options: Arguments = {"groups": groups, "bias": bias, "modulated": modulated, "mask_scale": mask_scale}
+        options |= {"interpolation": interpolation, "border": border, "activation": activation}
+        super().__init__(*given, device=device, dtype=dtype, **options | more)
+        self.extra_offset_mask = extra_offset_mask
+        if extra_offset_mask and type(self) is DCN:  # a subclass has its own `forward`
+            self.__class__ = GuidedDCN
+
+
+class GuidedDCN(DCN):
+    """This is FaPN's `DCN`. It takes `[input, guide]`, and predicts from the guide where to read the input."""
+
+    def forward(self, input: list[Tensor], main_path: str | None = None) -> Tensor:  # type: ignore[override]
+        """Convolve the first of two tensors. `main_path` is where FaPN would save pictures, and is ignored."""
+        offset, mask = self.offsets(input[1])
+        return self._convolve(input[0], offset, mask)
 
 
 class DCNv2(ours.DeformConv2d):

@@ -3,52 +3,27 @@
 import contextlib
 import importlib
 import importlib.abc
-import inspect
-import multiprocessing.spawn
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, Optional
+from types import ModuleType, SimpleNamespace
+from typing import cast
 from unittest import mock
 
-import torch
-from torch import Tensor
-
-import numbadcn.torch
-from numbadcn.compat._fallback import is_left_to_torchvision
-from numbadcn.compat._stand_ins import ADDED, DETECTRON2, FLASH_SOURCE, STAND_INS, WITHDRAWN, WRAPPERS
+from numbadcn.compat._inheriting import Inheritance
+from numbadcn.compat._mending import ORIGIN, TORCHVISION, Mender, is_stand_in
+from numbadcn.compat._stand_ins import DETECTRON2, FLASH_SOURCE, STAND_INS, VENDORED, WITHDRAWN, WRAPPERS, Members
 from numbadcn.core.waiting import announce
-from numbadcn.torch.conversion.recognition import ours_for
 
-_TORCHVISION, _ABSENT = "torchvision.ops.deform_conv", object()
 _COMPILED = [name for name in STAND_INS if not name.startswith("DCNv4.")] + ["detectron2._C"]
-# These three names are also given to torchvision's module, where the last is its function as it was.
-_numbadcn_deform_conv2d, _numbadcn_is_left = numbadcn.torch.deform_conv2d, is_left_to_torchvision
-_numbadcn_original: Callable[..., Tensor]
-
-
-def deform_conv2d(
-    input: Tensor,
-    offset: Tensor,
-    weight: Tensor,
-    bias: Optional[Tensor] = None,  # noqa: UP045 (TorchScript looks these names up among torchvision's)
-    stride: tuple[int, int] = (1, 1),
-    padding: tuple[int, int] = (0, 0),
-    dilation: tuple[int, int] = (1, 1),
-    mask: Optional[Tensor] = None,  # noqa: UP045
-) -> Tensor:
-    """Run torchvision's call on our kernels. Its function is given this code, which reaches every reference to it."""
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
-        if _numbadcn_is_left(input):
-            return _numbadcn_original(input, offset, weight, bias, stride, padding, dilation, mask)  # noqa: F821
-    return _numbadcn_deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
+_MAKE_DUMMIES = "detectron2._C", "detrex._C"  # without these, their wrappers put dummies in their classes' place
+_IN_A_WRAPPERS_NAME = "deform"  # as the files that call a vendored extension have
 
 
 class _Members(importlib.abc.Loader):
-    def __init__(self, members: Mapping[str, object]) -> None:
+    def __init__(self, members: Members) -> None:
         self.members = members
 
     def exec_module(self, module: ModuleType) -> None:
@@ -56,62 +31,65 @@ class _Members(importlib.abc.Loader):
 
 
 class _Mending(importlib.abc.Loader):
-    """Loads a module as usual, inside a context manager."""
+    """This loader is a module's own, except that `run` is given the module, and that loader's way to execute it."""
 
-    def __init__(self, loader: Any, around: Any) -> None:
-        self._loader, self._around = loader, around
+    def __init__(self, spec: ModuleSpec, run: Callable[[ModuleType, Callable[[ModuleType], None]], None]) -> None:
+        self._spec, self._loader, self._run = spec, cast(importlib.abc.Loader, spec.loader), run
 
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        with self._around(module):
-            self._loader.exec_module(module)
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._run(module, self._loader.exec_module)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
 
-def _is_stand_in(module: object) -> bool:
-    return isinstance(getattr(module, "__loader__", None), _Members)
+def _is_missing(spec: ModuleSpec | None) -> bool:
+    """Return whether there is no module. A bare folder, such as a clone that was never built, is none."""
+    return spec is None or spec.origin is None
 
 
 class _Installation(importlib.abc.MetaPathFinder):
     def __init__(self, forced: frozenset[str], torchvision: bool) -> None:
         self.forced, self.torchvision, self.undo = forced, torchvision, contextlib.ExitStack()
+        self._mender = Mender(self.undo)
+        if not torchvision:
+            del self._mender.by_name[TORCHVISION]
 
     def _real(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         finders = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         return next(filter(None, (each.find_spec(name, path) for each in finders)), None)
 
     def stands_in_for(self, name: str) -> bool:
-        """Return whether a module is forced or missing. A bare folder, such as an unbuilt clone, counts as missing."""
+        """Return whether a module is forced or missing, without importing its packages."""
         if name in self.forced:
             return True
-        path, spec = None, None
-        for count in range(1, name.count(".") + 2):
-            part = ".".join(name.split(".")[:count])
-            if (module := sys.modules.get(part)) and not _is_stand_in(module):
+        path, spec, parts = None, None, name.split(".")
+        for count, last in enumerate(parts, 1):
+            if (module := sys.modules.get(part := ".".join(parts[:count]))) and not is_stand_in(module):
                 path = getattr(module, "__path__", [])
                 spec = getattr(module, "__spec__", None) or ModuleSpec(part, None, origin=part)
-            elif spec := self._real(part, path):
-                path = spec.submodule_search_locations or []
+            # By its whole name, a folder with no `__init__.py` could be found only once its package was imported.
+            elif spec := self._real(part, None) if path is None else PathFinder.find_spec(last, path):
+                path = list(spec.submodule_search_locations or [])
             else:
                 return True
-        return spec is None or spec.origin is None
+        return _is_missing(spec)
 
-    def _members_for(self, name: str, path: Sequence[str] | None) -> Mapping[str, object] | None:
+    def _members_for(self, name: str, path: Sequence[str] | None) -> Members | None:
         package, _, last = name.rpartition(".")
-        if last == "dcn_v2":  # vendored anywhere. The copy that has `dcn_v2_func` cannot run since PyTorch 1.0
+        if last in VENDORED:  # the copy of DCNv2 that has `dcn_v2_func` cannot run since PyTorch 1.0
             real = self._real(name, path)
-            is_ancient = real and real.origin and Path(real.origin).with_name("dcn_v2_func.py").exists()
-            return STAND_INS[last] if not real or is_ancient or last in self.forced else None
+            is_ancient = last == "dcn_v2" and real and Path(real.origin or last).with_name("dcn_v2_func.py").exists()
+            return VENDORED[last] if _is_missing(real) or is_ancient or {last, name} & self.forced else None
         if last.startswith("DCNv2"):  # its folder, which a clone without submodules lacks
             return None if self._real(name, path) else {}
         if name in WITHDRAWN:
             user, members = WITHDRAWN[name]
             return members if user in sys.modules and not self._real(name, path) else None
         if name == FLASH_SOURCE:
-            return STAND_INS[name] if self.stands_in_for("DCNv4.ext") or _is_stand_in(sys.modules[package]) else None
-        is_needed = name in STAND_INS and (_is_stand_in(sys.modules.get(package)) or self.stands_in_for(name))
+            return STAND_INS[name] if self.stands_in_for("DCNv4.ext") or is_stand_in(sys.modules[package]) else None
+        is_needed = name in STAND_INS and (is_stand_in(sys.modules.get(package)) or self.stands_in_for(name))
         return STAND_INS[name] if is_needed else None
 
     def find_spec(
@@ -119,49 +97,42 @@ class _Installation(importlib.abc.MetaPathFinder):
     ) -> ModuleSpec | None:
         if (members := self._members_for(name, path)) is not None:
             is_package = not members or any(other.startswith(f"{name}.") for other in STAND_INS)
-            return ModuleSpec(name, _Members(members), origin="numbadcn.compat", is_package=is_package)
-        if self._mends(name) and (real := self._real(name, path)):
-            real.loader = _Mending(real.loader, self._mending)
+            spec = ModuleSpec(name, _Members(members), origin=ORIGIN, is_package=is_package)
+            if (real := self._real(name, path)) and _is_missing(
+                real
+            ):  # the files in a bare folder can still be imported
+                spec.submodule_search_locations = list(real.submodule_search_locations or [])
+            return spec
+        is_mended = name in WRAPPERS or name in self._mender.by_name or _IN_A_WRAPPERS_NAME in name.rpartition(".")[2]
+        if is_mended and (real := self._real(name, path)) and isinstance(real.loader, SourceFileLoader):
+            real.loader = _Mending(real, self._mend)
             return real
         return None
 
-    def _mends(self, name: str) -> bool:
-        if name in WRAPPERS:
-            return self.stands_in_for(WRAPPERS[name])
-        return name in ADDED or (name == _TORCHVISION and self.torchvision)
+    def _wraps_a_stand_in(self, name: str) -> bool:
+        return name in WRAPPERS and self.stands_in_for(WRAPPERS[name])
 
-    def _set(self, owner: object, name: str, value: object) -> None:
-        old = getattr(owner, name) if inspect.isfunction(owner) else vars(owner).get(name, _ABSENT)
-        self.undo.callback(*((delattr, owner, name) if old is _ABSENT else (setattr, owner, name, old)))
-        setattr(owner, name, value)
-
-    @contextlib.contextmanager
-    def _mending(self, module: ModuleType) -> Iterator[None]:
-        if module.__name__.startswith("detectron2"):
+    def _mend(self, module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+        is_known = self._wraps_a_stand_in(name := module.__name__)
+        if is_known and name.startswith("detectron2"):
             with mock.patch.object(sys.modules["detectron2"], "_C", SimpleNamespace(**DETECTRON2), create=True):
-                yield
+                execute(module)
         else:
-            yield
-        for name, value in ADDED.get(module.__name__, {}).items():
-            self._set(module, name, getattr(module, name, value))
-        if module.__name__ == _TORCHVISION:
-            self._set(module, "_numbadcn_deform_conv2d", _numbadcn_deform_conv2d)
-            self._set(module, "_numbadcn_is_left", _numbadcn_is_left)
-            self._set(module, "_numbadcn_original", FunctionType(module.deform_conv2d.__code__, vars(module)))
-            self._set(module.deform_conv2d, "__code__", deform_conv2d.__code__)
-            return
-        for name, value in list(vars(module).items()):
-            if not inspect.isfunction(value) and (ours := ours_for(value)):  # a fallback in PyTorch stays theirs
-                self._set(*((value, "apply", staticmethod(ours)) if inspect.isclass(value) else (module, name, ours)))
+            execute(module)
+        usual = self._mender.replace_functions if is_known else self._mender.allow_any_device
+        self._mender.by_name.get(name, usual)(module)
 
     def _mend_imported(self, module: ModuleType) -> None:
         """Mend a module that has swallowed the error of its missing extension, and those that hold its functions."""
-        before, compiled = dict(vars(module)), WRAPPERS.get(module.__name__)
-        with self._mending(module):
-            if compiled == "detectron2._C":  # it has put dummies in its classes' place
-                module.__loader__.exec_module(module)  # type: ignore[union-attr]
+
+        def execute(module: ModuleType) -> None:
+            if compiled in _MAKE_DUMMIES:
+                cast(importlib.abc.Loader, module.__loader__).exec_module(module)
             elif compiled:
-                self._set(module, compiled.rpartition(".")[2], importlib.import_module(compiled))
+                self._mender.set(module, compiled.rpartition(".")[2], importlib.import_module(compiled))
+
+        before, compiled = dict(vars(module)), WRAPPERS.get(module.__name__)
+        self._mend(module, execute)
         changed = {
             id(old): vars(module)[name]
             for name, old in before.items()
@@ -169,7 +140,7 @@ class _Installation(importlib.abc.MetaPathFinder):
         }
         for other in [each for each in list(sys.modules.values()) if isinstance(each, ModuleType) and changed]:
             for name in [name for name, value in vars(other).items() if id(value) in changed]:
-                self._set(other, name, changed[id(vars(other)[name])])
+                self._mender.set(other, name, changed[id(vars(other)[name])])
 
     def _add_distribution(self) -> None:
         folder = self.undo.enter_context(tempfile.TemporaryDirectory(prefix="numbadcn-"))
@@ -179,21 +150,9 @@ class _Installation(importlib.abc.MetaPathFinder):
         if resources := getattr(sys.modules.get("pkg_resources"), "working_set", None):
             resources.add_entry(folder)
 
-    def _pass_to_spawned_processes(self) -> None:
-        """Install in each spawned process, such as a DataLoader's worker, before it imports the main script again."""
-        usual, options = multiprocessing.spawn.get_preparation_data, (sorted(self.forced), self.torchvision)
-
-        class Installs:
-            def __reduce__(self) -> tuple[object, ...]:
-                call = "numbadcn.compat.install(force={!r}, torchvision={!r}, quiet=True)".format(*options)
-                code = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import numbadcn.compat; {call}"
-                return exec, (code, {})
-
-        self._set(multiprocessing.spawn, "get_preparation_data", lambda name: usual(name) | {"numbadcn": Installs()})
-
     def _forget_stand_ins(self) -> None:
         for name, module in list(sys.modules.items()):
-            if isinstance(module, ModuleType) and isinstance(vars(module).get("__loader__"), _Members):
+            if is_stand_in(module):
                 package, _, last = name.rpartition(".")
                 del sys.modules[name]
                 getattr(sys.modules.get(package), "__dict__", {}).pop(last, None)
@@ -201,14 +160,16 @@ class _Installation(importlib.abc.MetaPathFinder):
     def begin(self) -> None:
         for name in self.forced & sys.modules.keys():
             self.undo.callback(sys.modules.__setitem__, name, sys.modules.pop(name))
-        sys.meta_path.insert(0, self)
+        sys.meta_path[:] = [self, *(each for each in sys.meta_path if not hasattr(each, "installs_numbadcn"))]
         self.undo.callback(sys.meta_path.remove, self)
         self.undo.callback(self._forget_stand_ins)
-        self._pass_to_spawned_processes()
+        mended = [*self._mender.by_name, *WRAPPERS]
+        patterns = [*STAND_INS, *mended, *(f"*.{name}" for name in VENDORED), "*DCNv2*", f"*{_IN_A_WRAPPERS_NAME}*"]
+        Inheritance(sorted(self.forced), self.torchvision, patterns).pass_on(self._mender, self.undo)
         if self.stands_in_for("DCNv3"):
             self._add_distribution()
-        for name in (_TORCHVISION, *ADDED, *WRAPPERS):
-            if name in sys.modules and self._mends(name):
+        for name in mended:
+            if name in sys.modules and (name not in WRAPPERS or self._wraps_a_stand_in(name)):
                 self._mend_imported(sys.modules[name])
 
 

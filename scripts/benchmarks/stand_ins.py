@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from benchmarks import attention
 from benchmarks.common import Layer, best_ms, checked_error, figure, processor, table
 from benchmarks.rules import Place
 from numbadcn import compat
-from numbadcn.compat import _extensions as compiled
+from numbadcn.compat._stand_ins import STAND_INS
 from numbadcn.torch.conversion.originals import BY_NAME
 
 GEOMETRY = 3, 3, 1, 1, 1, 1, 1, 1
 CALLS_ON_A_GPU = 20
+compiled = SimpleNamespace(**STAND_INS["_ext"], **STAND_INS["DCNv3"], **STAND_INS["mmcv._ext"])
 Pair = tuple[Callable[..., Any], Callable[..., Any], list[torch.Tensor]]  # ours, the stand-in, and their operands
 
 
@@ -78,9 +80,10 @@ def _others(device: str, batch: int) -> Iterator[tuple[str, Pair]]:
 
     case = attention.CASES["DETR encoder" if device == "cuda" else "DINO decoder"]
     sizes: Any = torch.tensor(case.sizes, device=device)
+    starts = sizes.prod(1).cumsum(0) - sizes.prod(1)
     function = _wrapped(
-        lambda value, *rest: compiled.ms_deform_attn_forward(value, sizes, sizes, *rest, 64),
-        lambda value, *rest: compiled.ms_deform_attn_backward(value, sizes, sizes, *rest, 64),
+        lambda value, *rest: compiled.ms_deform_attn_forward(value, sizes, starts, *rest, 64),
+        lambda value, *rest: compiled.ms_deform_attn_backward(value, sizes, starts, *rest, 64),
     )
     given = case.operands(torch.float32, device)
     yield (

@@ -41,8 +41,11 @@ def by_torchvision(input, offset, mask, weight, bias, stride, padding, dilation,
 def mmdet():
     compat.install(torchvision=False)
     from mmcv import ops
+    from mmcv.utils import collect_env
     from mmdet.models.backbones import ResNet
     from mmengine.registry import MODELS
+
+    assert "numbadcn" in collect_env()["MMCV Compiler"]
 
     def resnet(kind):
         model = ResNet(
@@ -82,8 +85,8 @@ def basicsr():
     from basicsr.ops.dcn import ModulatedDeformConvPack
 
     assert our_calls(ModulatedDeformConvPack(2, 2, 3), torch.randn(1, 2, 5, 5)) == 1
-    with mock.patch("torch.cuda.is_available", lambda: True):  # without a GPU, it leaves its alignment out
-        vsr = BasicVSRPlusPlus(mid_channels=16, num_blocks=1)
+    vsr = BasicVSRPlusPlus(mid_channels=16, num_blocks=1)
+    assert len(vsr.deform_align) == 4  # which it would leave out without a GPU
     models, video = (
         [stirred(each) for each in (EDVR(num_feat=8, num_frame=3, num_extract_block=1, num_reconstruct_block=1), vsr)],
         torch.rand(1, 3, 3, 64, 64).double(),

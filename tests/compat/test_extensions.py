@@ -6,6 +6,7 @@ torch = pytest.importorskip("torch")
 vision, ours = pytest.importorskip("torchvision.ops"), pytest.importorskip("numbadcn.torch")
 
 from numbadcn.compat._stand_ins import STAND_INS  # noqa: E402
+from numbadcn.torch.conversion.originals import BY_NAME  # noqa: E402
 from tests.torch.test_tensors import everywhere  # noqa: E402
 
 pytestmark, assert_close = everywhere, torch.testing.assert_close
@@ -75,6 +76,47 @@ def test_the_convolutions_that_fill_tensors(device, by_name):
     call("modulated_deform_conv_forward", (*given, output, None), **numbers)
     call("modulated_deform_conv_backward", (*given, None, *(found[at] for at in (0, 2, 3, 1, 4)), grad), **numbers)
     assert_close([output, *found], [result, *grads])
+
+
+def test_the_forks_that_return_their_results(device):
+    (input, offset, weight, bias, mask), result, grad, grads = convolved(device, 5)
+    ext, given = STAND_INS["DCN"], (input, weight, bias, offset, mask)
+    assert_close(ext["modulated_deform_conv_forward"](*given, *GEOMETRY, 2, 2, 64), result)
+    found = ext["modulated_deform_conv_backward"](*given, grad, *GEOMETRY, 2, 2, 64)
+    assert_close(found, [grads[at] for at in (0, 1, 4, 2, 3)])
+
+    def convolve(input, offset, weight, bias):
+        return ours.deform_conv3d(input, offset, weight, bias, (1, 2, 1), (0, 1, 0), (1, 1, 2))
+
+    shapes = (1, 2, 3, 4, 5), (1, 36, 2, 2, 3), (3, 2, 2, 3, 2), (3,)
+    (input, offset, weight, bias), result, grad, grads = run(convolve, device, *shapes)
+    ext, numbers = STAND_INS["D3D"], (2, 3, 2, 1, 2, 1, 0, 1, 0, 1, 1, 2, 1, 1, 64)
+    assert_close(ext["deform_conv_forward"](input, weight, bias, offset, *numbers), result)
+    assert_close(ext["deform_conv_backward"](input, weight, bias, offset, grad, *numbers), grads)
+
+
+def test_offsets_that_are_larger_than_the_result_are_read_from_the_start_of_their_memory(device):
+    """DyHead gives a strided layer the offsets of its input's size."""
+
+    def as_the_kernel_reads(input, offset, weight, bias, mask):
+        offset, mask = (each.flatten(1)[:, : len(each[0]) * 20].view(2, -1, 4, 5) for each in (offset, mask))
+        return vision.deform_conv2d(input, offset, weight, bias, 2, 1, 1, mask)
+
+    shapes = (2, 3, 7, 10), (2, 18, 7, 10), (4, 3, 3, 3), (4,), (2, 9, 7, 10)
+    (input, offset, weight, bias, mask), result, grad, grads = run(as_the_kernel_reads, device, *shapes)
+    ext, numbers = STAND_INS["_ext"], (3, 3, 2, 2, 1, 1, 1, 1, 1)
+    assert_close(ext["dcn_v2_forward"](input, weight, bias, offset, mask, *numbers), result)
+    found = ext["dcn_v2_backward"](input, weight, bias, offset, mask, grad, *numbers)
+    assert_close(found, [grads[at] for at in (0, 1, 4, 2, 3)])
+
+    def mmcvs(input, offset, weight, bias, mask):
+        return BY_NAME["ModulatedDeformConv2dFunction"](input, offset, mask, weight, bias, 2, 1, 1, 1, 1)
+
+    assert_close(run(mmcvs, device, *shapes)[1::2], (result, grads))
+    with pytest.raises(ValueError, match="offset has shape"):
+        ours.deform_conv2d(input, offset, weight, bias, 2, 1)
+    with pytest.raises(ValueError, match="offset has shape"):
+        mmcvs(input, offset[..., :1], weight, bias, mask)
 
 
 def test_pooling(device):

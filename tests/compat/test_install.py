@@ -1,5 +1,6 @@
 """`install`, on small stand-ins for other codebases that each test writes out."""
 
+import copy
 import importlib
 import importlib.metadata
 import subprocess
@@ -47,7 +48,7 @@ def test_it_says_what_it_did_and_is_undone(write, capsys, monkeypatch):
     before, early = (list(sys.meta_path), list(sys.path)), vision.deform_conv2d
     assert not importlib.util.find_spec("DCNv3")
     assert compat.install() == compat.install()
-    assert "standing in for _ext, dcn_v2, DCNv3" in capsys.readouterr().err
+    assert "standing in for _ext, dcn_v2, deform_conv_cuda" in capsys.readouterr().err
     assert importlib.import_module("DCNv4.functions").DCNv4Function.apply
     assert importlib.metadata.version("DCNv3") == "1.1"
     assert vision.misc._NewEmptyTensorOp.apply(torch.ones(0, 3), [0, 4, 4]).shape == (0, 4, 4)
@@ -78,8 +79,8 @@ def test_a_real_module_is_hidden_only_if_asked(write, tmp_path):
 def test_another_operator_of_mmcv_imports_and_says_that_it_is_missing(write):
     write("mmcv.version")
     compat.install()
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.nms is missing"):
-        importlib.import_module("mmcv._ext").nms(1)
+    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.carafe_forward is missing"):
+        importlib.import_module("mmcv._ext").carafe_forward(1)
 
 
 @pytest.mark.parametrize("files", [(), ("dcn_v2", "dcn_v2_func")], ids=["no folder", "for PyTorch 0.4"])
@@ -109,6 +110,74 @@ def test_a_wrapper_that_refuses_the_cpu_runs_there(write, module, line, early):
     found = importlib.import_module("project.model").modulated_deform_conv(*GIVEN[:2], GIVEN[3], GIVEN[2])
     torch.testing.assert_close(found, vision.deform_conv2d(*GIVEN[:3], mask=GIVEN[3]))
     assert not hasattr(sys.modules.get("detectron2"), "_C")
+
+
+def test_a_folder_with_no_init_file_does_not_stop_it(write, tmp_path):
+    write("basicsr.ops.dcn.deform_conv", "from . import deform_conv_ext")
+    (tmp_path / "basicsr" / "ops" / "__init__.py").unlink()
+    assert "basicsr.ops.dcn.deform_conv_ext" in compat.install()
+    assert importlib.import_module("basicsr.ops.dcn.deform_conv").deform_conv_ext.deform_conv_forward
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from . import deform_conv_cuda as ext; forward = ext.modulated_deform_conv_cuda_forward",
+        "from torch.utils.cpp_extension import load\n"
+        "ext = load('deform_conv', sources=['src/deform_conv_ext.cpp']); forward = ext.modulated_deform_conv_forward",
+    ],
+    ids=["a sibling module", "built on import"],
+)
+def test_a_vendored_extension_runs_on_the_cpu_and_nothing_is_built(write, line):
+    function = """
+        class Convolve(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, input, offset, weight, mask):
+                if not input.is_cuda:
+                    raise NotImplementedError
+                output = input.new_empty(len(input), len(weight), *input.shape[2:])
+                forward(input, weight, None, None, offset, mask, output, None, 1, 1, 1, 1, 0, 0, 1, 1, 1, 1, False)
+                return output
+        """
+    write("project.archs.deform_conv", f"import torch\n{line}\n{textwrap.dedent(function)}")
+    compat.install(torchvision=False)
+    found = importlib.import_module("project.archs.deform_conv").Convolve.apply(*GIVEN)
+    torch.testing.assert_close(found, vision.deform_conv2d(*GIVEN[:3], mask=GIVEN[3]))
+
+
+def test_fapns_layer_predicts_from_a_guide(write):
+    compat.install(torchvision=False)
+    layer = importlib.import_module("dcn_v2").DCN(2, 3, 3, 1, 1, deformable_groups=2, extra_offset_mask=True)
+    torch.nn.init.normal_(layer.conv_offset_mask.weight)
+    input, guide = torch.randn(2, 1, 2, 4, 5)
+    *offsets, logits = layer.conv_offset_mask(guide).chunk(3, 1)
+    expected = vision.deform_conv2d(input, torch.cat(offsets, 1), layer.weight, layer.bias, 1, 1, 1, logits.sigmoid())
+    torch.testing.assert_close(copy.deepcopy(layer)([input, guide], None), expected)
+
+
+@pytest.mark.slow
+def test_processes_that_a_script_starts_have_the_stand_ins(write):
+    """Lightning starts its ranks with `sys.executable`. Other programs are to load nothing more than they did."""
+    write("project.model", "import MultiScaleDeformableAttention")
+    script = write(
+        "train",
+        """
+        import multiprocessing, os, subprocess, sys
+        if __name__ == "__main__":
+            os.chdir(os.path.dirname(__file__))
+            for code in "import project.model", "import sys; assert not {'numbadcn', 'numpy'} & set(sys.modules)":
+                subprocess.run([sys.executable, "-c", code], check=True)
+            multiprocessing.set_forkserver_preload(["project.model"])
+            code = "import sys; assert 'project.model' in sys.modules"
+            worker = multiprocessing.get_context("forkserver").Process(target=exec, args=(code,))
+            worker.start()
+            worker.join()
+            sys.exit(worker.exitcode)
+        """,
+    )
+    command = [sys.executable, "-m", "numbadcn", "run", script]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
+    assert not done.returncode, done.stderr
 
 
 @pytest.mark.slow

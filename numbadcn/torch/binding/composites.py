@@ -124,19 +124,21 @@ def by_level(
 def attended(value: Tensor, sizes: Tensor | Sequence[Sides], locations: Tensor, **rest: Option) -> Tensor:
     kind = torch.promote_types(torch.promote_types(value.dtype, locations.dtype), torch.float32)
     rule, shift = attention.rule_of(rest["method"], rule_in(rest, 2))
-    planes, levels, first, total = value.to(kind).permute(0, 2, 3, 1), by_level(kind, locations, **rest), 0, 0
+    planes, levels = value.to(kind).permute(0, 2, 3, 1), by_level(kind, locations, **rest)
     if isinstance(sizes, Tensor):  # as in the kernels, levels that do not fit the value give NaN
         sides = sizes.to(value.device, torch.int64)
         fit = ((sides >= 0) & (sides < SIDE_LIMIT)).all() & ((sides[:, 0] * sides[:, 1]).sum() == value.shape[1])
         sizes, spoiled = torch.where(fit, sides, 0), torch.where(fit, 1.0, math.nan).to(kind)
         planes, levels = planes * spoiled, [(own, mask * spoiled) for own, mask in levels]
+    # These are tensors, as the exporter that traces fails on `+ 0` and `* 1` inside a codebase's `autograd.Function`.
+    first = still = planes.new_zeros((), dtype=torch.int64)
+    total, one = planes.new_zeros(()), still + 1
     for level, (own, mask) in enumerate(levels):
-        height, width = sizes[level]
-        (x, y), still = own.flatten(2, 3)[:, :, None].unbind(4), own.new_zeros((), dtype=torch.int64)
-        axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, 1)
+        (height, width), (x, y) = sizes[level], own.flatten(2, 3)[:, :, None].unbind(4)
+        axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, one)
         total = total + (unflatten(blend(planes, rule, axes, first), 3, mask.shape[2:]) * mask[:, :, None]).sum(4)
         first = first + height * width
-    return total.flatten(1, 2).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
+    return total.flatten(1, 2).transpose(1, 2).to(value.dtype)
 
 
 def _pooled(input: Tensor, rois: Tensor, offset: Tensor | None, boxes: Boxes) -> Tensor:

@@ -93,7 +93,7 @@ def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Count
     for corner in itertools.product(*choices):
         steps, inside, weights = zip(*corner, strict=True)
         exists = functools.reduce(operator.and_, inside)
-        found.append((torch.where(exists, sum(steps, first), 0), exists, math.prod(weights)))
+        found.append((torch.where(exists, sum(steps, first), 0), exists, functools.reduce(operator.mul, weights)))
     return undefined & reached, found
 
 

@@ -76,7 +76,7 @@ class Operator:
                 return self(arguments | {name: _as_tensor(name, each, tensors[0])})
         values = self.schema.encode(arguments)
         if torch.onnx.is_in_onnx_export():
-            return self._in_pytorch(*values, for_onnx=True)
+            return self._in_pytorch(*values)
         if fault:
             warn_of_no_kernels(fault)
         return self._in_pytorch(*values) if fault else self.forward(*values)
@@ -157,8 +157,8 @@ class Operator:
         with without_autocast(first := arguments[self._operands[0]]):
             return composite(**composites.on_each_axis(first, arguments))
 
-    def _in_pytorch(self, *values: Option, for_onnx: bool = False) -> Tensor:
-        arguments = self.schema.decode(values)
+    def _in_pytorch(self, *values: Option) -> Tensor:
+        arguments, for_onnx = self.schema.decode(values), torch.onnx.is_in_onnx_export()
         if not (torch.compiler.is_dynamo_compiling() or torch.jit.is_tracing()):  # neither can follow a check
             self._check(arguments)
         return composites.activated(self._sums_in_pytorch(arguments, for_onnx), arguments.get("activation"))

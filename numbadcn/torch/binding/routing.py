@@ -46,7 +46,7 @@ class Registered(Generic[Result]):
     Args:
         run: Gives the result.
         fake: Gives tensors like the result, with no values.
-        composite: Gives the result in PyTorch's own operations, for forward-mode derivatives.
+        composite: Gives the result in PyTorch's own operations, for forward-mode derivatives and for ONNX.
         differentiate: Takes the arguments, which of them need gradients, any result that `keeps_result` asked for,
             and the result's gradients. Returns those of the first arguments.
         count_flops: Also takes the result, as `out_val`.
@@ -92,6 +92,8 @@ class Registered(Generic[Result]):
         self._transformed = Transformed
 
     def _with_tangents(self, usual: Option, keys: torch.DispatchKeySet, *inputs: Option) -> Result:
+        if torch.onnx.is_in_onnx_export():  # of a program that was captured with the operator in it
+            return self._composite(*inputs)
         tensors = [each for each in inputs if isinstance(each, Tensor)]
         if all(forward_ad.unpack_dual(each, level=0).tangent is None for each in tensors):
             return usual.call_boxed(keys, *inputs)

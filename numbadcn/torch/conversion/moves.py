@@ -58,7 +58,7 @@ def as_read(
         return offset, mask  # FX's proxies have no shapes
     if min(input.dim(), offset.dim()) < 3 or weight.dim() != 4:
         return offset, mask
-    if torch._C._is_tracing():
+    if torch.jit.is_tracing():
         with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
             return _of_size(offset, mask, _out_size(input, weight, steps))
     _check_groups(input, offset, weight, groups, offset_groups)

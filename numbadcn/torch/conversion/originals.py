@@ -23,7 +23,7 @@ Sizes: TypeAlias = Tensor | list[tuple[int, int]]  # each level's (H, W)
 
 def _have_shapes(*operands: object) -> bool:
     """Return whether the operands' shapes are numbers, which those of FX's proxies and of traced tensors are not."""
-    return all([isinstance(each, Tensor) for each in operands]) and not torch._C._is_tracing()  # noqa: C419 (faster)
+    return all([isinstance(each, Tensor) for each in operands]) and not torch.jit.is_tracing()  # noqa: C419 (faster)
 
 
 def _deform_conv(

@@ -1,11 +1,14 @@
-"""Decides which tensors torchvision's own operator keeps after `install`: those that our kernels cannot take."""
+"""Gives torchvision's `deform_conv2d` the code that runs our kernels, on every tensor that they can take."""
 
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Optional
 
 import torch
 from torch import Tensor
 
+import numbadcn.torch
 from numbadcn.core.settings import get_backend
 from numbadcn.core.waiting import imported
 from numbadcn.torch.binding.devices import missing_kernels
@@ -41,3 +44,25 @@ def is_left_to_torchvision(input: object) -> bool:
     if fault:
         _warn(fault)
     return bool(fault)
+
+
+# These three names are also given to torchvision's module, where the last is its function as it was.
+_numbadcn_deform_conv2d, _numbadcn_is_left = numbadcn.torch.deform_conv2d, is_left_to_torchvision
+_numbadcn_original: Callable[..., Tensor]
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Optional[Tensor] = None,  # noqa: UP045 (TorchScript looks these names up among torchvision's)
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Optional[Tensor] = None,  # noqa: UP045
+) -> Tensor:
+    """Run torchvision's call on our kernels. Its function is given this code, which reaches every reference to it."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only this test)
+        if _numbadcn_is_left(input):
+            return _numbadcn_original(input, offset, weight, bias, stride, padding, dilation, mask)  # noqa: F821
+    return _numbadcn_deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
