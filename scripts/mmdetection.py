@@ -79,7 +79,7 @@ def _loader(folder: Path, name: str, batch: int, original: Config) -> dict[str, 
     is_training, model = name == "train", str(original.model)
     has_maps = bool(re.search("semantic_head|'num_stuff_classes': [1-9]", model))
     keys = "img_id", "img_path", "ori_shape", "img_shape", "scale_factor", "text", "custom_entities", "border"
-    pipeline = [{"type": "LoadImageFromFile"}, {"type": "Resize", "scale_factor": 1.0}]
+    pipeline = [{"type": "LoadImageFromFile", "to_float32": True}, {"type": "Resize", "scale_factor": 1.0}]
     if is_training:
         pipeline.insert(1, {"type": "LoadAnnotations", "with_mask": "mask" in model.lower(), "with_seg": has_maps})
     else:  # detectors of centres and corners read the border that this adds

@@ -47,7 +47,7 @@ class DCN(ours.DCN):
         activation: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
-        **more: object,
+        **more: Option,
     ) -> None:
         given = in_channels, out_channels, kernel_size, stride, padding, dilation, deformable_groups
         options: Arguments = {"groups": groups, "bias": bias, "modulated": modulated, "mask_scale": mask_scale}

@@ -15,7 +15,7 @@ import torch
 
 from benchmarks.common import table
 
-SEEDS, AT_ONCE, TIMED_STEPS, BATCH, SIDE = range(3), 7, 40, 8, 128
+SEEDS, AT_ONCE, TIMED_STEPS, BATCH, SIDE = range(3), 14, 40, 8, 128
 WAYS = {"peer": "The peer's", "ours": "Ours", "amp": "Ours, with `--amp`"}
 _FROM_SCRATCH = {
     "model.backbone.frozen_stages": -1,
