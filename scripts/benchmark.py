@@ -13,7 +13,16 @@ ROOT = Path(__file__).resolve().parent.parent
 TOPICS = "", "training_", "random_", "rules_", "attention_", "plain_", "layers_"
 SUITES = [
     *(f"{topic}{place}" for topic in TOPICS for place in ("gpu", "cpu")),
-    *("networks_gpu", "sm_75_gpu", "detectors_gpu", "floor_gpu", "family_gpu", "mechanisms_gpu", "jobs_gpu"),
+    *(
+        "unedited_gpu",
+        "networks_gpu",
+        "sm_75_gpu",
+        "detectors_gpu",
+        "floor_gpu",
+        "family_gpu",
+        "mechanisms_gpu",
+        "jobs_gpu",
+    ),
     *("threads_cpu", "mechanisms_cpu", "jax_layers", "stand_ins", "plumbing", "start"),
 ]
 

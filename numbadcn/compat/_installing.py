@@ -1,6 +1,7 @@
 """Installs an import hook that stands in for missing compiled modules, and mends the code that calls them."""
 
 import contextlib
+import functools
 import importlib
 import importlib.abc
 import sys
@@ -12,7 +13,10 @@ from types import ModuleType, SimpleNamespace
 from typing import cast
 from unittest import mock
 
+from torch.nn.modules.module import register_module_module_registration_hook
+
 from numbadcn.compat._inheriting import Inheritance
+from numbadcn.compat._joining import notice
 from numbadcn.compat._mending import ORIGIN, TORCHVISION, Mender, is_stand_in
 from numbadcn.compat._stand_ins import DETECTRON2, FLASH_SOURCE, STAND_INS, VENDORED, WITHDRAWN, WRAPPERS, Members
 from numbadcn.core.waiting import announce
@@ -166,6 +170,7 @@ class _Installation(importlib.abc.MetaPathFinder):
         mended = [*self._mender.by_name, *WRAPPERS]
         patterns = [*STAND_INS, *mended, *(f"*.{name}" for name in VENDORED), "*DCNv2*", f"*{_IN_A_WRAPPERS_NAME}*"]
         Inheritance(sorted(self.forced), self.torchvision, patterns).pass_on(self._mender, self.undo)
+        self.undo.enter_context(register_module_module_registration_hook(functools.partial(notice, self._mender)))
         if self.stands_in_for("DCNv3"):
             self._add_distribution()
         for name in mended:

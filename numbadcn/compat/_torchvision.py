@@ -20,7 +20,7 @@ def _warn(fault: str) -> None:
 
 
 @functools.cache
-def _compiler_fault(number: int) -> str:
+def compiler_fault(number: int) -> str:
     """Return why no kernel can be built for a GPU, or "" if one can."""
     try:
         driver, builders = (imported(f"numbadcn.cuda.runtime.{name}") for name in ("driver", "builders"))
@@ -40,7 +40,7 @@ def is_left_to_torchvision(input: object) -> bool:
     if torch.compiler.is_compiling():
         return bool(fault)
     if not fault and input.is_cuda and not get_backend():
-        fault = _compiler_fault(input.get_device())
+        fault = compiler_fault(input.get_device())
     if fault:
         _warn(fault)
     return bool(fault)

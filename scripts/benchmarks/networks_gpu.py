@@ -24,24 +24,27 @@ NEW_SIZES = [(height, width) for height in (640, 768) for width in (896, 960, 10
 class Modulated(nn.Module):
     """Joins torchvision's layer to an offset convolution, as codebases do. Its keys are `DCN`'s, but for `deform`."""
 
-    def __init__(self, channels: int, stride: int, offset_groups: int, bias: bool) -> None:
+    def __init__(self, channels: int, filters: int, stride: int, offset_groups: int, bias: bool) -> None:
         super().__init__()
         self.conv_offset_mask = nn.Conv2d(channels, 27 * offset_groups, 3, stride, 1)
-        self.deform = torchvision.ops.DeformConv2d(channels, channels, 3, stride, 1, bias=bias)
+        self.deform = torchvision.ops.DeformConv2d(channels, filters, 3, stride, 1, bias=bias)
 
     def forward(self, features: Tensor) -> Tensor:
         first, second, logits = self.conv_offset_mask(features).chunk(3, dim=1)
         return self.deform(features, torch.cat((first, second), dim=1), logits.sigmoid())
 
 
-def _layer(kind: str, channels: int, stride: int = 1, offset_groups: int = 1, bias: bool = False) -> nn.Module:
+def layer_of(
+    kind: str, channels: int, stride: int = 1, offset_groups: int = 1, bias: bool = False, filters: int = 0
+) -> nn.Module:
     """Return a layer of some `kind`. All deformable kinds start alike, with a bias of N(0, 2 px) in their offsets."""
+    filters = filters or channels
     if kind == "plain":
-        return nn.Conv2d(channels, channels, 3, stride, 1, bias=bias)
+        return nn.Conv2d(channels, filters, 3, stride, 1, bias=bias)
     with torch.random.fork_rng(devices=[]):
-        theirs = Modulated(channels, stride, offset_groups, bias)
+        theirs = Modulated(channels, filters, stride, offset_groups, bias)
         nn.init.normal_(theirs.conv_offset_mask.bias, std=2)
-        ours = numbadcn.torch.DCN(channels, channels, 3, stride, 1, 1, offset_groups, bias=bias)
+        ours = numbadcn.torch.DCN(channels, filters, 3, stride, 1, 1, offset_groups, bias=bias)
     ours.load_state_dict({key.removeprefix("deform."): value for key, value in theirs.state_dict().items()})
     return ours if kind == "DCN" else numbadcn.torch.convert(theirs) if kind == "converted" else theirs
 
@@ -49,12 +52,12 @@ def _layer(kind: str, channels: int, stride: int = 1, offset_groups: int = 1, bi
 def resnet(kind: str) -> nn.Module:
     model = torchvision.models.resnet50()
     for block in itertools.chain(model.layer2, model.layer3, model.layer4):
-        block.conv2 = _layer(kind, block.conv2.in_channels, block.conv2.stride[0])
+        block.conv2 = layer_of(kind, block.conv2.in_channels, block.conv2.stride[0])
     return model
 
 
 def alignment(kind: str) -> nn.Module:
-    layers = ((_layer(kind, 64, offset_groups=8, bias=True), nn.LeakyReLU(0.1)) for _ in range(4))
+    layers = ((layer_of(kind, 64, offset_groups=8, bias=True), nn.LeakyReLU(0.1)) for _ in range(4))
     return nn.Sequential(nn.Conv2d(3, 64, 3, padding=1), *itertools.chain(*layers))
 
 
@@ -67,7 +70,7 @@ def _images(batch: int, size: tuple[int, int]) -> Tensor:
     return torch.randn(batch, 3, *size, device=DEVICE).contiguous(memory_format=torch.channels_last)
 
 
-def _check(make: Callable[[str], nn.Module]) -> None:
+def check_agreement(make: Callable[[str], nn.Module]) -> None:
     """Check that the deformable kinds agree. It takes float64, as rounding grows through so many layers."""
     images = _images(2, (64, 64)).double()
     expected, *results = (_built(make, kind).double()(images).detach() for kind in KINDS[1:])
@@ -75,12 +78,12 @@ def _check(make: Callable[[str], nn.Module]) -> None:
         checked_error(result, expected, 1e-6)
 
 
-def _stepper(model: nn.Module) -> Callable[[Tensor], None]:
+def stepper(model: nn.Module, autocast: bool = True) -> Callable[[Tensor], None]:
     optimiser = torch.optim.SGD(model.parameters(), 1e-6, momentum=0.9)
 
     def step(images: Tensor) -> None:
         optimiser.zero_grad()
-        with torch.autocast(DEVICE, torch.float16):
+        with torch.autocast(DEVICE, torch.float16, autocast):
             loss = model(images).float().square().mean()
         loss.backward()
         optimiser.step()
@@ -97,18 +100,18 @@ def _wall_ms(call: Callable[[], Any], calls: int = 1) -> float:
     return 1e3 * (time.perf_counter() - start) / calls
 
 
-def _steady_ms(call: Callable[[], Any]) -> float:
+def steady_ms(call: Callable[[], Any]) -> float:
     _wall_ms(call, WARMING_STEPS)
     return _wall_ms(call, STEPS)
 
 
 def _sizes_table() -> str:
     """Time two steps at each new size. torchvision's model goes first, so that cuDNN and the allocator have met it."""
-    warm, batches, rows = _stepper(_built(resnet, "torchvision")), [_images(2, size) for size in NEW_SIZES], []
+    warm, batches, rows = stepper(_built(resnet, "torchvision")), [_images(2, size) for size in NEW_SIZES], []
     for images in batches:
         warm(images)
     for kind in KINDS[2:]:
-        (step := _stepper(_built(resnet, kind)))(_images(2, SIZE))
+        (step := stepper(_built(resnet, kind)))(_images(2, SIZE))
         pairs = [[_wall_ms(functools.partial(step, images)) for _ in range(2)] for images in batches]
         (new, again), ratio = zip(*pairs, strict=True), statistics.median(first / second for first, second in pairs)
         times = statistics.median(again), statistics.median(new), max(new)
@@ -123,13 +126,13 @@ def sections() -> Iterator[tuple[str, str]]:
         "ResNet-50, batch 8": (resnet, _images(8, SIZE)),
         "Alignment": (alignment, _images(40, (64, 64))),
     }
-    _check(resnet), _check(alignment)
+    check_agreement(resnet), check_agreement(alignment)
     steps = {
-        name: [functools.partial(_stepper(_built(make, kind)), images) for kind in KINDS]
+        name: [functools.partial(stepper(_built(make, kind)), images) for kind in KINDS]
         for name, (make, images) in networks.items()
     }
     # All before the profiler, which slows launches.
-    walls = {name: best_in_turn(_steady_ms, calls, ROUNDS) for name, calls in steps.items()}
+    walls = {name: best_in_turn(steady_ms, calls, ROUNDS) for name, calls in steps.items()}
     rows = []
     for name, times in walls.items():
         (plain, theirs, _, ours), busy = times, device_us(steps[name][-1], calls=2) / 1e3

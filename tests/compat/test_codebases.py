@@ -12,8 +12,10 @@ import pytest
 torch = pytest.importorskip("torch")
 vision, compat = pytest.importorskip("torchvision.ops"), pytest.importorskip("numbadcn.compat")
 
+import numbadcn as nd  # noqa: E402
 import numbadcn.torch as ours  # noqa: E402
 from tests.torch.test_convert import our_calls  # noqa: E402
+from tests.torch.test_predicted import is_joined  # noqa: E402
 
 
 def stirred(model):
@@ -38,6 +40,14 @@ def by_torchvision(input, offset, mask, weight, bias, stride, padding, dilation,
     return vision.deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask)
 
 
+def check_is_one_call(layer):
+    image = torch.randn(1, 2, 3, 3).double()
+    with nd.use_backend("emulator"):  # which takes the way that a GPU does
+        result = stirred(layer)(image)
+    assert is_joined(result)
+    torch.testing.assert_close(result, layer(image))
+
+
 def mmdet():
     compat.install(torchvision=False)
     from mmcv import ops
@@ -46,6 +56,8 @@ def mmdet():
     from mmengine.registry import MODELS
 
     assert "numbadcn" in collect_env()["MMCV Compiler"]
+    check_is_one_call(ops.ModulatedDeformConv2dPack(2, 2, 3, padding=1))
+    check_is_one_call(ops.DeformConv2dPack(2, 2, 3, stride=2, deform_groups=2))
 
     def resnet(kind):
         model = ResNet(
@@ -85,6 +97,7 @@ def basicsr():
     from basicsr.ops.dcn import ModulatedDeformConvPack
 
     assert our_calls(ModulatedDeformConvPack(2, 2, 3), torch.randn(1, 2, 5, 5)) == 1
+    check_is_one_call(ModulatedDeformConvPack(2, 2, 3))
     vsr = BasicVSRPlusPlus(mid_channels=16, num_blocks=1)
     assert len(vsr.deform_align) == 4  # which it would leave out without a GPU
     models, video = (

@@ -76,16 +76,20 @@ def _other_calls(call: Call) -> Iterator[Call]:
         return Spec.dense((items, channels, *size), spec.dtype, spec.channels_last)._replace(device=spec.device)
 
     for layer in list(layers):
-        predictor = getattr(layer, "predictor", None)
-        if layer in _foreseen_layers or (is_whole and not predictor) or not (changes := _filters(layer, like)):
+        if layer in _foreseen_layers or not (changes := _filters(layer, like)):
             continue
         reading = size_behind(tuple(size), layer.kernel_size, layer.stride, 0, layer.dilation)
         changes |= {
             name: getattr(layer, name) for name in ("stride", "dilation", "interpolation", "border", "activation")
         }
         changes |= {"input": resized(like, layer.in_channels, reading), "padding": 0}
-        if is_whole:
+        if is_whole and (predictor := getattr(layer, "predictor", None)):
             changes |= {"modulated": layer.modulated, "axes": layer.axes} | _filters(predictor, like, "predictor_")
+        elif is_whole:  # its predictor is in the module around it, and is likely to have as many filters as this call's
+            filters = _spec(call.given["predictor_weight"])
+            shape = filters.shape[0], layer.in_channels, *layer.kernel_size
+            guess = Spec.dense(shape, filters.dtype, filters.channels_last)
+            changes["predictor_weight"] = guess._replace(device=filters.device)
         else:
             samples = getattr(layer, "deformable_groups", 1) * math.prod(layer.kernel_size)
             moves = [(name, each) for name, each in (("offset", 2), ("mask", 1)) if name in call.given]

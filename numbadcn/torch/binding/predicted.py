@@ -8,7 +8,7 @@ from torch.nn.modules import module as modules
 from torch.overrides import has_torch_function_unary
 
 from numbadcn.core.settings import get_backend
-from numbadcn.ops.declaration import DECLARED, Arguments
+from numbadcn.ops.declaration import DECLARED, Arguments, Option
 from numbadcn.ops.predicted import predicted_conv
 from numbadcn.torch import functions
 from numbadcn.torch.binding import eager
@@ -16,73 +16,94 @@ from numbadcn.torch.binding.devices import missing_kernels
 from numbadcn.torch.binding.routing import PLAIN, without_autocast
 from numbadcn.torch.binding.twins import ArgumentError, computed_as
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_GLOBAL_HOOKS = [getattr(modules, f"_global{name}", True) for name in _HOOKS]  # private: if hidden, assume a hook
-_OVERRIDES = "forward", *_HOOKS
+Filters = tuple[Tensor, Tensor | None, Tensor, Tensor | None]  # the predictor's weight and bias, and then the layer's
+
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(modules, f"_global{name}", True) for name in HOOKS]  # private: if hidden, assume a hook
+_OVERRIDES = "forward", *HOOKS
 _STEPS = "stride", "padding", "dilation"
+_OPTIONS = *_STEPS, "modulated", "axes", "interpolation", "border", "activation"
 
 
-def _can_run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> bool:
-    """Return whether a GPU runs a layer's call, and calling its predictor would do nothing but convolve as it does."""
-    is_hooked = any(map(vars(predictor).get, _OVERRIDES)) or any(_GLOBAL_HOOKS)
-    if is_hooked or type(predictor) not in (nn.Conv2d, nn.Conv3d):
-        return False
+def can_run_whole(input: Tensor) -> bool:
+    """Return whether a GPU runs a layer on `input`, and no function mode or global hook would see its predictor."""
     backend = get_backend()
     on_gpu = backend == "emulator" or (backend in (None, "cuda") and input.is_cuda and not missing_kernels(input))
+    return on_gpu and not any(_GLOBAL_HOOKS) and not has_torch_function_unary(input)
+
+
+def _only_convolves(layer: nn.Module, predictor: nn.Module) -> bool:
+    """Return whether calling a layer's predictor would do nothing but convolve, with the layer's own steps."""
+    if any(map(vars(predictor).get, _OVERRIDES)) or type(predictor) not in (nn.Conv2d, nn.Conv3d):
+        return False
     steps = (predictor.stride, predictor.padding, predictor.dilation) == (layer.stride, layer.padding, layer.dilation)
-    is_plain = steps and predictor.padding_mode == "zeros" and predictor.groups == 1
-    return on_gpu and is_plain and input.dim() == len(layer.stride) + 2 and not has_torch_function_unary(input)
+    return steps and predictor.padding_mode == "zeros" and predictor.groups == 1
 
 
 def run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Tensor | None:
-    """Return a layer's result from one call, or `None` if its predictor must be called. That follows cuDNN's TF32."""
-    if not _can_run_whole(layer, predictor, input):
+    """Return a `DCN`'s result from one call, or `None` if its predictor must be called."""
+    if not (can_run_whole(input) and _only_convolves(layer, predictor) and input.dim() == len(layer.stride) + 2):
         return None
     filters = predictor.weight, predictor.bias, layer.weight, layer.bias
     if not PLAIN.issuperset(map(type, filters)):
         return None
-    input = computed_as(input)
+    options = {name: getattr(layer, name) for name in _OPTIONS}
+    return _as_one(_arguments(input, filters, layer.mask_scale if layer.modulated else 1, options))
+
+
+def convolve(input: Tensor, filters: Filters, mask_scale: float, **options: Option) -> Tensor:
+    """Return the result of a convolution of images and its predictor, from one call if it can be."""
+    arguments = _arguments(input, filters, mask_scale, options)
+    return (_as_one if input.dim() == 4 and can_run_whole(input) else _apart)(arguments)
+
+
+def _arguments(input: Tensor, filters: Filters, mask_scale: float, options: Arguments) -> Arguments:
+    """Return the arguments of `predicted_conv`. The predictor follows cuDNN's switch for TF32."""
+    input, (predictor_weight, predictor_bias, weight, bias) = computed_as(input), filters
     is_rounded = input.dtype is torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    arguments = {
+    return {
         "input": input,
-        "predictor_weight": filters[0],
-        "predictor_bias": filters[1],
-        "weight": filters[2] * layer.mask_scale if layer.modulated and layer.mask_scale != 1 else filters[2],
-        "bias": filters[3],
-        "stride": layer.stride,
-        "padding": layer.padding,
-        "dilation": layer.dilation,
-        "modulated": layer.modulated,
-        "axes": layer.axes,
-        "interpolation": layer.interpolation,
-        "border": layer.border,
-        "activation": layer.activation,
+        "predictor_weight": predictor_weight,
+        "predictor_bias": predictor_bias,
+        "weight": weight if mask_scale == 1 else weight * mask_scale,
+        "bias": bias,
+        **options,
         "precision": None,
         "predictor_precision": "tf32" if is_rounded else None,
         "backend": get_backend(),  # autograd's thread would not see that of a `with` block
     }
+
+
+def _as_one(arguments: Arguments) -> Tensor:
     try:
         return eager.run(eager.switched_call(DECLARED[predicted_conv], arguments), _gradients_of_the_parts)
     except ValueError as error:
         raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
 
 
+def _apart(given: Arguments) -> Tensor:
+    """Return the same result by the usual operators."""
+    input, axes, is_flat = given["input"], given["axes"], given["weight"].dim() == 4
+    filters = (given[f"predictor_{name}"] for name in ("weight", "bias"))
+    filters = (None if each is None else each.to(input.dtype) for each in filters)
+    offset = (torch.conv2d if is_flat else torch.conv3d)(input, *filters, *(given[name] for name in _STEPS))
+    options = {
+        name: given[name] for name in ("weight", "bias", *_STEPS, "interpolation", "border", "activation", "backend")
+    }
+    if given["modulated"]:
+        channels = -3 if is_flat else -4
+        offset, logits = offset.split(offset.shape[channels] // (len(axes) + 1) * len(axes), channels)
+        options["mask"] = logits.sigmoid()
+    if is_flat:
+        return functions.deform_conv2d(input, offset, **options)
+    return functions.deform_conv3d(input, offset, **options, axes=axes)
+
+
 def _gradients_of_the_parts(grad: Tensor, arguments: Arguments, names: Sequence[str]) -> dict[str, Tensor]:
     """Return the same gradients by the usual operators, which can be differentiated again and watched."""
-    creates, moved = torch.is_grad_enabled(), len(arguments["axes"])
+    creates = torch.is_grad_enabled()
     with torch.enable_grad(), without_autocast(grad):
         given = arguments | {name: arguments[name].view_as(arguments[name]) for name in names}
-        input, steps = given["input"], [given[name] for name in _STEPS]
-        filters = (given[f"predictor_{name}"] for name in ("weight", "bias"))
-        plain = torch.conv2d if input.dim() == 4 else torch.conv3d
-        offset = plain(input, *(None if each is None else each.to(input.dtype) for each in filters), *steps)
-        options = {name: given[name] for name in ("weight", "bias", *_STEPS, "interpolation", "border", "backend")}
-        if given["modulated"]:
-            offset, logits = offset.split(offset.shape[1] // (moved + 1) * moved, dim=1)
-            options["mask"] = logits.sigmoid()
-        if input.dim() == 4:
-            sums = functions.deform_conv2d(input, offset, **options)
-        else:
-            sums = functions.deform_conv3d(input, offset, **options, axes=given["axes"])
+        sums = _apart(given | {"activation": None})
     found = torch.autograd.grad(sums, [given[name] for name in names], grad, create_graph=creates)
     return dict(zip(names, found, strict=True))

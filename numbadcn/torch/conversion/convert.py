@@ -16,6 +16,7 @@ from torch import fx, nn
 
 from numbadcn.core.waiting import announce
 from numbadcn.torch.binding import foresight
+from numbadcn.torch.conversion.joining import joined_class
 from numbadcn.torch.conversion.originals import _AttentionCore
 from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
 from numbadcn.torch.conversion.recognition import (
@@ -149,6 +150,13 @@ def _listed(layers: dict[str, nn.Module]) -> str:
     return f"{', '.join(f'{count} {kind}' for kind, count in counts.items())} ({names})"
 
 
+def _join(layer: nn.Module) -> bool:
+    """Make a layer's predictor and operation one call, if it has such a pair, and return whether it has."""
+    if kind := joined_class(layer):
+        layer.__class__ = kind
+    return bool(kind)
+
+
 def convert(model: nn.Module) -> nn.Module:
     """Put numbadcn's kernels in each deformable layer of `model`, and return `model`. Keys and outputs stay the same.
 
@@ -170,6 +178,7 @@ def convert(model: nn.Module) -> nn.Module:
         swap.make()
         if swap.kind is DeformConv2d:
             foresight.layers.add(swap.layer)
+    joined = {name: layer for name, layer in layers.items() if _join(layer)}
     refused = {layer for each in left.values() for layer in each.values()}
     ours = set(filter(_has_our_kernels, layers.values()))
     for name, layer in layers.items():
@@ -179,6 +188,8 @@ def convert(model: nn.Module) -> nn.Module:
         untried = {name: swap.layer for name, swap in swaps.items() if swap.is_untried}
         note = f" The operations of {_listed(untried)} cannot run here, and are known by name and arguments alone."
         announce(f"converted {_listed({name: layers[name] for name in swaps})}.{note * bool(untried)}")
+    if joined:
+        announce(f"on a GPU, each of {_listed(joined)} is one call with its offset convolution.")
     for why, each in left.items():
         warnings.warn(f"convert left {_listed(each)} unchanged: {why}", stacklevel=2)
     if not (left or ours):

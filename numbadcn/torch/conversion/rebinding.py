@@ -21,15 +21,15 @@ _PREFIX = "_numbadcn_"
 _converted: dict[tuple[object, ...], type] = {}  # by a class and what it had then, as it may be patched later
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
 def names_in(function: FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
+    return {name for code in codes_in(function.__code__) for name in code.co_names}
 
 
 def _renamed(code: CodeType, names: Collection[str]) -> CodeType:
@@ -84,7 +84,7 @@ def _rebound(function: FunctionType, callers: Callers, replaced: list[object]) -
         for name in names_in(function) & scope.keys()
         if (ours := _replacement(scope[name], function, callers, replaced))
     }
-    for code in _codes(function.__code__) if found else ():  # a name that is also an attribute's cannot be changed
+    for code in codes_in(function.__code__) if found else ():  # a name that is also an attribute's cannot be changed
         for step in dis.get_instructions(code):
             if step.opcode in dis.hasname and step.opname != "LOAD_GLOBAL":
                 found.pop(step.argval, None)
