@@ -7,21 +7,20 @@ from numba import cuda, int32, uint32
 
 from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
+from numbadcn.cuda.kernels.lowering import Function, Value, device, table_row, unrolled
 from numbadcn.cuda.kernels.samplers import corners, separable
-from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.rule import Cell
 from numbadcn.cuda.kernels.samplers.separable import Factors
+from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, seat_of
 from numbadcn.cuda.records.backward import Corners
 
 
 def _by_quads(config: Corners, width: int, together: int) -> Function:
     """Return `add_taps` for samples of four corners. Pairs of halves are blended as they are."""
     kind, size = sum_type(config.dtype), ITEM_BYTES[config.dtype]
-    real, (_, _, weigh, _, corner_step, *_) = getattr(numba, kind), corners.build(config)
-    fetch, unpack = adjacent.reader(config.dtype, width)
+    real, weigh = getattr(numba, kind), corners.build(config).weigh
+    fetch_quad, unpack = quad_fetcher(config, width), adjacent.reader(config.dtype, width)[1]
     paired, take, butterfly, shuffle = size == 2 and width > 1, table_row(4), ptx.butterfly(kind), ptx.shuffle(2)
-    vary, shuffle_steps = config.rule.remaps or config.in_levels, ptx.shuffle(config.step_words)
     halves = config.dtype if paired else "float16"
     pair, blend = elements.pack_pair(halves), elements.blend(halves)
 
@@ -48,21 +47,9 @@ def _by_quads(config: Corners, width: int, together: int) -> Function:
     add_sample = add_pairs if paired else add_values
 
     @device
-    def own_steps(steps: Value, owner: Value) -> Value:
-        return steps  # adjacent corners are the same steps apart in every lane
-
-    shared_steps = device(lambda steps, owner: shuffle_steps(steps, owner))
-    shared_step = device(lambda steps, owner: (shuffle_steps(steps[0], owner),))
-    steps_of = (shared_steps if config.step_words > 1 else shared_step) if vary else own_steps
-
-    @device
     def add_tap(turn: Value, samples: Value, image: Value, own: Value, owners: Value, sums: Value) -> None:
-        (image_at, pixel_bytes), (cell, weights), owner = image, own, int32(owners + turn)
-        (start, present), fetched = shuffle((cell.first, cell.present), owner), cuda.local.array(16, uint32)
-        top, steps = ptx.mad_wide(start, pixel_bytes, image_at), steps_of(cell.steps, owner)
-        for corner in range(4):
-            address = ptx.mad_wide(corner_step(samples, steps, corner), pixel_bytes, top) if corner else top
-            put(fetched, 4 * corner, fetch(address, present & 1 << corner))
+        (cell, weights), owner, fetched = own, int32(owners + turn), cuda.local.array(16, uint32)
+        fetch_quad(fetched, samples, image, cell, owner)
         add_sample(sums[turn], fetched, weights, owner)
 
     add_to_each = unrolled(together, add_tap)
@@ -173,12 +160,9 @@ def build(config: Corners, width: int, softmax: bool, lane_bits: int, pixel_bits
         A team of lanes shares a slice of one group's channels at a few adjacent pixels. A block takes a patch of pixels
         for a set of groups, which lie in about one cache line.
         """
-        patch, group_set = divide(cuda.blockIdx.x, sets.total)
-        team, own = divide(cuda.threadIdx.x >> lane_bits, sets.groups)
-        group = int32(group_set * sets.groups.value + own)
+        patch, team, group, exists = seat_of(samples, sets, lane_bits)
         skipped = int32((cuda.blockIdx.y * lanes + (cuda.threadIdx.x & lanes - 1)) * width)
-        exists = (group < samples.groups.value) & (skipped < samples.group_channels) & (team < sets.teams)
-        group = min(group, int32(samples.groups.value - 1))
+        exists &= skipped < samples.group_channels
         channel = int32(group * samples.group_channels + min(skipped, int32(samples.group_channels - width)))
         channels_at = output.start + channel * size if exists else 0
         own_image = (image.start + channel * size, image.pixel_bytes)

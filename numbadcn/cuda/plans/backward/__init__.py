@@ -7,12 +7,13 @@
 
 Half precision has faster ways. On Hopper, `resample_fused` does steps 1, 3 and 4 at once. `patches` does step 2 for
 wide groups, and `window` does steps 2 and 3 for narrow ones.
-With no weights, the output's gradient is that of the columns, and only the middle steps are left.
+With no weights, the output's gradient is that of the columns, and only the middle steps are left. `dot_taps` then
+does step 3, where it can.
 """
 
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
-from numbadcn.cuda.plans import bfloat16
+from numbadcn.cuda.plans import bfloat16, sums
 from numbadcn.cuda.plans.backward import fused, patches, window
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
@@ -160,4 +161,5 @@ class Planner:
                 return steps.extend(both)
             steps += scatter.launch(*arguments)
         if any(grads[1:4]):
-            steps.append(self.chunks.resample(*arguments, image, grads, bool(grads.weight), self._split))
+            launch = sums.slopes(self.chunks, *arguments, image, grads)
+            steps.append(launch or self.chunks.resample(*arguments, image, grads, bool(grads.weight), self._split))
