@@ -7,6 +7,7 @@ Each config that is named takes a step in `tools/train.py`, which validates and 
 """
 
 import contextlib
+import copy
 import importlib.util
 import json
 import math
@@ -121,7 +122,7 @@ def write_config(name: str, shapes: Path, work: Path, steps: int, batch: int, ch
     for stage in ("val", "test"):
         config |= {f"{stage}_cfg": {}, f"{stage}_evaluator": evaluator}
         config[f"{stage}_dataloader"] = _loader(shapes, "test", 1, original)
-    (config := Config(config)).merge_from_dict(changes)
+    (config := Config(config)).merge_from_dict(copy.deepcopy(changes))  # which takes `_delete_` out of what it is given
     work.mkdir(parents=True, exist_ok=True)
     config.dump(work / "config.py")
     return work / "config.py"
