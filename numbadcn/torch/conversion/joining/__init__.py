@@ -8,7 +8,7 @@ import functools
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FunctionType
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from numbadcn.torch import functions
 from numbadcn.torch.binding.predicted import can_run_whole
 from numbadcn.torch.binding.routing import is_watched
+from numbadcn.torch.conversion.joining.facts import as_test
 from numbadcn.torch.conversion.joining.matching import join_operations
 from numbadcn.torch.conversion.joining.tracing import UNJOINED, Tracer
 from numbadcn.torch.conversion.originals import _dcn_v2_conv, _deform_conv, _modulated_deform_conv
@@ -30,14 +31,13 @@ _MOST_TRACES = 64  # of one `forward`. One that reads a counter would otherwise 
 
 class _Trace(NamedTuple):
     inputs: int
-    holds_of: Callable[[object], bool]
-    outside: Sequence[Callable[[], bool]]
+    test: Callable[[nn.Module], bool]
     run: Callable[..., object] | None  # takes the layer and its inputs; `None` if nothing could be joined
 
     def holds(self, layer: nn.Module, inputs: int) -> bool:
         try:
-            return inputs == self.inputs and self.holds_of(layer) and all([each() for each in self.outside])  # noqa: C419 (faster)
-        except AttributeError:
+            return inputs == self.inputs and self.test(layer)
+        except (AttributeError, KeyError, ValueError):
             return False
 
 
@@ -63,8 +63,9 @@ class Joiner:
                 run = functools.partial(fx.GraphModule({}, tracer.graph).forward.__func__, None)
         except Exception:  # any error of the layer's own will come again when its `forward` runs
             run = None
-        outside = [functools.partial(each.facts.test(), each.value) for each in tracer.outside.values()]
-        return _Trace(inputs, tracer.facts.test(), outside, run)
+        return _Trace(
+            inputs, as_test(tracer.facts, [(each.value, each.facts) for each in tracer.outside.values()]), run
+        )
 
     def joined(self, layer: nn.Module, inputs: int) -> Callable[..., object] | None:
         """Return what can run in place of `forward`, on a layer as it now is and on some number of tensors."""

@@ -1,10 +1,10 @@
 """Records what a trace has read from real objects. The trace stands for the code only while all of that holds."""
 
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType
 
 import torch
+from torch import nn
 
 _CONSTANT = bool | int | float | str | torch.dtype | torch.device | torch.memory_format | None
 
@@ -30,6 +30,7 @@ class Facts:
         self._types: dict[str, type] = {}
         self._values: dict[str, object] = {}
         self._inner: dict[str, Facts] = {}
+        self._tables: dict[str, str] = {}  # where a module keeps each of its parts, as `getattr` is slow to look there
 
     def read(self, owner: object, name: str) -> tuple[object, "Facts"]:
         """Return an attribute of the object that these facts are of, and the attribute's own facts."""
@@ -37,6 +38,8 @@ class Facts:
             raise Untraceable(f"{name} is a property, which may do anything")
         value = getattr(owner, name)
         self._types[name] = type(value)
+        if getattr(type(owner), "__getattr__", None) is nn.Module.__getattr__ and not hasattr(type(owner), name):
+            self._tables[name] = next((each for each in ("_parameters", "_modules") if name in vars(owner)[each]), "")
         if is_constant(value) or isinstance(value, FunctionType | BuiltinFunctionType | type):
             self._values[name] = value
         return value, self._inner.setdefault(name, Facts())
@@ -47,21 +50,30 @@ class Facts:
             raise Untraceable(f"{name} is not {value!r}")
         self._values[name] = value
 
-    def test(self) -> Callable[[object], bool]:
-        """Return a function that says whether the facts hold of an object. It raises if an attribute has gone."""
-        if not self._types:
-            return lambda _: True
-        names, values = [*(self._values | self._types)], tuple(self._values.values())
-        get, types, count = operator.attrgetter(*names, "__class__"), [self._types[name] for name in names], len(values)
-        inner = [(place, self._inner[name].test()) for place, name in enumerate(names) if self._inner[name]._types]
+    def conditions(self, owner: str, named: Callable[[object], str]) -> Iterator[str]:
+        """Yield the facts as expressions about the variable `owner`. `named` returns a variable for a constant."""
+        for place, (name, kind) in enumerate(self._types.items()):
+            own, table = f"{owner}_{place}", self._tables.get(name)
+            read = f"({own} := {owner}.{table}[{name!r}])" if table else f"({own} := {owner}.{name})"
+            if name in self._values:
+                value = named(self._values[name])
+                yield f"({read} is {value} or type({own}) is {named(kind)} and {own} == {value})"
+            else:
+                yield f"type({read}) is {named(kind)}"
+            yield from self._inner[name].conditions(own, named)
 
-        def hold(owner: object) -> bool:
-            found = get(owner)
-            if [*map(type, found[:-1])] != types or found[:count] != values:
-                return False
-            for place, inner_hold in inner:  # noqa: SIM110 (faster)
-                if not inner_hold(found[place]):
-                    return False
-            return True
 
-        return hold
+def as_test(facts: Facts, outside: Iterable[tuple[object, Facts]]) -> Callable[[nn.Module], bool]:
+    """Return a function that says whether `facts` hold of a layer, and those `outside` it of their own objects.
+
+    It is one expression, since every call of the layer pays for it. It raises an error if an attribute has gone.
+    """
+    constants: dict[str, object] = {}
+
+    def named(value: object) -> str:
+        constants[name := f"constant{len(constants)}"] = value
+        return name
+
+    conditions = [*facts.conditions("layer", named)]
+    conditions += [each for owner, own in outside for each in own.conditions(named(owner), named)]
+    return eval(f"lambda layer: {' and '.join(conditions) or True}", constants)
