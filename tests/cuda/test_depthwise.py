@@ -34,13 +34,14 @@ def test_layers(direct, options):
     check(direct, depthwise_layer(**options))
 
 
-def test_wild_values_stay_in_their_own_channels(direct):
-    arguments = depthwise_layer(channels=6, offset_groups=2)
+@pytest.mark.parametrize("half", [3, 9])
+def test_wild_values_stay_in_their_own_channels(direct, half):
+    arguments = depthwise_layer(channels=2 * half, offset_groups=2)
     arguments["offset"][0, :2, 1, 1], arguments["offset"][0, 20, 2, 2] = np.nan, np.inf
-    arguments["input"][0, 4, 2, 3] = np.inf
+    arguments["input"][0, half + 1, 2, 3] = np.inf
     finite = np.isfinite(direct(nd.deform_conv2d, **arguments))
     np.testing.assert_array_equal(finite, np.isfinite(exact(nd.deform_conv2d, arguments)))
-    assert finite[0].all(axis=(1, 2)).tolist() == [False, False, False, True, False, True]
+    assert finite[0].all(axis=(1, 2)).tolist() == [False] * half + [True, False] + [True] * (half - 2)
 
 
 def test_a_volume(direct):
@@ -65,7 +66,7 @@ def test_a_batch_in_slices(monkeypatch):
     [
         ({}, "direct"),
         ({"offset_groups": 16, "dtype": "float32", "last": False}, "direct"),
-        ({"offset_groups": 64}, "explicit"),
+        ({"offset_groups": 64}, "direct"),
         ({"filters": 128}, "explicit"),
         ({"dtype": "float64"}, "explicit"),
         ({"card": T4}, "direct"),

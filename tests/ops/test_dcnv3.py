@@ -48,6 +48,9 @@ CASES = {
     },
     "five groups of 16, softmax": {"version": 4, "dtype": "float16", "channels": 16, "groups": 5, "softmax": True},
     "five groups of 16": {"version": 3, "dtype": "float16", "channels": 16, "groups": 5, "size": (2, 3)},
+    "64 halves a group": {"version": 3, "dtype": "bfloat16", "channels": 64, "size": (2, 3)},
+    "40 halves a group": {"version": 4, "dtype": "float16", "channels": 40, "groups": 1, "size": (3, 3)},
+    "64 floats a group": {"version": 4, "channels": 64, "groups": 1, "size": (2, 3)},
     "no items": {"version": 4, "batch": 0, "softmax": True},
     "all padding": {"version": 3, "size": (0, 2), "padding": 2},
 }  # fmt: skip

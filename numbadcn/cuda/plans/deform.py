@@ -6,7 +6,7 @@ from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import sums
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of
-from numbadcn.cuda.plans.paths import choice, deform_columns
+from numbadcn.cuda.plans.paths import choice, deform_columns, narrow
 from numbadcn.cuda.records.forward import DeformedSource, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple
 from numbadcn.cuda.runtime.program import OUTPUT, Card, Convolution, Pointer, Program, RaggedView, View, operand_views
@@ -43,5 +43,7 @@ def over_views(
         "samplers.deformed", config, operation.group_channels, deform_columns.loaded_corners(taps), source
     )
     convolution = Convolution(card, window, product, image, weight.in_groups(product.groups), bias, output)
+    if narrow.suits(operation, convolution, path):
+        return narrow.plan(operation, convolution, given)
     explicitly = functools.partial(deform_columns.plan, operation, convolution, given)
     return choice.choose(convolution, sampling, explicitly, path, deform_columns.nanoseconds(operation, convolution))

@@ -188,7 +188,7 @@ class PackShape(NamedTuple):
 
 
 class PlanarSource(NamedTuple):
-    """Says what `planar_im2col` reads, and how its threads share the work."""
+    """Says what the planar sampler reads."""
 
     image: Strided
     offset: Moves
@@ -197,6 +197,11 @@ class PlanarSource(NamedTuple):
     stride: Triple
     padding: Triple
     dilation: Triple
+
+
+class PlanarShares(NamedTuple):
+    """Says how the threads of `planar_im2col` share the work."""
+
     group_channels: Int32
     run_channels: Int32  # of each offset group, that one thread takes
     runs: Divisor

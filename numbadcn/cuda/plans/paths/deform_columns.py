@@ -13,7 +13,7 @@ from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, splits_points
 from numbadcn.cuda.plans.paths import explicit
-from numbadcn.cuda.records.forward import Deforming, Depth, PlanarSource
+from numbadcn.cuda.records.forward import Deforming, Depth, PlanarShares, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Convolution, Kernel, Launch, Program, Step, View
 from numbadcn.problems import Operands, Operation
@@ -94,6 +94,12 @@ def columns_alone(operation: Operation, card: Card, given: Operands, output: Vie
     return Program("explicit", None, steps, 0)
 
 
+def planar_source(operation: Operation, given: Operands, chunk: Ranges) -> PlanarSource:
+    window, moves = operation.taps.window, moves_of(operation.taps, *(each and cut(each, chunk) for each in given[1:3]))
+    geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
+    return PlanarSource._make([Strided.of(given.input[chunk[0],]), *moves, *geometry])
+
+
 def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, columns: View) -> list[Launch]:
     """Return the launch of `planar_im2col`. Threads take fewer samples, then fewer channels, to fill the card."""
     window, channels, offset = operation.taps.window, operation.group_channels, cut(given.offset, chunk)
@@ -104,14 +110,10 @@ def _planar(operation: Operation, card: Card, given: Operands, chunk: Ranges, co
     run = max(ceil_div(channels, ceil_div(pieces, ceil_div(samples, share))), _LEAST_RUN)
     runs, (item_bytes, channel_bytes, _, tap_bytes, *steps) = ceil_div(channels, run), columns.byte_strides
 
-    arrays = (
-        Strided.of(given.input[chunk[0],]),
-        *moves_of(operation.taps, offset, given.mask and cut(given.mask, chunk)),
-    )
-    geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
-    source = PlanarSource._make([*arrays, *geometry, channels, run, Divisor.of(runs), share, channel_bytes])
+    shares = PlanarShares(channels, run, Divisor.of(runs), share, channel_bytes)
     target = Strided(columns.start, item_bytes, tap_bytes, 0, *steps)
     config = given.input.dtype, deforming(operation.taps, given), channels * (channels <= _MOST_NARROW_CHANNELS)
     grid = ceil_div(offset.pixels, _THREADS) * runs, ceil_div(samples, share)
-    arguments = source, Depth.of(window.kernel, operation.taps.groups, 1), number_pixels(offset), target
+    source, depth = planar_source(operation, given, chunk), Depth.of(window.kernel, operation.taps.groups, 1)
+    arguments = source, shares, depth, number_pixels(offset), target
     return [Launch(Kernel("forward.planar_im2col", config), grid, (_THREADS, 1), arguments)]
