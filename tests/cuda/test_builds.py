@@ -60,9 +60,9 @@ VARIANTS = [
     (H100, "float16", MANY, 64, 64, {"groups": 64}),
     (A100, "float32", MANY, 24, 24, {"groups": 24, "offset_groups": 2, "last": False}),
     (T4, "bfloat16", MANY, 6, 16, {"offset_groups": 3}),
-    (H100, "float32", MANY, 3, 64, {"last": False}),
+    (H100, "float32", MANY, 1, 48, {"last": False}),
     (T4, "bfloat16", MANY, 4, 8, {"groups": 2}),
-    (RTX, "float16", MANY, 4, 32, {}),
+    (RTX, "float16", MANY, 3, 16, {}),
     (H100, "float16", FEW, 512, 256, {"path": "staged"}),
     (A100, "bfloat16", FEW, 512, 256, {"path": "staged"}),
 ]

@@ -19,7 +19,7 @@ direct = test_depthwise.direct
         {"channels": 3, "filters": 16, "offset_groups": 3, "kernel": (2, 3), "dtype": "bfloat16", "last": True},
         {"channels": 8, "filters": 6, "groups": 2, "offset_groups": 4, "dilation": (1, 2), "size": (4, 39)},
         {"channels": 6, "filters": 3, "groups": 3, "offset_groups": 2, "types": {"weight": "float64"}},
-        {"channels": 4, "filters": 64, "kernel": (1, 1), "padding": 0, "last": True},
+        {"channels": 1, "filters": 48, "kernel": (1, 1), "padding": 0, "last": True},
         {"channels": 2, "filters": 2, "interpolation": "cubic", "border": "reflect"},
     ],
     ids=str,

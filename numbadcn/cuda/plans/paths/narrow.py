@@ -14,8 +14,10 @@ from numbadcn.cuda.runtime.program import INDEX_LIMIT, Convolution, Kernel, Laun
 from numbadcn.problems import Operands, Operation
 
 _THREADS = 128
-_BLOCKS = 8, 6, 5, 3  # that fit a multiprocessor, with up to 1, 2, 4 and 8 fragments of filters
-_MOST_CHANNELS, _MOST_FILTERS = 4, 64  # of a weight group. A thread keeps the sums of all the filters
+_BLOCKS = 8, 6, 4, 4  # that fit a multiprocessor, with up to 1, 2, 4 and 8 fragments of filters
+_MOST_CHANNELS = 4  # of a weight group
+_MOST_PRODUCTS = 6  # of its channels and its fragments of filters. More are worth the tensor cores, or cuBLAS
+_LEAST_STRIDED_VECTOR = 3  # channels that are better read as one vector, where adjacent threads' samples lie apart
 _MOST_TERMS = 1024  # that one running sum in float32 takes accurately
 _MOST_SHARING_GROUPS = 7  # that each place the same samples again. With more, the other paths share that work
 _LEAST_THREADS = 256  # on a multiprocessor, to hide the wait for each tap
@@ -24,9 +26,12 @@ _LEAST_THREADS = 256  # on a multiprocessor, to hide the wait for each tap
 def suits(operation: Operation, convolution: Convolution, path: str | None) -> bool:
     """Return whether this kernel can run a layer and, unless its `path` is named, should be the fastest."""
     (groups, filters, channels, *_), taps, card = convolution.weight.shape, operation.taps, convolution.card
-    is_narrow = 0 < channels <= _MOST_CHANNELS and 0 < filters <= _MOST_FILTERS and channels * taps.total <= _MOST_TERMS
+    is_narrow = 0 < channels * ceil_div(filters, FRAGMENT) <= _MOST_PRODUCTS and channels <= _MOST_CHANNELS
+    is_narrow = is_narrow and channels * taps.total <= _MOST_TERMS
     is_taken = path in (None, "direct") and taps.on_images and convolution.image.dtype != "float64"
     if not (is_narrow and is_taken and operation.group_channels <= _MOST_SHARING_GROUPS * channels):
+        return False
+    if not path and groups == taps.groups == 1 and channels >= _LEAST_STRIDED_VECTOR and taps.window.stride[-1] > 1:
         return False
     threads = convolution.output.pixels * groups
     is_enough = bool(path) or card.select("narrow", threads >= _LEAST_THREADS * card.multiprocessors)
