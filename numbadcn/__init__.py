@@ -50,6 +50,7 @@ from numbadcn.ops.transposed import (
     deform_conv_transpose3d,
     deform_conv_transpose3d_backward,
 )
+from numbadcn.ops.warping import correlate, correlate_backward, grid_sample, grid_sample_backward, splat, splat_backward
 from numbadcn.sampling.rules import border, interpolation
 from numbadcn.sampling.traced import Border, Interpolation
 
@@ -72,6 +73,8 @@ __all__ = [
     "conv3d_backward",
     "conv_transpose3d",
     "conv_transpose3d_backward",
+    "correlate",
+    "correlate_backward",
     "cuda_available",
     "dcnv3",
     "dcnv3_backward",
@@ -102,6 +105,8 @@ __all__ = [
     "explain",
     "get_backend",
     "get_num_threads",
+    "grid_sample",
+    "grid_sample_backward",
     "im2col3d",
     "im2col3d_regions",
     "interpolation",
@@ -113,6 +118,8 @@ __all__ = [
     "sample_conv_backward",
     "set_backend",
     "set_num_threads",
+    "splat",
+    "splat_backward",
     "use_backend",
     "var_conv2d",
     "var_conv2d_backward",

@@ -44,6 +44,8 @@ def _run_each_cpu_kernel(dtype: str) -> None:
     nd.deform_roi_pool_backward(nd.deform_roi_pool(*boxes), *boxes)
     taps = ones(1, 1, 1, 1, 1, 1, 2)
     nd.sample_backward(nd.sample(image, taps), image, taps)
+    grid = ones(1, 1, 1, 2)
+    nd.grid_sample_backward(nd.grid_sample(image, grid), image, grid)
     nd.var_conv2d(nd.Ragged.from_list(list(image)), ones(4, 32, 3, 3))
     nd.raster(image, [nd.Region((1, 1, 1), 0, (0, 0, 0), 0, (0, 0, 0))], (1,))
 

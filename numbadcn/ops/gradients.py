@@ -43,6 +43,8 @@ class Gradients:
     mask: Native = None
     offset_mask: Native = None  # DCNv4's
     points: Native = None
+    grid: Native = None
+    query: Native = None
     value: Native = None  # this and the next two are attention's
     locations: Native = None
     weights: Native = None

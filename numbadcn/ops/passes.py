@@ -22,6 +22,7 @@ from numbadcn.problems import (
     Solvable,
     Transposed,
 )
+from numbadcn.problems.warping import Warp
 from numbadcn.sampling.rules import PLAIN
 from numbadcn.sampling.taps import Taps
 
@@ -63,6 +64,8 @@ def forward_pass(problem: Solvable, given: Operands[Spec]) -> Pass:
     if isinstance(problem, Predicted):
         return Pass([Task(problem, _same(given), _same(problem.outputs))], problem.outputs, {})
     outputs = Operands(result=problem.output)
+    if isinstance(problem, Warp):
+        return Pass([_derivatives(problem, given, outputs)], outputs, {})
     if not isinstance(problem, Transposed):
         return Pass([Task(problem, _same(given), _same(outputs))], outputs, {})
     activation = problem.operation.product and problem.operation.product.activation
@@ -94,8 +97,20 @@ def backward_pass(problem: Solvable, given: Operands[Spec], wanted: Operands[Spe
         check_pixels(problem.layer.operation.taps)
         task = Task(problem._replace(outputs=wanted, deterministic=deterministic), _same(given), _same(wanted))
         return Pass([task], wanted, {})
+    if isinstance(problem, Warp):
+        return Pass([_derivatives(problem._replace(deterministic=deterministic), given, wanted)], wanted, {})
     assert isinstance(problem, Grid | Transposed)
     return _through_the_adjoint(problem, given, wanted)
+
+
+def _derivatives(problem: Warp, given: Operands[Spec], outputs: Operands[Spec]) -> Task:
+    """Return the task for either pass of a `Warp`. A splat's input is the sum's query."""
+    places = {"result": problem.derivative, "grad": problem.derivative}
+    places |= {"input": "query"} if problem.derivative == "input" else {}
+    reads = {places.get(name, name): name for name in present(given._replace(result=None))}  # type: ignore[arg-type]
+    writes = {places.get(name, name): name for name in present(outputs)}
+    written = Operands(**{place: getattr(outputs, name) for place, name in writes.items()})
+    return Task(problem._replace(outputs=written), reads, writes)
 
 
 def _gradients(operation: Operation, reads: dict[str, str], wanted: Operands[Spec], deterministic: bool = True) -> Task:

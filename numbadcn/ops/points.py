@@ -13,8 +13,12 @@ from numbadcn.ops.declaration import declared, run
 from numbadcn.ops.gradients import backward_of
 from numbadcn.ops.views import Viewed, viewed
 from numbadcn.problems import Forward, Operands, Operation
-from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+from numbadcn.problems.warping import Warp
+from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
+
+_FEW_CHANNELS = 4  # of a planar group, for which `sample` is a `Warp`: its kernels need no vectors of channels
+_MOST_TAPS = 1024  # that those kernels add accurately
 
 
 class Outline(NamedTuple):
@@ -68,6 +72,22 @@ def _arranged(given: Operands[Spec], own: Outline) -> Operands[Spec]:
     return given._replace(offset=broadcast(given.offset), mask=given.mask and broadcast(given.mask))
 
 
+def at_points(
+    given: Operands[Spec], own: Outline, rule: Rule, name: str = "points"
+) -> tuple[Operands[Spec], Operation]:
+    """Return the operands in the kernels' shapes, and the sum of their samples. Errors call the points by `name`."""
+    image, points, mask = (given := _arranged(given, own))[:3]
+    (batch, channels, *size), (_, groups, count, *out, axes) = image.shape, points.shape
+    for called, spec in ((name, points), ("mask", mask or points)):
+        reach = sum(abs(step) * side for step, side in zip(spec.strides[1:3], spec.shape[1:3], strict=True) if side > 1)
+        if max(reach // 2, math.prod(spec.shape[1:]), abs(points.strides[-1]) * (axes - 1)) >= 2**30:
+            raise ValueError(f"{called} has an item that spans 2**30 values or more; expected it in several calls")
+    still = (0,) * len(size)
+    window = Window(tuple(size), (1,) * (len(size) - 1) + (count,), still, still, still, tuple(out))
+    check_pixels(taps := Taps(rule, batch, window, tuple(range(3 - axes, 3)), groups, points=True))
+    return given, Operation(taps, channels, sums_taps=True)
+
+
 def _check(
     given: Operands[Spec],
     interpolation: Interpolations,
@@ -76,25 +96,17 @@ def _check(
     precision: str | None = None,
 ) -> Viewed:
     own = outline(given.input.shape, given.offset.shape, given.mask and given.mask.shape)
-    image, points, mask, weight = (given := _arranged(given, own))[:4]
-    (batch, channels, *size), (_, groups, count, *out, axes) = image.shape, points.shape
-    for name, spec in (("points", points), ("mask", mask or points)):
-        reach = sum(abs(step) * side for step, side in zip(spec.strides[1:3], spec.shape[1:3], strict=True) if side > 1)
-        if max(reach // 2, math.prod(spec.shape[1:]), abs(points.strides[-1]) * (axes - 1)) >= 2**30:
-            raise ValueError(f"{name} has an item that spans 2**30 values or more; expected it in several calls")
-    still = (0,) * len(size)
-    window = Window(tuple(size), (1,) * (len(size) - 1) + (count,), still, still, still, tuple(out))
-    taps = Taps(
-        checked_rule(interpolation, border, axes), batch, window, tuple(range(3 - axes, 3)), groups, points=True
-    )
-    check_pixels(taps)
-    operation = Operation(taps, channels, sums_taps=True)
+    given, operation = at_points(given, own, checked_rule(interpolation, border, own.axes))
+    image, weight, (taps, channels) = given.input, given.weight, operation[:2]
+    batch, count, out = own.batch, taps.total, taps.window.out_size
     if weight:
         if len(weight.shape) != 3 or not weight.shape[1] or weight.shape[2] != count:
             raise ValueError(f"weight has shape {weight.shape}; expected (O, C / groups, {count}), for {count} taps")
         operation = Operation(taps, channels, checked_product(given, channels, activation, precision))
     output = Spec.dense((batch, operation.filters, *out), image.dtype, image.channels_last)
-    return Viewed(Forward(operation, output), given, (batch, operation.filters, *own.out))
+    is_few = (channels if image.channels_last else operation.group_channels) <= _FEW_CHANNELS
+    is_narrow = is_few and not weight and count <= _MOST_TAPS
+    return Viewed((Warp if is_narrow else Forward)(operation, output), given, (batch, operation.filters, *own.out))
 
 
 @declared(_check, {"points": "offset"})

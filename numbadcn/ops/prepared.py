@@ -16,6 +16,7 @@ from numbadcn.core.waiting import imported
 from numbadcn.ops.backends import PLANNING
 from numbadcn.ops.passes import Pass, Task
 from numbadcn.problems import Backward, Operands, Predicted
+from numbadcn.problems.warping import Warp
 
 if TYPE_CHECKING:
     from numbadcn.cuda.runtime.driver import Gpu
@@ -43,7 +44,7 @@ class _Planned(NamedTuple):
 
 
 def _has_several_outputs(task: Task) -> bool:
-    return isinstance(task.problem, Backward | Predicted)
+    return isinstance(task.problem, Backward | Predicted | Warp)
 
 
 def _as_seen(array: np.ndarray, spec: Spec) -> np.ndarray:

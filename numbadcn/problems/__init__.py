@@ -80,6 +80,7 @@ class Operands(NamedTuple, Generic[Member]):
     bias: Member = None  # type: ignore[assignment]
     boxes: Member = None  # type: ignore[assignment]  # of RoI pooling
     sizes: Member = None  # type: ignore[assignment]  # of a pyramid's levels, where they stay on the GPU
+    query: Member = None  # type: ignore[assignment]  # of a correlation
     predictor_weight: Member = None  # type: ignore[assignment]
     predictor_bias: Member = None  # type: ignore[assignment]
     predicted: Member = None  # type: ignore[assignment]  # the predictor's result

@@ -15,9 +15,9 @@ import numpy as np
 from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Rule
-from numbadcn.sampling.tracing import apply, cast, inline, is_below, trace
+from numbadcn.sampling.tracing import Traced, apply, cast, inline, is_below, trace
 
-_FAR = -(2.0**31)  # outside any image when added to a tap's position, even if the sum wraps around
+FAR = -(2.0**31)  # outside any image when added to a tap's position, even if the sum wraps around
 
 
 class Neighbours(NamedTuple):
@@ -33,10 +33,16 @@ class Neighbours(NamedTuple):
 
 def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Neighbours:
     """Return the pixels read at a whole `position` plus a `move`. A move that is NaN or 2**30 or more reads none."""
-    interpolation, read, near = rule.interpolations[axis], rule.borders[axis]._read, np.abs(move) < SIDE_LIMIT
-    bounded = np.where(near, move, _FAR)
-    whole = np.floor(bounded)
-    fraction, centre = bounded - whole, position + cast(whole, INT32)  # the fraction keeps its bits at any position
+    bounded = np.where(near := np.abs(move) < SIDE_LIMIT, move, FAR)
+    whole = np.floor(bounded)  # the fraction keeps its bits at any position
+    return around_pixel(rule, axis, position + cast(whole, INT32), bounded - whole, size, near, np.isnan(move))
+
+
+def around_pixel(
+    rule: Rule, axis: int, centre: Traced, fraction: Traced, size: Traced, near: Traced, is_nan: Traced
+) -> Neighbours:
+    """Return the pixels read a `fraction` past a whole pixel, which has had `FAR` added to it unless it is `near`."""
+    interpolation, read = rule.interpolations[axis], rule.borders[axis]._read
     if interpolation.width % 2:
         fraction, centre = fraction - (fraction >= 0.5), centre + (fraction >= 0.5)
     indices = tuple(inline(read, centre - shift if shift else centre, size) for shift in interpolation._shifts)
@@ -44,9 +50,7 @@ def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Ne
     inside = tuple(is_below(index, size) & (near if read.result else True) for index in indices)
     weights = inline(rule.factors(axis), fraction)
     later = (apply("and_", has, weight != 0) for has, weight in zip(inside[1:], weights[1:], strict=True))
-    return Neighbours(
-        indices, inside, weights, fraction, functools.reduce(operator.or_, later, inside[0]), np.isnan(move)
-    )
+    return Neighbours(indices, inside, weights, fraction, functools.reduce(operator.or_, later, inside[0]), is_nan)
 
 
 def unmoved(rule: Rule, axis: int, position: Any, size: Any) -> Neighbours:
@@ -114,6 +118,15 @@ def over_corners(combine: Any, first: Any, choices: Sequence[Sequence[Any]]) -> 
     return tuple(values)
 
 
+def contracted(corners: Sequence[Traced], factors: Sequence[Sequence[Traced]]) -> Traced:
+    """Return the sum of the values at some `corners`, each times its entry in each axis's `factors`."""
+    values = list(corners)
+    for own in reversed(factors):
+        rows = (values[at : at + len(own)] for at in range(0, len(values), len(own)))
+        values = [functools.reduce(operator.add, map(operator.mul, row, own)) for row in rows]
+    return values[0]
+
+
 class Cells(NamedTuple):
     """Cuts a sample's corners into cells, which a kernel takes one at a time. A bilinear sample is one cell of 2x2.
 
@@ -176,11 +189,4 @@ class Cells(NamedTuple):
     def value_and_slopes(self, cell: Any, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, ...]:
         """Return the interpolation of the values at a cell's `corners`, then its derivative by each offset."""
 
-        def reduced(differentiated: int | None) -> Any:
-            values = list(corners)
-            for factors in reversed(self._factors(cell, fractions, differentiated)):
-                rows = (values[at : at + len(factors)] for at in range(0, len(values), len(factors)))
-                values = [functools.reduce(operator.add, map(operator.mul, row, factors)) for row in rows]
-            return values[0]
-
-        return tuple(map(reduced, (None, *self.moved)))
+        return tuple(contracted(corners, self._factors(cell, fractions, axis)) for axis in (None, *self.moved))

@@ -38,7 +38,7 @@ def interpolation(
         slope: A function of `t` that gradients use in place of the weight's derivative.
     """
     if isinstance(weight, str):
-        return _chosen("interpolation", weight)
+        return chosen("interpolation", weight)
 
     def decorate(weight: Callable[[Any], Any]) -> Interpolation:
         made = Interpolation(weight, width, normalize, slope)
@@ -54,7 +54,7 @@ def border(read: Callable[[Any, Any], Any] | str, /) -> Border:
     Use this as a decorator. The function is traced at once. A pixel outside [0, size) reads zero. If `read` is the name
     of a built-in border, that border is returned.
     """
-    return _chosen("border", read) if isinstance(read, str) else Border(read)
+    return chosen("border", read) if isinstance(read, str) else Border(read)
 
 
 @interpolation(width=1)
@@ -141,13 +141,14 @@ DEFAULT = Rule((linear,) * 3, (zeros,) * 3)
 PLAIN = Rule(DEFAULT.interpolations, (border(lambda index, size: index),) * 3)  # of operations with no offsets
 
 
-def _chosen(role: str, value: Any) -> Any:
+def chosen(role: str, value: Any, name: str = "") -> Any:
+    """Return the interpolation or the border that an argument stands for. Errors call it `name`, or its `role`."""
     if isinstance(value, _CLASSES[role]):
         return value
     if isinstance(value, str) and value in BUILT_IN[role]:
         return BUILT_IN[role][value]
     expected = f"one of {', '.join(map(repr, BUILT_IN[role]))}, or a function decorated with @nd.{role}"
-    raise (ValueError if isinstance(value, str) else TypeError)(f"{role} is {value!r}; expected {expected}")
+    raise (ValueError if isinstance(value, str) else TypeError)(f"{name or role} is {value!r}; expected {expected}")
 
 
 def along_axes(role: str, value: Any, axes: int) -> tuple[Any, ...]:
@@ -156,7 +157,7 @@ def along_axes(role: str, value: Any, axes: int) -> tuple[Any, ...]:
     if len(values) not in (1, axes):
         raise ValueError(f"{role} has {len(values)} values; expected one, or one for each of {axes} axes")
     absent = linear if role == "interpolation" else zeros
-    return (absent,) * (3 - axes) + tuple([_chosen(role, each) for each in values]) * (axes // len(values))
+    return (absent,) * (3 - axes) + tuple([chosen(role, each) for each in values]) * (axes // len(values))
 
 
 def is_default(interpolation: Any, border: Any) -> bool:

@@ -19,6 +19,7 @@ _PYTHON = {
     "where": "{1} if {0} else {2}",
     "floordiv": "{0} // {1} if {1} else 0",
     "is_below": "uint32({}) < uint32({})",
+    "fma": "fma({}, {}, {})",
     "exponent": "exponent({})",
     "power_of_two": "power_of_two({})",
 }
@@ -69,7 +70,7 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
     """Return a graph as a Python function of scalars, in which every step is cast to its kind.
 
-    `casts` has the types `real`, `int32`, `uint32` and `int64`, `floor_divide` for int32, `exponent` and
+    `casts` has the types `real`, `int32`, `uint32` and `int64`, `floor_divide` for int32, `fma`, `exponent` and
     `power_of_two`.
     """
     scope = {"math": math, "inf": math.inf, "nan": math.nan, **casts}

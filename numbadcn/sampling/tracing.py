@@ -29,6 +29,8 @@ from numbadcn.sampling.intervals import Affine, Interval, combined
 
 _PYTHON_TYPES: dict[str, Any] = dict(zip(KINDS, (bool, int, int, float), strict=True))
 
+Traced = Any  # a `Symbol` or a constant. A type checker takes what NumPy's functions make of one for an array
+
 
 class Untraceable(TypeError):
     """A function cannot be traced. The message says what to write instead."""

@@ -1,7 +1,7 @@
 """Makes the differentiable functions. They follow autocast, and the switches for TF32 and determinism."""
 
 import numbadcn as nd
-from numbadcn.torch.binding import composites
+from numbadcn.torch.binding import composites, warps
 from numbadcn.torch.binding.twins import twin
 
 deform_conv1d = twin(nd.deform_conv1d, composites.deformed)
@@ -13,6 +13,9 @@ deform_conv_transpose2d = twin(nd.deform_conv_transpose2d, composites.scattered)
 deform_conv_transpose3d = twin(nd.deform_conv_transpose3d, composites.scattered)
 sample = twin(nd.sample, composites.sampled)
 sample_conv = twin(nd.sample_conv, composites.sampled)
+grid_sample = twin(nd.grid_sample, warps.on_a_grid)
+splat = twin(nd.splat, warps.splatted)
+correlate = twin(nd.correlate, warps.correlated)
 dcnv3 = twin(nd.dcnv3, composites.dcnv3)
 dcnv4 = twin(nd.dcnv4, composites.dcnv4)
 deform_attention = twin(nd.deform_attention, composites.attended)

@@ -212,6 +212,36 @@ def test_roi_pooling_links_cleanly(card, dtype, filters):
         check_builds(program, card, "float64")  # in which samples are placed
 
 
+def warp_programs(name, card, dtype, image, out, last=False, radius=4, deterministic=False, **options):
+    """Plan both passes of `grid_sample`, `splat` or `correlate`."""
+    source, query = (Spec.dense((*image[:2], *sides), dtype, last) for sides in (image[2:], out))
+    points = Spec.dense((image[0], *[1, 1] * (name != "grid_sample"), *out, len(image) - 2), sum_type(dtype))
+    given = {"grid_sample": (source, points), "splat": (query, points, image[2:])}.get(name)
+    given = given or (query, source, points, radius)
+    return [
+        program_of(getattr(nd, name), *given, card=card, backward=each, **options) for each in (None, deterministic)
+    ]
+
+
+WARP_VARIANTS = [
+    ("grid_sample", H100, "float32", (6, 3, 448, 832), (448, 832), {}),
+    ("correlate", H100, "float32", (5, 256, 46, 96), (46, 96), {}),
+    ("splat", T4, "bfloat16", (2, 8, 64, 64), (64, 64), {"last": True}),
+    ("grid_sample", RTX, "float64", (1, 2, 20, 20, 20), (20, 20, 20), {"padding_mode": "reflection"}),
+    ("grid_sample", H100, "float32", (6, 32, 64, 64), (1, 30000), {}),
+    ("correlate", A100, "float16", (2, 32, 46, 96), (46, 96), {"deterministic": True}),
+    ("correlate", T4, "float32", (2, 32, 46, 96), (46, 96), {}),
+    ("grid_sample", A100, "float16", (2, 3, 64, 64), (64, 64), {"mode": "bicubic", "deterministic": True}),
+]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("name", "card", "dtype", "image", "out", "options"), WARP_VARIANTS)
+def test_warps_link_cleanly(name, card, dtype, image, out, options):
+    for program in warp_programs(name, card, dtype, image, out, **options):
+        check_builds(program, card, dtype)
+
+
 @needs_compiler
 def test_the_readable_kernel_links_cleanly():
     image, columns = (View.of(Pointer(0, 0), Spec.dense((2,) * axes, "float32")) for axes in (4, 6))

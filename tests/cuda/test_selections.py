@@ -69,6 +69,15 @@ def sample(array, n, h, w):
     return nd.sample, {"input": array(n, 8, h, w), "points": array(1, 1, 4, w, h, 2)}
 
 
+def grid_sample(array, n, h, w):
+    return nd.grid_sample, {"input": array(n, 6, h, w), "grid": array(n, w, h, 2)}
+
+
+def correlate(array, n, h, w):
+    operands = {"query": array(n, 32, h, w), "input": array(n, 32, w, h), "points": array(1, 1, 1, h, w, 2)}
+    return nd.correlate, operands | {"radius": 2}
+
+
 def attention(array, n, h, w):
     sizes = Spec.dense((4, 2), "int64")._replace(device=0, dtype="integer")
     given = {"value": array(n, h * w, 8, 32), "locations": array(n, 3 * w, 8, 4, 4, 2)}
@@ -134,6 +143,8 @@ def empty_cache(monkeypatch):
         layer(transposed),
         layer(dcnv4),
         layer(sample, dtype="float32"),
+        layer(grid_sample, dtype="float32"),
+        layer(correlate),
         layer(attention),
         layer(boxes, dtype="float32"),
     ],

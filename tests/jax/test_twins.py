@@ -43,6 +43,9 @@ CALLS = {
         {"sizes": SIZES},
     ),
     "sample": ({"input": (2, 4, 3, 4), "points": (1, 1, 2, 5, 2), "mask": (2, 2, 2, 5)}, {"border": "reflect"}),
+    "grid_sample": ({"input": (2, 3, 3, 4), "grid": (2, 2, 3, 2)}, {"padding_mode": "reflection"}),
+    "splat": ({"input": (2, 4, 5), "points": (1, 1, 2, 5, 2), "mask": (2, 2, 2, 5)}, {"size": (3, 4)}),
+    "correlate": ({"query": (2, 4, 2, 3), "input": (2, 4, 3, 4), "points": (2, 2, 1, 2, 3, 2)}, {"radius": 1}),
     "sample_conv": ({"input": (1, 2, 3, 4), "points": (1, 1, 2, 2, 3, 2), "weight": (3, 2, 2)}, {}),
     "deform_roi_pool": ({"input": (2, 3, 5, 6), "offset": (2, 2, 2, 2)}, {"rois": ROIS, "output_size": 2}),
     "deform_psroi_pool": (

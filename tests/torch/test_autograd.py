@@ -74,6 +74,19 @@ CALLS = {
         lambda *given: attention(*given, True, points=(2, 1), softmax=True, interpolation="cubic", border="reflect"),
         [(1, 8, 2, 2), (1, 2, 2, 3, 2), (1, 2, 2, 3)],
     ),
+    "grid": (
+        lambda *given: ours.grid_sample(*given, "bicubic", ("reflection", "circular"), True),
+        [(2, 2, 4, 3), (2, 2, 3, 2)],
+    ),
+    "grid, of a volume": (lambda *given: ours.grid_sample(*given, padding_mode="border"), [(1, 2, 2, 4, 3), (1, 5, 3)]),
+    "splat": (
+        lambda x, points, mask: ours.splat(x, points + 1, (3, 4), mask),
+        [(2, 4, 2, 3), (1, 1, 2, 2, 3, 2), (2, 2, 2, 2, 3)],
+    ),
+    "correlation": (
+        lambda query, x, points: ours.correlate(query, x, points + 1, (1, 2), (2, 1)),
+        [(2, 4, 2, 3), (2, 4, 3, 4), (2, 2, 2, 2, 3, 2)],
+    ),
     "RoI": (lambda x, offset: ours.deform_roi_pool(x, boxes(x), offset, (2, 3)), [(2, 2, 4, 5), (3, 2, 2, 3)]),
     "RoI, position-sensitive": (
         lambda x, offset: ours.deform_psroi_pool(x, boxes(x), offset, 0.5, 3, 2, 2, 2, 2, 0.2),

@@ -30,7 +30,11 @@ class Strided(NamedTuple):
         if array is None:
             return cls(0, 0, 0, 0, 0, 0, 0)
         item, channel, *plane, y, x = array.strides
-        return cls(array.ctypes.data, item, channel, sum(plane), y, x, _KINDS[dtype_name(array.dtype)])
+        return cls(array.ctypes.data, item, channel, sum(plane), y, x, kind_of(array))
+
+
+def kind_of(array: np.ndarray) -> int:
+    return _KINDS[dtype_name(array.dtype)]
 
 
 def aligned(nbytes: int) -> np.ndarray:
@@ -86,14 +90,17 @@ def read_run(like: Value, target: Value, source: Value, step: Value, count: Valu
 @helper
 @never_inlined
 def write_run(like: Value, target: Value, step: Value, kind: Value, source: Value, count: Value) -> None:
-    """Write a dense run as values `step` bytes apart, of its own type or of half precision."""
+    """Write a dense run as values of any type, `step` bytes apart."""
     values = pointer(like, source)
     if kind == step == bytes_of(like):
         for index in range(count):
             pointer(like, target)[index] = values[index]
-    elif kind == bytes_of(like):
+    elif kind == FLOAT64:
         for index in range(count):
-            pointer(like, target + index * step)[0] = values[index]
+            pointer(float64(0), target + index * step)[0] = values[index]
+    elif kind == FLOAT32:
+        for index in range(count):
+            pointer(float32(0), target + index * step)[0] = values[index]
     else:
         for index in range(count):
             pointer(uint16(0), target + index * step)[0] = _narrow(values[index], kind)
@@ -124,6 +131,13 @@ def read_matrix(
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
         _transpose(like, target, pitch, source, steps[1], columns, rows)
+    elif columns == 1 and pitch == bytes_of(like):
+        read_run(like, target, source, steps[0], rows, kind)
+    elif kind == bytes_of(like) and columns < TRANSPOSED:  # a call for each row would take longer than its values
+        for column in range(columns):
+            for row in range(rows):
+                value = pointer(like, source + row * steps[0] + column * steps[1])[0]
+                pointer(like, target + row * pitch)[column] = value
     else:
         for row in range(rows):
             read_run(like, target + row * pitch, source + row * steps[0], steps[1], columns, kind)
@@ -138,6 +152,8 @@ def write_matrix(
     rows, columns = shape
     if kind == steps[0] == bytes_of(like) and min(rows, columns) >= TRANSPOSED:
         _transpose(like, target, steps[1], source, pitch, rows, columns)
+    elif columns == 1 and pitch == bytes_of(like):
+        write_run(like, target, steps[0], kind, source, rows)
     elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
         for column in range(columns):
             for row in range(rows):

@@ -30,7 +30,7 @@ _INSTRUCTIONS = {  # for reals, and for the other kinds
     "where": ("select", "select"),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow"}
+_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow", "fma": "fma"}
 
 
 class _Steps:

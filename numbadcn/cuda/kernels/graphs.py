@@ -13,7 +13,7 @@ from typing import Any
 from numba import int64, types, uint32, uint64
 from numba.cuda.extending import intrinsic
 
-from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device
 from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, Tree, leaves, tree_map
@@ -86,6 +86,8 @@ class _Emitter:
             return self._cast(operands[0], kind)
         if name in _WRAPPING and step.kind in (INT32, INT64):
             return [getattr(self._builder, name)(*(self._cast(each, kind)[0] for each in operands)), kind]
+        if name == "fma":
+            return self._call(elements.fma(kind.name), *operands)
         name = "floor_divide" if (name, step.kind) == ("floordiv", INT32) else name
         return self._cast(self._call(_NOT_OPERATORS.get(name) or getattr(operator, name), *operands), kind)
 
@@ -113,5 +115,7 @@ def as_device_function(graph: Graph, real: str) -> Function:
     def traced(typing_context: Any, *arguments: Any) -> Any:
         return returned(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
 
-    traced.py_func = as_python(graph, kinds | _INSTRUCTIONS | {"uint32": uint32})  # what the emulator calls
+    traced.py_func = as_python(
+        graph, kinds | _INSTRUCTIONS | {"uint32": uint32, "fma": elements.fma(real)}
+    )  # to emulate
     return traced

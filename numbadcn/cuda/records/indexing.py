@@ -117,10 +117,10 @@ class RaggedPixels(NamedTuple):
     marks: Address  # the items of evenly spaced pixels
 
 
-def number_pixels(view: View, in_strips: bool = False) -> Pixels | RaggedPixels:
+def number_pixels(view: View, in_strips: bool = False, widest: int = STRIP_WIDTH) -> Pixels | RaggedPixels:
     if isinstance(view, RaggedView):
         return RaggedPixels(view.pixels, view.skipped, view.table.start, view.table.start + view.table.nbytes)
     planes, height, width = (1, 1, *view.shape[2:])[-3:]
-    strip_width = smaller(STRIP_WIDTH, width) if in_strips else width
+    strip_width = smaller(widest, width) if in_strips else width
     sizes = planes, height * width, height * strip_width, strip_width, larger(width % strip_width, 1)
     return Pixels(view.pixels, *map(Divisor.of, sizes), width // strip_width)  # type: ignore[call-arg, arg-type]

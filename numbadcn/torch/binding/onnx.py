@@ -1,6 +1,7 @@
 """Chooses what an ONNX export traces, which for most calls is the composite.
 
 With the default rule, `deform_conv2d` is a DeformConv node, and attention is a GridSample for each level.
+Under PyTorch's names of modes, `grid_sample` is a GridSample.
 """
 
 import sys
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from numbadcn.ops.declaration import Arguments, Option
+from numbadcn.sampling.frames import MODES
 from numbadcn.sampling.rules import DEFAULT
-from numbadcn.torch.binding import composites
+from numbadcn.torch.binding import composites, warps
 from numbadcn.torch.binding.composites import Sides
 from numbadcn.torch.binding.gathers import rule_in
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 Attributes = dict[str, int | list[int]]
 _FIRST_OPSET = 19
+_VOLUMES_OPSET = 20  # the first whose GridSample takes volumes
 
 
 class _Traced(torch.autograd.Function):
@@ -79,6 +82,17 @@ def _grid_samples(value: Tensor, sizes: list[Sides], locations: Tensor, **rest: 
     return total.reshape(value.shape[0], -1, locations.shape[1]).transpose(1, 2).to(value.dtype)  # type: ignore[attr-defined]
 
 
+def _grid_sample(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool, **_: Option) -> Tensor:
+    samples = torch.nn.functional.grid_sample(input.float(), grid.float(), mode, padding_mode, bool(align_corners))
+    return samples.to(input.dtype)
+
+
+def _is_a_grid_sample(input: Tensor, grid: Tensor, mode: Option, padding_mode: Option, **_: Option) -> bool:
+    has_node = input.dim() == 4 or (input.dim() == 5 and mode != "bicubic" and _dynamos_opset() >= _VOLUMES_OPSET)
+    is_named = mode in MODES and padding_mode in ("zeros", "border", "reflection")
+    return has_node and is_named and grid.dim() == input.dim() and torch.float64 not in (input.dtype, grid.dtype)
+
+
 def _dynamos_opset() -> int:
     """Return the opset of a running export. The exporter that does not trace tells it to no one, and checks no node."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -98,4 +112,4 @@ def composite_for(composite: Callable[..., Tensor], arguments: Arguments) -> Cal
     if composite is composites.attended and isinstance(arguments["sizes"], list) and arguments["method"] == "default":
         is_usual = rule_in(arguments, 2) == DEFAULT and arguments["value"].dtype != torch.float64
         return _grid_samples if is_usual else composite
-    return composite
+    return _grid_sample if composite is warps.on_a_grid and _is_a_grid_sample(**arguments) else composite

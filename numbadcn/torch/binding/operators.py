@@ -14,6 +14,7 @@ from numbadcn.ops.calls import Call, Wanted
 from numbadcn.ops.declaration import Arguments, Declaration, Option
 from numbadcn.ops.passes import gate
 from numbadcn.problems import Forward
+from numbadcn.problems.warping import Warp
 from numbadcn.torch.binding import composites, eager, onnx, shapes
 from numbadcn.torch.binding.devices import missing_kernels, warn_of_no_kernels
 from numbadcn.torch.binding.routing import Registered, is_watched, without_autocast
@@ -154,7 +155,7 @@ class Operator:
         if self._composite is None:
             raise NotImplementedError(f"{self.declaration.name} has no composite, which this use of it needs")
         composite = onnx.composite_for(self._composite, arguments) if for_onnx else self._composite
-        with without_autocast(first := arguments[self._operands[0]]):
+        with without_autocast(first := arguments[self.declaration.names["input"]]):
             return composite(**composites.on_each_axis(first, arguments))
 
     def _in_pytorch(self, *values: Option) -> Tensor:
@@ -173,7 +174,10 @@ class Operator:
         if "weight" in arguments:
             weighed = arguments["input"] if "output_padding" in arguments else result
             return 2 * weighed.numel() * math.prod(arguments["weight"].shape[1:])
-        operation, _ = cast(Forward, shapes.prepared_in_outline(self.declaration, arguments).tasks[0].problem)
+        problem = shapes.prepared_in_outline(self.declaration, arguments).tasks[0].problem
+        if isinstance(problem, Warp):
+            return 2 * int(problem.multiply_adds)
+        operation = cast(Forward, problem).operation
         return 2 * result.numel() * int(operation.taps.total) * (operation.sums_taps and not operation.taps.boxes)
 
     def _count_backward_flops(self, grad: Tensor, wanted: Sequence[bool], *values: Option, out_val: Tensors) -> int:

@@ -4,6 +4,7 @@ Exported programs hold these schemas. To change one, give all a new `OVERLOAD`, 
 """
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from numbadcn.core.arrays import Array
 from numbadcn.core.geometry import SIDE_LIMIT, Padding, PerAxis, frozen, padding_pairs, whole_number
 from numbadcn.ops.checks import checked_scale, flag
 from numbadcn.ops.declaration import Arguments, Declaration, Option
-from numbadcn.sampling.rules import as_text, from_text
+from numbadcn.sampling.rules import Borders, Interpolations, as_text, chosen, from_text
+from numbadcn.sampling.traced import from_data
 
 OVERLOAD = "v3"
 _SAME = -1  # stands for "same" in a padding, which is flat (before, after) pairs
@@ -68,6 +70,21 @@ def _levels(table: Tensor | None, sides: Sequence[int]) -> Tensor | list[tuple[i
     return list(zip(sides[::2], sides[1::2], strict=True)) if table is None else table
 
 
+def _named_rules(role: str, name: str, value: Option) -> tuple[str]:
+    """Return a name as it is, and anything else as a JSON list. In `grid_sample`, a rule's name has a meaning too."""
+    members = value if isinstance(value, tuple | list) else [value]
+    rules = [each if each == "reflection" else chosen(role, each, name) for each in members]
+    texts = [f'"{each}"' if isinstance(each, str) else rule._text for each, rule in zip(members, rules, strict=True)]
+    return (value if isinstance(value, str) else f"[{','.join(texts)}]",)
+
+
+@functools.lru_cache(maxsize=256)
+def _rules_named(text: str) -> Option:
+    if not text.startswith("["):
+        return text
+    return tuple([each if isinstance(each, str) else from_data(each) for each in json.loads(text)])
+
+
 def _optional(coding: Coding) -> Coding:
     return Coding(
         coding.words.replace(" ", "? "),
@@ -87,6 +104,8 @@ _CODINGS: dict[object, Coding] = {
 }
 _CODINGS |= {kind | None: _optional(coding) for kind, coding in _CODINGS.items()}  # type: ignore[operator]
 _CODINGS[Array | Sequence[Sequence[int]]] = Coding("Tensor? {}, SymInt[] sides", _table_or_sides, _levels)
+_CODINGS[Interpolations] = Coding("str {}", functools.partial(_named_rules, "interpolation"), _rules_named)
+_CODINGS[Borders] = Coding("str {}", functools.partial(_named_rules, "border"), _rules_named)
 _TENSOR = Coding("Tensor {}", lambda name, value: (value,))
 
 

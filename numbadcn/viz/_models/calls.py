@@ -5,6 +5,7 @@ entry here.
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from numbadcn.ops import roi
 from numbadcn.ops.declaration import Arguments, Declaration, Option
 from numbadcn.ops.ragged import OnRagged
 from numbadcn.problems import Backward, Forward, Operation
+from numbadcn.problems.warping import Warp
+from numbadcn.sampling.frames import Frame, border_named
 from numbadcn.torch.binding.shapes import prepared_in_outline
 from numbadcn.torch.binding.twins import OPERATORS
 from numbadcn.torch.points import _precise
@@ -41,12 +44,15 @@ class Call:
     Attributes:
         given: Its arguments, by name.
         operation: Where its taps lie. A ragged call has none.
+        warp: Its problem, if that is a `Warp`.
         references: The `reference_points` of the module that makes it, if any.
     """
 
     channel_axis: int | None = None  # of its input and its output, if both are images
     has_channels_last = False  # in its output
+    writes = False  # at its points, so that no path leads back through them
     operation: Operation
+    warp: Warp
     references: Native = None
 
     def __init__(self, function: Function, declaration: Declaration, given: Arguments) -> None:
@@ -182,24 +188,87 @@ class _Points(Call):
 
     @property
     def channel_axis(self) -> int | None:  # type: ignore[override]
-        return 1 if self.input.dim() == 4 and self._tensor("offset").dim() == 6 else None
+        return 1 if self.input.dim() == 4 and self._points().dim() == 6 else None
+
+    @property
+    def _size(self) -> Sequence[int]:
+        """Return the sides of the map in which the points lie."""
+        return self.input.shape[2:]
+
+    def _points(self) -> Tensor:
+        return self._tensor("offset")
+
+    def _taps(self) -> tuple[Tensor, Arguments]:
+        """Return where each sample lies, and the keywords of their rule."""
+        return self._points(), self._some("interpolation", "border")
+
+    def _run_at(self, points: Tensor, mask: Tensor | None) -> Tensor:
+        if mask is not None and "mask" not in self._declaration.names:
+            self.no_mask(points)  # which refuses it
+        return self.run(offset=points, mask=mask)
 
     def run_edited(self, edit: Edit) -> Tensor:
-        points, size = _precise(self._tensor("offset")), self.input.shape[2:]
+        points, size = _precise(self._points()), self._size
         if points.dim() - 4 == len(size):
             origins = points.new_tensor(own_places(points.shape[3:-1], size))
         else:
             origins = points.mean(dim=(1, 2), keepdim=True)
         offset, mask = edit(before := points - origins, self._tensor("mask"), range(3, points.dim() - 1))
-        return self.run(offset=_moved_to(points, origins, before, offset), mask=mask)
+        return self._run_at(_moved_to(points, origins, before, offset), mask)
 
     def _mask_shape(self, shape: Sequence[int]) -> Sequence[int]:
         return shape[:-1]
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        (items, _, *size), points = self.input.shape, self._tensor("offset")
-        points, rule = points.expand(items, *points.shape[1:]), self._some("interpolation", "border")
-        return {0: _family.points_layer(points, size, self._tensor("mask"), weight=self._weight(), name=name, **rule)}
+        (points, rule), mask = self._taps(), self._tensor("mask")
+        points = points.expand(len(self.input), *points.shape[1:])
+        return {0: _family.points_layer(points, self._size, mask, weight=self._weight(), name=name, **rule)}
+
+
+class _Splat(_Points):
+    """A splat has its adjoint's layer: each output is a pixel that is splatted, and its taps are where that lands."""
+
+    writes = True
+
+    @property
+    def _size(self) -> Sequence[int]:
+        return self.operation.taps.window.size[-len(self.operation.taps.moved) :]
+
+
+class _Correlation(_Points):
+    """A correlation's layer has a tap for each displacement. An edit moves the points, and their windows with them."""
+
+    def _taps(self) -> tuple[Tensor, Arguments]:
+        points, rule = super()._taps()
+        steps = self.warp.displacements.steps(points.shape[-1])
+        steps = (points := _precise(points)).new_tensor(steps).view(len(steps), *[1] * (points.dim() - 4), -1)
+        return (points[:, :, :, None] + steps).flatten(2, 3), rule
+
+
+class _Grid(_Points):
+    """A grid is shown, and edited, as points in pixels."""
+
+    def _scales(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the pixels in a unit of the grid, and the pixel at its 0, in the array's order."""
+        size = like.new_tensor(self._size)
+        return (size - bool(self.given["align_corners"])) / 2, (size - 1) / 2
+
+    def _points(self) -> Tensor:
+        scale, middle = self._scales(grid := _precise(self._tensor("offset")))
+        return (grid.flip(-1) * scale + middle)[:, None, None]
+
+    def _taps(self) -> tuple[Tensor, Arguments]:
+        axes, frame, rule = len(self._size), cast(Frame, self.warp.frame), self.operation.taps.rule
+        borders = [
+            border_named(own.padding, frame.aligned) if own.padding else each
+            for own, each in zip(frame.conventions, rule.borders, strict=True)
+        ]
+        return self._points(), {"interpolation": rule.interpolations[-axes:], "border": borders[-axes:]}
+
+    def _run_at(self, points: Tensor, mask: Tensor | None) -> Tensor:
+        (scale, middle), grid, before = self._scales(points), _precise(self._tensor("offset")), self._points()
+        moves = (((each - middle) / scale.clamp(min=0.5))[:, 0, 0].flip(-1) for each in (before, points))
+        return super()._run_at(_moved_to(grid, torch.zeros_like(grid), *moves), mask)
 
 
 class _Attention(Call):
@@ -252,9 +321,9 @@ def _declared_call(function: Function, declaration: Declaration, given: Argument
     if isinstance(declaration, OnRagged):
         return _Ragged(function, declaration, given)
     problem = prepared_in_outline(declaration, given).tasks[0].problem
-    if not isinstance(problem, Forward | Backward):
+    if not isinstance(problem, Forward | Backward | Warp):
         return None
-    taps = problem.operation.taps
+    taps, warp = problem.operation.taps, problem if isinstance(problem, Warp) else None
     if taps.boxes and roi.stands_for_zeros(offset.shape, given[declaration.names["boxes"]].shape):
         return None
     kinds = {
@@ -262,11 +331,14 @@ def _declared_call(function: Function, declaration: Declaration, given: Argument
         _Torchvisions: function not in OPERATORS,
         _Pooling: taps.boxes,
         _Attention: taps.levels,
+        _Grid: warp and warp.frame,
+        _Splat: warp and warp.derivative == "input",
+        _Correlation: warp and warp.derivative == "mask",
         _Points: taps.points,
         _Mixing: problem.family == "mixing",
     }
     call = next(filter(kinds.get, kinds), _Window)(function, declaration, given)
-    call.operation = problem.operation
+    call.operation, call.warp = problem.operation, cast(Warp, warp)
     return call
 
 

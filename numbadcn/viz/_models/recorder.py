@@ -38,13 +38,14 @@ class Recorder(Watcher):
     def on_call(self, name: str, call: Call) -> torch.Tensor:
         links, number = self._flow.links(call.input, call.channel_axis), len(self._ancestors)
         self._ancestors.append(ancestors_of(links, self._ancestors))
-        result = call.run()
+        result, links = call.run(), () if call.writes else links
         layers = call.layers(name)
         for part, layer in layers.items():
             is_moved = self._flow.is_moved(links, layer.input_size)
             layer._origin = Origin(self._run, number, part, links, self._ancestors[number], is_moved)
         self._layers += layers.values()
-        self._flow.start(number, result, call.channel_axis, None if layers else name)
+        axis, is_lost = None if call.writes else call.channel_axis, call.writes or not layers
+        self._flow.start(number, result, axis, name if is_lost else None)
         return result
 
     def on_other(self, function: Function, args: Args, kwargs: Arguments, result: object) -> None:

@@ -22,7 +22,8 @@ _ZYX = (INT32,) * 3
 _AS_SERIES = "sin", "cos", "pow"  # CUDA's own branch to slow paths, which take registers and a stack
 
 
-def _device(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
+def traced(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
+    """Return a function of symbols as a device function, whose arguments have these `kinds`."""
     return _of_graph(trace(function.__name__, function, *kinds), real)
 
 
@@ -61,7 +62,7 @@ def moved_span(rule: Rule, axis: int) -> Function:
         low_weight, high_weight = _if_inside(around, around.weights, 0.0)
         return Span(first, apart, low_weight, high_weight, around.touches, around.is_nan)
 
-    return _device(span, "float32", INT32, REAL, INT32)
+    return traced(span, "float32", INT32, REAL, INT32)
 
 
 def unmoved_span(rule: Rule, axis: int) -> Function:
@@ -69,7 +70,7 @@ def unmoved_span(rule: Rule, axis: int) -> Function:
         around = corners.unmoved(rule, axis, position, size)
         return Span(around.indices[0], 0, 1.0, 0.0, around.touches, False)
 
-    return _device(span, "float32", INT32, INT32)
+    return traced(span, "float32", INT32, INT32)
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def nan_test() -> Function:
     def is_nan(*spans: Any) -> Any:
         return corners.is_nan([Span(*each) for each in spans])  # type: ignore[misc]
 
-    return _device(is_nan, "float32", *[(INT32, INT32, REAL, REAL, BOOL, BOOL)] * 3)
+    return traced(is_nan, "float32", *[(INT32, INT32, REAL, REAL, BOOL, BOOL)] * 3)
 
 
 class Reach(NamedTuple):
@@ -109,7 +110,7 @@ def reacher(rule: Rule, moved: tuple[int, ...], axes: int, real: str) -> Functio
         weights = [(1.0,)] * (3 - axes) + [_if_inside(around, around.weights, 0.0) for around in by_axis]
         return Reach(tuple(indices), tuple(weights), inside, corners.is_nan(by_axis))
 
-    return _device(reach, real, _ZYX, (REAL,) * len(moved), _ZYX)
+    return traced(reach, real, _ZYX, (REAL,) * len(moved), _ZYX)
 
 
 class Cell(NamedTuple):
@@ -174,7 +175,7 @@ def locator(config: Corners, by_cell: bool) -> Function:
         return Located(found, low, fractions, corners.is_outside(spans), corners.is_nan(spans))
 
     offsets = (REAL,) * len(config.moved)
-    return _device(locate, sum_type(config.dtype), INT32, INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
+    return traced(locate, sum_type(config.dtype), INT32, INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
 
 
 def bin_finders(sensitive: bool) -> tuple[Function, Function]:
@@ -184,7 +185,7 @@ def bin_finders(sensitive: bool) -> tuple[Function, Function]:
 
 def weigher(config: Corners) -> Function:
     """Return `weights(cell's number, scale, fractions)`, which gives the weight of each of a cell's corners."""
-    return _device(config.cells.weights, sum_type(config.dtype), INT32, REAL, (REAL,) * len(config.moved))
+    return traced(config.cells.weights, sum_type(config.dtype), INT32, REAL, (REAL,) * len(config.moved))
 
 
 def differentiator(config: Corners) -> Function:
@@ -193,7 +194,7 @@ def differentiator(config: Corners) -> Function:
     def slopes(fractions: Any, dots: Any) -> Any:
         return config.cells.value_and_slopes(0, fractions, dots)
 
-    return _device(slopes, sum_type(config.dtype), (REAL,) * len(config.moved), (REAL,) * config.total)
+    return traced(slopes, sum_type(config.dtype), (REAL,) * len(config.moved), (REAL,) * config.total)
 
 
 def factor_finder(config: Corners, slopes: bool) -> Function:
@@ -205,4 +206,4 @@ def factor_finder(config: Corners, slopes: bool) -> Function:
             found += inline(config.rule.factors(axis, slopes), own[axis]) if axis in own else [not slopes]
         return tuple(cast(each, REAL) for each in found)
 
-    return _device(factors, sum_type(config.dtype), (REAL,) * len(config.moved))
+    return traced(factors, sum_type(config.dtype), (REAL,) * len(config.moved))

@@ -40,7 +40,7 @@ _MOST_CARRIES = 32 * 10**6 // CARRY_BYTES
 
 
 class Scatter:
-    def __init__(self, chunks: Chunks, deterministic: bool) -> None:
+    def __init__(self, chunks: Chunks, deterministic: bool, sorts: bool = True) -> None:
         operation, taps, card, corners = chunks.operation, chunks.operation.taps, chunks.card, chunks.corners
         self._operation, self._card, self._corners = operation, card, corners
         self._resident = min(_MOST_RESIDENT, card.shared_bytes // _BLOCK_SHARED_BYTES)
@@ -59,13 +59,17 @@ class Scatter:
         # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
-        can = wide and fits and corners.total == 8 and not deterministic
+        can = sorts and wide and fits and corners.total == 8 and not deterministic
         self._presorts = can and card.select("presorts", chunks.output.pixels * taps.total >= _LEAST_PRESORTED)
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self.output_bytes += math.ceil(self._pixel_carries * CARRY_BYTES)
         self._order, self._in_place = Order(0, 0, 0, 0), False
         self.pixel_bytes = round_up(operation.channels * self.accumulation.channel_bytes, self.accumulation.item_bytes)
         self.passes: tuple[int, ...] = (1, 0) if deterministic else (0,)  # whether each `measures`
+
+    def sums_in(self, gradient: View) -> bool:
+        """Return whether the sums are made in the `gradient` itself, and need no scratch."""
+        return self.accumulation.whole and gradient.dtype == self.accumulation.dtype and in_rows(gradient)
 
     def begin(self, chunks: Chunks, gradient: View) -> None:
         """Take scratch for the sums of the input's `gradient`, for their carries, and for any sorted samples."""
@@ -76,7 +80,7 @@ class Scatter:
             self._order = Order(
                 scratch.take(4 * groups * (bins + 1)), bins, scratch.take(groups * capacity * RECORD_BYTES), capacity
             )
-        self._in_place = self.accumulation.whole and gradient.dtype == self.accumulation.dtype and in_rows(gradient)
+        self._in_place = self.sums_in(gradient)
         room = max(chunks.spare_bytes // self.pixel_bytes, 1)
         self._input_chunk_pixels = pixels if self._in_place else min(pixels, room)
         partial = self._input_chunk_pixels < pixels  # float sums are cut only in a huge item, but wider ones sooner

@@ -1,0 +1,265 @@
+"""Emits the loops that meet the input's channels, in vectors: gathering, taking dot products, and scattering.
+
+Each goes through a tile's pixels and the entries of their patches. Where the input is planar, a vector runs along the
+tile's pixels, and the tile has a row for each channel. Otherwise it runs along the channels, and each pixel has a row.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
+from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, emit_call
+
+TOGETHER = 4  # the vectors, or the entries, that a loop has in hand. A table of places has whole sets of so many rows
+NARROW = 4  # the lanes of a vector that adds to a few channels
+
+_long, _int = cgutils.intp_t, cgutils.int32_t
+_AHEAD = 8  # pixels, from one that is in hand to one whose entries are prefetched
+
+
+class Work(NamedTuple):
+    """`Work` locates all that a loop takes. The first two fields have a row of TILE for each entry of a patch."""
+
+    places: int  # in int32, and -1 for an entry that reads zero
+    values: int  # the entries' weights, or else their dot products
+    entries: int
+    pixels: int
+    tile: int
+    pitch: int  # the bytes of a row of the tile
+    image: int  # its first channel, at place 0
+    place_bytes: int
+    channel_bytes: int
+    channels: int
+    ahead: int  # the bytes from a pixel of a plane to one that is likely to be read soon
+
+
+class _Masked(Emitter):
+    """This emitter loads and stores only the first `count` lanes of each vector."""
+
+    def __init__(self, v: Emitter, count: Value) -> None:
+        super().__init__(v.builder, v.scalar, lanes := v.vector.count)
+        words = Emitter(v.builder, _int, lanes)
+        self._mask = v.builder.icmp_signed(
+            "<", words.vector([*range(lanes)]), words.splat(v.builder.trunc(count, _int))
+        )
+        self._suffix = f"v{lanes}f{8 * v.item_bytes}.p0"
+
+    def load(self, *where: Value, kind: Value = None) -> Value:
+        arguments = self.at(*where), _int(1), self._mask, self.vector(None)
+        return emit_call(self.builder, f"llvm.masked.load.{self._suffix}", self.vector, *arguments)
+
+    def store(self, value: Value, *where: Value) -> None:
+        arguments = value, self.at(*where), _int(1), self._mask
+        emit_call(self.builder, f"llvm.masked.store.{self._suffix}", ir.VoidType(), *arguments)
+
+
+class _Loops:
+    """Emits the parts that the loops share."""
+
+    def __init__(self, builder: ir.IRBuilder, scalar: Value, work: Work, lanes: int = 0) -> None:
+        self.builder, self.work, size = builder, work, Emitter(builder, scalar, 1).item_bytes
+        self.v = Emitter(builder, scalar, lanes or VECTOR_BYTES // size)
+
+    def over(self, stop: Value, step: int = 1, start: Value = None) -> Iterator[Value]:
+        with cgutils.for_range_slice(self.builder, start or _long(0), stop, _long(step)) as (index, _):
+            yield index
+
+    def times(self, index: Value, count: Value) -> Value:
+        return self.builder.mul(index, _long(count) if isinstance(count, int) else count)
+
+    def place_at(self, entry: Value, pixel: Value) -> Value:
+        return self.v.at(self.work.places, self.times(entry, 4 * TILE), self.times(pixel, 4))
+
+    def value_at(self, entry: Value, pixel: Value) -> Value:
+        size = self.v.item_bytes
+        return self.v.at(self.work.values, self.times(entry, size * TILE), self.times(pixel, size))
+
+    def pixel_of(self, entry: Value, pixel: Value) -> tuple[Value, Value]:
+        """Return whether an entry exists, and the address of its channels, or else that of place 0."""
+        place = self.builder.sext(self.v.load(self.place_at(entry, pixel), kind=_int), _long)
+        exists = self.builder.icmp_signed(">=", place, _long(0))
+        skipped = self.times(self.builder.select(exists, place, _long(0)), self.work.place_bytes)
+        return exists, self.v.at(self.work.image, skipped)
+
+    def prefetch(self, pixel: Value) -> None:
+        """Prefetch two cache lines at each entry of a later pixel, unless a patch is so large that it shares most."""
+        builder, later = self.builder, self.builder.add(pixel, _long(_AHEAD))
+        is_small = builder.icmp_signed("<=", self.work.entries, _long(8))
+        with builder.if_then(builder.and_(is_small, builder.icmp_signed("<", later, self.work.pixels))):
+            for entry in self.over(self.work.entries):
+                self.v.prefetch(address := self.pixel_of(entry, later)[1])
+                self.v.prefetch(address, 64)
+
+    def channel_vectors(self, masks: bool = True) -> Iterator[tuple[Emitter, list[Value]]]:
+        """Emit loops over the channels, and yield an emitter and the bytes to each of the vectors that are in hand."""
+        builder, v, lanes, channels = self.builder, self.v, self.v.vector.count, self.work.channels
+        done = _long(0)
+        for count in (TOGETHER, 2, 1):
+            stop = builder.and_(channels, _long(-count * lanes))
+            for first in self.over(stop, count * lanes, done):
+                yield v, [self.times(builder.add(first, _long(at * lanes)), v.item_bytes) for at in range(count)]
+            done = stop
+        if masks:
+            with builder.if_then(builder.icmp_signed("<", done, channels)):
+                yield _Masked(v, builder.sub(channels, done)), [self.times(done, v.item_bytes)]
+
+    def sums(self, count: int, first: Value = None) -> list[Value]:
+        return [cgutils.alloca_once_value(self.builder, first or self.v.vector(None)) for _ in range(count)]
+
+    def add_product(self, total: Value, a: Value, b: Value) -> None:
+        self.builder.store(self.v.fma(a, b, self.builder.load(total)), total)
+
+    def _gathered(self, scalar: Value, channel: Value, places: Value, exists: Value = None) -> Value:
+        """Return a `scalar` from each of a vector of places in one channel, or 0 where that does not exist."""
+        builder, lanes = self.builder, places.type.count
+        v, every = Emitter(builder, scalar, lanes), ir.VectorType(cgutils.bool_t, lanes)([1] * lanes)
+        addresses = builder.gep(self.plane(channel), [places], source_etype=self.v.scalar)
+        addresses.type = ir.VectorType(ir.PointerType(), lanes)  # which llvmlite does not work out
+        name = f"llvm.masked.gather.v{lanes}f{8 * v.item_bytes}.v{lanes}p0"
+        return emit_call(builder, name, v.vector, addresses, _int(4), exists or every, v.vector(None))
+
+    def planar_values(self, channel: Value, pixel: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """Emit a loop over the entries. Yield each, and for a vector of pixels, where it exists and what it holds.
+
+        Two float32 entries that lie side by side at every pixel are gathered together, in half the time.
+        """
+        builder, v, lanes = self.builder, self.v, self.v.vector.count
+        words = Emitter(builder, _int, lanes)
+        for first in self.over(self.work.entries, 2):
+            entries = first, builder.add(first, _long(1))
+            places = [words.load(self.place_at(entry, pixel)) for entry in entries]
+            exist = [builder.icmp_signed(">=", each, words.vector(None)) for each in places]
+            beside = builder.icmp_signed("==", builder.sub(places[1], places[0]), words.vector([1] * lanes))
+            bits, values = builder.bitcast(builder.and_(beside, exist[0]), ir.IntType(lanes)), self.sums(2)
+            is_paired = builder.icmp_signed("==", bits, bits.type(-1)) if v.item_bytes == 4 else cgutils.false_bit
+            with builder.if_else(is_paired, likely=True) as (paired, apart):
+                with paired:
+                    halves = (
+                        words.shuffle(places[0], places[0], [*range(at, at + lanes // 2)]) for at in (0, lanes // 2)
+                    )
+                    pairs = [self._gathered(ir.DoubleType(), channel, half) for half in halves]
+                    for odd, value in enumerate(values if v.item_bytes == 4 else ()):
+                        low, high = (builder.bitcast(each, v.vector) for each in pairs)
+                        builder.store(v.shuffle(low, high, [*range(odd, 2 * lanes, 2)]), value)
+                with apart:
+                    for value, *own in zip(values, places, exist, strict=True):
+                        builder.store(self._gathered(v.scalar, channel, *own), value)
+            yield from zip(entries, exist, map(builder.load, values), strict=True)
+
+    def plane(self, channel: Value) -> Value:
+        return self.v.at(self.work.image, self.times(channel, self.work.channel_bytes))
+
+    def prefetch_plane(self, channel: Value, pixel: Value) -> None:
+        """Prefetch below a pixel's last entry. Under a smooth flow, the outputs of a later row will read there."""
+        place = self.v.load(self.place_at(self.builder.sub(self.work.entries, _long(1)), pixel), kind=_int)
+        self.v.prefetch(
+            self.plane(channel), self.times(self.builder.sext(place, _long), self.v.item_bytes), self.work.ahead
+        )
+
+
+def _loop(emit: Callable[..., None], lanes: int = 0) -> Value:
+    """Return `emit(loops, address)` as the intrinsic `f(like, work, address)`."""
+
+    def lower(context: Value, builder: ir.IRBuilder, signature: Value, values: Value) -> None:
+        emit(_Loops(builder, values[0].type, Work(*cgutils.unpack_tuple(builder, values[1])), lanes), values[2])
+
+    return intrinsic(lambda typing_context, like, work, address: (types.void(like, work, types.int64), lower))
+
+
+@_loop
+def gather_planes(loops: _Loops, starts: Value) -> None:
+    """Add the weighted entries to the tile, each sum from its pixel's value in the row of `starts`."""
+    builder, v, work = loops.builder, loops.v, loops.work
+    for channel in loops.over(work.channels):
+        for pixel in loops.over(work.pixels, v.vector.count):
+            loops.prefetch_plane(channel, pixel)
+            (total,) = loops.sums(1, v.load(starts, skip := loops.times(pixel, v.item_bytes)))
+            for entry, exists, values in loops.planar_values(channel, pixel):
+                earlier = builder.load(total)
+                builder.store(
+                    builder.select(exists, v.fma(values, v.load(loops.value_at(entry, pixel)), earlier), earlier), total
+                )
+            target = v.at(work.tile, loops.times(channel, work.pitch), skip)
+            v.store(builder.fadd(v.load(target), builder.load(total)), target)
+
+
+@_loop
+def gather_rows(loops: _Loops, starts: Value) -> None:
+    """Do what `gather_planes` does, where a pixel's channels are adjacent."""
+    builder, v, work = loops.builder, loops.v, loops.work
+    for pixel in loops.over(work.pixels):
+        loops.prefetch(pixel)
+        start = v.splat(v.load(starts, loops.times(pixel, v.item_bytes), kind=v.scalar))
+        row = v.at(work.tile, loops.times(pixel, work.pitch))
+        for own, skips in loops.channel_vectors():
+            totals = loops.sums(len(skips), start)
+            for entry in loops.over(work.entries):
+                exists, source = loops.pixel_of(entry, pixel)
+                with builder.if_then(exists, likely=True):
+                    weight = v.splat(v.load(loops.value_at(entry, pixel), kind=v.scalar))
+                    for total, skip in zip(totals, skips, strict=True):
+                        loops.add_product(total, own.load(source, skip), weight)
+            for total, skip in zip(totals, skips, strict=True):
+                v.store(builder.fadd(v.load(row, skip), builder.load(total)), row, skip)
+
+
+@_loop
+def dot_planes(loops: _Loops, _: Value) -> None:
+    """Set each entry's value to its dot product with the tile, or to 0 if it does not exist."""
+    builder, v, work = loops.builder, loops.v, loops.work
+    for channel in loops.over(work.channels):
+        is_first = builder.icmp_signed("==", channel, _long(0))
+        for pixel in loops.over(work.pixels, v.vector.count):
+            loops.prefetch_plane(channel, pixel)
+            query = v.load(work.tile, loops.times(channel, work.pitch), loops.times(pixel, v.item_bytes))
+            for entry, exists, values in loops.planar_values(channel, pixel):
+                target = loops.value_at(entry, pixel)
+                total = v.fma(values, query, builder.select(is_first, v.vector(None), v.load(target)))
+                v.store(builder.select(exists, total, v.vector(None)), target)
+
+
+@_loop
+def dot_rows(loops: _Loops, _: Value) -> None:
+    """Do what `dot_planes` does, where a pixel's channels are adjacent."""
+    builder, v, work = loops.builder, loops.v, loops.work
+    for pixel in loops.over(work.pixels):
+        loops.prefetch(pixel)
+        row = v.at(work.tile, loops.times(pixel, work.pitch))
+        for first in loops.over(work.entries, TOGETHER):
+            entries = [builder.add(first, _long(at)) for at in range(TOGETHER)]
+            exist, sources = zip(*(loops.pixel_of(entry, pixel) for entry in entries), strict=True)
+            totals = loops.sums(TOGETHER)
+            with builder.if_then(builder.or_(builder.or_(*exist[:2]), builder.or_(*exist[2:])), likely=True):
+                for own, skips in loops.channel_vectors():
+                    for skip in skips:
+                        query = own.load(row, skip)
+                        for total, source in zip(totals, sources, strict=True):
+                            loops.add_product(total, own.load(source, skip), query)
+            for entry, exists, total in zip(entries, exist, v.totals([*map(builder.load, totals)]), strict=True):
+                v.store(builder.select(exists, total, v.scalar(0)), loops.value_at(entry, pixel))
+
+
+def _scatter(loops: _Loops, _: Value) -> None:
+    """Add the tile's rows, times the entries' weights, to the image. Its channels are whole vectors."""
+    builder, v, work = loops.builder, loops.v, loops.work
+    is_wide = v.vector.count > NARROW or VECTOR_BYTES <= NARROW * v.item_bytes == v.vector.count * v.item_bytes
+    for pixel in loops.over(work.pixels):
+        row = v.at(work.tile, loops.times(pixel, work.pitch))
+        if is_wide:
+            loops.prefetch(pixel)
+        for _, skips in loops.channel_vectors(masks=False) if is_wide else [(v, [_long(0)])]:
+            values = [v.load(row, skip) for skip in skips]
+            for entry in loops.over(work.entries):
+                exists, target = loops.pixel_of(entry, pixel)
+                with builder.if_then(exists, likely=True):
+                    weight = v.splat(v.load(loops.value_at(entry, pixel), kind=v.scalar))
+                    for value, skip in zip(values, skips, strict=True):
+                        v.store(v.fma(value, weight, v.load(target, skip)), target, skip)
+
+
+scatter_one, scatter_narrow, scatter_wide = (_loop(_scatter, lanes) for lanes in (1, NARROW, 0))

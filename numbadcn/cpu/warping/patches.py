@@ -1,0 +1,212 @@
+"""Fills a thread's tables for one tap of a tile: where the entries of each point's patch lie, and what they weigh.
+
+A patch has the pixels that all of a point's displaced samples read. With no displacements, those are its corners.
+Every table has rows of TILE. An axis that the input lacks has one entry, of weight 1.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numba import float64, int32
+
+from numbadcn.core.geometry import round_up
+from numbadcn.cpu.runtime.compiler import helper, never_inlined
+from numbadcn.cpu.runtime.machine import Code
+from numbadcn.cpu.runtime.memory import FLOAT64, fill, read_run
+from numbadcn.cpu.runtime.rowwise import compile_rowwise
+from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer, vectorise_freely
+from numbadcn.cpu.warping.loops import TOGETHER
+from numbadcn.problems.warping import Warp
+from numbadcn.sampling.frames import OUTSIDE, TOUCHES, Frame, line
+from numbadcn.sampling.graph import INT32, REAL
+from numbadcn.sampling.rules import Rule
+from numbadcn.sampling.tracing import Traced, trace
+
+INDEX_ROW, WIDE_ROW = 4 * TILE, 8 * TILE  # in bytes
+
+
+class Axis(NamedTuple):
+    """An axis says how a patch lies along z, y or x. Its last four fields are tables, as bytes into the scratch."""
+
+    code: int  # the address of the compiled line, or 0 if the input lacks the axis
+    size: int
+    step: int  # in places
+    origin: int  # the place of index 0
+    radius: int
+    dilation: int
+    width: int
+    gap: int  # in entries, from one displacement to the next
+    entries: int
+    places: int
+    states: int  # a row for each displacement
+    weights: int
+    slopes: int
+
+
+class Patch(NamedTuple):
+    """A patch has its three axes. Its last fields are tables, as bytes into the scratch."""
+
+    z: Axis
+    y: Axis
+    x: Axis
+    entries: int
+    corners: int  # of one sample
+    displacements: int
+    is_split: bool  # the points are float64, and the sums are narrower
+    coordinates: int
+    wide: int  # the weights and the slopes in float64, if the points are split
+    places: int
+    values: int  # of each entry: its weight, or its dot product
+    factors: int  # of each corner: its weight, or that weight's slope
+    rows: int  # six, for a kernel's own use
+    end: int
+
+
+@functools.lru_cache(maxsize=256)
+def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slopes: bool) -> Code:
+    def along(shared: tuple[Traced, ...], coordinate: Traced) -> tuple[tuple[Traced, ...], ...]:
+        """A sample at exactly -1 is outside, but its slope has corners."""
+        shift, size, step, origin = shared
+        own = line(rule, frame, axis, 8 * item_bytes, coordinate, shift, size)
+        is_read = True if slopes else own.state != OUTSIDE
+        places = tuple(np.where(has & is_read, origin + at * step, -1) for at, has in zip(*own[:2], strict=True))
+        return places, (own.state,), own.weights, own.slopes if slopes else ()
+
+    return compile_rowwise(trace("line", along, (INT32,) * 4, REAL), item_bytes)
+
+
+def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, ...], slopes: bool) -> Patch:
+    """Describe the patches in an input whose places are `steps` apart. The points may be float64, and so `is_wide`."""
+    taps, ends, axes = problem.operation.taps, itertools.count(0, WIDE_ROW), []
+
+    def take(rows: int, item_bytes: int = like.itemsize) -> int:
+        return min(itertools.islice(ends, math.ceil(rows * item_bytes / 8)))
+
+    sides = zip(taps.window.in_3d().size, steps, *problem.displacements, problem.widths, problem.patch, strict=True)
+    for axis, (size, step, radius, dilation, width, entries) in enumerate(sides):
+        code = axis in taps.moved and _line_code(
+            taps.rule, problem.frame, axis, 8 if is_wide else like.itemsize, slopes
+        )
+        geometry = size, step, max(-step * (size - 1), 0), radius, dilation, width, min(dilation, width), entries
+        axes.append(Axis(code or 0, *geometry, take(entries, 4), take(2 * radius + 1, 4), take(width), take(width)))
+    entries, corners, padded = math.prod(problem.patch), taps.corners, round_up(math.prod(problem.patch), TOGETHER)
+    tables = take(1, 8), take(2 * max(problem.widths), 8), take(padded, 4), take(padded), take(corners), take(6)
+    counts = entries, corners, problem.displacements.total
+    return Patch(axes[0], axes[1], axes[2], *counts, is_wide and like.itemsize < 8, *tables, next(ends))
+
+
+@helper
+def row(like: Value, table: Value, number: Value) -> Value:
+    return pointer(like, table + number * TILE * bytes_of(like))
+
+
+@helper
+@never_inlined
+def begin(like: Value, scratch: Value, patch: Value) -> None:
+    """Clear a thread's tables, as what lies past a tile's last pixel could be subnormal, and fill in what is fixed."""
+    fill(int32(0), scratch, patch.end // 4, int32(0))
+    fill(int32(0), scratch + patch.places + patch.entries * INDEX_ROW, -patch.entries % TOGETHER * TILE, int32(-1))
+    for axis in (patch.z, patch.y):
+        fill(int32(0), scratch + axis.states, TILE, int32(TOUCHES))
+        fill(like, scratch + axis.weights, TILE, convert(like, 1))
+
+
+@helper
+@never_inlined
+def _find_line(like: Value, scratch: Value, patch: Value, axis: Value, points: Value, pixels: Value) -> None:
+    (source, step, kind), coordinates = points, scratch + patch.coordinates
+    weights, slopes = scratch + axis.weights, scratch + axis.slopes
+    if patch.is_split:
+        read_run(float64(0), coordinates, source, step, pixels, kind)
+        weights, slopes = scratch + patch.wide, scratch + patch.wide + axis.width * WIDE_ROW
+    else:
+        read_run(like, coordinates, source, step, pixels, kind)
+    for number in range(2 * axis.radius + 1):
+        places, states = axis.places + number * axis.gap * INDEX_ROW, axis.states + number * INDEX_ROW
+        shared = (number - axis.radius) * axis.dilation, axis.size, axis.step, axis.origin
+        call(axis.code, (shared, coordinates, scratch + places, scratch + states, weights, slopes, TILE))
+    if patch.is_split:
+        read_run(like, scratch + axis.weights, weights, 8, axis.width * TILE, FLOAT64)
+        read_run(like, scratch + axis.slopes, slopes, 8, axis.width * TILE, FLOAT64)
+
+
+@helper
+def _join(places: Value, z: Value, y: Value, x: Value) -> None:
+    vectorise_freely()
+    for at in range(TILE):
+        places[at] = int32(z[at] + y[at] + x[at]) | int32(z[at] | y[at] | x[at]) >> 31
+
+
+@helper
+@never_inlined
+def find_places(like: Value, scratch: Value, patch: Value, points: Value, axis_bytes: Value, pixels: Value) -> None:
+    """Read a tile's `points`, which are (address of x, step, kind), and fill the axes' tables and the places."""
+    (source, step, kind), word, entry = points, int32(0), 0
+    for axis in (patch.x, patch.y, patch.z):
+        if axis.code:
+            _find_line(like, scratch, patch, axis, (source, step, kind), pixels)
+        source -= axis_bytes
+    for i in range(patch.z.entries):
+        for j in range(patch.y.entries):
+            z, y = row(word, scratch + patch.z.places, i), row(word, scratch + patch.y.places, j)
+            for k in range(patch.x.entries):
+                _join(row(word, scratch + patch.places, entry), z, y, row(word, scratch + patch.x.places, k))
+                entry += 1
+
+
+@helper
+def _multiply(product: Value, z: Value, y: Value, x: Value) -> None:
+    vectorise_freely()
+    for at in range(TILE):
+        product[at] = z[at] * y[at] * x[at]
+
+
+@helper
+@never_inlined
+def find_factors(like: Value, scratch: Value, patch: Value, differentiated: Value) -> None:
+    """Fill the factors with each corner's weight, or with its slope along an axis from 0 for z, if that is not -1."""
+    along_z = scratch + (patch.z.slopes if differentiated == 0 else patch.z.weights)
+    along_y = scratch + (patch.y.slopes if differentiated == 1 else patch.y.weights)
+    along_x, corner = scratch + (patch.x.slopes if differentiated == 2 else patch.x.weights), 0
+    for i in range(patch.z.width):
+        for j in range(patch.y.width):
+            for k in range(patch.x.width):
+                product = row(like, scratch + patch.factors, corner)
+                _multiply(product, row(like, along_z, i), row(like, along_y, j), row(like, along_x, k))
+                corner += 1
+
+
+@helper
+@never_inlined
+def find_states(scratch: Value, patch: Value, displacement: Value, states: Value) -> Value:
+    """Fill a row with the `states` of one displacement's samples, and return the entry of their first corner."""
+    (z, y, x), word, i, j, k = patch[:3], int32(0), 0, 0, 0
+    if displacement:
+        rest, k = divmod(displacement, 2 * x.radius + 1)
+        i, j = divmod(rest, 2 * y.radius + 1)
+    along = row(word, scratch + z.states, i), row(word, scratch + y.states, j), row(word, scratch + x.states, k)
+    _multiply(states, along[0], along[1], along[2])
+    return (i * z.gap * y.entries + j * y.gap) * x.entries + k * x.gap
+
+
+@helper
+def _add_products(sums: Value, a: Value, b: Value) -> None:
+    vectorise_freely()
+    for at in range(TILE):
+        sums[at] += a[at] * b[at]
+
+
+@helper
+@never_inlined
+def meet_corners(like: Value, scratch: Value, patch: Value, first: Value, own: Value, spreads: Value) -> None:
+    """Add a sample's `own` row, times each corner's factor, to the corner's value if it `spreads`; or the reverse."""
+    corner = 0
+    for i in range(patch.z.width):
+        for j in range(patch.y.width):
+            for k in range(patch.x.width):
+                value = row(like, scratch + patch.values, first + (i * patch.y.entries + j) * patch.x.entries + k)
+                factor, corner = row(like, scratch + patch.factors, corner), corner + 1
+                _add_products(value if spreads else own, own if spreads else value, factor)

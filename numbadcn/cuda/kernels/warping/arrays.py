@@ -1,0 +1,99 @@
+"""Finds a thread's output, and moves a few values of an array there."""
+
+import functools
+from typing import NamedTuple
+
+import numba
+from numba import cuda, int32, uint32
+
+from numbadcn.cuda.kernels.instructions import adjacent, elements
+from numbadcn.cuda.kernels.lowering import Function, Value, device
+from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.placement import locate_strided
+from numbadcn.cuda.records.warping import Access, Sampling
+
+
+class Task(NamedTuple):
+    """A task is one output of one group. One that does not exist stands at the last output."""
+
+    item: Value
+    group: Value
+    z: Value
+    y: Value
+    x: Value
+    exists: Value
+
+
+@functools.cache
+def task_finder(has_depth: bool, lane_bits: int) -> Function:
+    """Return `find_task(work, team)`, which gives the `Task` of one of the block's teams."""
+
+    @device
+    def find_task(work: Value, team: Value) -> Value:
+        tile, group = divide(cuda.blockIdx.x, work.groups)
+        number = int32(tile * (cuda.blockDim.x >> lane_bits) + team)
+        item, z, y, x = locate_strided(work.outputs, number)
+        return Task(item, group, z if has_depth else int32(0), y, x, number < work.outputs.total)
+
+    return find_task
+
+
+@device
+def address(array: Value, task: Value, row: Value) -> Value:
+    """Return where an `Operand` has a task's value in one of its rows. Unsigned indices take fewer instructions."""
+    start = array.start + _times(task.item, array.item) + _times(task.group, array.group) + _times(row, array.row)
+    return start + _times(task.z, array.z) + _times(task.y, array.y) + _times(task.x, array.x)
+
+
+@device
+def _times(index: Value, stride: Value) -> Value:
+    return uint32(index) * stride
+
+
+@device
+def channel_address(work: Value, item: Value, group: Value, channel: Value) -> Value:
+    """Return where the image has one of a group's channels, at place 0."""
+    image = work.image
+    return image.start + _times(item, image.item) + _times(group * work.channels + channel, image.channel)
+
+
+@functools.cache
+def reader(access: Access | None, count: int) -> Function:
+    """Return `read(values, address, step, exists)`, which loads `count` values `step` bytes apart, or zeros."""
+    dtype, is_adjacent = access or Access("float32")
+    fetch, unpack = adjacent.reader(dtype, count if is_adjacent else 1)
+
+    @device
+    def read(values: Value, at: Value, step: Value, exists: Value) -> None:
+        for index in range(1 if is_adjacent else count):
+            unpack(values[index:], fetch(at + index * step, exists))
+
+    return read
+
+
+@functools.cache
+def writer(access: Access | None, count: int) -> Function:
+    """Return `write(address, step, values)`, which stores `count` values `step` bytes apart."""
+    dtype, is_adjacent = access or Access("float32")
+    write_run = adjacent.writer(dtype, count if is_adjacent else 1)
+
+    @device
+    def write(at: Value, step: Value, values: Value) -> None:
+        for index in range(1 if is_adjacent else count):
+            write_run(at + index * step, values[index:])
+
+    return write
+
+
+def mask_reader(config: Sampling) -> Function:
+    """Return `read_mask(work, task, tap, displacement)`, which gives 1 if there is no mask."""
+    real, is_given = getattr(numba, config.real), bool(config.mask)
+    load = elements.load(config.mask.dtype if config.mask else config.real, config.real)
+
+    @device
+    def read_mask(work: Value, task: Value, tap: Value, displacement: Value) -> Value:
+        if is_given:
+            return real(load(address(work.mask, task, tap * work.displacements + displacement)))
+        return real(1)
+
+    return read_mask

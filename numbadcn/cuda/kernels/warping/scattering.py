@@ -1,0 +1,83 @@
+"""Adds a cell's terms to the derivative by the input. Atomic additions are the cost of that, so lanes join theirs.
+
+Under a smooth flow, a lane's right corners are the next lane's left ones. That lane then adds both terms at once.
+"""
+
+from typing import NamedTuple
+
+import numba
+import numpy as np
+from numba import cuda, int32
+
+from numbadcn.cuda.kernels.backward import totals
+from numbadcn.cuda.kernels.instructions import ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, unrolled
+from numbadcn.cuda.records.backward import Accumulation
+from numbadcn.cuda.records.warping import Sampling
+from numbadcn.sampling.frames import TOUCHES
+
+_SHORT = 16  # a sum within so many times its latest term is not worth a carry
+
+
+class ScatterCode(NamedTuple):
+    aim: Function  # (targets, takes, work, task, sample)
+    add: Function  # (sums, work, task, (targets, takes, weights), query, channel, turn)
+
+
+@instruction("ld.global.cg.f32 $0, [$1];", "f", "l")
+def _peek(thread: Value, address: int) -> np.float32:
+    """Return a sum that other threads may be adding to."""
+    return np.float32(thread.memory.read(address, "f")[0])
+
+
+def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> ScatterCode:
+    """Return the code for sums that are rows of channels or, if `in_planes`, an image of one channel for each plane."""
+    real, width, corners = getattr(numba, config.real), config.width, config.cells.corners
+    pairs = corners // 2 * (config.cells.sides[2] == 2 and not config.lane_bits)
+    add_run, run, runs = totals.build(accumulation).add, accumulation.width, width // accumulation.width
+    shuffle, butterfly, count = ptx.shuffle(1), ptx.butterfly(config.real), corners * width
+    peeks = in_planes and accumulation == Accumulation("float32", 1, True, 0)  # single carries would queue for the list
+
+    @device
+    def aim(targets: Value, takes: Value, work: Value, task: Value, sample: Value) -> None:
+        """Find each corner's pixel of the sums, or -1; and for each pair, whether it `takes` from the lane before."""
+        exist, lane, size = cuda.local.array(corners, int32), cuda.threadIdx.x & 31, work.size
+        first = task.item * size.z * size.y * size.x * (work.groups.value * work.channels if in_planes else 1)
+        put(targets, 0, sample.places)
+        put(exist, 0, sample.exist)
+        for corner in range(corners):
+            adds = task.exists & (sample.state == TOUCHES) & (exist[corner] != 0)
+            targets[corner] = int32(first + targets[corner]) if adds else int32(-1)
+        for pair in range(pairs):
+            left, right = targets[2 * pair], targets[2 * pair + 1]
+            takes[pair] = int32(shuffle(right, lane - 1 & 31)) == left
+            targets[2 * pair + 1] = int32(-1) if int32(shuffle(left, lane + 1 & 31)) == right else right
+
+    @device
+    def add_one(number: Value, sums: Value, targets: Value, terms: Value, where: Value) -> None:
+        (channel, pixels, lot), target = where, targets[number // runs]
+        channel = int32(channel + number % runs * run)
+        if target >= 0:
+            pixel, carries = int32(target + channel * pixels) if in_planes else target, lot == number
+            if peeks and carries:
+                carries = abs(_peek(ptx.mad_wide(pixel, 4, sums.start))) > real(_SHORT) * abs(terms[number])
+            add_run(sums, pixel, 0 if in_planes else channel, terms, number, carries)
+
+    add_all = unrolled(corners * runs, add_one)
+
+    @device
+    def add(sums: Value, work: Value, task: Value, aimed: Value, query: Value, channel: Value, turn: Value) -> None:
+        (targets, takes, weights), terms = aimed, cuda.local.array(count, real)
+        lane, size = cuda.threadIdx.x & 31, work.size
+        for corner in range(corners):
+            for index in range(width):
+                terms[corner * width + index] = weights[corner] * query[index]
+        for pair in range(pairs):
+            for index in range(width):
+                given = butterfly(terms[(2 * pair + 1) * width + index], lane ^ (lane - 1 & 31))
+                terms[2 * pair * width + index] += given if takes[pair] else real(0)
+        lot = totals.draw_lot(sums, (turn * work.channels + channel << 8) + cuda.threadIdx.x)
+        where = int32(task.group * work.channels + channel), int32(size.z * size.y * size.x), lot
+        add_all(0, sums, targets, terms, where)
+
+    return ScatterCode(aim, add)
