@@ -16,6 +16,7 @@ from torch import fx, nn
 
 from numbadcn.core.waiting import announce
 from numbadcn.torch.binding import foresight
+from numbadcn.torch.conversion import warps
 from numbadcn.torch.conversion.joining import joined_class
 from numbadcn.torch.conversion.originals import _AttentionCore
 from numbadcn.torch.conversion.rebinding import converted_class, methods_of, names_in
@@ -72,7 +73,7 @@ def _is_torchvisions(layer: nn.Module) -> bool:
     )
 
 
-def _swap_for(layer: nn.Module) -> Swap | None:
+def _swap_for(layer: nn.Module, grids: bool = False) -> Swap | None:
     """Return what puts our kernels in a layer, if it calls a known operation. This may raise `Unconvertible`."""
     kind = type(layer)
     held = {name: each for name, each in vars(layer).items() if not inspect.isclass(each)}
@@ -82,8 +83,11 @@ def _swap_for(layer: nn.Module) -> Swap | None:
     elif (kind.__module__.partition(".")[0], kind.__name__) == ("transformers", "MultiScaleDeformableAttention"):
         check_attention_core(kind)
         kind = _AttentionCore
+    elif warps.is_rafts_block(layer):
+        kind = warps.CorrBlock
     elif not isinstance(layer, fx.GraphModule):
-        kind = converted_class(kind) or kind
+        with_grids = converted_class(vars(kind).get("_converted_from", kind), True) if grids else None
+        kind = with_grids if with_grids and with_grids._has_grids else converted_class(kind) or kind
     if kind is type(layer) and not stored:
         return None
     methods = () if kind is type(layer) else getattr(kind, "_converted_methods", ["forward"])
@@ -100,12 +104,12 @@ def _used_by(layer: nn.Module) -> list[tuple[str, object]]:
 
 
 def _calls_attention(layer: nn.Module) -> bool:
-    is_core = type(layer).__name__ == "MultiScaleDeformableAttention"
+    is_core = type(layer).__name__ == "MultiScaleDeformableAttention" or warps.is_rafts_block(layer)
     return is_core or any(has_attentions_name(*each) for each in _used_by(layer))
 
 
 def attention_swaps(model: nn.Module) -> list[Swap]:
-    """Return the swaps after which views see other codebases' attention as one call."""
+    """Return the swaps after which views see other codebases' attention, and each lookup of RAFT's, as one call."""
     swaps = []
     for layer in filter(_calls_attention, model.modules()):
         with contextlib.suppress(Unconvertible):
@@ -157,20 +161,23 @@ def _join(layer: nn.Module) -> bool:
     return bool(kind)
 
 
-def convert(model: nn.Module) -> nn.Module:
+def convert(model: nn.Module, *, grid_sample: bool = False) -> nn.Module:
     """Put numbadcn's kernels in each deformable layer of `model`, and return `model`. Keys and outputs stay the same.
 
     It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
     detectron2, BasicSR, DCNv2 to DCNv4, transformers, Deformable DETR, RT-DETR, D-FINE, RF-DETR or ultralytics. Each
     operation is first compared with ours on small inputs, and a layer is left whole if they differ. It says on stderr
     what it changed, and warns of the rest.
+
+    torchvision's RAFT then holds no volume of all pairs. With `grid_sample`, it also takes layers that call PyTorch's
+    function of that name, themselves or through a helper.
     """
     check_model(model)
     layers = {name or "the model itself": layer for name, layer in model.named_modules()}
     swaps, left = {}, collections.defaultdict[str, dict[str, nn.Module]](dict)  # by the reason
     for name, layer in layers.items():
         try:
-            if swap := _swap_for(layer):
+            if swap := _swap_for(layer, grid_sample):
                 swaps[name] = swap
         except Unconvertible as reason:
             left[str(reason)][name] = layer
