@@ -13,6 +13,7 @@ from numbadcn.compat._classes import (
     GuidedDCN,
     ModulatedDeformConv2dPack,
 )
+from numbadcn.compat._flow import SpatialCorrelationSampler, softsplat
 from numbadcn.compat._installing import install, uninstall
 
 __all__ = [
@@ -24,7 +25,9 @@ __all__ = [
     "FlashDeformAttn",
     "GuidedDCN",
     "ModulatedDeformConv2dPack",
+    "SpatialCorrelationSampler",
     "install",
+    "softsplat",
     "uninstall",
 ]
 

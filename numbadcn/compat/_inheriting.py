@@ -22,6 +22,7 @@ class Inheritance(NamedTuple):
 
     force: list[str]
     torchvision: bool
+    grid_sample: bool
     patterns: list[str]
 
     def pass_on(self, mender: Mender, undo: contextlib.ExitStack) -> None:
@@ -39,5 +40,6 @@ class Inheritance(NamedTuple):
 
     def __reduce__(self) -> tuple[object, ...]:
         """Install as the data is unpickled, which is before the worker imports the main script again."""
-        call = f"numbadcn.compat.install(force={self.force!r}, torchvision={self.torchvision!r}, quiet=True)"
+        options = {name: each for name, each in self._asdict().items() if name != "patterns"}
+        call = f"numbadcn.compat.install(**{options!r}, quiet=True)"
         return exec, (f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; import numbadcn.compat; {call}", {})

@@ -54,8 +54,9 @@ def _is_missing(spec: ModuleSpec | None) -> bool:
 
 
 class _Installation(importlib.abc.MetaPathFinder):
-    def __init__(self, forced: frozenset[str], torchvision: bool) -> None:
-        self.forced, self.torchvision, self.undo = forced, torchvision, contextlib.ExitStack()
+    def __init__(self, forced: frozenset[str], torchvision: bool, grid_sample: bool) -> None:
+        self.forced, self.torchvision, self.grid_sample = forced, torchvision, grid_sample
+        self.undo = contextlib.ExitStack()
         self._mender = Mender(self.undo)
         if not torchvision:
             del self._mender.by_name[TORCHVISION]
@@ -169,7 +170,9 @@ class _Installation(importlib.abc.MetaPathFinder):
         self.undo.callback(self._forget_stand_ins)
         mended = [*self._mender.by_name, *WRAPPERS]
         patterns = [*STAND_INS, *mended, *(f"*.{name}" for name in VENDORED), "*DCNv2*", f"*{_IN_A_WRAPPERS_NAME}*"]
-        Inheritance(sorted(self.forced), self.torchvision, patterns).pass_on(self._mender, self.undo)
+        Inheritance(sorted(self.forced), self.torchvision, self.grid_sample, patterns).pass_on(self._mender, self.undo)
+        if self.grid_sample:
+            self._mender.replace_grid_sample()
         self.undo.enter_context(register_module_module_registration_hook(functools.partial(notice, self._mender)))
         if self.stands_in_for("DCNv3"):
             self._add_distribution()
@@ -181,7 +184,13 @@ class _Installation(importlib.abc.MetaPathFinder):
 _installed: list[_Installation] = []
 
 
-def install(*, force: bool | str | Iterable[str] = False, torchvision: bool = True, quiet: bool = False) -> list[str]:
+def install(
+    *,
+    force: bool | str | Iterable[str] = False,
+    torchvision: bool = True,
+    grid_sample: bool = False,
+    quiet: bool = False,
+) -> list[str]:
     """Stand in for the compiled modules of DCNv2 to DCNv4, Deformable DETR, mmcv and others, where they are missing.
 
     Call it before or after the imports of a codebase. It says on stderr what it did.
@@ -189,6 +198,7 @@ def install(*, force: bool | str | Iterable[str] = False, torchvision: bool = Tr
     Args:
         force: Modules to hide though they are installed, such as "mmcv._ext" when that is broken; or `True` for all.
         torchvision: Whether torchvision's `deform_conv2d`, and so its layer, runs our kernels too.
+        grid_sample: Whether PyTorch's `grid_sample` does.
         quiet: Says nothing.
 
     Returns:
@@ -197,15 +207,17 @@ def install(*, force: bool | str | Iterable[str] = False, torchvision: bool = Tr
     forced = frozenset(_COMPILED if force is True else [force] if isinstance(force, str) else force or ())
     if unknown := sorted(forced - {*_COMPILED, "DCNv4.ext"}):
         raise ValueError(f"force has {unknown[0]!r}; expected some of {', '.join(_COMPILED)}")
-    if not _installed or (_installed[0].forced, _installed[0].torchvision) != (forced, torchvision):
+    options = forced, torchvision, grid_sample
+    if [(each.forced, each.torchvision, each.grid_sample) for each in _installed] != [options]:
         uninstall()
-        _installed.append(_Installation(forced, torchvision))
+        _installed.append(_Installation(*options))
         _installed[0].begin()
     names = list(filter(_installed[0].stands_in_for, _COMPILED))
     if not quiet:
         left = f" Left as they are installed: {', '.join(each for each in _COMPILED if each not in names)}."
-        also = " torchvision's deform_conv2d runs on numbadcn."
-        announce(f"standing in for {', '.join(names) or 'nothing'}.{also * torchvision}{left * (names != _COMPILED)}")
+        also = " torchvision's deform_conv2d runs on numbadcn." * torchvision
+        also += " PyTorch's grid_sample runs on numbadcn." * grid_sample
+        announce(f"standing in for {', '.join(names) or 'nothing'}.{also}{left * (names != _COMPILED)}")
     return names
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from numbadcn.compat import _torchvision
 from numbadcn.compat._stand_ins import ADDED, BUILT
+from numbadcn.torch.conversion import warps
 from numbadcn.torch.conversion.recognition import ours_for
 
 TORCHVISION = "torchvision.ops.deform_conv"
@@ -109,6 +110,11 @@ class Mender:
         constructors = (each for each in _methods(module, nn.Module) if each.__name__ == "__init__")
         pretending = _overlaid(torch, cuda=_overlaid(torch.cuda, is_available=lambda: True))
         self._redirect(module, constructors, "torch", pretending)
+
+    def replace_grid_sample(self) -> None:
+        """Make PyTorch's `grid_sample` end in our kernels, which reaches every reference to it."""
+        ours = _overlaid(torch, grid_sampler=warps.grid_sampler)
+        self._redirect(nn.functional, [nn.functional.grid_sample], "torch", ours)
 
     def replace_functions(self, module: ModuleType) -> None:
         """Put our operations in the place of a known wrapper's `autograd.Function`s.

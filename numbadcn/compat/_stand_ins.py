@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 
 import numbadcn.torch as ours
-from numbadcn.compat import _classes, _detection
+from numbadcn.compat import _classes, _detection, _flow
 from numbadcn.compat._detection import focal_loss, focal_loss_from_one, roi_align
 from numbadcn.compat._operations import attention, convolution, mixing, packed_attention, roi_pooling, sensitive_pooling
 from numbadcn.compat._rows import Row, stand_ins
@@ -124,8 +124,14 @@ _DCNV4 = _pair(
 # What detectors need besides.
 _POOLED = "pooled_height:pooled_h pooled_width:pooled_w spatial_scale sampling_ratio gamma"
 _ALIGNED = "aligned_height:pooled_h aligned_width:pooled_w spatial_scale sampling_ratio pool_mode aligned"
+_CORRELATED = (
+    "kH:kernel_h kW:kernel_w patchH:patch_h patchW:patch_w padH:pad_h padW:pad_w dilationH:dilation_h "
+    "dilationW:dilation_w dilation_patchH:gap_h dilation_patchW:gap_w dH:stride_h dW:stride_w"
+)
 _MMCV = stand_ins(
     {
+        "correlation_forward": (_flow.correlation, f"input1 input2 output {_CORRELATED}"),
+        "correlation_backward": (_flow.correlation, f"grad_output input1 input2 grad_input1 grad_input2 {_CORRELATED}"),
         "deform_roi_pool_forward": (roi_pooling, f"input rois offset output {_POOLED}"),
         "deform_roi_pool_backward": (roi_pooling, f"grad_output input rois offset grad_input grad_offset {_POOLED}"),
         "roi_align_forward": (roi_align, f"input rois output argmax_y argmax_x {_ALIGNED}"),
@@ -210,6 +216,11 @@ STAND_INS: dict[str, Members] = {
     "DCNv4.modules": _V4_MODULES,
     "DCNv4.modules.dcnv4": _V4_MODULES,
     "MultiScaleDeformableAttention": _ATTENTION,
+    "alt_cuda_corr": {"forward": _flow.look_up, "backward": _flow.look_up_backward},
+    "spatial_correlation_sampler": {
+        "spatial_correlation_sample": _flow.spatial_correlation_sample,
+        "SpatialCorrelationSampler": _flow.SpatialCorrelationSampler,
+    },
     "groundingdino._C": _ATTENTION,
     "detrex._C": _ATTENTION | _DCNV3,
     "basicsr.ops.dcn.deform_conv_ext": _CONVOLUTIONS,

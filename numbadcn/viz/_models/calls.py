@@ -251,7 +251,7 @@ class _Grid(_Points):
     def _scales(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """Return the pixels in a unit of the grid, and the pixel at its 0, in the array's order."""
         size = like.new_tensor(self._size)
-        return (size - bool(self.given["align_corners"])) / 2, (size - 1) / 2
+        return (size - int(bool(self.given["align_corners"]))) / 2, (size - 1) / 2
 
     def _points(self) -> Tensor:
         scale, middle = self._scales(grid := _precise(self._tensor("offset")))

@@ -58,7 +58,7 @@ def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[AnyL
 def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native) -> list[AnyLayer]:
     """Run `model(*args, **kwargs)` and return a `Layer` or `Queries` for each sampling call, in order.
 
-    It finds numbadcn's, torchvision's, and the deformable attention that `convert` knows, as modules or as functions.
+    It finds numbadcn's, torchvision's, and the attention and RAFT that `convert` knows, as modules or as functions.
     Each is named after the module that calls it, and knows which others feed it. The model runs in eval mode without
     gradients, and is left as it was. It may also be one of `numbadcn.layers`, and then needs no PyTorch.
     """
