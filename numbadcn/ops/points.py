@@ -17,7 +17,7 @@ from numbadcn.problems.warping import Warp
 from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.sampling.taps import Taps
 
-_FEW_CHANNELS = 4  # of a planar group, for which `sample` is a `Warp`: its kernels need no vectors of channels
+_FEW_CHANNELS = 3  # of a planar group, for which `sample` is a `Warp`: its kernels need no vectors of channels
 _MOST_TAPS = 1024  # that those kernels add accurately
 
 
@@ -105,7 +105,7 @@ def _check(
         operation = Operation(taps, channels, checked_product(given, channels, activation, precision))
     output = Spec.dense((batch, operation.filters, *out), image.dtype, image.channels_last)
     is_few = (channels if image.channels_last else operation.group_channels) <= _FEW_CHANNELS
-    is_narrow = is_few and not weight and count <= _MOST_TAPS
+    is_narrow = is_few and not weight and count <= _MOST_TAPS and count <= math.prod(out)
     return Viewed((Warp if is_narrow else Forward)(operation, output), given, (batch, operation.filters, *own.out))
 
 

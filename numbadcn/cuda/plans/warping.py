@@ -201,8 +201,8 @@ class _Planner:
         is_light = self._real == "float32" and self._width * sampling.cells.corners <= MOST_CORNERS
         is_light = is_light and not (self._problem.deterministic or sampling.rule.is_wide(sampling.moved))
         does_both = bool(sampling.image and more and more[0] is not _NO_TOTALS)
-        resident = 512 if self._patching else 256 if not is_light else 768 if does_both else 1024  # threads
-        bounds = threads, resident // threads
+        resident = 4 - does_both - sampling.displaces if is_light else 1  # as many blocks as spill nothing
+        bounds = threads, 2 * THREADS // threads if self._patching else resident
         grid = blocks, ceil_div(shares, ceil_div(shares, wanted))
         return Launch(Kernel(f"warping.{name}", config, bounds), grid, (threads, 1), (work, *more))
 
