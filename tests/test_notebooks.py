@@ -42,7 +42,7 @@ def run(path, monkeypatch, *changes):
 
 @each_notebook
 def test_it_runs_and_says_where(path, monkeypatch):
-    for package in ("torch", "timm"):
+    for package in ("torch", "timm", "skimage"):
         if re.search(f'" *import {package}', path.read_text("utf-8")):
             pytest.importorskip(package)
     notebook = run(path, monkeypatch)
