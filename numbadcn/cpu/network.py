@@ -5,11 +5,19 @@ import numpy as np
 from numbadcn.core.waiting import imported
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.problems import Operands
-from numbadcn.problems.network import Network, Stored
+from numbadcn.problems.network import Call, Network, Stored
+
+
+def run_call(call: Call, result: np.ndarray, operands: Operands[np.ndarray]) -> None:
+    family, weight = imported(f"numbadcn.cpu.{call.problem.family}"), call.operands.weight
+    if not isinstance(weight, Stored):
+        family.run(call.problem, result, operands)
+        return
+    key = "cpu", getattr(call.operands.bias, "constant", None), call.problem.product.activation  # type: ignore[union-attr]
+    residual = 0 if operands.residual is None else operands.residual.ctypes.data - result.ctypes.data
+    family.run(call.problem, result, operands, Packed(weight.constant.derived.setdefault(key, {}), residual))
 
 
 def run(problem: Network, output: np.ndarray, given: Operands[np.ndarray]) -> None:
-    for call, result, operands in problem.on_host(output, given):
-        weight = call.operands.weight
-        kept = {"packed": weight.constant.derived.setdefault("cpu", Packed())} if isinstance(weight, Stored) else {}
-        imported(f"numbadcn.cpu.{call.problem.family}").run(call.problem, result, operands, **kept)
+    for each in problem.on_host(output, given):
+        run_call(*each)

@@ -1,22 +1,32 @@
 """Provides the plain, transposed and ragged convolution layers, and the linear head."""
 
 import functools
-from collections.abc import Sequence
 from typing import ClassVar, NoReturn, cast
 
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.core.geometry import Padding, PerAxis, centred_window, checked_geometry, frozen, per_axis, whole_number
+from numbadcn.core.geometry import (
+    Padding,
+    PerAxis,
+    centred_window,
+    checked_geometry,
+    frozen,
+    per_axis,
+    transposed_window,
+    whole_number,
+)
 from numbadcn.core.ragged import Ragged
 from numbadcn.core.specs import Spec
 from numbadcn.layers._base import Layer, Shape
-from numbadcn.layers._filters import BatchNorm, Filters
-from numbadcn.layers._tracer import Tracer
+from numbadcn.layers._compiler.kernels import Convolve
+from numbadcn.layers._compiler.values import Value
+from numbadcn.layers._filters import BatchNorm, Filters, Finish
 from numbadcn.ops import grid, ragged
 from numbadcn.ops.calls import new_cache
 from numbadcn.ops.checks import check_channels, check_weight, count_groups, finish_options
 from numbadcn.ops.declaration import Arguments, Declaration, Option
-from numbadcn.problems import Forward, Grid, Operands
+from numbadcn.problems import Forward, Grid, Operands, Product
 from numbadcn.problems.network import FIRST_INPUT, INPUT_BUFFERS, RESULT, Network, Place
+from numbadcn.problems.parts import leave_gaps, phases
 
 
 class _Convolution(Layer):
@@ -51,11 +61,10 @@ class _Convolution(Layer):
         check_channels(image.shape, self._AXES, self._channels)
         return self._check(Operands(image, weight=self._filters.spec(image.dtype)))
 
-    def _shape(self, shape: Shape) -> Shape:
-        return self._problem(Spec.dense(shape, "float32")).output.shape
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        self._filters.trace(tracer, self._problem(input.spec), output, input=input)
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        window, transposed, _, output = self._problem(Spec.dense(inputs[0].shape, "float32"))
+        gaps = transposed and leave_gaps(phases(window, True), window.size)
+        return inputs[0].then(Convolve(self._problem, self._filters, gaps), output.shape, name)
 
     def _settings(self, **more: object) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
@@ -80,14 +89,7 @@ class Conv3d(_Convolution):
     _AXES = 3
 
 
-class ConvTranspose3d(_Convolution):
-    """Runs `conv_transpose3d`, and then any `batch_norm` and `activation`, in one pass.
-
-    `weight` is (C, O / groups, kd, kh, kw) and `bias` is (O,). The other arguments are the function's.
-    """
-
-    _AXES = 3
-
+class _Transposed(_Convolution):
     def __init__(
         self,
         weight: Array,
@@ -103,16 +105,38 @@ class ConvTranspose3d(_Convolution):
     ) -> None:
         super().__init__(weight, bias, stride, padding, dilation, groups, batch_norm=batch_norm, activation=activation)
         self._output_padding = frozen("output_padding", output_padding)
-        self._shape((0, self._channels, 0, 0, 0))
+        self.output_shape((0, self._channels, *[0] * self._AXES))
 
     def _ends(self, shape: Shape) -> tuple[int, int]:
+        if not shape[0] or shape[0] % self._groups:
+            raise ValueError(f"groups is {self._groups}; expected it to divide the input's {shape[0]} channels")
         return shape[0], shape[1] * self._groups
 
     def _check(self, given: Operands[Spec]) -> Grid:
-        return grid.check_transposed(given, *self._geometry, self._output_padding, self._groups)
+        image, product = given.input, Product(self._count, self._groups, None, None)
+        window = transposed_window(image.shape[2:], given.weight.shape[2:], *self._geometry, self._output_padding)
+        return Grid(window, True, product, Spec.dense((image.shape[0], self._count, *window.size), image.dtype))
 
     def _settings(self, **more: object) -> list[str]:
         return super()._settings(output_padding=self._output_padding)
+
+
+class ConvTranspose2d(_Transposed):
+    """Runs a transposed convolution of images, and then any `batch_norm` and `activation`, in one pass.
+
+    `weight` is (C, O / groups, kh, kw) and `bias` is (O,). The other arguments are those of `conv_transpose3d`.
+    """
+
+    _AXES = 2
+
+
+class ConvTranspose3d(_Transposed):
+    """Runs `conv_transpose3d`, and then any `batch_norm` and `activation`, in one pass.
+
+    `weight` is (C, O / groups, kd, kh, kw) and `bias` is (O,). The other arguments are the function's.
+    """
+
+    _AXES = 3
 
 
 class Linear(Layer):
@@ -132,13 +156,11 @@ class Linear(Layer):
         self._count, self._channels = values.shape
         self._pointwise = Conv2d(values[..., None, None], bias, batch_norm=batch_norm, activation=activation)
 
-    def _shape(self, shape: Shape) -> Shape:
-        if shape[1:] != (self._channels,):
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        if (shape := inputs[0].shape)[1:] != (self._channels,):
             raise ValueError(f"input has shape {shape}; expected (N, {self._channels})")
-        return shape[0], self._count
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        self._pointwise._trace(tracer, output.as_pixels(), input.as_pixels())
+        step = Convolve(self._pointwise._problem, self._pointwise._filters)
+        return inputs[0].then(step, (shape[0], self._count), name)
 
     def _settings(self) -> list[str]:
         return [word for word in self._pointwise._settings() if not word.startswith("kernel_size")]
@@ -165,6 +187,8 @@ class VarConv2d(Layer):
     `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.var_conv2d`.
     """
 
+    _TAKES_RAGGED = True
+
     def __init__(
         self,
         weight: Array,
@@ -189,7 +213,7 @@ class VarConv2d(Layer):
     def __call__(  # type: ignore[override]
         self, input: Ragged, *, precision: str | None = None, backend: str | None = None, path: str | None = None
     ) -> Ragged:
-        return self._run(input=input, precision=precision, backend=backend, path=path)
+        return self._run(input, precision=precision, backend=backend, path=path)
 
     @functools.cached_property
     def _declaration(self) -> Declaration:
@@ -198,18 +222,15 @@ class VarConv2d(Layer):
     def _network(self, given: Operands[Spec], precision: str | None, **options: Option) -> Network:
         if options["channels"] != self._channels:
             raise ValueError(f"batch has {options['channels']} channels; expected {self._channels}")
-        tracer, weight = Tracer(finish_options(None, precision)[1]), self._filters.spec(given.input.dtype)
+        finish, weight = Finish(precision=finish_options(None, precision)[1]), self._filters.spec(given.input.dtype)
         problem = cast(Forward, ragged.check_convolution(given._replace(weight=weight), **options).problem)
         output, batch = Place(RESULT, 0, problem.output), Place(FIRST_INPUT, 0, given.input)
         tables = {"table": INPUT_BUFFERS.table, "output_table": INPUT_BUFFERS.output_table}
-        self._filters.trace(tracer, problem, output, input=batch, **tables)
-        return Network(tracer.steps, problem.output, 0)
+        call = self._filters.call(problem, finish, output, input=batch, **tables)
+        return Network([call] * bool(problem.output.nbytes), problem.output, 0, [given.input])
 
-    def _shape(self, shape: Sequence[int]) -> Shape:
+    def _trace(self, name: str, *inputs: Value) -> NoReturn:
         raise TypeError("a VarConv2d takes a Ragged, which has no one shape; expected it to be called on its own")
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        self._shape(input.spec.shape)
 
     def capture(self, *example: Array, precision: str | None = None) -> NoReturn:
         raise TypeError("a VarConv2d takes a Ragged; expected it to be captured in a PyTorch or CuPy graph instead")

@@ -9,18 +9,17 @@ from numbadcn import migrations
 from numbadcn.core.arrays import Array, Native, library_of, to_host
 from numbadcn.core.files import FilePath
 from numbadcn.core.geometry import Padding, PerAxis, checked_geometry, frozen, per_axis, whole_number
-from numbadcn.core.specs import Spec, sum_type
+from numbadcn.core.specs import sum_type
 from numbadcn.formats import _tkdnn
 from numbadcn.layers import _checkpoints, _stored_settings
 from numbadcn.layers._base import Layer, Shape
+from numbadcn.layers._compiler.kernels import Deform
+from numbadcn.layers._compiler.values import Value
 from numbadcn.layers._convolutions import Conv2d
+from numbadcn.layers._deformable import deformed
 from numbadcn.layers._filters import BatchNorm, Filters, vector
 from numbadcn.layers._stored_settings import Settings
-from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_weight, count_groups
-from numbadcn.ops.deform import check_convolution
-from numbadcn.problems import Forward, Operands
-from numbadcn.problems.network import Place
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
 
 
@@ -211,22 +210,11 @@ class DCN(Layer):
             return offset, None
         return offset, library.compute(lambda xp, both: half + half * xp.tanh(both[:, cut:] / 2), predicted)
 
-    def _shape(self, shape: Shape) -> Shape:
-        return shape[0], len(self._filters.weight.values), *self._predictor._shape(shape)[2:]
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        image, samples = input.spec, self._samples
-        spec = Spec.dense(self._predictor._shape(image.shape), sum_type(image.dtype))
-        with tracer.room(spec.nbytes) as put:
-            predicted = put(spec)
-            offset = predicted.channels(0, 2 * samples)
-            mask = predicted.channels(2 * samples, 3 * samples) if self._modulated else None
-            self._predictor._trace(tracer, predicted, input)
-            given = Operands[Spec](image, offset.spec, weight=self._filters.spec(image.dtype))
-            operation, result = check_convolution(given, *self._geometry)
-            taps = operation.taps._replace(rule=self._rule, mask_activation="sigmoid" if mask else None)
-            problem = Forward(operation._replace(taps=taps), result)
-            self._filters.trace(tracer, problem, output, input=input, offset=offset, mask=mask)
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        predicted, cut = self._predictor._trace(f"{name} (offsets)", *inputs), 2 * self._samples
+        parts = [range(cut), range(cut, 3 * self._samples)][: 1 + self._modulated]
+        step = Deform(self._filters, self._geometry, self._rule, sigmoid=self._modulated)
+        return deformed(step, name, *inputs, *(predicted.cut(1, part, name) for part in parts))
 
     def _settings(self) -> list[str]:
         geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))

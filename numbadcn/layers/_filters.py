@@ -2,19 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from numbadcn import migrations
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.core.specs import Spec, sum_type
-from numbadcn.layers._tracer import Tracer
+from numbadcn.layers._activations import ACTIVATIONS, traced
 from numbadcn.ops.checks import finish_options
-from numbadcn.problems import Forward, Grid, Product
-from numbadcn.problems.network import Constant, Place
+from numbadcn.problems import CLAMPS, Forward, Grid, Operands, Product
+from numbadcn.problems.network import Call, Constant, Place
+from numbadcn.sampling.graph import Graph
 
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
+_CLAMPING = {traced(ACTIVATIONS[name], 1): name for name in CLAMPS if name}
 
 
 def vector(name: str, array: Array, count: int) -> np.ndarray:
@@ -58,6 +60,15 @@ class BatchNorm:
         return f"BatchNorm({self.weight.shape[0]}, eps={self.eps:g})"
 
 
+class Finish(NamedTuple):
+    """A finish holds what a convolution's store does beyond its own layer's part, and the precision of its product."""
+
+    gain: float = 1.0  # of each sum, before the bias
+    scales: tuple[Constant, ...] = ()  # each has a row of shifts and one of scales, which follow the layer's own
+    function: Graph | None = None  # as in `Product`
+    precision: str | None = None
+
+
 class Filters:
     __setstate__ = migrations.with_unit_scale
 
@@ -91,13 +102,33 @@ class Filters:
         """Return the spec of the weight as it is stored for an input of `dtype`."""
         return self.weight.stored(dtype).spec
 
-    def trace(self, tracer: Tracer, problem: Forward | Grid, output: Place, **operands: Place | int | None) -> None:
-        """Trace a convolution that was checked without a bias, with this layer's bias, norm and activation added."""
-        dtype, is_scaled = problem.output.dtype, bool(self.batch_norm) or self.scale != 1
-        filters, groups = cast(Product, problem.product)[:2]
-        product = Product(filters, groups, self.activation, tracer.precision, is_scaled, stored=True)
-        bias = self._shift.stored(sum_type(dtype)) if self._shift else None
-        tracer.call(problem.with_product(product), output, weight=self.weight.stored(dtype), bias=bias, **operands)
+    def _terms(self, count: int, finish: Finish) -> Constant | None:
+        """Return the bias, or the shifts and the scales. A function needs some, so that no path skips the finish."""
+        if finish.gain == 1 and not finish.scales and (self._shift or not finish.function):
+            return self._shift
+        if (key := (finish.gain, finish.scales)) not in self.weight.derived:
+            terms, own = np.array([[0.0], [1.0]]).repeat(count, axis=1), self._shift
+            if own:
+                terms[: own.values.ndim] = own.values
+            terms[1] *= finish.gain
+            for shift, scale in (each.values for each in finish.scales):
+                terms *= scale
+                terms[0] += shift
+            self.weight.derived.setdefault(key, Constant(terms))
+        return self.weight.derived[key]
+
+    def call(self, problem: Forward | Grid, finish: Finish, output: Place, **operands: Place | int) -> Call:
+        """Return the call of a convolution that was checked without a bias, with all that its store does."""
+        (filters, groups), dtype = cast(Product, problem.product)[:2], problem.output.dtype
+        activation, function = self.activation, finish.function
+        if not activation and function in _CLAMPING:
+            activation, function = _CLAMPING[function], None
+        terms = self._terms(filters, finish._replace(function=function))
+        is_scaled = bool(terms and terms.values.ndim == 2)
+        product = Product(filters, groups, activation, finish.precision, is_scaled, True, function)
+        stored = {"weight": self.weight.stored(dtype), "bias": terms and terms.stored(sum_type(dtype))}
+        given = Operands(**stored, **operands)  # type: ignore[arg-type]
+        return Call(problem.with_product(product)._replace(output=output.spec), output, given)  # type: ignore[arg-type]
 
     def settings(self, channels: int, filters: int, **geometry: object) -> list[str]:
         """Return the words of a layer's repr. Geometry that is at its default is left out."""

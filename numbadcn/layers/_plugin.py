@@ -10,13 +10,13 @@ from numbadcn.core.geometry import checked_shape, make_window, whole_number
 from numbadcn.formats import _blob
 from numbadcn.layers._base import Layer, Shape
 from numbadcn.layers._checkpoints import blaming
+from numbadcn.layers._compiler.kernels import Deform
+from numbadcn.layers._compiler.values import Value
+from numbadcn.layers._deformable import deformed
 from numbadcn.layers._filters import Filters
-from numbadcn.layers._tracer import Tracer
 from numbadcn.ops.checks import check_channels
 from numbadcn.ops.declaration import Option
-from numbadcn.ops.deform import check_convolution
-from numbadcn.problems import Operands
-from numbadcn.problems.network import Place
+from numbadcn.sampling.rules import DEFAULT
 
 _NUMBERS = "out_channels", "kernel", "deformable_group", "dilation", "padding", "stride"
 
@@ -89,7 +89,7 @@ class DCNv2Plugin(Layer):
     def _header(self, shape: Shape) -> _blob.Header:
         return _blob.Header._make([*shape[-3:], *self.output_shape(shape)[-2:], *self._numbers.values()])
 
-    def output_shape(self, input_shape: Sequence[int]) -> Shape:
+    def output_shape(self, input_shape: Sequence[int], *more: Sequence[int]) -> Shape:
         """Return the result's shape for an input (C, H, W), or (N, C, H, W)."""
         shape = checked_shape("input_shape", input_shape)
         return self._shape((1, *shape))[1:] if len(shape) == 3 else self._shape(shape)
@@ -109,26 +109,23 @@ class DCNv2Plugin(Layer):
         `offset` is the offset convolution's whole output (N, 3 * G * k * k, Ho, Wo), and `offset_mask` is its sigmoid.
         The first two thirds of one and the last third of the other are read, in place.
         """
-        return self._run(
-            input=input, offset=offset, offset_mask=offset_mask, precision=precision, backend=backend, path=path
-        )
+        return self._run(input, offset, offset_mask, precision=precision, backend=backend, path=path)
 
     def _shape(self, shape: Shape) -> Shape:
         check_channels(shape, 2, self._channels)
         window = make_window(shape[2:], self._numbers["kernel"], *self._geometry)
         return shape[0], self._numbers["out_channels"], *window.out_size
 
-    def _trace(self, tracer: Tracer, output: Place, input: Place, *moves: Place) -> None:
-        samples, (items, _, *size) = self._numbers["deformable_group"] * self._numbers["kernel"] ** 2, output.spec.shape
-        for name, place in zip(self._INPUTS[1:], moves, strict=True):
-            if (shape := place.spec.shape) != (expected := (items, 3 * samples, *size)):
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        (image, *moves), samples = inputs, self._numbers["deformable_group"] * self._numbers["kernel"] ** 2
+        items, _, *size = self._shape(image.shape)
+        for own, value in zip(self._INPUTS[1:], moves, strict=True):
+            if value.shape != (expected := (items, 3 * samples, *size)):
                 raise ValueError(
-                    f"{name} has shape {shape}; expected {expected}, the offset convolution's whole output"
+                    f"{own} has shape {value.shape}; expected {expected}, the offset convolution's whole output"
                 )
-        offset, mask = moves[0].channels(0, 2 * samples), moves[1].channels(2 * samples, 3 * samples)
-        given = Operands(input.spec, offset.spec, mask.spec, self._filters.spec(input.spec.dtype))
-        problem = check_convolution(given, *self._geometry)
-        self._filters.trace(tracer, problem, output, input=input, offset=offset, mask=mask)
+        offset, mask = moves[0].cut(1, range(2 * samples), name), moves[1].cut(1, range(2 * samples, 3 * samples), name)
+        return deformed(Deform(self._filters, self._geometry, DEFAULT), name, image, offset, mask)
 
     def _settings(self) -> list[str]:
         return [f"in_channels={self._channels}", *(f"{name}={value}" for name, value in self._numbers.items())]

@@ -4,27 +4,25 @@ from typing import ClassVar
 
 from numbadcn.core.geometry import Padding, PerAxis
 from numbadcn.core.specs import Spec
-from numbadcn.layers._base import Layer, Shape
-from numbadcn.layers._tracer import Tracer
+from numbadcn.layers._base import Layer
+from numbadcn.layers._compiler.kernels import Pool
+from numbadcn.layers._compiler.values import Value
 from numbadcn.ops.checks import check_input
 from numbadcn.ops.pool import Geometry, check_pooling, pool_geometry
 from numbadcn.problems import Pooling
-from numbadcn.problems.network import Place
 
 
 class _Pool(Layer):
     def __init__(self, geometry: Geometry, ceil_mode: bool, largest: bool, counts_padding: bool) -> None:
         self._options = geometry, bool(ceil_mode), largest, bool(counts_padding), 0
-        self._shape((0, 1, 0, 0))
+        self.output_shape((0, 1, 0, 0))
 
     def _problem(self, image: Spec) -> Pooling:
         return check_pooling(image, *self._options)
 
-    def _shape(self, shape: Shape) -> Shape:
-        return self._problem(Spec.dense(shape, "float32")).output.shape
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        tracer.call(self._problem(input.spec), output, input=input)
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        shape = self._problem(Spec.dense(inputs[0].shape, "float32")).output.shape
+        return inputs[0].then(Pool(self._problem), shape, name)
 
     def _settings(self) -> list[str]:
         (kernel, stride, padding, dilation), ceil_mode, largest, counts_padding, _ = self._options
@@ -65,15 +63,12 @@ class AvgPool2d(_Pool):
 class _GlobalPool(Layer):
     _LARGEST: ClassVar[bool]
 
-    def _shape(self, shape: Shape) -> Shape:
-        check_input(shape, 2)
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        check_input(shape := inputs[0].shape, 2)
         if 0 in shape[2:]:
             raise ValueError(f"input has shape {shape}; expected at least one pixel to pool")
-        return shape[:2]
-
-    def _trace(self, tracer: Tracer, output: Place, input: Place) -> None:
-        whole = _Pool((input.spec.shape[2:], 1, 0, 1), False, self._LARGEST, False)
-        whole._trace(tracer, output.as_pixels(), input)
+        whole = _Pool((shape[2:], 1, 0, 1), False, self._LARGEST, False)
+        return inputs[0].then(Pool(whole._problem), shape[:2], name)
 
     def _settings(self) -> list[str]:
         return []

@@ -12,8 +12,8 @@ import numpy as np
 from numbadcn.core.arrays import Array
 from numbadcn.core.geometry import PerAxis, per_axis, whole_number
 from numbadcn.layers import AvgPool2d, Concat, Conv2d, GlobalAvgPool2d, Linear, MaxPool2d, Sequential
-from numbadcn.layers._base import Shape
 from numbadcn.layers._checkpoints import RandomWeights, entry, find_norm, joined
+from numbadcn.layers._compiler.values import Value
 from numbadcn.ops.checks import check_channels
 
 Weights = Mapping[str, Array]
@@ -169,11 +169,11 @@ class InceptionV4(Sequential):
         self.head = Sequential(GlobalAvgPool2d(), Linear(entry(weights, "last_linear.weight", (len(bias), 1536)), bias))
         super().__init__(*self.features, *self.head)
 
-    def _shape(self, shape: Shape) -> Shape:
-        check_channels(shape, 2, 3)
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        check_channels(shape := inputs[0].shape, 2, 3)
         if min(shape[2:]) < _LEAST_SIDE:
             raise ValueError(f"input has shape {shape}; expected at least {_LEAST_SIDE} pixels a side")
-        return super()._shape(shape)
+        return super()._trace(name, *inputs)
 
     def __repr__(self) -> str:
         return f"InceptionV4(classes={self.classes}, {', '.join(f'{k}={v}' for k, v in self._options.items())})"

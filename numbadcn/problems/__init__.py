@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from numbadcn.core.geometry import Window
 from numbadcn.core.specs import Spec
+from numbadcn.sampling.graph import Graph
 from numbadcn.sampling.taps import Taps
 
 # Each activation is a clamp that lets NaN through.
@@ -24,6 +25,7 @@ class Product(NamedTuple):
     precision: str | None
     scaled: bool = False  # the bias is (2, filters): what is added, then what the sum is first multiplied by
     stored: bool = False  # the weights are packed only once
+    function: Graph | None = None  # follows the activation. A second argument is the `residual`; only layers have one
 
 
 class Operation(NamedTuple):
@@ -86,6 +88,7 @@ class Operands(NamedTuple, Generic[Member]):
     predicted: Member = None  # type: ignore[assignment]  # the predictor's result
     result: Member = None  # type: ignore[assignment]
     grad: Member = None  # type: ignore[assignment]  # of the result
+    residual: Member = None  # type: ignore[assignment]  # has the result's type and strides, and may be the result
     table: Member = None  # type: ignore[assignment]  # of a ragged input's items, or of regions
     output_table: Member = None  # type: ignore[assignment]  # of a ragged output's items
 

@@ -5,39 +5,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from numbadcn.core.specs import Spec
+from numbadcn.core.specs import ITEM_BYTES, Shape, Spec, numpy_dtype
 from numbadcn.problems import Forward, Grid, Operands, Pooling
+from numbadcn.problems.elementwise import Elementwise
 
 RESULT, ARENA, FIRST_INPUT = 0, 1, 2  # the buffers; the arena holds what passes between layers
 INPUT_BUFFERS = Operands[int]._make(range(FIRST_INPUT, FIRST_INPUT + len(Operands._fields)))
-
-
-class Place(NamedTuple):
-    """A place says where an array lies in a buffer."""
-
-    buffer: int
-    offset_bytes: int
-    spec: Spec
-    corner: tuple[int, int] = (0, 0)  # its first item and channel in the buffer's array
-
-    def _cut(self, axis: int, start: int, stop: int) -> "Place":
-        spec, skipped = self.spec, start * self.spec.byte_strides[axis]
-        shape = *spec.shape[:axis], stop - start, *spec.shape[axis + 1 :]
-        cut = spec._replace(shape=shape, aligned=spec.aligned and skipped % 16 == 0)
-        corner = self.corner[0] + start * (axis == 0), self.corner[1] + start * (axis == 1)
-        return Place(self.buffer, self.offset_bytes + skipped, cut, corner)
-
-    def items(self, start: int, stop: int) -> "Place":
-        return self._cut(0, start, stop)
-
-    def channels(self, start: int, stop: int) -> "Place":
-        return self._cut(1, start, stop)
-
-    def as_pixels(self) -> "Place":
-        """Return this place, of shape (N, C), viewed as (N, C, 1, 1)."""
-        spec = self.spec
-        return self._replace(spec=spec._replace(shape=(*spec.shape, 1, 1), strides=(*spec.strides, 0, 0)))
 
 
 class Constant:
@@ -63,13 +38,45 @@ class Stored(NamedTuple):
     constant: Constant
     spec: Spec
 
+    @np.errstate(over="ignore")
+    def on_host(self) -> np.ndarray:
+        constant, dtype = self.constant, self.spec.dtype
+        if dtype not in constant.derived:
+            constant.derived[dtype] = constant.values.astype(numpy_dtype(dtype), copy=False)
+        return constant.derived[dtype]
+
+
+class Place(NamedTuple):
+    """A place says where an array lies in a buffer, or in a constant."""
+
+    buffer: int | Stored
+    offset_bytes: int
+    spec: Spec
+
+    def laid_out(self, shape: Shape, strides: Shape) -> "Place":
+        return self._replace(spec=self.spec._replace(shape=shape, strides=strides))
+
+    def cut(self, axis: int, indices: range) -> "Place":
+        """Return the part of this place that has some `indices` along an axis."""
+        (shape, strides), skipped = map(list, self.spec[:2]), indices.start * self.spec.byte_strides[axis]
+        shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
+        aligned = self.spec.aligned and skipped % 16 == 0
+        spec = self.spec._replace(shape=tuple(shape), strides=tuple(strides), aligned=aligned)
+        return Place(self.buffer, self.offset_bytes + skipped, spec)
+
+    def as_pixels(self) -> "Place":
+        """Return this place with a shape (N, C) viewed as (N, C, 1, 1). Any other shape stays."""
+        shape, strides = self.spec[:2]
+        return self.laid_out((*shape, 1, 1), (*strides, 0, 0)) if len(shape) == 2 else self
+
 
 class Call(NamedTuple):
     """Describes one problem of a network, and where its operands lie. A table is given as the number of its buffer."""
 
-    problem: Forward | Grid | Pooling
+    problem: Forward | Grid | Pooling | Elementwise
     output: Place
     operands: Operands[Place | Stored | int]
+    name: str = ""  # of the layer that it comes from
 
 
 class Fork(NamedTuple):
@@ -78,13 +85,26 @@ class Fork(NamedTuple):
     branches: Sequence[Sequence[Any]]
 
 
-def in_order(steps: Sequence[Any]) -> Iterator[Any]:
+def in_order(steps: Sequence[Any], direction: int = 1) -> Iterator[Any]:
+    """Yield the steps in an order in which they can run. A `direction` of -1 takes each fork's last branch first."""
     for step in steps:
         if isinstance(step, Fork):
-            for branch in step.branches:
-                yield from in_order(branch)
+            for branch in step.branches[::direction]:
+                yield from in_order(branch, direction)
         else:
             yield step
+
+
+def _as_bytes(array: np.ndarray, spec: Spec) -> tuple[np.ndarray, int]:
+    """Return the bytes that an array spans, and where its first element is. It is copied if it lacks those strides."""
+    reaches = [(side - 1) * step for side, step in zip(spec.shape, spec.byte_strides, strict=True)]
+    first, nbytes = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + ITEM_BYTES[spec.dtype]
+    if reaches == [(side - 1) * step for side, step in zip(array.shape, array.strides, strict=True)]:
+        lowest = array[tuple(slice(-1, None) if reach < 0 else slice(1) for reach in reaches)]
+        return as_strided(lowest.reshape(1).view(np.uint8), (nbytes,), (1,)), first
+    memory = np.empty(nbytes, np.uint8)
+    np.ndarray(spec.shape, array.dtype, memory, first, spec.byte_strides)[...] = array
+    return memory, first
 
 
 @dataclass(eq=False)
@@ -92,27 +112,31 @@ class Network:
     steps: Sequence[Call | Fork]
     output: Spec
     arena_bytes: int
+    inputs: Sequence[Spec] = ()
+    results: Sequence[Place] = ()  # where each of several results lies in a flat `output`
     family: ClassVar[str] = "network"
 
     def on_host(
-        self, output: np.ndarray, inputs: Operands[np.ndarray]
+        self, output: np.ndarray, inputs: Operands[np.ndarray], arena: np.ndarray | None = None
     ) -> Iterator[tuple[Call, np.ndarray, Operands[np.ndarray]]]:
         """Yield each call with the array that it writes, and those that it reads."""
-        raw = np.empty(self.arena_bytes + 64, np.uint8)
-        buffers = [output, raw[-raw.ctypes.data % 64 :], *inputs]
+        raw = np.empty(self.arena_bytes + 64, np.uint8) if arena is None else arena
+        given = {RESULT: (output, self.output)} | dict(enumerate(zip(inputs, self.inputs, strict=False), FIRST_INPUT))
+        buffers: dict[int | Stored, tuple[np.ndarray, int]] = {ARENA: (raw, -raw.ctypes.data % 64)}
 
         def array(operand: Place | Stored | int | None) -> Any:
             if isinstance(operand, int):
-                return buffers[operand]
+                return inputs[operand - FIRST_INPUT]
             if not isinstance(operand, Place):
                 return operand and operand.constant.values
-            spec, whole = operand.spec, buffers[operand.buffer]
+            buffer, offset_bytes, spec = operand
             if 0 in spec.shape:
                 return np.empty(spec.shape, spec.dtype)
-            if operand.buffer == ARENA:
-                return np.ndarray(spec.shape, spec.dtype, whole, operand.offset_bytes, spec.byte_strides)
-            part = tuple(slice(first, first + count) for first, count in zip(operand.corner, spec.shape, strict=False))
-            return whole[part].reshape(spec.shape)
+            if buffer not in buffers:
+                whole = (buffer.on_host(), buffer.spec) if isinstance(buffer, Stored) else given[buffer]
+                buffers[buffer] = _as_bytes(*whole)
+            memory, first = buffers[buffer]
+            return np.ndarray(spec.shape, numpy_dtype(spec.dtype), memory, first + offset_bytes, spec.byte_strides)
 
         for call in in_order(self.steps):
-            yield call, array(call.output), Operands._make(map(array, call.operands))
+            yield call, array(call.output), Operands._make([each and array(each) for each in call.operands])

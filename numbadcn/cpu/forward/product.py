@@ -5,14 +5,16 @@ entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITC
 """
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.cpu.forward.functions import LANES, function_code
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
-from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix
+from numbadcn.cpu.runtime.memory import Strided, aligned, fill, read_matrix, read_run
 from numbadcn.cpu.runtime.threads import Kernel
 from numbadcn.cpu.runtime.vectors import (
     AHEAD_BYTES,
@@ -25,6 +27,7 @@ from numbadcn.cpu.runtime.vectors import (
     Loop,
     Value,
     bytes_of,
+    call,
     convert,
     finish_vector,
     multiplier,
@@ -37,6 +40,7 @@ from numbadcn.problems.parts import Ranges, slices
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
 PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets
+_PIECE = 256  # of a row of sums that a function takes at once
 WIDE_ROWS = rows_beside(WIDE_VECTORS)
 
 _multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, PITCH) for vectors in (WIDE_VECTORS, VECTORS, 1))
@@ -76,6 +80,8 @@ class Filters(NamedTuple):
     low: float
     high: float
     depthwise: bool
+    function: int = 0  # the address of the product's
+    residual: int = 0  # the bytes from each output to its residual
 
     @property
     def sums_pitch(self) -> int:
@@ -132,10 +138,13 @@ def _pack(
 
 
 class Packed:
-    """Packs one weight and bias, once for each type, phase and order."""
+    """Packs one weight and bias, once for each type, phase and order, into what is `kept`.
 
-    def __init__(self) -> None:
-        self._kept: dict[tuple[np.dtype, Ranges | None, bool], tuple[Filters, object]] = {}
+    One call's `residual` is the bytes from each of its outputs to its residual.
+    """
+
+    def __init__(self, kept: dict[Hashable, tuple[Filters, object]] | None = None, residual: int = 0) -> None:
+        self._kept, self._residual = {} if kept is None else kept, residual
 
     def filters(
         self,
@@ -157,7 +166,11 @@ class Packed:
                 grouped = taps.reshape(product.groups, -1, *taps.shape[1:]).swapaxes(1, 2)
                 weight = grouped.reshape(product.filters, *grouped.shape[2:])
             self._kept.setdefault((like.dtype, phase, by_tap), _pack(weight, bias, product, like, by_tap))
-        return self._kept[like.dtype, phase, by_tap][0]
+        filters = self._kept[like.dtype, phase, by_tap][0]
+        if not product.function:
+            return filters
+        self._code = function_code(product.function, 2, like.itemsize)  # which lasts while it is held
+        return filters._replace(function=int(self._code), residual=self._residual)
 
 
 @helper
@@ -259,14 +272,27 @@ def multiply(
 
 
 @helper
+def _apply_in_pieces(like: Value, row: Value, count: Value, filters: Value, residual: Value, spare: Value) -> None:
+    """Apply the function to a row of sums, by way of `spare` memory. The `residual` is (address, step, kind)."""
+    (at, step, kind), size = residual, bytes_of(like)
+    for done in range(0, count, _PIECE):
+        piece = min(count - done, _PIECE)
+        read_run(like, spare, at + done * step, step, piece, kind)
+        call(filters.function, (row + done * size, spare, spare, piece))
+        read_run(like, row + done * size, spare, size, piece, size)
+
+
+@helper
 @never_inlined
-def finish(like: Value, sums: Value, pitch: Value, filters: Value, part: Value, runs: Value, output: Value) -> None:
-    """Scale a tile's sums, add the bias, apply the activation and store them in the output."""
+def finish(
+    like: Value, sums: Value, pitch: Value, filters: Value, part: Value, runs: Value, output: Value, spare: Value
+) -> None:
+    """Scale a tile's sums, add the bias, apply the activation and any function, and store them in the output."""
     size, limits = bytes_of(like), (convert(like, filters.low), convert(like, filters.high))
     first, count = part.start // size, (part.stop - part.start) // size
     count, scales = min(count, filters.group_filters - first), filters.groups * filters.row_bytes
     # Whole vectors of adjacent channels go straight to the output.
-    is_direct = output.kind == size and count * size % VECTOR_BYTES == 0
+    is_direct = output.kind == size and count % (LANES if filters.function else VECTOR_BYTES // size) == 0
     for number in range(count_runs(runs)):
         is_direct &= run_at(runs, number)[CHANNEL_BYTES] == size
     for group in range(filters.groups):
@@ -275,9 +301,15 @@ def finish(like: Value, sums: Value, pitch: Value, filters: Value, part: Value, 
         for number in range(count_runs(runs)):
             run = run_at(runs, number)
             for pixel in range(run[COUNT]):
-                target = run[ADDRESS] + pixel * output.x + channel * size if is_direct else row
+                address = run[ADDRESS] + pixel * output.x + channel * run[CHANNEL_BYTES]
+                target = address if is_direct and not filters.function else row
                 for at in range(0, count * size, VECTOR_BYTES):
                     finish_vector(like, target + at, row + at, bias + scales + at, bias + at, limits)
+                if filters.function and is_direct:
+                    call(filters.function, (row, address + filters.residual, address, count))
+                elif filters.function:
+                    residual = address + filters.residual, run[CHANNEL_BYTES], output.kind
+                    _apply_in_pieces(like, row, count, filters, residual, spare)
                 row += pitch
         if not is_direct:
             store(like, runs, output, (channel, 1, count), sums + place, pitch)

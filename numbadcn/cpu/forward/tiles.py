@@ -123,7 +123,7 @@ def _convolve(
                 block = Block(channel, min(block_channels, channels - channel), tap, min(block_taps, taps - tap))
                 gather(like, table, runs, source, pixels, columns, block)
                 multiply(like, table, sums, source, pitch, columns, pixels, filters, block, part)
-        finish(like, sums, pitch, filters, part, runs, target.array)
+        finish(like, sums, pitch, filters, part, runs, target.array, columns)
 
 
 @Kernel
@@ -183,7 +183,7 @@ def run(
 
     units = ceil_div(len(pixels), tile) * parts
     cost = min(tile, len(pixels)) * channels * taps * (source.cost + width / parts)
-    scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch)
+    scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch) + 64
     if filters:
         _convolve.parallel_for((like, source, target, blocking, filters), units, cost, scratch_bytes)
     else:

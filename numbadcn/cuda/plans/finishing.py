@@ -6,6 +6,7 @@ from numbadcn.cuda.records.forward import FRAGMENT, Finish, Output, Phased, Sums
 from numbadcn.cuda.records.indexing import Divisor, Pixels, RaggedPixels, Strided, number_pixels
 from numbadcn.cuda.runtime.program import (
     INDEX_LIMIT,
+    OUTPUT,
     Card,
     Convolution,
     Kernel,
@@ -15,6 +16,7 @@ from numbadcn.cuda.runtime.program import (
     View,
 )
 from numbadcn.problems import CLAMPS, Product
+from numbadcn.problems.network import INPUT_BUFFERS
 from numbadcn.problems.parts import chunks_of
 
 
@@ -29,10 +31,11 @@ def describe_output(card: Card, product: Product, bias: View | None, view: View,
     scale_bytes, bias_stride = bias.with_axes(2, 0).byte_strides if bias else (0, 0)
     low, high = CLAMPS[product.activation]
     array = Phased.of(view, group_filters) if isinstance(view, PhasedView) else Strided.of(view)
-    output = Output(array, group_filters, bias_at, bias_stride, scale_bytes, bool(product.activation), low, high)
-    return Finish(
-        view.dtype, bias.dtype if bias else None, product.scaled, dense, planar, view.placement, recent
-    ), output
+    kinds = view.dtype, bias.dtype if bias else None
+    finishing = Finish(*kinds, product.scaled, dense, planar, view.placement, recent, product.function)
+    residual = (Pointer(OUTPUT), Pointer(INPUT_BUFFERS.residual)) if finishing.has_residual else (0, 0)
+    clamps = bool(product.activation), low, high
+    return finishing, Output(array, group_filters, bias_at, bias_stride, scale_bytes, *clamps, *residual)
 
 
 def finish_sums(

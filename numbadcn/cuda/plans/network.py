@@ -29,7 +29,7 @@ def plan(problem: Network, specs: Operands[Spec], card: Card, path: str | None) 
     steps, scratch_bytes = joiner.join(problem.steps, round_up(problem.arena_bytes, 256))
     paths = "+".join(sorted({each.path for each in joiner.programs}))
     instruction = next((each.instruction for each in joiner.programs if each.instruction), None)
-    return Program(paths, instruction, steps, scratch_bytes, residents=joiner.residents)
+    return Program(paths, instruction, steps, scratch_bytes, residents=list(joiner.residents))
 
 
 def _moved(value: Any, move: Callable[[Pointer], Pointer]) -> Any:
@@ -46,7 +46,7 @@ def _moved(value: Any, move: Callable[[Pointer], Pointer]) -> Any:
 class _Joiner:
     def __init__(self, card: Card, path: str | None) -> None:
         self._card, self._path = card, path
-        self.residents: list[Resident] = []
+        self.residents: dict[Resident, int] = {}  # each with its number
         self.programs: list[Program] = []
 
     def join(self, steps: Sequence[Call | Fork], scratch_at: int) -> tuple[list[Any], int]:
@@ -70,25 +70,21 @@ class _Joiner:
         return launches, most
 
     def _resident(self, resident: Resident) -> Pointer:
-        if resident not in self.residents:
-            self.residents.append(resident)
-        return Pointer(FIRST_RESIDENT + self.residents.index(resident))
+        return Pointer(FIRST_RESIDENT + self.residents.setdefault(resident, len(self.residents)))
+
+    def _start(self, buffer: int | Stored) -> Pointer:
+        return self._resident(Resident(buffer)) if isinstance(buffer, Stored) else Pointer(buffer)
 
     def _relocated(self, program: Program, call: Call, scratch_at: int) -> list[Any]:
-        buffers = [
-            call.output,
-            Pointer(SCRATCH, scratch_at),
-            *(Pointer(each) if isinstance(each, int) else each for each in call.operands),
-        ]
-        packed = Pointer(SCRATCH)
+        buffers, packed = [call.output, Pointer(SCRATCH, scratch_at), *call.operands], Pointer(SCRATCH)
 
         def move(pointer: Pointer) -> Pointer:
             if pointer.packed:
                 return packed
             start: Any = buffers[pointer.buffer]
             if isinstance(start, Place):
-                start = Pointer(start.buffer, start.offset_bytes)
-            return (self._resident(Resident(start)) if isinstance(start, Stored) else start) + pointer.offset_bytes
+                return self._start(start.buffer) + (start.offset_bytes + pointer.offset_bytes)
+            return (start if isinstance(start, Pointer) else self._start(start)) + pointer.offset_bytes
 
         launches = []
         for step in program.steps:

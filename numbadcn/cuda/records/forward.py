@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numbadcn.core.geometry import round_up
 from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
+from numbadcn.sampling.graph import Graph
 from numbadcn.sampling.rules import Rule
 
 STEP_BYTES = 128  # of each column, multiplied in one step: eight vectors
@@ -105,6 +106,11 @@ class Finish(NamedTuple):
     planar: bool  # a channel's pixels are adjacent instead
     placement: str
     fast_clamp: bool  # sums are float32, on sm_80 or later
+    function: Graph | None = None  # as in `Product`
+
+    @property
+    def has_residual(self) -> bool:
+        return bool(self.function and len(self.function.arguments) > 1)
 
 
 class Phases(NamedTuple):
@@ -229,6 +235,8 @@ class Output(NamedTuple):
     clamps: Int32  # whether `low` and `high` apply
     low: float
     high: float
+    origin: Address  # of the whole output, and of a residual that has its strides
+    residual: Address
 
 
 class Sums(NamedTuple):
@@ -265,6 +273,13 @@ class Pool(NamedTuple):
     low: Triple
     high: Triple
     divisor: int
+
+
+class Stride(NamedTuple):
+    """Describes an axis of the arrays of an elementwise function. The output's stride is first."""
+
+    side: Divisor
+    step_bytes: tuple[int, ...]
 
 
 class RaggedSource(NamedTuple):

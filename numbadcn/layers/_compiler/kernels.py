@@ -1,0 +1,75 @@
+"""Defines the steps that read more than one element for each result. Each is one call, once its places are known."""
+
+from collections.abc import Callable
+from typing import NamedTuple, cast
+
+from numbadcn.core.geometry import Padding, PerAxis
+from numbadcn.core.specs import Spec
+from numbadcn.layers._filters import Filters, Finish
+from numbadcn.ops.declaration import DECLARED
+from numbadcn.ops.deform import check_convolution
+from numbadcn.ops.points import sample
+from numbadcn.ops.views import Viewed
+from numbadcn.problems import Forward, Grid, Operands, Pooling
+from numbadcn.problems.network import Call, Place
+from numbadcn.sampling.rules import Borders, Interpolations, Rule
+
+
+class Convolve(NamedTuple):
+    """This step is a plain or a transposed convolution. If it has `gaps`, some outputs are filled in beforehand."""
+
+    problem: Callable[[Spec], Grid]
+    filters: Filters
+    gaps: bool = False
+
+    def call(self, finish: Finish, output: Place, *inputs: Place) -> Call:
+        image = inputs[0].as_pixels()
+        return self.filters.call(self.problem(image.spec), finish, output.as_pixels(), input=image)
+
+
+class Deform(NamedTuple):
+    """This step is a deformable convolution of an image, an offset and any mask, which may still need a `sigmoid`."""
+
+    filters: Filters
+    geometry: tuple[PerAxis, Padding, PerAxis]
+    rule: Rule
+    sigmoid: bool = False
+
+    def problem(self, *specs: Spec) -> Forward:
+        given = Operands(*specs)._replace(weight=self.filters.spec(specs[0].dtype))
+        operation, output = check_convolution(given, *self.geometry)
+        taps = operation.taps._replace(rule=self.rule, mask_activation="sigmoid" if self.sigmoid else None)
+        return Forward(operation._replace(taps=taps), output)
+
+    def call(self, finish: Finish, output: Place, *inputs: Place) -> Call:
+        operands = dict(zip(Operands._fields, inputs, strict=False))
+        return self.filters.call(self.problem(*(each.spec for each in inputs)), finish, output, **operands)
+
+
+class Pool(NamedTuple):
+    """This step pools an image's windows."""
+
+    problem: Callable[[Spec], Pooling]
+
+    def call(self, finish: Finish, output: Place, *inputs: Place) -> Call:
+        output = output.as_pixels()
+        return Call(self.problem(inputs[0].spec)._replace(output=output.spec), output, Operands(inputs[0]))
+
+
+class Sample(NamedTuple):
+    """This step samples an image or a volume at points (N, *out, axes), in pixels and in the array's order of axes."""
+
+    interpolation: Interpolations
+    border: Borders
+    is_learned: bool  # its points depend on the input
+
+    def call(self, finish: Finish, output: Place, *inputs: Place) -> Call:
+        image, (items, *sides), (step, *steps) = inputs[0], *inputs[1].spec[:2]
+        points = inputs[1].laid_out((items, 1, 1, *sides), (step, 0, 0, *steps))
+        rule = {"interpolation": self.interpolation, "border": self.border}
+        problem, seen, _ = cast(Viewed, DECLARED[sample].check(Operands(image.spec, points.spec), **rule))
+        operands = Operands(image._replace(spec=seen.input), points._replace(spec=seen.offset))
+        return Call(cast(Forward, problem)._replace(output=output.spec), output, operands)  # type: ignore[arg-type]
+
+
+Kernel = Convolve | Deform | Pool | Sample

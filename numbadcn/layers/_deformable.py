@@ -1,0 +1,55 @@
+"""Provides the deformable convolution whose offsets and mask come from other layers."""
+
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.geometry import Padding, PerAxis, checked_geometry
+from numbadcn.core.specs import Spec
+from numbadcn.layers._base import Layer
+from numbadcn.layers._compiler.kernels import Deform
+from numbadcn.layers._compiler.values import Value
+from numbadcn.layers._filters import BatchNorm, Filters
+from numbadcn.ops.checks import check_weight
+from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+
+
+def deformed(step: Deform, name: str, image: Value, *moves: Value) -> Value:
+    """Check the shapes of an image, an offset and any mask, and return their deformable convolution."""
+    output = step.problem(*(Spec.dense(each.shape, "float32") for each in (image, *moves))).output
+    return image.then(step, output.shape, name, *moves)
+
+
+class DeformConv2d(Layer):
+    """Runs `deform_conv2d`, and then any `batch_norm` and `activation`, in one pass.
+
+    It is called on an input, an offset and, if it is `modulated`, a mask. `weight` is (O, C / groups, kh, kw) and
+    `bias` is (O,). The other arguments are those of `numbadcn.deform_conv2d`.
+    """
+
+    def __init__(
+        self,
+        weight: Array,
+        bias: Array | None = None,
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        *,
+        modulated: bool = True,
+        batch_norm: BatchNorm | None = None,
+        activation: str | None = None,
+        interpolation: Interpolations = "linear",
+        border: Borders = "zeros",
+    ) -> None:
+        check_weight((values := to_host("weight", weight)).shape, 2)
+        self._INPUTS = ("input", "offset", "mask")[: 2 + bool(modulated)]
+        self._geometry, self._rule = (
+            checked_geometry(2, stride, padding, dilation),
+            checked_rule(interpolation, border, 2),
+        )
+        self._filters = Filters(values, len(values), bias, batch_norm, activation)
+
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        return deformed(Deform(self._filters, self._geometry, self._rule), name, *inputs)
+
+    def _settings(self) -> list[str]:
+        filters, channels = self._filters.weight.values.shape[:2]
+        geometry = dict(zip(("stride", "padding", "dilation"), self._geometry, strict=True))
+        return self._filters.settings(channels, filters, **geometry, modulated="mask" in self._INPUTS)

@@ -1,0 +1,143 @@
+"""Provides the layers that sample their input between its pixels: at a regular grid, or at one that is given."""
+
+import functools
+import math
+import numbers
+from collections.abc import Sequence
+
+import numpy as np
+
+from numbadcn.core.geometry import SIDE_LIMIT, PerAxis, frozen, per_axis
+from numbadcn.core.settings import one_of
+from numbadcn.core.specs import Shape
+from numbadcn.layers._activations import traced
+from numbadcn.layers._base import Layer
+from numbadcn.layers._compiler.kernels import Sample
+from numbadcn.layers._compiler.values import Map, Value
+from numbadcn.problems.network import Constant
+from numbadcn.sampling.graph import Graph
+from numbadcn.sampling.tracing import Symbol
+
+_SMOOTH = {"linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+_MOST_POINTS = 2**26  # of one item, as each takes up to 24 bytes
+_KEPT = 64  # sizes whose constants are kept, as a layer keeps so many prepared calls
+
+
+def _check_maps(shape: Shape) -> None:
+    if len(shape) not in (4, 5) or 0 in shape[1:]:
+        raise ValueError(f"input has shape {shape}; expected (N, C, H, W) or (N, C, D, H, W), with only N as 0")
+
+
+def _sources(mode: str, align_corners: bool, side: int, count: int, factor: float | None) -> np.ndarray:
+    """Return where each of `count` outputs reads along an axis. PyTorch finds the nearest pixel in float32."""
+    if mode not in _SMOOTH:
+        step, shift = np.float32(1 / factor if factor else side / count), np.float32(0.5 * (mode == "nearest-exact"))
+        return np.minimum(np.floor((np.arange(count, dtype=np.float32) + shift) * step), side - 1)
+    if align_corners:
+        return np.arange(count) * ((side - 1) / max(count - 1, 1))
+    return (np.arange(count) + 0.5) * (1 / factor if factor else side / count) - 0.5
+
+
+class Resize(Layer):
+    """Resizes images or volumes to a `size` or by a `scale_factor`, as `torch.nn.functional.interpolate` does.
+
+    `mode` is "nearest", "nearest-exact", "bilinear", "trilinear" or "bicubic". `align_corners` is for the last three.
+    """
+
+    def __init__(
+        self,
+        size: PerAxis | None = None,
+        scale_factor: float | Sequence[float] | None = None,
+        mode: str = "nearest",
+        align_corners: bool = False,
+    ) -> None:
+        if (size is None) == (scale_factor is None):
+            raise ValueError(f"size is {size}, and scale_factor is {scale_factor}; expected one of them")
+        factors = tuple(scale_factor) if isinstance(scale_factor, list | tuple) else (scale_factor,) * (size is None)
+        if not all(isinstance(each, numbers.Real) and 0 < float(each) < SIDE_LIMIT for each in factors):
+            raise ValueError(f"scale_factor is {scale_factor!r}; expected positive numbers")
+        self._size, self._factors = None if size is None else frozen("size", size), tuple(map(float, factors))  # type: ignore[arg-type]
+        self._mode, self._aligns = (
+            str(one_of("mode", mode, ("nearest", "nearest-exact", *_SMOOTH))),
+            bool(align_corners),
+        )
+        if self._aligns and mode not in _SMOOTH:
+            raise ValueError(f"align_corners is True, and mode is {mode!r}; expected a mode that interpolates")
+
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        _check_maps((image := inputs[0]).shape)
+        sides = image.shape[2:]
+        if len(self._factors) not in (0, 1, len(sides)):
+            raise ValueError(f"scale_factor is {self._factors}; expected one, or one for each of {len(sides)} axes")
+        factors = (self._factors * len(sides))[: len(sides)]
+        scaled = [math.floor(side * factor) for side, factor in zip(sides, factors, strict=False)]
+        size = per_axis("the new size", scaled or self._size, len(sides))
+        if math.prod(size) > _MOST_POINTS:
+            raise ValueError(f"the new size is {size}; expected at most 2**26 pixels")
+        points = image.beside(_regular_points(self._mode, self._aligns, sides, size, factors), name)
+        step = Sample(_SMOOTH.get(self._mode, "nearest"), "replicate", is_learned=False)
+        return image.then(step, (*image.shape[:2], *size), name, points)
+
+    def _settings(self) -> list[str]:
+        amount = f"scale_factor={self._factors}" if self._factors else f"size={self._size}"
+        return [amount, f"mode={self._mode!r}", *["align_corners=True"] * self._aligns]
+
+
+@functools.lru_cache(_KEPT)
+def _regular_points(mode: str, align_corners: bool, sides: Shape, size: Shape, factors: tuple[float, ...]) -> Constant:
+    """Return a resize's points (1, *size, axes), in float32 if that holds them exactly."""
+    given = zip(sides, size, factors or [None] * len(sides), strict=True)
+    axes = [_sources(mode, align_corners, *each) for each in given]
+    dtype = np.float32 if all((each == each.astype(np.float32)).all() for each in axes) else np.float64
+    return Constant(np.stack(np.meshgrid(*axes, indexing="ij", copy=False), axis=-1, dtype=dtype)[None])
+
+
+@functools.cache
+def _in_pixels(rounds: bool, padding_mode: str, align_corners: bool) -> Graph:
+    def coordinate(grid: Symbol, side: Symbol) -> Symbol:
+        place = (grid + 1) / 2 * (side - 1) if align_corners else ((grid + 1) * side - 1) / 2
+        if padding_mode == "border":  # a far point would sample zero
+            place = np.clip(place, -2.0, side + 1)
+        elif padding_mode == "reflection":
+            period = np.maximum(2 * (side - align_corners), 1.0)
+            within = np.abs(place + 0.5 * (not align_corners)) % period
+            place = np.minimum(within, period - within) - 0.5 * (not align_corners)
+        if not rounds:
+            return place
+        whole = np.floor(place + 0.5)
+        return np.where((whole - place == 0.5) & (whole % 2.0 == 1), whole - 1, whole)  # halves go to even
+
+    return traced(coordinate, 2)
+
+
+@functools.lru_cache(_KEPT)
+def _sides(sides: Shape) -> Constant:
+    return Constant(np.array(sides, np.float32, ndmin=len(sides) + 2))
+
+
+class GridSample(Layer):
+    """Samples `input` (N, C, H, W) at a `grid` (N, Ho, Wo, 2), as `torch.nn.functional.grid_sample` does. Volumes too.
+
+    `mode` is "bilinear", "nearest" or "bicubic", and `padding_mode` is "zeros", "border" or "reflection".
+    """
+
+    _INPUTS = "input", "grid"
+
+    def __init__(self, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool = False) -> None:
+        self._mode = str(one_of("mode", mode, ("bilinear", "nearest", "bicubic")))
+        self._padding = str(one_of("padding_mode", padding_mode, ("zeros", "border", "reflection")))
+        self._aligns = bool(align_corners)
+
+    def _trace(self, name: str, *inputs: Value) -> Value:
+        image, grid = inputs
+        _check_maps(image.shape)
+        if (len(grid.shape), grid.shape[-1]) != (len(image.shape), axes := len(image.shape) - 2):
+            raise ValueError(f"grid has shape {grid.shape}; expected {axes} axes of outputs, and {axes} coordinates")
+        flipped, sides = grid.cut(axes + 1, range(axes)[::-1], name), grid.beside(_sides(image.shape[2:]), name)
+        function = _in_pixels(self._mode == "nearest", self._padding, self._aligns)
+        border = ("symmetric", "reflect")[self._aligns] if self._padding == "reflection" else self._padding
+        points, shape = flipped.then(Map(function), grid.shape, name, sides), (*image.shape[:2], *grid.shape[1:-1])
+        return image.then(Sample(self._mode, border, is_learned=True), shape, name, points)
+
+    def _settings(self) -> list[str]:
+        return [f"mode={self._mode!r}", f"padding_mode={self._padding!r}", f"align_corners={self._aligns}"]
