@@ -8,7 +8,7 @@ import numpy as np
 
 from numbadcn.core.geometry import Window, tap_spans
 from numbadcn.core.specs import sum_type
-from numbadcn.cpu.forward import tiles
+from numbadcn.cpu.forward import tiles, winograd
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers import addresses, layout
 from numbadcn.cpu.samplers.grid import Source
@@ -17,6 +17,7 @@ from numbadcn.problems import CLAMPS, Grid, Operands
 from numbadcn.problems.parts import Slab, chunks_of, leave_gaps, phases, slabs, slices
 
 _PLANES_BYTES = 2**19  # that col2im sums together, in cache
+_MOST_ITEM_BYTES = 2**27  # that are repacked whole
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -52,6 +53,15 @@ def run(problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: 
         return
 
     like, channels = np.dtype(sum_type(problem.output.dtype)).type(0), image.shape[1]
+    item_bytes = image[0].size * like.itemsize
+    if product and not problem.transposed and winograd.suits(problem.window, product, len(image), channels):
+        reader = layout.Reader(image, like, channels)
+        if reader.in_place or item_bytes <= _MOST_ITEM_BYTES:
+            transformed = packed.filters(weight, bias, product, like, by_tap=True, transform=winograd.transformed)
+            for some, readable in reader.slices(image, tiles.COPY_BYTES):
+                winograd.run(like, readable, problem.window, result[some], transformed)
+            return
+
     image = image if image.ndim == 5 else image[:, :, None]
     weight = weight if weight is None or weight.ndim == 5 else weight[:, :, None]
     output = result.reshape(*result.shape[:2], *(window.size if problem.transposed else window.out_size))

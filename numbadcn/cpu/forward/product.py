@@ -5,7 +5,7 @@ entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITC
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ from numbadcn.problems.parts import Ranges, slices
 
 BLOCK_DEPTH = 576  # a tile this deep stays in L2 beside a panel of filters
 PITCH = BLOCK_DEPTH + 16  # an odd number of cache lines, so that rows fall in different sets
-_PIECE = 256  # of a row of sums that a function takes at once
+_PIECE = 128  # of a row of sums that a function takes at once
 WIDE_ROWS = rows_beside(WIDE_VECTORS)
 
 _multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, PITCH) for vectors in (WIDE_VECTORS, VECTORS, 1))
@@ -154,19 +154,22 @@ class Packed:
         like: np.floating,
         phase: Ranges | None = None,
         by_tap: bool = False,
+        transform: Callable[[np.ndarray, np.floating], np.ndarray] | None = None,
     ) -> Filters:
         """Return the packed weights, and pack them if that has not been done.
 
         A `phase` is some taps of a transposed convolution, whose weight is (C, O / groups, ...).
         Unless `by_tap` puts each tap's channels together, the depth keeps the weights' own order.
+        A `transform` gives the weight to pack in its place.
         """
-        if (like.dtype, phase, by_tap) not in self._kept:
+        if (key := (like.dtype, phase, by_tap, transform)) not in self._kept:
+            weight = transform(weight, like) if transform else weight
             if phase:
                 taps = weight[slices(*map(range, weight.shape[:2]), *phase)].copy("K")
                 grouped = taps.reshape(product.groups, -1, *taps.shape[1:]).swapaxes(1, 2)
                 weight = grouped.reshape(product.filters, *grouped.shape[2:])
-            self._kept.setdefault((like.dtype, phase, by_tap), _pack(weight, bias, product, like, by_tap))
-        filters = self._kept[like.dtype, phase, by_tap][0]
+            self._kept.setdefault(key, _pack(weight, bias, product, like, by_tap))
+        filters = self._kept[key][0]
         if not product.function:
             return filters
         self._code = function_code(product.function, 2, like.itemsize)  # which lasts while it is held

@@ -142,7 +142,7 @@ def _im2col(
 
 
 @functools.lru_cache(maxsize=1024)
-def _cut(pixels: int, most: int, panels: int, width: int, sample_cost: int, threads: int) -> tuple[int, int]:
+def cut_work(pixels: int, most: int, panels: int, width: int, sample_cost: int, threads: int) -> tuple[int, int]:
     """Return the tile and the parts that leave the busiest thread least to do. Every part gathers the samples anew."""
 
     def cost(tile: int, parts: int) -> float:
@@ -171,7 +171,7 @@ def run(
     elif filters:
         width, panels = filters.row_bytes // like.itemsize, ceil_div(filters.row_bytes, WIDE_PANEL_BYTES)
         threads = threads_for(len(pixels) * channels * taps * (source.cost + width))
-        tile, parts = _cut(len(pixels), most, panels, width, source.cost, threads)
+        tile, parts = cut_work(len(pixels), most, panels, width, source.cost, threads)
     block_channels, most_taps = min(channels, SPAN if sums else max(BLOCK_DEPTH // taps // SPAN, 1) * SPAN), 1
     if filters and source.lists_addresses:  # all of a tap's channels, so that a block's weights are adjacent
         block_channels = min(channels, BLOCK_DEPTH)
