@@ -110,6 +110,8 @@ class OnGpu(OnPath):
 
 
 def download(array):
+    if isinstance(array, tuple):
+        return tuple(map(download, array))
     if isinstance(array, nd.Gradients):
         return nd.Gradients(**{name: download(each) for name, each in vars(array).items() if each is not None})
     if isinstance(array, nd.Ragged):

@@ -56,7 +56,7 @@ def run(problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: 
     item_bytes = image[0].size * like.itemsize
     if product and not problem.transposed and winograd.suits(problem.window, product, len(image), channels):
         reader = layout.Reader(image, like, channels)
-        if reader.in_place or item_bytes <= _MOST_ITEM_BYTES:
+        if (reader.in_place or item_bytes <= _MOST_ITEM_BYTES) and packed.passes(winograd.has_even_taps, weight):
             transformed = packed.filters(weight, bias, product, like, by_tap=True, transform=winograd.transformed)
             for some, readable in reader.slices(image, tiles.COPY_BYTES):
                 winograd.run(like, readable, problem.window, result[some], transformed)

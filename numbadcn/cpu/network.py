@@ -1,10 +1,12 @@
 """Runs layers, whose weights are packed once."""
 
+from typing import cast
+
 import numpy as np
 
 from numbadcn.core.waiting import imported
 from numbadcn.cpu.forward.product import Packed
-from numbadcn.problems import Operands
+from numbadcn.problems import Forward, Grid, Operands, Product
 from numbadcn.problems.network import Call, Network, Stored
 
 
@@ -13,7 +15,8 @@ def run_call(call: Call, result: np.ndarray, operands: Operands[np.ndarray]) -> 
     if not isinstance(weight, Stored):
         family.run(call.problem, result, operands)
         return
-    key = "cpu", getattr(call.operands.bias, "constant", None), call.problem.product.activation  # type: ignore[union-attr]
+    product = cast(Product, cast(Forward | Grid, call.problem).product)
+    key = "cpu", getattr(call.operands.bias, "constant", None), product.activation
     residual = 0 if operands.residual is None else operands.residual.ctypes.data - result.ctypes.data
     family.run(call.problem, result, operands, Packed(weight.constant.derived.setdefault(key, {}), residual))
 

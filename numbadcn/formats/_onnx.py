@@ -62,7 +62,9 @@ def _attribute(onnx: ModuleType, attribute: "AttributeProto") -> Attribute:
         return onnx.numpy_helper.to_array(value)
     if isinstance(value, list):
         return tuple(each for each in value if isinstance(each, int | float))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value if np.isscalar(value) else None  # type: ignore[return-value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if isinstance(value, int | float) else None
 
 
 def _node(onnx: ModuleType, node: "NodeProto", context: object) -> Node:
@@ -70,10 +72,10 @@ def _node(onnx: ModuleType, node: "NodeProto", context: object) -> Node:
         onnx.checker.check_node(node, context)
     operator = node.op_type if node.domain in _OWN_DOMAINS else f"{node.domain}.{node.op_type}"
     attributes = {each.name: _attribute(onnx, each) for each in node.attribute}
-    names = node.name or "".join(node.output[:1]), operator, *node.input, *node.output
-    if not all(isinstance(each, str) for each in names):
+    name = node.name or "".join(node.output[:1])
+    if not all(isinstance(each, str) for each in (name, operator, *node.input, *node.output)):
         raise ValueError("a name is not UTF-8")
-    return Node(*names[:2], tuple(node.input), tuple(node.output), attributes)
+    return Node(name, operator, tuple(node.input), tuple(node.output), attributes)
 
 
 def _has_graph(attribute: "AttributeProto") -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbadcn.core.waiting import imported
 from numbadcn.sampling.graph import REAL, Graph
-from numbadcn.sampling.tracing import Symbol, cast, polynomial, trace
+from numbadcn.sampling.tracing import Symbol, apply, cast, polynomial, trace
 
 Function = Callable[..., Symbol]
 _ERFC_DEGREE = 22  # which gives float64's accuracy
@@ -27,20 +27,20 @@ def softplus(x: Symbol) -> Symbol:
     """Return log(1 + exp(x)). The quotient makes up for the rounding of a sum near 1."""
     decay = np.exp(-np.abs(x))
     total = 1 + decay
-    return np.maximum(x, 0.0) + np.where(total == 1, decay, np.log(total) * decay / (total - 1))
+    return np.maximum(x, 0.0) + apply("where", total == 1, decay, np.log(total) * decay / (total - 1))
 
 
 def elu(x: Symbol, alpha: float = 1.0) -> Symbol:
     half = np.tanh(x / 2)  # exp(x) - 1 would cancel near 0
-    return np.where(x > 0, x, 2 * alpha * half / (1 - half))
+    return apply("where", x > 0, x, 2 * alpha * half / (1 - half))
 
 
 def leaky_relu(x: Symbol, negative_slope: float | Symbol = 0.01) -> Symbol:
-    return np.where(x < 0, x * negative_slope, x)
+    return apply("where", x < 0, x * negative_slope, x)
 
 
 def hardsigmoid(x: Symbol, slope: float = 1 / 6, shift: float = 0.5) -> Symbol:
-    return np.clip(x * slope + shift, 0.0, 1.0)
+    return np.minimum(np.maximum(x * slope + shift, 0.0), 1.0)
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def _erfc_series() -> list[float]:
     """Return the polynomial in u = 2t - 1 that gives erfc(z) * exp(z * z) / t, where t = 2 / (2 + z)."""
     scaled = imported("scipy.special").erfcx
     series = np.polynomial.Chebyshev.interpolate(lambda u: scaled(4 / (u + 1) - 2) * 2 / (u + 1), _ERFC_DEGREE)
-    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    return list(map(float, series.convert(kind=np.polynomial.Polynomial).coef))
 
 
 def _tail(x: Symbol) -> Symbol:
@@ -59,7 +59,7 @@ def _tail(x: Symbol) -> Symbol:
 
 def erf(x: Symbol) -> Symbol:
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(7)]
-    return np.where(np.abs(x) < 0.2, x * polynomial(x * x, terms), np.where(x < 0, _tail(x) - 1, 1 - _tail(x)))
+    return apply("where", np.abs(x) < 0.2, x * polynomial(x * x, terms), np.sign(x) * (1 - _tail(x)))
 
 
 def gelu(x: Symbol, approximate: str = "none") -> Symbol:

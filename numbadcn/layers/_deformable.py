@@ -40,10 +40,8 @@ class DeformConv2d(Layer):
     ) -> None:
         check_weight((values := to_host("weight", weight)).shape, 2)
         self._INPUTS = ("input", "offset", "mask")[: 2 + bool(modulated)]
-        self._geometry, self._rule = (
-            checked_geometry(2, stride, padding, dilation),
-            checked_rule(interpolation, border, 2),
-        )
+        self._geometry = checked_geometry(2, stride, padding, dilation)
+        self._rule = checked_rule(interpolation, border, 2)
         self._filters = Filters(values, len(values), bias, batch_norm, activation)
 
     def _trace(self, name: str, *inputs: Value) -> Value:

@@ -12,7 +12,7 @@ from numbadcn.core.specs import Spec, sum_type
 from numbadcn.layers._activations import ACTIVATIONS, traced
 from numbadcn.ops.checks import finish_options
 from numbadcn.problems import CLAMPS, Forward, Grid, Operands, Product
-from numbadcn.problems.network import Call, Constant, Place
+from numbadcn.problems.network import Call, Constant, Place, Stored
 from numbadcn.sampling.graph import Graph
 
 _STATISTICS = "weight", "bias", "running_mean", "running_var"
@@ -126,9 +126,9 @@ class Filters:
         terms = self._terms(filters, finish._replace(function=function))
         is_scaled = bool(terms and terms.values.ndim == 2)
         product = Product(filters, groups, activation, finish.precision, is_scaled, True, function)
-        stored = {"weight": self.weight.stored(dtype), "bias": terms and terms.stored(sum_type(dtype))}
-        given = Operands(**stored, **operands)  # type: ignore[arg-type]
-        return Call(problem.with_product(product)._replace(output=output.spec), output, given)  # type: ignore[arg-type]
+        stored = {"weight": self.weight.stored(dtype)} | ({"bias": terms.stored(sum_type(dtype))} if terms else {})
+        given = Operands[Place | Stored | int](**stored, **operands)
+        return Call(problem.with_product(product)._replace(output=output.spec), output, given)
 
     def settings(self, channels: int, filters: int, **geometry: object) -> list[str]:
         """Return the words of a layer's repr. Geometry that is at its default is left out."""

@@ -20,7 +20,7 @@ def _nodes(name: str, given: Node | Sequence[Node], kind: type[Node]) -> tuple[N
     nodes = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not nodes or not all(isinstance(each, kind) for each in nodes):
         raise TypeError(f"{name} is {given!r:.200}; expected a numbadcn.layers.{kind.__name__}, or a tuple of them")
-    return nodes  # type: ignore[return-value]
+    return nodes
 
 
 def _applications(ends: Sequence[Node]) -> list[Application]:

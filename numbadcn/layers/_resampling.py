@@ -53,14 +53,12 @@ class Resize(Layer):
     ) -> None:
         if (size is None) == (scale_factor is None):
             raise ValueError(f"size is {size}, and scale_factor is {scale_factor}; expected one of them")
-        factors = tuple(scale_factor) if isinstance(scale_factor, list | tuple) else (scale_factor,) * (size is None)
+        factors = np.ravel(() if scale_factor is None else scale_factor).tolist()
         if not all(isinstance(each, numbers.Real) and 0 < float(each) < SIDE_LIMIT for each in factors):
             raise ValueError(f"scale_factor is {scale_factor!r}; expected positive numbers")
-        self._size, self._factors = None if size is None else frozen("size", size), tuple(map(float, factors))  # type: ignore[arg-type]
-        self._mode, self._aligns = (
-            str(one_of("mode", mode, ("nearest", "nearest-exact", *_SMOOTH))),
-            bool(align_corners),
-        )
+        self._size, self._factors = None if size is None else frozen("size", size), tuple(map(float, factors))
+        self._mode = str(one_of("mode", mode, ("nearest", "nearest-exact", *_SMOOTH)))
+        self._aligns = bool(align_corners)
         if self._aligns and mode not in _SMOOTH:
             raise ValueError(f"align_corners is True, and mode is {mode!r}; expected a mode that interpolates")
 

@@ -13,7 +13,7 @@ import numpy as np
 import numbadcn as nd
 from benchmarks.common import Layer, processor, table
 from numbadcn.cpu.backward import schedule
-from numbadcn.cpu.forward import few_pixels
+from numbadcn.cpu.forward import few_pixels, winograd
 from numbadcn.cpu.samplers import addresses
 
 ROUNDS = 7
@@ -40,6 +40,12 @@ def backward(layer: Layer) -> Call:
 def plain(layer: Layer) -> Call:
     image, _, weight = _operands(layer)
     return functools.partial(nd.conv2d, image, weight, stride=layer.stride, padding=layer.padding, groups=layer.groups)
+
+
+def stored(layer: Layer) -> Call:
+    image, _, weight = _operands(layer)
+    channels_last = np.moveaxis(np.moveaxis(image, 1, -1).copy(), -1, 1)
+    return functools.partial(nd.layers.Conv2d(weight, padding=layer.padding), channels_last)
 
 
 class Mechanism(NamedTuple):
@@ -78,6 +84,13 @@ MECHANISMS = [
         {"is_worth_reordering": lambda *_: False, "in_place": lambda source, filters, _: (source, filters)},
         plain,
         [Layer(1, 3, 64, 224, 224, kernel=7, stride=2), Layer(1, 64, 64, 56, 56), Layer(1, 96, 96, 56, 56, groups=96)],
+    ),
+    Mechanism(
+        "Winograd",
+        winograd,
+        {"suits": lambda *_: False},
+        stored,
+        [Layer(1, 16, 16, 256, 256), Layer(1, 64, 64, 64, 64), Layer(1, 256, 256, 16, 16)],
     ),
 ]
 

@@ -6,7 +6,7 @@ entry (tap, channel) lies at `tap * channels + channel` in a pixel's row of PITC
 
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -143,8 +143,14 @@ class Packed:
     One call's `residual` is the bytes from each of its outputs to its residual.
     """
 
-    def __init__(self, kept: dict[Hashable, tuple[Filters, object]] | None = None, residual: int = 0) -> None:
+    def __init__(self, kept: dict[Hashable, tuple[Filters, object] | bool] | None = None, residual: int = 0) -> None:
         self._kept, self._residual = {} if kept is None else kept, residual
+
+    def passes(self, test: Callable[[np.ndarray], bool], weight: np.ndarray) -> bool:
+        """Return the result of a test of the weight, which is made once."""
+        if test not in self._kept:
+            self._kept[test] = test(weight)
+        return bool(self._kept[test])
 
     def filters(
         self,
@@ -169,7 +175,7 @@ class Packed:
                 grouped = taps.reshape(product.groups, -1, *taps.shape[1:]).swapaxes(1, 2)
                 weight = grouped.reshape(product.filters, *grouped.shape[2:])
             self._kept.setdefault(key, _pack(weight, bias, product, like, by_tap))
-        filters = self._kept[key][0]
+        filters = cast(tuple[Filters, object], self._kept[key])[0]
         if not product.function:
             return filters
         self._code = function_code(product.function, 2, like.itemsize)  # which lasts while it is held

@@ -60,6 +60,8 @@ _OF_SUMS = (1, 1, 1, 0), (0, 1, -1, -1)
 
 _LEAST_SQUARES = 32  # with fewer, reading 16 weights for every 9 costs what the products save
 _MOST_CHANNELS = 2048
+_MOST_UNEVEN = 16  # a filter's strongest tap over its weakest; up to 10 in timm's ResNets
+_MOST_PRUNED = 0.01  # of the weights
 _COLUMNS_BYTES = 400_000  # of a block of squares, which then stay in L2
 _TRANSFORM_COST = 10  # of an entry, in multiply-adds
 _SPARE_BYTES = 4096  # for the tables of addresses, and for the finish
@@ -81,7 +83,9 @@ def _transformer(matrix: Sequence[Sequence[int]]) -> Value:
         return total
 
     @intrinsic
-    def transform(typing_context: Value, like: Value, targets: Value, after: Value, sources: Value, skip: Value) -> Value:
+    def transform(
+        typing_context: Value, like: Value, targets: Value, after: Value, sources: Value, skip: Value
+    ) -> Value:
         def emit(context: Value, builder: ir.IRBuilder, signature: Value, values: Value) -> None:
             v, (targets, after, sources, skip) = Emitter(builder, values[0].type, LANES), values[1:]
             square = [v.load(v.load(sources, 8 * at, kind=cgutils.intp_t), skip) for at in range(16)]
@@ -209,7 +213,19 @@ def suits(window: Window, product: Product, items: int, channels: int) -> bool:
     """Return whether a plain convolution is one that gains. Its weights must be kept, as transforming them is slow."""
     fits = (window.kernel, window.stride, window.dilation) == ((3, 3), (1, 1), (1, 1)) and product.groups == 1
     squares = items * (window.out_size[0] // 2) * (window.out_size[1] // 2)
-    return fits and product.stored and channels % LANES == 0 and channels <= _MOST_CHANNELS and squares >= _LEAST_SQUARES
+    is_large = channels % LANES == 0 and channels <= _MOST_CHANNELS and squares >= _LEAST_SQUARES
+    return fits and product.stored and is_large
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def has_even_taps(weight: np.ndarray) -> bool:
+    """Return whether each filter weighs its nine taps about alike, as trained ones do.
+
+    A loud pixel leaves its rounding error in every output beside it. That would drown one whose tap there is zero.
+    """
+    squares = np.einsum("ocyx,ocyx->oyx", weight, weight, dtype=np.result_type(weight, np.float32))
+    is_even = (squares.min(axis=(1, 2)) * _MOST_UNEVEN**2 >= squares.max(axis=(1, 2))).all()
+    return bool(is_even and np.isfinite(squares).all() and (weight == 0).mean() <= _MOST_PRUNED)
 
 
 @np.errstate(invalid="ignore", over="ignore")
@@ -226,7 +242,7 @@ def run(like: np.floating, image: Image, window: Window, output: np.ndarray, fil
     threads = threads_for(16 * squares * channels * (_TRANSFORM_COST + width))
     block, parts = tiles.cut_work(squares, most, panels, width, _TRANSFORM_COST, threads)
     planes = (round_up(block * nbytes, 64) | 64 for nbytes in (channels * like.itemsize, WIDE_PANEL_BYTES))
-    layout = _Layout(squares, block, parts, *planes)  # type: ignore[call-arg]
+    layout = _Layout(squares, block, parts, *planes)
     scratch_bytes = _SPARE_BYTES + 2 * RUNS_BYTES + channels * like.itemsize + 16 * layout.plane_bytes
     scratch_bytes += 20 * layout.sums_bytes
     source, targets = (image, channels, window.size, window.padding), (Target.of(output), Target.of(corners))

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -84,7 +85,7 @@ class _Rewriting:
         if not isinstance(value.step, Scale):
             return
         terms, source = value.step.terms, value.inputs[0]
-        if self._has_open_store(source, value) and not source.step.filters.activation:  # type: ignore[union-attr]
+        if self._has_open_store(source, value) and not cast(Convolve | Deform, source.step).filters.activation:
             self._become(value, source)
             value.finish = value.finish._replace(scales=(*value.finish.scales, terms))
             return

@@ -11,7 +11,7 @@ from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.points import sample
 from numbadcn.ops.views import Viewed
 from numbadcn.problems import Forward, Grid, Operands, Pooling
-from numbadcn.problems.network import Call, Place
+from numbadcn.problems.network import Call, Place, Stored
 from numbadcn.sampling.rules import Borders, Interpolations, Rule
 
 
@@ -68,8 +68,8 @@ class Sample(NamedTuple):
         points = inputs[1].laid_out((items, 1, 1, *sides), (step, 0, 0, *steps))
         rule = {"interpolation": self.interpolation, "border": self.border}
         problem, seen, _ = cast(Viewed, DECLARED[sample].check(Operands(image.spec, points.spec), **rule))
-        operands = Operands(image._replace(spec=seen.input), points._replace(spec=seen.offset))
-        return Call(cast(Forward, problem)._replace(output=output.spec), output, operands)  # type: ignore[arg-type]
+        operands = Operands[Place | Stored | int](image._replace(spec=seen.input), points._replace(spec=seen.offset))
+        return Call(cast(Forward, problem)._replace(output=output.spec), output, operands)
 
 
 Kernel = Convolve | Deform | Pool | Sample

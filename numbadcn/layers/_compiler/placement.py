@@ -12,7 +12,7 @@ from numbadcn.layers._compiler.kernels import Convolve, Deform, Kernel
 from numbadcn.layers._compiler.values import Cut, Fixed, Join, Map, Refold, Turn, Value, readers_of
 from numbadcn.problems import Operands
 from numbadcn.problems.elementwise import IDENTITY, Elementwise
-from numbadcn.problems.network import Call, Place
+from numbadcn.problems.network import Call, Place, Stored
 from numbadcn.sampling.graph import Graph
 
 
@@ -110,8 +110,8 @@ class Placement:
             self.calls[value].append(call._replace(name=value.name))
 
     def _map(self, value: Value, function: Graph, output: Place, *inputs: Place) -> None:
-        operands = Operands[Place](*(_broadcast(each, output.spec.shape) for each in inputs))
-        self._add(value, Call(Elementwise(function, output.spec), output, operands))  # type: ignore[arg-type]
+        operands = Operands[Place | Stored | int](*(_broadcast(each, output.spec.shape) for each in inputs))
+        self._add(value, Call(Elementwise(function, output.spec), output, operands))
 
     def _copy(self, value: Value, source: Place, target: Place) -> Place:
         if source != target:

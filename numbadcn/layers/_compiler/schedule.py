@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from numbadcn.core.geometry import round_up
 from numbadcn.layers._compiler.placement import Placement
 from numbadcn.layers._compiler.values import Value
 from numbadcn.problems import Operands
-from numbadcn.problems.network import ARENA, Call, Fork, Place, in_order
+from numbadcn.problems.network import ARENA, Call, Fork, Place, Stored, in_order
 
 _MOST_NESTED = 3  # forks inside forks
 _MOST_BRANCHES = 8
@@ -42,7 +43,8 @@ def _forked(tasks: Sequence[int], needs: Needs, depth: int = 0) -> list[int | Fo
         for task in queue:  # which grows
             for later in followers[task]:
                 if later not in found and waiting[later] <= found:
-                    found.add(later), queue.append(later)  # type: ignore[func-returns-value]
+                    found.add(later)
+                    queue.append(later)
         return sorted(found)
 
     steps, ready = list[int | Fork](), [task for task in tasks if not waiting[task]]
@@ -85,7 +87,7 @@ def scheduled(placement: Placement) -> tuple[list[Call | Fork], int]:
     needs, calls, sizes = _needs(placement.calls), list(placement.calls.values()), placement.block_bytes
     offsets = _offsets(steps := _forked(list(needs), needs), calls, sizes)
 
-    def settled(place: Place) -> Place:
+    def settled(place: Place | Stored | int) -> Place | Stored | int:
         if not (isinstance(place, Place) and isinstance(place.buffer, int) and place.buffer < 0):
             return place
         return Place(ARENA, offsets[place.buffer] + place.offset_bytes, place.spec)
@@ -97,8 +99,8 @@ def scheduled(placement: Placement) -> tuple[list[Call | Fork], int]:
                 found.append(Fork(list(map(filled, step.branches))))
                 continue
             for call in calls[step]:
-                operands = Operands._make(map(settled, call.operands))  # type: ignore[arg-type]
-                found.append(call._replace(output=settled(call.output), operands=operands))
+                operands = Operands[Place | Stored | int]._make(map(settled, call.operands))
+                found.append(call._replace(output=cast(Place, settled(call.output)), operands=operands))
         return found
 
     return filled(steps), max((start + round_up(sizes[block], 256) for block, start in offsets.items()), default=0)

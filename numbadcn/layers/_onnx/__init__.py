@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def _folded(file: OnnxFile) -> OnnxFile:
     for node in file.nodes:
         try:
             if node.operator in FOLDS and all(name in constants for name in node.inputs if name):
-                constants |= _results(Site(node, list(map(constants.get, node.inputs))))  # type: ignore[arg-type]
+                constants |= cast(dict[str, np.ndarray], _results(Site(node, list(map(constants.get, node.inputs)))))
                 continue
         except Refused:  # the trial lists it with the others
             pass
@@ -83,9 +84,8 @@ class OnnxModel(Wiring):
             lines = listed((file.nodes[number], refused[number]) for number in sorted(refused))
             raise ValueError(f"{len(refused)} node(s) are not those of a convolutional network:\n{lines}")
         for port in file.outputs:
-            if port.dtype not in ITEM_BYTES or isinstance(
-                found.get(port.name, file.constants.get(port.name)), np.ndarray
-            ):
+            is_constant = port.name in file.constants or isinstance(found.get(port.name), np.ndarray)
+            if port.dtype not in ITEM_BYTES or is_constant:
                 raise ValueError(f"output {port.name!r} is {port.dtype}, or constant; expected floats from the input")
 
     def _interpret(self, inputs: Sequence[Value], refused: dict[int, str] | None = None) -> dict[str, Operand]:

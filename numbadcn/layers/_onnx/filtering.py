@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import numpy as np
@@ -19,7 +19,7 @@ from numbadcn.layers._pools import AvgPool2d, GlobalAvgPool2d, GlobalMaxPool2d, 
 from numbadcn.layers._resampling import GridSample, Resize
 from numbadcn.ops.declaration import Option
 
-_RESIZING = {  # by ONNX's mode, its coordinates and its rounding
+_RESIZING: dict[tuple[str, str, str | None], tuple[str, bool]] = {  # by ONNX's mode, its coordinates and its rounding
     ("nearest", "asymmetric", "floor"): ("nearest", False),
     ("nearest", "half_pixel", "round_prefer_ceil"): ("nearest-exact", False),
     ("nearest", "pytorch_half_pixel", "round_prefer_ceil"): ("nearest-exact", False),
@@ -46,7 +46,7 @@ def _per_axis(site: Site, name: str, default: int) -> tuple[int, ...]:
     return (default,) * (axes == 1) + site.option(name, (default,) * axes)
 
 
-def _padding(site: Site, more: tuple[tuple[int, int], ...] = ()) -> Padding:
+def _padding(site: Site, more: Sequence[tuple[int, int]] = ()) -> Padding:
     if (automatic := site.option("auto_pad", "NOTSET")) != "NOTSET":
         return {"VALID": "valid", "SAME_UPPER": "same"}[automatic]
     axes = len(site[0].shape) - 2
@@ -60,12 +60,13 @@ def _convolution(transposed: bool, weight: np.ndarray, bias: np.ndarray | None, 
 
 
 def _conv(site: Site) -> Value:
-    image, transposed, more = site[0], site.node.operator == "ConvTranspose", ()
+    image: Value = site[0]
+    transposed, more = site.node.operator == "ConvTranspose", list[tuple[int, int]]()
     if isinstance(image, Padded) and not transposed and site.option("auto_pad", "NOTSET") == "NOTSET":
-        image, more = image.source, image.padding
-    options = {"stride": _per_axis(site, "strides", 1), "dilation": _per_axis(site, "dilations", 1)}
+        more, image = list(image.padding), image.source
+    options: dict[str, Option] = {"padding": _padding(site, more), "groups": site.option("group", 1)}
+    options |= {"stride": _per_axis(site, "strides", 1), "dilation": _per_axis(site, "dilations", 1)}
     options |= {"output_padding": _per_axis(site, "output_padding", 0)} if transposed else {}
-    options |= {"padding": _padding(site, more), "groups": site.option("group", 1)}  # type: ignore[dict-item]
     make = functools.partial(site.make, _convolution, transposed, site[1], site[2], **options)
     return _on_maps(site, image, 3, lambda maps: site.apply(make(), maps))
 
@@ -82,8 +83,8 @@ def _deform_conv(site: Site) -> Value:
     return result
 
 
-def _as_affine(*statistics: np.ndarray, eps: float) -> Affine:
-    return Affine(*BatchNorm(*statistics, eps=eps).folded())  # type: ignore[misc]
+def _as_affine(weight: np.ndarray, bias: np.ndarray, mean: np.ndarray, variance: np.ndarray, eps: float) -> Affine:
+    return Affine(*BatchNorm(weight, bias, mean, variance, eps).folded())
 
 
 def _batch_norm(site: Site) -> Value:
@@ -151,15 +152,14 @@ def _resize(site: Site) -> Value:
     amount = cast(list[int], [1] * (len(shape) == 3) + amounts[2:])
     layer = Resize(amount if sizes else None, None if sizes else amount, *_RESIZING[mode, coordinates, rounding])
     result = _on_maps(site, site[0], 3, functools.partial(site.apply, layer))
-    if coordinates == "pytorch_half_pixel" and any(
-        a == 1 < b for a, b in zip(result.shape[2:], shape[2:], strict=True)
-    ):
+    collapses = any(new == 1 < old for new, old in zip(result.shape[2:], shape[2:], strict=True))
+    if coordinates == "pytorch_half_pixel" and collapses:
         raise Refused("to a side of 1, where ONNX and PyTorch disagree")
     return result
 
 
 def _grid_sample(site: Site) -> Value:
-    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(named := site.option("mode", "linear"), named)
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(named := str(site.option("mode", "linear")), named)
     layer = GridSample(mode, site.option("padding_mode", "zeros"), bool(site.option("align_corners")))
     return site.apply(layer, *site.values())
 

@@ -128,7 +128,7 @@ def _shuffle(site: Site, to_space: bool) -> Value:
         shape = items, channels * size * size, height, width
     else:
         channels, is_by_channel = channels // size**2, site.option("mode", "DCR") == "CRD"
-        parts = (*((channels, size, size) if is_by_channel else (size, size, channels)), height, width)  # type: ignore[assignment]
+        parts = (*((channels, size, size) if is_by_channel else (size, size, channels)), height, width)
         order = (0, 1, 4, 2, 5, 3) if is_by_channel else (0, 3, 4, 1, 5, 2)
         shape = items, channels, height * size, width * size
     return site.reshaped(site.reshaped(site[0], (items, *parts)).turned(order, site.name), shape)

@@ -15,9 +15,9 @@ _VARYING: dict[str, Container[int]] = {
     **dict.fromkeys((*arithmetic.TRANSLATIONS, "Concat", "GridSample", "CastLike"), range(2**31)),
     "DeformConv": (0, 2, 4),
 }
-_PADDING = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER")}
+_PADDING: dict[str, tuple[Attribute, ...]] = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER")}
 _CHOICES: dict[str, dict[str, tuple[Attribute, ...]]] = {
-    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _PADDING),  # type: ignore[arg-type]
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _PADDING),
     "ConvTranspose": {"auto_pad": ("NOTSET", "VALID"), "output_shape": ()},
     "BatchNormalization": {"training_mode": (0,)},
     "Gemm": {"transA": (0,)},

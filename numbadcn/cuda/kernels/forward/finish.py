@@ -26,10 +26,7 @@ def residual_reader(config: Finish) -> Function:
     _, _, channels, own_filter = PLACEMENTS[config.placement]
     item_bytes, kind, dense = ITEM_BYTES[config.dtype], sum_type(config.dtype), config.dense
     width = VECTOR_BYTES // item_bytes if dense else 1
-    (fetch, unpack), real = (
-        adjacent.reader(config.dtype, width),
-        getattr(numba, kind),
-    )
+    (fetch, unpack), real = adjacent.reader(config.dtype, width), getattr(numba, kind)
 
     @device
     def read(values: Value, output: Value, place: Value, group: Value, first: Value) -> None:
