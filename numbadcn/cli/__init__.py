@@ -30,6 +30,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_argument(
             "--backend", choices=("cpu", "cuda", "reference"), help="default: cuda if there is a GPU, else cpu"
         )
+    summary = "print the time of each layer of an ONNX file, and of the whole, on random input"
+    bench = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_argument("path", type=Path, metavar="MODEL.onnx")
+    bench.add_argument("--batch", type=int, default=1, metavar="N", help="default: %(default)s")
+    bench.add_argument(
+        "--size", type=int, nargs="+", default=[], metavar="SIDE", help="those that the file leaves open"
+    )
+    bench.add_argument("--dtype", choices=ITEM_BYTES, default="float32", help="default: %(default)s")
+    bench.add_argument("--backend", choices=("cpu", "cuda"), help="default: cuda if there is a GPU, else cpu")
     summary = "say what is installed, which backends work, and what would mend the rest"
     commands.add_parser("doctor", help=summary, description=summary)
     summary = "fill the kernel cache ahead of use: with the CPU's kernels, or with a GPU's for the usual 3x3 layers"

@@ -12,7 +12,7 @@ from numbadcn.core.kernel_cache import cache_directory, check_writable
 from numbadcn.core.waiting import imported
 from numbadcn.cuda.runtime import builders, toolchain
 
-_OTHERS = "numpy", "scipy", "torch", "torchvision", "cupy", "cupy-cuda12x", "cupy-cuda13x"
+_OTHERS = "numpy", "scipy", "torch", "torchvision", "onnx", "cupy", "cupy-cuda12x", "cupy-cuda13x"
 
 
 def _try_backend(backend: str) -> None:

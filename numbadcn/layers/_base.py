@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from types import ModuleType
-from typing import cast, overload
+from typing import TYPE_CHECKING, cast, overload
 
 from numbadcn.core.arrays import Array, ArrayT, Native, library_of
 from numbadcn.core.arrays.base import GpuLibrary, check_real
@@ -18,6 +18,9 @@ from numbadcn.ops.checks import finish_options
 from numbadcn.ops.declaration import Arguments, Check, Declaration, Option
 from numbadcn.problems import Operands
 from numbadcn.problems.network import Network, Place
+
+if TYPE_CHECKING:
+    from numbadcn.cuda.runtime.program import Program
 
 Shape = tuple[int, ...]
 
@@ -163,8 +166,7 @@ class Graph:
         arrays, library, specs = self._taken(example)
         if specs[0].device is None:
             raise ValueError("input is on the host; expected a device array, as a CUDA graph runs on a GPU")
-        from numbadcn.cuda.runtime import driver, residents
-        from numbadcn.cuda.runtime.program import FIRST_RESIDENT
+        from numbadcn.cuda.runtime import driver
 
         self._library = library
         self._specs = tuple(spec.like()._replace(device=spec.device) for spec in specs)
@@ -176,14 +178,21 @@ class Graph:
         (program,), self._output_spec = prepared.programs(gpu.card), prepared.outputs["result"]
         self._network = cast(Network, prepared.tasks[0].problem)
         self._output = library.empty(arrays[0], self._output_spec)
-        scratch, self._scratch = library.scratch(arrays[0], program.scratch_bytes)
-        addresses = [library.address(self._output), scratch, *map(library.address, self._inputs)]
-        addresses += [0] * (FIRST_RESIDENT - len(addresses))
-        addresses += residents.addresses(program, gpu, library, arrays[0])
-        stream = library.stream(arrays[0], self._device)
+        self._scratch_at, self._scratch = library.scratch(arrays[0], program.scratch_bytes)
+        addresses, stream = self._addresses(program), library.stream(arrays[0], self._device)
         gpu.run(program, addresses, [stream])  # loads the kernels, which a capture cannot
         gpu.wait(stream)
         self._graph = driver.Graph(gpu, program, addresses)
+
+    def _addresses(self, program: "Program") -> list[int]:
+        """Return the addresses of the buffers of the network's program, or of a program of some of its calls."""
+        from numbadcn.cuda.runtime import driver, residents
+        from numbadcn.cuda.runtime.program import FIRST_RESIDENT
+
+        library = self._library
+        addresses = [library.address(self._output), self._scratch_at, *map(library.address, self._inputs)]
+        addresses += [0] * (FIRST_RESIDENT - len(addresses))
+        return addresses + residents.addresses(program, driver.gpu(self._device), library, self._inputs[0])
 
     def _taken(self, inputs: Sequence[Array]) -> tuple[list[Native], GpuLibrary, list[Spec]]:
         """Check the inputs, and return them as floats, with their library and specs."""

@@ -129,6 +129,14 @@ def test_a_detector_is_a_layer_like_any_other(detector_file):
         model(images[..., :8])
 
 
+def test_a_detector_looks_where_it_does_in_pytorch(detector_file):
+    model, images = layers.from_onnx(detector_file), random_array(2, 3, 8, 12)
+    (ours,), (theirs,) = nd.viz.record(model, images), nd.viz.record(seeded(detector), torch.tensor(images))
+    assert ours.name == theirs.name and ours.name in nd.viz.explore(model, images)._page
+    assert_close(ours.offset, theirs.offset)
+    assert_close(ours.mask, theirs.mask)
+
+
 def test_loading_and_running_import_no_pytorch(detector_file):
     program = f"""
 import sys, numpy, numbadcn

@@ -1,17 +1,13 @@
 """Finds the sampling layers of a PyTorch model, or of our own layers."""
 
 import inspect
-import uuid
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from numbadcn import layers as inference
-from numbadcn.core.arrays import Array, Native, to_host
-from numbadcn.core.geometry import make_window
-from numbadcn.sampling.rules import DEFAULT
-from numbadcn.viz._family import over_all_channels
-from numbadcn.viz._layer import AnyLayer, Layer, layer_over
-from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
+from numbadcn.core.arrays import Native
+from numbadcn.viz._layer import AnyLayer
+from numbadcn.viz._models.own_layers import record_layers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -19,40 +15,6 @@ if TYPE_CHECKING:
 Module: TypeAlias = "nn.Module"  # for the files that are imported without PyTorch
 Chosen = str | Iterable[str] | Callable[[str, Module], bool] | None  # which of a model's layers are edited
 Inputs = tuple[tuple[object, ...], dict[str, object]]  # a model's arguments and its keywords
-
-
-def _layer_of(model: inference.DCN | inference.DCNv2Plugin, name: str, input: Array, *moves: Array) -> Layer:
-    if isinstance(model, inference.DCN):
-        (offset, mask), rule = model.offsets(input), model._rule
-    else:
-        cut, rule = 2 * moves[0].shape[1] // 3, DEFAULT
-        offset, mask = to_host("offset", moves[0])[:, :cut], to_host("offset_mask", moves[1])[:, cut:]
-    weight = over_all_channels(model._filters.weight.values, input.shape[1])
-    window = make_window(tuple(input.shape[2:]), weight.shape[2:], *model._geometry)
-    return layer_over(window, rule, offset, mask, weight, name)
-
-
-def _record_layers(whole: inference.Layer, args: tuple[Array, ...]) -> list[AnyLayer]:
-    found, earlier, run = list[AnyLayer](), list[frozenset[int]](), uuid.uuid4().hex
-
-    def walk(model: inference.Layer, name: str, links: list[Link], input: Array, *moves: Array) -> list[Link]:
-        """Record the layers inside `model`, and return the links of its output, from those of its input."""
-        if isinstance(model, inference.Concat):
-            ends = (walk(part, f"{name}[{number}]", links, input) for number, part in enumerate(model))
-            return list({link.source: link for own in ends for link in own}.values())
-        if isinstance(model, inference.Sequential):
-            for number, part in enumerate(model):
-                links, input = walk(part, f"{name}[{number}]", links, input), part(input)
-            return links
-        if not isinstance(model, inference.DCN | inference.DCNv2Plugin):
-            return [link._replace(plain=(*link.plain, name)) for link in links]
-        earlier.append(ancestors_of(links, earlier))
-        found.append(_layer_of(model, name, input, *moves))
-        found[-1]._origin = Origin(run, len(found) - 1, 0, tuple(links), earlier[-1])
-        return [Link(len(found) - 1)]
-
-    walk(whole, type(whole).__name__, [Link(INPUT)], *args)
-    return found
 
 
 def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native) -> list[AnyLayer]:
@@ -64,8 +26,8 @@ def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native
     """
     if isinstance(model, inference.Layer):
         model(*args, **kwargs)  # checks the inputs
-        if not (found := _record_layers(model, args)):
-            raise ValueError(f"model ({type(model).__name__}) has no DCN or DCNv2Plugin")
+        if not (found := record_layers(model, args, **kwargs)):
+            raise ValueError(f"model ({type(model).__name__}) has no DCN, DeformConv2d, DCNv2Plugin or GridSample")
         return found
 
     from numbadcn.viz._models import recorder, watching
