@@ -15,7 +15,10 @@ from numbadcn.problems import Forward, Operands, Operation, Product
 _MOST_SUMMED = 1024  # taps that one running sum adds accurately
 
 
-def run(problem: Forward, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None) -> None:
+def run(
+    problem: Forward, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None
+) -> list[tiles.Job] | None:
+    """Fill the result. Return the jobs that did so, if they alone would fill it again from the same arrays."""
     (image, offset, mask, weight, bias), tables = given[:5], given.ragged_tables
     if problem.operation.sums_taps and problem.operation.taps.total > _MOST_SUMMED:  # as a depthwise layer of ones
         taps, channels = problem.operation[:2]
@@ -33,23 +36,25 @@ def run(problem: Forward, result: np.ndarray, given: Operands[np.ndarray], packe
         by_item = columns.reshape(len(image), -1, columns.shape[1]).swapaxes(1, 2)
         run(problem._replace(operation=Operation(taps, operation.channels)), by_item, Operands(image, offset, mask))
         few_pixels.multiply(product, result, columns, weight, bias)
-        return
+        return None
 
     packed, located = packed or Packed(), tables_of(taps, tables)  # which own memory
+    jobs: list[tiles.Job] = []
     filters = packed.filters(weight, bias, product, like) if product and weight is not None else None
 
     def convolve(readable: Image, offsets: Moves, masks: Moves, output: Target, pixels: range) -> None:
         locator = Locator.of(taps, like, readable, located[0].ctypes.data if located else 0, offsets, masks, False)
         source = Source(locator, operation.channels, group_channels, sums := operation.sums_taps and not product)
-        tiles.run(like, source, output, pixels, filters, sums)
+        jobs.append(tiles.run(like, source, output, pixels, filters, sums))
 
     if tables:
         batch = Batch(operation, like, image, result, tables, tiles.COPY_BYTES)
         for readable, pixels in batch.ragged_images():
             convolve(readable, *batch.moves(offset, mask), batch.output, pixels)
-        return
+        return None
     output = result.reshape(*result.shape[:2], *taps.window.out_size)
     reader = Reader(image, like, group_channels, tiles.SPAN if group_channels % tiles.SPAN == 0 else None)
     for items, readable in reader.slices(image, tiles.COPY_BYTES):
         offsets, masks = Moves.pair(taps, offset[items], None if mask is None else mask[items])
         convolve(readable, offsets, masks, Target.of(output[items]), range(len(output[items]) * item_pixels))
+    return jobs if reader.in_place and not located else None

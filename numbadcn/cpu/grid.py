@@ -45,22 +45,25 @@ def _cut(window: Window, transposed: bool, batch: int, most: int) -> tuple[bool,
     return leave_gaps(axes, out_size), list(slabs(axes, batch, size, most))
 
 
-def run(problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None) -> None:
+def run(
+    problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: Packed | None = None
+) -> list[tiles.Job] | None:
+    """Fill the result. Return the jobs that did so, if they alone would fill it again from the same arrays."""
     image, weight, bias = given.input, given.weight, given.bias
     product, window, packed = problem.product, problem.window.in_3d(), packed or Packed()
     if problem.transposed and not product:
         _col2im(window, image, result)
-        return
+        return None
 
     like, channels = np.dtype(sum_type(problem.output.dtype)).type(0), image.shape[1]
-    item_bytes = image[0].size * like.itemsize
+    item_bytes, jobs = image[0].size * like.itemsize, []
     if product and not problem.transposed and winograd.suits(problem.window, product, len(image), channels):
         reader = layout.Reader(image, like, channels)
         if (reader.in_place or item_bytes <= _MOST_ITEM_BYTES) and packed.passes(winograd.has_even_taps, weight):
             transformed = packed.filters(weight, bias, product, like, by_tap=True, transform=winograd.transformed)
             for some, readable in reader.slices(image, tiles.COPY_BYTES):
-                winograd.run(like, readable, problem.window, result[some], transformed)
-            return
+                jobs.append(winograd.run(like, readable, problem.window, result[some], transformed))
+            return jobs if reader.in_place else None
 
     image = image if image.ndim == 5 else image[:, :, None]
     weight = weight if weight is None or weight.ndim == 5 else weight[:, :, None]
@@ -82,4 +85,5 @@ def run(problem: Grid, result: np.ndarray, given: Operands[np.ndarray], packed: 
             target = Target.of(output[slices(items, range(output.shape[1]), *outputs)])
             source, pixels = Source.of(readable, 0, channels, part), len(items) * math.prod(part.out_size)
             source, filters = addresses.in_place(source, filters, like)
-            tiles.run(like, source, target, range(pixels), filters)
+            jobs.append(tiles.run(like, source, target, range(pixels), filters))
+    return jobs if reader.in_place and not has_gaps else None

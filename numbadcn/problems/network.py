@@ -117,9 +117,13 @@ class Network:
     family: ClassVar[str] = "network"
 
     def on_host(
-        self, output: np.ndarray, inputs: Operands[np.ndarray], arena: np.ndarray | None = None
+        self,
+        output: np.ndarray,
+        inputs: Operands[np.ndarray],
+        arena: np.ndarray | None = None,
+        calls: Sequence[Call] | None = None,
     ) -> Iterator[tuple[Call, np.ndarray, Operands[np.ndarray]]]:
-        """Yield each call with the array that it writes, and those that it reads."""
+        """Yield each call, or each of some `calls`, with the array that it writes and those that it reads."""
         raw = np.empty(self.arena_bytes + 64, np.uint8) if arena is None else arena
         given = {RESULT: (output, self.output)} | dict(enumerate(zip(inputs, self.inputs, strict=False), FIRST_INPUT))
         buffers: dict[int | Stored, tuple[np.ndarray, int]] = {ARENA: (raw, -raw.ctypes.data % 64)}
@@ -138,5 +142,5 @@ class Network:
             memory, first = buffers[buffer]
             return np.ndarray(spec.shape, numpy_dtype(spec.dtype), memory, first + offset_bytes, spec.byte_strides)
 
-        for call in in_order(self.steps):
+        for call in in_order(self.steps) if calls is None else calls:
             yield call, array(call.output), Operands._make([each and array(each) for each in call.operands])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ from scipy import special
 import numbadcn as nd
 from numbadcn import layers
 from numbadcn.core.specs import Spec
+from numbadcn.cpu.forward import functions
+from numbadcn.cpu.runtime import rowwise
 from numbadcn.ops.explaining import prepare
 from numbadcn.problems.network import Fork, in_order
 from tests.cases import TOLERANCE, assert_close, assert_same_wild, batch_norm, channels_last, normalised, random_array
@@ -41,6 +44,22 @@ def test_random_graphs_emulated(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_graphs_on_a_gpu(seed):
     check_random_graph(OnGpu(None, guard_bytes=256), seed, sides=(19, 22), widths=(8, 64))
+
+
+def test_runs_on_the_cpu_leave_nothing_for_one_another():
+    """They share an arena and repeat their jobs, also from several threads, and once caches have let go of code."""
+    graphs = [RandomGraph(seed, "float32", steps=14, sides=(11, 14)) for seed in range(12)]
+
+    def check(graph):
+        graph.model(np.full_like(graph.image, np.nan), backend="cpu")
+        for result, expected in zip(graph.model(graph.image.copy(), backend="cpu"), graph.expected, strict=True):
+            assert_close(result, expected)
+
+    list(map(check, graphs))
+    for cache in (functions.function_code, rowwise.compile_rowwise):
+        cache.cache_clear()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(check, graphs * 3))
 
 
 WEIGHT, NORM, RELU = random_array(8, 8, 3, 3) / 8, batch_norm(8), layers.Activation("relu")

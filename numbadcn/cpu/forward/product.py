@@ -80,7 +80,7 @@ class Filters(NamedTuple):
     low: float
     high: float
     depthwise: bool
-    function: int = 0  # the address of the product's
+    function: int = 0  # the address of the product's, which keeps its code alive
     residual: int = 0  # the bytes from each output to its residual
 
     @property
@@ -178,8 +178,7 @@ class Packed:
         filters = cast(tuple[Filters, object], self._kept[key])[0]
         if not product.function:
             return filters
-        self._code = function_code(product.function, 2, like.itemsize)  # which lasts while it is held
-        return filters._replace(function=int(self._code), residual=self._residual)
+        return filters._replace(function=function_code(product.function, 2, like.itemsize), residual=self._residual)
 
 
 @helper

@@ -28,6 +28,8 @@ from numbadcn.cpu.runtime.threads import Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import ROWS, TILE, WIDE_PANEL_BYTES, Value, bytes_of
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, list_runs, store
 
+Job = Callable[[], None]  # launches a kernel again, on the same addresses
+
 SPAN = 64  # the channels that are sampled together
 COPY_BYTES = 16 * 2**20  # an input is repacked in slices of about this size, which stay in cache
 TABLE_BYTES = 80 * 2**10
@@ -155,13 +157,19 @@ def cut_work(pixels: int, most: int, panels: int, width: int, sample_cost: int, 
     return min(options, key=lambda option: cost(*option))
 
 
+def done(kernel: Kernel, arguments: tuple[object, ...], units: int, cost: float, scratch_bytes: int) -> Job:
+    """Run a kernel on all threads, and return that job."""
+    (job := functools.partial(kernel.parallel_for, arguments, units, cost, scratch_bytes))()
+    return job
+
+
 def run(
     like: np.floating, source: Any, target: Target, pixels: range, filters: Filters | None, sums: bool = False
-) -> None:
+) -> Job:
     """Convolve some `pixels` of the target or, with no `filters`, store their columns or the `sums` of those.
 
     `source` also gives its `channels`, its `taps`, the `cost` of one entry in multiply-adds, and whether it
-    `lists_addresses`.
+    `lists_addresses`. The job that was run is returned.
     """
     channels, taps = source.channels, source.taps
     tile, parts, width, sums_pitch = TILE, 1, 1, filters.sums_pitch if filters else 0
@@ -184,7 +192,5 @@ def run(
     units = ceil_div(len(pixels), tile) * parts
     cost = min(tile, len(pixels)) * channels * taps * (source.cost + width / parts)
     scratch_bytes = TABLE_BYTES + RUNS_BYTES + tile * (PITCH * like.itemsize + sums_pitch) + 64
-    if filters:
-        _convolve.parallel_for((like, source, target, blocking, filters), units, cost, scratch_bytes)
-    else:
-        _im2col.parallel_for((like, source, target, blocking), units, cost, scratch_bytes)
+    kernel, more = (_convolve, [filters]) if filters else (_im2col, [])
+    return done(kernel, (like, source, target, blocking, *more), units, cost, scratch_bytes)

@@ -235,7 +235,7 @@ def transformed(weight: np.ndarray, like: np.floating) -> np.ndarray:
     return (np.kron(_OF_WEIGHTS, _OF_WEIGHTS).astype(like.dtype) @ by_tap).swapaxes(1, 2)
 
 
-def run(like: np.floating, image: Image, window: Window, output: np.ndarray, filters: Filters) -> None:
+def run(like: np.floating, image: Image, window: Window, output: np.ndarray, filters: Filters) -> tiles.Job:
     channels, width, corners = filters.group_channels, filters.row_bytes // like.itemsize, output[:, :, ::2, ::2]
     squares, panels = corners.size // corners.shape[1], ceil_div(filters.row_bytes, WIDE_PANEL_BYTES)
     most = min(max(_COLUMNS_BYTES // (16 * channels * like.itemsize), TILE // 4), TILE // 2) // ROWS * ROWS
@@ -247,4 +247,4 @@ def run(like: np.floating, image: Image, window: Window, output: np.ndarray, fil
     scratch_bytes += 20 * layout.sums_bytes
     source, targets = (image, channels, window.size, window.padding), (Target.of(output), Target.of(corners))
     units, cost = ceil_div(squares, block) * parts, 16 * block * channels * (_TRANSFORM_COST + width / parts)
-    _convolve.parallel_for((like, source, targets, layout, filters), units, cost, scratch_bytes)
+    return tiles.done(_convolve, (like, source, targets, layout, filters), units, cost, scratch_bytes)
