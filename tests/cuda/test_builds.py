@@ -18,6 +18,7 @@ from numbadcn.cuda.runtime.program import Kernel, Launch, Pointer, Program, View
 from numbadcn.ops.explaining import prepare
 from numbadcn.ops.predicted import predicted_conv
 from numbadcn.problems import Operands, Raster
+from numbadcn.problems.network import in_order
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume, program_of
 from tests.runners import H100
@@ -269,6 +270,19 @@ def test_layers_link_cleanly(card, dtype, batch):
 
 
 @needs_compiler
+@pytest.mark.parametrize(("card", "dtype"), [(H100, "float16"), (A100, "float32"), (T4, "float16")], ids=str)
+def test_graphs_of_layers_link_cleanly(card, dtype):
+    image, relu = layers.Input(), layers.Activation("relu")
+    fine = layers.Conv2d(np.ones((64, 3, 7, 7)), stride=2, padding=3)(image)
+    coarse = relu(layers.Conv2d(np.ones((64, 64, 3, 3)), padding=1)(pooled := layers.MaxPool2d(2)(fine)) + pooled)
+    merged = layers.ConvTranspose2d(np.ones((64, 1, 4, 4)), None, 2, 1, groups=64)(coarse) + fine
+    moved = layers.DCN(np.ones((64, 64, 3, 3)), None, np.ones((27, 64, 3, 3)), padding=1)(merged) + merged
+    model = layers.Model(image, (layers.Activation("gelu")(moved), moved))
+    (program,) = prepare(model, Spec.dense((8, 3, 256, 256), dtype, True), backend="emulator").programs(card)
+    check_builds(program, card, dtype)
+
+
+@needs_compiler
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_a_load_in_a_loop_stays_behind_its_condition(dtype):
     """An absent operand's address is 0, so a load that was hoisted out of the loop would be an illegal access."""
@@ -298,7 +312,7 @@ def trades_a_spill_for_a_block(kernel):
 
 
 def check_builds(program, card, dtype, spare_bytes=0):
-    launches = {step.kernel: step for step in program.steps if isinstance(step, Launch)}
+    launches = {step.kernel: step for step in in_order(program.steps) if isinstance(step, Launch)}
     assert launches
     for kernel, launch in launches.items():
         built = build_once(kernel, launch.signature, card.architecture, with_ptx=True)

@@ -83,6 +83,19 @@ def test_a_residual_is_added_in_the_store_on_every_path(plain_runner, dtype, las
     assert len(calls_of(model, image.shape)) == 2
 
 
+@pytest.mark.parametrize("path", ["explicit", "staged", "fused"])
+@pytest.mark.parametrize("kind", [Emulated, pytest.param(OnGpu, marks=pytest.mark.gpu)], ids=["emulated", "gpu"])
+def test_a_shortcut_is_written_where_its_sum_will_be(kind, path):
+    image, start = channels_last(random_array(1, 128, 1, 3).astype("f2")), layers.Input()
+    weights = random_array(2, 8, 128, 1, 1).astype("f2")
+    model = layers.Model(start, layers.Conv2d(weights[0])(start) + layers.Conv2d(weights[1])(start))
+    first, second = calls_of(model, image.shape)
+    assert first.output == second.operands.residual == second.output
+    assert_close(
+        run(kind(path), model, image), nd.conv2d(image.astype("f8"), weights.sum(0, "f8"), backend="reference")
+    )
+
+
 @pytest.mark.parametrize("runner", CHOOSING)
 @pytest.mark.parametrize(("channels", "filters", "side"), [(16, 72, 3), (256, 8, 1)])  # the second's sums come in parts
 def test_a_residual_beside_a_deformable_layer(runner, channels, filters, side):

@@ -2,15 +2,16 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from numbadcn.core.formulas import length
 from numbadcn.core.geometry import Window
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import launches
+from numbadcn.cuda.plans.costs import NS
 from numbadcn.cuda.plans.finishing import fill_with_bias
 from numbadcn.cuda.plans.layout import padding_before
-from numbadcn.cuda.plans.paths import choice, explicit, fused
+from numbadcn.cuda.plans.paths import choice, direct, explicit, fused, rows
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.forward import GridSource, Sampling
 from numbadcn.cuda.records.indexing import Triple
@@ -69,12 +70,22 @@ def _convolve(whole: Convolution, transposed: bool, path: str | None) -> Program
     axes, filling = phases(whole.window, transposed), []
     if leave_gaps(axes, whole.output.shape[2:]):
         filling.append(Program("explicit", None, fill_with_bias(whole), 0))
-    if transposed and tensor_cores and path != "staged":  # merged phases share a launch and their samples
+    if transposed and (plan_merged := _for_merged_phases(whole, tensor_cores, path)):
         parts = _cut(whole, phases(whole.window, transposed, merge=True), most)
-        merged = [fused.plan(part, _sampling(part), unit, choice.instruction(whole, path)) for part in parts]
+        merged = [plan_merged(part, _sampling(part)) for part in parts]
         if all(merged):
             return Program.join([*filling, *filter(None, merged)])
     return Program.join([*filling, *(_plan_part(part, path) for part in _cut(whole, axes, most))])
+
+
+def _for_merged_phases(
+    whole: Convolution, tensor_cores: bool, path: str | None
+) -> Callable[[Convolution, Sampling], Program | None] | None:
+    """Return the planner, if there is one, under which a transposed convolution's phases share a launch."""
+    if tensor_cores and path != "staged":
+        return functools.partial(fused.plan, unit=whole.weight.shape[2], instruction=choice.instruction(whole, path))
+    is_depthwise = whole.weight.shape[1:3] == (1, 1)
+    return direct.plan if is_depthwise and whole.product.stored and path in (None, "direct") else None
 
 
 def _cut(whole: Convolution, axes: list[list[Line]], most: int) -> Iterator[Convolution]:
@@ -102,9 +113,16 @@ def _sampling(part: Convolution) -> Sampling:
 
 def _plan_part(part: Convolution, path: str | None) -> Program:
     im2col = functools.partial(_im2col, part.card, part.window, part.image)
-    return choice.choose(
+    program = choice.choose(
         part, _sampling(part), lambda: explicit.by_plane(part, lambda *arguments: [im2col(*arguments)]), path
     )
+    if path or program.path != "fused" or not (joined := rows.joined(part)):
+        return program
+    other = fused.plan(
+        joined, _sampling(joined), joined.image.shape[1], choice.instruction(part, None), rows.COPY_BYTES
+    )
+    copy_ns = NS["staged byte"] * 2 * joined.image.nbytes / part.card.multiprocessors  # padding can double it
+    return other if other and other.nanoseconds + copy_ns < program.nanoseconds else program
 
 
 def _im2col(card: Card, window: Window, image: View, chunk: Ranges, columns: View) -> Launch:

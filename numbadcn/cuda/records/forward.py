@@ -173,6 +173,17 @@ class Units(NamedTuple):
     vectors: Divisor
 
 
+class Row(NamedTuple):
+    """Describes a window along x, whose taps' channels are to be joined."""
+
+    channels: Divisor
+    taps: Int32
+    width: Int32  # of the image
+    stride: Int32
+    padding: Int32
+    dilation: Int32
+
+
 class Panels(NamedTuple):
     """Describes the packed weights: each panel (a tile of one group's filters) has one stage for each step."""
 

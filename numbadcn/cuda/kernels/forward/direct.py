@@ -24,7 +24,10 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: b
     anchor, reach, between_channels = sampler.anchor, sampler.reach, sampler.between_channels
     real, load = getattr(numba, kind), elements.load(dtype, kind)
     read_pixel, read_weights = fragment_reader(dtype), fragment_reader(kind)
-    (locate, place, _, _), (bias_of, finish_fragment) = PLACEMENTS[finishing.placement], finish.build(finishing)
+    (locate, place, _, own_filter), (bias_of, finish_fragment) = (
+        PLACEMENTS[finishing.placement],
+        finish.build(finishing),
+    )
 
     @device
     def add_tap(sums: Value, source: Value, anchored: Value, tap: Value, channels: Value, weights: Value) -> None:
@@ -58,7 +61,8 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: b
         row, column = divide(cuda.blockIdx.x, columns)
         first, apart = int32(FRAGMENT * (column * cuda.blockDim.x + cuda.threadIdx.x)), cuda.blockDim.y
         number = int32(4 * row * apart + cuda.threadIdx.y)
-        if first >= output.group_filters or number >= pixels.total:
+        channel = own_filter(output.array, first)  # merged phases each have all the filters
+        if channel >= output.group_filters or number >= pixels.total:
             return
         near = anchor(source, locate(pixels, number)), anchor(source, locate(pixels, number + apart))
         far = anchor(source, locate(pixels, number + 2 * apart)), anchor(source, locate(pixels, number + 3 * apart))
@@ -67,7 +71,7 @@ def build(sampler_name: str, dtype: str, finishing: Finish, dense: bool, long: b
         for index in range(FRAGMENT):
             for own in range(4):
                 sums[own, index] = earlier[own, index] = 0
-            group = divide(min(int32(first + index), int32(output.group_filters - 1)), filters.group_filters)[0]
+            group = divide(min(int32(channel + index), int32(output.group_filters - 1)), filters.group_filters)[0]
             channels[index] = group * filters.group_channels
 
         weights, weights_at = cuda.local.array(FRAGMENT, real), filters.start + first * filters.item_bytes

@@ -1,13 +1,14 @@
 """Decides how the fused kernel sees an image's channels, and plans the launches that repack an image to match."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from numbadcn.core.formulas import cached, larger, length, smaller, span
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.costs import gather_ns
-from numbadcn.cuda.records.forward import STEP_BYTES, Units
+from numbadcn.cuda.records.forward import STEP_BYTES, Row, Units
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Strided, number_pixels
 from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Pointer, Step, View
 
@@ -15,6 +16,16 @@ _REST_OF_STEP_NS = 60  # what a warp's step costs beyond its gather, roughly
 _PIECES = range(VECTOR_BYTES, STEP_BYTES + 1, VECTOR_BYTES)  # in bytes
 _SLOTS = 128, 64, 32, 16  # in bytes
 _MOST_PLANAR_TAPS = 9  # with more, a copy costs less than the narrow loads, unless its slots would be narrow too
+
+
+@dataclass(unsafe_hash=True, kw_only=True)
+class RowsView(View):
+    """Describes an image that exists only once it is repacked: each pixel has the channels of a `row` of taps.
+
+    Its strides are those of the image that it is made from. It is never `aligned`, and so never read in place.
+    """
+
+    row: Row
 
 
 class Channels(NamedTuple):
@@ -59,6 +70,10 @@ class Channels(NamedTuple):
 
     def pack_image(self, image: View, packed: View, card: Card) -> Launch:
         pixels, vectors = number_pixels(image), packed.byte_strides[-1] // VECTOR_BYTES
+        if isinstance(image, RowsView):
+            given = Strided.of(image), packed.start, pixels, image.row, Divisor.of(vectors)
+            grid = ceil_div(pixels.total * vectors, 256), 1
+            return Launch(Kernel("fused.pack_rows", (image.dtype,)), grid, (256, 1), given)
         lanes = min(vectors, 2)
         rows = ceil_div(pixels.total, 256 // lanes)
         columns = smaller(ceil_div(16 * card.multiprocessors, rows), ceil_div(vectors, lanes))

@@ -1,5 +1,7 @@
 """Plans the direct path, for small weight groups: repack the weights, then sum on the ordinary cores."""
 
+import math
+
 from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
@@ -7,7 +9,16 @@ from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.finishing import describe_output
 from numbadcn.cuda.records.forward import FRAGMENT, DirectFilters, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple, number_pixels
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, SCRATCH_LIMIT, Convolution, Kernel, Launch, Program, Scratch
+from numbadcn.cuda.runtime.program import (
+    INDEX_LIMIT,
+    SCRATCH_LIMIT,
+    Convolution,
+    Kernel,
+    Launch,
+    PhasedView,
+    Program,
+    Scratch,
+)
 
 NEEDS = "steps under 2**31 bytes within an item, and weights that fit the scratch"
 _THREADS, _THREAD_PIXELS = 128, 4
@@ -17,16 +28,19 @@ _MOST_SHORT_TERMS = 1024  # that one running sum in float32 takes accurately
 def plan(convolution: Convolution, sampling: Sampling) -> Program | None:
     """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
     _, window, product, image, weight, _, output = convolution
-    (groups, group_filters, group_channels), fragments = weight.shape[:3], ceil_div(product.filters, FRAGMENT)
-    scratch = Scratch()
-    rows = scratch.array(
-        (group_channels, *window.kernel, round_up(product.filters, FRAGMENT)), sum_type(image.dtype), packed=True
-    )
+    (groups, group_filters, group_channels), scratch = weight.shape[:3], Scratch()
+    phases, phase_filters = getattr(output, "merged", ()), round_up(product.filters, FRAGMENT)
+    fragments = math.prod(phases) * phase_filters // FRAGMENT
+    rows = scratch.array((group_channels, *window.kernel, fragments * FRAGMENT), sum_type(image.dtype), packed=True)
     too_long = output.pixels * ceil_div(fragments, 32) > INDEX_LIMIT or image.longest_step > INDEX_LIMIT
     if too_long or scratch.nbytes > SCRATCH_LIMIT:
         return None
     *depth_strides, item_bytes = rows.byte_strides
     packed = rows.laid_out(weight.shape, (group_filters * item_bytes, item_bytes, *depth_strides))
+    if isinstance(output, PhasedView):  # each phase has its filters, whose taps are one further than the last one's
+        apart = (math.prod(phases[axis + 1 :]) * phase_filters * item_bytes for axis in range(3))
+        packed = packed.laid_out((*weight.shape, *phases), (*packed.byte_strides, *apart))
+        weight = weight.laid_out(packed.shape, (*weight.byte_strides, *output.whole.weight.used_strides[3:]))
     kernel_size = Triple.of(window.kernel, 1)
     filters = DirectFilters(
         rows.start, item_bytes, depth_strides[-1], Divisor.of(group_filters), group_channels, kernel_size

@@ -68,8 +68,10 @@ def _pack_weights(layer: _Layer, tile: Tile, panels: Panels, depth: Depth) -> La
     return Launch(kernel, grid, (256, 1), arguments, nbytes)
 
 
-def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: str) -> Program | None:
-    """Return this path's program, or `None` if the problem is not what this path `NEEDS`."""
+def plan(
+    convolution: Convolution, sampling: Sampling, unit: int, instruction: str, most_bytes: int | None = None
+) -> Program | None:
+    """Return this path's program, or `None` if the problem is not what this path `NEEDS` in `most_bytes`."""
     card, window, product, image, weight, bias, output = convolution
     batch, groups, count = output.shape[0], product.groups, output.pixels
     channels, split = Channels.of(image, unit, sampling.corners, window.taps), product.precision != "tf32"
@@ -85,7 +87,7 @@ def plan(convolution: Convolution, sampling: Sampling, unit: int, instruction: s
     packed_bytes, sum_bytes = panel_count * steps * tile.stage_bytes, panel_count * tile.filters * 4
     part_bytes = count * sum_bytes if parts > 1 else 0
 
-    room = SCRATCH_LIMIT + weight.nbytes - packed_bytes - parts * part_bytes
+    room = (most_bytes or SCRATCH_LIMIT) + weight.nbytes - packed_bytes - parts * part_bytes
     slices = Slices(channels, image, count // batch * ceil_div(panel_count, 16), room)
     if not slices.fit or packed_bytes // VECTOR_BYTES > INDEX_LIMIT:
         return None
