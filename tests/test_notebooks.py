@@ -25,15 +25,19 @@ def test_it_is_committed_small_and_with_its_figures(path):
     assert not [link for link in re.findall(r"]\((?!https:)([^)#]+)", text) if not (path.parent / link).exists()]
 
 
-def run(path, monkeypatch, *changes):
+def run(path, monkeypatch, *changes, trains=False):
     client, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    needs = {"torch": '" *import torch', "timm": '" *import timm', "onnxscript": "torch.onnx.export"}
+    for package, sign in needs.items():
+        if re.search(sign, path.read_text("utf-8")):
+            pytest.importorskip(package)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # other tests fill the cores
     monkeypatch.setenv("NUMBADCN_QUIET", "1")
     notebook = nbformat.read(path, as_version=4)
     for old, new in changes:
         assert old in notebook.cells[1].source
         notebook.cells[1].source = notebook.cells[1].source.replace(old, new)
-    for cell in notebook.cells:  # a few steps of each training
+    for cell in [] if trains else notebook.cells:  # a few steps of each training
         cell.source = re.sub(r"(STEPS = |STEPS, model = |tqdm\(range\()\d+", r"\g<1>3", cell.source)
     notebook = client.execute(notebook, cwd=path.parent, timeout=300)
     assert not [out for cell in notebook.cells for out in cell.get("outputs", ()) if out.get("name") == "stderr"]
@@ -42,12 +46,16 @@ def run(path, monkeypatch, *changes):
 
 @each_notebook
 def test_it_runs_and_says_where(path, monkeypatch):
-    for package in ("torch", "timm", "skimage"):
-        if re.search(f'" *import {package}', path.read_text("utf-8")):
-            pytest.importorskip(package)
     notebook = run(path, monkeypatch)
     assert opens_with_a_picture(notebook)
     assert re.match("backend (cpu|cuda), on ", notebook.cells[1].outputs[0].text)
+
+
+@pytest.mark.slow
+def test_a_trained_detectors_file_finds_the_objects_and_pytorchs_boxes(monkeypatch):
+    notebook = run(NOTEBOOKS[4], monkeypatch, trains=True)
+    boxes, right = map(int, re.search(r"(\d+) boxes, the same as PyTorch's; (\d+) of them", str(notebook)).groups())
+    assert 180 <= right <= boxes <= 220
 
 
 def test_the_first_takes_another_picture_and_window(monkeypatch, tmp_path):

@@ -1,5 +1,6 @@
 """Times each call of a compiled layer, on the arrays that it meets in a whole run."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,9 +28,9 @@ def _rounds(seconds: float) -> Iterator[None]:
         yield
 
 
-def _seconds_of(run: Callable[..., object], *arguments: object) -> float:
+def _seconds_of(run: Callable[[], object]) -> float:
     start = time.perf_counter()
-    run(*arguments)
+    run()
     return time.perf_counter() - start
 
 
@@ -37,8 +38,10 @@ def on_the_cpu(layer: Layer, inputs: Sequence[np.ndarray]) -> tuple[list[tuple[C
     """Return each call with its best time in seconds, and the best time of the whole layer."""
     network = cast(Network, prepare(layer, *inputs, backend="cpu").tasks[0].problem)
     whole = min(_seconds_of(lambda: layer(*inputs, backend="cpu")) for _ in _rounds(_SECONDS))
-    calls, run = list(network.on_host(network.output.empty(), Operands(*inputs))), imported("numbadcn.cpu.network")
-    times = [[_seconds_of(run.run_call, *each) for each in calls] for _ in _rounds(_SECONDS)]
+    calls = list(network.on_host(network.output.empty(), Operands(*inputs)))
+    run_call = imported("numbadcn.cpu.network").run_call
+    jobs = [run_call(*each) or [functools.partial(run_call, *each)] for each in calls]  # as a whole run repeats them
+    times = [[sum(map(_seconds_of, own)) for own in jobs] for _ in _rounds(_SECONDS)]
     return [(each[0], min(own)) for each, own in zip(calls, zip(*times, strict=True), strict=True)], whole
 
 
@@ -58,7 +61,7 @@ def on_a_gpu(layer: Layer, inputs: Sequence[Array]) -> tuple[list[tuple[Call, fl
     programs = [plans.plan(replace(graph._network, steps=[call]), Operands(), gpu.card) for call in calls]
     addresses = list(map(graph._addresses, programs))
     for at, (call, program) in enumerate(zip(calls, programs, strict=True)):
-        for earlier in range(at + 1):  # anew, as repeating a call that adds to its own output spoils the offsets
+        for earlier in range(at + 1):  # anew, as a repeated call may have added to its own output many times
             gpu.run(programs[earlier], addresses[earlier], [stream])
         repeated = driver.Graph(gpu, replace(program, steps=[*program.steps] * _REPEATS), addresses[at])
         best = math.inf
