@@ -8,9 +8,8 @@ from numbadcn.cli import main
 from tests.layers.test_onnx_files import WEIGHTS, model_of
 
 BODY = """
-    [offsets] o = Conv(x, moves)  [moved] d = DeformConv<pads=[1, 1, 1, 1]>(x, w3, o)  s = Add(d, x)  r = Relu(s)
-    [pool] p = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)
-    [up] u = Resize<mode="linear">(p, , twice)  [end] y = Tanh(u)
+    offsets = Conv(x, moves)  moved = DeformConv<pads=[1, 1, 1, 1]>(x, w3, offsets)  s = Add(moved, x)  r = Relu(s)
+    pool = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(r)  up = Resize<mode="linear">(pool, , twice)  y = Tanh(up)
 """
 
 
@@ -30,7 +29,7 @@ def test_a_row_for_each_layer_and_for_the_whole(path, capsys, backend):
         ["moved", "deformable 3x3 + residual", "2x4x6x8"],
         ["pool", "max pool", "2x4x3x4"],
         ["up", "sample", "2x4x6x8"],
-        ["end", "elementwise", "2x4x6x8"],
+        ["y", "elementwise", "2x4x6x8"],
     ]
     assert float(total[1]) == pytest.approx(sum(float(row[3]) for row in rows), abs=0.004)
     assert whole[0] == "Whole" and float(whole[1]) > 0

@@ -106,11 +106,11 @@ def test_each_of_onnxs_own_cases_is_right_or_refused(load):
 
 def test_one_error_lists_every_node_that_is_refused(load):
     body = """
-        [a] a = Softmax(x)  [b] b = Softmax(a)  [c] c = Softmax(b)  [d] d = Softmax(c)  e = Relu(d)
-        [norm] f = InstanceNormalization(e, bias, bias)
-        [mean] g = ReduceMean(x, zero)
-        [own] y = mine.Special(f, g)
-        [unused] z = Hardmax(x)
+        a = Softmax(x)  b = Softmax(a)  c = Softmax(b)  d = Softmax(c)  e = Relu(d)
+        norm = InstanceNormalization(e, bias, bias)
+        mean = ReduceMean(x, zero)
+        y = mine.Special(norm, mean)
+        unused = Hardmax(x)
     """
     with pytest.raises(ValueError, match=r"model\.onnx.* 7 node") as error:
         load(model_of(body, zero=[0], bias=WEIGHTS["bias"]))
@@ -118,7 +118,7 @@ def test_one_error_lists_every_node_that_is_refused(load):
         "  Softmax: 'a', 'b', 'c' and 1 more",
         "  InstanceNormalization: 'norm'",
         "  ReduceMean along the batch: 'mean'",
-        "  mine.Special: 'own'",
+        "  mine.Special: 'y'",
     ]
 
 
