@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -21,6 +23,17 @@ from numbadcn.cuda.plans.paths import rows
 
 SIDE, BATCHES = 512, (1, 16)
 TOLERANCE = 1e-2  # up to 60 layers round to float16, and a third of them move the next one's samples
+
+_FIRST_RESULT = """
+import sys, time
+start = time.perf_counter()
+import cupy
+images = cupy.zeros((1, int(sys.argv[2]), int(sys.argv[2]), 3), "float16").transpose(0, 3, 1, 2)
+middle = time.perf_counter()
+import numbadcn
+numbadcn.layers.from_onnx(sys.argv[1])(images)[0].get()
+print(f"{time.perf_counter() - middle:.1f} s, after {middle - start:.1f} s for CuPy and CUDA to start")
+"""
 
 _merging = grid._for_merged_phases
 WITHOUT = {
@@ -63,6 +76,18 @@ def machine() -> str:
     return f"{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'torchvision')}."
 
 
+def _first_result(name: str) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            "-c",
+            _FIRST_RESULT,
+            export(detector(name), Path(folder, "model.onnx"), SIDE),
+            str(SIDE),
+        ]
+        return subprocess.check_output(command, cwd=Path(nd.__file__).parent.parent, text=True).strip()
+
+
 def sections() -> Iterator[tuple[str, str]]:
     found = []
     for case in cases():
@@ -73,3 +98,4 @@ def sections() -> Iterator[tuple[str, str]]:
         found.append([case.name, *(figure(time) for time, _ in times), f"{times[0][1]:.1e}"])
         print(*found[-1], flush=True)
     yield "centernet gpu", f"{table(['Network, batch', 'numbadcn', *WITHOUT, 'Error'], found)}\n\n{machine()}"
+    yield "centernet start", f"With a warm cache, a new process has DLA-34's first result in {_first_result('DLA-34')}."

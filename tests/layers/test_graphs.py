@@ -97,8 +97,9 @@ def test_a_shortcut_is_written_where_its_sum_will_be(kind, path):
 
 
 @pytest.mark.parametrize("runner", CHOOSING)
-@pytest.mark.parametrize(("channels", "filters", "side"), [(16, 72, 3), (256, 8, 1)])  # the second's sums come in parts
-def test_a_residual_beside_a_deformable_layer(runner, channels, filters, side):
+@pytest.mark.parametrize(("channels", "filters", "side"), [(16, 72, 3), (256, 8, 1), (3, 9, 2)])  # whole, parts, narrow
+def test_a_residual_beside_a_deformable_layer(monkeypatch, runner, channels, filters, side):
+    monkeypatch.setattr("numbadcn.cuda.plans.paths.narrow._LEAST_THREADS", 0)
     image, residual = (random_array(1, count, side, side).astype("f2") for count in (channels, filters))
     weights = (
         random_array(filters, channels, 3, 3).astype("f2") / 16,
