@@ -27,7 +27,7 @@ def test_it_is_committed_small_and_with_its_figures(path):
 
 def run(path, monkeypatch, *changes, trains=False):
     client, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
-    needs = {"torch": '" *import torch', "timm": '" *import timm', "onnxscript": "torch.onnx.export"}
+    needs = {name: f'" *import {name}' for name in ("torch", "timm", "skimage")} | {"onnxscript": "torch.onnx.export"}
     for package, sign in needs.items():
         if re.search(sign, path.read_text("utf-8")):
             pytest.importorskip(package)
