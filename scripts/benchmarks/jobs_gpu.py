@@ -6,7 +6,6 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ import torch
 
 from benchmarks.common import table
 
-SEEDS, AT_ONCE, TIMED_STEPS, BATCH, SIDE = range(3), 14, 40, 8, 128
+SEEDS, BATCH, SIDE = range(3), 8, 128
 WAYS = {"peer": "The peer's", "ours": "Ours", "amp": "Ours, with `--amp`"}
 _FROM_SCRATCH = {
     "model.backbone.frozen_stages": -1,
@@ -73,39 +72,37 @@ JOBS = {
 }
 
 
-def _trained(job: Job, folder: Path, way: str, seed: int, steps: int) -> tuple[Path, str]:
-    """Train in one `way`, which is "ours", "peer" or "amp". Return the config, and what the script printed."""
+class Outcome(NamedTuple):
+    score: float
+    seconds: float  # of a step
+    peak_mb: int
+
+
+def _outcome(job: Job, folder: Path, way: str, seed: int) -> Outcome:
+    """Train and test in one `way`, which is "ours", "peer" or "amp". The costs are those that mmengine logs."""
     changes = {**job.shrinking, "randomness.seed": seed, "default_hooks.logger": {"type": "LoggerHook", "interval": 10}}
     if way == "peer":
         changes["custom_imports"] = {"imports": ["benchmarks.mmcv_peers"]}
     work = Path(tempfile.mkdtemp(dir=folder))
-    config = mmdetection.write_config(job.config, folder, work, steps, BATCH, changes)
-    return config, mmdetection.run_tool("train", config, *["--amp"] * (way == "amp"))
+    config = mmdetection.write_config(job.config, folder, work, job.steps, BATCH, changes)
+    printed = mmdetection.run_tool("train", config, *["--amp"] * (way == "amp"))
+    times, peaks = zip(*re.findall(r"Iter\(train\).* time: ([\d.]+) .* memory: (\d+)", printed)[1:], strict=True)
+    return Outcome(mmdetection.score(config), statistics.median(map(float, times)), max(map(int, peaks)))
 
 
-def _learned(job: Job, folder: Path, way: str, seed: int) -> float:
-    return mmdetection.score(_trained(job, folder, way, seed, job.steps)[0])
-
-
-def _cost(job: Job, folder: Path, way: str) -> list[str]:
-    """Return the seconds of a step and the peak MB, as mmengine logs them, of a run that has the GPU to itself."""
-    logged = re.findall(r" time: ([\d.]+) .* memory: (\d+)", _trained(job, folder, way, 0, TIMED_STEPS)[1])[1:]
-    return [f"{statistics.median(float(time) for time, _ in logged):.3f}", str(max(int(peak) for _, peak in logged))]
+def _row(title: str, folder: Path, way: str) -> list[str]:
+    """Run a job for each seed, one after another: processes that share a GPU slow each other down badly."""
+    outcomes = [_outcome(JOBS[title], folder, way, seed) for seed in SEEDS[: 1 if way == "amp" else None]]
+    scores, seconds, peaks = zip(*outcomes, strict=True)
+    listed = ", ".join(f"{score:.3f}" for score in scores)
+    return [title, WAYS[way], listed, f"{statistics.median(seconds):.3f}", str(max(peaks))]
 
 
 def sections() -> Iterator[tuple[str, str]]:
     os.environ |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(AT_ONCE) as pool:
+    with tempfile.TemporaryDirectory() as name:
         mmdetection.write_shapes(folder := Path(name), "train", 2000, SIDE)
         mmdetection.write_shapes(folder, "test", 100, SIDE)
-        runs = {
-            (title, way): [
-                pool.submit(_learned, job, folder, way, seed) for seed in SEEDS[: 1 if way == "amp" else None]
-            ]
-            for title, job in JOBS.items()
-            for way in WAYS
-        }
-        scores = {key: ", ".join(f"{each.result():.3f}" for each in found) for key, found in runs.items()}
-        rows = [[title, WAYS[way], found, *_cost(JOBS[title], folder, way)] for (title, way), found in scores.items()]
+        rows = [_row(title, folder, way) for title in JOBS for way in WAYS]
     text = table(["Detector", "Operator", "mAP of each seed", "Seconds a step", "Peak MB"], rows)
     yield "jobs gpu", f"{text}\n\n{torch.cuda.get_device_name()}."

@@ -11,8 +11,9 @@ import torch
 import numbadcn.torch
 from benchmarks.common import TOLERANCE, Layer, checked_error, figure, table, versions
 from benchmarks.gpu import LAYERS, device_us
+from numbadcn.cuda.plans import sums
 from numbadcn.cuda.plans.backward import fused, patches, scatter, window
-from numbadcn.cuda.plans.paths import choice, deform_columns, depthwise, direct, staged
+from numbadcn.cuda.plans.paths import choice, deform_columns, depthwise, direct, narrow, staged
 from numbadcn.ops import declaration
 
 ROUNDS = 2
@@ -56,14 +57,40 @@ class Case(NamedTuple):
         return {name: each.to(self.dtype) for name, each in tensors.items()} | options
 
 
+class Mixing(NamedTuple):
+    """One call of DCNv3's operator, with 3x3 taps, on square images."""
+
+    batch: int
+    side: int
+    groups: int
+    group_channels: int
+    dtype: torch.dtype = torch.float16
+    name: str = "dcnv3"
+
+    def __str__(self) -> str:
+        sizes = f"{self.batch}, {self.side}x{self.side}, {self.groups} groups of {self.group_channels}"
+        return f"DCNv3, {sizes}, {str(self.dtype).removeprefix('torch.')}"
+
+    def operands(self, device: str) -> dict[str, object]:
+        torch.manual_seed(0)
+        pixels = self.batch, self.side, self.side
+        tensors = {
+            "input": torch.randn(*pixels, self.groups * self.group_channels, device=device),
+            "offset": 2 * torch.randn(*pixels, self.groups * 18, device=device),
+            "mask": torch.rand(*pixels, self.groups * 9, device=device),
+        }
+        options = {"kernel_size": 3, "padding": 1, "groups": self.groups}
+        return {name: each.to(self.dtype) for name, each in tensors.items()} | options
+
+
 class Mechanism(NamedTuple):
     """A special kernel. Each of the `switches` is one way to do without it, and the fastest way counts."""
 
     switches: list[Switch]
-    cases: list[Case]
+    cases: list[Case] | list[Mixing]
     backward: bool = False
 
-    def call(self, case: Case) -> Callable[[], tuple[torch.Tensor, ...]]:
+    def call(self, case: Case | Mixing) -> Callable[[], tuple[torch.Tensor, ...]]:
         function, operands = getattr(numbadcn.torch, case.name), case.operands("cuda")
         if not self.backward:
             return lambda: (function(**operands),)
@@ -107,6 +134,11 @@ MECHANISMS = {
         [(direct, "plan", _never)],
         _cases(Layer(1, 64, 64, 32, 32, groups=64), Layer(8, 256, 256, 56, 56, groups=256), plain=True),
     ),
+    "`narrow`": Mechanism(
+        [(narrow, "suits", _never)],
+        _cases(Layer(8, 3, 16, 256, 256), channels_last=False)
+        + _cases(Layer(8, 128, 128, 56, 56, 8, groups=32), dtype=torch.float32, channels_last=False),
+    ),
     "`samplers/wide`": Mechanism(
         [_NO_TENSOR_CORES],
         _cases("centernet-1", "centernet-16", "rcnn-c3", interpolation="cubic")
@@ -125,6 +157,11 @@ MECHANISMS = {
     "`resample_fused`": Mechanism(
         [(fused, "fusion_of", _never)], _cases("centernet-1", "centernet-16", "rcnn-c3"), backward=True
     ),
+    "`dot_taps`": Mechanism(
+        [(sums, "slopes", _never)],
+        [Mixing(64, 56, 4, 32), Mixing(64, 14, 16, 32), Mixing(64, 56, 4, 32, torch.float32)],
+        backward=True,
+    ),
     "`sort_samples`": Mechanism(
         [(scatter, "_LEAST_PRESORTED", math.inf)],
         _cases(Layer(1, 32, 32, 32, 32), Layer(2, 64, 64, 32, 32), depth=16)
@@ -142,7 +179,7 @@ def switched(switch: Switch | None) -> Iterator[None]:
         yield
 
 
-def microseconds(mechanism: Mechanism, case: Case) -> list[float]:
+def microseconds(mechanism: Mechanism, case: Case | Mixing) -> list[float]:
     """Return a call's time with the mechanism on, and then under each switch. All must give the same results."""
     call, ways = mechanism.call(case), [None, *mechanism.switches]
     expected, best = None, [math.inf] * len(ways)
@@ -155,7 +192,7 @@ def microseconds(mechanism: Mechanism, case: Case) -> list[float]:
     return best
 
 
-def row(name: str, case: Case, on: float, *others: float) -> list[str]:
+def row(name: str, case: Case | Mixing, on: float, *others: float) -> list[str]:
     label = f"{case}{', with backward' * MECHANISMS[name].backward}"
     return [name, label, figure(on), figure(min(others)), f"{min(others) / on:.2f}x"]
 

@@ -167,7 +167,8 @@ def convert(model: nn.Module, *, grid_sample: bool = False) -> nn.Module:
     It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
     detectron2, BasicSR, DCNv2 to DCNv4, transformers, Deformable DETR, RT-DETR, D-FINE, RF-DETR or ultralytics. Each
     operation is first compared with ours on small inputs, and a layer is left whole if they differ. It says on stderr
-    what it changed, and warns of the rest.
+    what it changed, and warns of the rest. On a GPU, a layer and the convolution that predicts its offsets become one
+    call, where a trace of its `forward` proves that to be the same.
 
     torchvision's RAFT then holds no volume of all pairs. With `grid_sample`, it also takes layers that call PyTorch's
     function of that name, themselves or through a helper.
