@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 from numbadcn.core.specs import ITEM_BYTES, Shape, Spec, numpy_dtype
 from numbadcn.problems import Forward, Grid, Operands, Pooling
 from numbadcn.problems.elementwise import Elementwise
+from numbadcn.problems.warping import Warp
 
 RESULT, ARENA, FIRST_INPUT = 0, 1, 2  # the buffers; the arena holds what passes between layers
 INPUT_BUFFERS = Operands[int]._make(range(FIRST_INPUT, FIRST_INPUT + len(Operands._fields)))
@@ -73,7 +74,7 @@ class Place(NamedTuple):
 class Call(NamedTuple):
     """Describes one problem of a network, and where its operands lie. A table is given as the number of its buffer."""
 
-    problem: Forward | Grid | Pooling | Elementwise
+    problem: Forward | Grid | Pooling | Elementwise | Warp  # which writes only its derivative by the query
     output: Place
     operands: Operands[Place | Stored | int]
     name: str = ""  # of the layer that it comes from
@@ -143,4 +144,5 @@ class Network:
             return np.ndarray(spec.shape, numpy_dtype(spec.dtype), memory, first + offset_bytes, spec.byte_strides)
 
         for call in in_order(self.steps) if calls is None else calls:
-            yield call, array(call.output), Operands._make([each and array(each) for each in call.operands])
+            written: Any = Operands(query=array(call.output)) if isinstance(call.problem, Warp) else array(call.output)
+            yield call, written, Operands._make([each and array(each) for each in call.operands])

@@ -1,6 +1,7 @@
 """Reads photographs as people save them."""
 
 import os
+import threading
 import warnings
 from pathlib import Path
 from typing import BinaryIO
@@ -18,6 +19,8 @@ _MOST_PIXELS_PER_BYTE = 512  # a JPEG needs at least one bit for each block of 8
 _DRAFTED_PIXELS = 2**26  # a larger JPEG is reduced as it is decoded
 _ON_ITS_SIDE = 5, 6, 7, 8  # the orientations that swap width and height
 _BY_WAY_OF = {"La": "LA", "HSV": "RGB", "LAB": "RGB"}  # Pillow cannot convert these modes straight to RGBA
+
+_lifting = threading.Lock()
 
 
 def finite_range(values: np.ndarray) -> tuple[float, float]:
@@ -97,7 +100,12 @@ def _opened(file: BinaryIO) -> Image.Image:
         if file.read(2) != b"\xff\xd8":
             raise OSError(f"{error} Only a JPEG may be larger: reduce it, or save it as one") from None
     file.seek(0)
-    image, nbytes = JpegImagePlugin.JpegImageFile(file), os.fstat(file.fileno()).st_size
+    with _lifting:  # Pillow's limit is global, so it is lifted only while the header is read
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            image, nbytes = JpegImagePlugin.JpegImageFile(file), os.fstat(file.fileno()).st_size
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
     if image.width * image.height > (most := min(_MOST_PIXELS, _MOST_PIXELS_PER_BYTE * nbytes)):
         raise OSError(
             f"it claims {image.width}x{image.height} pixels in {nbytes} bytes, as a decompression bomb would; "

@@ -52,6 +52,7 @@ def test_our_graphs_can_be_collected_inside_the_callers_capture():
     gpu, step = nd.core.waiting.imported("numbadcn.cuda.runtime.driver").gpu(0), trainer(torch.float16)
     for _ in range(12):
         step()
+    gc.collect()  # other tests leave memory that is in no pool, and to free that would spoil any capture
     values = torch.zeros(3, device="cuda")
     captured = [nd.layers.MaxPool2d(2).capture(torch.ones(1, 1, 4, 4, device="cuda"))]
     assert any(isinstance(each, list) for each in gpu._recent.values())

@@ -10,6 +10,7 @@ from numbadcn.core.waiting import imported
 from numbadcn.cuda.runtime.program import (
     FIRST_OPERAND,
     FIRST_RESIDENT,
+    FIRST_WRITTEN,
     OUTPUT,
     SCRATCH,
     Card,
@@ -81,7 +82,7 @@ class _Joiner:
         def move(pointer: Pointer) -> Pointer:
             if pointer.packed:
                 return packed
-            start: Any = buffers[pointer.buffer]
+            start: Any = buffers[pointer.buffer] if pointer.buffer < FIRST_WRITTEN else call.output
             if isinstance(start, Place):
                 return self._start(start.buffer) + (start.offset_bytes + pointer.offset_bytes)
             return (start if isinstance(start, Pointer) else self._start(start)) + pointer.offset_bytes

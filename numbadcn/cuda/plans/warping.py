@@ -145,7 +145,8 @@ class _Planner:
         planes = operation.channels if self._in_planes and gradient else 1
         item_bytes = pixels * round_up(operation.channels * image.item_bytes, VECTOR_BYTES) * self._copies
         if gradient:
-            self._scatter = scatter = Scatter(self._chunks(gradient), self._problem.deterministic, sorts=False)
+            options = {"sorts": False, "is_result": self._problem.derivative == "input"}
+            self._scatter = scatter = Scatter(self._chunks(gradient), self._problem.deterministic, **options)
             item_bytes += 0 if scatter.sums_in(self._as_summed(gradient)) else planes * pixels * scatter.pixel_bytes
         most = smaller(
             _SLICE_BYTES // larger(item_bytes, 1), _MOST_COUNT // larger(pixels * planes, outs * taps.groups)

@@ -12,6 +12,7 @@ from numbadcn.ops.points import sample
 from numbadcn.ops.views import Viewed
 from numbadcn.problems import Forward, Grid, Operands, Pooling
 from numbadcn.problems.network import Call, Place, Stored
+from numbadcn.problems.warping import Warp
 from numbadcn.sampling.rules import Borders, Interpolations, Rule
 
 
@@ -69,7 +70,10 @@ class Sample(NamedTuple):
         rule = {"interpolation": self.interpolation, "border": self.border}
         problem, seen, _ = cast(Viewed, DECLARED[sample].check(Operands(image.spec, points.spec), **rule))
         operands = Operands[Place | Stored | int](image._replace(spec=seen.input), points._replace(spec=seen.offset))
-        return Call(cast(Forward, problem)._replace(output=output.spec), output, operands)
+        problem = cast(Forward | Warp, problem)._replace(output=output.spec)
+        if isinstance(problem, Warp):
+            problem = problem._replace(outputs=Operands(query=output.spec))
+        return Call(problem, output, operands)
 
 
 Kernel = Convolve | Deform | Pool | Sample

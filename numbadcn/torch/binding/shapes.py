@@ -67,6 +67,7 @@ class _Side:
 
 
 def _traced(operation: Callable[..., Option], *sides: "int | _Side") -> _Side:
+    sides = tuple(int(side) if isinstance(side, bool) else side for side in sides)  # SymPy has no sums of truths
     return _Side(operation(*map(_symbol, sides)), operation(*map(_example, sides)))
 
 

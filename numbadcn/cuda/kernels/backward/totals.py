@@ -21,6 +21,7 @@ from numbadcn.cuda.kernels.samplers.indexing import is_below
 from numbadcn.cuda.records.backward import CARRY_BYTES, Accumulation
 
 _LETTER = {"float32": "f", "float64": "d"}
+_SHORT = 16  # a sum within so many times its latest term is not worth a place in the list of carries
 
 
 class TotalsCode(NamedTuple):
@@ -109,11 +110,17 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
     store = elements.store(dtype)
 
     @device
-    def carry(carries: Value, address: Value, step_bytes: Value) -> None:
-        """Move `width` sums to the list, or put them back if it is full."""
-        first, sums = ptx.atom_add(carries.count, width), cuda.local.array(width, real)
+    def carry(carries: Value, address: Value, step_bytes: Value, terms: Value, row: Value) -> None:
+        """Move `width` sums to the list, or put them back if they are short or it is full.
+
+        They are taken before anything is waited for. In that time, thousands of other terms could join them.
+        """
+        sums, is_long = cuda.local.array(width, real), False
         for index in range(width):
             sums[index] = take_sum(address + index * step_bytes)
+        for index in range(width):
+            is_long |= abs(sums[index]) > real(_SHORT) * abs(terms[row * width + index])
+        first = ptx.atom_add(carries.count, width) if is_long else uint32(carries.capacity)
         for index in range(width):
             if first < uint32(carries.capacity):
                 at = ptx.mad_wide(int32(first + index), CARRY_BYTES, carries.start)
@@ -131,7 +138,7 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
             for index in range(width):
                 add_one(address + index * totals.apart_bytes, terms[row * width + index])
         if carries:
-            carry(totals.carries, address, size if whole else totals.apart_bytes)
+            carry(totals.carries, address, size if whole else totals.apart_bytes, terms, row)
 
     @device
     def read(totals: Value, pixel: Value, channel: Value) -> Value:

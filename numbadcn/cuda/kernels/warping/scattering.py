@@ -6,28 +6,19 @@ Under a smooth flow, a lane's right corners are the next lane's left ones. That 
 from typing import NamedTuple
 
 import numba
-import numpy as np
 from numba import cuda, int32
 
 from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.instructions import ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, unrolled
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
 from numbadcn.cuda.records.backward import Accumulation
 from numbadcn.cuda.records.warping import Sampling
 from numbadcn.sampling.frames import TOUCHES
-
-_SHORT = 16  # a sum within so many times its latest term is not worth a carry
 
 
 class ScatterCode(NamedTuple):
     aim: Function  # (targets, takes, work, task, sample)
     add: Function  # (sums, work, task, (targets, takes, weights), query, channel, turn)
-
-
-@instruction("ld.global.cg.f32 $0, [$1];", "f", "l")
-def _peek(thread: Value, address: int) -> np.float32:
-    """Return a sum that other threads may be adding to."""
-    return np.float32(thread.memory.read(address, "f")[0])
 
 
 def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> ScatterCode:
@@ -36,7 +27,6 @@ def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> Scat
     pairs = corners // 2 * (config.cells.sides[2] == 2 and not config.lane_bits)
     add_run, run, runs = totals.build(accumulation).add, accumulation.width, width // accumulation.width
     shuffle, butterfly, count = ptx.shuffle(1), ptx.butterfly(config.real), corners * width
-    peeks = in_planes and accumulation == Accumulation("float32", 1, True, 0)  # single carries would queue for the list
 
     @device
     def aim(targets: Value, takes: Value, work: Value, task: Value, sample: Value) -> None:
@@ -58,10 +48,8 @@ def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> Scat
         (channel, pixels, lot), target = where, targets[number // runs]
         channel = int32(channel + number % runs * run)
         if target >= 0:
-            pixel, carries = int32(target + channel * pixels) if in_planes else target, lot == number
-            if peeks and carries:
-                carries = abs(_peek(ptx.mad_wide(pixel, 4, sums.start))) > real(_SHORT) * abs(terms[number])
-            add_run(sums, pixel, 0 if in_planes else channel, terms, number, carries)
+            pixel = int32(target + channel * pixels) if in_planes else target
+            add_run(sums, pixel, 0 if in_planes else channel, terms, number, lot == number)
 
     add_all = unrolled(corners * runs, add_one)
 

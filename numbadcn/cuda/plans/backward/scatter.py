@@ -40,7 +40,7 @@ _MOST_CARRIES = 32 * 10**6 // CARRY_BYTES
 
 
 class Scatter:
-    def __init__(self, chunks: Chunks, deterministic: bool, sorts: bool = True) -> None:
+    def __init__(self, chunks: Chunks, deterministic: bool, sorts: bool = True, is_result: bool = False) -> None:
         operation, taps, card, corners = chunks.operation, chunks.operation.taps, chunks.card, chunks.corners
         self._operation, self._card, self._corners = operation, card, corners
         self._resident = min(_MOST_RESIDENT, card.shared_bytes // _BLOCK_SHARED_BYTES)
@@ -51,6 +51,7 @@ class Scatter:
         terms = taps.total * corners.total * corners.cells.total
         most_terms = terms * (taps.item_pixels[1] if taps.moved else 1)
         self._limb_bits, self._period_bits = _SUM_BITS - most_terms.bit_length(), _PERIOD_BITS[corners.dtype]
+        self._period_bits -= 2 * is_result  # whose bound is a quarter of a gradient's
         limbs = ceil_div(_ACCURATE_BITS[corners.dtype] + _RANGE_BITS, self._limb_bits)
         carries = bool(taps.moved) and not deterministic
         self._pixel_carries = carries * 1.25 * terms * operation.channels / 2**self._period_bits  # with room for chance
