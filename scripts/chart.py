@@ -1,4 +1,4 @@
-"""Draws the README's chart from the tables of docs/benchmarks.md.
+"""Draws the chart in docs/benchmarks.md from that page's tables.
 
 python scripts/chart.py
 """
