@@ -8,8 +8,9 @@ import numpy as np
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import sum_type
 from numbadcn.cpu.forward.functions import function_code
+from numbadcn.cpu.forward.tiles import Job
 from numbadcn.cpu.runtime.compiler import helper
-from numbadcn.cpu.runtime.memory import Strided, fill, read_matrix, write_matrix
+from numbadcn.cpu.runtime.memory import fill, kind_of, read_matrix, write_matrix
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import Value, bytes_of, call, convert, pointer
 from numbadcn.problems import Operands
@@ -69,10 +70,11 @@ def _walk(shape: tuple[int, ...], strides: tuple[tuple[int, ...], ...], kinds: t
     return np.array([[side, *steps, *[0] * (MOST_OPERANDS + 1 - len(steps))] for side, steps in rows], np.int64)
 
 
-def run(problem: Elementwise, output: np.ndarray, given: Operands[np.ndarray]) -> None:
+def run(problem: Elementwise, output: np.ndarray, given: Operands[np.ndarray]) -> list[Job]:
+    """Fill the output, and return the job that did so."""
     like, count = np.dtype(sum_type(problem.output.dtype)).type(0), len(problem.function.arguments)
     arrays = output, *given[:count]
-    kinds = tuple(Strided.of(np.empty((0,) * 4, each.dtype)).kind for each in arrays)
+    kinds = tuple(map(kind_of, arrays))
     table = _walk(output.shape, tuple(each.strides for each in arrays), kinds)
     (width, *steps), (height, *_) = table[1:3].tolist()
     columns = min(width, _BLOCK if max(map(abs, steps)) <= 8 else _MOST_COLUMNS)
@@ -80,5 +82,11 @@ def run(problem: Elementwise, output: np.ndarray, given: Operands[np.ndarray]) -
     units = ceil_div(width, columns) * ceil_div(height, rows) * math.prod(table[3:, 0].tolist())
     code = 0 if problem.function == IDENTITY else function_code(problem.function, MOST_OPERANDS, like.itemsize)
     starts = *(each.ctypes.data for each in arrays), *[0] * (MOST_OPERANDS - count)
-    arguments = like, starts, table.ctypes.data, (count, len(table) - 1, rows, columns), int(code)
-    _apply.parallel_for(arguments, units, COPY_COST * count * rows * columns, MOST_OPERANDS * _BLOCK_BYTES)
+    sizes, cost = (count, len(table) - 1, rows, columns), COPY_COST * count * rows * columns
+
+    def job() -> None:  # which keeps the table and the code alive
+        arguments = like, starts, table.ctypes.data, sizes, int(code)
+        _apply.parallel_for(arguments, units, cost, MOST_OPERANDS * _BLOCK_BYTES)
+
+    job()
+    return [job]

@@ -1,6 +1,6 @@
 """Runs layers, whose weights are packed once.
 
-Small networks take turns in one arena. A convolution that stays inside it has the same addresses in every run, so its
+Small networks take turns in one arena. A call that stays inside it has the same addresses in every run, so its
 jobs are kept. Working them out again would take as long as many threads take to do them.
 """
 
@@ -29,18 +29,23 @@ def _shared_arena() -> np.ndarray:
     return np.empty(_SHARED_BYTES + 64, np.uint8)
 
 
+def _stays(place: Place) -> bool:
+    """Return whether a place has the same address in every run. A constant's has, as its array is read in place."""
+    return place.buffer == ARENA or isinstance(place.buffer, Stored)
+
+
 def run_call(call: Call, result: np.ndarray, operands: Operands[np.ndarray]) -> list[Job] | None:
     """Run one call. Return any jobs that would run it again in the same arena."""
     family, weight = imported(f"numbadcn.cpu.{call.problem.family}"), call.operands.weight
-    if not isinstance(weight, Stored):
-        family.run(call.problem, result, operands)
-        return None
-    product = cast(Product, cast(Forward | Grid, call.problem).product)
-    key = "cpu", getattr(call.operands.bias, "constant", None), product.activation
-    residual = 0 if operands.residual is None else operands.residual.ctypes.data - result.ctypes.data
-    jobs = family.run(call.problem, result, operands, Packed(weight.constant.derived.setdefault(key, {}), residual))
+    if isinstance(weight, Stored):
+        product = cast(Product, cast(Forward | Grid, call.problem).product)
+        key = "cpu", getattr(call.operands.bias, "constant", None), product.activation
+        residual = 0 if operands.residual is None else operands.residual.ctypes.data - result.ctypes.data
+        jobs = family.run(call.problem, result, operands, Packed(weight.constant.derived.setdefault(key, {}), residual))
+    else:
+        jobs = family.run(call.problem, result, operands)
     places = [each for each in (call.output, *call.operands) if isinstance(each, Place)]
-    return jobs if all(each.buffer == ARENA and each.spec.nbytes for each in places) else None
+    return jobs if all(_stays(each) and each.spec.nbytes for each in places) else None
 
 
 def _run_in_the_shared_arena(problem: Network, output: np.ndarray, given: Operands[np.ndarray]) -> None:

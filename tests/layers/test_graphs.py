@@ -150,6 +150,22 @@ def test_a_concatenation_copies_nothing_and_heads_run_side_by_side():
     assert isinstance(heads, Fork) and len(heads.branches) == 3
 
 
+@pytest.mark.parametrize("runner", CHOOSING)
+def test_a_growing_list_of_features_is_joined_once(runner):
+    """DenseNet joins all that came before at each layer. Copies of those would grow with the square of the depth."""
+    start, image = layers.Input(), random_array(2, 8, 3, 4).astype("f4")
+    nodes, arrays = [start], [image]
+    for weight in (random_array(8, 8 * count, 1, 1) / 4 for count in (1, 2, 3, 4)):
+        nodes.append(layers.Conv2d(weight)(layers.concatenate(nodes) if nodes[1:] else start))
+        arrays.append(nd.conv2d(np.concatenate(arrays, 1), weight, backend="reference"))
+    middle = layers.Activation("relu")(layers.concatenate(nodes[2:4]))
+    model = layers.Model(start, (layers.concatenate(nodes), middle))
+    whole, part = run(runner, model, image)
+    assert_close(whole, np.concatenate(arrays, 1))
+    assert_close(part, np.maximum(np.concatenate(arrays[2:4], 1), 0))
+    assert [call.problem.family for call in calls_of(model, image.shape)].count("elementwise") <= 5
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_branches_may_run_in_either_order(monkeypatch, seed):
     """A CUDA graph runs them side by side, so none may use room that another still needs."""

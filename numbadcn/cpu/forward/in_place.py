@@ -16,6 +16,7 @@ from numbadcn.cpu.runtime.vectors import (
 
 _multiply_wide, _multiply_pair, _multiply_one = (multiplier(vectors, None) for vectors in (WIDE_VECTORS, VECTORS, 1))
 _weigh_wide, _weigh_one = (multiplier(vectors, None, depthwise=True) for vectors in (WIDE_VECTORS, 1))
+_weigh_part = multiplier(1, None, depthwise=True, partial=True)
 
 
 @helper
@@ -27,14 +28,17 @@ def _weigh_channels(
         done = 0
         while done < block.channels * bytes_of(like):
             weights, width_bytes = weights_at(filters, 0, first + done, block.first_tap)
-            taken, step = (WIDE_PANEL_BYTES, WIDE_ROWS) if width_bytes == WIDE_PANEL_BYTES else (VECTOR_BYTES, ROWS)
-            taps, once = Loop(block.taps, table[1], width_bytes), Loop(1, 0, 0)
+            left = block.channels * bytes_of(like) - done
+            taken, step = (WIDE_PANEL_BYTES, WIDE_ROWS) if left >= WIDE_PANEL_BYTES else (VECTOR_BYTES, ROWS)
+            taps, once = Loop(block.taps, table[1], width_bytes), Loop(1, left, 0)
             for pixel in range(start, start + ROWS, step):
                 at, rows = sums + pixel * pitch + first + done, (table[0] + 8 * pixel, done)
                 if taken == WIDE_PANEL_BYTES:
                     _weigh_wide(like, at, pitch, fresh, rows, weights, 0, taps, once)
-                else:
+                elif left >= VECTOR_BYTES:
                     _weigh_one(like, at, pitch, fresh, rows, weights, 0, taps, once)
+                else:
+                    _weigh_part(like, at, pitch, fresh, rows, weights, 0, taps, once)
             done += taken
 
 

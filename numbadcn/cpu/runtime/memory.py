@@ -7,11 +7,22 @@ from numba import float32, float64, uint16, uint32
 
 from numbadcn.core.arrays.base import dtype_name
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
-from numbadcn.cpu.runtime.vectors import TRANSPOSED, Value, bits_float, bytes_of, float_bits, pointer, transpose_block
+from numbadcn.cpu.runtime.vectors import (
+    TRANSPOSED,
+    Value,
+    bits_float,
+    bytes_of,
+    float_bits,
+    mover,
+    pointer,
+    transpose_block,
+)
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
 _KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 _STRIP = 256  # the most columns that `_transpose` takes before it turns to the next rows
+
+_move64, _move32, _move16, _move8, _move4 = map(mover, (64, 32, 16, 8, 4))
 
 
 class Strided(NamedTuple):
@@ -69,13 +80,34 @@ def _narrow(value: Value, kind: Value) -> Value:
 
 
 @helper
+def copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: Value, count: Value) -> None:
+    """Copy `count` rows of `nbytes`. The last move of a row overlaps the one before, so that none passes its end."""
+    for row in range(count):
+        to, at = target + row * pitch, source + row * step
+        if nbytes >= 64:
+            for skipped in range(0, nbytes - 64, 64):
+                _move64(to, at, skipped)
+            _move64(to, at, nbytes - 64)
+        elif nbytes >= 32:
+            _move32(to, at, 0)
+            _move32(to, at, nbytes - 32)
+        elif nbytes >= 16:
+            _move16(to, at, 0)
+            _move16(to, at, nbytes - 16)
+        elif nbytes >= 8:
+            _move8(to, at, 0)
+            _move8(to, at, nbytes - 8)
+        elif nbytes > 0:
+            _move4(to, at, 0)
+
+
+@helper
 @never_inlined
 def read_run(like: Value, target: Value, source: Value, step: Value, count: Value, kind: Value) -> None:
     """Read `count` values, `step` bytes apart, into a dense run of the type of `like`."""
     values = pointer(like, target)
     if kind == step == bytes_of(like):
-        for index in range(count):
-            values[index] = pointer(like, source)[index]
+        copy_rows(target, 0, source, 0, count * step, 1)
     elif kind == FLOAT64:
         for index in range(count):
             values[index] = pointer(float64(0), source + index * step)[0]
@@ -93,8 +125,7 @@ def write_run(like: Value, target: Value, step: Value, kind: Value, source: Valu
     """Write a dense run as values of any type, `step` bytes apart."""
     values = pointer(like, source)
     if kind == step == bytes_of(like):
-        for index in range(count):
-            pointer(like, target)[index] = values[index]
+        copy_rows(target, 0, source, 0, count * step, 1)
     elif kind == FLOAT64:
         for index in range(count):
             pointer(float64(0), target + index * step)[0] = values[index]
@@ -133,6 +164,8 @@ def read_matrix(
         _transpose(like, target, pitch, source, steps[1], columns, rows)
     elif columns == 1 and pitch == bytes_of(like):
         read_run(like, target, source, steps[0], rows, kind)
+    elif kind == steps[1] == bytes_of(like):
+        copy_rows(target, pitch, source, steps[0], columns * kind, rows)
     elif kind == bytes_of(like) and columns < TRANSPOSED:  # a call for each row would take longer than its values
         for column in range(columns):
             for row in range(rows):
@@ -154,6 +187,8 @@ def write_matrix(
         _transpose(like, target, steps[1], source, pitch, rows, columns)
     elif columns == 1 and pitch == bytes_of(like):
         write_run(like, target, steps[0], kind, source, rows)
+    elif kind == steps[1] == bytes_of(like):
+        copy_rows(target, steps[0], source, pitch, columns * kind, rows)
     elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
         for column in range(columns):
             for row in range(rows):

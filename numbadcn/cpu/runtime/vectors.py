@@ -52,6 +52,14 @@ class Emitter:
     def load(self, *where: Any, kind: Any = None) -> Any:
         return self.builder.load(self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1)
 
+    def load_part(self, nbytes: ir.Value, *where: ir.Value | int) -> ir.Value:
+        """Load a vector's first `nbytes`, and zeros. The memory beyond those is not touched."""
+        words = Emitter(self.builder, cgutils.int32_t, self.vector.count)
+        starts = words.vector([lane * self.item_bytes for lane in range(self.vector.count)])
+        mask = self.builder.icmp_signed("<", starts, words.splat(self.builder.trunc(nbytes, cgutils.int32_t)))
+        name = f"llvm.masked.load.v{self.vector.count}f{8 * self.item_bytes}.p0"
+        return emit_call(self.builder, name, self.vector, self.at(*where), cgutils.int32_t(1), mask, self.vector(None))
+
     def store(self, value: Any, *where: Any) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(*where), value.type.as_pointer()), align=1)
 
@@ -178,7 +186,7 @@ def _rows(v: Emitter, columns: Any, skip_bytes: Any, column_pitch: int | None, c
     return [v.at(v.load(table, skip_bytes, 8 * row, kind=cgutils.intp_t), within) for row in range(count)]
 
 
-def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) -> Any:
+def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False, partial: bool = False) -> Any:
     """Return `multiply(like, sums, sums_pitch, fresh, columns, filters, ahead, outer, inner)`, for one block of sums.
 
     It adds `rows_beside(vectors)` columns, `column_pitch` values apart, times `vectors` vectors of filters to the sums,
@@ -187,6 +195,7 @@ def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) 
 
     With no `column_pitch`, `columns` is a table and some bytes to skip: each outer iteration finds their addresses
     there. If `depthwise`, a lane of the filters meets its own lane of those, and not all the same value.
+    If also `partial`, only the inner loop's `column_bytes` of the columns' one vector are read.
     """
 
     @intrinsic
@@ -225,11 +234,12 @@ def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False) 
                             else builder.mul(j.index, cgutils.intp_t(v.item_bytes)),
                         )
                         for index, (factor, total) in enumerate(zip(weights, totals[number * vectors :], strict=False)):
-                            sample = (
-                                v.load(column, index * VECTOR_BYTES)
-                                if depthwise
-                                else v.splat(v.load(column, kind=v.scalar))
-                            )
+                            if not depthwise:
+                                sample = v.splat(v.load(column, kind=v.scalar))
+                            elif partial:
+                                sample = v.load_part(inner.column_bytes, column)
+                            else:
+                                sample = v.load(column, index * VECTOR_BYTES)
                             builder.store(v.fma(sample, factor, builder.load(total)), total)
             for index, total in enumerate(totals):
                 place = v.at(sums, builder.mul(pitch, cgutils.intp_t(index // vectors)), index % vectors * VECTOR_BYTES)

@@ -9,7 +9,6 @@ import numpy as np
 from numbadcn.cpu.forward.in_place import multiply_at
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH, Filters
 from numbadcn.cpu.runtime.compiler import helper
-from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import ADDRESSES, ROWS, TILE, Value, bytes_of, list_addresses, pointer
 from numbadcn.cpu.samplers import grid
 from numbadcn.cpu.samplers.grid import begin_tile, copy_taps, row_of  # noqa: F401 (the first is this sampler's too)
@@ -46,8 +45,8 @@ def in_place(source: grid.Source, filters: Filters | None, like: np.floating) ->
         or (source.stride.x * source.image.x) % _WAY_BYTES == 0
     ):
         return source, filters
-    if filters.depthwise:  # it reads whole vectors, which must not pass a pixel's end
-        return source if pixel_bytes % VECTOR_BYTES else Source(*source), filters
+    if filters.depthwise:
+        return Source(*source), filters
     is_adjacent = filters.groups == source.dilation.x == 1 and source.image.x == pixel_bytes
     if is_adjacent and source.channels <= _FEW_CHANNELS and row_channels <= BLOCK_DEPTH:
         source = source._replace(channels=row_channels, kernel=source.kernel._replace(x=1), joined=source.kernel.x)

@@ -9,12 +9,10 @@ from typing import NamedTuple
 from numbadcn.core.geometry import Window
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
 from numbadcn.cpu.runtime.compiler import helper
-from numbadcn.cpu.runtime.memory import fill
-from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert, mover
+from numbadcn.cpu.runtime.memory import copy_rows, fill
+from numbadcn.cpu.runtime.vectors import Value, bytes_of, convert
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import COUNT, ITEM, X, Y, Z, count_runs, item_row, run_at
-
-_move64, _move32, _move16, _move8, _move4 = map(mover, (64, 32, 16, 8, 4))
 
 
 class Zyx(NamedTuple):
@@ -57,28 +55,6 @@ def begin_tile(like: Value, zeros: Value, runs: Value, source: Value, first: Val
 
 
 @helper
-def _copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: Value, count: Value) -> None:
-    """Copy `count` rows of `nbytes`. The last move of a row overlaps the one before, so that none passes its end."""
-    for row in range(count):
-        to, at = target + row * pitch, source + row * step
-        if nbytes >= 64:
-            for skipped in range(0, nbytes - 64, 64):
-                _move64(to, at, skipped)
-            _move64(to, at, nbytes - 64)
-        elif nbytes >= 32:
-            _move32(to, at, 0)
-            _move32(to, at, nbytes - 32)
-        elif nbytes >= 16:
-            _move16(to, at, 0)
-            _move16(to, at, nbytes - 16)
-        elif nbytes >= 8:
-            _move8(to, at, 0)
-            _move8(to, at, nbytes - 8)
-        else:
-            _move4(to, at, 0)
-
-
-@helper
 def copy_taps(
     target: Value, pitch: Value, row_at: Value, zeros: Value, source: Value, x: Value, width: Value, shape: Value
 ) -> None:
@@ -89,15 +65,13 @@ def copy_taps(
         low += 1
     while high > low and x + (high - 1) * stride + (taps - 1) * dilation >= width:
         high -= 1
-    _copy_rows(
-        target + low * pitch, pitch, row_at + (x + low * stride) * step, stride * step, taps * nbytes, high - low
-    )
+    copy_rows(target + low * pitch, pitch, row_at + (x + low * stride) * step, stride * step, taps * nbytes, high - low)
     for edge in range(count - high + low):
         pixel = edge if edge < low else edge + high - low
         for tap in range(taps):
             column = x + pixel * stride + tap * dilation
             at = row_at + column * step if 0 <= column < width else zeros
-            _copy_rows(target + pixel * pitch + tap * nbytes, 0, at, 0, nbytes, 1)
+            copy_rows(target + pixel * pitch + tap * nbytes, 0, at, 0, nbytes, 1)
 
 
 @helper
@@ -132,7 +106,7 @@ def gather(like: Value, zeros: Value, runs: Value, source: Value, pixels: Value,
                 row_at += first_channel * bytes_of(like)
                 copy_taps(target, pitch, row_at, zeros, source, x, width, (run[COUNT], together, nbytes))
             else:
-                _copy_rows(target, pitch, zeros, 0, together * nbytes, run[COUNT])
+                copy_rows(target, pitch, zeros, 0, together * nbytes, run[COUNT])
             target += run[COUNT] * pitch
         done, tap_x = done + together, tap_x + together
         if tap_x == source.kernel.x:

@@ -1,7 +1,8 @@
 """Gives each value a type and a place, and writes down the calls that fill them.
 
 A slice or a transpose is a view. A concatenation lends its parts to those who make them, and a convolution whose
-residual nothing else reads lends its own place to that. All else is channels-last, in a block of its own.
+residual nothing else reads lends its own place to that. A concatenation of some adjacent parts of a later one, as in
+DenseNet, is a view of that. All else is channels-last, in a block of its own.
 """
 
 import itertools
@@ -52,6 +53,7 @@ class Placement:
     ) -> None:
         self._dtype, self._precision, self._places = outputs[0][1].spec.dtype, precision, dict(inputs)
         self._readers = readers_of(order, [value for value, _ in outputs])
+        self._joined_in: dict[Value, Value] = {}  # the concatenation that each value was first offered a part of
         self._positions = self._find_positions(order)
         self.calls: dict[Value, list[Call]] = {value: [] for value in order}
         self.block_bytes: dict[int, int] = {}
@@ -91,10 +93,23 @@ class Placement:
         if isinstance(value.step, Kernel | Map | Join) and place.spec.dtype == self._type_of(value):
             self._places.setdefault(value, place)
 
+    def _within_a_later_one(self, value: Value) -> Place | None:
+        """Return where a later concatenation has all the inputs of this one, in the same order."""
+        later = self._joined_in.get(value.inputs[0])
+        if not (later and isinstance(value.step, Join) and isinstance(later.step, Join) and later.step == value.step):
+            return None
+        first, axis = later.inputs.index(value.inputs[0]), value.step.axis
+        if later.inputs[first : first + len(value.inputs)] != value.inputs:
+            return None
+        start = sum(each.shape[axis] for each in later.inputs[:first])
+        return self._places[later].cut(axis, range(start, start + value.shape[axis]))
+
     def _lend(self, value: Value) -> None:
         """Settle the place of a value that is written, and offer it to those before it that can share it."""
         if not isinstance(value.step, Kernel | Map | Join):
             return
+        if value not in self._places and (shared := self._within_a_later_one(value)):
+            self._offer(value, shared)
         if value not in self._places:  # samplers read a tap's offsets at adjacent pixels
             is_last = len(value.shape) > 2 and value not in self._positions
             self._places[value] = self._block(Spec.dense(value.shape, self._type_of(value), is_last))
@@ -102,6 +117,7 @@ class Placement:
         if isinstance(value.step, Join):
             for part in zip(value.inputs, _parts(value, place), strict=True):
                 self._offer(*part)
+                self._joined_in.setdefault(part[0], value)
         elif residual and len(self._readers[residual]) == 1 and not isinstance(residual.step, Join):
             self._offer(residual, place)
 
