@@ -6,6 +6,7 @@ are (y, x). Arrays of any kind go in, from the host or a GPU, and NumPy arrays c
 
 from numbadcn.viz import fields
 from numbadcn.viz._batches import plot_ragged, plot_regions, plot_slices
+from numbadcn.viz._bins import roi_layer
 from numbadcn.viz._explorer import Explorer, explore
 from numbadcn.viz._family import Volume, dcnv3_layer, dcnv4_layer, points_layer, ragged_layer
 from numbadcn.viz._layer import Layer, sampling_points
@@ -14,7 +15,7 @@ from numbadcn.viz._models.intervening import Ablation, ablate, intervene
 from numbadcn.viz._models.recording import record
 from numbadcn.viz._photographs import read_image
 from numbadcn.viz._points import Taps, animate, plot_attention, plot_taps, plot_trace
-from numbadcn.viz._queries import Queries, attention_layer, roi_layer
+from numbadcn.viz._queries import Queries, attention_layer
 from numbadcn.viz._receptive import plot_receptive_field, receptive_field
 from numbadcn.viz._summary import LayerSummary, OffsetWarning, Summary, summary
 from numbadcn.viz._tracing import Trace, readers, trace

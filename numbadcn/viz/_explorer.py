@@ -7,21 +7,24 @@ import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import cast
 
 from numbadcn import layers as inference
-from numbadcn.core.arrays import Array, Native
+from numbadcn.core.arrays import Native
 from numbadcn.core.files import replacing
 from numbadcn.core.geometry import PerAxis, whole_number
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.rules import DEFAULT, Rule
 from numbadcn.sampling.source import as_javascript
+from numbadcn.viz._backgrounds import RECORDED, Gallery, Recorded
 from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain
 from numbadcn.viz._models.recording import Inputs, Module, record, spread
-from numbadcn.viz._page_data import Json, described_field, page_data
-from numbadcn.viz._pictures import Picture, pictures
+from numbadcn.viz._page_data import Field, Json, page_data
+from numbadcn.viz._paths import with_passages
+from numbadcn.viz._pictures import Picture
 from numbadcn.viz._summary import problem_of, warn_of
 
-_PAGE_BYTES = 60_000  # the page without its data, as escaped in a notebook, with room to spare
+_PAGE_BYTES = 75_000  # the page without its data, as escaped in a notebook, with room to spare
 
 # It shows only where the frame before it has been taken out.
 _HINT = (
@@ -73,14 +76,9 @@ def _outline(layers: list[AnyLayer]) -> list[object]:
     ]
 
 
-def _first_image(args: tuple[object, ...], kwargs: dict[str, object]) -> Array:
-    arrays = [each for each in (*args, *kwargs.values()) if hasattr(each, "shape")]
-    if not arrays:
-        raise TypeError("the model's inputs have no array to draw on; expected image=")
-    return next((each for each in arrays if len(each.shape) == 4), arrays[0])
-
-
-def _fields(model: Module, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable[tuple[str, PerAxis]]) -> list[Json]:
+def _fields(
+    model: Module, inputs: Inputs, layers: list[AnyLayer], wanted: Iterable[tuple[str, PerAxis]]
+) -> list[Field]:
     found, names = [], [layer.name for layer in layers]
     for name, pixel in wanted:
         from numbadcn.viz._models.gradient import field_of
@@ -91,8 +89,8 @@ def _fields(model: Module, inputs: Inputs, layers: list[AnyLayer], wanted: Itera
             )
         layer = layers[names.index(name)]
         (output,) = layer._checked_outputs(pixel, 0).tolist()
-        field = field_of(model, inputs, layer, pixel)
-        found.append(described_field(names.index(name), output if isinstance(layer, Layer) else [0, output], field))
+        picture = layer._backdrop.numbers[0] if layer._backdrop and not layer._backdrop.own else 0
+        found.append(Field(name, output, field_of(model, inputs, layer, pixel, picture=picture)))
     return found
 
 
@@ -111,19 +109,21 @@ def explore(
 
         explore(image, layers)          one `Layer` or `Queries`, or several in the order that they run
         explore(image, steps=history)   such layers for each training step; a dict's keys label them
-        explore(model, *inputs)         what `record` finds, over the first image among them or over `image`
+        explore(model, *inputs)         what `record` finds, each layer over the image that it saw
 
-    With a model, each (layer's name, pixel) of `receptive_fields` is pinned, and shows its field under its trace.
+    With a model, `image` stands for its images, which may be normalised or small.
+    Each (layer's name, pixel) of `receptive_fields` is pinned, and shows its field under its trace.
     If the page would pass `max_bytes`, offsets are rounded and then thinned, with a warning.
     """
-    fields = []
+    fields: list[Field] = []
+    shown = cast(Picture | Recorded, source)
     if hasattr(source, "named_modules") or isinstance(source, inference.Layer):
         if (layers is None and not named_inputs) or steps is not None:
             raise TypeError("explore(model, input) needs the model's input and takes no steps; see viz.record")
         model, args, kwargs = source, (layers, *more_inputs) if more_inputs or layers is not None else (), named_inputs
         if len(args) == 1 and not kwargs:
             args, kwargs = spread(model, layers)
-        source, layers = _first_image(args, kwargs) if image is None else image, record(model, *args, **kwargs)
+        shown, layers = RECORDED if image is None else image, record(model, *args, **kwargs)
         fields = _fields(model, (args, kwargs), layers, receptive_fields)
     elif image is not None:
         raise TypeError("image is given twice; expected image= only beside a model")
@@ -138,8 +138,8 @@ def explore(
         raise ValueError("steps is empty; expected at least one")
     listed = {str(label): chain(step) for label, step in labelled.items()}
     first = next(iter(listed.values()))
-    backgrounds = pictures(source, len(first[0].offset))
-    history = {label: chain(step, backgrounds.shape[1:3]) for label, step in listed.items()}
+    gallery = Gallery(shown, len(first[0].offset))
+    history = {label: with_passages(chain(step, gallery.size)) for label, step in listed.items()}
     first, problems = next(iter(history.values())), []
     for label, step in history.items():
         if _outline(step) != _outline(first):
@@ -152,7 +152,7 @@ def explore(
 
     rules = list(dict.fromkeys([DEFAULT, *(layer._rule for layer in first)]))
     room = whole_number("max_bytes", max_bytes, least=1) - _PAGE_BYTES - len(html.escape(_rules_script(rules[1:])))
-    data = page_data(backgrounds, history, problems, room - 2 * len(json.dumps(fields))) | {"fields": fields}
+    data = page_data(gallery, history, problems, fields, room)
     for described, layer in zip(data["layers"], first, strict=True):
         described["rule"] = rules.index(layer._rule)
     for note in data["notes"]:

@@ -20,6 +20,7 @@ from numbadcn.problems import Operands
 from numbadcn.reference import mixing as as_2d
 from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
 from numbadcn.sampling.taps import Taps
+from numbadcn.viz._charts import stretching
 from numbadcn.viz._grid import as_offset, checked_index, own_places, plain_grid, plain_points
 from numbadcn.viz._layer import Layer, checked_window, layer_over, window_behind
 from numbadcn.viz._queries import Queries
@@ -161,8 +162,7 @@ def points_layer(
     out_size = (1, *places.shape[3:-1])[-2:]
     moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
     masks = None if mask is None else masks.reshape(items, groups * taps, *out_size)
-    stride = np.divide(size, out_size)  # a window whose taps all begin at the output's own place
-    window = Window(size, (1, taps), tuple(stride.tolist()), tuple(((1 - stride) / 2).tolist()), (0, 0), out_size)
+    window = stretching(size, out_size)._replace(kernel=(1, taps))  # its taps all begin at the output's own place
     weight = None if weight is None else to_host("weight", weight)[:, :, None]
     return layer_over(window, rule, as_offset(moves), masks, weight, name)
 

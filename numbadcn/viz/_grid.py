@@ -48,7 +48,7 @@ class Reads:
     """Describes what samples at `points` (..., 2) read of a map of `size` under a rule."""
 
     def __init__(self, rule: Rule, points: np.ndarray, size: Sequence[int]) -> None:
-        self._rule, self._points, self._size = rule, np.asarray(points, np.float64), size
+        self._rule, self._points, self.size = rule, np.asarray(points, np.float64), size
         self._axes = [neighbours_graph(rule, 1 + axis)(0, self._points[..., axis], size[axis]) for axis in (0, 1)]
 
     def _stacked(self, field: str) -> list[np.ndarray]:
@@ -91,12 +91,17 @@ class Reads:
         )
         return y * x
 
+    @np.errstate(invalid="ignore")
+    def is_folded(self) -> bool:
+        """Return whether the border leads any sample to pixels that lie elsewhere."""
+        return bool((np.abs(self.folded() - self._points) > 0).any())
+
     def folded(self) -> np.ndarray:
         """Return the points, each carried along with its nearest pixel to the one that the border reads for it."""
         near = np.abs(self._points) < SIDE_LIMIT
         pixels = np.floor(np.where(near, self._points, 0) + 0.5).astype(np.int64)
-        read = np.stack([self._rule.borders[1 + axis](pixels[..., axis], self._size[axis]) for axis in (0, 1)], axis=-1)
-        return self._points + np.where(near & (read >= 0) & (read < self._size), read - pixels, 0)
+        read = np.stack([self._rule.borders[1 + axis](pixels[..., axis], self.size[axis]) for axis in (0, 1)], axis=-1)
+        return self._points + np.where(near & (read >= 0) & (read < self.size), read - pixels, 0)
 
 
 def checked_index(name: str, value: object, count: int) -> int:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +14,8 @@ from numbadcn.core.geometry import Padding, PerAxis, Window, frozen, make_window
 from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, Size, checked_index, checked_pixel, plain_grid, plain_points, rescale
-from numbadcn.viz._paths import Origin
 from numbadcn.viz._queries import Queries
+from numbadcn.viz._sampler import Sampler, Samples, Tile, outputs_in
 
 Geometry = tuple[PerAxis, PerAxis, Padding, PerAxis]  # a kernel size, stride, padding and dilation
 
@@ -45,7 +45,7 @@ def checked_window(
     return window, groups
 
 
-class Layer:
+class Layer(Sampler):
     """Holds a copy of one deformable layer's offsets, with the arguments that `deform_conv2d` was given.
 
     Args:
@@ -53,10 +53,13 @@ class Layer:
             layer before if that fits, and else works it out from the offsets.
         weight: The layer's weight (O, C, kh, kw), so that traces weigh each tap by the size of its weights.
         name: What views call the layer.
+
+    Attributes:
+        writes: Whether `record` made it of a transposed convolution or a splat. Its outputs are then that operation's
+            input pixels, its input is that operation's result, and its taps are where each pixel lands.
     """
 
     __setstate__ = migrations.with_default_rule
-    _origin: Origin | None = None  # of one that was recorded
     _words = "output", "group"
 
     def __init__(
@@ -106,30 +109,48 @@ class Layer:
 
         It is the sum over the taps, and over the groups if `group` is None.
         """
-        _, points, masks = self._taps_at(np.array([checked_pixel(pixel, self.output_size, "the output")]), item, group)
-        (pixels, weights), total = self._reads(points).corners(), np.zeros(self.input_size)
-        np.add.at(total, (pixels[..., 0], pixels[..., 1]), np.where(weights == 0, 0, weights * masks[..., None]))
-        return total
+        outputs = np.array([checked_pixel(pixel, self.output_size, "the output")])
+        return self._footprints(outputs, item, group, None)[0]
 
     def size_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
         """Return the length of the offsets at each output, (Ho, Wo). A `group` or `tap` of None means their mean."""
-        return mean_of(np.hypot(*np.moveaxis(self._pick(self._moves(), item, group, tap), -1, 0)), (0, 1))
+        moves = self._pick(self._moves(), item, group, tap)
+        return self._mean_map(lambda tile: np.hypot(*np.moveaxis(moves[:, :, *tile], -1, 0)))
 
     def direction_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
         """Return the offset (dy, dx) at each output, (Ho, Wo, 2). A `group` or `tap` of None means their mean."""
-        return mean_of(self._pick(self._moves(), item, group, tap), (0, 1))
+        moves = self._pick(self._moves(), item, group, tap)
+        return self._mean_map(lambda tile: moves[:, :, *tile])
 
     def mask_map(self, *, item: int = 0, group: int | None = None, tap: int | None = None) -> np.ndarray:
         """Return the mask at each output, (Ho, Wo), or ones. A `group` or `tap` of None means their mean."""
-        return mean_of(self._pick(self._masks(), item, group, tap), (0, 1))
+        masks = self._pick(self._masks(), item, group, tap)
+        return self._mean_map(lambda tile: masks[:, :, *tile])
 
     @np.errstate(invalid="ignore", over="ignore")
     def dilation_map(self, *, item: int = 0, group: int | None = None) -> np.ndarray:
         """Return the mean distance between adjacent taps at each output, (Ho, Wo). It is NaN for a single tap."""
-        points = plain_grid(self._window) + self._pick(self._moves(), item, group, None)
-        taps = points.reshape(len(points), *self._window.kernel, *self.output_size, 2)
-        gaps = [np.linalg.norm(np.diff(taps, axis=axis), axis=-1) for axis in (1, 2)]
-        return mean_of(np.concatenate([gap.reshape(-1, *self.output_size) for gap in gaps]), 0)
+        moves = self._pick(self._moves(), item, group)
+
+        def gaps(tile: Tile) -> np.ndarray:
+            points = plain_points(self._window, *np.mgrid[tile]) + moves[:, :, *tile]
+            taps = points.reshape(len(points), *self._window.kernel, *points.shape[2:])
+            lengths = (np.linalg.norm(np.diff(taps, axis=axis), axis=-1) for axis in (1, 2))
+            return np.concatenate([each.reshape(len(points), -1, *points.shape[2:4]) for each in lengths], axis=1)
+
+        return self._mean_map(gaps)
+
+    def _mean_map(self, values: Callable[[Tile], np.ndarray]) -> np.ndarray:
+        """Return the mean over groups and taps of `values(tile)`, which is (G, taps, rows, columns, ...)."""
+        like = values((slice(0, 1), slice(0, 1)))
+        means = np.empty((*self.output_size, *like.shape[4:]), like.dtype)
+        for tile in self._tiles():
+            means[tile] = mean_of(values(tile), (0, 1))
+        return means
+
+    @property
+    def _inputs(self) -> Size:
+        return self.input_size
 
     def _reads(self, points: np.ndarray) -> Reads:
         return Reads(self._rule, points, self.input_size)
@@ -142,17 +163,10 @@ class Layer:
         shape = self._moves().shape[:-1]
         return np.broadcast_to(np.float32(1), shape) if self.mask is None else self.mask.reshape(shape)
 
-    def _pick(self, values: np.ndarray, item: int, group: int | None, tap: int | None) -> np.ndarray:
-        """Return the (G, taps, ...) that were asked for, of `values` (N, G, taps, ...)."""
-        values = values[checked_index("item", item, len(values))]
-        if group is not None:
-            values = values[checked_index("group", group, self.groups), None]
-        return values if tap is None else values[:, checked_index("tap", tap, self._window.taps), None]
-
     def _taps_at(self, pixels: np.ndarray, item: int, group: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the plain points (taps, P, 2), moved ones (G, taps, P, 2) and masks (G, taps, P) of outputs (P, 2)."""
         y, x = pixels.T
-        moves, masks = (self._pick(values, item, group, None)[:, :, y, x] for values in (self._moves(), self._masks()))
+        moves, masks = (self._pick(values, item, group)[:, :, y, x] for values in (self._moves(), self._masks()))
         plain = plain_points(self._window, y, x)
         return plain, plain + moves.astype(np.float64), masks
 
@@ -167,8 +181,16 @@ class Layer:
         plain, moved, masks = self._taps_at(pixels, item, group)
         return [np.broadcast_to(plain, moved.shape), moved, masks, self._reads(moved).is_outside()]
 
-    def _share_outside(self) -> float:
-        return float(self._reads(self.points()).is_outside().mean())
+    def _samples(self, outputs: np.ndarray, item: int, group: int | None, level: int | None = None) -> list[Samples]:
+        _, points, masks = self._taps_at(outputs, item, group)
+        return [Samples(self._reads(points), masks, self._pick(self._strengths[None], 0, group)[..., None])]
+
+    def _outside(self, outputs: np.ndarray, item: int) -> np.ndarray:
+        return self._reads(self._taps_at(outputs, item, None)[1]).is_outside()
+
+    def _began_inside(self, tile: Tile) -> np.ndarray:
+        """Return whether each tap (taps, P) of a tile's outputs would read the input if it were not moved."""
+        return ~self._reads(plain_points(self._window, *outputs_in(tile).T)).is_outside()
 
     def _centres(self, y: ArrayLike, x: ArrayLike, size: Size) -> np.ndarray:
         """Return where outputs lie in an image of `size`, which is at the centres of their plain windows."""

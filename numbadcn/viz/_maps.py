@@ -1,6 +1,6 @@
 """Draws maps with a value for each output. Each output lies over the centre of its plain window."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Unpack
 
 import numpy as np
@@ -10,11 +10,12 @@ from matplotlib.image import AxesImage
 from matplotlib.quiver import Quiver
 
 from numbadcn.core.geometry import ceil_div, whole_number
+from numbadcn.viz._backgrounds import fitted_to
 from numbadcn.viz._grid import rescale
 from numbadcn.viz._layer import Layer, Layers, checked_layer
-from numbadcn.viz._pictures import Picture, Scene, fitted_to
-from numbadcn.viz._style import UNIT_COLOUR, Keywords, Style
-from numbadcn.viz._tracing import Groups, readers
+from numbadcn.viz._pictures import Picture, Scene
+from numbadcn.viz._style import UNIT_COLOUR, Keywords, Style, fading
+from numbadcn.viz._tracing import Groups, reading_layers, respond
 
 _OVER_IMAGE = 0.7  # the opacity of a map that lies over an image
 _CROSS: Keywords = {"marker": "+", "mec": UNIT_COLOUR, "mew": 2}
@@ -26,8 +27,9 @@ class _Map(Scene):
     def __init__(
         self, layer: Layer, title: str, image: Picture | None, item: int, ax: Axes | None, style: Style, dim: float = 1
     ) -> None:
-        picture, (fitted,) = fitted_to(image, layer, item)
-        super().__init__(picture, f"{layer.name}: {title}" if layer.name else title, ax, style, dim)
+        backgrounds, (fitted,) = fitted_to(image, layer)
+        under, title = backgrounds.under(fitted, item), f"{layer.name}: {title}" if layer.name else title
+        super().__init__(under.picture, under.titled(title), ax, style, dim)
         self.layer, self.opacity = checked_layer(fitted), 1 if image is None else _OVER_IMAGE
 
     def draw(self, values: np.ndarray, cmap: str, low: float, high: float) -> AxesImage:
@@ -46,14 +48,14 @@ def typical_peak(maps: Iterable[np.ndarray]) -> float:
 
 def mask_range(masks: np.ndarray) -> tuple[float, float]:
     """Return the range from 0 to 1, widened to hold every finite mask."""
-    finite = masks[np.isfinite(masks)]
-    return float(finite.min(initial=0)), float(finite.max(initial=1))
+    finite = np.isfinite(masks)
+    return float(masks.min(initial=0, where=finite)), float(masks.max(initial=1, where=finite))
 
 
-def group_maps(of: Callable[..., np.ndarray], groups: int, item: int, tap: int | None = None) -> list[np.ndarray]:
+def group_maps(of: Callable[..., np.ndarray], groups: int, item: int, tap: int | None = None) -> Iterator[np.ndarray]:
     """Return the lengths in each group's `size_map` or `direction_map`, as groups share a colour scale."""
     maps = (of(item=item, group=group, tap=tap) for group in range(groups))
-    return [each if each.ndim == 2 else np.hypot(each[..., 0], each[..., 1]) for each in maps]
+    return (each if each.ndim == 2 else np.hypot(each[..., 0], each[..., 1]) for each in maps)
 
 
 def plot_size(
@@ -166,13 +168,15 @@ def plot_readers(
     **style: Unpack[Style],
 ) -> AxesImage:
     """Draw `readers(layers, pixel)` over the image, with the pixel in green, and return the map's `AxesImage`."""
-    picture, stack = fitted_to(image, layers, item)
-    values = np.ma.masked_equal(readers(stack, pixel, item=item, group=group), 0)
-    scene = Scene(picture, f"{stack[-1].name}: {values.count():,} readers", ax, style, dim=0.7)
-    top = values.data.max() or 1
-    alpha = 0.3 + 0.65 * np.sqrt(np.abs(values.data) / np.abs(values.data).max(initial=top))
-    drawn = scene.lay_outputs(checked_layer(stack[-1]), values, alpha=alpha, **scene.scale("autumn", 0, top))
-    scene.ax.plot(*rescale(pixel, stack[0].input_size, scene.size)[::-1], **_CROSS, markersize=11 * scene.mark_size)
+    backgrounds, given = fitted_to(image, layers)
+    values = np.ma.masked_equal(respond(given, pixel, item, group), 0)
+    first, last = (reading_layers(given)[at] for at in (0, -1))
+    under = backgrounds.under(last, item)
+    scene = Scene(under.picture, under.titled(f"{last.name}: {values.count():,} readers"), ax, style, dim=0.7)
+    look = scene.scale("autumn", 0, values.data.max() or 1)
+    drawn = scene.lay_outputs(checked_layer(last), values, **look | {"cmap": fading(look["cmap"], 0.35, 0.95)})
     scene.add_bar(drawn, "how much it is read")
-    scene.add_legend([("the input pixel", _CROSS)], under_bar=True)
+    if not backgrounds.are_apart(first, last, item):
+        scene.ax.plot(*rescale(pixel, first.input_size, scene.size)[::-1], **_CROSS, markersize=11 * scene.mark_size)
+        scene.add_legend([("the input pixel", _CROSS)], under_bar=True)
     return drawn

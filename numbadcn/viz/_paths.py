@@ -42,12 +42,29 @@ class Origin(NamedTuple):
     links: tuple[Link, ...]
     ancestors: frozenset[int]  # the calls that its input depends on, by any way
     is_moved: bool = False  # whether its input is known to lie elsewhere than over the model's
+    passages: tuple["AnyLayer", ...] = ()  # the calls of PyTorch's `grid_sample` among its ancestors
 
 
 def ancestors_of(links: Iterable[Link], earlier: Sequence[frozenset[int]]) -> frozenset[int]:
     """Return the calls that a call with these `links` depends on. `earlier` has those of each call before it."""
     sources = {link.source for link in links} - {INPUT}
     return frozenset(sources.union(*(earlier[source] for source in sources)))
+
+
+def with_passages(stack: Sequence["AnyLayer"]) -> list["AnyLayer"]:
+    """Return layers of one `record`, and among them the calls of PyTorch's `grid_sample` that lie between them."""
+    origins = [each._origin for each in stack if each._origin]
+    if len(origins) < len(stack) or len({origin.run for origin in origins}) > 1:
+        return list(stack)
+    found, calls = list["AnyLayer"](), set[int]()
+    for layer, origin in zip(stack, origins, strict=True):
+        for passage in origin.passages:
+            if passage._origin and passage._origin.call not in calls and passage._origin.ancestors & calls:
+                found.append(passage._after(None))
+                calls.add(passage._origin.call)
+        found.append(layer)
+        calls.add(origin.call)
+    return found
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -71,7 +88,7 @@ class Paths:
             self._origins = [Origin("", at, 0, (Link(at - 1),), frozenset()) for at in range(len(stack))]
         self.feeds, earlier = [list[tuple[int, Link]]() for _ in stack], dict[tuple[int, int], int]()
         for index, (layer, (_, call, part, links, *_)) in enumerate(zip(stack, self._origins, strict=True)):
-            if hasattr(layer, "output_size"):  # queries have no map, so a trace neither enters nor leaves them
+            if not layer.writes and (self._is_one_run or hasattr(layer, "output_size")):
                 followed = [link for link in links if not link.lost_at and (link.source, part) in earlier]
                 self.feeds[index] = [(earlier[link.source, part], link) for link in followed]
                 earlier[call, part] = index
@@ -88,15 +105,15 @@ class Paths:
         origins, last, notes = self._origins, self._names[-1], []
         others = [at for at in range(len(origins)) if at not in self.reached]
         if not self._is_one_run:
-            return [f"{self._named(others)}, as a trace cannot pass queries"] * bool(others)
-        _, _, part, _, ancestors, _ = origins[-1]
+            return [f"{self._named(others)}, as a trace passes queries only within one record"] * bool(others)
+        part, ancestors = origins[-1].part, origins[-1].ancestors
         behind = [at for at in others if origins[at].call in ancestors and origins[at].part == part]
         if apart := self._named(at for at in others if at not in behind):
             is_blind = any(not origins[at].links for at in self.reached)
             notes.append(f"{apart}, not {'seen ' * is_blind}feeding {last}")
         if behind:
             causes = (link.lost_at for at in self.reached for link in origins[at].links if link.source != INPUT)
-            cause = _listed(filter(None, causes)) or "queries, or a layer that is not given"
+            cause = _listed(filter(None, causes)) or "a layer that is not given"
             notes.append(f"{self._named(behind)}, feeding {last} only through {cause}")
         return notes
 

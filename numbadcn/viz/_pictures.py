@@ -1,6 +1,7 @@
 """Takes in the image under a view, and draws in its pixels."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -10,15 +11,14 @@ from matplotlib.quiver import Quiver
 from PIL import Image
 
 from numbadcn.core.arrays import Array, to_host
-from numbadcn.viz._grid import checked_index
-from numbadcn.viz._layer import AnyLayer, Layer, Layers, chain
+from numbadcn.viz._layer import Layer
 from numbadcn.viz._photographs import as_rgba, deep_values, finite_range, is_deep, load, stretched
 from numbadcn.viz._style import Panel, Style
 
-Picture = Array | Image.Image
+Picture = Array | Image.Image | Sequence[Array | Image.Image]
 
 DARK = 0.13  # what is drawn on where there is no image
-_COLOUR_CHANNELS = (1, 3, 4)
+COLOUR_CHANNELS = (1, 3, 4)
 
 
 def _values_of(image: Image.Image) -> np.ndarray:
@@ -27,21 +27,22 @@ def _values_of(image: Image.Image) -> np.ndarray:
     return deep_values(image)[None, None] if is_deep(image) else np.asarray(as_rgba(image))
 
 
-def pictures(image: Picture, items: int | None) -> np.ndarray:
-    """Return an image for each item, as (N, H, W, 3 or 4) in [0, 1]. One image may stand for all the `items`."""
+def pictures(image: Array | Image.Image) -> np.ndarray:
+    """Return an image or a batch as (N, H, W, 3 or 4), in [0, 1]."""
     values = to_host("image", _values_of(image) if isinstance(image, Image.Image) else image)
     shape = values.shape
     if len(shape) not in (2, 3, 4) or not values.size:
         raise ValueError(f"image has shape {shape}; expected (H, W), (H, W, 3), (C, H, W) or (N, C, H, W)")
     values = values.reshape((1,) * (4 - len(shape)) + shape)
-    last = len(shape) > 2 and shape[-1] in _COLOUR_CHANNELS and shape[-3] not in _COLOUR_CHANNELS
+    last = len(shape) > 2 and shape[-1] in COLOUR_CHANNELS and shape[-3] not in COLOUR_CHANNELS
     last = not is_deep(image) if isinstance(image, Image.Image) else last  # whose layout is known, however small it is
-    values = values if last else np.moveaxis(values, 1, -1)
-    if len(values) not in (1, items or len(values)):
-        raise ValueError(f"image has shape {shape}; expected one image, or {items} as the offsets have")
-    if values.shape[-1] != 3 and not (last and values.shape[-1] == 4):  # a feature map is shown as its mean
-        values = values.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
+    return scaled(values if last else np.moveaxis(values, 1, -1), has_alpha=last)
 
+
+def scaled(values: np.ndarray, has_alpha: bool) -> np.ndarray:
+    """Return images (N, H, W, C) in [0, 1], with three channels, or with four if a fourth is their opacity."""
+    if values.shape[-1] != 3 and not (has_alpha and values.shape[-1] == 4):  # a feature map is shown as its mean
+        values = values.mean(axis=-1, keepdims=True).repeat(3, axis=-1)
     low, high = finite_range(values)
     if low >= 0 and high <= 1:
         low, high = 0, 1
@@ -50,12 +51,18 @@ def pictures(image: Picture, items: int | None) -> np.ndarray:
     return stretched(values, low, high)
 
 
-def fitted_to(image: Picture | None, layers: Layers, item: int) -> tuple[np.ndarray, list[AnyLayer]]:
-    """Return an item's picture, which is dark if there is no image, and the layers fitted to it."""
-    listed = chain(layers)
-    items = len(listed[0].offset)
-    found = np.full((1, *listed[0].input_size, 3), DARK) if image is None else pictures(image, items)
-    return found[checked_index("item", item, items) % len(found)], chain(listed, found.shape[1:3])
+def listed_pictures(image: Picture) -> list[np.ndarray]:
+    """Return each picture of an image, a batch, or a list of those, as (H, W, 3 or 4) in [0, 1]."""
+    if isinstance(image, str) or not isinstance(image, Sequence):
+        return list(pictures(cast(Array, image)))
+    if not image:
+        raise ValueError("image is empty; expected an image, or a list of them")
+    return [each for batch in image for each in pictures(batch)]
+
+
+def as_bytes(picture: np.ndarray) -> np.ndarray:
+    """Return a picture in [0, 1] as whole numbers from 0 to 255."""
+    return (255 * picture + 0.5).astype(np.uint8)
 
 
 class Scene(Panel):
@@ -65,8 +72,9 @@ class Scene(Panel):
         super().__init__(ax, style)
         self.size = picture.shape[:2]
         self.edges = np.array([(0, 0), self.size]) - 0.5
-        self.ax.imshow(picture * [dim, dim, dim, 1][: picture.shape[-1]], origin="upper")
+        self.shown = self.ax.imshow(picture * [dim, dim, dim, 1][: picture.shape[-1]], origin="upper")
         self.ax.set_facecolor("#4a4f58")
+        self.ground = dim * picture[:: max(len(picture) // 64, 1), :, :3].mean(axis=(0, 1))
         self.set_title(title)
         self.ax.autoscale(False)
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Unpack, cast
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.animation import FuncAnimation
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -14,15 +15,18 @@ from matplotlib.quiver import Quiver
 from numpy.typing import ArrayLike
 
 from numbadcn.core.arrays import Array
+from numbadcn.viz._backgrounds import fitted_to
+from numbadcn.viz._bins import Bins
 from numbadcn.viz._grid import Size, rescale
-from numbadcn.viz._layer import AnyLayer, Layer, Layers, checked_any, checked_layer
-from numbadcn.viz._pictures import Picture, Scene, fitted_to
+from numbadcn.viz._layer import AnyLayer, Layer, Layers, checked_any
+from numbadcn.viz._pictures import Picture, Scene
 from numbadcn.viz._queries import Queries
 from numbadcn.viz._receptive import checked_field, lay_field
 from numbadcn.viz._style import FIELD_COLOUR, OUTSIDE_COLOUR, UNIT_COLOUR, Key, Keywords, Style, colour_key
-from numbadcn.viz._tracing import Groups, follow
+from numbadcn.viz._tracing import End, Groups, follow, reading_layers
 
 _DOT_AREA = 60  # of a tap with a mask of 1, in square points
+_TRACE_AREA = 400  # of a trace's dots, times the square root of their number
 _UNIT: Keywords = {"marker": "o", "color": UNIT_COLOUR, "mec": "black"}
 _ARROW: Keywords = {"edgecolor": "black", "minlength": 0, "zorder": 4}
 
@@ -61,8 +65,10 @@ def _frame(scene: Scene, points: np.ndarray, layer: AnyLayer, zoom: bool) -> Non
     scene.ax.set(xlim=(low[1], high[1]), ylim=(high[0], low[0]))
 
 
-def _draw_taps(scene: Scene, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray]) -> tuple[Taps, np.ndarray]:
-    """Draw a layer's `marks` for some `outputs`. Return the artists, and every point that they cover."""
+def _draw_taps(
+    scene: Scene, layer: AnyLayer, outputs: np.ndarray, marks: list[np.ndarray], more: Key
+) -> tuple[Taps, np.ndarray]:
+    """Draw a layer's `marks` for some `outputs`, and a key with `more`. Return the artists, and the points covered."""
     plain, moved, masks, outside = marks
     undefined = np.isnan(moved).any(axis=-1) & ~outside
     inside, ends = ~outside & ~undefined, _within_reach(plain, moved, layer.input_size)
@@ -87,25 +93,40 @@ def _draw_taps(scene: Scene, layer: AnyLayer, outputs: np.ndarray, marks: list[n
     )
 
     start, meaning = ("reference", "weight") if isinstance(layer, Queries) else ("plain tap", "mask")
+    start = "plain bin" if isinstance(layer, Bins) else start
+    moved_word = "where it writes" if layer.writes else "moved bin" if isinstance(layer, Bins) else "moved tap"
     key: Key = [(start, {"marker": "s", "mfc": "none"})]
-    key += [("moved tap" if layer.mask is None else f"area: {meaning}", {"marker": "o", "color": "0.7"})]
+    key += [(moved_word if layer.mask is None else f"area: {meaning}", {"marker": "o", "color": "0.7"})]
     key += [(f"{meaning} < 0", {"marker": "o", "mfc": "none"})] * bool((masks < 0).any())
     key += [("outside", {"marker": "X", "color": OUTSIDE_COLOUR})] * bool(outside.any())
     key += [("NaN", {"marker": "$?$", "color": OUTSIDE_COLOUR, "mew": 0})] * bool(undefined.any())
     if by_group:
         key += colour_key(layer._words[1], range(len(masks)), palette)
     elif len(outputs) > 1:
-        labels = [tuple(each) if isinstance(layer, Layer) else each for each in outputs.tolist()]
+        labels = [tuple(each) if isinstance(layer, Layer) else each[1] for each in outputs.tolist()]
         key += colour_key(layer._words[0], labels, palette)
-    scene.add_legend(key)
+    scene.add_legend(key + more)
     return taps, np.concatenate([starts, ends]).reshape(-1, 2)
 
 
-def _draw_boxes(scene: Scene, boxes: np.ndarray) -> np.ndarray:
-    corners, line = boxes.reshape(-1, 2, 2) * scene.size - 0.5, max(1.2 * scene.mark_size, 0.6)
+def _draw_boxes(scene: Scene, boxes: np.ndarray, width: float) -> np.ndarray:
+    corners, line = boxes.reshape(-1, 2, 2) * scene.size - 0.5, max(width * scene.mark_size, width / 2)
     for (top, left), (bottom, right) in corners[np.isfinite(corners).all(axis=(1, 2))]:
         scene.ax.add_patch(Rectangle((left, top), right - left, bottom - top, fill=False, ec="white", lw=line))
     return np.clip(corners.reshape(-1, 2), -0.1 * max(scene.size), np.multiply(scene.size, 1.1))
+
+
+def _draw_footprints(scene: Scene, footprints: list[np.ndarray], verb: str) -> tuple[np.ndarray, Key]:
+    """Shade the pixels of each level's footprint. Return their corners, and their entries of the key."""
+    footprints, corners = [np.nan_to_num(each) for each in footprints], []
+    peak, look = max(np.abs(each).max() for each in footprints) or 1, scene.scale("bwr", -1, 1)
+    for weights in footprints[::-1]:
+        shades = np.sign(weights) * np.sqrt(np.abs(weights) / peak)  # so that faint ones show
+        scene.lay(np.ma.masked_equal(shades, 0), scene.edges, alpha=0.6, **look)
+        corners += [rescale(np.argwhere(weights) + edge, weights.shape, scene.size) for edge in (-0.5, 0.5)]
+    signs = {f"pixels {verb}": 0.85, "subtracted": 0.15 * any((each < 0).any() for each in footprints)}
+    shade = colormaps.get_cmap(look["cmap"])
+    return np.vstack(corners), [(words, {"marker": "s", "color": shade(at)}) for words, at in signs.items() if at]
 
 
 def plot_taps(
@@ -124,28 +145,33 @@ def plot_taps(
     """Draw where some outputs read: the plain grid, arrows to the moved taps, and the mask as their area.
 
     Args:
-        image: What the layer's input covers, at any resolution; or None.
+        image: What the layer's input covers, at any resolution; for a recorded layer, the model's input; or None.
         pixels: (y, x) in the layer's output, or several. For `Queries`, their numbers.
         group: One offset group. None draws all, each in its own colour.
         level: One level of attention's pyramid. None draws all.
         zoom: Show only the surroundings of the taps.
         footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
+            They are always shaded for RoI pooling, and where a border leads a tap to pixels that lie elsewhere.
         style: `title`, `key`, `colors` and `dot_size`, and for other plots `cmap`, `vmin` and `vmax`.
     """
-    picture, (fitted,) = fitted_to(image, checked_layer(layer) if footprint else checked_any(layer), item)
-    outputs = fitted._checked_outputs(pixels, item)
+    backgrounds, (fitted,) = fitted_to(image, checked_any(layer))
+    under, outputs = backgrounds.under(fitted, item), fitted._checked_outputs(pixels, item)
     marks = fitted._marks(outputs, item, group, level)
-    chosen = {fitted._words[0]: outputs[0] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
+    chosen = {fitted._words[0]: outputs[0, 1] if len(outputs) == 1 else None, fitted._words[1]: group, "level": level}
     words = [f"{word} {at}" for word, at in chosen.items() if at is not None and isinstance(fitted, Queries)]
-    scene = Scene(picture, ", ".join(filter(None, [layer.name, *words])) or "taps", ax, style)
-    if footprint and isinstance(fitted, Layer):
-        weights = np.nan_to_num(np.sum([fitted.footprint(each, item=item, group=group) for each in outputs], axis=0))
-        shades = np.sign(weights) * np.sqrt(np.abs(weights) / (np.abs(weights).max() or 1))  # so that faint ones show
-        scene.lay(np.ma.masked_equal(shades, 0), scene.edges, alpha=0.8, **scene.scale("bwr", -1, 1))
-    taps, covered = _draw_taps(scene, fitted, outputs, marks)
+    scene = Scene(under.picture, under.titled(", ".join(filter(None, [layer.name, *words])) or "taps"), ax, style)
+    shaded, key = np.empty((0, 2)), Key()
+    is_folded = any(each.reads.is_folded() for each in fitted._samples(outputs, item, group, level))
+    if footprint or is_folded or isinstance(fitted, Bins):
+        footprints = fitted._footprints(outputs, item, group, level)
+        shaded, key = _draw_footprints(scene, footprints, "written" if fitted.writes else "read")
+    taps, points = _draw_taps(scene, fitted, outputs, marks, key)
+    covered = [points, shaded] if zoom and is_folded else [points]
     if isinstance(fitted, Queries) and fitted.boxes is not None:
-        covered = np.vstack([covered, _draw_boxes(scene, fitted.boxes[item, outputs])])
-    _frame(scene, covered, fitted, zoom)
+        covered.append(_draw_boxes(scene, fitted.boxes[item, outputs[:, 1]], 1.2))
+    if isinstance(fitted, Bins):
+        covered.append(_draw_boxes(scene, fitted._outlines(outputs, item, group), 0.5))
+    _frame(scene, np.vstack(covered), fitted, zoom)
     return taps
 
 
@@ -162,10 +188,16 @@ def plot_attention(
     return plot_taps(image, layer, query, group=head, **options)
 
 
+def _centre_of(layer: AnyLayer, output: int | Sequence[int], item: int, size: Size) -> np.ndarray:
+    """Return where an output or a query lies in a picture of `size`."""
+    y, x = layer._checked_outputs(output, item)[0]
+    return layer._centres(y, x, size) if isinstance(layer, Layer) else layer.centres[item, x] * size - 0.5
+
+
 def plot_trace(
     image: Picture | None,
     layers: Layers,
-    pixel: Sequence[int],
+    pixel: int | Sequence[int],
     *,
     item: int = 0,
     group: Groups = None,
@@ -177,31 +209,43 @@ def plot_trace(
 ) -> PathCollection:
     """Draw `trace(layers, pixel)`, stronger points larger and brighter, and return their scatter.
 
-    The unit itself is green. Points that read nothing of the image are counted and not drawn. `field`, that
-    output's `receptive_field`, is drawn beneath.
+    The unit itself is green. Points that read nothing of the image, or that end on another picture, are counted and
+    not drawn. `field`, that output's `receptive_field`, is drawn beneath.
     """
-    picture, stack = fitted_to(image, layers, item)
-    size, beneath = picture.shape[:2], None if field is None else checked_field(field)
-    traced, share = follow(stack, pixel, item, group, exact)
-    points = rescale(traced.points[share > 0], stack[0].input_size, size)
-    weights = np.nan_to_num(np.abs(traced.weights) * share)[share > 0]
+    (backgrounds, given), beneath = fitted_to(image, layers), None if field is None else checked_field(field)
+    ends, left_out = follow(given, pixel, item, group, exact)
+    stack, total = reading_layers(given), sum(len(end.points) for end in ends)
+    first, last = next((end.layer for end in ends[::-1] if len(end.points)), stack[-1]), stack[-1]
+    under, here = (
+        backgrounds.under(first, item),
+        [end for end in ends if not backgrounds.are_apart(end.layer, first, item)],
+    )
+    _, *parts = zip(End(first, np.empty((0, 2)), np.empty(0), np.empty(0)), *here, strict=True)
+    (places, weights, shares), size = map(np.concatenate, parts), under.picture.shape[:2]
+    points = rescale(places[shares > 0], stack[0].input_size, size)
+    weights = np.nan_to_num(np.abs(weights) * shares)[shares > 0]
     order = np.argsort(weights)
     strength = weights[order] / (weights.max(initial=0) or 1)
-    unit = checked_layer(stack[-1])._centres(pixel[0], pixel[1], size)
 
-    outside = len(share) - len(points)
-    title = f"{stack[-1].name}: {len(share):,} points" + f", {outside:,} outside" * bool(outside)
-    scene = Scene(picture, title, ax, style, dim=0.7)
-    key: Key = [("traced output", _UNIT)]
-    covered, areas = [points, unit], (3 + 11 * strength) * scene.mark_size
-    if beneath is not None:
+    counts = {"points": total, "outside": len(shares) - len(points), "on another picture": total - len(shares)}
+    title = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count or words == "points")
+    scene, key, covered = (
+        Scene(under.picture, under.titled(f"{last.name}: {title}"), ax, style, dim=0.7),
+        Key(),
+        [points],
+    )
+    if not backgrounds.are_apart(last, first, item):
+        covered.append(unit := _centre_of(last, pixel, item, size))
+        scene.ax.plot(*unit[::-1], **_UNIT, markersize=7 * scene.mark_size)
+        key.append((f"traced {last._words[0]}", _UNIT))
+    if beneath is not None and (beneath := backgrounds.carried(beneath, first, item)) is not None:
         lay_field(scene, beneath)
         key.append(("receptive field", {"marker": "s", "color": FIELD_COLOUR}))
         covered.append(rescale(np.argwhere(beneath), beneath.shape, size))
-    key += [("deformable layers only", {"marker": "o", "color": "darkorange"})] * bool(traced.left_out)
-    scatter = scene.dots(points[order], areas, c=strength, alpha=0.85, linewidths=0, **scene.scale("autumn", 0, 1))
-    scene.ax.plot(*unit[::-1], **_UNIT, markersize=7 * scene.mark_size)
-    scene.add_bar(scatter, "share of the strongest")
+    key += [("deformable layers only", {"marker": "o", "color": "darkorange"})] * bool(left_out)
+    areas = np.clip(_TRACE_AREA / np.sqrt(max(len(points), 1)), 5, 24) * (0.6 + 0.8 * strength) * scene.mark_size
+    look = {"edgecolors": "black", "linewidths": 0.25, **scene.scale("autumn", 0, 1)}
+    scene.add_bar(scatter := scene.dots(points[order], areas, c=strength, **look), "share of the strongest")
     scene.add_legend(key, under_bar=True)
     _frame(scene, np.vstack(covered), stack[0], zoom)
     return scatter
@@ -221,18 +265,20 @@ def animate(
 ) -> FuncAnimation:
     """Return a matplotlib animation of `plot_taps` for each of `steps`, to show or to `.save("taps.gif")`."""
     steps = [checked_any(step, "a step") for step in steps]
-    picture, _ = fitted_to(image, steps[:1], item)
-    frames = [step._after(picture.shape[:2]) for step in steps]
+    backgrounds, (first,) = fitted_to(image, steps[:1])
+    frames = [step._after(backgrounds.size or first.input_size) for step in steps]
     outputs = [frame._checked_outputs(pixels, item) for frame in frames]
     marks = [frame._marks(own, item, group, None) for frame, own in zip(frames, outputs, strict=True)]
-    scene, shown = Scene(picture, "", ax, style), list[Artist]()
+    scene, shown = Scene(backgrounds.under(frames[0], item).picture, "", ax, style), list[Artist]()
 
     def show(number: int) -> np.ndarray:
         while shown:
             shown.pop().remove()
-        taps, covered = _draw_taps(scene, frames[number], outputs[number], marks[number])
+        taps, covered = _draw_taps(scene, frames[number], outputs[number], marks[number], [])
         shown.extend(taps)
-        scene.set_title(frames[number].name or f"step {number}")
+        under = backgrounds.under(frames[number], item)
+        scene.shown.set_data(under.picture)  # a model may warp or crop its input anew at each step
+        scene.set_title(under.titled(frames[number].name or f"step {number}"))
         return covered
 
     covered = np.concatenate([show(number) for number in reversed(range(len(frames)))])

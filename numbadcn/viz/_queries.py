@@ -10,15 +10,13 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from numbadcn.core.arrays import Array, library_of, to_host
-from numbadcn.core.geometry import PerAxis, per_axis
 from numbadcn.ops import attention
-from numbadcn.ops.checks import checked_scale
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, Size, checked_index, rescale
-from numbadcn.viz._paths import Origin
+from numbadcn.viz._sampler import Sampler, Samples
 
 
-class Queries:
+class Queries(Sampler):
     """Holds where each of Q queries reads, with M heads of T taps. `record` and the `..._layer` functions make one.
 
     Attributes:
@@ -29,8 +27,6 @@ class Queries:
         centres: (N, Q, 2): where each query lies, as (y, x) from 0 to 1. NaN for a box of another item.
         boxes: (N, Q, 4): top, left, bottom and right, from 0 to 1; or `None`.
     """
-
-    _origin: Origin | None = None
 
     def __init__(
         self,
@@ -66,6 +62,17 @@ class Queries:
         """Return where every tap reads, in its level's pixels, as (N, Q, M, T, 2) of (y, x)."""
         return self._plain(self._references)[:, :, None] + self.offset
 
+    def footprint(self, query: int, *, item: int = 0, group: int | None = None) -> list[np.ndarray]:
+        """Return the weight that one `query` gives each pixel of each level, under the layer's rule and mask.
+
+        It is the sum over the taps, and over the heads if `group` is None.
+        """
+        return self._footprints(self._checked_outputs(query, item), item, group, None)
+
+    @property
+    def _inputs(self) -> Size:
+        return 1, sum(map(math.prod, self.sizes))
+
     def _after(self, size: Size | None) -> "Queries":
         """Return a copy. Unlike a `Layer`'s, the sizes of its levels are never left open."""
         return copy.copy(self)
@@ -74,23 +81,33 @@ class Queries:
         return references[..., self._reference_of, :] * np.array(self.sizes, np.float64)[self.levels] - self._shift
 
     def _moves(self) -> np.ndarray:
-        """Return the offsets as (N, M, T, Q, 2), which is a `Layer`'s order."""
-        return np.moveaxis(self.offset, 1, 3)
+        return np.moveaxis(self.offset, 1, 3)[:, :, :, None]
 
     def _masks(self) -> np.ndarray:
         masks = np.broadcast_to(np.float32(1), self.offset.shape[:-1]) if self.mask is None else self.mask
-        return np.moveaxis(masks, 1, 3)
+        return np.moveaxis(masks, 1, 3)[:, :, :, None]
 
-    def _is_outside(self, points: np.ndarray) -> np.ndarray:
-        """Return whether each of `points` (..., T, 2) reads nothing of its level."""
-        outside = np.empty(points.shape[:-1], bool)
-        for level, size in enumerate(self.sizes):
-            taps = self.levels == level
-            outside[..., taps] = Reads(self._rule, points[..., taps, :], size).is_outside()
-        return outside
+    def _placed(self, outputs: np.ndarray, item: int, group: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the plain points (T, P, 2), moved ones (M, T, P, 2) and masks (M, T, P) of outputs (P, 2)."""
+        moves, masks = (
+            self._pick(each, item, group)[:, :, 0, outputs[:, 1]] for each in (self._moves(), self._masks())
+        )
+        plain = self._plain(self._references[item, outputs[:, 1]]).swapaxes(0, 1)
+        return plain, plain + moves, masks
 
-    def _share_outside(self) -> float:
-        return float(self._is_outside(self.points()[~np.isnan(self.centres).any(axis=-1)]).mean())
+    def _samples(self, outputs: np.ndarray, item: int, group: int | None, level: int | None = None) -> list[Samples]:
+        (_, points, masks), found = self._placed(outputs, item, group), []
+        for at in range(len(self.sizes)) if level is None else [checked_index("level", level, len(self.sizes))]:
+            taps, start = self.levels == at, sum(map(math.prod, self.sizes[:at]))
+            found.append(Samples(Reads(self._rule, points[:, taps], self.sizes[at]), masks[:, taps], start=start))
+        return found
+
+    def _reads_nothing(self, outputs: np.ndarray, item: int, group: int | None) -> np.ndarray:
+        """Return whether each tap (M, T, P) of some outputs reads nothing of its level."""
+        return np.concatenate([each.reads.is_outside() for each in self._samples(outputs, item, group)], axis=1)
+
+    def _outside(self, outputs: np.ndarray, item: int) -> np.ndarray:
+        return self._reads_nothing(outputs[~np.isnan(self.centres[item, outputs[:, 1]]).any(axis=-1)], item, None)
 
     def _checked_outputs(self, queries: ArrayLike, item: int) -> np.ndarray:
         word, item = self._words[0], checked_index("item", item, len(self.offset))
@@ -101,18 +118,14 @@ class Queries:
             owners = np.flatnonzero(~np.isnan(self.centres[:, each, 0]))
             if owners.size and np.isnan(self.centres[item, each]).all():
                 raise ValueError(f"{word} {each} is not in item {item}; expected item={owners[0]}")
-        return np.array(listed)
+        return np.array([(0, each) for each in listed])
 
-    def _marks(self, queries: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
+    def _marks(self, outputs: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
         """Return what is drawn of some queries, as `Layer._marks` does, with every level stretched to `input_size`."""
-        heads = slice(None) if group is None else [checked_index(self._words[1], group, self.groups)]
         taps = slice(None) if level is None else self.levels == checked_index("level", level, len(self.sizes))
-        plain = self._plain(self._references[item, queries])[:, None]
-        moved = plain + self.offset[item, queries][:, heads]
-        masks = np.moveaxis(self._masks()[item], 2, 0)[queries][:, heads]
-        sides = np.array(self.sizes)[self.levels]
+        (plain, moved, masks), sides = self._placed(outputs, item, group), np.array(self.sizes)[self.levels, None]
         places = (rescale(np.broadcast_to(each, moved.shape), sides, self.input_size) for each in (plain, moved))
-        return [np.moveaxis(each[:, :, taps], 0, 2) for each in (*places, masks, self._is_outside(moved))]
+        return [each[:, taps] for each in (*places, masks, self._reads_nothing(outputs, item, group))]
 
 
 def level_sizes(sizes: Array | Sequence[Sequence[int]]) -> tuple[Size, ...]:
@@ -173,41 +186,3 @@ def attention_layer(
         masks = special.softmax(masks, axis=-1) if softmax and masks.size else masks
     rule = attention.rule_of(method, checked_rule(interpolation, border, 2))
     return Queries(name, ("query", "head"), sides, levels, references, offset, masks, boxes, *rule)
-
-
-def roi_layer(
-    input_shape: Sequence[int],
-    rois: Array,
-    offset: Array,
-    spatial_scale: float = 1.0,
-    gamma: float = 0.1,
-    *,
-    pooled_size: PerAxis | None = None,
-    name: str = "",
-) -> Queries:
-    """Return the `Queries` of a `deform_roi_pool`: a query for each box, and a tap at the centre of each of its bins.
-
-    Args:
-        input_shape: (N, C, H, W).
-        pooled_size: Makes it those of a `deform_psroi_pool`, with a head for each class. `gamma` is its `trans_std`.
-    """
-    corners, moves = to_host("rois", rois).astype(np.float64), to_host("offset", offset)
-    if len(input_shape) != 4 or moves.ndim != 4 or corners.shape != (len(moves), 5) or moves.shape[1] % 2:
-        raise ValueError(
-            f"input_shape, rois and offset are {tuple(input_shape)}, {corners.shape} and {moves.shape}; "
-            "expected (N, C, H, W), (R, 5) and (R, 2 * classes, rows, columns)"
-        )
-    size, parts, scale = tuple(input_shape[2:]), moves.shape[2:], checked_scale(spatial_scale)
-    low, high, bins = corners[:, 2:0:-1], corners[:, :2:-1], parts
-    if pooled_size is not None:
-        low, high = (np.sign(edge) * np.floor(np.abs(edge) + 0.5) + more for edge, more in ((low, 0), (high, 1)))
-        high, bins = np.maximum(high, low + 0.1 / scale), per_axis("pooled_size", pooled_size, 2)
-    places, sides = np.indices(bins).reshape(2, -1).T, (high - low)[:, None] * scale
-    y, x = (places * parts // bins).T
-    moves = np.moveaxis(moves.reshape(len(moves), moves.shape[1] // 2, 2, *parts)[:, :, ::-1, y, x], 2, 3)
-    moves = (moves * checked_scale(gamma) * sides[:, None]).astype(moves.dtype)
-    in_item = np.where(np.arange(input_shape[0])[:, None] == np.trunc(corners[:, 0]), 1, np.nan)[..., None]
-    references = in_item[..., None] * (low[:, None] * scale + (places + 0.5) / bins * sides) / size
-    boxes = in_item * np.hstack([low, high]) * scale / (size * 2)
-    moves = np.broadcast_to(moves, (len(in_item), *moves.shape))
-    return Queries(name, ("box", "class"), [size], np.zeros(len(places), np.intp), references, moves, None, boxes)

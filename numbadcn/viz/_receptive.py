@@ -11,7 +11,7 @@ from matplotlib.image import AxesImage
 from numbadcn.core.arrays import Array, to_host
 from numbadcn.viz._grid import checked_index
 from numbadcn.viz._models.recording import Module, spread
-from numbadcn.viz._pictures import DARK, Picture, Scene, pictures
+from numbadcn.viz._pictures import DARK, Picture, Scene, listed_pictures
 from numbadcn.viz._style import FIELD_COLOUR, Style
 
 FAINTEST = 1e-4  # of the peak, where the colours begin
@@ -33,9 +33,10 @@ def receptive_field(
     over the input's channels. The model runs in eval mode, and is left as it was.
 
     Args:
-        input: (N, C, H, W); or a tuple or dict of the model's inputs, of which the first image counts.
+        input: (N, C, H, W); a list of images (C, H, W); or a tuple or dict of the model's inputs.
         layer: Any module of the model or its name, an entry of `record`, or `None` for the model itself.
         pixel: (y, x) in the layer's output, or the number of a query or token.
+        item: The item of the layer's output. The field lies over the image of that number among the inputs.
         channels_last: Whether that output has its channels last. By default, those of tokens, DCNv3 and DCNv4 have.
     """
     from numbadcn.viz._models.gradient import field_of
@@ -75,7 +76,7 @@ def plot_receptive_field(
     Pixels that do not count at all stay bare. `plot_trace(..., field=field)` draws it under a trace.
     """
     values = checked_field(field)
-    found = np.full((1, *values.shape, 3), DARK) if image is None else pictures(image, None)
+    found = [np.full((*values.shape, 3), DARK)] if image is None else listed_pictures(image)
     picture = found[checked_index("item", item, len(found)) if len(found) > 1 else 0]
     scene = Scene(picture, f"receptive field: {extent_of(values)}", ax, style, dim=0.55)
     drawn = lay_field(scene, values, **scene.scale(_FADING, FAINTEST, 1))

@@ -30,6 +30,13 @@ def new_figure(width: float, height: float) -> Figure:
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
+def fading(cmap: str | colors.Colormap, least: float, most: float) -> colors.Colormap:
+    """Return a colour map whose opacity rises from `least` to `most`, so that a bar shows what the picture does."""
+    shades = colormaps.get_cmap(cmap)(shares := np.linspace(0, 1, 256))
+    shades[:, 3] *= least + (most - least) * np.sqrt(shares)
+    return colors.ListedColormap(shades)
+
+
 def colour_key(word: str, numbers: Sequence[object], palette: np.ndarray) -> Key:
     """Return a legend's entries for some `numbers`. Those that share a colour share an entry."""
     shared = [numbers[start :: len(palette)] for start in range(min(len(numbers), len(palette)))]
@@ -51,6 +58,8 @@ class Style(TypedDict, total=False):
 
 class Panel:
     """Draws in a `Style` on `ax`, or on a new figure of so many `inches`. Marks and text suit the panel's width."""
+
+    ground: np.ndarray | None = None  # the mean colour of what lies under a map, which shows through its bar too
 
     def __init__(self, ax: Axes | None, style: Style, inches: tuple[float, float] = (5.5, 5)) -> None:
         if unknown := style.keys() - Style.__optional_keys__:
@@ -95,6 +104,8 @@ class Panel:
             place, size = self._inset((1.03, 0, 0.04, 1), 5), self._font_size(rcParams["xtick.labelsize"])
             bar = self.ax.figure.colorbar(drawn, cax=place, orientation="horizontal" if self._is_narrow else "vertical")
             bar.set_label("" if self._is_narrow else label, fontsize=size, labelpad=2)
+            if self.ground is not None:
+                place.set_facecolor(tuple(self.ground.clip(0, 1).tolist()))
             place.tick_params(labelsize=size, length=2, pad=1)
 
     def add_wheel(self, wheel: np.ndarray, label: str) -> None:

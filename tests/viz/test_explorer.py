@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import numbadcn as nd
 from numbadcn import viz
 from tests.sampling.examples import RULES
 
@@ -297,8 +298,9 @@ def test_a_model_of_two_inputs_is_traced_along_its_own_paths(show, torch):
     viewer = show(viz.explore(model, inputs, receptive_fields=fields))
     points = np.vstack([viewer.points("traced", 0), viewer.points("outside", 0)])
     np.testing.assert_allclose(
-        np.sort(points, axis=0), np.sort(viz.trace(layers[:3], (3, 9)).points, axis=0), atol=1e-6
+        np.sort(points, axis=0), np.sort(viz.trace(layers[:3:2], (3, 9)).points, axis=0), atol=1e-6
     )
+    assert "81 more points lie on another picture" in text(viewer, "remarks")
     assert "Receptive field" in text(viewer, "figures")
     viewer.choose(layer=3)
     assert "a.dcn, b.dcn, d.dcn, not feeding c.dcn" in text(viewer, "remarks")
@@ -368,6 +370,16 @@ def test_moving_traces_no_pin_again_and_a_step_seen_before_redraws_no_map(show):
     assert viewer.frame.evaluate("calls") == ["traceFrom"]
 
 
+def save(viewer, downloads, path):
+    viewer.frame.click(f"#save-{path.suffix[1:]}")
+    for _ in range(300):
+        viewer.page.wait_for_timeout(100)
+        files = (file for file in downloads.iterdir() if file.suffix not in (".part", ".crdownload"))
+        if whole := [file for file in files if file.stat().st_size]:
+            break
+    return whole[0].rename(path)
+
+
 @pytest.mark.parametrize("in_notebook", [False, True])
 def test_the_view_is_saved_with_its_keys(show, in_notebook, tmp_path, downloads):
     viewer = show(viz.explore(IMAGE, random_layer((48, 64), 2, name="<b>&")), in_notebook)
@@ -375,16 +387,7 @@ def test_the_view_is_saved_with_its_keys(show, in_notebook, tmp_path, downloads)
     assert text(viewer, "colours") == "● group 0● group 1"
     assert not viewer.page.is_visible(".numbadcn-hint")
     for kind in ("svg", "png"):
-        viewer.frame.click(f"#save-{kind}")
-        for _ in range(300):
-            viewer.page.wait_for_timeout(100)
-            if whole := [
-                file
-                for file in downloads.iterdir()
-                if file.suffix not in (".part", ".crdownload") and file.stat().st_size
-            ]:
-                break
-        whole[0].rename(tmp_path / f"view.{kind}")
+        save(viewer, downloads, tmp_path / f"view.{kind}")
     svg = ElementTree.parse(tmp_path / "view.svg").getroot()
     assert len(svg.findall("{*}circle")) == 18 and len(svg.findall("{*}image")) == 3
     assert {"<b>& at (24, 32)", "group 1"} < {each.text for each in svg.findall("{*}text")}
@@ -402,3 +405,189 @@ def test_attention_by_query_head_and_level(show):
     viewer.frame.fill("#query", "4")
     assert text(viewer, "heading") == "layer 0, query 4"
     np.testing.assert_allclose(viewer.points(), places[1, 4, 2, 1], atol=1e-4)
+
+
+def assert_shows(viewer, seen, places):
+    """At each of some places, from 0 to 1, the picture has the colour of a map (3, H, W) of the layer's input."""
+    for place in places:
+        found = viewer.frame.evaluate(
+            """([y, x]) => {
+                const pen = make("canvas", { width: picture().width, height: picture().height }).getContext("2d");
+                pen.drawImage(picture(), 0, 0);
+                return [...pen.getImageData(x * picture().width, y * picture().height, 1, 1).data];
+            }""",
+            place,
+        )
+        colour = seen[:, *np.multiply(place, seen.shape[1:]).astype(int)].numpy()
+        np.testing.assert_allclose(np.divide(found[:3], 255), colour if colour.any() else 0.13, atol=0.03)
+
+
+def test_a_detector_is_drawn_on_its_resized_and_padded_images(show, torch):
+    from tests.viz.models import detector, ramps
+
+    model = detector()
+    viewer = show(viz.explore(model, [ramps(2, 40, 60)[0], ramps(2, 50, 30)[1]]))
+    for item, seen in enumerate(model.backbone.layer.seen):
+        viewer.choose(item=item)
+        assert_shows(viewer, seen, [(0.1, 0.1), (0.4, 0.55), (0.3, 0.8), (0.7, 0.2), (0.9, 0.9)])
+        size = np.array(viewer.frame.evaluate("imageSize"))
+        viewer.hover(place := in_image(np.array([20, 9]), size / seen.shape[1:]))
+        assert viewer.painted()["pixel"] == [20, 9]
+        np.testing.assert_allclose(viewer.points(), [place], atol=1e-6)
+
+
+def test_each_layer_and_item_has_its_own_picture(show, torch):
+    from tests.viz.models import Model, Seeing, ramps
+
+    def run(m, a, b):
+        return m.second(b[..., 5:20]), m.lost(m.both(torch.cat([a, b])).sort(2, descending=True)[0])
+
+    model = Model(run, second=Seeing(), both=Seeing(), lost=Seeing())
+    viewer = show(viz.explore(model, *ramps(2, 24, 32).split(1)))
+    for index, module in enumerate(model.children()):
+        for item, seen in enumerate(module.seen):
+            viewer.choose(layer=index, **{"item": item} if index else {})
+            assert_shows(viewer, seen, [(0.1, 0.1), (0.7, 0.9)])
+        assert ("the layer's own input" in text(viewer, "remarks")) == (module is model.lost)
+
+
+def test_a_layer_with_more_items_than_images_has_no_picture(show):
+    viewer = show(viz.explore(np.ones((48, 64)), [random_layer((48, 64), items=1), random_layer((48, 64))]))
+    viewer.choose(item=1)
+    assert max(viewer.colour_at((2, 2))) < 50
+    viewer.choose(layer=0)
+    assert min(viewer.colour_at((2, 2))) > 200
+
+
+@pytest.mark.parametrize("kind", ["attention", "query", "grid_sample"])
+def test_a_trace_through_attention_or_grid_sample_is_pythons(show, torch, kind):
+    from tests.viz.models import Model, Theirs, pyramid
+
+    grid, image = torch.rand(2, 12, 12, 2) - 0.5, torch.rand(2, 2, 12, 12)
+    warping = Model(lambda m, x: m.b(torch.grid_sampler(m.a(x), grid, 0, 0, False)), a=Theirs(), b=Theirs())
+    layers = viz.record(warping if kind == "grid_sample" else pyramid(), image)[: 4 if kind == "query" else None]
+    viewer = show(viz.explore(image, layers))
+    viewer.frame.check("#trace")
+    viewer.frame.fill("#query", "150") if kind == "query" else viewer.hover((5, 7))
+    points = np.vstack([viewer.points("traced"), viewer.points("outside")])
+    expected = viz.trace(layers, 150 if kind == "query" else (5, 7)).points
+    assert len(expected) > 3
+    np.testing.assert_allclose(np.sort(points, axis=0), np.sort(expected, axis=0), atol=1e-5)
+
+
+def shaded(viewer, size):
+    weights = np.zeros(size)
+    for each in viewer.painted()["read"]:
+        if tuple(each["size"]) == size:
+            weights[tuple(each["pixel"])] = each["weight"]
+    return weights
+
+
+def test_a_box_shows_its_bins_and_their_pixels_in_its_own_item(show):
+    rois, offset = np.array([[0, 2.0, 2, 30, 30], [1, -9, -22, 13, 10]]), RANDOM.random((2, 2, 2, 2)) / 10
+    layer = viz.roi_layer(IMAGE.shape, rois, offset)
+    viewer = show(viz.explore(IMAGE, layer))
+    viewer.frame.fill("#query", "1")
+    assert viewer.frame.input_value("#item") == "1" and text(viewer, "heading") == "layer 0, box 1"
+    gradients = nd.deform_roi_pool_backward(np.ones((1, 3, 2, 2)), IMAGE, rois[1:], offset[1:], 2)
+    np.testing.assert_allclose(shaded(viewer, (48, 64)), gradients.input[1, 0], atol=1e-9)
+    centres = layer.points()[1, 1, 0]
+    np.testing.assert_allclose(viewer.points(), centres[2:], atol=1e-4)
+    assert centres[2, 1] < -1 and "2 of 4" in text(viewer, "figures")
+    np.testing.assert_allclose(viewer.painted()["bins"], centres[:, None] + [(-8, -5.5), (8, 5.5)], atol=1e-4)
+    viewer.choose(item=0)
+    assert text(viewer, "heading") == "layer 0, box 0" and len(viewer.points()) == 4
+
+
+@pytest.mark.parametrize("kind", ["attention", "points", "convolution"])
+def test_the_pixels_that_a_border_leads_to_are_shaded_and_in_the_close_up(show, kind):
+    points = RANDOM.uniform(-12, -6, (1, 1, 3, 1, 2))
+    if kind == "attention":
+        locations = np.broadcast_to(points[:, :, None, None, :, 0] / 40, (1, 1, 1, 2, 3, 2))
+        layer = viz.attention_layer([(48, 64), (6, 8)], locations, np.ones((1, 1, 1, 2, 3)), border="reflect")
+    elif kind == "points":
+        layer = viz.points_layer(points, (48, 64), border="reflect")
+    else:
+        layer = viz.Layer(np.full((1, 2, 48, 64), -40.25), 1, border="reflect")
+    viewer = show(viz.explore(IMAGE[0], layer))
+    (top, left), (bottom, right) = viewer.painted()["loupe"]
+    for expected in [layer.footprint((24, 32))] if kind == "convolution" else layer.footprint(0):
+        np.testing.assert_allclose(shaded(viewer, expected.shape), expected, atol=1e-4)
+        y, x = in_image(np.argwhere(expected), 48 / len(expected)).T
+        assert top < y.min() and y.max() < bottom and left < x.min() and x.max() < right
+    red, green, _ = viewer.colour_at((y[0], x[0]))
+    assert red > green + 10
+
+
+def queries():
+    return viz.attention_layer([(12, 16), (6, 8)], RANDOM.random((2, 40, 3, 2, 4, 2)), RANDOM.random((2, 40, 3, 2, 4)))
+
+
+def test_a_chosen_query_stays(show):
+    viewer = show(viz.explore(IMAGE, [queries(), queries()]))
+    pin(viewer, (20, 20))
+    viewer.frame.fill("#query", "17")
+    for change in ({"item": 1}, {"layer": 0}, {"level": 1}):
+        viewer.choose(**change)
+        assert text(viewer, "heading").endswith("query 17")
+        viewer.hover((2, 2))
+        viewer.frame.hover("#pin")
+        assert text(viewer, "heading").endswith("query 17") and viewer.frame.input_value("#query") == "17"
+
+
+def test_after_back_the_controls_match_the_view(show, browser, tmp_path):
+    viewer = show(viz.explore(IMAGE, steps=[stack(), stack()]))
+    viewer.choose(layer=1, item=1, group=1, map="size")
+    viewer.frame.check("#trace")
+    viewer.frame.fill("#step", "0")
+    if browser.browser_type.name == "firefox":  # Playwright loses it after Back, and a reload refills forms too
+        viewer.page.reload()
+    else:
+        (other := tmp_path / "other.html").write_text("<p>Another page</p>")
+        viewer.page.goto(other.as_uri())
+        viewer.page.go_back()
+    viewer.page.wait_for_selector("#heading:not(:empty)")
+    viewer.page.wait_for_timeout(200)
+    state = viewer.page.evaluate("({ ...view })")
+    assert all(
+        viewer.page.input_value(f"#{name}") == str(state[name]) for name in ("layer", "item", "group", "map", "step")
+    )
+    assert viewer.page.is_checked("#trace") == state["trace"]
+
+
+def test_a_saved_key_has_its_colours_and_the_caption_its_choices(show, tmp_path, downloads):
+    viewer = show(viz.explore(IMAGE, queries()))
+    viewer.choose(item=1, group=2, level=1)
+    texts = ElementTree.parse(save(viewer, downloads, tmp_path / "view.svg")).getroot().findall("{*}text")
+    colours = {each.text: each.get("fill") for each in texts}
+    assert {"item 1", "head 2", "level 1"} < colours.keys()
+    assert (colours["● sample, area = weight"], colours["✕ outside"]) == ("#ffd60a", "#ff3b30")
+    top = 3 * (min(float(each.get("y")) for each in texts) - 12)
+    caption = np.asarray(Image.open(save(viewer, downloads, tmp_path / "view.png")))[int(top) :, :, :3]
+    assert all((caption == colour).all(axis=-1).any() for colour in [(255, 214, 10), (255, 59, 48)])
+
+
+@pytest.mark.parametrize(("name", "value"), [("offset", np.nan), ("offset", 1e9), ("mask", np.inf)])
+def test_it_opens_on_the_item_and_the_output_with_the_problem(show, name, value):
+    layer = random_layer((48, 64), items=3)
+    getattr(layer, name)[1, 4, 7, 50] = value
+    with pytest.warns(viz.OffsetWarning):
+        viewer = show(viz.explore(IMAGE[0], layer))
+    assert viewer.frame.input_value("#item") == "1" and text(viewer, "heading") == "layer 0 at (7, 50)"
+
+
+@pytest.mark.parametrize("width", [390, 700, 1200])
+def test_nothing_moves_as_the_slider_passes_a_bad_step(show, width):
+    labels = ["0", "epoch 12, with a learning rate of 0.003 and the warm-up behind it, " * 2, "the end"]
+    steps = {label: [random_layer((6, 8), name=f"backbone.layer{at}.conv2") for at in range(2)] for label in labels}
+    steps[labels[1]][1].offset[:] = np.nan
+    with pytest.warns(viz.OffsetWarning):
+        viewer = show(viz.explore(IMAGE, steps=steps))
+    viewer.page.set_viewport_size({"width": width, "height": 800})
+    places = []
+    for step in "012":
+        viewer.frame.fill("#step", step)
+        places.append([viewer.frame.locator(each).bounding_box() for each in ("#step", "#view", "#layer")])
+        assert ("NaN" in text(viewer, "notes")) == (step == "1")
+    assert places[0] == places[1] == places[2] and places[0][0]["width"] >= 80
+    assert viewer.frame.evaluate("document.documentElement.scrollWidth") <= width

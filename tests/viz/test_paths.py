@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import numbadcn as nd
 from numbadcn import viz
-from tests.viz.models import Model, Theirs, is_untouched, torch
+from tests.viz.models import Model, Theirs, is_untouched, pyramid, torch
 
 nn, functional = torch.nn, torch.nn.functional
 # pyparsing's deprecations, which an old matplotlib meets, are also of the first kind.
@@ -79,6 +79,49 @@ def test_a_trace_passes_scripted_code(image):
     np.testing.assert_array_equal(pixels_of(traced), by_autograd(model, image, (4, 2)) > 0)
 
 
+def grid_of(size):
+    return functional.affine_grid(torch.tensor([[0.7, 0.4, 0.1], [-0.3, 0.8, 0]]).expand(2, 2, 3), (2, 2, *size), False)
+
+
+WARPS = {
+    "bilinear": lambda x: functional.grid_sample(x, grid_of((9, 10)), align_corners=False),
+    "reflected": lambda x: functional.grid_sample(x, 2 * grid_of((9, 10)), "bilinear", "reflection", True),
+    "twice": lambda x: torch.grid_sampler(
+        torch.grid_sampler(x, grid_of((12, 12)), 1, 0, False), grid_of((9, 10)), 0, 1, True
+    ),
+    "ours": lambda x: nd.torch.grid_sample(x, grid_of((9, 10))),
+}
+
+
+@pytest.mark.parametrize("name", WARPS)
+def test_a_trace_passes_grid_sample(image, name):
+    model = Model(lambda m, x: m.b(WARPS[name](m.a(x))), a=Theirs(), b=Theirs((9, 10)))
+    layers = pickle.loads(pickle.dumps(viz.record(model, image)))
+    read = by_autograd(model, image, (4, 1), 1) > 0
+    assert len(layers) == 2 + (name == "ours") and not read.all()
+    np.testing.assert_array_equal(pixels_of(viz.trace(layers, (4, 1), item=1, exact=True)), read)
+    assert [viz.readers(layers, (y, 6), item=1)[4, 1] > 0 for y in range(12)] == read[:, 6].tolist()
+
+
+@pytest.mark.parametrize(("last", "output"), [(4, (5, 7)), (3, 130), (2, 31)])
+def test_a_trace_passes_attention_and_begins_at_a_query(image, last, output):
+    model = pyramid()
+    layers = viz.record(model, image)[: last + 1]
+    field = viz.receptive_field(model, image, layers[-1], output, item=1)
+    assert 0 < (field > 0).mean() < 1
+    np.testing.assert_array_equal(pixels_of(viz.trace(layers, output, item=1, exact=True)), field > 0)
+    if last == 4:
+        assert [viz.readers(layers, (y, 6), item=1)[output] > 0 for y in range(12)] == (field[:, 6] > 0).tolist()
+
+
+def test_a_trace_begins_at_a_box(image):
+    rois, offset = torch.tensor([[1, 1.0, 2, 6, 9]]), torch.rand(1, 2, 2, 2)
+    model = Model(lambda m, x: nd.torch.deform_roi_pool(m.a(x), rois, offset, 2), a=Theirs())
+    (gradient,) = torch.autograd.grad(model(image.requires_grad_()).square().sum(), image)
+    traced = viz.trace(viz.record(model, image.detach()), 0, item=1, exact=True)
+    np.testing.assert_array_equal(pixels_of(traced), gradient[1].norm(dim=0) > 0)
+
+
 def test_a_branch_beside_the_last_layer_is_not_traced(image):
     layers = viz.record(Model(lambda m, x: m.a(x) + m.b(x), a=Theirs(), b=Theirs()), image)
     with pytest.warns(UserWarning, match="leaves out a.dcn, not feeding b.dcn"):
@@ -112,7 +155,7 @@ def test_a_trace_says_what_it_leaves_out(image):
         "paths straight from the model's input to c.dcn",
         "how the image is moved before a.dcn",
     )
-    with pytest.warns(UserWarning, match="a.dcn, feeding c.dcn only through .* a layer that is not given"):
+    with pytest.warns(UserWarning, match="a.dcn, feeding c.dcn only through a layer that is not given"):
         assert len(viz.trace(layers[::2], (6, 6)).points) == 9
 
 

@@ -41,7 +41,7 @@ def test_a_tiff_is_upright_in_each_orientation(tmp_path, kind, compression):
     for orientation, upright in UPRIGHT.items():
         tifffile.imwrite(path, STORED[kind], compression=compression, extratags=[(274, "H", 1, orientation)])
         with Image.open(path) as image:
-            for found in (viz.read_image(path), pictures(image, 1)[0]):
+            for found in (viz.read_image(path), pictures(image)[0]):
                 np.testing.assert_allclose(found[..., 0], upright(LEVELS) / 255, atol=1e-6)
 
 
@@ -81,7 +81,7 @@ def test_the_explorer_shows_a_deep_picture_as_it_does_its_array():
 @pytest.mark.parametrize("mode", ["RGB", "F"])
 @pytest.mark.parametrize("size", [(7, 3), (3, 4), (4, 1)])
 def test_a_pillow_images_rows_are_never_taken_for_channels(mode, size):
-    assert pictures(Image.new(mode, size), 1).shape[1:3] == size[::-1]
+    assert pictures(Image.new(mode, size)).shape[1:3] == size[::-1]
 
 
 @pytest.fixture(scope="module")

@@ -101,11 +101,11 @@ RGB = np.random.default_rng(0).integers(0, 256, (6, 7, 3), np.uint8)
     "image", [RGB, RGB / 255, RGB.transpose(2, 0, 1), RGB.transpose(2, 0, 1)[None], RGB[None], Image.fromarray(RGB)]
 )
 def test_images_in_any_usual_form(image):
-    np.testing.assert_allclose(pictures(image, 1)[0, ..., :3], RGB / 255, atol=1e-6)
+    np.testing.assert_allclose(pictures(image)[0, ..., :3], RGB / 255, atol=1e-6)
 
 
 def test_a_normalised_feature_map_is_stretched():
-    shown = pictures(np.random.default_rng(0).normal(size=(2, 16, 5, 5)), 2)
+    shown = pictures(np.random.default_rng(0).normal(size=(2, 16, 5, 5)))
     assert (shown.shape, shown.min(), shown.max()) == ((2, 5, 5, 3), 0, 1)
 
 

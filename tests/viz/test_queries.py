@@ -40,6 +40,48 @@ def test_offsets_are_from_the_reference_in_each_levels_pixels(coordinates):
     assert (entry.boxes is None) == (coordinates == 2)
 
 
+def test_ultralytics_reference_boxes_are_found():
+    class Theirs(torch.nn.Module):
+        def forward(self, query, refer_bbox, value, value_shapes):
+            locations = refer_bbox[:, :, None, :, None, :2] + query.view(2, 5, 1, 2, 2, 2)
+            return nd.torch.deform_attention(value[:, :, None], value_shapes, locations, torch.ones(2, 5, 1, 2, 2))
+
+    query, boxes, value, _ = attention(4)[1]
+    (entry,) = viz.record(Theirs(), query, boxes[:, :, :1], value, SIZES)
+    np.testing.assert_allclose(entry.centres, boxes[:, :, 0, :2].flip(-1), atol=1e-6)
+    np.testing.assert_allclose(entry.offset[:, :, 0, 0], query[..., :2].flip(-1) * torch.tensor(SIZES[0]), atol=1e-4)
+    assert entry.boxes is not None
+
+
+@pytest.mark.parametrize("border", ["zeros", "reflect", "circular"])
+def test_a_querys_footprint_is_the_gradient_of_each_level(border):
+    value, locations = torch.ones(1, 120, 1, 1, requires_grad=True), torch.rand(1, 3, 1, 2, 4, 2) * 1.6 - 0.3
+    locations[..., 0, :], weights = -0.2, torch.rand(1, 3, 1, 2, 4)
+    nd.torch.deform_attention(value, SIZES, locations, weights, border=border)[0, 2, 0].backward()
+    layer, ax = viz.attention_layer(SIZES, locations, weights, border=border), Figure().add_subplot()
+    np.testing.assert_allclose(np.hstack([each.ravel() for each in layer.footprint(2)]), value.grad.ravel(), atol=1e-5)
+    viz.plot_attention(None, layer, 2, level=1, ax=ax, **{"footprint": True} if border == "zeros" else {})
+    np.testing.assert_array_equal(ax.images[1].get_array().filled(0) > 0, value.grad[0, 96:].view(4, 6) > 0)
+
+
+@pytest.mark.parametrize("sensitive", [False, True])
+def test_bins_that_lie_partly_outside_read_what_the_operation_does(sensitive):
+    rois, offset = torch.tensor([[0, 2.0, 2, 9, 9], [1, -9, -22, 13, 10]]), torch.rand(2, 2, 2, 2) / 10
+    image = torch.ones(2, 1, 12, 14, requires_grad=True)
+    pool, options = (
+        (nd.torch.deform_psroi_pool, (1, 2, 1, 1, 2, 9, 0.1)) if sensitive else (nd.torch.deform_roi_pool, (2,))
+    )
+    model = Model(lambda _: pool(image, rois, offset + torch.tensor([0, 0, 0.1, 0.1]).view(2, 2), *options))
+    (result := model())[1].sum().backward()
+    (entry,), ax = viz.record(model), Figure().add_subplot()
+    np.testing.assert_allclose(entry.footprint(1, item=1)[0], image.grad[1, 0], atol=1e-6)
+    taps = viz.plot_taps(None, entry, 1, item=1, ax=ax)
+    assert entry.points()[1, 1, 0, 2, 1] < -1 and (result[1, 0] > 0).tolist() == [[False, False], [True, True]]
+    assert (len(taps.moved.get_offsets()), len(taps.outside.get_offsets()), len(ax.patches)) == (2, 2, 5)
+    np.testing.assert_array_equal(ax.images[1].get_array().filled(0) > 0, image.grad[1, 0] > 0)
+    assert viz.summary(entry)[0].outside == 2 / 8
+
+
 def test_a_plot_by_query_head_and_level():
     layer, inputs = attention(4)
     (entry,), ax = viz.record(layer, *inputs), Figure().add_subplot()
@@ -56,7 +98,7 @@ def test_a_plot_by_query_head_and_level():
         ax.patches[0].get_bbox().bounds, (x - width / 2 - 0.5, y - height / 2 - 0.5, width, height), 1e-5
     )
     assert viz.summary(entry)[0].mask == pytest.approx(1 / 6)
-    with pytest.raises(TypeError, match="has queries"):
+    with pytest.raises(TypeError, match="expected the number of one query"):
         viz.trace(entry, (0, 0))
 
 

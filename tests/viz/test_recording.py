@@ -94,3 +94,30 @@ def test_a_list_in_a_tuple_is_one_argument():
             return super().forward(torch.cat(frames, 1))
 
     assert viz.explore(Video(None), ([torch.ones(1, 2, 5, 5)] * 2,), image=np.zeros((5, 5)))
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+def test_a_transposed_layer_shows_where_each_pixel_lands(axes):
+    from tests.viz.models import Model
+
+    function, size = getattr(nd.torch, f"deform_conv_transpose{axes}d"), (1, 4, 5)[-axes:]
+    kernel, stride, impulse = (1, 3, 3)[-axes:], (1, 2, 2)[-axes:], torch.zeros(1, 1, *size)
+    taps, moved = int(np.prod(kernel)), {"axes": "yx"} if axes == 3 else {}
+    offset, mask = torch.randn(1, min(axes, 2) * taps, *size), torch.rand(1, taps, *size)
+    impulse[(0, 0, *(0, 1, 3)[-axes:])] = 1
+    model = Model(lambda _, x: function(x, offset, torch.ones(1, 1, *kernel), stride=stride, mask=mask, **moved))
+    (layer,) = viz.record(model, impulse)
+    assert layer.writes
+    np.testing.assert_allclose(layer.footprint((int(axes > 1), 3)).ravel(), model(impulse).ravel(), atol=1e-5)
+    with pytest.raises(ValueError, match="say where it writes"):
+        viz.trace(layer, (0, 0))
+
+
+def test_a_trace_leaves_out_a_transposed_layer_at_the_end():
+    from tests.viz.models import Model
+
+    up = nd.torch.DeformConvTranspose2d(4, 4, 2, 2)
+    model = Model(lambda m, x: m.up(m.block(x), torch.zeros(1, 8, 5, 5)), block=Block(None), up=up)
+    layers = viz.record(model, torch.randn(1, 4, 5, 5))
+    with pytest.warns(UserWarning, match="leaves out up, whose taps say where it writes"):
+        np.testing.assert_array_equal(viz.trace(layers, (2, 2)).points, viz.trace(layers[0], (2, 2)).points)

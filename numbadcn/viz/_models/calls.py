@@ -7,6 +7,7 @@ entry here.
 from collections.abc import Callable, Sequence
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,14 +22,18 @@ from numbadcn.problems.warping import Warp
 from numbadcn.sampling.frames import Frame, border_named
 from numbadcn.torch.binding.shapes import prepared_in_outline
 from numbadcn.torch.binding.twins import OPERATORS
+from numbadcn.torch.conversion.warps import _MODES, _PADDINGS
 from numbadcn.torch.points import _precise
 from numbadcn.viz import _family, _queries
+from numbadcn.viz._bins import roi_layer
+from numbadcn.viz._charts import window_places
 from numbadcn.viz._grid import own_places
-from numbadcn.viz._layer import AnyLayer, layer_over
+from numbadcn.viz._layer import AnyLayer, Layer, layer_over
 
 # Takes an offset, a mask, and the axes of both along which outputs lie. Gives the two to use.
 Edit = Callable[[Tensor, Native, Sequence[int]], tuple[Tensor, Native]]
 Function = Callable[..., Native]  # one of PyTorch's
+Axes = tuple[int, ...] | None
 Args = tuple[Option, ...]
 Kwargs = Arguments | None  # as PyTorch gives them to a mode
 
@@ -48,7 +53,8 @@ class Call:
         references: The `reference_points` of the module that makes it, if any.
     """
 
-    channel_axis: int | None = None  # of its input and its output, if both are images
+    input_axes: Axes = None  # of the channels of its input, if that is a batch of maps or of pyramids
+    output_axes: Axes = None  # of the channels of its result, if the other axes are the items and their outputs
     has_channels_last = False  # in its output
     writes = False  # at its points, so that no path leads back through them
     operation: Operation
@@ -83,7 +89,11 @@ class Call:
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
         """Return the layers that show the call, by the number of the part that each shows."""
-        return {}  # a transposed call's offsets say where it writes
+        raise NotImplementedError
+
+    def result_places(self, layer: Layer) -> np.ndarray | None:
+        """Return where the result's pixels lie in the input, as (H, W, 2) or for each item; or `None` if nowhere."""
+        return window_places(layer._window, self.writes)
 
     def _tensor(self, place: str) -> Native:
         array = self.given.get(self._declaration.names.get(place, ""))
@@ -102,14 +112,24 @@ class _Window(Call):
     """The taps of this kind of call lie in a window over an image, a volume or a signal."""
 
     @property
-    def channel_axis(self) -> int | None:  # type: ignore[override]
-        return 1 if self.operation.taps.on_images and (self.operation.product or self.operation.sums_taps) else None
+    def input_axes(self) -> Axes:  # type: ignore[override]
+        return (1,) if self.input.dim() == 4 else None
+
+    @property
+    def output_axes(self) -> Axes:  # type: ignore[override]
+        return self.input_axes if self.operation.product or self.operation.sums_taps else None
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
         taps, offset, mask = self.operation.taps, self._tensor("offset"), self._tensor("mask")
         if taps.on_images:
             return {0: layer_over(taps.window, taps.rule, offset, mask, self._weight(), name)}
         return {0: _family.middle_plane(taps, offset, mask, name)}
+
+
+class _Transposed(_Window):
+    """A transposed convolution has its adjoint's layer, whose taps are where each input pixel lands."""
+
+    writes = True
 
 
 class _Torchvisions(_Window):
@@ -162,7 +182,7 @@ class _Ragged(Call):
 class _Mixing(Call):
     """This kind of call has the layout of DCNv3 or DCNv4. An edit gets the offset and mask as `dcnv3` takes them."""
 
-    channel_axis, has_channels_last = 3, True
+    input_axes, output_axes, has_channels_last = (3,), (3,), True
 
     def run_edited(self, edit: Edit) -> Tensor:
         taps, offset, mask = self.operation.taps, self._tensor("offset"), self._tensor("mask")
@@ -187,8 +207,18 @@ class _Points(Call):
     """This kind of call samples at given points. An edit gets the offsets of `points_layer`, in the points' shape."""
 
     @property
-    def channel_axis(self) -> int | None:  # type: ignore[override]
-        return 1 if self.input.dim() == 4 and self._points().dim() == 6 else None
+    def input_axes(self) -> Axes:  # type: ignore[override]
+        return (1,) if len(self._size) == 2 else None
+
+    @property
+    def output_axes(self) -> Axes:  # type: ignore[override]
+        return self.input_axes
+
+    def result_places(self, layer: Layer) -> np.ndarray | None:
+        """Follow a warp. Points that mostly stay within a pixel of their own places leave the picture as it is."""
+        places = window_places(layer._window)
+        moves = np.stack([layer.direction_map(item=item) for item in range(len(layer.offset))])
+        return places if (np.abs(moves) <= layer._window.stride).mean() > 0.9 else places + moves
 
     @property
     def _size(self) -> Sequence[int]:
@@ -230,6 +260,9 @@ class _Splat(_Points):
 
     writes = True
 
+    def result_places(self, layer: Layer) -> None:
+        return None
+
     @property
     def _size(self) -> Sequence[int]:
         return self.operation.taps.window.size[-len(self.operation.taps.moved) :]
@@ -237,6 +270,13 @@ class _Splat(_Points):
 
 class _Correlation(_Points):
     """A correlation's layer has a tap for each displacement. An edit moves the points, and their windows with them."""
+
+    @property
+    def output_axes(self) -> Axes:  # type: ignore[override]
+        return self.input_axes and (1, 2)
+
+    def result_places(self, layer: Layer) -> None:
+        return None
 
     def _taps(self) -> tuple[Tensor, Arguments]:
         points, rule = super()._taps()
@@ -272,7 +312,7 @@ class _Grid(_Points):
 
 
 class _Attention(Call):
-    has_channels_last = True
+    input_axes, output_axes, has_channels_last = (2, 3), (2,), True
 
     def _references(self, levels: int) -> Tensor | None:
         (items, queries, *_), shape = self._tensor("offset").shape, getattr(self.references, "shape", ())
@@ -304,6 +344,8 @@ class _Attention(Call):
 
 
 class _Pooling(Call):
+    input_axes = (1,)
+
     def run_edited(self, edit: Edit) -> Tensor:
         return self.run(offset=edit(self._tensor("offset"), None, ())[0])
 
@@ -311,7 +353,7 @@ class _Pooling(Call):
         boxes, rois = self.operation.taps.in_boxes, self._tensor("boxes")
         given = self.input.shape, rois, self._tensor("offset"), boxes.spatial_scale, boxes.offset_scale
         pooled_size = boxes.bins if boxes.sensitive else None
-        return {0: _queries.roi_layer(*given, pooled_size=pooled_size, name=name)} if len(rois) else {}
+        return {0: roi_layer(*given, pooled_size=pooled_size, samples=boxes.samples, name=name)} if len(rois) else {}
 
 
 def _declared_call(function: Function, declaration: Declaration, given: Arguments) -> Call | None:
@@ -327,7 +369,7 @@ def _declared_call(function: Function, declaration: Declaration, given: Argument
     if taps.boxes and roi.stands_for_zeros(offset.shape, given[declaration.names["boxes"]].shape):
         return None
     kinds = {
-        Call: isinstance(problem, Backward),  # which is how a transposed call runs
+        _Transposed: isinstance(problem, Backward),  # which is how a transposed call runs
         _Torchvisions: function not in OPERATORS,
         _Pooling: taps.boxes,
         _Attention: taps.levels,
@@ -354,3 +396,14 @@ def call_of(function: Function, args: Args, kwargs: Arguments) -> Call | None:
         return _declared_call(function, operator.declaration, operator.declaration.bind(*args, **kwargs))
     except (TypeError, ValueError):  # the call itself raises it
         return None
+
+
+def pytorchs_grid_call(function: Function, args: Args, kwargs: Arguments) -> Call | None:
+    """Return PyTorch's own `grid_sample` of images as the same call of ours, or `None` for any other operation."""
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in ("grid_sampler", "grid_sampler_2d") and len(args) == 5:
+        args = *args[:2], _MODES[args[2]], _PADDINGS[args[3]], args[4]
+    elif function is not torch.nn.functional.grid_sample:
+        return None
+    call = call_of(ours.grid_sample, args, kwargs)
+    return call if call and call.input_axes else None

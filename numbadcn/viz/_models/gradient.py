@@ -14,6 +14,7 @@ from numbadcn.viz._grid import checked_index
 from numbadcn.viz._layer import AnyLayer
 from numbadcn.viz._models.calls import Call
 from numbadcn.viz._models.flow import tensors_in
+from numbadcn.viz._models.images import images_in
 from numbadcn.viz._models.recording import Inputs
 from numbadcn.viz._models.watching import Watcher, check_model, in_eval_mode
 
@@ -71,23 +72,45 @@ def _output_of(
     raise ValueError(f"layer is {name!r}, which names no module; the first sampling layers are {seeker.names[:5]}")
 
 
+def _image_of(inputs: Inputs, number: int) -> tuple[Tensor, int, tuple[int, ...]]:
+    """Return the input that has the picture of some `number`, its axis of channels, and the picture's index in it."""
+    floats = [each for each in tensors_in(inputs) if each.is_floating_point() and each.dim() > 2]
+    if not floats:
+        raise TypeError("input has no image; expected a float tensor (N, C, H, W), alone or in a tuple or a dict")
+    images = [each for each in images_in(*inputs) if any(each.array is own for own in floats)]
+    is_listed = not any(floats[0] is each for each in (*inputs[0], *inputs[1].values()))
+    if not images or images[0].array is not floats[0] or not (floats[0].dim() == 4 or is_listed):  # volumes, signals
+        return floats[0], 1, (checked_index("item", number, len(floats[0])),)
+    places = [(*each, index) for each in images for index in np.ndindex(each.shape[:-2])]
+    return places[checked_index("item", number, len(places))]
+
+
 def field_of(
-    model: nn.Module, inputs: Inputs, layer: object, pixel: object, item: int = 0, channels_last: bool | None = None
+    model: nn.Module,
+    inputs: Inputs,
+    layer: object,
+    pixel: object,
+    item: int = 0,
+    channels_last: bool | None = None,
+    picture: int | None = None,
 ) -> np.ndarray:
-    """Return a `receptive_field` of one item of the first input that is an image."""
+    """Return the `receptive_field` of an item over one `picture` of the inputs, by default that of the same number."""
     check_model(model)
     with torch.inference_mode(False), torch.enable_grad(), in_eval_mode(model):
         place = next(model.parameters(), torch.zeros(()))
         inputs = _pytree.tree_map_only(np.ndarray, lambda array: torch.tensor(array.copy()).to(place), inputs)
         leaves, tree = _pytree.tree_flatten(_pytree.tree_map_only(Tensor, lambda each: each.detach().clone(), inputs))
-        floats = [at for at, each in enumerate(leaves) if isinstance(each, Tensor) and each.is_floating_point()]
-        if not (images := [at for at in floats if leaves[at].dim() > 2]):
-            raise TypeError("input has no image; expected a float tensor (N, C, H, W), alone or in a tuple or a dict")
-        image = leaves[images[0]].requires_grad_()
-        leaves[images[0]], item = image.clone(), checked_index("item", item, len(image))  # a model may write to it
+        image, channel_axis, index = _image_of(
+            _pytree.tree_unflatten(leaves, tree), item if picture is None else picture
+        )
+        leaves = [
+            image.requires_grad_().clone() if each is image else each for each in leaves
+        ]  # a model may write to it
         output, is_last = _output_of(model, layer, *_pytree.tree_unflatten(leaves, tree))
 
-        is_last = is_last or (output.dim() == 3 and image.dim() > 3) if channels_last is None else channels_last
+        is_last = (
+            is_last or (output.dim() == 3 and image.dim() - len(index) > 2) if channels_last is None else channels_last
+        )
         output, at = output.movedim(-1, 1) if is_last and output.dim() > 2 else output, frozen("pixel", pixel)
         at, size = at if isinstance(at, tuple) else (at,), tuple(output.shape[2:])
         if len(at) != len(size) or not all(each in range(side) for each, side in zip(at, size, strict=True)):
@@ -96,4 +119,4 @@ def field_of(
             raise ValueError("the layer's output has no gradient; expected no detach or no_grad on the way to it")
         length = output[checked_index("item", item, len(output)), :, *at].double().square().sum()
         (gradient,) = torch.autograd.grad(length, image, materialize_grads=True)
-    return np.linalg.norm(gradient[item].double().cpu().numpy(), axis=0)
+    return np.linalg.norm(gradient[index].double().cpu().numpy(), axis=channel_axis - len(index))

@@ -10,14 +10,19 @@ from scipy import special
 
 from numbadcn import layers as inference
 from numbadcn.core.arrays import Array, library_of, to_host
-from numbadcn.core.geometry import make_window
-from numbadcn.core.specs import sum_type
+from numbadcn.core.geometry import Window, make_window
+from numbadcn.core.specs import Spec, sum_type
 from numbadcn.layers._base import Wiring
-from numbadcn.layers._compiler.kernels import Convolve, Deform, Kernel, Sample
+from numbadcn.layers._compiler.kernels import Convolve, Deform, Kernel, Pool, Sample
 from numbadcn.layers._compiler.values import Cut, Join, Turn, Value, as_tuple, in_order, inputs_of
 from numbadcn.ops.declaration import Option
+from numbadcn.problems import Grid
+from numbadcn.viz._backdrop import Backdrop, Inputs
+from numbadcn.viz._charts import chart_at, stretching, whole_chart, window_places
 from numbadcn.viz._family import over_all_channels, points_layer
 from numbadcn.viz._layer import AnyLayer, layer_over
+from numbadcn.viz._models import images
+from numbadcn.viz._models.images import Images
 from numbadcn.viz._paths import INPUT, Link, Origin, ancestors_of
 
 Links = dict[int, Link]  # by their sources
@@ -33,17 +38,18 @@ def _is_shown(value: Value) -> bool:
 
 
 class _Moves(Wiring):
-    """This layer gives the offsets, masks and points of another's sampling steps, in order."""
+    """This layer gives the offsets, masks and points of another's sampling steps, or `with_input` their inputs too."""
 
-    def __init__(self, model: inference.Layer, count: int) -> None:
+    def __init__(self, model: inference.Layer, count: int, with_input: Sequence[bool]) -> None:
         super().__init__(len(model._INPUTS), count)
-        self._model = model
+        self._model, self._with_input = model, with_input
 
     def _trace(self, name: str, *inputs: Value) -> tuple[Value, ...]:
-        return tuple(each for value in filter(_is_shown, _values(self._model, inputs)) for each in value.inputs[1:])
+        pairs = zip(filter(_is_shown, _values(self._model, inputs)), self._with_input, strict=True)
+        return tuple(each for value, with_input in pairs for each in value.inputs[not with_input :])
 
     def _settings(self) -> list[str]:
-        return [repr(self._model)]
+        return [repr(self._model), repr(self._with_input)]
 
 
 def _layer_of(value: Value, name: str, moves: Iterator[np.ndarray]) -> AnyLayer:
@@ -85,6 +91,49 @@ def _links_after(value: Value, known: dict[Value, Links]) -> Links:
     return found
 
 
+def _window_of(value: Value) -> tuple[Window, bool]:
+    """Return the window of a step on images, and whether it is transposed."""
+    step, shape = value.step, value.inputs[0].shape
+    if isinstance(step, Deform):
+        return make_window(shape[2:], step.filters.weight.values.shape[2:], *step.geometry), False
+    if isinstance(step, Convolve | Pool):
+        problem = step.problem(Spec.dense(shape, "float32"))
+        return problem.window, isinstance(problem, Grid) and problem.transposed
+    return stretching(shape[2:], value.shape[2:]), False
+
+
+def _chart_after(value: Value, charts: dict[Value, np.ndarray]) -> np.ndarray | None:
+    """Return where the first item of a value lies on the model's pictures, if that follows from the `charts`."""
+    step, known = value.step, [each for each in value.inputs if each in charts]
+    if len(value.shape) != 4 or value.rows != 1 or not known or (isinstance(step, Sample) and step.is_learned):
+        return None
+    if isinstance(step, Kernel):
+        if known[0] is not value.inputs[0] or known[0].shape[2:] == (1, 1):
+            return None
+        return chart_at(charts[known[0]], window_places(*_window_of(value)))
+    if isinstance(step, Cut) and step.axis > 1:
+        return charts[known[0]].take(step.indices, axis=step.axis - 2)
+    if isinstance(step, Join) and step.axis > 1:
+        parts = [charts.get(each, np.full((*each.shape[2:], 3), np.nan, np.float32)) for each in value.inputs]
+        return np.concatenate(parts, axis=step.axis - 2)
+    if isinstance(step, Turn) and step.order[2:] != (2, 3):
+        return charts[known[0]].swapaxes(0, 1) if step.order[2:] == (3, 2) else None
+    return next((charts[each] for each in known if each.shape[2:] == value.shape[2:]), None)
+
+
+def _backdrops(values: Sequence[Value], arrays: Sequence[Array]) -> tuple[Inputs, list[Backdrop | None]]:
+    """Return the pictures among the `arrays`, and the backdrop of each sampling step whose pixels can be followed."""
+    maps = [(value, Images(array, 1)) for value, array in zip(values, arrays, strict=False) if len(array.shape) == 4]
+    inputs, items = images.inputs_of([each for _, each in maps]), arrays[0].shape[0]
+    charts = {value: whole_chart(value.shape[2:], at * items) for at, (value, _) in enumerate(maps)}
+    for value in values:
+        if (chart := _chart_after(value, charts)) is not None:
+            charts[value] = chart
+    steps = np.arange(items, dtype=np.float32)[:, None, None, None] * np.array([1, 0, 0], np.float32)
+    seen = (charts.get(value.inputs[0]) for value in filter(_is_shown, values))
+    return inputs, [None if each is None else Backdrop.of_charts(inputs, each + steps) for each in seen]
+
+
 def record_layers(model: inference.Layer, arrays: Sequence[Array], **options: Option) -> list[AnyLayer]:
     """Return a layer for each of a model's sampling steps, with its place among the others."""
     inputs = inputs_of([tuple(each.shape) for each in arrays])
@@ -93,7 +142,10 @@ def record_layers(model: inference.Layer, arrays: Sequence[Array], **options: Op
         return []
     library = library_of("input", arrays[0])
     precise = library.cast(arrays[0], sum_type(library.describe("input", arrays[0]).dtype))  # the results have its type
-    moves = (to_host("offset", each) for each in _Moves(model, count)(precise, *arrays[1:], **options))
+    pictures, backdrops = _backdrops([*inputs, *(each for each in values if each not in inputs)], arrays)
+    with_input = [each is None for each in backdrops]
+    results = _Moves(model, count + sum(with_input), with_input)(precise, *arrays[1:], **options)
+    moves = (to_host("offset", each) for each in results)
 
     found, earlier, run = list[AnyLayer](), list[frozenset[int]](), uuid.uuid4().hex
     known, calls = {inputs[0]: {INPUT: Link(INPUT)}}, collections.Counter[str]()
@@ -104,6 +156,8 @@ def record_layers(model: inference.Layer, arrays: Sequence[Array], **options: Op
         links, number = tuple(known[value.inputs[0]].values()), len(found)
         calls[value.name] += 1
         earlier.append(ancestors_of(links, earlier))
+        backdrop = backdrops[number] or images.own_backdrop(pictures, Images(next(moves), 1))
         found.append(_layer_of(value, value.name + f" (call {calls[value.name]})" * (calls[value.name] > 1), moves))
-        found[-1]._origin, known[value] = Origin(run, number, 0, links, earlier[-1]), {number: Link(number)}
+        found[-1]._origin = Origin(run, number, 0, links, earlier[-1], backdrop.charts is not None)
+        found[-1]._backdrop, known[value] = backdrop, {number: Link(number)}
     return found

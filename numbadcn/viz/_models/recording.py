@@ -1,7 +1,7 @@
 """Finds the sampling layers of a PyTorch model, or of our own layers."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from numbadcn import layers as inference
@@ -21,8 +21,9 @@ def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native
     """Run `model(*args, **kwargs)` and return a `Layer` or `Queries` for each sampling call, in order.
 
     It finds numbadcn's, torchvision's, and the attention and RAFT that `convert` knows, as modules or as functions.
-    Each is named after the module that calls it, and knows which others feed it. The model runs in eval mode without
-    gradients, and is left as it was. It may also be one of `numbadcn.layers`, and then needs no PyTorch.
+    Each is named after the module that calls it, and knows which others feed it and where it lies on the model's
+    images. The model runs in eval mode without gradients, and is left as it was.
+    It may also be one of `numbadcn.layers`, and then needs no PyTorch.
     """
     if isinstance(model, inference.Layer):
         model(*args, **kwargs)  # checks the inputs
@@ -49,10 +50,22 @@ def spread(model: Module, input: object) -> Inputs:
     if isinstance(input, Mapping) and (not named or named[0].name in input):
         return (), dict(input)
     if isinstance(input, tuple | list) and named:
+        if _is_a_batch(input, named):
+            return (input,), {}
         is_open = any(each.kind is each.VAR_POSITIONAL for each in named)
         if is_open or (len(named) >= len(input) and all(_takes_tensors(each) for each in named[1 : len(input)])):
             return tuple(input), {}
     return (input,), {}
+
+
+def _is_a_batch(members: Sequence[object], parameters: list[inspect.Parameter]) -> bool:
+    """Return whether some `members` are the items of a detector's one argument: single images, or a dict for each."""
+    if any(each.default is each.empty and each.kind is not each.VAR_POSITIONAL for each in parameters[1:]):
+        return False
+    shapes = [getattr(each, "shape", ()) for each in members]
+    if isinstance(members, tuple):
+        return parameters[0].kind is not parameters[0].VAR_POSITIONAL and all(each[:-2] == (3,) for each in shapes)
+    return all(each[:-2] in ((1,), (3,), (4,)) for each in shapes) or all(isinstance(each, Mapping) for each in members)
 
 
 def _takes_tensors(parameter: inspect.Parameter) -> bool:

@@ -18,11 +18,13 @@ from numbadcn.torch.conversion.originals import _AttentionCore
 from numbadcn.viz._models.calls import Args, Call, Edit, Function, Kwargs, call_of
 from numbadcn.viz._models.checkpoints import KeptEdit, cut_off, open_checkpoints, present_pass, run_again_inside
 
+_REFERENCES = "reference_points", "refer_bbox"  # the second is ultralytics' name
+
 
 class Running(NamedTuple):
     name: str
     module: nn.Module
-    references: object  # its argument `reference_points`, or that of a module around it
+    references: object  # its reference points, or those of a module around it
 
 
 class _Step(NamedTuple):
@@ -148,7 +150,8 @@ class Watcher(torch.overrides.TorchFunctionMode):
             if self._is_in_a_later_pass():
                 return
             around = self.running[-1].references if self.running else None
-            references = (dict(zip(parameters, args, strict=False)) | kwargs).get("reference_points", around)
+            given = dict(zip(parameters, args, strict=False)) | kwargs
+            references = next((given[each] for each in _REFERENCES if each in given), around)
             if not self.running:
                 self._thread.calls.clear()
                 self._thread.around = weakref.WeakSet(open_checkpoints())

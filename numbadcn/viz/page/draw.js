@@ -56,10 +56,17 @@ function layOverImage({ brush, toCanvas }, picture, opacity) {
   brush.picture(toCanvas(fromShares([0, 0])), toCanvas(fromShares([1, 1])), picture, opacity);
 }
 
+/** Whether the layer's outputs lie on another picture than the one that its trace is drawn on. */
+function isApart(view) {
+  const read = reading(view, view.layer);
+  return read.frames[read.item] !== view.frame;
+}
+
 function paintBackdrop(camera, view, picture, map) {
   const read = reading(view, view.layer), { layer } = read;
   layOverImage(camera, picture, view.trace || !layer.isMap ? 0.6 : 0.9);
   const corner = (outputs) => camera.toCanvas(centreOf(read, outputs.map((at) => (at - 0.5) * layer.every)));
+  if (isApart(view)) return;
   if (map) camera.brush.picture(corner([0, 0]), corner(keptSize(layer)), map, 0.62);
   if (!layer.isMap && layer.outputSize[1] <= MOST_QUERY_DOTS)
     for (const { place } of queriesOf(view, read)) camera.brush.dot(camera.toCanvas(place), 1.5, "rgba(255,255,255,0.55)");
@@ -108,14 +115,16 @@ function paintMarks(camera, marks, close) {
     const opacity = 0.12 + 0.5 * Math.sqrt(Math.abs(weight) / peak || 0);
     brush.box(toCanvas(low), toCanvas(high), `rgba(${weight < 0 ? "60,130,255" : "255,70,50"},${opacity})`);
   }
+  for (const bin of marks.bins) brush.box(...bin.map(toCanvas), null, "rgba(255,255,255,0.8)", 0.8);
+  const traceScale = clamp(6 / marks.traced.length ** 0.25, 0.75, 1.4) * Math.max(scale, 0.9);
   const traced = marks.traced.map(({ place, share, inside }) => {
     const at = toCanvas(place);
-    if (inside) brush.dot(at, (1.3 + 1.5 * Math.sqrt(share)) * scale, `rgba(255,${Math.round(50 + 190 * share)},40,0.85)`);
+    if (inside) brush.dot(at, (1.8 + 1.2 * Math.sqrt(share)) * traceScale, `rgb(255,${Math.round(50 + 190 * share)},40)`, "#000", 0.8);
     else if (at.every((each, axis) => each >= 0 && each <= camera.size[axis])) cross(brush, at, 1.5 * scale);
     return { kind: inside ? "traced" : "outside", canvas: at };
   });
   const drawn = [...traced, ...paintTaps(camera, marks, scale)], [y, x] = toCanvas(marks.centre);
-  if (!marks.taps.length) brush.dot([y, x], 4, data.unitColour, "#000", 2);
+  if (!marks.taps.length && Number.isFinite(y + x)) brush.dot([y, x], 4, data.unitColour, "#000", 2);
   if (marks.label && !close && Number.isFinite(y + x)) {
     const top = drawn.reduce((least, mark) => (mark.canvas[0] < least ? mark.canvas[0] : least), y);
     brush.text([Math.max(top - 10, 12), x - 4], marks.label, marks.colour);
@@ -125,10 +134,10 @@ function paintMarks(camera, marks, close) {
 
 /** The box around some marks, short of any that lie far outside the image. */
 function boundsOf(marks) {
-  const reach = Math.max(...data.imageSize.map((side) => side / 4), 4 * marks.pitch);
-  const isNear = (point) => point.every((at, axis) => at > -reach && at < data.imageSize[axis] + reach);
+  const reach = Math.max(...imageSize.map((side) => side / 4), 4 * marks.pitch);
+  const isNear = (point) => point.every((at, axis) => at > -reach && at < imageSize[axis] + reach);
   const places = [marks.centre, ...(marks.box ?? []), ...(marks.field?.box.map(fromShares) ?? [])];
-  const points = [...places, ...marks.traced.map(({ place }) => place), ...marks.taps.flatMap((tap) => [tap.plain, tap.moved])].filter(isNear);
+  const points = [...places, ...marks.bins.flat(), ...marks.read.flatMap(({ low, high }) => [low, high]), ...marks.traced.map(({ place }) => place), ...marks.taps.flatMap((tap) => [tap.plain, tap.moved])].filter(isNear);
   if (!points.length) points.push(fromShares([0, 0]), fromShares([1, 1]));
   return [Math.min, Math.max].map((pick) => [0, 1].map((axis) => points.reduce((at, point) => pick(at, point[axis]), points[0][axis])));
 }

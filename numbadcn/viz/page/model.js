@@ -4,6 +4,7 @@
 // y and for x, under each rule. Rule 0 is the default.
 const data = JSON.parse(document.getElementById("data").textContent);
 const MOST_TRACED = 40000;
+let imageSize = data.imageSizes[0]; // of the picture that is shown
 
 function fromHalf(bits) {
   const exponent = (bits >> 10) & 31, fraction = bits & 1023, sign = bits & 0x8000 ? -1 : 1;
@@ -14,7 +15,8 @@ function fromHalf(bits) {
 function decode({ text, width }) {
   const raw = atob(text), bytes = new Uint8Array(raw.length);
   for (let at = 0; at < raw.length; at++) bytes[at] = raw.charCodeAt(at);
-  return width === 2 ? Float32Array.from(new Uint16Array(bytes.buffer), fromHalf) : new Float32Array(bytes.buffer);
+  if (width === 2) return Float32Array.from(new Uint16Array(bytes.buffer), fromHalf);
+  return new (width === 4 ? Float32Array : Float64Array)(bytes.buffer);
 }
 
 /** `make()`, unless one of the last `most` calls had this key. */
@@ -34,7 +36,10 @@ const rescale = (point, size, newSize) => point.map((at, axis) => ((at + 0.5) * 
 const nearestPixel = (point, size) => point.map((at, axis) => clamp(Math.floor(at + 0.5), 0, size[axis] - 1));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const around = (layer, point, size = layer.inputSize) => point.map((at, axis) => rules[layer.rule][axis](0, at, size[axis]));
-const isOutside = (layer, tap) => around(layer, tap.moved, tap.size).some((axis) => !axis.touches && !axis.is_nan);
+const isOutside = (layer, tap) =>
+  tap.runs
+    ? tap.runs.some(({ total }) => !total) && tap.runs.every(({ share }) => !Number.isNaN(share))
+    : around(layer, tap.moved, tap.size).some((axis) => !axis.touches && !axis.is_nan);
 const sizesRead = (axis) => axis.weights.map((weight, at) => (axis.inside[at] ? Math.abs(weight) : 0));
 const coverage = (axes) => axes.reduce((share, axis) => (share * sum(sizesRead(axis))) / (sum(axis.weights.map(Math.abs)) || 1), 1);
 const strongest = (axis, sizes = sizesRead(axis)) => axis.indices[sizes.lastIndexOf(Math.max(...sizes))];
@@ -46,17 +51,24 @@ const folded = (point, axes) =>
     return axis.inside[at] ? axis.indices[at] + axis.fraction - up : point[number];
   });
 
-/** The input pixels that some taps read, each once, with the sum of its weights times their masks. */
+/** The samples that a tap takes: its own, or the grid of a bin. */
+function samplesOf(tap) {
+  if (!tap.runs) return [tap];
+  const [rows, columns] = tap.runs.map(({ first, step, total }) => range(total).map((number) => first + number * step));
+  return rows.flatMap((y) => columns.map((x) => ({ ...tap, moved: [y, x], mask: tap.runs[0].share * tap.runs[1].share })));
+}
+
+/** The pixels that some taps read of each level, each once, with the sum of its weights times their masks. */
 function footprint(layer, taps) {
   const found = new Map();
-  for (const { moved, mask } of taps) {
-    const [rows, columns] = around(layer, moved).map((axis) =>
+  for (const { moved, mask, size, start } of taps.flatMap(samplesOf)) {
+    const [rows, columns] = around(layer, moved, size).map((axis) =>
       axis.indices.map((index, at) => [index, axis.inside[at] ? axis.weights[at] : 0]).filter(([, weight]) => weight),
     );
     for (const [y, down] of rows)
       for (const [x, across] of columns) {
-        const key = y * layer.inputSize[1] + x;
-        found.set(key, { pixel: [y, x], weight: (found.get(key)?.weight ?? 0) + down * across * (mask || 0) });
+        const key = start + y * size[1] + x;
+        found.set(key, { pixel: [y, x], size, weight: (found.get(key)?.weight ?? 0) + down * across * (mask || 0) });
       }
   }
   return [...found.values()];
@@ -64,8 +76,8 @@ function footprint(layer, taps) {
 
 const keptSize = (layer) => layer.outputSize.map((side) => Math.ceil(side / layer.every));
 const middleTap = (layer) => [0, 1].map((axis) => sum(layer.taps.map((tap) => tap[axis])) / layer.taps.length);
-const toImage = (size, point) => rescale(point, size, data.imageSize);
-const fromShares = (point) => point.map((at, axis) => at * data.imageSize[axis] - 0.5);
+const toImage = (size, point) => rescale(point, size, imageSize);
+const fromShares = (point) => point.map((at, axis) => at * imageSize[axis] - 0.5);
 
 /** The nearest output whose offsets the page holds. */
 const keptPixel = (layer, point) =>
@@ -77,7 +89,7 @@ function reading(view, index) {
   values.decoded ??= Object.fromEntries(Object.entries(values.arrays).map(([name, packed]) => [name, decode(packed)]));
   const [height, width] = keptSize(layer), plane = height * width, item = Math.min(view.item, layer.items - 1);
   const own = (array) => array?.subarray((item * array.length) / layer.items, ((item + 1) * array.length) / layer.items);
-  const arrays = Object.fromEntries(Object.entries(values.decoded).map(([name, array]) => [name, own(array)]));
+  const arrays = Object.fromEntries(Object.entries(values.decoded).map(([name, array]) => [name, name === "runs" ? array : own(array)]));
   const groups = view.group >= 0 && view.group < layer.groups ? [view.group] : range(layer.groups);
   const count = (layer.taps ?? layer.levels).length;
   const numbers = range(count).filter((tap) => layer.isMap || view.level < 0 || layer.levels[tap] === view.level);
@@ -98,7 +110,7 @@ const queryCentres = remembering(8);
 
 /** Those that lie somewhere in this item. */
 const queriesOf = (view, read) =>
-  queryCentres([view.step, view.layer, read.item], () =>
+  queryCentres([view.step, view.layer, read.item, imageSize], () =>
     range(read.plane)
       .map((at) => ({ pixel: [0, at * read.layer.every], place: centreOf(read, [0, at * read.layer.every]) }))
       .filter(({ place }) => place.every(Number.isFinite)),
@@ -108,7 +120,7 @@ const queriesOf = (view, read) =>
 function outputAt(view, read, spot) {
   const { layer } = read;
   if (layer.isMap) {
-    const middle = middleTap(layer), point = rescale(spot.place, data.imageSize, layer.inputSize);
+    const middle = middleTap(layer), point = rescale(spot.place, imageSize, layer.inputSize);
     return keptPixel(layer, point.map((at, axis) => (at - middle[axis]) / layer.stride[axis]));
   }
   if (spot.queries === layer.outputSize[1]) return keptPixel(layer, [0, spot.query]);
@@ -119,6 +131,8 @@ function outputAt(view, read, spot) {
 /** One output's taps, each in the pixels of a map of its `size`. */
 function tapsOf(read, pixel) {
   const { layer } = read, at = read.at(pixel);
+  const starts = (layer.sizes ?? []).map((_, level) => sum(layer.sizes.slice(0, level).map(([height, width]) => height * width)));
+  const run = (line) => Object.fromEntries(["first", "step", "total", "share"].map((name, field) => [name, read.runs[(4 * line + field) * read.plane + at]]));
   return read.groups.flatMap((group) =>
     read.numbers.map((number) => {
       const channel = group * read.count + number, size = layer.isMap ? layer.inputSize : layer.sizes[layer.levels[number]];
@@ -126,34 +140,47 @@ function tapsOf(read, pixel) {
         ? layer.taps[number].map((start, axis) => start + pixel[axis] * layer.stride[axis])
         : read.pair(read.references, layer.referenceOf[number], at).map((share, axis) => share * size[axis] - layer.shift);
       const move = read.pair(read.offset, channel, at), mask = read.mask ? read.mask[channel * read.plane + at] : 1;
-      return { group, size, plain, moved: [plain[0] + move[0], plain[1] + move[1]], mask, strength: read.strengths?.[group][number] };
+      const start = layer.isMap ? 0 : starts[layer.levels[number]], runs = read.runs && [run(2 * channel), run(2 * channel + 1)];
+      return { group, size, start, runs, plain, moved: [plain[0] + move[0], plain[1] + move[1]], mask, strength: read.strengths?.[group][number] ?? 1 };
     }),
   );
 }
 
-/** The pixel of an earlier layer's output that a link leads to, if any. */
-function behind({ source, pixels }, read, pixel) {
-  const size = data.layers[source].outputSize, pick = (list, at) => list[at % list.length];
-  if (!pixels) return nearestPixel(rescale(pixel, read.layer.inputSize, size), size);
-  const found = pixels.map((table) => [read.item, ...pixel].reduce(pick, table));
+/** The output of an earlier layer that a link leads to from a pixel of the whole input, if any. */
+function behind({ source, tables }, read, pixel) {
+  const size = data.layers[source].outputSize;
+  if (!tables) return nearestPixel(rescale(pixel, read.layer.wholeSize, size), size);
+  const found = tables.map((number) => {
+    const table = data.tables[number], at = [read.item, ...pixel].reduce((index, each, axis) => index * table.shape[axis] + (each % table.shape[axis]), 0);
+    return (table.values ??= decode(table))[at];
+  });
   return found.every((at) => at >= 0) ? found : null;
+}
+
+/** The outputs that a trace has reached. A query comes once, however often it is read. */
+function gathered(layer, units) {
+  if (layer.isMap) return units;
+  const weights = new Map();
+  for (const { pixel, weight } of units) weights.set(pixel[1], (weights.get(pixel[1]) ?? 0) + weight);
+  return [...weights].map(([query, weight]) => ({ pixel: [0, query], weight }));
 }
 
 /** The points of `viz.trace` for the layers from `first` on; or null if there would be over MOST_TRACED. */
 function traceTo(view, pixel, first) {
   const units = { [view.layer]: [{ pixel, weight: 1 }] }, points = [];
-  for (let index = view.layer, count = 0; index >= first; index--) {
+  for (let index = view.layer; index >= first; index--) {
     if (!units[index]) continue;
-    const read = reading(view, index), { layer } = read, links = layer.links.filter(({ source }) => source >= first);
-    count = points.length + units[index].length * read.groups.length * read.count;
-    if (count > MOST_TRACED && index < view.layer) return null;
+    const read = reading(index < view.layer ? { ...view, level: -1 } : view, index), { layer } = read;
+    const links = layer.links.filter(({ source }) => source >= first), own = gathered(layer, units[index]), frame = read.frames[read.item];
+    if (points.length + own.length * read.groups.length * read.count > MOST_TRACED && index < view.layer) return null;
     for (const { source } of links) units[source] ??= [];
-    for (const unit of units[index])
-      for (const { moved, mask, strength } of tapsOf(read, unit.pixel)) {
-        const axes = around(layer, moved), share = coverage(axes) || 0, weight = unit.weight * (Math.abs(mask) || 0) * strength * share;
-        if (!links.length) points.push({ place: toImage(layer.inputSize, folded(moved, axes)), inside: share > 0, weight });
+    for (const unit of own)
+      for (const { moved, mask, strength, size, start } of tapsOf(read, unit.pixel).flatMap(samplesOf)) {
+        const axes = around(layer, moved, size), share = coverage(axes) || 0, weight = unit.weight * (Math.abs(mask) || 0) * strength * share;
+        if (!links.length) points.push({ place: toImage(size, folded(moved, axes)), inside: share > 0, weight, frame });
+        const [y, x] = axes.map((axis) => strongest(axis));
         for (const link of share > 0 ? links : []) {
-          const next = behind(link, read, axes.map((axis) => strongest(axis)));
+          const next = behind(link, read, layer.isMap ? [y, x] : [0, start + y * size[1] + x]);
           if (next) units[link.source].push({ pixel: next, weight });
         }
       }
@@ -161,18 +188,30 @@ function traceTo(view, pixel, first) {
   return points;
 }
 
-/** Follow an output back as far as MOST_TRACED points allow. */
-function traceFrom(view, pixel) {
+/** Follow an output back as far as MOST_TRACED points allow, and no further than the layer `view.first`. */
+function deepestTrace(view, pixel) {
   const onPath = new Set([view.layer]);
   for (let index = view.layer; index >= 0; index--)
     if (onPath.has(index)) for (const { source } of data.layers[index].links) onPath.add(source);
   let found;
   for (const first of [...onPath].sort((a, b) => b - a)) {
-    const points = traceTo(view, pixel, first);
+    const points = first >= view.first && traceTo(view, pixel, first);
     if (!points) return { ...found, isShort: true };
-    found = { first, points };
+    if (points.length || !found) found = { first, points };
   }
   return found;
+}
+
+/** The layer over whose picture traces are drawn, which is the earliest that one from the middle reaches. */
+function firstTraced(view) {
+  const read = reading(view, view.layer), middle = outputAt(view, read, { place: fromShares([0.5, 0.5]) });
+  return deepestTrace({ ...view, first: 0 }, middle).first;
+}
+
+/** An output's trace: the points on the picture that is shown, and how many lie `elsewhere`. */
+function traceFrom(view, pixel) {
+  const trace = deepestTrace(view, pixel), points = trace.points.filter(({ frame }) => frame === view.frame);
+  return { ...trace, points, elsewhere: trace.points.length - points.length };
 }
 
 /** What a map shows of the output at `at`: a mean over the chosen taps that leaves out NaN. It runs for every pixel. */
