@@ -10,13 +10,10 @@ import numpy as np
 from numbadcn.core.geometry import SIDE_LIMIT, PerAxis, frozen, per_axis
 from numbadcn.core.settings import one_of
 from numbadcn.core.specs import Shape
-from numbadcn.layers._activations import traced
 from numbadcn.layers._base import Layer
 from numbadcn.layers._compiler.kernels import Sample
-from numbadcn.layers._compiler.values import Map, Value
+from numbadcn.layers._compiler.values import Value
 from numbadcn.problems.network import Constant
-from numbadcn.sampling.graph import Graph
-from numbadcn.sampling.tracing import Symbol
 
 _SMOOTH = {"linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 _MOST_POINTS = 2**26  # of one item, as each takes up to 24 bytes
@@ -73,7 +70,7 @@ class Resize(Layer):
         if math.prod(size) > _MOST_POINTS:
             raise ValueError(f"the new size is {size}; expected at most 2**26 pixels")
         points = image.beside(_regular_points(self._mode, self._aligns, sides, size, factors), name)
-        step = Sample(_SMOOTH.get(self._mode, "nearest"), "replicate", is_learned=False)
+        step = Sample(_SMOOTH.get(self._mode, "nearest"), "replicate")
         return image.then(step, (*image.shape[:2], *size), name, points)
 
     def _settings(self) -> list[str]:
@@ -88,29 +85,6 @@ def _regular_points(mode: str, align_corners: bool, sides: Shape, size: Shape, f
     axes = [_sources(mode, align_corners, *each) for each in given]
     dtype = np.float32 if all((each == each.astype(np.float32)).all() for each in axes) else np.float64
     return Constant(np.stack(np.meshgrid(*axes, indexing="ij", copy=False), axis=-1, dtype=dtype)[None])
-
-
-@functools.cache
-def _in_pixels(rounds: bool, padding_mode: str, align_corners: bool) -> Graph:
-    def coordinate(grid: Symbol, side: Symbol) -> Symbol:
-        place = (grid + 1) / 2 * (side - 1) if align_corners else ((grid + 1) * side - 1) / 2
-        if padding_mode == "border":  # a far point would sample zero
-            place = np.clip(place, -2.0, side + 1)
-        elif padding_mode == "reflection":
-            period = np.maximum(2 * (side - align_corners), 1.0)
-            within = np.abs(place + 0.5 * (not align_corners)) % period
-            place = np.minimum(within, period - within) - 0.5 * (not align_corners)
-        if not rounds:
-            return place
-        whole = np.floor(place + 0.5)
-        return np.where((whole - place == 0.5) & (whole % 2.0 == 1), whole - 1, whole)  # halves go to even
-
-    return traced(coordinate, 2)
-
-
-@functools.lru_cache(_KEPT)
-def _sides(sides: Shape) -> Constant:
-    return Constant(np.array(sides, np.float32, ndmin=len(sides) + 2))
 
 
 class GridSample(Layer):
@@ -131,11 +105,8 @@ class GridSample(Layer):
         _check_maps(image.shape)
         if (len(grid.shape), grid.shape[-1]) != (len(image.shape), axes := len(image.shape) - 2):
             raise ValueError(f"grid has shape {grid.shape}; expected {axes} axes of outputs, and {axes} coordinates")
-        flipped, sides = grid.cut(axes + 1, range(axes)[::-1], name), grid.beside(_sides(image.shape[2:]), name)
-        function = _in_pixels(self._mode == "nearest", self._padding, self._aligns)
-        border = ("symmetric", "reflect")[self._aligns] if self._padding == "reflection" else self._padding
-        points, shape = flipped.then(Map(function), grid.shape, name, sides), (*image.shape[:2], *grid.shape[1:-1])
-        return image.then(Sample(self._mode, border, is_learned=True), shape, name, points)
+        step = Sample(self._mode, self._padding, self._aligns)
+        return image.then(step, (*image.shape[:2], *grid.shape[1:-1]), name, grid)
 
     def _settings(self) -> list[str]:
         return [f"mode={self._mode!r}", f"padding_mode={self._padding!r}", f"align_corners={self._aligns}"]

@@ -10,6 +10,7 @@ from numbadcn.ops.declaration import DECLARED
 from numbadcn.ops.deform import check_convolution
 from numbadcn.ops.points import sample
 from numbadcn.ops.views import Viewed
+from numbadcn.ops.warping import grid_sample
 from numbadcn.problems import Forward, Grid, Operands, Pooling
 from numbadcn.problems.network import Call, Place, Stored
 from numbadcn.problems.warping import Warp
@@ -58,17 +59,27 @@ class Pool(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """This step samples an image or a volume at points (N, *out, axes), in pixels and in the array's order of axes."""
+    """This step samples an image or a volume at points (N, *out, axes).
+
+    They are a resize's, in pixels and in the array's order of axes. With `align_corners`, they are a learned grid.
+    """
 
     interpolation: Interpolations
     border: Borders
-    is_learned: bool  # its points depend on the input
+    align_corners: bool | None = None
+
+    @property
+    def is_learned(self) -> bool:
+        return self.align_corners is not None
 
     def call(self, finish: Finish, output: Place, *inputs: Place) -> Call:
-        image, (items, *sides), (step, *steps) = inputs[0], *inputs[1].spec[:2]
-        points = inputs[1].laid_out((items, 1, 1, *sides), (step, 0, 0, *steps))
-        rule = {"interpolation": self.interpolation, "border": self.border}
-        problem, seen, _ = cast(Viewed, DECLARED[sample].check(Operands(image.spec, points.spec), **rule))
+        (image, points), (items, *sides), (step, *steps) = inputs, *inputs[1].spec[:2]
+        if self.is_learned:
+            found = DECLARED[grid_sample].check(Operands(image.spec, points.spec), *self)
+        else:
+            points = points.laid_out((items, 1, 1, *sides), (step, 0, 0, *steps))
+            found = DECLARED[sample].check(Operands(image.spec, points.spec), self.interpolation, self.border)
+        problem, seen, _ = cast(Viewed, found)
         operands = Operands[Place | Stored | int](image._replace(spec=seen.input), points._replace(spec=seen.offset))
         problem = cast(Forward | Warp, problem)._replace(output=output.spec)
         if isinstance(problem, Warp):

@@ -4,6 +4,7 @@ import collections
 import math
 import uuid
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 from scipy import special
@@ -17,6 +18,8 @@ from numbadcn.layers._compiler.kernels import Convolve, Deform, Kernel, Pool, Sa
 from numbadcn.layers._compiler.values import Cut, Join, Turn, Value, as_tuple, in_order, inputs_of
 from numbadcn.ops.declaration import Option
 from numbadcn.problems import Grid
+from numbadcn.sampling.frames import border_named
+from numbadcn.sampling.rules import Borders
 from numbadcn.viz._backdrop import Backdrop, Inputs
 from numbadcn.viz._charts import chart_at, stretching, whole_chart, window_places
 from numbadcn.viz._family import over_all_channels, points_layer
@@ -56,8 +59,10 @@ def _layer_of(value: Value, name: str, moves: Iterator[np.ndarray]) -> AnyLayer:
     """Return the layer that shows a sampling step. It takes its operands from the `moves`."""
     step, (_, channels, *size) = value.step, value.inputs[0].shape
     if isinstance(step, Sample):
-        points = next(moves)[:, None, None]
-        return points_layer(points, size, name=name, interpolation=step.interpolation, border=step.border)
+        aligned, sides = bool(step.align_corners), np.array(size)
+        points = next(moves)[:, None, None, ..., ::-1] * (sides - aligned) / 2 + (sides - 1) / 2
+        border = cast(Borders, border_named(step.border, aligned))
+        return points_layer(points, size, name=name, interpolation=step.interpolation, border=border)
     assert isinstance(step, Deform)
     offset, mask = next(moves), next(moves) if len(value.inputs) == 3 else None
     mask = step.filters.scale * special.expit(mask) if step.sigmoid else mask
