@@ -23,7 +23,7 @@ SUITES = [
         "mechanisms_gpu",
         "jobs_gpu",
     ),
-    *("centernet_gpu", "centernet_compiled_gpu", "centernet_cpu"),
+    *("centernet_gpu", "centernet_compiled_gpu", "centernet_cpu", "classifiers_cpu"),
     *("threads_cpu", "mechanisms_cpu", "jax_layers", "stand_ins", "plumbing", "start"),
 ]
 

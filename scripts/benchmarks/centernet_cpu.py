@@ -22,7 +22,7 @@ numbadcn.layers.from_onnx(sys.argv[1])(numpy.zeros((1, 3, {SIDE}, {SIDE}), "floa
 """
 
 
-def _both_ms(path: Path, threads: int) -> list[float]:
+def both_ms(path: Path, threads: int) -> list[float]:
     nd.set_num_threads(threads)
     (options := onnxruntime.SessionOptions()).intra_op_num_threads = threads
     session, images = onnxruntime.InferenceSession(path, options), torch.randn(1, 3, SIDE, SIDE).numpy()
@@ -39,7 +39,7 @@ def sections() -> Iterator[tuple[str, str]]:
         with tempfile.TemporaryDirectory() as folder:
             path = export(detector(name), Path(folder, "model.onnx"), SIDE)
             for threads in counts:
-                ours, theirs = _both_ms(path, threads)
+                ours, theirs = both_ms(path, threads)
                 rows.append([name, str(threads), figure(ours), figure(theirs), f"{theirs / ours:.2f}x"])
             command, root = [sys.executable, "-c", _FIRST_RESULT, path], Path(nd.__file__).parent.parent
             starts.append(
