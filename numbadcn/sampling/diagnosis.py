@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Step
-from numbadcn.sampling.tracing import EXPECTED, Symbol, Tape, Untraceable, cast, kind_of, trace
+from numbadcn.sampling.tracing import EXPECTED, MEANT, Symbol, Tape, Untraceable, cast, kind_of, refusal, trace
 
 MOST_STEPS = 256  # distinct operations and constants; a sinc is 30
 _MOST_RECORDED = 16 * MOST_STEPS  # with repeats and unused steps
@@ -68,6 +68,18 @@ def _wrong_result(result: Any, kind: str) -> str | None:
     return None
 
 
+def _cause(error: Exception, frames: list[tuple[FrameType, int]], signature: str) -> str:
+    """Return what went wrong and what to write instead, for an error that passed through these `frames`."""
+    if isinstance(error, NameError):
+        return f"{error}; expected it to be defined or imported first, and NumPy's functions, as np.sin for math.sin"
+    for frame, _ in frames:  # NumPy takes the second argument of `np.max(0, t)` for an axis, and never asks the symbol
+        if frame.f_globals.get("__name__", "").startswith("numpy.") and frame.f_code.co_name in MEANT:
+            return refusal(frame.f_code.co_name)
+    if isinstance(error, Untraceable | _TooLong):
+        return str(error)
+    return f"{error}; {EXPECTED if _users_line(frames) else f'expected a function of {signature}'}"
+
+
 def traced(role: str, function: Callable[..., Any], *kinds: str) -> Graph:
     """Trace a user's `function`, whose result is of the same kind as its arguments. Errors call it by its `role`."""
     if not callable(function):
@@ -85,11 +97,11 @@ def traced(role: str, function: Callable[..., Any], *kinds: str) -> Graph:
             graphs.append(trace(name, call, *kinds, tape=diary))
             if len(graphs[-1].steps) > MOST_STEPS:
                 raise _TooLong
-        except (TypeError, ValueError, AttributeError) as error:
-            line = _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-            ours, signature = isinstance(error, Untraceable | _TooLong), "(index, size)" if INT32 in kinds else "(t)"
-            hint = "" if ours else f"; {EXPECTED}" if line else f"; expected a function of {signature}"
-            message = f"{role} {name!r} cannot be traced: {error}{hint}{_shown(line or _last_line(function))}"
+        except (TypeError, ValueError, AttributeError, NameError) as error:
+            frames, ours = list(traceback.walk_tb(error.__traceback__)), isinstance(error, Untraceable | _TooLong)
+            cause = _cause(error, frames, "(index, size)" if INT32 in kinds else "(t)")
+            shown = _shown(_users_line(reversed(frames)) or _last_line(function))
+            message = f"{role} {name!r} cannot be traced: {cause}{shown}"
             raise (ValueError if isinstance(error, _TooLong) else TypeError)(message) from (None if ours else error)
     if graphs[0] != graphs[1]:
         pairs = itertools.zip_longest(*(diary.entries for diary in diaries), fillvalue=("", None))

@@ -40,9 +40,9 @@ def interpolation(
     if isinstance(weight, str):
         return chosen("interpolation", weight)
 
-    def decorate(weight: Callable[[Any], Any]) -> Interpolation:
-        made = Interpolation(weight, width, normalize, slope)
-        made._warn_if_undefined()
+    def decorate(function: Callable[[Any], Any]) -> Interpolation:
+        made = Interpolation(function, width, normalize, slope)
+        made._warn_if_undefined(stacklevel=2 if weight is None else 3)
         return made
 
     return decorate if weight is None else decorate(weight)

@@ -154,15 +154,17 @@ class Interpolation(_Traced):
         with np.errstate(all="ignore"):
             return trace(self.__name__, normalised, REAL) if self.normalize else raw
 
-    def _warn_if_undefined(self) -> None:
-        for pixel, fraction in np.argwhere(~np.isfinite(self._on_the_grid(self._weights, bits=32)))[:1]:
-            warnings.warn(
-                f"interpolation {self.__name__!r} has a weight that is not finite at t = "
-                f"{self._fractions[fraction] + self._shifts[pixel]:g}{', once normalised' * self.normalize}, "
-                "and so will its samples there; np.where can give it a value",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+    def _warn_if_undefined(self, stacklevel: int) -> None:
+        """Warn of the first weight that is not finite. Normalising would spread it, so the rule's own come first."""
+        own = ~np.isfinite(self._on_the_grid(self._at_each_pixel(self._weight), bits=32))
+        normalised = ~np.isfinite(self._on_the_grid(self._weights, bits=32))
+        for pixel, fraction in np.argwhere(own if own.any() else normalised)[:1]:
+            t = self._fractions[fraction] + self._shifts[pixel]
+            fault = f"a weight that is not finite at t = {t:g}, and so will its samples there; np.where can give it a "
+            fault += "value, and np.sinc(t) is sin(pi t) / (pi t) with the value 1 at 0"
+            if not own.any():
+                fault = f"weights whose sum is 0 for a sample with a pixel at t = {t:g}, so they cannot be normalised"
+            warnings.warn(f"interpolation {self.__name__!r} has {fault}", RuntimeWarning, stacklevel=stacklevel + 1)
 
 
 class Border(_Traced):

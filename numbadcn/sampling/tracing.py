@@ -69,7 +69,7 @@ class Symbol(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, operands: tuple[Any, ...], options: Any) -> Any:
         if function not in _NUMPY or (options and function is not np.clip):
-            raise Untraceable(f"{function.__name__} cannot be traced{' with keywords' * bool(options)}; {EXPECTED}")
+            raise Untraceable(refusal(function.__name__, bool(options)))
         return _NUMPY[function](*operands, **options)
 
     __bool__ = _refusing(
@@ -283,6 +283,17 @@ EXPECTED = (
     "expected arithmetic, powers, comparisons, & | ~, and NumPy's "
     "where, abs, sign, minimum, maximum, clip, floor, ceil, sqrt, exp, log, sin, cos, tanh and sinc"
 )
+MEANT = {  # for a function of NumPy's that is a common slip, what to write
+    "bitwise_xor": "** for a power, since ^ is an exclusive or",
+    **dict.fromkeys(("max", "amax"), "np.maximum(a, b), since np.max reduces one array along an axis"),
+    **dict.fromkeys(("min", "amin"), "np.minimum(a, b), since np.min reduces one array along an axis"),
+}
+
+
+def refusal(name: str, has_keywords: bool = False) -> str:
+    """Return the message for a function of NumPy's that a rule cannot call."""
+    advice = f"expected {MEANT[name]}" if name in MEANT else EXPECTED
+    return f"{name} cannot be traced{' with keywords' * has_keywords}; {advice}"
 
 
 def is_below(index: Any, size: Any) -> Any:

@@ -61,8 +61,12 @@ def never_ends(t):
         (lambda t: t > 0 & t < 1, TypeError, "in brackets", "0 & t"),
         (lambda t: t + np.random.normal(t), TypeError, "no Python number", "normal(t)"),
         (lambda t, size: t, TypeError, r"a function of \(t\)", "lambda t, size"),
+        (lambda t: cmath.sin(t), TypeError, "'cmath' is not defined; .* np.sin for", "cmath.sin(t)"),  # noqa: F821
+        (lambda t: 1 - t ^ 2, TypeError, r"expected \*\* for a power", "t ^ 2"),
+        (lambda t: np.max(0, t), TypeError, r"expected np.maximum\(a, b\)", "np.max(0, t)"),
+        (lambda t: np.min(t, 1), TypeError, r"expected np.minimum\(a, b\)", "np.min(t, 1)"),
     ],
-    ids=range(16),
+    ids=range(20),
 )
 def test_an_error_shows_the_line_and_what_to_write(function, error, advice, line):
     with pytest.raises(error, match=advice) as caught:
@@ -100,6 +104,14 @@ def test_a_weight_that_is_undefined_is_warned_of():
     with pytest.warns(RuntimeWarning, match="not finite at t = 0") as caught:
         nd.interpolation(lambda t: np.sin(t) / t)
     assert caught[0].filename == __file__
+
+
+def test_normalising_does_not_move_the_blame():
+    with pytest.warns(RuntimeWarning, match="not finite at t = 0, .* np.sinc") as caught:
+        nd.interpolation(width=6, normalize=True)(lambda t: np.sin(np.pi * t) / (np.pi * t))
+    assert caught[0].filename == __file__
+    with pytest.warns(RuntimeWarning, match="sum is 0 for a sample with a pixel at t = 0.5"):
+        nd.interpolation(lambda t: t, normalize=True)
 
 
 def test_a_rule_decorated_again_has_its_new_numbers():
