@@ -53,7 +53,7 @@ _OPERATORS = {
 }
 _RENAMED = {"table": "sizes", "counts": "points"}
 _SQUARES = "pooled_size", "group_size", "part_size"  # each was one int, and is now a list
-_LATER_ARGUMENTS = {"rule": None, "deterministic": False, "kernel_size": None, "groups": None}
+_LATER_ARGUMENTS = {"rule": None, "deterministic": False, "kernel_size": None, "groups": None, "parameter": None}
 
 
 def add_old_modules(package: str) -> None:

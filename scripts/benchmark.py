@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TOPICS = "", "training_", "random_", "rules_", "attention_", "warps_", "plain_", "layers_"
+TOPICS = "", "training_", "random_", "rules_", "parameters_", "attention_", "warps_", "plain_", "layers_"
 SUITES = [
     *(f"{topic}{place}" for topic in TOPICS for place in ("gpu", "cpu")),
     *(

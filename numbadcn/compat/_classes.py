@@ -187,8 +187,8 @@ class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
         super().__init__(*given, dw_kernel_size=dw_kernel_size, center_feature_scale=center_feature_scale, **parts)
         self.pad, self.group, self.group_channels = pad, group, channels // group
 
-    def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
-        return self._mix(input, _square(input, shape))
+    def forward(self, input: Tensor, shape: tuple[int, int] | None = None, parameter: Tensor | None = None) -> Tensor:
+        return self._mix(input, _square(input, shape), parameter)
 
 
 class FlashDeformAttn(ours.MSDeformAttn):

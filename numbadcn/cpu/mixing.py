@@ -1,6 +1,5 @@
 """Runs DCNv3, DCNv4 and attention as the sum over a deformable layer's taps, in their layout and with any softmax."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,16 @@ from numbadcn.sampling.taps import Taps
 _SLICE_BYTES = 16 * 2**20  # of the copies of a slice's mask and gradients
 
 
-def _channels_first(taps: Taps, image: np.ndarray | None, offset: Any, mask: Any) -> list[Any]:
+def _channels_first(
+    taps: Taps, image: np.ndarray | None, offset: Any, mask: Any, parameter: np.ndarray | None
+) -> Operands:
     """Return channels-first views of the operands. A packed mask starts after the first group's offsets."""
     if offset is not None and taps.packed:
         mask = offset[..., 2 * taps.total :]
-    return [None if array is None else np.moveaxis(array, 3, 1) for array in (image, offset, mask)]
+    views = [None if array is None else np.moveaxis(array, 3, 1) for array in (image, offset, mask)]
+    if parameter is not None and taps.levels:  # attention's is (x, y), as its locations are
+        parameter = parameter[..., ::-1]
+    return Operands(*views)._replace(parameter=parameter)
 
 
 def _masks(taps: Taps, offset: Any, mask: Any) -> Any:
@@ -39,21 +43,24 @@ def _normalised(taps: Taps, image: np.ndarray, *moves: Any) -> list[Any]:
     return given
 
 
-def _forward(problem: Forward, output: np.ndarray, given: Sequence[Any]) -> None:
+def _forward(problem: Forward, output: np.ndarray, given: Operands[np.ndarray]) -> None:
     taps = problem.operation.taps
-    deform.run(problem, np.moveaxis(output, 3, 1), Operands(*_channels_first(taps, *_normalised(taps, *given))))
+    image, offset, mask = _normalised(taps, *given[:3])
+    deform.run(problem, np.moveaxis(output, 3, 1), _channels_first(taps, image, offset, mask, given.parameter))
 
 
-def _backward(problem: Backward, outputs: Operands, given: Sequence[Any], grad: np.ndarray) -> None:
+def _backward(problem: Backward, outputs: Operands, given: Operands[np.ndarray]) -> None:
     """Run one slice backward. Gradients that are packed or pass a softmax stay in the sums' type until the end."""
-    taps = problem.operation.taps._replace(items=len(grad))
-    given, problem = _normalised(taps, *given), problem._replace(operation=problem.operation._replace(taps=taps))
+    taps = problem.operation.taps._replace(items=len(grad := given.grad))
+    image, offset, mask = _normalised(taps, *given[:3])
+    problem = problem._replace(operation=problem.operation._replace(taps=taps))
     copies, kind = taps.packed or taps.mask_activation, sum_type(grad.dtype.name)
     slopes = [np.zeros(each.shape, kind) if copies and each is not None else each for each in outputs[1:3]]
-    found, operands = Operands(*_channels_first(taps, outputs.input, *slopes)), _channels_first(taps, *given)
-    backward.run(problem, found, Operands(*operands)._replace(grad=np.moveaxis(grad, 3, 1)))
+    found = _channels_first(taps, outputs.input, slopes[0], slopes[1], outputs.parameter)
+    operands = _channels_first(taps, image, offset, mask, given.parameter)
+    backward.run(problem, found, operands._replace(grad=np.moveaxis(grad, 3, 1)))
     if taps.mask_activation and (grad_masks := _masks(taps, *slopes)) is not None:
-        masks = _masks(taps, *given[1:])
+        masks = _masks(taps, offset, mask)
         grad_masks[...] = masks * (grad_masks - (masks * grad_masks).sum(axis=-1, keepdims=True))
     for output, values in zip(outputs[1:3], slopes, strict=True):
         if output is not values:
@@ -69,6 +76,6 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
     for first in range(0, len(given.input), step):
         own = cut(given, items := slice(first, first + step))
         if isinstance(problem, Backward):
-            _backward(problem, cut(result, items), own[:3], own.grad)
+            _backward(problem, cut(result, items), own)
         else:
-            _forward(problem, result[items], own[:3])
+            _forward(problem, result[items], own)

@@ -74,6 +74,18 @@ def find_norm(state: Mapping[str, Array], prefix: str | None, eps: float, channe
         return BatchNorm(weight, bias, mean, variance, eps)
 
 
+def find_parameter(state: Mapping[str, Array], prefix: str) -> float | None:
+    """Return the rule's parameter that `numbadcn.torch` stored with the layer under `prefix`, if any."""
+    if (key := joined(prefix, "parameter")) not in state:
+        return None
+    if (values := entry(state, key)).size != 1:
+        raise ValueError(
+            f"entry {key!r} has shape {values.shape}; expected one number, in a layer for inference. "
+            "Run it with numbadcn.torch, or as a Conv2d and a call of deform_conv2d"
+        )
+    return values.item()
+
+
 def find_settings(state: Mapping[str, Array], prefix: str) -> Settings:
     """Return the settings that `numbadcn.torch` stored with the layer under `prefix`, if any."""
     if not isinstance(state, Mapping) or (key := joined(prefix, ENTRY)) not in state:

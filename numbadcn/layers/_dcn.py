@@ -20,7 +20,7 @@ from numbadcn.layers._deformable import deformed
 from numbadcn.layers._filters import BatchNorm, Filters, vector
 from numbadcn.layers._stored_settings import Settings
 from numbadcn.ops.checks import check_weight, count_groups
-from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, constant_rule
 
 
 class DCN(Layer):
@@ -40,6 +40,7 @@ class DCN(Layer):
         batch_norm: Applied after the bias.
         activation: None, "relu" or "relu6".
         interpolation: As in `deform_conv2d`, as is `border`. The offset convolution pads with zeros.
+        parameter: The interpolation's, if it has one. It is a number, which is compiled in.
     """
 
     __setstate__ = migrations.with_default_rule
@@ -60,6 +61,7 @@ class DCN(Layer):
         activation: str | None = None,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: float | None = None,
     ) -> None:
         values, moves = to_host("weight", weight), to_host("offset_weight", offset_weight)
         check_weight(values.shape, 2)
@@ -75,7 +77,7 @@ class DCN(Layer):
             raise ValueError(f"offset_groups is {offset_groups}; expected it to divide the {self._channels} channels")
         self._groups, self._modulated = count_groups(values.shape, self._channels), len(moves) == 3 * samples
         self._geometry = checked_geometry(2, stride, padding, dilation)
-        self._rule = checked_rule(interpolation, border, 2)
+        self._rule = constant_rule(interpolation, border, parameter, 2)
         offset_bias = None if offset_bias is None else vector("offset_bias", offset_bias, len(moves))
         self._predictor = Conv2d(moves, offset_bias, *self._geometry)
         if not math.isfinite(mask_scale):
@@ -153,6 +155,7 @@ class DCN(Layer):
         activation: str | None = None,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: float | None = None,
         ignore_settings: bool = False,
     ) -> "DCN":
         """Return the layer under `prefix` in a state dict of CenterNet, mmcv, detectron2 or `numbadcn.torch`.
@@ -165,6 +168,7 @@ class DCN(Layer):
             offset_groups: Needed only where the shapes fit both DCNv1 and DCNv2.
             mask_scale: By default, 1.
             batch_norm: A norm's prefix. detectron2's own `norm` is found without it.
+            parameter: The interpolation's, in place of any that the state dict has.
             ignore_settings: The arguments alone describe the layer, whatever the state dict says or its keys imply.
         """
         found = _checkpoints.find_dcn(state, prefix)
@@ -192,7 +196,9 @@ class DCN(Layer):
             if options["offset_groups"] is None:
                 modulated = stored.get("modulated", found.is_centernets or None)
                 options["offset_groups"] = _checkpoints.count_offset_groups(found.arrays[2].shape, modulated)
-            layer = cls(*found.arrays, batch_norm=norm, **options)
+            if parameter is None and not ignore_settings:
+                parameter = _checkpoints.find_parameter(state, prefix)
+            layer = cls(*found.arrays, batch_norm=norm, parameter=parameter, **options)
             if found.is_centernets and not (layer._modulated or ignore_settings):
                 raise ValueError(
                     f"offset_groups is {offset_groups}, which leaves conv_offset_mask no mask; expected None"

@@ -8,7 +8,7 @@ from numbadcn.layers._compiler.kernels import Deform
 from numbadcn.layers._compiler.values import Value
 from numbadcn.layers._filters import BatchNorm, Filters
 from numbadcn.ops.checks import check_weight
-from numbadcn.sampling.rules import Borders, Interpolations, checked_rule
+from numbadcn.sampling.rules import Borders, Interpolations, constant_rule
 
 
 def deformed(step: Deform, name: str, image: Value, *moves: Value) -> Value:
@@ -21,7 +21,7 @@ class DeformConv2d(Layer):
     """Runs `deform_conv2d`, and then any `batch_norm` and `activation`, in one pass.
 
     It is called on an input, an offset and, if it is `modulated`, a mask. `weight` is (O, C / groups, kh, kw) and
-    `bias` is (O,). The other arguments are those of `numbadcn.deform_conv2d`.
+    `bias` is (O,). The other arguments are those of `numbadcn.deform_conv2d`, but a `parameter` is a number.
     """
 
     def __init__(
@@ -37,11 +37,12 @@ class DeformConv2d(Layer):
         activation: str | None = None,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: float | None = None,
     ) -> None:
         check_weight((values := to_host("weight", weight)).shape, 2)
         self._INPUTS = ("input", "offset", "mask")[: 2 + bool(modulated)]
         self._geometry = checked_geometry(2, stride, padding, dilation)
-        self._rule = checked_rule(interpolation, border, 2)
+        self._rule = constant_rule(interpolation, border, parameter, 2)
         self._filters = Filters(values, len(values), bias, batch_norm, activation)
 
     def _trace(self, name: str, *inputs: Value) -> Value:

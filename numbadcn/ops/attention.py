@@ -145,6 +145,7 @@ def deform_attention(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Apply Deformable DETR's operator: for each query and head, the weighted sum of samples from L levels.
 
@@ -158,6 +159,7 @@ def deform_attention(
         softmax: Takes the weights as logits, and applies a softmax over each head's points.
         method: "discrete" reads one pixel, as RT-DETRv2's does: floor(location * size + 0.5), kept inside the level.
         interpolation: As in `deform_conv2d`, as are `border` and `backend`. One for each axis is (y, x).
+        parameter: The interpolation's, if it has one: a number, or an array that broadcasts to `locations`, as (x, y).
 
     Returns:
         (N, Q, M * D), contiguous.

@@ -15,7 +15,7 @@ from numbadcn.core.settings import get_backend
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.core.tables import Table
 from numbadcn.core.waiting import imported
-from numbadcn.ops import passes
+from numbadcn.ops import parameters, passes
 from numbadcn.ops.backends import check_path, chosen_backend
 from numbadcn.ops.prepared import Prepared
 from numbadcn.ops.selections import Selections
@@ -151,7 +151,8 @@ class Call(NamedTuple):
                     raise ValueError(
                         f"{names[name]} has shape {specs[name].shape}; expected {shape}, as the result has"
                     )
-            seen = viewed(seen, grad=problem.output.shape)
+            spread, parameter = parameters.checked_parameter(problem, given, names.get("offset", ""))
+            seen = viewed(seen._replace(parameter=parameter), grad=problem.output.shape)  # type: ignore[arg-type]
         except NeedsCopy as needed:
             return {needed.args[0]: _contiguous}
         if given.grad and given.grad.dtype != problem.output.dtype:
@@ -162,14 +163,22 @@ class Call(NamedTuple):
         if wanted is None:
             work = passes.forward_pass(problem, seen)
             outputs = passes.present(work.outputs) | {"result": cast(Spec, problem.output.viewed(shape))}
-            return Prepared(work, libraries, seen, outputs, outputs, backend, self.path)
-        layouts = {name: _gradient_specs(specs[name], own) for name in wanted.names if (own := getattr(seen, name))}
+            return Prepared(work, libraries, seen, outputs, outputs, backend, self.path, spread)
+        layouts = {
+            name: parameters.gradient_specs(spread, specs[name])
+            if spread and name == "parameter"
+            else _gradient_specs(specs[name], own)
+            for name in wanted.names
+            if (own := getattr(seen, name))
+        }
         written, outputs, results = ({name: each[at] for name, each in layouts.items()} for at in range(3))
         work = passes.backward_pass(problem, seen, Operands(**written), wanted.deterministic)
         for name in results:
-            if results[name] is not outputs[name]:
+            if name == "parameter":
+                work.finishes[name] = functools.partial(parameters.summed, results[name].dtype)
+            elif results[name] is not outputs[name]:
                 work.finishes[name] = functools.partial(_summed, name)
-        return Prepared(work, libraries, seen, outputs, results, backend, self.path)
+        return Prepared(work, libraries, seen, outputs, results, backend, self.path, spread)
 
 
 def _described(names: dict[str, str], given: dict[str, Native]) -> Hashable:

@@ -4,6 +4,7 @@ CONTRIBUTING.md has a whole example.
 """
 
 import inspect
+import numbers
 import typing
 import warnings
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from numbadcn.core.arrays import Array, ArrayT, Native, library_of
 from numbadcn.core.ragged import Ragged
+from numbadcn.core.specs import sum_type
 from numbadcn.core.tables import Table
 from numbadcn.ops.calls import Cache, Call, new_cache, options_key
 from numbadcn.ops.views import Viewed
@@ -71,6 +73,9 @@ class Declaration:
         for name, place in self.operands.items():
             if (array := options.pop(name)) is not None or name not in self.optional:
                 given[place] = array
+        if "parameter" in given and isinstance(number := given["parameter"], numbers.Real):
+            library = library_of(name := self.names["input"], like := given["input"])
+            given["parameter"] = library.number(like, float(number), sum_type(library.outline(name, like).dtype))
         backend, path = options.pop("backend"), options.pop("path", None)
         tables = self.intake(given, options, backend) if self.intake else {}
         return Call(self, given, tables, options, backend, path, options_key(backend, path, *options.values()))
@@ -134,7 +139,7 @@ def declared(
         operands, optional = {}, set()
         for name, parameter in inspect.signature(function).parameters.items():
             kinds = typing.get_args(parameter.annotation) or (parameter.annotation,)
-            if kinds[0] in _ARRAY_TYPES and kinds[1:] in ((), (type(None),)):
+            if kinds[0] in _ARRAY_TYPES and kinds[1:] in ((), (type(None),), (float, type(None))):
                 operands[name] = (roles or {}).get(name, name)
                 optional |= {name} if kinds[1:] else set()
         kind(check, operands, frozenset(optional), constants, rank, intake).take(function)

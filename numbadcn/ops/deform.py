@@ -167,6 +167,7 @@ def deform_conv2d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Convolve images with taps that are moved by `offset`, as in torchvision.
 
@@ -181,13 +182,15 @@ def deform_conv2d(
         padding: An int, one per axis, a (before, after) pair per axis, "same" or "valid".
         dilation: An int, or one per axis.
         mask: (N, G * kh * kw, Ho, Wo), a factor for each sample (DCNv2). No sigmoid is applied.
-        interpolation: "nearest", "linear", "cubic" or one from `nd.interpolation`; or one for each axis.
+        interpolation: "nearest", "linear", "cubic", "gaussian" or one from `nd.interpolation`; or one for each axis.
         border: What lies outside the image, padding included: "zeros", "replicate", "reflect", "symmetric",
             "circular" or one from `nd.border`; or one for each axis.
         activation: None, "relu" or "relu6", applied after the bias.
         precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
         backend: "cpu", "cuda", "reference" or "emulator". By default work runs where the arrays are.
         path: Forces a GPU path: "explicit", "staged", "fused", or the fused one on "mma" or "wgmma".
+        parameter: The second argument of an interpolation that has one, such as the sigma of "gaussian". It is a
+            number, or an array that broadcasts to (N, G, kh * kw, Ho, Wo, 2), whose last axis is (y, x).
 
     Returns:
         (N, O, Ho, Wo).
@@ -215,6 +218,7 @@ def deform_conv1d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `deform_conv2d` does, for signals (N, C, W).
 
@@ -244,6 +248,7 @@ def deform_conv3d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `deform_conv2d` does, for volumes (N, C, D, H, W) and a weight (O, C / groups, kd, kh, kw).
 
@@ -251,6 +256,7 @@ def deform_conv3d(
         offset: (N, len(axes) * G * taps, Do, Ho, Wo): for each group and tap, its move along each of `axes`.
         axes: Which of "zyx" deform, in that order. Video models take "yx". Along the others, only the
             `border` applies.
+        parameter: Broadcasts to (N, G, taps, Do, Ho, Wo, len(axes)).
     """
     return run(deform_conv3d, locals())
 
@@ -271,6 +277,7 @@ def deform_im2col(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Return the samples that `deform_conv2d` multiplies by its weights; see there for the arguments.
 
@@ -298,6 +305,7 @@ def deform_col2im(
     border: Borders = "zeros",
     backend: str | None = None,
     deterministic: bool = False,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Add each entry of `columns` to its corners in (N, C, *output_size). This is the adjoint of `deform_im2col`."""
     return run(deform_col2im, locals())

@@ -45,6 +45,7 @@ class Gradients:
     points: Native = None
     grid: Native = None
     query: Native = None
+    parameter: Native = None  # the rule's
     value: Native = None  # this and the next two are attention's
     locations: Native = None
     weights: Native = None

@@ -73,6 +73,7 @@ def dcnv3(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Apply InternImage's operator. Shapes are channels-last, and the P taps run down the kernel's columns.
 
@@ -86,6 +87,7 @@ def dcnv3(
         remove_center: Leaves out the middle tap of a kernel with odd sides.
         softmax: Takes the mask as logits, and applies a softmax over each group's taps.
         interpolation: As in `deform_conv2d`, as is `border`. One for each axis is (y, x).
+        parameter: The interpolation's, if it has one. It broadcasts to (N, groups, P, Ho, Wo, 2), as (y, x).
 
     Returns:
         (N, Ho, Wo, C), contiguous.
@@ -112,6 +114,7 @@ def dcnv4(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `dcnv3` does, from one array (N, Ho, Wo, L) of each group's 2 * P offsets and then its P mask values.
 

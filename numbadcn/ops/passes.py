@@ -148,9 +148,9 @@ def _through_the_adjoint(problem: Grid | Transposed, given: Operands[Spec], want
             if isinstance(problem, Transposed)
             else Grid(window, not is_transposed, linear, wanted.input)
         )
-        own = {name: name for name in ("offset", "mask", "weight") if name in reads} | {"input": "grad"}
+        own = {name: name for name in ("offset", "mask", "parameter", "weight") if name in reads} | {"input": "grad"}
         tasks.append(Task(adjoint, own, {"result": "input"}))
-    rest = Operands(offset=wanted.offset, mask=wanted.mask, weight=wanted.weight)
+    rest = Operands(offset=wanted.offset, mask=wanted.mask, parameter=wanted.parameter, weight=wanted.weight)
     if is_transposed and wanted.bias:
         sums = _plain(window._replace(out_size=window.size), given.grad, given.grad, product)
         tasks.append(

@@ -118,6 +118,7 @@ def sample(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Return, for each output and channel, the sum over T taps of `input`'s sample at a point, times its mask.
 
@@ -127,6 +128,7 @@ def sample(
             own, and `out` has 1 to 3 axes of any length. An N or G of 1 serves all, here and in the mask.
         mask: (N, G, T, *out).
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
+        parameter: The interpolation's, if it has one: a number, or an array that broadcasts to (N, G, T, *out, A).
 
     Returns:
         (N, C, *out).
@@ -151,10 +153,11 @@ def sample_conv(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Convolve with taps that read at `points`, and a `weight` (O, C / groups, T). The result is (N, O, *out).
 
-    See `sample` for `input`, `points` and `mask`, and `deform_conv2d` for the rest.
+    See `sample` for `input`, `points`, `mask` and `parameter`, and `deform_conv2d` for the rest.
     """
     return run(sample_conv, locals())
 

@@ -14,6 +14,7 @@ from numbadcn.core.specs import Spec
 from numbadcn.core.tables import Table
 from numbadcn.core.waiting import imported
 from numbadcn.ops.backends import PLANNING
+from numbadcn.ops.parameters import Spread
 from numbadcn.ops.passes import Pass, Task
 from numbadcn.problems import Backward, Operands, Predicted
 from numbadcn.problems.warping import Warp
@@ -66,6 +67,7 @@ class Prepared:
         seen: The spec of each array that it takes, in the shape that the kernels see.
         outputs: The spec of each array that the kernels write, as it is to be allocated.
         results: The spec of each array that comes out. It differs only for a gradient that is summed afterwards.
+        spread: Says how the kernels see the rule's parameter, if there is one.
         reads: The names of the arrays that it takes, in order.
         on_planning: Is called with the card, when the pass is first planned in order to run.
     """
@@ -77,6 +79,7 @@ class Prepared:
     results: dict[str, Spec]
     backend: str
     path: str | None
+    spread: Spread | None = None
     _planned: dict["Card", _Planned] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -124,12 +127,13 @@ class Prepared:
     def run(self, given: dict[str, Native], tables: dict[str, Table]) -> dict[str, Native]:
         """Return new arrays of the input's kind, where the input is."""
         library = self._library
+        read = given | {"parameter": self.spread.readable(given["parameter"])} if self.spread else given
         if self._gpu_library:
-            outputs = self._run_beside(given["input"], self._gpu_library, given, tables)
+            outputs = self._run_beside(given["input"], self._gpu_library, read, tables)
         elif isinstance(library, CallbackLibrary):
-            outputs = library.run(self, given, tables)
+            outputs = library.run(self, read, tables)
         else:
-            outputs = self._run_by_way_of_the_host(library, given, tables)
+            outputs = self._run_by_way_of_the_host(library, read, tables)
         for name, finish in self.work.finishes.items():
             outputs[name] = finish(library, outputs[name], given)
         return outputs
@@ -146,14 +150,17 @@ class Prepared:
         self.run_on_host(arrays, hosted := {name: spec.empty() for name, spec in self.outputs.items()})
         return {name: library.from_numpy(array, self.device) for name, array in hosted.items()}
 
+    def _on_host(self, name: str, arrays: dict[str, np.ndarray], seen: Operands[Spec]) -> np.ndarray:
+        if self.spread and name == "parameter":
+            return self.spread.on_host(arrays[name])
+        return _as_seen(arrays[name], getattr(seen, name))
+
     def run_on_host(self, given: dict[str, np.ndarray], outputs: dict[str, np.ndarray]) -> None:
         """Fill the caller's `outputs`. `given` also has any tables."""
         tables = {name: given[name] for name in _TABLES if name in given}
         for task in self.tasks:
-            read = {place: _as_seen(given[name], getattr(self.seen, name)) for place, name in task.reads.items()}
-            written = {
-                place: _as_seen(outputs[name], getattr(self.work.outputs, name)) for place, name in task.writes.items()
-            }
+            read = {place: self._on_host(name, given, self.seen) for place, name in task.reads.items()}
+            written = {place: self._on_host(name, outputs, self.work.outputs) for place, name in task.writes.items()}
             result = Operands(**written) if _has_several_outputs(task) else written["result"]
             if self.backend == "emulator":
                 emulator = imported("numbadcn.cuda.emulator.backend")

@@ -154,6 +154,7 @@ def var_conv2d(
     precision: str | None = None,
     backend: str | None = None,
     path: str | None = None,
+    parameter: Array | float | None = None,
 ) -> Ragged:
     """Convolve each item of a ragged batch, with no work spent on padding.
 
@@ -175,6 +176,8 @@ def var_conv2d(
         precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
         backend: "cpu", "cuda", "reference" or "emulator". By default work runs where the arrays are.
         path: Forces a GPU path: "explicit", "direct", "fused", "mma" or "wgmma".
+        parameter: The interpolation's, if it has one. It broadcasts to (1, G, kh * kw, 1, P, 2), for the P pixels of
+            all the result's items, end to end.
     """
     return run(var_conv2d, locals())
 

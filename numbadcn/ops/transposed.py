@@ -98,6 +98,7 @@ def deform_conv_transpose2d(
     backend: str | None = None,
     path: str | None = None,
     deterministic: bool = False,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Apply a transposed convolution in which each input pixel's taps land where `offset` moves them.
 
@@ -111,6 +112,7 @@ def deform_conv_transpose2d(
         groups: The weight groups. By default, as many as the bias's length implies; with no bias, 1.
         border: Where a tap that lands outside the output goes. With "zeros" it is lost.
         deterministic: On a GPU, gives the same bits on every run.
+        parameter: Broadcasts to (N, G, kh * kw, H, W, 2).
 
     Returns:
         (N, O, Ho, Wo).
@@ -141,6 +143,7 @@ def deform_conv_transpose1d(
     backend: str | None = None,
     path: str | None = None,
     deterministic: bool = False,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `deform_conv_transpose2d` does, for signals (N, C, W), with an offset and mask (N, G * k, W)."""
     return run(deform_conv_transpose1d, locals())
@@ -170,6 +173,7 @@ def deform_conv_transpose3d(
     backend: str | None = None,
     path: str | None = None,
     deterministic: bool = False,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `deform_conv_transpose2d` does, for volumes (N, C, D, H, W). `axes` is as in `deform_conv3d`."""
     return run(deform_conv_transpose3d, locals())

@@ -45,6 +45,7 @@ def grid_sample(
     align_corners: bool | None = False,
     *,
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Return `input` sampled at the points of a `grid`, as `torch.nn.functional.grid_sample` does.
 
@@ -58,6 +59,7 @@ def grid_sample(
         padding_mode: "zeros", "border" or "reflection"; or any border; or one for each axis, likewise.
         align_corners: Puts -1 and 1 at the centres of the end pixels, and not at their outer edges.
         backend: As in `deform_conv2d`.
+        parameter: The mode's, if it has one: a number, or an array that broadcasts to the `grid`, as (x, y, z).
 
     Returns:
         (N, C, *out).
@@ -99,6 +101,7 @@ def splat(
     border: Borders = "zeros",
     deterministic: bool = False,
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Add each of `input`'s values, times its mask, to the pixels around its points. This is the adjoint of `sample`.
 
@@ -111,6 +114,7 @@ def splat(
         mask: (N, G, T, *out).
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
         deterministic: On a GPU, gives the same bits on every run.
+        parameter: As in `sample`.
 
     Returns:
         (N, C, *size).
@@ -154,6 +158,7 @@ def correlate(
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
     backend: str | None = None,
+    parameter: Array | float | None = None,
 ) -> ArrayT:
     """Return the dot product of each query with `input`'s samples around its points, over each group's channels.
 
@@ -166,6 +171,7 @@ def correlate(
         radius: Samples lie at each point plus each of K = (2 * radius + 1)**A displacements. It may differ by axis.
         dilation: The pixels from one displacement to the next, likewise.
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
+        parameter: As in `sample`. A point's displacements share it.
 
     Returns:
         (N, G, T * K, *out), contiguous and unscaled. The displacements vary fastest, in row order.

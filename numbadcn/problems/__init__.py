@@ -83,6 +83,7 @@ class Operands(NamedTuple, Generic[Member]):
     boxes: Member = None  # type: ignore[assignment]  # of RoI pooling
     sizes: Member = None  # type: ignore[assignment]  # of a pyramid's levels, where they stay on the GPU
     query: Member = None  # type: ignore[assignment]  # of a correlation
+    parameter: Member = None  # type: ignore[assignment]  # the rule's: (N, G, T, *out, A), in the type of the sums
     predictor_weight: Member = None  # type: ignore[assignment]
     predictor_bias: Member = None  # type: ignore[assignment]
     predicted: Member = None  # type: ignore[assignment]  # the predictor's result
@@ -91,6 +92,16 @@ class Operands(NamedTuple, Generic[Member]):
     residual: Member = None  # type: ignore[assignment]  # has the result's type and strides, and may be the result
     table: Member = None  # type: ignore[assignment]  # of a ragged input's items, or of regions
     output_table: Member = None  # type: ignore[assignment]  # of a ragged output's items
+
+    @property
+    def of_samples(self) -> tuple[Member, Member, Member]:
+        """Return the operands that have values for each sample, which are the offset, the mask and the parameter."""
+        return self.offset, self.mask, self.parameter
+
+    @property
+    def before_columns(self) -> tuple[Member, ...]:
+        """Return the operands that the columns are made of, whose gradients follow from that of the columns."""
+        return self.input, *self.of_samples
 
     @property
     def ragged_tables(self) -> tuple[Member, ...]:

@@ -8,6 +8,7 @@
 | `input` | `splat` |
 | `mask` | `correlate` |
 | `offset`, the points | Their slopes |
+| `parameter`, the rule's | The slopes by that |
 
 An operation's result is one derivative. In its backward pass, the result's gradient stands for that operand.
 """

@@ -23,6 +23,8 @@ def run(problem: Forward | Backward, result: Any, arrays: Operands[np.ndarray]) 
     )
     weights = special.softmax(weights, axis=-1) if taps.mask_activation and weights.size else weights
     total, grads = np.zeros((batch, queries, channels)), [np.zeros(each.shape) for each in (value, locations, weights)]
+    # The parameter and its gradient are (N, heads, taps, 1, queries, 2), as (x, y).
+    parameter, by_parameter = arrays.parameter, None if isinstance(problem, Forward) else result.parameter
 
     pixels = own = slice(0, 0)
     for size, count in zip(taps.levels.sizes, taps.levels.counts, strict=True):
@@ -33,13 +35,18 @@ def run(problem: Forward | Backward, result: Any, arrays: Operands[np.ndarray]) 
             image = np.moveaxis(value[item, pixels], 0, -1).reshape(channels, *size)
             points = np.moveaxis(locations[item, :, :, own, ::-1] * size - taps.levels.shift, 0, 2)
             given = image, points, np.moveaxis(weights[item, :, :, own], 0, 2)
+            values = None if parameter is None else parameter[item, :, own, ..., ::-1]
             if isinstance(problem, Forward):
-                total[item] += deform.item_columns(level, window, *given).reshape(channels, count, queries).sum(1).T
+                columns = deform.item_columns(level, window, *given, values)
+                total[item] += columns.reshape(channels, count, queries).sum(1).T
                 continue
-            found = backward.item_gradients(level, window, Operands(*given), arrays.grad[item, 0].astype("f8").T)
+            operands = Operands(*given)._replace(parameter=values)
+            found = backward.item_gradients(level, window, operands, arrays.grad[item, 0].astype("f8").T)
             grads[0][item, pixels] = np.moveaxis(found.input, 2, 0)
             grads[1][item, :, :, own] = (np.moveaxis(found.offset, 2, 0) * size)[..., ::-1]
             grads[2][item, :, :, own] = np.moveaxis(found.mask, 2, 0)
+            if by_parameter is not None:
+                by_parameter[item, :, own, 0] = found.parameter[..., ::-1]
 
     if taps.mask_activation:
         grads[2] = weights * (grads[2] - (weights * grads[2]).sum(axis=-1, keepdims=True))

@@ -47,13 +47,21 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
     arrays = [np.moveaxis(image, 3, 1), *in_row_order(taps, moves, masks), np.ones((channels, 1, *taps.window.kernel))]
     by_rows = Taps(taps.rule, taps.items, taps.window, (1, 2), taps.groups)
     depthwise = problem._replace(operation=Operation(by_rows, channels, Product(channels, channels, None, None)))
+    numbers, operands = _kernel_places(taps)[0], Operands(*arrays)
+    if given.parameter is not None:  # a removed tap, which is far away, takes another's
+        places = np.zeros(taps.window.taps, int)
+        places[numbers] = range(taps.total)
+        operands = operands._replace(parameter=given.parameter[:, :, places])
     if isinstance(depthwise, Forward):
-        deform.run(depthwise, np.moveaxis(result, 3, 1), Operands(*arrays))
+        deform.run(depthwise, np.moveaxis(result, 3, 1), operands)
         return
 
     found = Operands(*(np.empty(each.shape) for each in arrays[:3]))
-    backward.run(depthwise, found, Operands(*arrays)._replace(grad=np.moveaxis(given.grad, 3, 1)))
-    numbers, shape = _kernel_places(taps)[0], (*masks.shape[:4], taps.window.taps)
+    found = found if result.parameter is None else found._replace(parameter=np.empty(operands.parameter.shape))
+    backward.run(depthwise, found, operands._replace(grad=np.moveaxis(given.grad, 3, 1)))
+    if result.parameter is not None:
+        result.parameter[...] = found.parameter[:, :, numbers]
+    shape = *masks.shape[:4], taps.window.taps
     grad_moves = np.moveaxis(found.offset, 1, 3).reshape(*shape, 2)[..., numbers, ::-1] * taps.scale
     grad_masks = np.moveaxis(found.mask, 1, 3).reshape(shape)[..., numbers]
     if taps.mask_activation:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from numbadcn.sampling import rules
-from numbadcn.sampling.traced import Border, Interpolation
+from numbadcn.sampling.traced import BY_PARAMETER, Border, Interpolation
 
 _A = -0.75
 
@@ -33,16 +33,37 @@ _PIXELS: dict[Border, Callable[[np.ndarray, int], np.ndarray]] = {
 }
 
 
-def weights_along(rule: Interpolation, moves: np.ndarray, slopes: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Return the whole steps (width, moves) to the pixels that finite `moves` read, and their weights or slopes."""
+def _gaussian(t: np.ndarray, by: int | None, sigma: np.ndarray) -> np.ndarray:
+    """Return the Gaussian or a derivative, over its value at the nearest pixel. Normalising cancels that factor."""
+    weights = np.exp(((t * t).min(axis=0) - t * t) / (2 * sigma * sigma))
+    return weights if by is None else weights * (t * t / sigma**3 if by == BY_PARAMETER else -t / sigma**2)
+
+
+def _before_normalising(rule: Interpolation, t: np.ndarray, by: int | None, parameter: np.ndarray | None) -> np.ndarray:
+    if rule == rules.gaussian and parameter is not None:
+        return _gaussian(t, by, parameter)
+    if by == BY_PARAMETER:
+        return rule.parameter_slope(t, parameter) if rule.has_parameter else np.zeros(t.shape)
+    if rule in _WEIGHTS:
+        return _WEIGHTS[rule](t, int(by is not None))
+    return (rule if by is None else rule.slope)(t, parameter if rule.has_parameter else None)
+
+
+@np.errstate(divide="ignore")
+def weights_along(
+    rule: Interpolation, moves: np.ndarray, by: int | None, parameter: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the whole steps (width, moves) to the pixels that finite `moves` read, and their weights.
+
+    With `by`, those are the weights' derivatives by the point or by the `parameter`, which has a value for each move.
+    """
     whole = np.floor(moves)
     fraction = np.minimum(moves - whole, 1 - 2**-53)  # of the move alone, so it keeps its bits at any position
     steps = np.arange(rule.width)[:, None] - (rule.width - 1) // 2 + (fraction >= 0.5) * (rule.width % 2)
-    function = _WEIGHTS.get(rule, lambda t, order: rule.slope(t) if order else rule(t))
-    weights, found = function(fraction - steps, 0), function(fraction - steps, slopes)
+    weights, found = (_before_normalising(rule, fraction - steps, each, parameter) for each in (None, by))
     if rule.normalize:
         total = weights.sum(axis=0)
-        found = (found - slopes * weights * found.sum(axis=0) / total) / total
+        found = (found - (by is not None) * weights * found.sum(axis=0) / total) / total
     return whole.astype(np.int64) + steps, found
 
 

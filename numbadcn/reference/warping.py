@@ -51,12 +51,17 @@ def run(problem: Warp, outputs: Operands[np.ndarray], given: Operands[np.ndarray
     window = taps.window._replace(kernel=(*taps.window.kernel[:-1], count))
     operation = problem.operation._replace(taps=taps._replace(window=window))
     arrays = Operands(given.input, displaced.reshape(*points.shape[:2], count, *points.shape[3:]), given.mask)
+    order = slice(None, None, -1 if frame else 1)  # of a point's coordinates
+    if given.parameter is not None:
+        arrays = arrays._replace(parameter=given.parameter[..., order].repeat(len(steps), axis=2))
     if outputs.query is not None and outputs.query.size:
         deform.run(Forward(operation, problem.output), outputs.query, arrays)
-    by_tap = None if outputs.offset is None else np.empty(arrays.offset.shape)
-    if any(wanted := Operands(*problem.outputs[:3])):
-        written = Operands(outputs.input, by_tap, outputs.mask)
+    by_tap, by_parameter = (
+        None if each is None else np.empty(arrays.offset.shape) for each in (outputs.offset, outputs.parameter)
+    )
+    if any(wanted := problem.outputs._replace(query=None)):  # type: ignore[arg-type]
+        written = Operands(outputs.input, by_tap, outputs.mask, parameter=by_parameter)
         backward.run(Backward(operation, wanted, True), written, arrays._replace(grad=given.query))
-    if by_tap is not None:
-        slopes = by_tap.reshape(displaced.shape).sum(axis=3) * scales
-        outputs.offset[...] = slopes[..., ::-1] if frame else slopes
+    for output, slopes, scale in ((outputs.offset, by_tap, scales), (outputs.parameter, by_parameter, 1)):
+        if slopes is not None:
+            output[...] = (slopes.reshape(displaced.shape).sum(axis=3) * scale)[..., order]

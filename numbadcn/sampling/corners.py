@@ -2,6 +2,9 @@
 
 These functions run on symbols. A backend calls them in a function that it traces, and compiles the graph.
 A corner is one of the pixels that a sample reads. Over several axes, corners are numbered in row order.
+
+Where a rule has a parameter, its values travel with the offsets. A sample's offsets, its fractions and its slopes are
+each followed by one more number for each moved axis, in the array's order: the parameter, or the slope by it.
 """
 
 import functools
@@ -15,6 +18,7 @@ import numpy as np
 from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Rule
+from numbadcn.sampling.traced import BY_PARAMETER, BY_POINT
 from numbadcn.sampling.tracing import Traced, apply, cast, inline, is_below, trace
 
 FAR = -(2.0**31)  # outside any image when added to a tap's position, even if the sum wraps around
@@ -31,15 +35,23 @@ class Neighbours(NamedTuple):
     is_nan: Any
 
 
-def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any) -> Neighbours:
+def neighbours(rule: Rule, axis: int, position: Any, move: Any, size: Any, parameter: Traced = None) -> Neighbours:
     """Return the pixels read at a whole `position` plus a `move`. A move that is NaN or 2**30 or more reads none."""
     bounded = np.where(near := np.abs(move) < SIDE_LIMIT, move, FAR)
     whole = np.floor(bounded)  # the fraction keeps its bits at any position
-    return around_pixel(rule, axis, position + cast(whole, INT32), bounded - whole, size, near, np.isnan(move))
+    centre = position + cast(whole, INT32)
+    return around_pixel(rule, axis, centre, bounded - whole, size, near, np.isnan(move), parameter)
 
 
 def around_pixel(
-    rule: Rule, axis: int, centre: Traced, fraction: Traced, size: Traced, near: Traced, is_nan: Traced
+    rule: Rule,
+    axis: int,
+    centre: Traced,
+    fraction: Traced,
+    size: Traced,
+    near: Traced,
+    is_nan: Traced,
+    parameter: Traced,
 ) -> Neighbours:
     """Return the pixels read a `fraction` past a whole pixel, which has had `FAR` added to it unless it is `near`."""
     interpolation, read = rule.interpolations[axis], rule.borders[axis]._read
@@ -48,7 +60,7 @@ def around_pixel(
     indices = tuple(inline(read, centre - shift if shift else centre, size) for shift in interpolation._shifts)
     # Unless the border moves it, a far index is outside already.
     inside = tuple(is_below(index, size) & (near if read.result else True) for index in indices)
-    weights = inline(rule.factors(axis), fraction)
+    weights = rule.weights(axis, fraction, parameter)
     later = (apply("and_", has, weight != 0) for has, weight in zip(inside[1:], weights[1:], strict=True))
     return Neighbours(indices, inside, weights, fraction, functools.reduce(operator.or_, later, inside[0]), is_nan)
 
@@ -58,6 +70,16 @@ def unmoved(rule: Rule, axis: int, position: Any, size: Any) -> Neighbours:
     index = inline(rule.borders[axis]._read, position, size)
     inside = is_below(index, size)
     return Neighbours((index,), (inside,), (1.0,), 0.0, inside, False)
+
+
+def parameter_along(axis: int, moved: Sequence[int], numbers: Sequence[Traced]) -> Traced:
+    """Return an axis's parameter from among a sample's offsets or fractions, or `None` if they have none."""
+    return numbers[len(moved) + sorted(moved).index(axis)] if len(numbers) > len(moved) else None
+
+
+def fractions_of(moved: Sequence[int], axes: dict[int, Neighbours], offsets: Sequence[Traced]) -> tuple[Traced, ...]:
+    """Return all that a located sample's weights depend on: its fractions in the array's order, and any parameters."""
+    return *(axes[axis].fraction for axis in sorted(moved)), *offsets[len(moved) :]
 
 
 def locate(
@@ -84,7 +106,8 @@ def locate(
             move = offsets[moved.index(axis)]
             if scale is not None:  # at a scale of 1, the move is still exactly the offset
                 move = scale * move + (scale - 1) * (shift - centre[axis])
-            found[axis] = neighbours(rule, axis, origins[axis] + shift, move, sizes[axis])
+            parameter = parameter_along(axis, moved, offsets)
+            found[axis] = neighbours(rule, axis, origins[axis] + shift, move, sizes[axis], parameter)
         else:
             found[axis] = unmoved(rule, axis, origins[axis] + shift, sizes[axis])
     return found
@@ -92,12 +115,15 @@ def locate(
 
 @functools.lru_cache(maxsize=256)
 def neighbours_graph(rule: Rule, axis: int, is_moved: bool = True) -> Graph:
-    """Return the graph from (position, move, size) to a sample's `Neighbours` along one axis."""
+    """Return the graph from (position, move, size) to a sample's `Neighbours` along one axis.
 
-    def along(position: Any, move: Any, size: Any) -> Neighbours:
-        return neighbours(rule, axis, position, move, size) if is_moved else unmoved(rule, axis, position, size)
+    If the rule has a parameter, that is a fourth argument.
+    """
 
-    return trace("neighbours", along, INT32, REAL, INT32)
+    def along(position: Any, move: Any, size: Any, *own: Traced) -> Neighbours:
+        return neighbours(rule, axis, position, move, size, *own) if is_moved else unmoved(rule, axis, position, size)
+
+    return trace("neighbours", along, INT32, REAL, INT32, *[REAL] * rule.has_parameter)
 
 
 def is_outside(axes: Sequence[Neighbours]) -> Any:
@@ -175,11 +201,21 @@ class Cells(NamedTuple):
         fields = zip(around, (0, False, 0.0), strict=False)
         return Neighbours(*(self.pick(cell, axis, *field) for field in fields), *around[3:])  # type: ignore[call-arg]
 
-    def _factors(self, cell: Any, fractions: Sequence[Any], differentiated: int | None = None) -> list[Any]:
-        """Return a cell's weights, or their slopes, along each moved axis. `fractions` are in the array's order."""
+    @property
+    def variables(self) -> int:
+        """Return the length of a sample's offsets or fractions, with any parameters."""
+        return len(self.moved) * len(self.rule.variables)
+
+    def along(self, axis: int, fractions: Sequence[Traced], by: int | None = None) -> tuple[Traced, ...]:
+        """Return all of a sample's weights along a moved axis, or their derivatives `by` the point or the parameter."""
+        own = fractions[sorted(self.moved).index(axis)], parameter_along(axis, self.moved, fractions)
+        return self.rule.weights(axis, *own, by)
+
+    def _factors(self, cell: Any, fractions: Sequence[Any], slope: tuple[int, int] | None = None) -> list[Any]:
+        """Return a cell's weights along each moved axis. A `slope` is one axis, and what to differentiate it by."""
         return [
-            self.pick(cell, axis, inline(self.rule.factors(axis, axis == differentiated), fraction), 0.0)
-            for axis, fraction in zip(sorted(self.moved), fractions, strict=True)
+            self.pick(cell, axis, self.along(axis, fractions, slope[1] if slope and slope[0] == axis else None), 0.0)
+            for axis in sorted(self.moved)
         ]
 
     def weights(self, cell: Any, scale: Any, fractions: Sequence[Any]) -> tuple[Any, ...]:
@@ -187,6 +223,7 @@ class Cells(NamedTuple):
         return over_corners(operator.mul, scale, self._factors(cell, fractions))
 
     def value_and_slopes(self, cell: Any, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, ...]:
-        """Return the interpolation of the values at a cell's `corners`, then its derivative by each offset."""
-
-        return tuple(contracted(corners, self._factors(cell, fractions, axis)) for axis in (None, *self.moved))
+        """Return the interpolation of the values at a cell's `corners`, then its slope by each offset and parameter."""
+        slopes = [(axis, BY_POINT) for axis in self.moved]
+        slopes += [(axis, BY_PARAMETER) for axis in sorted(self.moved) if self.rule.has_parameter]
+        return tuple(contracted(corners, self._factors(cell, fractions, each)) for each in (None, *slopes))

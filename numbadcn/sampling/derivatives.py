@@ -1,6 +1,7 @@
-"""Differentiates a graph of one argument, by the chain rule in forward mode, and from the right at a kink.
+"""Differentiates a graph by one of its arguments, by the chain rule in forward mode, and from the right at a kink.
 
 Slopes settle most ties. Where they cannot, as for `sqrt(t * t)` at 0, the derivative has a constant from `limits`.
+That needs the kink's place, so it is only for graphs of one argument.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from numbadcn.sampling.graph import REAL, Graph, Step, leaves, tree_map
+from numbadcn.sampling.graph import REAL, Graph, Step, Tree, leaves, tree_map
 from numbadcn.sampling.limits import kinks_of, slopes_beside
 from numbadcn.sampling.tracing import Symbol, apply, cast, inline, replay, trace
 
@@ -75,22 +76,27 @@ def _chain(is_singular: bool, step: Step, *operands: _Dual) -> _Dual:
     return _Dual(result, functools.reduce(operator.add, terms))
 
 
-def _by_the_chain_rule(graph: Graph) -> Graph:
+def _by_the_chain_rule(graph: Graph, by: int) -> Graph:
     def settled(dual: _Dual) -> Any:
         slope = cast(dual.slope_or_zero, REAL)
         return cast(np.where(np.abs(slope) < np.inf, slope, 0.0), REAL) if graph.is_singular else slope
 
-    chain = functools.partial(_chain, graph.is_singular)
-    return trace(f"{graph.name}_slope", lambda x: tree_map(settled, graph.interpret(chain, _Dual(x, 1.0))), REAL)
+    def slopes(*arguments: Symbol) -> Tree:
+        duals = (_Dual(each, 1.0 if number == by else None) for number, each in enumerate(arguments))
+        return tree_map(settled, graph.interpret(functools.partial(_chain, graph.is_singular), *duals))
+
+    return trace(f"{graph.name}_slope", slopes, *graph.arguments)
 
 
 @np.errstate(all="ignore")
-def derivative(graph: Graph, low: float = -8, high: float = 8) -> Graph:
-    """Return the derivative of a graph whose argument is from `low` to `high`, which it reaches from the left.
+def derivative(graph: Graph, low: float = -8, high: float = 8, by: int = 0) -> Graph:
+    """Return a graph's derivative `by` one argument, which is from `low` to `high` and reaches that from the left.
 
     Where it would be infinite or undefined, it is 0: offsets start on whole pixels, which is where that happens.
     """
-    chained = _by_the_chain_rule(graph)
+    chained = _by_the_chain_rule(graph, by)
+    if len(graph.arguments) > 1:
+        return chained
     mended: dict[int, dict[float, float]] = {}  # for a result's number, the slope at each place where that is wrong
     for place, is_blurred in kinks_of(graph, low, high).items():
         slopes = slopes_beside(graph, place, -1 if place == high else 1)

@@ -1,5 +1,6 @@
 """Traces a function that a user wrote. If it cannot be a rule, the error shows the line and what to write instead."""
 
+import functools
 import inspect
 import itertools
 import linecache
@@ -10,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Step
-from numbadcn.sampling.tracing import EXPECTED, MEANT, Symbol, Tape, Untraceable, cast, kind_of, refusal, trace
+from numbadcn.sampling.tracing import EXPECTED, MEANT, Symbol, Tape, Traced, Untraceable, cast, kind_of, refusal, trace
 
 MOST_STEPS = 256  # distinct operations and constants; a sinc is 30
 _MOST_RECORDED = 16 * MOST_STEPS  # with repeats and unused steps
@@ -68,6 +69,25 @@ def _wrong_result(result: Any, kind: str) -> str | None:
     return None
 
 
+def _required(function: Callable[..., Traced]) -> list[inspect.Parameter]:
+    """Return a function's arguments that have no default, or none if it has no signature."""
+    try:
+        arguments = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each for each in arguments if each.default is each.empty and "VAR" not in each.kind.name]
+
+
+def traced_weight(role: str, function: Callable[..., Traced]) -> Graph:
+    """Trace a user's function of `t`, or of `t` and a parameter if it has a second argument with no default."""
+    required = _required(function)
+    if len(required) != 2:
+        return traced(role, function, REAL)
+    if required[1].kind is not required[1].KEYWORD_ONLY:
+        return traced(role, function, REAL, REAL)
+    return traced(role, functools.wraps(function)(lambda t, own: function(t, **{required[1].name: own})), REAL, REAL)
+
+
 def _cause(error: Exception, frames: list[tuple[FrameType, int]], signature: str) -> str:
     """Return what went wrong and what to write instead, for an error that passed through these `frames`."""
     if isinstance(error, NameError):
@@ -99,7 +119,7 @@ def traced(role: str, function: Callable[..., Any], *kinds: str) -> Graph:
                 raise _TooLong
         except (TypeError, ValueError, AttributeError, NameError) as error:
             frames, ours = list(traceback.walk_tb(error.__traceback__)), isinstance(error, Untraceable | _TooLong)
-            cause = _cause(error, frames, "(index, size)" if INT32 in kinds else "(t)")
+            cause = _cause(error, frames, "(index, size)" if INT32 in kinds else "(t), or of (t, parameter)")
             shown = _shown(_users_line(reversed(frames)) or _last_line(function))
             message = f"{role} {name!r} cannot be traced: {cause}{shown}"
             raise (ValueError if isinstance(error, _TooLong) else TypeError)(message) from (None if ours else error)

@@ -16,7 +16,8 @@ from numbadcn.sampling import rules
 from numbadcn.sampling.corners import FAR, around_pixel, neighbours
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Borders, Interpolations, Rule
-from numbadcn.sampling.tracing import Traced, apply, cast, inline, trace
+from numbadcn.sampling.traced import BY_PARAMETER, BY_POINT
+from numbadcn.sampling.tracing import Traced, apply, cast, trace
 
 MODES = "bilinear", "nearest", "bicubic"  # PyTorch's names
 _ALMOST_ONE = 1 - 2.0**-24
@@ -114,24 +115,35 @@ class Line(NamedTuple):
     weights: tuple[Traced, ...]
     slopes: tuple[Traced, ...]  # of the weights, by the given coordinate
     state: Traced
+    parameter_slopes: tuple[Traced, ...]  # of the weights, if the rule has a parameter
 
 
 def line(
-    rule: Rule, frame: Frame | None, axis: int, bits: int, coordinate: Traced, shift: Traced, size: Traced
+    rule: Rule,
+    frame: Frame | None,
+    axis: int,
+    bits: int,
+    coordinate: Traced,
+    shift: Traced,
+    size: Traced,
+    parameter: Traced = None,
 ) -> Line:
     """Return the line of a point that is displaced by a whole `shift`."""
     if frame:
         whole, fraction, scale, is_near = placed(frame.aligned, frame.conventions[axis], bits, coordinate, size)
-        around = around_pixel(rule, axis, shift + cast(whole, INT32), fraction, size, is_near, np.isnan(coordinate))
+        centre = shift + cast(whole, INT32)
+        around = around_pixel(rule, axis, centre, fraction, size, is_near, np.isnan(coordinate), parameter)
     else:
-        around, scale = neighbours(rule, axis, shift, coordinate, size), None
-    slopes = inline(rule.factors(axis, slopes=True), around.fraction)
+        around, scale = neighbours(rule, axis, shift, coordinate, size, parameter), None
+    slopes = rule.weights(axis, around.fraction, parameter, BY_POINT)
+    by_parameter = rule.weights(axis, around.fraction, parameter, BY_PARAMETER) if rule.has_parameter else ()
     return Line(
         around.indices,
         around.inside,
         tuple(cast(each, REAL) for each in around.weights),
         tuple(cast(each if scale is None else each * scale, REAL) for each in slopes),
         np.where(around.is_nan, UNDEFINED, np.where(around.touches, TOUCHES, OUTSIDE)),
+        tuple(cast(each, REAL) for each in by_parameter),
     )
 
 

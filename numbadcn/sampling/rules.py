@@ -6,6 +6,7 @@ Every kernel, gradient and view is derived from these. Only the reference backen
 
 import functools
 import json
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,34 +14,36 @@ import numpy as np
 
 from numbadcn.sampling.fitting import fitted
 from numbadcn.sampling.graph import Graph
-from numbadcn.sampling.traced import Border, Interpolation, from_data
+from numbadcn.sampling.traced import BY_PARAMETER, BY_POINT, Border, Interpolation, from_data, parameter_fault
+from numbadcn.sampling.tracing import Traced, inline
 
 Interpolations = str | Interpolation | Sequence[str | Interpolation]  # one, or one for each axis
 Borders = str | Border | Sequence[str | Border]
 
 
 def interpolation(
-    weight: Callable[[Any], Any] | str | None = None,
+    weight: Callable[..., Traced] | str | None = None,
     /,
     *,
     width: int = 2,
     normalize: bool = False,
-    slope: Callable[[Any], Any] | None = None,
+    slope: Callable[..., Traced] | None = None,
 ) -> Any:
     """Make an interpolation of `weight(t)`, an elementwise NumPy function of a sample's coordinate minus a pixel's.
 
     Use this as a decorator. The function is traced at once, so the numbers that it closes over are fixed.
+    A second argument with no default, as in `weight(t, sigma)`, is not fixed: operations take it as `parameter`.
 
     Args:
         weight: The function, or the name of a built-in interpolation, which is then returned.
         width: The pixels that a sample reads along an axis, from 1 to 8: the nearest ones, with halves rounded up.
         normalize: Divides their weights by their sum, before the border applies.
-        slope: A function of `t` that gradients use in place of the weight's derivative.
+        slope: A function of `t`, and perhaps of the parameter, that gradients use as the weight's derivative by `t`.
     """
     if isinstance(weight, str):
         return chosen("interpolation", weight)
 
-    def decorate(function: Callable[[Any], Any]) -> Interpolation:
+    def decorate(function: Callable[..., Traced]) -> Interpolation:
         made = Interpolation(function, width, normalize, slope)
         made._warn_if_undefined(stacklevel=2 if weight is None else 3)
         return made
@@ -74,6 +77,11 @@ def cubic(t: Any) -> Any:
     return np.where((t >= -1) & (t < 1), (1.25 * s - 2.25) * s * s + 1, -0.75 * (s - 1) * (s - 2) * (s - 2))
 
 
+@interpolation(width=6, normalize=True)
+def gaussian(t: Traced, sigma: Traced) -> Traced:
+    return np.exp(-0.5 * (t / sigma) ** 2)
+
+
 @border
 def zeros(index: Any, size: Any) -> Any:
     return index
@@ -102,7 +110,7 @@ def circular(index: Any, size: Any) -> Any:
 
 
 BUILT_IN: dict[str, dict[str, Any]] = {
-    "interpolation": {"nearest": nearest, "linear": linear, "cubic": cubic}
+    "interpolation": {"nearest": nearest, "linear": linear, "cubic": cubic, "gaussian": gaussian}
     | {"bilinear": linear, "trilinear": linear, "bicubic": cubic},
     "border": {"zeros": zeros, "replicate": replicate, "reflect": reflect, "symmetric": symmetric, "circular": circular}
     | {"border": replicate},
@@ -118,10 +126,30 @@ class Rule(NamedTuple):
     coarse: bool = False  # it blends half-precision values on a GPU
 
     def factors(self, axis: int, slopes: bool = False) -> Graph:
-        """Return the graph from a sample's fraction to each pixel's weight along an axis, or to that weight's slope."""
+        """Return the graph from a sample's fraction to each pixel's weight along an axis, or to that weight's slope.
+
+        If the axis's interpolation has a parameter, that is the graph's second argument.
+        """
         own = self.interpolations[axis]
-        graph = own._slopes if slopes else own._weights
-        return fitted(graph, own._fractions[0]) if self.coarse else graph
+        graph = own._factors(BY_POINT if slopes else None)
+        return fitted(graph, own._fractions[0]) if self.coarse and not own.has_parameter else graph
+
+    def weights(self, axis: int, fraction: Traced, parameter: Traced, by: int | None = None) -> tuple[Traced, ...]:
+        """Trace each pixel's weight along an axis, or its derivative `by` the point or the parameter."""
+        own = self.interpolations[axis]
+        if own.has_parameter:
+            return inline(own._factors(by), fraction, parameter)
+        return (0.0,) * own.width if by == BY_PARAMETER else inline(self.factors(axis, by == BY_POINT), fraction)
+
+    @property
+    def has_parameter(self) -> bool:
+        """Return whether any axis has a parameter. Kernels then read one for each moved axis of each sample."""
+        return any(each.has_parameter for each in self.interpolations)
+
+    @property
+    def variables(self) -> tuple[int, ...]:
+        """Return what a sample's weights depend on along each moved axis, which is what they have slopes by."""
+        return (BY_POINT, BY_PARAMETER) if self.has_parameter else (BY_POINT,)
 
     @property
     def remaps(self) -> bool:
@@ -168,6 +196,19 @@ def checked_rule(interpolation: Interpolations, border: Borders, axes: int) -> R
     if is_default(interpolation, border):
         return DEFAULT
     return Rule(along_axes("interpolation", interpolation, axes), along_axes("border", border, axes))
+
+
+def constant_rule(interpolation: Interpolations, border: Borders, parameter: float | None, axes: int) -> Rule:
+    """Return a rule that has any `parameter` as a constant, for a layer that is compiled with its weights."""
+    rule = checked_rule(interpolation, border, axes)
+    if rule.has_parameter == (parameter is None):
+        raise ValueError(parameter_fault(rule.interpolations))
+    if parameter is None:
+        return rule
+    if not isinstance(parameter, numbers.Real):
+        raise TypeError(f"parameter is a {type(parameter).__name__}; expected a number, in a layer for inference")
+    fixed = tuple(each.at(parameter) if each.has_parameter else each for each in rule.interpolations)
+    return rule._replace(interpolations=fixed)
 
 
 def as_text(interpolation: Interpolations, border: Borders, axes: int) -> str | None:

@@ -1,7 +1,8 @@
 """Stores a traced function as JSON data, for pickles and exported programs. Reading it runs nothing that it holds.
 
 The data is a list of steps, each [operation, kind, *operands], whose last is the result. An operand is the number of an
-earlier step, counting the arguments first; or a constant's value.
+earlier step, counting the arguments first; or a constant's value. The steps of an interpolation that has
+a parameter begin with that argument, which a release with no parameters refuses.
 """
 
 from collections.abc import Callable
@@ -13,17 +14,19 @@ from numbadcn.sampling.tracing import kind_of, replay
 _ALLOWED = {"constant", "cast", *OPERATIONS} - {"is_below", "fma", "exponent", "power_of_two"}
 
 
-def as_data(graph: Graph) -> list[list[Any]]:
-    steps = [*graph.steps[len(graph.arguments) :], Step("cast", (graph.result,), graph.steps[graph.result].kind)]
+def as_data(graph: Graph, usual_arguments: int) -> list[list[Any]]:
+    steps = [*graph.steps[usual_arguments:], Step("cast", (graph.result,), graph.steps[graph.result].kind)]
     return [[step.operation, step.kind, *step.operands] for step in steps]
 
 
 def as_function(name: str, data: list[list[Any]]) -> Callable[..., Any]:
     """Return stored steps as a function to trace, which checks every step anew."""
 
+    has_parameter = data[:1] == [["argument", REAL, 1]]
+
     def function(*arguments: Any) -> Any:
         values = list(arguments)
-        for operation, kind, *operands in data:
+        for operation, kind, *operands in data[has_parameter:]:
             given = [] if operation == "constant" else [values[at] for at in operands]
             whole = operation == "floordiv" or (operation == "cast" and kind in (INT32, INT64))
             if (
@@ -35,5 +38,6 @@ def as_function(name: str, data: list[list[Any]]) -> Callable[..., Any]:
             values.append(replay(Step(operation, tuple(operands), kind), *given))
         return values[-1]
 
-    function.__name__ = name
-    return function
+    signed = (lambda t, parameter: function(t, parameter)) if has_parameter else function
+    signed.__name__ = name
+    return signed

@@ -79,21 +79,26 @@ def bicubic_by_grid_sample(input: Any, offset: Any, weight: Any, mask: Any, padd
     return (weight.flatten(1) @ samples.reshape(batch, -1, height * width)).unflatten(2, (height, width))
 
 
-def bicubic_by_gather(input: Any, offset: Any, weight: Any, mask: Any, padding: int, **_: int) -> Any:
-    """For `torch.compile`, on a channels-last image."""
+def by_gather(
+    neighbours: Callable[[Any, int], Iterable[tuple[Any, Any]]],
+    input: Any,
+    offset: Any,
+    weight: Any,
+    mask: Any,
+    padding: int,
+) -> Any:
+    """For `torch.compile`, on a channels-last image. `neighbours(place, axis)` gives each pixel's index and share."""
     (batch, channels, height, width), places = input.shape, _places(offset, weight.shape[2], padding)
     groups, count = places.shape[1], functools.partial(torch.arange, device=input.device)
 
-    def neighbours(place: Any, side: int) -> Iterator[tuple[Any, Any]]:
-        for step in (-1, 0, 1, 2):
-            s = (place - (index := place.floor() + step)).abs()
-            share = (1.25 * s - 2.25) * s * s + 1 if step in (0, 1) else -0.75 * (s - 1) * (s - 2) * (s - 2)
+    def inside(place: Any, axis: int, side: int) -> Iterator[tuple[Any, Any]]:
+        for index, share in neighbours(place, axis):
             yield index.clamp(0, side - 1).long(), share * ((index >= 0) & (index < side))
 
     y, x = places.permute(5, 0, 3, 4, 2, 1)
     pixels, columns = input.permute(0, 2, 3, 1).reshape(-1, channels // groups), 0
-    for row, down in neighbours(y, height):
-        for column, across in neighbours(x, width):
+    for row, down in inside(y, 0, height):
+        for column, across in inside(x, 1, width):
             index = ((count(batch).view(-1, 1, 1, 1, 1) * height + row) * width + column) * groups + count(groups)
             columns = columns + (down * across)[..., None] * pixels[index]
     columns = columns * mask.unflatten(1, (groups, -1)).permute(0, 3, 4, 2, 1)[..., None]
@@ -101,7 +106,17 @@ def bicubic_by_gather(input: Any, offset: Any, weight: Any, mask: Any, padding: 
     return sums.view(batch, height, width, -1).permute(0, 3, 1, 2)
 
 
-def _widened(operands: dict[str, Any]) -> dict[str, Any]:
+def _cubic(place: Any, axis: int) -> Iterator[tuple[Any, Any]]:
+    for step in (-1, 0, 1, 2):
+        s = (place - (index := place.floor() + step)).abs()
+        yield index, (1.25 * s - 2.25) * s * s + 1 if step in (0, 1) else -0.75 * (s - 1) * (s - 2) * (s - 2)
+
+
+def bicubic_by_gather(input: Any, offset: Any, weight: Any, mask: Any, padding: int, **_: int) -> Any:
+    return by_gather(_cubic, input, offset, weight, mask, padding)
+
+
+def widened(operands: dict[str, Any]) -> dict[str, Any]:
     return {name: each.double() if torch.is_tensor(each) else each for name, each in operands.items()}
 
 
@@ -112,7 +127,7 @@ def rules_table(place: Place) -> str:
         calls = []
         for rule in RULES.values():
             calls.append(call := functools.partial(ours.deform_conv2d, **operands, **rule))
-            checked_error(call(), ours.deform_conv2d(**_widened(operands), **rule), TOLERANCE[place.dtype])
+            checked_error(call(), ours.deform_conv2d(**widened(operands), **rule), TOLERANCE[place.dtype])
             calls.append(training(ours.deform_conv2d, operands | rule))
         times.append(np.reshape(place.times(calls), (-1, 2)))
     ratios = np.array(times) / np.array(times)[:, :1]
@@ -130,8 +145,8 @@ def bicubic_table(place: Place) -> str:
         torch.compiler.reset()
         contestants = [(own, operands), (bicubic_by_grid_sample, plain)]
         contestants += [(torch.compile(bicubic_by_gather, dynamic=False), channels_last(plain))]
-        checked_error(own(**operands), expected := bicubic_by_grid_sample(**_widened(plain)), TOLERANCE[place.dtype])
-        checked_error(bicubic_by_gather(**_widened(plain)), expected, 1e-12)
+        checked_error(own(**operands), expected := bicubic_by_grid_sample(**widened(plain)), TOLERANCE[place.dtype])
+        checked_error(bicubic_by_gather(**widened(plain)), expected, 1e-12)
         forwards = [functools.partial(function, **given) for function, given in contestants]
         times = place.times([*forwards, *(training(*each) for each in contestants[:2])])
         speeds.append([min(times[1:3]) / times[0], times[4] / times[3]])

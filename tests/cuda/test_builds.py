@@ -22,7 +22,7 @@ from numbadcn.problems.network import in_order
 from tests.cases import batch_norm
 from tests.cuda.test_plans import A100, RTX, T4, plan, plan_family, plan_ragged, plan_volume, program_of
 from tests.runners import H100
-from tests.sampling.examples import RULES
+from tests.sampling.examples import RULES, tempered
 
 pytestmark = pytest.mark.slow
 
@@ -162,6 +162,49 @@ def test_another_rule_links(options, name):
     """Launch bounds are chosen for four adjacent corners. More, or remapped ones, spill outside the inner loop."""
     program = plan_family("deform", rule=RULES[name], **options)[0]
     check_builds(program, H100, "float16", spare_bytes=128 if "cubic" in name and options else 48)
+
+
+def parameter_programs(card, dtype, interpolation, name, *shapes, **options):
+    """Plan both passes of an operation whose operands have these shapes, with a parameter for each axis."""
+    specs = [Spec.dense(shape, dtype, name.startswith("deform_conv")) for shape in shapes]
+    rule = {"mode" if name == "grid_sample" else "interpolation": interpolation, "parameter": Spec.dense((2,), dtype)}
+    given = specs if name != "deform_attention" else [specs[0], ((9, 8), (4, 4)), *specs[1:]]
+    return [
+        program_of(getattr(nd, name), *given, **rule, **options, card=card, backward=each) for each in (None, False)
+    ]
+
+
+def convolution(channels, filters, offset_groups=1):
+    return "deform_conv2d", (8, channels, 98, 98), (8, 18 * offset_groups, 96, 96), (filters, channels, 3, 3)
+
+
+# The last number is the stack of the kernel that needs most. A Gaussian's six rows are a loop over local arrays.
+PARAMETER_VARIANTS = [
+    (H100, "float16", tempered, convolution(64, 64), 0),
+    (H100, "float16", tempered, convolution(64, 64, 8), 16),
+    (H100, "float16", "gaussian", convolution(64, 64), 224),
+    (A100, "float32", tempered, convolution(3, 16), 0),
+    (T4, "float64", tempered, convolution(8, 8), 0),
+    (H100, "float16", tempered, ("deform_attention", (2, 88, 8, 32), (2, 88, 8, 2, 4, 2), (2, 88, 8, 2, 4)), 48),
+    (RTX, "float32", "gaussian", ("sample", (2, 32, 64, 64), (2, 1, 4, 64, 64, 2)), 352),
+    (H100, "float32", "gaussian", ("grid_sample", (6, 3, 448, 832), (6, 448, 832, 2)), 0),
+    (A100, "float32", tempered, ("grid_sample", (6, 3, 448, 832), (6, 448, 832, 2)), 32),
+]
+
+
+@needs_compiler
+@pytest.mark.parametrize(("card", "dtype", "interpolation", "call", "spare_bytes"), PARAMETER_VARIANTS)
+def test_a_rule_with_a_parameter_links(card, dtype, interpolation, call, spare_bytes):
+    for program in parameter_programs(card, dtype, interpolation, *call):
+        check_builds(program, card, dtype, spare_bytes=spare_bytes)
+
+
+@needs_compiler
+def test_a_parameter_links_for_ragged_batches_and_wide_windows():
+    rule = {"interpolation": tempered, "parameter": 0.5}
+    programs = [plan_family("ragged", rule=rule, **each)[0] for each in ({}, {"backward": False})]
+    for program in programs + warp_programs("correlate", H100, "float32", (5, 256, 46, 96), (46, 96), **rule):
+        check_builds(program, H100, "float32", spare_bytes=48)
 
 
 @needs_compiler

@@ -8,6 +8,7 @@ import pytest
 import numbadcn as nd
 from numbadcn.ops.declaration import DECLARED
 from tests.cases import TOLERANCE, assert_close, random_array
+from tests.sampling.test_parameters import arguments_of, by_autograd, keyword
 
 jax = pytest.importorskip("jax")
 jnp, ours = jax.numpy, nd.jax
@@ -203,3 +204,22 @@ def test_a_gpu_call_copies_nothing_to_the_host(device):
     text = jax.jit(on_arrays("deform_conv2d")).lower(arrays_of("deform_conv2d")).as_text()
     assert f"xla_buffer_python_{device.platform}_callback" in text
     assert "xla_ffi_python" not in text
+
+
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [("deform_conv2d", (4, 1, 1, 1)), ("grid_sample", None), ("deform_attention", (2, 1, 1))],
+    ids=str,
+)
+def test_a_rules_parameter_has_a_gradient(case, shape):
+    name, arguments = arguments_of(case, shape)
+    expected, grad, gradients = by_autograd(name, arguments, "TEMPERED")
+
+    def function(parameter):
+        return getattr(nd.jax, name)(**arguments | keyword(name, "TEMPERED") | {"parameter": parameter})
+
+    result, pull_back = jax.vjp(jax.jit(function), arguments["parameter"])
+    assert_close(np.asarray(result), expected)
+    assert_close(np.asarray(pull_back(grad)[0]), gradients["parameter"], 4e-5)
+    slope = jax.grad(lambda number: function(number).sum())
+    assert_close(np.asarray(jax.vmap(slope)(np.float32([0.5, 0.9]))), np.array([slope(0.5), slope(0.9)]))

@@ -46,3 +46,7 @@ RULES = {
     "by axis": {"interpolation": (gaussian(5), "nearest"), "border": ("zeros", "circular")},
     "widest": {"interpolation": gaussian(8, normalize=True), "border": "symmetric"},
 }
+
+# These two have a parameter.
+tempered = nd.interpolation(lambda t, heat: np.exp(-np.abs(t) / heat), normalize=True)
+bump = nd.interpolation(lambda t, gain: gain * np.cos(t) / (1 + gain * t * t), width=3)

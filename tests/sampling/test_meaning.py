@@ -128,7 +128,7 @@ def test_random_rules_as_the_kernels_take_them():
     for seed in range(100, 250):
         weight, read = random_weight(seed), random_border(seed)
         rule, size = pickle.loads(pickle.dumps(nd.interpolation(weight))), random.Random(seed).choice([1, 7, 2**30 - 1])
-        graphs = rule._weights, rule._slopes
+        graphs = rule._factors(None), rule._factors(0)
         check_weight(weight, *(np.broadcast_arrays(FRACTIONS, *each(FRACTIONS, bits=32))[1:] for each in graphs), 1e-5)
         check_weight(weight, for_both_pixels(rule), for_both_pixels(rule.slope))
         found, expected = nd.border(read)._read(INDICES, size, bits=32), read(INDICES, np.int64(size))

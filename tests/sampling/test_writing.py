@@ -60,7 +60,7 @@ def never_ends(t):
         (lambda t: (t, t), TypeError, "returns a tuple", "(t, t)"),
         (lambda t: t > 0 & t < 1, TypeError, "in brackets", "0 & t"),
         (lambda t: t + np.random.normal(t), TypeError, "no Python number", "normal(t)"),
-        (lambda t, size: t, TypeError, r"a function of \(t\)", "lambda t, size"),
+        (lambda t, a, b: t, TypeError, r"a function of \(t\), or of \(t, parameter\)", "lambda t, a, b"),
         (lambda t: cmath.sin(t), TypeError, "'cmath' is not defined; .* np.sin for", "cmath.sin(t)"),  # noqa: F821
         (lambda t: 1 - t ^ 2, TypeError, r"expected \*\* for a power", "t ^ 2"),
         (lambda t: np.max(0, t), TypeError, r"expected np.maximum\(a, b\)", "np.max(0, t)"),

@@ -60,6 +60,14 @@ class Library(ABC):
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
         """Return a new array that is full of `value`, for use inside `compute`."""
 
+    def number(self, like: Native, value: float, dtype: str) -> Native:
+        """Return a number as an array with no axes, beside `like`. The host does not wait for a GPU."""
+        return self.compute(lambda xp, _: xp.full((), value, dtype), like)
+
+    def summed(self, array: Native, axes: tuple[int, ...]) -> Native:
+        """Return an array's sums along some `axes`, which stay as sides of 1. Long sums keep their accuracy."""
+        return self.compute(lambda _, array: array.sum(axis=axes, keepdims=True), array)
+
     def borrow(self, array: Native) -> np.ndarray:
         """Return the array in NumPy, for use only until the present call ends."""
         return self.to_numpy(array)
@@ -157,7 +165,7 @@ def check_real(name: str, dtype: str) -> None:
 def in_memory_order(array: Native, move: Callable[[Native], Native]) -> Native:
     """Apply a copy that yields C order so that it keeps the array's own order of axes instead."""
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    return move(array.transpose(order)).transpose(np.argsort(order).tolist())
+    return move(array.transpose(order)).transpose(np.argsort(order).tolist()) if order else move(array).reshape(())
 
 
 class NumpyLibrary(Library):
@@ -183,6 +191,11 @@ class NumpyLibrary(Library):
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
         return np.full(shape, value, like.dtype)
 
+    def summed(self, array: Native, axes: tuple[int, ...]) -> Native:
+        for axis in axes:  # NumPy adds one term at a time along outer axes, and is slow to do several axes at once
+            array = array.sum(axis, np.float64, keepdims=True)
+        return array
+
 
 class SpecLibrary(NumpyLibrary):
     """This adapter lets a `Spec` stand for an array, in a call that is checked and planned but not run."""
@@ -192,6 +205,9 @@ class SpecLibrary(NumpyLibrary):
 
     def cast(self, array: Spec, dtype: str) -> Spec:
         return array.like()._replace(dtype=dtype, device=array.device)
+
+    def number(self, like: Spec, value: float, dtype: str) -> Spec:
+        return Spec((), (), dtype, like.device)
 
     def contiguous(self, array: Spec) -> Spec:
         return Spec.dense(array.shape, array.dtype)._replace(device=array.device)

@@ -42,6 +42,9 @@ class CupyLibrary(GpuLibrary):
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
         return cupy.full(shape, value, like.dtype)
 
+    def summed(self, array: Native, axes: tuple[int, ...]) -> Native:
+        return self.compute(lambda xp, own: own.sum(axes, xp.float64, keepdims=True), array)
+
     def current_device(self) -> int:
         return cupy.cuda.runtime.getDevice()
 

@@ -47,6 +47,9 @@ class JaxLibrary(CallbackLibrary):
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
         raise TypeError("the batch's data is a JAX array, which cannot be padded in place; expected batch.to_host()")
 
+    def contiguous(self, array: Native) -> Native:
+        return array
+
     def adopted(self, other: Library, array: Native, like: Native) -> Native:
         return jnp.asarray(array)
 

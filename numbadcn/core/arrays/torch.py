@@ -83,7 +83,7 @@ class TorchLibrary(GpuLibrary):
         return array.requires_grad and torch.is_grad_enabled()
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Native:
-        if not array.flags.writeable or min(array.strides) < 0:  # a tensor can be neither
+        if not array.flags.writeable or min(array.strides, default=0) < 0:  # a tensor can be neither
             array = array.copy(order="K")
         tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
         return tensor if device is None else tensor.cuda(device)
@@ -93,6 +93,9 @@ class TorchLibrary(GpuLibrary):
 
     def full(self, like: Native, shape: tuple[int, ...], value: float) -> Native:
         return like.new_full(shape, value)
+
+    def number(self, like: Native, value: float, dtype: str) -> Native:
+        return like.new_full((), value, dtype=getattr(torch, dtype))
 
     def contiguous(self, array: Native) -> Native:
         return array.contiguous()

@@ -75,15 +75,15 @@ def _work(
 
 
 def _slopes(taps: Taps, like: np.floating, batch: Batch, outputs: Operands) -> Slopes:
-    wanted = outputs.offset is not None or outputs.mask is not None
-    return Slopes(slopes_code(taps, like.itemsize) if wanted else 0, *batch.moves(outputs.offset, outputs.mask))
+    wanted = any(each is not None for each in outputs.of_samples)
+    return Slopes(slopes_code(taps, like.itemsize) if wanted else 0, *batch.moves(*outputs.of_samples))
 
 
 def _locator(taps: Taps, like: np.floating, batch: Batch, given: Operands, table: int, first_pixel: int) -> Locator:
     """Return a locator that numbers the input's pixels in row order, from `first_pixel` of the batch on."""
     depth, height, width = (1, 1, 1) if taps.ragged else taps.window.in_3d().size
     numbering = Image(-first_pixel, depth * height * width, 0, height * width, width, 1, 0)
-    return Locator.of(taps, like, numbering, table, *batch.moves(*given[1:3]), True)
+    return Locator.of(taps, like, numbering, table, batch.moves(*given.of_samples), True)
 
 
 def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, tables: Sequence[np.ndarray]) -> None:
@@ -96,7 +96,8 @@ def _fill(shapes: Shapes, outputs: Operands, given: Operands, grad: np.ndarray, 
     has_many = has_many and shapes.needs_grad_weights and has_terms(shapes)
     terms = max(each.at_once for each in microbatches) * has_many
     buffers = Buffers(shapes, pixels, {each.workers for each in microbatches}, terms)
-    reader = batch.pixel_rows(given.input if any(each is not None for each in outputs[1:4]) else None, inputs)
+    reads_input = any(each is not None for each in (*outputs.of_samples, outputs.weight))
+    reader = batch.pixel_rows(given.input if reads_input else None, inputs)
     # Scratch may be as large as the operands. That holds the sums of most items' gradients at once.
     operands = sum(array.nbytes for array in (*given[:3], grad) if array is not None)
     capacity = (_SUMS_BYTES + max(operands - reader.copy_bytes, 0)) // (operation.channels * like.itemsize)
@@ -158,7 +159,8 @@ def run(problem: Backward, outputs: Operands, given: Operands[np.ndarray]) -> No
         each if each is None or each.itemsize in (2, like.itemsize) else np.zeros_like(each, like.dtype)
         for each in outputs[1:4]
     ]
-    _fill(Shapes(problem, like), Operands(outputs.input, *written)._replace(bias=outputs.bias), given, grad, tables)
+    filled = Operands(outputs.input, *written)._replace(bias=outputs.bias, parameter=outputs.parameter)
+    _fill(Shapes(problem, like), filled, given, grad, tables)
     for output, values in zip(outputs[1:4], written, strict=True):
         if output is not values:
             output[...] = values

@@ -45,7 +45,8 @@ class Shapes:
     def __init__(self, problem: Backward, like: np.floating) -> None:
         self.operation = operation = problem.operation
         self.like, taps, size, bundles = like, operation.taps.total, like.itemsize, operation.bundles(_BUNDLE_CHANNELS)
-        self.needs_grad_columns, self.needs_grad_weights = any(problem.outputs[:3]), bool(problem.outputs.weight)
+        self.needs_grad_columns = any(problem.outputs.before_columns)
+        self.needs_grad_weights = bool(problem.outputs.weight)
         channels = operation.channels // bundles
         filters = operation.filters // bundles
         corners = count_corners(operation.taps) * cells_of(operation.taps).total

@@ -10,7 +10,7 @@ import numpy as np
 from numbadcn.cpu.runtime.memory import aligned, fill
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel, threads_for
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, convert
-from numbadcn.cpu.samplers.corners import Moves
+from numbadcn.cpu.samplers.corners import Moves, SampleMoves
 from numbadcn.cpu.samplers.layout import Image
 from numbadcn.cpu.samplers.runs import RUNS_BYTES, Target, item_cuts, list_runs, load, store
 from numbadcn.problems import Operation
@@ -126,13 +126,14 @@ class Batch:
             return Target.of(array)
         return Target.of_ragged(array, channels, self._tables[table], self._taps.items)
 
-    def moves(self, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple[Moves, Moves]:
-        """Return the offsets and the mask, or their gradients, as a kernel takes them."""
+    def moves(self, offset: np.ndarray | None, mask: np.ndarray | None, parameter: np.ndarray | None) -> SampleMoves:
+        """Return the offsets, the mask and the parameter, or their gradients, as a kernel takes them."""
         if not self._tables:
-            return Moves.pair(self._taps, offset, mask)
+            return Moves.of(self._taps, offset, mask, parameter)
         offset_steps, mask_steps = self._taps.move_steps
         offsets = Moves(self._target(offset, self._taps.groups * offset_steps.group), offset_steps)
-        return offsets, Moves(self._target(mask, self._taps.groups * mask_steps.group), mask_steps)
+        masks = Moves(self._target(mask, self._taps.groups * mask_steps.group), mask_steps)
+        return offsets, masks, Moves.of_points(parameter)
 
     def pixel_rows(self, array: np.ndarray | None, pixels: int) -> PixelRows:
         """Return the input, or its gradient, as rows. Any copy holds so many `pixels`."""

@@ -1,7 +1,8 @@
 """The general sampler finds the input pixels that a tap's sample blends, and their weights, at each pixel of a tile.
 
 It serves the forward pass of every operation that has offsets, and the backward pass of all. A task is one tap of
-one offset group. This module reads a task's offsets and mask into rows, and the compiled `rule` does the arithmetic.
+one offset group. This module reads a task's offsets, mask and any parameter into rows, and the compiled `rule`
+does the arithmetic.
 """
 
 import functools
@@ -35,30 +36,33 @@ from numbadcn.cpu.samplers.runs import (
 from numbadcn.sampling.taps import Steps, Taps
 
 # A thread's table has rows of TILE entries of up to 8 bytes: one for each axis, where there are several.
+# The parameter's rows follow those of the offsets, and those of the fractions.
 ROW_BYTES = 8 * TILE
 _ITEMS, _STEPS, _ORIGINS, _SIZES, _OFFSETS, MASKS, FRACTIONS, FLAGS, _POINTS, _OFFSET_RUNS = (
-    row * ROW_BYTES for row in (0, 1, 4, 6, 8, 11, 12, 15, 16, 17)
+    row * ROW_BYTES for row in (0, 1, 4, 6, 8, 14, 15, 21, 22, 23)
 )
-_MASK_RUNS = _OFFSET_RUNS + RUNS_BYTES
-TABLE_BYTES = _MASK_RUNS + RUNS_BYTES
+_MASK_RUNS, _PARAMETER_RUNS, TABLE_BYTES = (_OFFSET_RUNS + count * RUNS_BYTES for count in (1, 2, 3))
 
 
 class Moves(NamedTuple):
-    """`Moves` locates the offsets or the mask, or the gradient of either."""
+    """`Moves` locates the offsets, the mask or the parameter, or the gradient of one."""
 
     target: Target
     steps: Steps
 
     @classmethod
-    def pair(cls, taps: Taps, offset: np.ndarray | None, mask: np.ndarray | None) -> tuple["Moves", "Moves"]:
-        """Return the offsets and the mask of a dense batch."""
+    def of(
+        cls, taps: Taps, offset: np.ndarray | None, mask: np.ndarray | None, parameter: np.ndarray | None
+    ) -> "SampleMoves":
+        """Return the offsets, the mask and the parameter of a dense batch."""
+        own, (offset_steps, mask_steps) = cls.of_points(parameter), taps.move_steps
         if not taps.points:
-            return cls(Target.of(offset), taps.move_steps[0]), cls(Target.of(mask), taps.move_steps[1])
-        return cls._of_points(offset), cls._of_points(None if mask is None else mask[..., None])
+            return cls(Target.of(offset), offset_steps), cls(Target.of(mask), mask_steps), own
+        return cls.of_points(offset), cls.of_points(None if mask is None else mask[..., None]), own
 
     @classmethod
-    def _of_points(cls, array: np.ndarray | None) -> "Moves":
-        """Describe given points or their mask, with steps that count elements, as a channel is one element wide."""
+    def of_points(cls, array: np.ndarray | None) -> "Moves":
+        """Describe an array that is shaped as points, with steps that count elements, as a channel is one element."""
         if array is None:
             return cls(Target.of(None), Steps(0, 0, 0))
         strided = Strided.of(first := array[:, :1, 0, ..., 0])._replace(channel=array.itemsize)
@@ -68,6 +72,9 @@ class Moves(NamedTuple):
         )
 
 
+SampleMoves = tuple[Moves, Moves, Moves]  # as in `Operands.of_samples`
+
+
 class Locator(NamedTuple):
     """A locator is `Taps`, with their operands, as a kernel's argument."""
 
@@ -75,6 +82,7 @@ class Locator(NamedTuple):
     table: int  # of a ragged input, or 0
     offset: Moves
     mask: Moves
+    parameter: Moves
     splits: bool  # the points or locations are wider than the sums
     levels: int  # a table of each tap's level, as a ragged batch's is of its items; or 0
     shift: float  # as in `Levels`
@@ -94,12 +102,12 @@ class Locator(NamedTuple):
 
     @classmethod
     def of(
-        cls, taps: Taps, like: np.floating, image: Image, table: int, offset: Moves, mask: Moves, backward: bool
+        cls, taps: Taps, like: np.floating, image: Image, table: int, moves: SampleMoves, backward: bool
     ) -> "Locator":
-        splits = bool(taps.points or taps.levels) and like.itemsize < offset.target.array.kind == FLOAT64
+        splits = bool(taps.points or taps.levels) and like.itemsize < moves[0].target.array.kind == FLOAT64
         levels = (table, taps.levels.shift) if taps.levels else (0, 0.0)
         ragged = table if taps.ragged else 0
-        return cls(image, ragged, offset, mask, splits, *levels, *_geometry(taps, like.itemsize, backward))
+        return cls(image, ragged, *moves, splits, *levels, *_geometry(taps, like.itemsize, backward))
 
 
 def tables_of(taps: Taps, ragged: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -130,9 +138,10 @@ def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
 @helper
 @never_inlined
 def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Value, pixels: Value) -> None:
-    """Note where the item and window of each pixel of the `runs` lie, and list the offsets' and mask's runs."""
+    """Note where the item and window of each pixel of the `runs` lie, and list the runs of each `Moves`."""
     list_joined_runs(table + _OFFSET_RUNS, locator.offset.target, first, pixels)
     list_joined_runs(table + _MASK_RUNS, locator.mask.target, first, pixels)
+    list_joined_runs(table + _PARAMETER_RUNS, locator.parameter.target, first, pixels)
     image, stride, padding, (depth, height, width) = locator.image, locator.stride, locator.padding, locator.size
     items, steps, pixel = pointer(table, table + _ITEMS), pointer(table, table + _STEPS), 0
     origins, sizes = pointer(int32(0), table + _ORIGINS), pointer(int32(0), table + _SIZES)
@@ -150,7 +159,9 @@ def begin_tile(like: Value, table: Value, runs: Value, locator: Value, first: Va
             steps[pixel], steps[TILE + pixel], steps[2 * TILE + pixel] = image.z, row_step, image.x
             pixel += 1
     fill(like, table + MASKS, TILE, convert(like, 1))
-    fill(like, table + _OFFSETS, 3 * TILE, convert(like, 0))  # what lies past the last pixel could be subnormal
+    fill(
+        like, table + _OFFSETS, 2 * locator.axes * TILE, convert(like, 0)
+    )  # past the last pixel, one could be subnormal
 
 
 @helper
@@ -204,12 +215,15 @@ def _split_points(like: Value, table: Value, locator: Value, group: Value, tap: 
 
 @helper
 def read_task(like: Value, table: Value, locator: Value, group: Value, tap: Value) -> None:
-    """Read one task's offsets and mask into the table."""
+    """Read one task's offsets, mask and any parameter into the table."""
     if not locator.splits:
         move_channels(like, table + _OFFSETS, table + _OFFSET_RUNS, locator.offset, group, tap, locator.axes, False)
     if locator.splits or locator.levels:
         _split_points(like, table, locator, group, tap)
     move_channels(like, table + MASKS, table + _MASK_RUNS, locator.mask, group, tap, 1, False)
+    if locator.parameter.target.array.kind:
+        rows = table + _OFFSETS + locator.axes * TILE * bytes_of(like)
+        move_channels(like, rows, table + _PARAMETER_RUNS, locator.parameter, group, tap, locator.axes, False)
 
 
 @helper

@@ -52,7 +52,7 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
                 places[-1].append(index * steps[axis] if rule.remaps else places[-1][-1] + steps[axis])
             present.append(own.inside)
 
-        fractions = tuple(by_axis[axis].fraction for axis in sorted(moved))
+        fractions = corners.fractions_of(moved, by_axis, offsets)
         mask = 1 / (1 + np.exp(-mask)) if taps.mask_activation == "sigmoid" else mask
         is_nan, spare = corners.is_nan(axes), count_corners(taps) - cells.corners
         weights = cells.weights(cell, np.where(is_nan, np.nan, mask), fractions) + (0.0,) * spare
@@ -65,26 +65,25 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
         flags = functools.reduce(operator.or_, exists), is_nan
         return tuple(cast(each, INT32) for each in found), weights, fractions, flags
 
-    shared, offsets = (_ZYX, _ZYX, _ZYX, REAL, INT64, INT64, INT32), (REAL,) * len(moved)
+    shared, offsets = (_ZYX, _ZYX, _ZYX, REAL, INT64, INT64, INT32), (REAL,) * cells.variables
     return compile_rowwise(trace("locate", locate, shared, INT64, (INT64,) * 3, _ZYX, _ZYX, offsets, REAL), item_bytes)
 
 
 @functools.lru_cache(maxsize=_MOST_RULES)
 def _slopes_code(taps: Taps, item_bytes: int) -> int:
-    moved, cells = taps.moved, cells_of(taps)
+    moved, cells = len(taps.moved), cells_of(taps)
 
     def slopes(shared: Any, dots: Any, fractions: Any, flags: Any, mask: Any, earlier: Any) -> Any:
-        """Return the mask's and the offsets' gradients, from each corner's dot product with the sample's gradient."""
+        """Return the gradients of the mask, the offsets and any parameter, from each corner's dot product."""
         (scale, cell), (has_corners, is_nan) = shared, flags
         value, *by_axis = cells.value_and_slopes(cell, fractions, dots)
-        found = [
-            np.where(is_nan, np.nan, np.where(has_corners, each, 0.0))
-            for each in (value, *(slope * mask * scale for slope in by_axis))
-        ]
+        masked = [slope * mask * scale for slope in by_axis[:moved]] + [slope * mask for slope in by_axis[moved:]]
+        found = [np.where(is_nan, np.nan, np.where(has_corners, each, 0.0)) for each in (value, *masked)]
         sums = (np.where(cell == 0, own, own + before) for own, before in zip(found, earlier, strict=True))
         return (tuple(sums if cells.total > 1 else found),)
 
-    kinds = (REAL, INT32), (REAL,) * cells.corners, (REAL,) * len(moved), (BOOL, BOOL), REAL, (REAL,) * (1 + len(moved))
+    variables = (REAL,) * cells.variables
+    kinds = (REAL, INT32), (REAL,) * cells.corners, variables, (BOOL, BOOL), REAL, (REAL, *variables)
     return compile_rowwise(trace("slopes", slopes, *kinds), item_bytes)
 
 

@@ -86,7 +86,7 @@ def _slices(
 
 
 def _read(problem: Warp, like: np.floating, arrays: _Arrays, given: Operands, outputs: Operands) -> None:
-    """Write the derivatives that read the input: by the query, by the mask and by the points."""
+    """Write the derivatives that read the input: by the query, the points, the mask and the parameter."""
     operation, image, is_wide = problem.operation, given.input, given.offset.itemsize == 8
     (pixels, outs), channels = operation.taps.item_pixels, operation.group_channels
     repays = outs * operation.taps.total * math.prod(problem.patch) >= pixels  # a copy
@@ -97,15 +97,15 @@ def _read(problem: Warp, like: np.floating, arrays: _Arrays, given: Operands, ou
         min(TILE, tiles.width) * _cost(problem, channels),
     )
     jobs = [(kernels.gather, [outputs.query])] * (outputs.query is not None)
-    if outputs.mask is not None or outputs.offset is not None:
-        jobs.append((kernels.multiply, [given.query, outputs.mask, outputs.offset]))
+    if any(each is not None for each in outputs.of_samples):
+        jobs.append((kernels.multiply, [given.query, *outputs.of_samples]))
     if not pixels:  # no entry exists, but each reads place 0
         image = np.broadcast_to(np.zeros(image.shape[1], like.dtype)[:, None, None], (*image.shape[:2], 1, 1))
     for items, readable, steps in _slices(image, like, channels if in_rows else 1, channels) if jobs else ():
         count = len(image[items]) * tiles.groups * tiles.depth * tiles.height * tiles.across
         for kernel, own in jobs:
             patch = patch_of(problem, like, is_wide, steps, kernel is kernels.multiply)
-            operands = tuple(arrays.operand(each, items) for each in (given.offset, given.mask, *own))
+            operands = tuple(arrays.operand(each, items) for each in (*given.of_samples, *own))
             kernel.parallel_for((like, patch, tiles, readable, operands), count, cost, patch.end + tile_bytes)
 
 
@@ -127,7 +127,7 @@ def _scatter(problem: Warp, like: np.floating, arrays: _Arrays, given: Operands,
     patch: Patch = patch_of(problem, like, given.offset.itemsize == 8, (height * width, width, 1), False)
     tiles, flat = arrays.tiles(lanes * like.itemsize), result.reshape(len(result), taps.groups, channels, pixels)
     target = Operand._make([flat.ctypes.data, *flat.strides[:3], 0, 0, flat.strides[3], 0, kind_of(flat)])
-    operands = *map(arrays.operand, (given.offset, given.mask, given.query)), target
+    operands = *map(arrays.operand, (*given.of_samples, given.query)), target
     nbytes = (
         patch.end + (TILE + pixels) * tiles.pitch + 8 + carry_bytes(pixels, outs * taps.total * patch.entries, lanes)
     )
@@ -141,7 +141,7 @@ def run(problem: Warp, outputs: Operands[np.ndarray], given: Operands[np.ndarray
         if outputs.input is not None:
             outputs.input[...] = 0
         return
-    arrays = _Arrays(problem, [each for own in (given, outputs) for each in (own.offset, own.mask, own.query)])
+    arrays = _Arrays(problem, [each for own in (given, outputs) for each in (*own.of_samples, own.query)])
     _read(problem, like, arrays, given, outputs) if given.input is not None else None
     if outputs.input is not None and outputs.input.size:
         _scatter(problem, like, arrays, given, outputs.input)

@@ -22,6 +22,7 @@ from numbadcn.cpu.warping.patches import (
     row,
 )
 from numbadcn.sampling.frames import OUTSIDE, UNDEFINED
+from numbadcn.sampling.traced import BY_PARAMETER, BY_POINT
 
 
 class Operand(NamedTuple):
@@ -91,8 +92,12 @@ def _address(array: Value, tile: Value, number: Value) -> Value:
 
 @helper
 @never_inlined
-def _locate(like: Value, scratch: Value, patch: Value, points: Value, tile: Value, tap: Value) -> None:
-    find_places(like, scratch, patch, (_address(points, tile, tap), points.x, points.kind), points.axis, tile.pixels)
+def _locate(
+    like: Value, scratch: Value, patch: Value, points: Value, parameter: Value, tile: Value, tap: Value
+) -> None:
+    coordinates = _address(points, tile, tap), points.x, points.kind, points.axis
+    values = _address(parameter, tile, tap), parameter.x, parameter.kind, parameter.axis
+    find_places(like, scratch, patch, coordinates, values, tile.pixels)
 
 
 @helper
@@ -117,7 +122,7 @@ def _weigh(like: Value, scratch: Value, patch: Value, mask: Value, tile: Value, 
     """Fill the values with the entries' weights, and the first of the `rows` with NaN where a sample is, or with 0."""
     starts, masks = row(like, scratch + patch.rows, 0), scratch + patch.rows + TILE * bytes_of(like)
     states = pointer(int32(0), masks + TILE * bytes_of(like))
-    find_factors(like, scratch, patch, -1)
+    find_factors(like, scratch, patch, -1, BY_POINT)
     fill(like, scratch + patch.values, patch.entries * TILE, convert(like, 0))
     fill(like, scratch + patch.rows, TILE, convert(like, 0))
     for displacement in range(patch.displacements):
@@ -171,14 +176,14 @@ def gather(
     like: Value, patch: Value, tiles: Value, image: Value, arrays: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
     """Write the derivative by the query, which is the sum of the samples times their mask."""
-    points, mask, result = arrays
+    points, mask, parameter, result = arrays
     begin(like, scratch, patch)
     for number in range(first, stop):
         tile = _tile(tiles, number)
         work, (steps, shape) = _work(like, scratch, patch, tiles, image, tile), _matrix(tiles, result, tile)
         fill(like, work.tile, shape[0] * work.pitch // bytes_of(like), convert(like, 0))
         for tap in range(tiles.taps):
-            _locate(like, scratch, patch, points, tile, tap)
+            _locate(like, scratch, patch, points, parameter, tile, tap)
             _prefetch(tiles, work)
             _weigh(like, scratch, patch, mask, tile, tap)
             if tiles.pitch:
@@ -216,11 +221,11 @@ def _add_slopes(sums: Value, slopes: Value, masks: Value) -> None:
 
 @helper
 @never_inlined
-def _write_slopes(like: Value, scratch: Value, patch: Value, arrays: Value, tile: Value, tap: Value) -> None:
+def _write_slopes(like: Value, scratch: Value, patch: Value, arrays: Value, tile: Value, tap: Value, by: Value) -> None:
     (mask, slopes), blends = arrays, scratch + patch.rows
     masks, sums = blends + TILE * bytes_of(like), blends + 5 * TILE * bytes_of(like)
     for axis in range(0 if patch.z.code else 1 if patch.y.code else 2, 3):
-        find_factors(like, scratch, patch, axis)
+        find_factors(like, scratch, patch, axis, by)
         fill(like, sums, TILE, convert(like, 0))
         for displacement in range(patch.displacements):
             _blend(like, scratch, patch, displacement, True)
@@ -234,8 +239,8 @@ def _write_slopes(like: Value, scratch: Value, patch: Value, arrays: Value, tile
 def multiply(
     like: Value, patch: Value, tiles: Value, image: Value, arrays: Value, scratch: Value, first: Value, stop: Value
 ) -> None:
-    """Write any derivatives by the mask and by the points, which are blends of the entries' dot products."""
-    points, mask, query, dots, slopes = arrays
+    """Write any derivatives by the points, the mask and the parameter, as blends of the entries' dot products."""
+    points, mask, parameter, query, slopes, dots, parameter_slopes = arrays
     begin(like, scratch, patch)
     fill(like, scratch + patch.end, 0 if tiles.pitch else tiles.channels * TILE, convert(like, 0))
     for number in range(first, stop):
@@ -243,20 +248,22 @@ def multiply(
         work, (steps, shape) = _work(like, scratch, patch, tiles, image, tile), _matrix(tiles, query, tile)
         read_matrix(like, work.tile, work.pitch, _address(query, tile, 0), steps, shape, query.kind)
         for tap in range(tiles.taps):
-            _locate(like, scratch, patch, points, tile, tap)
+            _locate(like, scratch, patch, points, parameter, tile, tap)
             _prefetch(tiles, work)
             if tiles.pitch:
                 loops.dot_rows(like, work, 0)
             else:
                 loops.dot_planes(like, work, 0)
             if dots.start:
-                find_factors(like, scratch, patch, -1)
+                find_factors(like, scratch, patch, -1, BY_POINT)
                 for displacement in range(patch.displacements):
                     _blend(like, scratch, patch, displacement, False)
                     target = _address(dots, tile, tap * patch.displacements + displacement)
                     write_run(like, target, dots.x, dots.kind, scratch + patch.rows, tile.pixels)
             if slopes.start:
-                _write_slopes(like, scratch, patch, (mask, slopes), tile, tap)
+                _write_slopes(like, scratch, patch, (mask, slopes), tile, tap, BY_POINT)
+            if parameter_slopes.start:
+                _write_slopes(like, scratch, patch, (mask, parameter_slopes), tile, tap, BY_PARAMETER)
 
 
 @Kernel
@@ -267,7 +274,7 @@ def scatter(
 
     So a sum's terms are added in the same order on any number of threads.
     """
-    (points, mask, query, result), pitch, lanes = arrays, tiles.pitch, tiles.pitch // bytes_of(like)
+    (points, mask, parameter, query, result), pitch, lanes = arrays, tiles.pitch, tiles.pitch // bytes_of(like)
     pixels, count = patch.z.size * patch.y.size * patch.x.size, tiles.depth * tiles.height * tiles.across
     sums = scratch + patch.end + TILE * pitch
     begin(like, scratch, patch)
@@ -284,7 +291,7 @@ def scatter(
             source, shape = _address(query, tile, part * span), (tile.pixels, channels)
             read_matrix(like, work.tile, pitch, source, (query.x, query.row), shape, query.kind)
             for tap in range(tiles.taps):
-                _locate(like, scratch, patch, points, tile, tap)
+                _locate(like, scratch, patch, points, parameter, tile, tap)
                 _weigh(like, scratch, patch, mask, tile, tap)
                 if lanes == 1:
                     loops.scatter_one(like, work, 0)

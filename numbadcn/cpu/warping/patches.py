@@ -43,7 +43,7 @@ class Axis(NamedTuple):
     places: int
     states: int  # a row for each displacement
     weights: int
-    slopes: int
+    slopes: int  # of the weights by the point, and then by any parameter
 
 
 class Patch(NamedTuple):
@@ -56,7 +56,8 @@ class Patch(NamedTuple):
     corners: int  # of one sample
     displacements: int
     is_split: bool  # the points are float64, and the sums are narrower
-    coordinates: int
+    variables: int  # 2 if the rule has a parameter, and else 1
+    coordinates: int  # a row for each of those
     wide: int  # the weights and the slopes in float64, if the points are split
     places: int
     values: int  # of each entry: its weight, or its dot product
@@ -67,15 +68,15 @@ class Patch(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slopes: bool) -> Code:
-    def along(shared: tuple[Traced, ...], coordinate: Traced) -> tuple[tuple[Traced, ...], ...]:
+    def along(shared: tuple[Traced, ...], variables: tuple[Traced, ...]) -> tuple[tuple[Traced, ...], ...]:
         """A sample at exactly -1 is outside, but its slope has corners."""
         shift, size, step, origin = shared
-        own = line(rule, frame, axis, 8 * item_bytes, coordinate, shift, size)
+        own = line(rule, frame, axis, 8 * item_bytes, variables[0], shift, size, *variables[1:])
         is_read = True if slopes else own.state != OUTSIDE
         places = tuple(np.where(has & is_read, origin + at * step, -1) for at, has in zip(*own[:2], strict=True))
-        return places, (own.state,), own.weights, own.slopes if slopes else ()
+        return places, (own.state,), own.weights, own.slopes + own.parameter_slopes if slopes else ()
 
-    return compile_rowwise(trace("line", along, (INT32,) * 4, REAL), item_bytes)
+    return compile_rowwise(trace("line", along, (INT32,) * 4, (REAL,) * len(rule.variables)), item_bytes)
 
 
 def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, ...], slopes: bool) -> Patch:
@@ -85,17 +86,20 @@ def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, 
     def take(rows: int, item_bytes: int = like.itemsize) -> int:
         return min(itertools.islice(ends, math.ceil(rows * item_bytes / 8)))
 
+    variables = len(taps.rule.variables)
     sides = zip(taps.window.in_3d().size, steps, *problem.displacements, problem.widths, problem.patch, strict=True)
     for axis, (size, step, radius, dilation, width, entries) in enumerate(sides):
         code = axis in taps.moved and _line_code(
             taps.rule, problem.frame, axis, 8 if is_wide else like.itemsize, slopes
         )
         geometry = size, step, max(-step * (size - 1), 0), radius, dilation, width, min(dilation, width), entries
-        axes.append(Axis(code or 0, *geometry, take(entries, 4), take(2 * radius + 1, 4), take(width), take(width)))
+        own = take(entries, 4), take(2 * radius + 1, 4), take(width), take(variables * width)
+        axes.append(Axis(code or 0, *geometry, *own))
     entries, corners, padded = math.prod(problem.patch), taps.corners, round_up(math.prod(problem.patch), TOGETHER)
-    tables = take(1, 8), take(2 * max(problem.widths), 8), take(padded, 4), take(padded), take(corners), take(6)
-    counts = entries, corners, problem.displacements.total
-    return Patch(axes[0], axes[1], axes[2], *counts, is_wide and like.itemsize < 8, *tables, next(ends))
+    lines = take(variables, 8), take((1 + variables) * max(problem.widths), 8)
+    tables = *lines, take(padded, 4), take(padded), take(corners), take(6)
+    counts = entries, corners, problem.displacements.total, is_wide and like.itemsize < 8, variables
+    return Patch(axes[0], axes[1], axes[2], *counts, *tables, next(ends))
 
 
 @helper
@@ -116,21 +120,23 @@ def begin(like: Value, scratch: Value, patch: Value) -> None:
 
 @helper
 @never_inlined
-def _find_line(like: Value, scratch: Value, patch: Value, axis: Value, points: Value, pixels: Value) -> None:
-    (source, step, kind), coordinates = points, scratch + patch.coordinates
-    weights, slopes = scratch + axis.weights, scratch + axis.slopes
+def _find_line(like: Value, scratch: Value, patch: Value, axis: Value, sources: Value, pixels: Value) -> None:
+    coordinates, weights, slopes = scratch + patch.coordinates, scratch + axis.weights, scratch + axis.slopes
+    for variable in range(patch.variables):
+        source, step, kind = sources[1] if variable else sources[0]
+        if patch.is_split:
+            read_run(float64(0), coordinates + variable * WIDE_ROW, source, step, pixels, kind)
+        else:
+            read_run(like, coordinates + variable * TILE * bytes_of(like), source, step, pixels, kind)
     if patch.is_split:
-        read_run(float64(0), coordinates, source, step, pixels, kind)
         weights, slopes = scratch + patch.wide, scratch + patch.wide + axis.width * WIDE_ROW
-    else:
-        read_run(like, coordinates, source, step, pixels, kind)
     for number in range(2 * axis.radius + 1):
         places, states = axis.places + number * axis.gap * INDEX_ROW, axis.states + number * INDEX_ROW
         shared = (number - axis.radius) * axis.dilation, axis.size, axis.step, axis.origin
         call(axis.code, (shared, coordinates, scratch + places, scratch + states, weights, slopes, TILE))
     if patch.is_split:
         read_run(like, scratch + axis.weights, weights, 8, axis.width * TILE, FLOAT64)
-        read_run(like, scratch + axis.slopes, slopes, 8, axis.width * TILE, FLOAT64)
+        read_run(like, scratch + axis.slopes, slopes, 8, patch.variables * axis.width * TILE, FLOAT64)
 
 
 @helper
@@ -142,13 +148,17 @@ def _join(places: Value, z: Value, y: Value, x: Value) -> None:
 
 @helper
 @never_inlined
-def find_places(like: Value, scratch: Value, patch: Value, points: Value, axis_bytes: Value, pixels: Value) -> None:
-    """Read a tile's `points`, which are (address of x, step, kind), and fill the axes' tables and the places."""
-    (source, step, kind), word, entry = points, int32(0), 0
-    for axis in (patch.x, patch.y, patch.z):
+def find_places(like: Value, scratch: Value, patch: Value, points: Value, parameter: Value, pixels: Value) -> None:
+    """Fill the axes' tables and the places, from a tile's `points` and any `parameter`.
+
+    Each of those is the address of its x, its step, its kind, and the bytes from one axis to the next.
+    """
+    word, entry = int32(0), 0
+    for back in range(3):
+        axis = (patch.x, patch.y, patch.z)[back]
         if axis.code:
-            _find_line(like, scratch, patch, axis, (source, step, kind), pixels)
-        source -= axis_bytes
+            own = parameter[0] - back * parameter[3], parameter[1], parameter[2]
+            _find_line(like, scratch, patch, axis, ((points[0] - back * points[3], points[1], points[2]), own), pixels)
     for i in range(patch.z.entries):
         for j in range(patch.y.entries):
             z, y = row(word, scratch + patch.z.places, i), row(word, scratch + patch.y.places, j)
@@ -166,11 +176,15 @@ def _multiply(product: Value, z: Value, y: Value, x: Value) -> None:
 
 @helper
 @never_inlined
-def find_factors(like: Value, scratch: Value, patch: Value, differentiated: Value) -> None:
-    """Fill the factors with each corner's weight, or with its slope along an axis from 0 for z, if that is not -1."""
-    along_z = scratch + (patch.z.slopes if differentiated == 0 else patch.z.weights)
-    along_y = scratch + (patch.y.slopes if differentiated == 1 else patch.y.weights)
-    along_x, corner = scratch + (patch.x.slopes if differentiated == 2 else patch.x.weights), 0
+def find_factors(like: Value, scratch: Value, patch: Value, differentiated: Value, by: Value) -> None:
+    """Fill the factors with each corner's weight, or with its slope along an axis from 0 for z, if that is not -1.
+
+    The slope is `by` the point or the parameter.
+    """
+    (z, y, x), skipped, corner = patch[:3], by * TILE * bytes_of(like), 0
+    along_z = scratch + (z.slopes + z.width * skipped if differentiated == 0 else z.weights)
+    along_y = scratch + (y.slopes + y.width * skipped if differentiated == 1 else y.weights)
+    along_x = scratch + (x.slopes + x.width * skipped if differentiated == 2 else x.weights)
     for i in range(patch.z.width):
         for j in range(patch.y.width):
             for k in range(patch.x.width):

@@ -9,7 +9,16 @@ import numpy as np
 from numbadcn.core.formulas import larger, length, recomputed, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
-from numbadcn.cuda.plans.layout import RowReader, cut, in_rows, moves_of, padding_before, rule_for, splits_points
+from numbadcn.cuda.plans.layout import (
+    RowReader,
+    cut,
+    in_rows,
+    moves_of,
+    of_chunk,
+    padding_before,
+    rule_for,
+    splits_points,
+)
 from numbadcn.cuda.records.backward import TAP_RUN, THREADS, Columns, Corners, Rows, Samples, Slopes, Teams
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Pixels, RaggedPixels, Triple, number_pixels
 from numbadcn.cuda.runtime.program import Address, Card, Kernel, Launch, Scratch, View
@@ -149,7 +158,7 @@ class Chunks:
     def samples(self, chunk: Ranges) -> tuple[Samples, Numbering]:
         """Return the records that describe a chunk's samples and number its pixels."""
         taps, window, image = self.operation.taps, self.operation.taps.window.in_3d(), self.given.input
-        offset, mask = moves_of(taps, *(view and cut(view, chunk) for view in self.given[1:3]))
+        moves = moves_of(taps, of_chunk(taps, self.given, chunk))
         padding = window.padding if taps.ragged else padding_before(window, chunk)
         geometry = map(Triple.of, (window.size, [*map(length, chunk[1:])], window.stride, padding, window.dilation))
         divisors = map(Divisor.of, (taps.total, *taps.shape[1:], taps.groups))
@@ -157,7 +166,7 @@ class Chunks:
         scaling = Triple.of(taps.centre), int(scale.view("i8" if scale.itemsize == 8 else "u4"))
         fields: Any = *geometry, *divisors, self.operation.group_channels, taps.skipped, *scaling
         order = self._order if self._order and length(chunk[-1]) == window.out_size[2] else 0
-        samples = Samples(offset, mask, self._table, order, *fields)
+        samples = Samples(*moves, self._table, order, *fields)
         return samples, number_pixels(cut(self.output, chunk), in_strips=True)
 
     def bounds(self, blocks: int, wide: bool = False) -> tuple[int, int]:
@@ -181,8 +190,8 @@ class Chunks:
         writes: bool,
         split: bool = False,
     ) -> Launch:
-        """Return the launch of `resample`, which stores the given offset and mask `grads`, and columns if `writes`."""
-        size, width, slopes = self.output.item_bytes, self.width, (grads.offset, grads.mask)
+        """Return the launch of `resample`, which stores any `grads` of the samples, and columns if `writes`."""
+        size, width, slopes = self.output.item_bytes, self.width, grads.of_samples
         vectors, tasks = samples.group_channels // width, samples.taps.value * samples.groups.value
         wanted = _WARPS_WANTED * self.card.multiprocessors
 
@@ -201,5 +210,5 @@ class Chunks:
         config = self.corners, width, lane_bits, any(slopes), writes, writes and split
         kernel = Kernel("backward.resample", config, self.bounds(3, self.corners.cells.total > 1))
         teams = Teams._make([*shares, Divisor.of(run_warps)])
-        arguments = samples, pixels, columns, image, teams, Slopes(*moves_of(self.operation.taps, *slopes))
+        arguments = samples, pixels, columns, image, teams, Slopes(*moves_of(self.operation.taps, grads))
         return Launch(kernel, (ceil_div(warps, THREADS // 32), 1), (THREADS, 1), arguments)

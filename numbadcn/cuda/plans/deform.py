@@ -5,7 +5,7 @@ import functools
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import sums
 from numbadcn.cuda.plans.chunks import Chunks
-from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of
+from numbadcn.cuda.plans.layout import arranged, arranged_output, as_offsets, moves_of, of_chunk
 from numbadcn.cuda.plans.paths import choice, deform_columns, narrow
 from numbadcn.cuda.records.forward import DeformedSource, Sampling
 from numbadcn.cuda.records.indexing import Divisor, Triple
@@ -28,13 +28,13 @@ def over_views(
         return deform_columns.columns_alone(operation, card, given, output)
     if taps.ragged:
         given, output = arranged(operation, given), arranged_output(operation, output)
-    (image, offset, mask, weight, bias), window = given[:5], taps.window
+    image, weight, bias, window = given.input, given.weight, given.bias, taps.window
 
     def source(items: range, readable: View, pieces: int) -> DeformedSource:
         item_bytes, _, *steps = readable.used_strides
         step_bytes = Triple.of([readable.byte_strides[2]] if taps.ragged else steps)
         table = image.table.start if isinstance(image, RaggedView) else 0
-        moves = *moves_of(taps, offset[items,], mask and mask[items,]), Divisor.of(pieces // taps.groups)
+        moves = *moves_of(taps, of_chunk(taps, given, (items,))), Divisor.of(pieces // taps.groups)
         geometry = map(Triple.of, (window.size, window.stride, window.padding, window.dilation))
         return DeformedSource(readable.start, item_bytes, step_bytes, table, *moves, *geometry)
 

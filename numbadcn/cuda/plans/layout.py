@@ -6,7 +6,7 @@ from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import Window, round_up
 from numbadcn.cuda.plans.paths.channels import Channels
 from numbadcn.cuda.records.backward import Rows
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Moves, Parameter
 from numbadcn.cuda.runtime.program import Card, MovesView, RaggedView, Scratch, Step, View, table_view
 from numbadcn.problems import Operands, Operation
 from numbadcn.problems.network import INPUT_BUFFERS
@@ -25,13 +25,15 @@ def arranged(operation: Operation, views: Operands[View]) -> Operands[View]:
     """Return the operands or gradients with the input, offset and mask as (N, C, D, H, W), or as ragged batches."""
     offsets, masks = (operation.taps.groups * step for step in operation.taps.group_steps)
     offset, mask = _arranged(operation, views.offset, offsets), _arranged(operation, views.mask, masks)
-    return Operands(
-        _arranged(operation, views.input, operation.channels, INPUT_BUFFERS.table), offset, mask, *views[3:]
+    image = _arranged(operation, views.input, operation.channels, INPUT_BUFFERS.table)
+    return views._replace(
+        input=image, offset=offset, mask=mask, parameter=views.parameter and views.parameter.with_axes(5, 2)
     )
 
 
 def as_offsets(taps: Taps, views: Operands) -> Operands:
-    """Return the views with any given points, or any joined mask, seen as a deformable layer's offsets and mask."""
+    """Return the views with any given points, joined mask or parameter seen as a deformable layer's offsets are."""
+    views = views._replace(parameter=MovesView.of_points(views.parameter, True)) if views.parameter else views
     if taps.joined and views.offset and not views.mask:
         (items, channels, *_), first = views.offset.shape, taps.groups * taps.group_steps[0]
         offset, mask = (views.offset[upto(items), part] for part in (range(first), range(first, channels)))
@@ -44,9 +46,18 @@ def as_offsets(taps: Taps, views: Operands) -> Operands:
     return views._replace(offset=offset, mask=mask, weight=weight)
 
 
-def moves_of(taps: Taps, offset: View | None, mask: View | None) -> tuple[Moves, Moves]:
+def moves_of(taps: Taps, views: Operands) -> tuple[Moves, Moves, Parameter]:
+    """Return the records of the offsets, the mask and the parameter among some views, or of their gradients."""
     offset_steps, mask_steps = taps.move_steps
-    return Moves.of(offset, offset_steps), Moves.of(mask, mask_steps)
+    parameter = Moves.of(views.parameter, offset_steps) if taps.rule.has_parameter else ()
+    return Moves.of(views.offset, offset_steps), Moves.of(views.mask, mask_steps), parameter
+
+
+def of_chunk(taps: Taps, views: Operands, chunk: Ranges) -> Operands:
+    """Return the views with those of the samples cut to a chunk. A ragged parameter is read by the batch's numbers."""
+    offset, mask = (view and cut(view, chunk) for view in (views.offset, views.mask))
+    parameter = views.parameter if taps.ragged or not views.parameter else cut(views.parameter, chunk)
+    return views._replace(offset=offset, mask=mask, parameter=parameter)
 
 
 def rule_for(taps: Taps, image: View) -> Rule:

@@ -55,7 +55,10 @@ def _arranged(taps: Taps, views: Operands) -> Operands:
     image, offset, mask = map(_channels_first, views[:3])
     if offset and taps.packed:
         mask = offset[upto(offset.shape[0]), range(2 * taps.total, offset.shape[1])]
-    return Operands(image, offset, mask)
+    if (parameter := views.parameter) and taps.levels:  # attention's is (x, y), as its locations are
+        *strides, axis_bytes = parameter.byte_strides
+        parameter = parameter.laid_out(parameter.shape, (*strides, -axis_bytes), axis_bytes)
+    return Operands(image, offset, mask, parameter=parameter and MovesView.of_points(parameter, True).with_axes(5, 2))
 
 
 def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:

@@ -54,7 +54,7 @@ def slopes(
     bounds = chunks.bounds(_SLOPE_BLOCKS[held])
     kernel = Kernel("backward.dot_taps", (chunks.corners, width, lane_bits, held, uses_mma), bounds)
     blocks, sets = _shares(chunks, pixels.total, lane_bits)
-    targets = Slopes(*moves_of(taps, grads.offset, grads.mask))
+    targets = Slopes(*moves_of(taps, grads))
     return Launch(kernel, (blocks, 1), (THREADS, 1), (samples, pixels, rows, image, sets, targets))
 
 

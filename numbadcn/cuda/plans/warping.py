@@ -51,7 +51,7 @@ def plan(problem: Warp, specs: Operands[Spec], card: Card, path: str | None) -> 
     if not (written.input and problem.operation.taps.total > 1 and problem.derivative != "mask"):
         return _Planner(problem, card, given, written).program()
     # The taps of neighbouring outputs meet in the same cells, which the convolutions' scatter sums before it adds.
-    operands = Operands(written.input, given.offset, given.mask, grad=given.query)
+    operands = Operands(written.input, given.offset, given.mask, parameter=given.parameter, grad=given.query)
     programs = [backward.over_views(problem.operation, card, operands, Operands(written.input), problem.deterministic)]
     if any(rest := written._replace(input=None)):
         programs.append(_Planner(problem, card, given, rest).program())
@@ -111,13 +111,13 @@ class _Planner:
         self._lay_out(image)
 
     def _by_group(self, views: Operands[View]) -> Operands[View]:
-        """Return the views with the points, the mask and the query as (N, G, rows, D, H, W)."""
-        counts, (points, mask) = (
-            (self._problem.operation.taps.groups, self._problem.operation.group_channels),
-            views[1:3],
+        """Return the views with the points, the mask, the parameter and the query as (N, G, rows, D, H, W)."""
+        counts = self._problem.operation.taps.groups, self._problem.operation.group_channels
+        points, mask, parameter = (
+            view and view.with_axes(rank, 3) for view, rank in zip(views.of_samples, (7, 6, 7), strict=True)
         )
         query = views.query and views.query.split(1, counts).with_axes(6, 3)
-        return views._replace(offset=points and points.with_axes(7, 3), mask=mask and mask.with_axes(6, 3), query=query)
+        return views._replace(offset=points, mask=mask, parameter=parameter, query=query)
 
     def _as_summed(self, view: View) -> View:
         """Return an array as the sums see it, which for planes is as a batch of single channels."""
@@ -169,14 +169,17 @@ class _Planner:
         return Access(view.dtype, is_dense and gcd(nbytes, *strides) == nbytes)
 
     def _sampling(self, query: View, reads: bool, writes: bool = False) -> Sampling:
-        """Configure a kernel that `reads` the input, and `writes` the derivatives by the mask and the points."""
+        """Configure a kernel that `reads` the input, and `writes` the dots and the slopes."""
         problem, given, written, width = self._problem, self._given, self._written, self._width
         taps, axes = problem.operation.taps, len(problem.operation.taps.moved)
         image = Access(given.input.dtype, self._in_rows) if reads else None
         placing = taps.rule, problem.frame, axes, self._real, problem.displacements.total > 1, query.shape[3] > 1
         arrays = self._access(given.offset, -1, axes), self._access(given.mask), image, self._access(query, 2, width)
-        derivatives = (self._access(written.mask), self._access(written.offset, -1, axes)) if writes else ()
-        return Sampling._make([*placing, width, self._lane_bits, *arrays, *(derivatives or (None, None))])
+        derivatives = (
+            self._access(written.mask),
+            *(self._access(each, -1, axes) for each in (written.offset, written.parameter)),
+        )
+        return Sampling._make([*placing, width, self._lane_bits, *arrays, *(derivatives if writes else [None] * 3)])
 
     def _work(self, items: range, image: Image, query: View) -> Work:
         problem, taps, given, written = self._problem, self._problem.operation.taps, self._given, self._written
@@ -185,12 +188,21 @@ class _Planner:
         numbering = number_pixels(outputs, True, QUERIES // 2 if self._patching else 32 >> self._lane_bits)
         counts = problem.operation.group_channels, taps.total, around.total, *map(Divisor.of, around.sides[:0:-1])
         steps = Triple(0, self._patching.width, 1) if self._patching else Triple(height * width, width, 1)
-        arrays = (
+        *arrays, parameter, slopes = (
             Operand.of(view and view[items,])
-            for view in (given.offset, given.mask, query, written.mask, written.offset)
+            for view in (
+                given.offset,
+                given.mask,
+                query,
+                written.mask,
+                written.offset,
+                given.parameter,
+                written.parameter,
+            )
         )
+        own = (parameter, slopes) if given.parameter else ()
         return Work._make(
-            [numbering, Divisor.of(taps.groups), *counts, *map(Triple.of, around), size, steps, image, *arrays]
+            [numbering, Divisor.of(taps.groups), *counts, *map(Triple.of, around), size, steps, image, *arrays, own]
         )
 
     def _launch(self, name: str, config: tuple[object, ...], shares: int, work: Work, *more: Totals) -> Launch:
@@ -225,7 +237,7 @@ class _Planner:
             return lambda _: self._launch("patch_dots", (config, patching), 1, work)
         shared, shares = "channels", ceil_div(work.channels, self._width << self._lane_bits)
         if reads:
-            by_displacement = config.displaces and not config.slopes
+            by_displacement = config.displaces and not config.has_slopes
             shared, shares = ("displacements", work.displacements) if by_displacement else ("taps", work.taps)
         own = config, sums, scatters and self._in_planes, shared
         return lambda totals: self._launch("multiply", own, shares, work, totals)
@@ -241,7 +253,7 @@ class _Planner:
 
     def program(self) -> Program:
         written, batch, steps = self._written, self._problem.operation.taps.items, list[Step]()
-        has_dots = bool(written.mask or written.offset)
+        has_dots = any(written.of_samples)
         joins = has_dots and bool(written.input) and not (self._patching or self._problem.deterministic)
         for items in (span(first, smaller(first + self._items, batch)) for first in span(0, batch, self._items)):
             image = self._image(items, steps)

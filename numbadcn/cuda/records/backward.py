@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from numbadcn.core.specs import ITEM_BYTES, sum_type
 from numbadcn.cuda.records.forward import STEP_BYTES
-from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
+from numbadcn.cuda.records.indexing import Divisor, Moves, Parameter, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32
 from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.rules import Rule
@@ -56,6 +56,11 @@ class Corners(NamedTuple):
     @property
     def cells(self) -> Cells:
         return Cells.of_pairs(self.rule, self.moved)
+
+    @property
+    def slope_words(self) -> int:
+        """Return the length of an array for a sample's value and its slopes, by the offsets and by any parameter."""
+        return 1 + 3 * len(self.rule.variables)
 
     @property
     def step_words(self) -> int:
@@ -117,6 +122,7 @@ class Samples(NamedTuple):
 
     offset: Moves
     mask: Moves
+    parameter: Parameter
     table: Address  # of a ragged input; or each tap's level, from `index_levels`
     order: Address  # from there too: the order in which to take the queries, or 0
     size: Triple
@@ -211,10 +217,11 @@ class Lists(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Says where the offsets' and the mask's gradients go. One that is not asked for starts at 0."""
+    """Says where the gradients of the offsets, the mask and the parameter go. One that is not asked for starts at 0."""
 
     offset: Moves
     mask: Moves
+    parameter: Parameter
 
 
 class Products(NamedTuple):

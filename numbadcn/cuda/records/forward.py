@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from numbadcn.core.geometry import round_up
-from numbadcn.cuda.records.indexing import Divisor, Moves, Strided, Triple
+from numbadcn.cuda.records.indexing import Divisor, Moves, Parameter, Strided, Triple
 from numbadcn.cuda.runtime.program import Address, Int32, PhasedView, View
 from numbadcn.sampling.graph import Graph
 from numbadcn.sampling.rules import Rule
@@ -210,6 +210,7 @@ class PlanarSource(NamedTuple):
     image: Strided
     offset: Moves
     mask: Moves
+    parameter: Parameter
     size: Triple
     stride: Triple
     padding: Triple
@@ -314,6 +315,7 @@ class DeformedSource(NamedTuple):
     table: Address  # of a ragged batch
     offset: Moves
     mask: Moves
+    parameter: Parameter
     offset_group_pieces: Divisor
     size: Triple
     stride: Triple

@@ -92,6 +92,9 @@ class Moves(NamedTuple):
         return cls(Strided.of(view) if view else Strided(0, 0, 0, 0, 0, 0), *getattr(view, "steps", steps))
 
 
+Parameter = Moves | tuple[()]  # the rule's, or its gradient. A rule that has none adds nothing to a kernel's arguments
+
+
 class Pixels(NamedTuple):
     """Numbers the pixels of a batch plane by plane, in strips. The last strip may be narrower."""
 

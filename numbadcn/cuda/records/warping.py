@@ -37,6 +37,11 @@ class Sampling(NamedTuple):
     query: Access | None  # or its derivative
     dots: Access | None = None  # the derivative by the mask
     slopes: Access | None = None  # the derivative by the points
+    parameter_slopes: Access | None = None  # the derivative by the rule's parameter
+
+    @property
+    def has_slopes(self) -> bool:
+        return bool(self.slopes or self.parameter_slopes)
 
     @property
     def moved(self) -> tuple[int, ...]:
@@ -111,3 +116,4 @@ class Work(NamedTuple):
     query: Operand
     dots: Operand
     slopes: Operand
+    parameter: tuple[Operand, ...]  # the rule's, and the derivative by it; or nothing, if it has none

@@ -17,7 +17,16 @@ from numbadcn.ops.ragged import unfolded
 from numbadcn.ops.transposed import count_filters
 from numbadcn.problems import CLAMPS
 from numbadcn.sampling.boxes import Boxes, bin_graph, sample_graph
-from numbadcn.torch.binding.gathers import Along, along_window, blend, evaluate, rule_in, scatter, unflatten
+from numbadcn.torch.binding.gathers import (
+    Along,
+    along_window,
+    blend,
+    evaluate,
+    parameter_like,
+    rule_in,
+    scatter,
+    unflatten,
+)
 
 Sides = Sequence[int]  # one for each axis, each of which may be traced
 
@@ -59,12 +68,19 @@ def _masked(samples: Tensor, mask: Tensor | None) -> Tensor:
     return samples if mask is None else samples * mask.to(samples.dtype).flatten(2)[:, :, None]
 
 
+def _along(window: Window, moves: Tensor, moved: Sides, rest: Arguments) -> list[Along]:
+    """Return where the samples lie, for `moves` (N, G, taps, A, *size), with any parameter among the `rest`."""
+    last = moves.dim() - 1  # the ONNX exporter that traces gets a negative axis of `movedim` wrong
+    parameter = parameter_like(moves.movedim(3, last), rest) if rest.get("parameter") is not None else None
+    return along_window(window, moves, moved, None if parameter is None else parameter.movedim(last, 3))
+
+
 def _masked_samples(
     window: Window, input: Tensor, moves: Tensor, mask: Tensor | None, moved: Sides, rest: Arguments
 ) -> Tensor:
     """Return the samples (N, C, taps, pixels), in the type of the `moves`, times any mask (N, G, taps, *size)."""
     planes = unflatten(input.to(moves.dtype).flatten(2), 1, (moves.shape[1], -1))
-    found = _masked(blend(planes, rule_in(rest, len(window.size)), along_window(window, moves, moved)), mask)
+    found = _masked(blend(planes, rule_in(rest, len(window.size)), _along(window, moves, moved, rest)), mask)
     return unflatten(found.flatten(1, 2), 2, (window.taps, math.prod(window.out_size)))
 
 
@@ -108,7 +124,7 @@ def scattered(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int | 
     values = columns.reshape(
         input.shape[0], moves.shape[1], groups * weight.shape[1] // moves.shape[1], window.taps * columns.shape[3]
     )
-    sums = scatter(_masked(values, mask), math.prod(size), rule_in(rest, len(size)), along_window(window, moves, moved))
+    sums = scatter(_masked(values, mask), math.prod(size), rule_in(rest, len(size)), _along(window, moves, moved, rest))
     return _finish(unflatten(sums.flatten(1, 2), 2, size), bias, input)
 
 
@@ -130,12 +146,18 @@ def attended(value: Tensor, sizes: Tensor | Sequence[Sides], locations: Tensor, 
         fit = ((sides >= 0) & (sides < SIDE_LIMIT)).all() & ((sides[:, 0] * sides[:, 1]).sum() == value.shape[1])
         sizes, spoiled = torch.where(fit, sides, 0), torch.where(fit, 1.0, math.nan).to(kind)
         planes, levels = planes * spoiled, [(own, mask * spoiled) for own, mask in levels]
+    if (parameter := parameter_like(locations.to(kind), rest)) is not None:
+        parameters = [each.flatten(2, 3)[:, :, None].unbind(4) for each, _ in by_level(kind, parameter, **rest)]
     # These are tensors, as the exporter that traces fails on `+ 0` and `* 1` inside a codebase's `autograd.Function`.
     first = still = planes.new_zeros((), dtype=torch.int64)
     total, one = planes.new_zeros(()), still + 1
     for level, (own, mask) in enumerate(levels):
         (height, width), (x, y) = sizes[level], own.flatten(2, 3)[:, :, None].unbind(4)
-        axes = Along(still, y * height - shift, True, height, width), Along(still, x * width - shift, True, width, one)
+        along_x, along_y = (None, None) if parameter is None else parameters[level]
+        axes = (
+            Along(still, y * height - shift, True, height, width, along_y),
+            Along(still, x * width - shift, True, width, one, along_x),
+        )
         total = total + (unflatten(blend(planes, rule, axes, first), 3, mask.shape[2:]) * mask[:, :, None]).sum(4)
         first = first + height * width
     return total.flatten(1, 2).transpose(1, 2).to(value.dtype)
@@ -193,6 +215,9 @@ def sampled(
     moves = points.to(kind).flatten(3, -2).transpose(3, 4).expand(input.shape[0], groups, -1, -1, -1)
     still, ones = (0,) * axes, (1,) * (axes - 1)
     window = Window(tuple(input.shape[2:]), (*ones, moves.shape[2]), still, still, still, (*ones, moves.shape[4]))
+    if rest.get("parameter") is not None:
+        whole = points.expand(input.shape[0], groups, *points.shape[2:])
+        rest["parameter"] = rest["parameter"].expand_as(whole).flatten(3, -2)
     found = _masked_samples(window, input, moves, mask, list(range(-axes, 0)), rest)
     sums = found.sum(2) if weight is None else _multiplied(found, weight)
     return _finish(unflatten(sums, 2, points.shape[3:-1]), bias, input)
@@ -269,6 +294,14 @@ def _items(data: Tensor | None, channels: int, sides: list[list[int]]) -> Sequen
     ]
 
 
+def _item_parameters(parameter: Tensor | None, samples: Sides, sides: list[list[int]]) -> Sequence[Tensor | None]:
+    if parameter is None:
+        return [None] * len(sides)
+    counts = [h * w for h, w in sides]
+    parts = parameter.expand(*samples, 1, sum(counts), 2).split(counts, 4)
+    return [each.reshape(*samples, *size, 2) for each, size in zip(parts, sides, strict=True)]
+
+
 def ragged(batch: Tensor, offset: Tensor | None, mask: Tensor | None, weight: Tensor, **rest: Option) -> Tensor:
     weight = weight.reshape(unfolded(tuple(weight.shape), rest.pop("kernel_size")))
     channels, sides = rest["channels"], rest["sizes"].tolist()
@@ -277,9 +310,12 @@ def ragged(batch: Tensor, offset: Tensor | None, mask: Tensor | None, weight: Te
     samples = rest["offset_groups"] * window.taps
     items = _items(batch, channels, sides), _items(offset, 2 * samples, out_sides), _items(mask, samples, out_sides)
     rest |= {"weight": weight, "padding": centred_padding(window), "groups": channels // weight.shape[1]}
+    parameters = _item_parameters(rest.pop("parameter"), (1, rest["offset_groups"], window.taps), out_sides)
     results = [
-        (plain(image, **rest) if moves is None else deformed(image, moves, mask=factors, **rest)).flatten()
-        for image, moves, factors in zip(*items, strict=True)
+        (
+            plain(image, **rest) if moves is None else deformed(image, moves, mask=factors, parameter=own, **rest)
+        ).flatten()
+        for image, moves, factors, own in zip(*items, parameters, strict=True)
         if image is not None and image.numel()
     ]
     return torch.cat([batch[:0], *results])

@@ -14,7 +14,7 @@ from torch.autograd.function import FunctionCtx
 
 from numbadcn.core.arrays import Native
 from numbadcn.core.geometry import Window
-from numbadcn.ops.declaration import Arguments
+from numbadcn.ops.declaration import Arguments, Option
 from numbadcn.sampling import rules
 from numbadcn.sampling.corners import neighbours_graph
 from numbadcn.sampling.derivatives import derivative
@@ -23,6 +23,7 @@ from numbadcn.sampling.traced import Interpolation
 from numbadcn.torch.binding.routing import in_an_operator
 
 Count: TypeAlias = int | Tensor  # of pixels
+Order = tuple[int, ...]  # of a derivative: each time, the number of the variable that it is taken by
 Corner = tuple[Tensor, Tensor, Tensor]  # its pixel, whether that exists, and its weight
 
 
@@ -32,38 +33,49 @@ def _cast(like: Tensor, value: Tensor | float, kind: str) -> Tensor:
 
 
 @functools.lru_cache(maxsize=256)
-def _derivative(rule: Interpolation, order: int) -> Graph:
-    return derivative(_derivative(rule, order - 1)) if order > 1 else rule._slopes if order else rule._weights
+def _derivative(rule: Interpolation, by: Order) -> Graph:
+    return derivative(_derivative(rule, by[:-1]), by=by[-1]) if len(by) > 1 else rule._factors(by[0] if by else None)
 
 
-def _weights(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
-    return torch.stack([each.expand_as(fraction) for each in evaluate(_derivative(rule, order), fraction, fraction)])
+def _weights(rule: Interpolation, by: Order, *variables: Tensor) -> Tensor:
+    found = evaluate(_derivative(rule, tuple(sorted(by))), variables[0], *variables)
+    return torch.stack([each.expand_as(variables[0]) for each in found])
 
 
-def _as_series(fraction: Tensor, rule: Interpolation) -> Tensor:
+def _as_series(rule: Interpolation, *variables: Tensor) -> Tensor:
     """Return `_Weights` as a series of third order, for forward mode, which can run no Function in an operator."""
-    at, change = fraction.detach(), fraction - fraction.detach()
-    terms = [_weights(at, rule, order).nan_to_num(0, 0, 0) for order in (1, 2, 3)]
-    return _weights(at, rule, 0) + change * (terms[0] + change * (terms[1] / 2 + change * terms[2] / 6))
+    at = [each.detach() for each in variables]
+    total, changes = _weights(rule, (), *at), [each - fixed for each, fixed in zip(variables, at, strict=True)]
+    for order in (1, 2, 3):
+        for by in itertools.combinations_with_replacement(range(len(at)), order):
+            repeats = math.prod(math.factorial(by.count(each)) for each in set(by))
+            term = _weights(rule, by, *at).nan_to_num(0, 0, 0) / repeats
+            total = total + functools.reduce(operator.mul, (changes[each] for each in by), term)
+    return total
 
 
 class _Weights(torch.autograd.Function):
-    """This gives a derivative of each pixel's weight. Autograd's would differ at kinks, and ignore a given slope."""
+    """This gives a derivative of each pixel's weight. Autograd's would differ at kinks, and ignore a given slope.
+
+    Its variables are the fractions, and any parameter in the same shape.
+    """
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(fraction: Tensor, rule: Interpolation, order: int) -> Tensor:
-        return _weights(fraction, rule, order)
+    def forward(rule: Interpolation, by: Order, *variables: Tensor) -> Tensor:
+        return _weights(rule, by, *variables)
 
     @staticmethod
-    def setup_context(ctx: FunctionCtx, inputs: tuple[Tensor, Interpolation, int], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0])
-        ctx.rule, ctx.order = inputs[1:]
+    def setup_context(ctx: FunctionCtx, inputs: tuple[Option, ...], output: Tensor) -> None:
+        ctx.rule, ctx.by, *variables = inputs
+        ctx.save_for_backward(*variables)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor, None, None]:
-        return (grad * _Weights.apply(*ctx.saved_tensors, ctx.rule, ctx.order + 1)).sum(0), None, None
+    def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
+        variables = ctx.saved_tensors
+        slopes = (_Weights.apply(ctx.rule, (*ctx.by, each), *variables) for each in range(len(variables)))
+        return None, None, *((grad * each).sum(0) for each in slopes)
 
 
 class Along(NamedTuple):
@@ -74,19 +86,23 @@ class Along(NamedTuple):
     is_moved: bool
     size: Count
     step: Count  # in pixels, from one index to the next
+    parameter: Tensor | None = None  # the rule's, in the shape of the moves
 
 
 def _corners(like: Tensor, rule: rules.Rule, axes: Sequence[Along], first: Count) -> tuple[Tensor, list[Corner]]:
     """Return which samples are NaN, and the corners that they blend."""
     cast, choices, found = functools.partial(_cast, like), [], []
     undefined, reached = cast(False, BOOL), cast(True, BOOL)
-    for own, (position, move, is_moved, size, step) in enumerate(axes, 3 - len(axes)):
-        around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32))
+    for own, (position, move, is_moved, size, step, parameter) in enumerate(axes, 3 - len(axes)):
+        more = [] if parameter is None else [parameter]
+        around = neighbours_graph(rule, own, is_moved).on_arrays(torch, cast, position, move, cast(size, INT32), *more)
         weights, interpolation = around.weights, rule.interpolations[own]
         if is_moved and interpolation != rules.linear and not torch.onnx.is_in_onnx_export():
-            given = around.fraction, interpolation
+            variables = around.fraction, *more[: interpolation.has_parameter]
             forward_mode = forward_ad._current_level >= 0 or in_an_operator.get()
-            weights = (_as_series(*given) if forward_mode else _Weights.apply(*given, 0)).unbind()
+            weights = (
+                _as_series(interpolation, *variables) if forward_mode else _Weights.apply(interpolation, (), *variables)
+            ).unbind()
         pixels = [index * step for index in around.indices]
         choices.append(list(zip(pixels, around.inside, weights, strict=True)))
         undefined, reached = undefined | around.is_nan, reached & (around.touches | around.is_nan)
@@ -114,17 +130,28 @@ def scatter(values: Tensor, pixels: int, rule: rules.Rule, axes: Sequence[Along]
     return total
 
 
-def along_window(window: Window, moves: Tensor, moved: Sequence[int]) -> list[Along]:
-    """Return where a window's taps lie, for moves (N, G, taps, moved, *size). The `moved` axes count from the end."""
+def along_window(window: Window, moves: Tensor, moved: Sequence[int], parameter: Tensor | None) -> list[Along]:
+    """Return where a window's taps lie, for moves (N, G, taps, moved, *size). The `moved` axes count from the end.
+
+    Any `parameter` has the shape of the `moves`.
+    """
     count, axes = len(window.size), []
     ranges = (torch.arange(side, device=moves.device) for side in window.kernel + window.out_size)
     places = torch.meshgrid(*ranges, indexing="ij")
     for axis, (size, _, stride, padding, dilation, _) in enumerate(zip(*window, strict=True)):
         is_moved = axis - count in moved
-        move = moves[:, :, :, moved.index(axis - count) if is_moved else 0].flatten(2)[:, :, None]
+        index = moved.index(axis - count) if is_moved else 0
+        move = moves[:, :, :, index].flatten(2)[:, :, None]
+        own = None if parameter is None else parameter[:, :, :, index].flatten(2)[:, :, None]
         position = (places[count + axis] * stride - padding + places[axis] * dilation).flatten()
-        axes.append(Along(position, move, is_moved, size, math.prod(window.size[axis + 1 :])))
+        axes.append(Along(position, move, is_moved, size, math.prod(window.size[axis + 1 :]), own))
     return axes
+
+
+def parameter_like(points: Tensor, keywords: Arguments) -> Tensor | None:
+    """Return any parameter among a call's `keywords`, in the shape and the type of its `points`."""
+    parameter = keywords.get("parameter")
+    return None if parameter is None else parameter.to(points.dtype).expand_as(points)
 
 
 def unflatten(tensor: Tensor, axis: int, sides: Sequence[int]) -> Tensor:

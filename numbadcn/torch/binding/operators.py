@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,8 @@ Tensors = tuple[Tensor, ...]
 
 
 def _as_tensor(name: str, array: Option, like: Tensor) -> Tensor:
+    if name == "parameter" and isinstance(array, float | int | np.number):  # a product lets a compiler leave it free
+        return like.new_ones((), dtype=torch.promote_types(like.dtype, torch.float32)) * array
     library = library_of(name, array)
     return library_of("input", like).from_numpy(library.to_numpy(array), library.describe(name, array).device)
 
@@ -183,5 +186,6 @@ class Operator:
     def _count_backward_flops(self, grad: Tensor, wanted: Sequence[bool], *values: Option, out_val: Tensors) -> int:
         """Count the forward FLOPs once for the samples' gradient, and once for that of what weighs them."""
         names = set(itertools.compress(self._variables, wanted)) - {"bias"}
-        weights = "weight" if "weight" in self._variables else self._variables[-1]
+        *_, last = (name for name in self._variables if name != "parameter")
+        weights = "weight" if "weight" in self._variables else last
         return self._count_flops(self.schema.decode(values), grad) * (bool(names - {weights}) + (weights in names))

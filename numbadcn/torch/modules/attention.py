@@ -9,7 +9,7 @@ from numbadcn.core.geometry import whole_number
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding.twins import ArgumentError
 from numbadcn.torch.functions import deform_attention
-from numbadcn.torch.modules.interpolating import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating, Parameter
 from numbadcn.torch.modules.starts import sizes_with_starts
 
 torch.fx.wrap("sizes_with_starts")
@@ -56,7 +56,7 @@ class MSDeformAttn(Interpolating):
         n_levels: The levels of the pyramid.
         n_heads: The heads, which must divide `d_model`.
         n_points: The points that a head samples in each level.
-        interpolation: As in `deform_attention`, as is `border`.
+        interpolation: As in `deform_attention`, as are `border` and `parameter`.
     """
 
     def __init__(
@@ -68,6 +68,7 @@ class MSDeformAttn(Interpolating):
         *,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -76,19 +77,20 @@ class MSDeformAttn(Interpolating):
         self.n_heads, self.n_points = whole_number("n_heads", n_heads, 1), whole_number("n_points", n_points, 1)
         if d_model % n_heads:
             raise ValueError(f"d_model must be divisible by n_heads; they are {d_model} and {n_heads}")
-        self._take_rule(interpolation, border)
         self.im2col_step = 64  # unused, but other code sets and reads it
         samples, place = n_heads * n_levels * n_points, {"device": device, "dtype": dtype}
         self.sampling_offsets, self.attention_weights, self.value_proj, self.output_proj = (
             nn.Linear(d_model, outputs, **place) for outputs in (2 * samples, samples, d_model, d_model)
         )
         self.reset_parameters()
+        self._take_rule(interpolation, border, parameter)
         self._record()
 
     def reset_parameters(self) -> None:
         """Start each head's points in a line from the reference point, a pixel apart, in a direction of its own."""
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
+        for child in self.children():  # and so not the rule's parameter
+            for parameter in child.parameters():
+                nn.init.zeros_(parameter)
         for projection in (self.value_proj, self.output_proj):
             nn.init.xavier_uniform_(projection.weight)
         angles = torch.arange(self.n_heads, dtype=torch.float32) * (2 * math.pi / self.n_heads)
@@ -108,6 +110,7 @@ class MSDeformAttn(Interpolating):
         input_spatial_shapes: Tensor | list[tuple[int, int]],
         input_level_start_index: Tensor | None = None,
         input_padding_mask: Tensor | None = None,
+        parameter: Tensor | None = None,
     ) -> Tensor:
         """Return the result (N, Q, d_model) for a `query` of that shape, from the levels' pixels (N, V, d_model).
 
@@ -116,6 +119,7 @@ class MSDeformAttn(Interpolating):
             input_spatial_shapes: Each level's (H, W).
             input_level_start_index: Where each level starts in `input_flatten`. It must follow from the shapes.
             input_padding_mask: (N, V), true where a pixel is padding.
+            parameter: The rule's, in place of the module's own. It broadcasts to (N, Q, heads, L, P, 2).
         """
         value = _without_padding(self.value_proj(input_flatten), input_padding_mask)
         interpolation, border = self._rule()
@@ -125,5 +129,14 @@ class MSDeformAttn(Interpolating):
         locations = _locations(offsets, reference_points, input_spatial_shapes)
         sizes = sizes_with_starts(input_spatial_shapes, input_level_start_index)
         return self.output_proj(
-            deform_attention(heads, sizes, locations, logits, softmax=True, interpolation=interpolation, border=border)
+            deform_attention(
+                heads,
+                sizes,
+                locations,
+                logits,
+                softmax=True,
+                interpolation=interpolation,
+                border=border,
+                parameter=self._parameter(parameter),
+            )
         )

@@ -14,7 +14,7 @@ from numbadcn.torch.binding import foresight
 from numbadcn.torch.binding.twins import ArgumentError
 from numbadcn.torch.functions import conv3d, conv_transpose3d, deform_conv1d, deform_conv2d, deform_conv3d, var_conv2d
 from numbadcn.torch.modules.activated import Activatable
-from numbadcn.torch.modules.interpolating import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating, Parameter
 
 
 class _Filters(Interpolating):
@@ -35,6 +35,7 @@ class _Filters(Interpolating):
         bias: bool = True,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         activation: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -51,7 +52,7 @@ class _Filters(Interpolating):
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size, **place))
         self.register_parameter("bias", nn.Parameter(torch.empty(out_channels, **place)) if bias else None)
         _Filters.reset_parameters(self)
-        self._take_rule(interpolation, border)
+        self._take_rule(interpolation, border, parameter)
         self._record()
 
     def reset_parameters(self) -> None:
@@ -92,12 +93,13 @@ class _Deformable(_Filters):
         *,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         activation: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         options: Arguments = {"dilation": dilation, "groups": groups, "bias": bias, "device": device, "dtype": dtype}
-        options |= {"interpolation": interpolation, "border": border, "activation": activation}
+        options |= {"interpolation": interpolation, "border": border, "parameter": parameter, "activation": activation}
         super().__init__(in_channels, out_channels, kernel_size, stride, **options)
         padding_pairs(padding, self._AXES)
         padding = frozen("padding", padding)
@@ -114,24 +116,35 @@ class _Deformable(_Filters):
         super().__setstate__(state)
         foresight.layers.add(self)
 
-    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self._convolve(input, offset, mask)
+    def forward(
+        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, parameter: Tensor | None = None
+    ) -> Tensor:
+        return self._convolve(input, offset, mask, parameter)
 
-    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None) -> Tensor:
+    def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor | None, parameter: Tensor | None = None) -> Tensor:
         """Call the function for this number of axes. TorchScript can neither look one up nor unpack keywords."""
         given = input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask
-        interpolation, border = self._rule()
+        (interpolation, border), own = self._rule(), self._parameter(parameter)
         if len(self.kernel_size) == 1:
-            return deform_conv1d(*given, interpolation=interpolation, border=border, activation=self.activation)
+            return deform_conv1d(
+                *given, interpolation=interpolation, border=border, activation=self.activation, parameter=own
+            )
         if len(self.kernel_size) == 2:
-            return deform_conv2d(*given, interpolation=interpolation, border=border, activation=self.activation)
+            return deform_conv2d(
+                *given, interpolation=interpolation, border=border, activation=self.activation, parameter=own
+            )
         return deform_conv3d(
-            *given, axes=self.axes, interpolation=interpolation, border=border, activation=self.activation
+            *given,
+            axes=self.axes,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
+            parameter=own,
         )
 
 
 class DeformConv1d(_Deformable):
-    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments, and takes `(input, offset, mask=None)`."""
+    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments and call."""
 
     _AXES, axes = 1, "x"
 
@@ -139,8 +152,9 @@ class DeformConv1d(_Deformable):
 class DeformConv2d(_Deformable):
     """This module runs `deform_conv2d`, and is a drop-in for `torchvision.ops.DeformConv2d`.
 
-    Its call takes `(input, offset, mask=None)`. `interpolation`, `border` and `activation` are as in the function, and
-    its other arguments are those of `torch.nn.Conv2d`.
+    Its call takes `(input, offset, mask=None, parameter=None)`. `interpolation`, `border`, `parameter` and `activation`
+    are as in the function, and its other arguments are those of `torch.nn.Conv2d`. The `parameter` is learned if it is
+    an `nn.Parameter`, and one in the call takes its place.
     """
 
     _AXES, axes = 2, "yx"
@@ -165,6 +179,7 @@ class DeformConv3d(_Deformable):
         axes: str = "zyx",
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         activation: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -172,7 +187,13 @@ class DeformConv3d(_Deformable):
         moved_axes(axes)
         self.axes, given = axes, (in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias)
         super().__init__(
-            *given, interpolation=interpolation, border=border, activation=activation, device=device, dtype=dtype
+            *given,
+            interpolation=interpolation,
+            border=border,
+            parameter=parameter,
+            activation=activation,
+            device=device,
+            dtype=dtype,
         )
 
 
@@ -186,9 +207,12 @@ class VarConv2d(_Filters):
             "the model has a VarConv2d, whose Ragged batches TorchScript cannot hold; expected torch.compile"
         )
 
-    def forward(self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None) -> Ragged:
+    def forward(
+        self, batch: Ragged, offset: Ragged | None = None, mask: Ragged | None = None, parameter: Tensor | None = None
+    ) -> Ragged:
         names = "dilation", "groups", "activation", "interpolation", "border"
         options = {name: getattr(self, name) for name in names}
+        options["parameter"] = self._parameter(parameter)
         return var_conv2d(batch, self.weight, self.bias, self.stride, offset=offset, mask=mask, **options)
 
 

@@ -4,19 +4,27 @@ import collections
 import copy
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from numbadcn.layers import _stored_settings as stored
 from numbadcn.layers._stored_settings import ENTRY, Settings, rule_settings
+from numbadcn.ops.declaration import Option
 from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
+from numbadcn.sampling.traced import parameter_fault
 
 State = dict[str, Tensor]
+Parameter: TypeAlias = Tensor | float | None  # the rule's, as a constructor takes it
 
 _HELPER = "model.load_state_dict(numbadcn.torch.with_settings_of(model, state))"
 _FROM_THE_CLASS = "activation", "axes", "norm_layer", "center_feature_scale"
+
+
+@torch.fx.wrap
+def first_given(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first
 
 
 class Interpolating(nn.Module):
@@ -25,16 +33,44 @@ class Interpolating(nn.Module):
     Its state dict has one more entry, `numbadcn_settings`, if any of its settings is unusual. The entry is a buffer,
     since loaders such as accelerate's expect a tensor of the module behind each key. It is written afresh for each
     state dict, so whatever happens to that buffer's values does no harm.
+
+    Its `parameter` is the rule's: an `nn.Parameter`, which is learned, or else a buffer or `None`.
     """
 
     # A converted layer has run none of our constructors. TorchScript could not read a narrower annotation.
     interpolation: Any = "linear"
     border: Any = "zeros"
+    _holds_parameter = False  # whether there is an attribute `parameter`, which an old pickle lacks too
+    __jit_ignored_attributes__ = ["interpolation", "border"]  # noqa: RUF012 (it gets them as text)
 
-    def _take_rule(self, interpolation: Interpolations, border: Borders) -> None:
-        checked_rule(interpolation, border, self._count_axes())
+    def _take_rule(self, interpolation: Interpolations, border: Borders, parameter: Parameter = None) -> None:
+        rule = checked_rule(interpolation, border, self._count_axes())
+        if parameter is not None and not rule.has_parameter:
+            raise ValueError(parameter_fault(rule.interpolations))
+        self.parameter = parameter
         self.interpolation = tuple(interpolation) if isinstance(interpolation, list) else interpolation
         self.border = tuple(border) if isinstance(border, list) else border
+
+    def __setattr__(self, name: str, value: Option) -> None:
+        """Keep a number that is assigned to the rule's `parameter` in a buffer, so that checkpoints hold it."""
+        if name != "parameter" or isinstance(value, nn.Parameter):
+            super().__setattr__(name, value)
+        else:
+            own = value if isinstance(value, Tensor | None) else self._as_buffer(value)
+            (super().__setattr__ if hasattr(self, name) else self.register_buffer)(name, own)
+        if name == "parameter":
+            self._holds_parameter = True
+
+    def _as_buffer(self, value: Option) -> Tensor:
+        like = next(itertools.chain(self.parameters(), [torch.empty(0)]))
+        try:
+            return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+        except (TypeError, ValueError, RuntimeError):
+            raise TypeError(f"parameter is {value!r:.80}; expected a number, a tensor or an nn.Parameter") from None
+
+    def _parameter(self, given: Tensor | None) -> Tensor | None:
+        """Return the rule's parameter for a call: the one that is `given` there, or else the module's own."""
+        return first_given(given, self.parameter) if self._holds_parameter else given
 
     def _count_axes(self) -> int:
         return len(getattr(self, "kernel_size", "yx"))
@@ -47,6 +83,8 @@ class Interpolating(nn.Module):
 
     def __prepare_scriptable__(self) -> nn.Module:
         """Store the rule as text, and the class's defaults on the instance, where TorchScript can see them."""
+        if not self._holds_parameter:
+            self.parameter = None
         self._rule_text = as_text(self.interpolation, self.border, self._count_axes()) or "linear"
         self.__dict__.update({name: getattr(self, name) for name in _FROM_THE_CLASS if hasattr(self, name)})
         return self

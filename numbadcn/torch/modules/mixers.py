@@ -11,7 +11,7 @@ from numbadcn.ops.mixing import count_taps
 from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch import functions
 from numbadcn.torch.binding.twins import ArgumentError
-from numbadcn.torch.modules.interpolating import Interpolating, State
+from numbadcn.torch.modules.interpolating import Interpolating, Parameter, State
 from numbadcn.torch.modules.self_predicting import check_offset_groups
 
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
@@ -102,7 +102,7 @@ class DCNv3(_Mixer):
     """This module projects an image (N, H, W, C), mixes it with `dcnv3` under a softmax, and projects it again.
 
     Args:
-        channels: C. The arguments up to `remove_center`, and `interpolation` and `border`, are those of `dcnv3`.
+        channels: C. The arguments up to `remove_center`, and the rule and its `parameter`, are those of `dcnv3`.
         dw_kernel_size: The side of the depthwise convolution in the predictor; by default, the kernel's.
         act_layer: "GELU", "ReLU" or "SiLU", in the predictor.
         norm_layer: "LN" or "BN", in the predictor.
@@ -128,9 +128,10 @@ class DCNv3(_Mixer):
         center_feature_scale: bool = False,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
     ) -> None:
         super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
-        self._take_rule(interpolation, border)
+        self._take_rule(interpolation, border, parameter)
         self.norm_layer = str(one_of("norm_layer", norm_layer, ("LN", "BN")))
         activation = _ACTIVATIONS[str(one_of("act_layer", act_layer, tuple(_ACTIVATIONS)))]
         norm = [nn.BatchNorm2d(channels)] if norm_layer == "BN" else [nn.Identity(), nn.LayerNorm(channels, eps=1e-6)]
@@ -147,7 +148,7 @@ class DCNv3(_Mixer):
     def _usual(self) -> Settings:
         return super()._usual() | {"act_layer": "GELU"}
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, parameter: Tensor | None = None) -> Tensor:
         context = self.dw_conv[0](_channels_first(input))
         if self.norm_layer == "BN":
             context = _channels_last(self.dw_conv[1](context))
@@ -156,7 +157,14 @@ class DCNv3(_Mixer):
         context, values, (interpolation, border) = self.dw_conv[2](context), self.input_proj(input), self._rule()
         given = values, self.offset(context), self.mask(context), self.kernel_size, self.stride, self.padding
         options = self.dilation, self.groups, self.offset_scale, self.remove_center
-        sampled = functions.dcnv3(*given, *options, softmax=True, interpolation=interpolation, border=border)
+        sampled = functions.dcnv3(
+            *given,
+            *options,
+            softmax=True,
+            interpolation=interpolation,
+            border=border,
+            parameter=self._parameter(parameter),
+        )
         return self.output_proj(self._with_centre(sampled, values, context))
 
 
@@ -176,7 +184,7 @@ class DCNv4(_Mixer):
     """This module projects an image (N, H, W, C), mixes it with `dcnv4`, and projects it again. Its mask starts at 0.
 
     Args:
-        channels: C. The arguments up to `remove_center`, and `interpolation` and `border`, are those of `dcnv4`.
+        channels: C. The arguments up to `remove_center`, and the rule and its `parameter`, are those of `dcnv4`.
         dw_kernel_size: The side of a depthwise convolution before the predictor; by default there is none.
         center_feature_scale: Blends each pixel's own values into its result, as in `DCNv3`.
         output_bias: Whether the last projection has a bias. If it has, a checkpoint's may be missing, and is then zero.
@@ -200,9 +208,10 @@ class DCNv4(_Mixer):
         without_pointwise: bool = False,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
     ) -> None:
         super().__init__(channels, (kernel_size, stride, padding, dilation), groups, offset_scale, remove_center)
-        self._take_rule(interpolation, border)
+        self._take_rule(interpolation, border, parameter)
         self.offset_mask_dw = self._depthwise(dw_kernel_size)
         self.offset_mask = self._linear(round_up(3 * self._samples, 8))
         self.value_proj, self.output_proj = (
@@ -211,17 +220,19 @@ class DCNv4(_Mixer):
         self._add_centre(center_feature_scale)
         self._record()
 
-    def forward(self, input: Tensor, shape: tuple[int, int] | None = None) -> Tensor:
+    def forward(self, input: Tensor, shape: tuple[int, int] | None = None, parameter: Tensor | None = None) -> Tensor:
         """Mix an image (N, H, W, C); or, given a `shape` (H, W), tokens (N, H * W, C)."""
-        return self._mix(input, shape)
+        return self._mix(input, shape, parameter)
 
-    def _mix(self, input: Tensor, shape: tuple[int, int] | None) -> Tensor:
+    def _mix(self, input: Tensor, shape: tuple[int, int] | None, parameter: Tensor | None = None) -> Tensor:
         input, (interpolation, border) = _as_image(input, shape), self._rule()
         context = input if self.offset_mask_dw is None else _channels_last(self.offset_mask_dw(_channels_first(input)))
         values = self.value_proj(input)
         given = values, self.offset_mask(context), self.kernel_size, self.stride, self.padding
         options = self.dilation, self.groups, self.offset_scale, self.remove_center
-        sampled = functions.dcnv4(*given, *options, interpolation=interpolation, border=border)
+        sampled = functions.dcnv4(
+            *given, *options, interpolation=interpolation, border=border, parameter=self._parameter(parameter)
+        )
         return _as_given(self.output_proj(self._with_centre(sampled, values, sampled)), shape)
 
     def _adapt_keys(self, state: State, prefix: str, errors: list[str]) -> None:

@@ -13,7 +13,7 @@ from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.binding.predicted import run_whole
 from numbadcn.torch.binding.routing import is_watched
 from numbadcn.torch.modules.convolutions import DeformConv1d, DeformConv2d, DeformConv3d
-from numbadcn.torch.modules.interpolating import State
+from numbadcn.torch.modules.interpolating import Parameter, State
 
 _MMCVS, _CENTERNETS = "conv_offset", "conv_offset_mask"  # names of the offset convolution
 _STEPS = "stride", "padding", "dilation"
@@ -42,6 +42,7 @@ class SelfPredicting(nn.Module):
         mask_scale: float = 1.0,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         activation: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -49,7 +50,7 @@ class SelfPredicting(nn.Module):
     ) -> None:
         geometry = kernel_size, stride, padding, dilation
         deformable_groups = cast(int, more.pop("deform_groups", deformable_groups))
-        more |= {"interpolation": interpolation, "border": border, "activation": activation}
+        more |= {"interpolation": interpolation, "border": border, "parameter": parameter, "activation": activation}
         super().__init__(in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype, **more)
         if (self.padding == "same" and max(self.stride) > 1) or tuple in map(type, self.padding):
             raise ValueError(
@@ -105,19 +106,19 @@ class SelfPredicting(nn.Module):
         offset, logits = predicted.split([len(self.axes) * samples, samples], dim=-1 - len(self.kernel_size))
         return offset, logits.sigmoid() if self.mask_scale == 1 else self.mask_scale * logits.sigmoid()
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, input: Tensor, parameter: Tensor | None = None) -> Tensor:
         if not torch.jit.is_scripting():
-            result = self._as_one_call(input)
+            result = self._as_one_call(input, parameter)
             if result is not None:
                 return result
         offset, mask = self.offsets(input)
-        return self._convolve(input, offset, mask)
+        return self._convolve(input, offset, mask, parameter)
 
-    def _as_one_call(self, input: Tensor) -> Tensor | None:
-        """Run the layer and its predictor as one call, unless something is to see the offsets between them."""
+    def _as_one_call(self, input: Tensor, parameter: Tensor | None) -> Tensor | None:
+        """Run the layer and its predictor as one call, unless it has a parameter or its offsets are to be seen."""
         if is_watched((input,)) or getattr(self.offsets, "__func__", None) is not _OWN_OFFSETS:
             return None
-        return run_whole(self, self.predictor, input)
+        return run_whole(self, self.predictor, input) if self._parameter(parameter) is None else None
 
     def _record(self) -> None:
         if hasattr(self, "modulated"):  # the other base's constructor comes before there is a predictor

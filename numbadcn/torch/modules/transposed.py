@@ -6,7 +6,7 @@ from numbadcn.sampling.rules import Borders, Interpolations
 from numbadcn.torch.functions import deform_conv_transpose1d, deform_conv_transpose2d, deform_conv_transpose3d
 from numbadcn.torch.modules import convolutions
 from numbadcn.torch.modules.activated import Activatable
-from numbadcn.torch.modules.interpolating import Interpolating
+from numbadcn.torch.modules.interpolating import Interpolating, Parameter
 
 
 class _Transposed(Interpolating, Activatable):
@@ -17,42 +17,63 @@ class _Transposed(Interpolating, Activatable):
         *args: object,
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
         activation: str | None = None,
         **kwargs: object,
     ) -> None:
         super().__init__(*args, activation=activation, **kwargs)
-        self._take_rule(interpolation, border)
+        self._take_rule(interpolation, border, parameter)
         self._record()
 
     def forward(
-        self, input: Tensor, offset: Tensor, mask: Tensor | None = None, output_size: list[int] | None = None
+        self,
+        input: Tensor,
+        offset: Tensor,
+        mask: Tensor | None = None,
+        output_size: list[int] | None = None,
+        parameter: Tensor | None = None,
     ) -> Tensor:
         """Call the function for this number of axes. TorchScript can neither look one up nor unpack keywords."""
         added = convolutions.output_padding_for(
             input, output_size, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
         )
         given = input, offset, self.weight, self.bias, self.stride, self.padding, added, self.dilation, mask
-        interpolation, border = self._rule()
+        (interpolation, border), own = self._rule(), self._parameter(parameter)
         if len(self.kernel_size) == 1:
             return deform_conv_transpose1d(
-                *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
+                *given,
+                groups=self.groups,
+                interpolation=interpolation,
+                border=border,
+                activation=self.activation,
+                parameter=own,
             )
         if len(self.kernel_size) == 2:
             return deform_conv_transpose2d(
-                *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
+                *given,
+                groups=self.groups,
+                interpolation=interpolation,
+                border=border,
+                activation=self.activation,
+                parameter=own,
             )
         return deform_conv_transpose3d(
-            *given, groups=self.groups, interpolation=interpolation, border=border, activation=self.activation
+            *given,
+            groups=self.groups,
+            interpolation=interpolation,
+            border=border,
+            activation=self.activation,
+            parameter=own,
         )
 
 
 class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
-    """This is a deformable `nn.ConvTranspose1d`, called as `(input, offset, mask=None, output_size=None)`."""
+    """This is a deformable `nn.ConvTranspose1d`, called on `(input, offset, mask, output_size, parameter)`."""
 
 
 class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
-    """This is a deformable `nn.ConvTranspose2d`, called as `(input, offset, mask=None, output_size=None)`."""
+    """This is a deformable `nn.ConvTranspose2d`, called on `(input, offset, mask, output_size, parameter)`."""
 
 
 class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
-    """This is a deformable `nn.ConvTranspose3d`, called as `(input, offset, mask=None, output_size=None)`."""
+    """This is a deformable `nn.ConvTranspose3d`, called on `(input, offset, mask, output_size, parameter)`."""

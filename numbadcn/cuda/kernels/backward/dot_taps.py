@@ -59,6 +59,7 @@ def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: b
     fetch, fetch_quad = adjacent.reader(config.dtype, width)[0], quad_fetcher(config, width)
     add, total = _on_tensor_cores(config) if uses_mma else _on_ordinary_cores(config, width, lane_bits)
     slopes_of, take, grad_words = rule.differentiator(config), table_row(4), 4 * vectors
+    slope_words = config.slope_words
 
     @device
     def add_vector(vector: Value, samples: Value, image: Value, own: Value, owner: Value, sums: Value) -> None:
@@ -87,7 +88,7 @@ def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: b
         return slopes_of(sample.fractions, dots)
 
     def dot_taps(samples: Value, pixels: Value, rows: Value, image: Value, sets: Value, slopes: Value) -> None:
-        """Fill `slopes`, the offset's gradient and the mask's, from the `rows` of the output's gradient.
+        """Fill `slopes`, the gradients of the offset, the mask and any parameter, from the output's, in `rows`.
 
         A team keeps one group's gradient at one pixel. In a round each lane finds one tap, and the team takes these in
         turn. Neighbouring teams start on different vectors, which lie in different banks of L1.
@@ -114,7 +115,7 @@ def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: b
                 requested = request(samples, anchored, min(int32(tap + lanes), int32(taps - 1)), group)
                 found = dot_round(samples, image, (channels, grads), sample, min(int32(lanes), int32(taps - first)))
                 if exists & (number < pixels.total) & (first + own < taps):
-                    own_slopes = cuda.local.array(4, real)
+                    own_slopes = cuda.local.array(slope_words, real)
                     put(own_slopes, 0, found)
                     store_slopes(samples, slopes, places, tap, group, sample, own_slopes)
                 first = int32(first + lanes)

@@ -1,4 +1,4 @@
-"""Turns the dot products of `resample_fused` into the gradients of the offsets and the mask."""
+"""Turns the dot products of `resample_fused` into the gradients of the offsets, the mask and any parameter."""
 
 import math
 
@@ -13,7 +13,7 @@ from numbadcn.cuda.records.backward import Corners
 
 def build(config: Corners) -> Function:
     (anchor, find, *_, place_slopes, store_slopes), slopes_of = corners.build(config), rule.differentiator(config)
-    count = config.total
+    count, slope_words = config.total, config.slope_words
 
     @device
     def load_dots(words: Value, dots: Value, number: Value) -> None:
@@ -33,7 +33,7 @@ def build(config: Corners) -> Function:
             return
         anchored, words = anchor(samples, pixels, number), cuda.local.array(count, uint32)
         places, row = place_slopes(grads, anchored.output.pixel), anchored.output.row
-        sums, slopes = cuda.local.array(count, float32), cuda.local.array(4, float32)
+        sums, slopes = cuda.local.array(count, float32), cuda.local.array(slope_words, float32)
         while task < int32(samples.taps.value * samples.groups.value):
             (tap, group), slot = divide(task, samples.groups), int32(task * int32(slots))
             load_dots(words, dots, int32(slot * pixels.total + row))

@@ -1,4 +1,4 @@
-"""Samples an image with the general sampler: for its columns, and for the gradients of the offsets and the mask."""
+"""Samples an image with the general sampler: for its columns, and for the gradients of what places and weighs it."""
 
 import math
 
@@ -151,6 +151,9 @@ def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Fu
     real, (entries, prepare, share, visit) = getattr(numba, kind), separable.build(config, width, reads)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(2), ptx.butterfly(kind)
     first, second, third = (*config.moved, 3, 3)[:3]
+    outer, middle, inner = (4 + axis for axis in (*sorted(config.moved), 0, 0, 0)[:3])  # the parameter's dots
+    count, slope_entries = config.slope_words, entries * len(config.rule.variables)
+    parameter_at = (1 + len(config.moved)) * config.rule.has_parameter
 
     @device
     def take_turns(
@@ -159,22 +162,22 @@ def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Fu
         lane = int32(cuda.threadIdx.x & 31)
         own, mask = int32(lane & lanes - 1), real(math.nan) if sample.is_nan else sample.mask
         mine = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
+            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(slope_entries, real)
         )
         shared = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
+            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(slope_entries, real)
         )
         grads, sums = cuda.local.array(width, real), cuda.local.array(width, real)
-        dots, kept = cuda.local.array(4, real), cuda.local.array(4, real)
+        dots, kept = cuda.local.array(count, real), cuda.local.array(count, real)
         prepare(mine, sample)
-        for index in range(4):
+        for index in range(count):
             kept[index] = real(math.nan) if sample.is_nan else real(0)
 
         for iteration in range(iterations):
             owner, skipped = int32(lane - own + iteration), int32(0)
             (at, first_channel), scale = shuffle(place, owner), butterfly(mask, owner ^ lane)
             share(shared, mine, owner)
-            for index in range(4):
+            for index in range(count):
                 dots[index] = 0
             while skipped < samples.group_channels:
                 channel = int32(first_channel + skipped + own * width)
@@ -186,11 +189,13 @@ def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Fu
                     sums[index] *= scale
                 write(column_at if exists else 0, sums)
                 skipped = int32(skipped + lanes * width)
-            for index in range(4 if reads else 0):
+            for index in range(count if reads else 0):
                 for shift in range(lane_bits):
                     dots[index] += butterfly(dots[index], 1 << shift)
                 kept[index] = dots[index] if (own == iteration) & sample.corners.present else kept[index]
         put(slopes, 0, (kept[3], kept[first], kept[second], kept[third]))
+        if parameter_at:
+            put(slopes, parameter_at, (kept[outer], kept[middle], kept[inner]))
 
     return take_turns
 
@@ -203,7 +208,7 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
     real, size, by_cell = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], config.cells.total == 1
     anchor, find, *_, place_slopes, store_slopes = corners.build(config, by_cell)
     write = _writer(config, width, writes, split)
-    in_levels = config.in_levels
+    in_levels, slope_words = config.in_levels, config.slope_words
     if by_cell:
         take_turns = _by_cell(config, width, lane_bits, reads, writes, write)
     else:
@@ -221,13 +226,13 @@ def build(config: Corners, width: int, lane_bits: int, reads: bool, writes: bool
         sample, first_channel = find(samples, columns, anchored, tap, group, 0), int32(group * samples.group_channels)
         if reads and exists and teams.iterations > 1:
             ptx.prefetch(columns.start + (sample.column + column_of(columns, first_channel)) * size)
-        place, slopes = (sample.column if exists else int32(-1), first_channel), cuda.local.array(4, real)
+        place, slopes = (sample.column if exists else int32(-1), first_channel), cuda.local.array(slope_words, real)
         take_turns(samples, columns, image, teams.iterations, sample, place, slopes)
         if reads and exists:
             store_slopes(samples, grads, places, tap, group, sample, slopes)
 
     def resample(samples: Value, pixels: Value, columns: Value, image: Value, teams: Value, grads: Value) -> None:
-        """Replace the gradient in `columns` with the columns, and fill `grads`, the offset's and the mask's.
+        """Replace the gradient in `columns` with the columns, and fill the `Slopes` in `grads`.
 
         A warp keeps a run of adjacent pixels, whose offsets are adjacent too, through several sets of tasks.
         A wide rule has no registers to keep them in, so its warps take one set.

@@ -48,6 +48,7 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
     anchor, find, weigh, _, corner_step, request, resolve, place_slopes, store_slopes = corners.build(config)
     begin, add, end = window.build(config, accumulation)
     fetch, dot, slopes_of = adjacent.reader(config.dtype, 8)[0], resample.dotter(config, 8), rule.differentiator(config)
+    slope_words = config.slope_words
     blend, butterfly = resample.blender(config, 8, 1, adjacent.writer(config.dtype, 8)), ptx.butterfly("float32")
 
     @device
@@ -82,7 +83,7 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
     @device
     def take_pixel(work: Value, anchored: Value, exists: Value) -> None:
         """Go through one pixel's taps. Each tap's offsets, mask and gradient are loaded during the one before."""
-        samples, columns, group, slopes = work.samples, work.columns, work.group, cuda.local.array(4, float32)
+        samples, columns, group, slopes = work.samples, work.columns, work.group, cuda.local.array(slope_words, float32)
         first = int32(anchored.output.row * columns.pitch + column_of(columns, work.channel))
         column_at, places = ptx.mad_wide(first, 2, columns.start), place_slopes(work.grads, anchored.output.pixel)
         requested, next_grad, tap = request(samples, anchored, 0, group), ptx.load_vector_past_l1(column_at), int32(0)

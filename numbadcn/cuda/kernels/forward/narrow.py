@@ -57,10 +57,12 @@ def build(dtype: str, config: Deforming, finishing: Finish, unit: int, fragments
             channel, tap = int32((group * depth.group_pieces + own_unit) * unit), int32(0)
             offset_group = divide(channel, divisors[1])[0]
             channels_at = image.start + pixel.item * image.item + channel * image.channel
-            following = request(source, offset_at, mask_at, offset_group, tap)
+            following = request(source, pixel, offset_at, mask_at, offset_group, tap)
             while tap < depth.taps.value:
                 requested, origin, tap = following, origin_of(source, depth, pixel, tap), int32(tap + 1)
-                following = request(source, offset_at, mask_at, offset_group, min(tap, int32(depth.taps.value - 1)))
+                following = request(
+                    source, pixel, offset_at, mask_at, offset_group, min(tap, int32(depth.taps.value - 1))
+                )
                 sample(source, channels_at, unit, origin, requested, values)
                 add_sample(0, sums, values, weights_at)
                 weights_at += unit * fragments * fragment_bytes

@@ -39,13 +39,13 @@ def build(dtype: str, config: Deforming, known_channels: int) -> Function:
         target = pixel_address(columns, pixel) + channel * shares.column_channel_bytes + tap * columns.channel
         offset_at, mask_at = pixel_address(source.offset.array, pixel), pixel_address(source.mask.array, pixel)
 
-        following = request(source, offset_at, mask_at, group, tap)
+        following = request(source, pixel, offset_at, mask_at, group, tap)
         while left:
             requested, left, origin = following, int32(left - 1), origin_of(source, depth, pixel, tap)
             is_last = int32(tap + 1) == depth.taps.value
             group, tap = int32(group + is_last), int32(0) if is_last else int32(tap + 1)
             if left:
-                following = request(source, offset_at, mask_at, group, tap)
+                following = request(source, pixel, offset_at, mask_at, group, tap)
             fill(source, channels_at, count, origin, requested, (target, shares.column_channel_bytes))
             target += columns.channel
             if is_last:

@@ -14,8 +14,8 @@ from numbadcn.core.geometry import SIDE_LIMIT
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
-from numbadcn.cuda.kernels.samplers import rule
-from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide
+from numbadcn.cuda.kernels.samplers import parameters, rule
+from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide, pixel_address
 from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS, Pixel, Place, item_row, locate_ragged, locate_strided
 from numbadcn.cuda.records.backward import Corners
 
@@ -104,6 +104,11 @@ def _ragged_output(samples: Value, pixels: Value, number: Value) -> Value:
 
 
 @device
+def _ragged_parameter(array: Value, pixel: Value) -> Value:
+    return array.start + (pixel.item_first + pixel.within) * array.x
+
+
+@device
 def column_of(columns: Value, channel: Value) -> Value:
     """Return how many elements of the columns lie between a tap's channel 0 and another `channel`."""
     bundle, own = divide(int32(channel), columns.bundle_channels)
@@ -128,7 +133,7 @@ class CornerCode(NamedTuple):
     corner_step: Function
     request: Function  # with the next, `find` in two steps, between which a thread can work
     resolve: Function
-    place_slopes: Function  # (grads, pixel): its `Place` in the offsets' gradient, and in the mask's
+    place_slopes: Function  # (grads, pixel): its `Place` in the offsets' gradient and in the mask's, and itself
     store_slopes: Function
 
 
@@ -147,7 +152,9 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
     store_offset, store_mask = (elements.store(each or "float32") for each in (config.offset_dtype, config.mask_dtype))
     activate = elements.mask_activation(config.sigmoid, kind)
     from_bits = ptx.bits_double if kind == "float64" else ptx.bits_float
-    offset_count, sigmoid = max(axes, 1), config.sigmoid
+    offset_count, sigmoid = max(config.cells.variables, 1), config.sigmoid
+    place_parameter = _ragged_parameter if config.placement == "ragged" else pixel_address
+    read_parameter, store_parameter = parameters.build(config.rule, axes, kind, place_parameter)
 
     @device
     def anchor(samples: Value, pixels: Value, number: Value) -> Value:
@@ -164,7 +171,8 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
         second = read_offset(at + apart) if axes > 1 else first
         third = read_offset(at + 2 * apart) if axes > 2 else first
         mask_at = masks.address + channel_of(samples.mask, group, tap) * masks.step
-        return (first, second, third), read_mask(mask_at) if masked else uint32(0)
+        mask = read_mask(mask_at) if masked else uint32(0)
+        return (first, second, third), mask, read_parameter(samples.parameter, anchored.output.pixel, group, tap)
 
     @device
     def resolve(samples: Value, columns: Value, output: Value, tap: Value, cell: Value, requested: Value) -> Value:
@@ -184,6 +192,7 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
             origins[axis], moves[index] = split_offset(requested[0][index], origins[axis], height if index else width)
             if in_levels:
                 moves[index] += shift
+        put(moves, axes, requested[2])
         digits, scale = (slowest, middle, fastest), from_bits(samples.scale_bits)
         found, low, fractions, is_outside, is_nan = locate(
             cell, first, digits, samples.dilation, samples.centre, scale, origins, (depth, height, width), moves
@@ -211,14 +220,14 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
     @device
     def place_slopes(grads: Value, pixel: Value) -> Value:
         offsets, masks = place(grads.offset.array, pixel), place(grads.mask.array, pixel)
-        return Place(ptx.keep(offsets.address), offsets.step), Place(ptx.keep(masks.address), masks.step)
+        return Place(ptx.keep(offsets.address), offsets.step), Place(ptx.keep(masks.address), masks.step), pixel
 
     @device
     def store_slopes(
         samples: Value, grads: Value, places: Value, tap: Value, group: Value, sample: Value, slopes: Value
     ) -> None:
-        """Store the mask's and the offsets' `grads`. `slopes` has the sample, then its slope by each offset, each
-        as a dot product with the sample's gradient."""
+        """Store the `grads` of the mask, the offsets and any parameter. `slopes` has the sample, then its slope by each
+        offset and parameter, each as a dot product with the sample's gradient."""
         if grads.mask.array.start:
             address, step = places[1]
             slope = slopes[0] * sample.mask * (real(1) - sample.mask) if sigmoid else slopes[0]
@@ -230,5 +239,6 @@ def build(config: Corners, by_cell: bool = True) -> CornerCode:
             for index in range(axes):
                 store_offset(address, slopes[1 + index] * factor * real(height if index else width))
                 address += grads.offset.axis * step
+        store_parameter(grads.parameter, places[2], group, tap, slopes, sample.mask)
 
     return CornerCode(anchor, find, weigh, axis_steps, corner_step, request, resolve, place_slopes, store_slopes)

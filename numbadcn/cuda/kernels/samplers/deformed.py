@@ -7,8 +7,8 @@ from numba import cuda, float32, int32, uint32
 
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
-from numbadcn.cuda.kernels.samplers import rule, wide
-from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide, locate_slot
+from numbadcn.cuda.kernels.samplers import parameters, rule, wide
+from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide, locate_slot, pixel_address
 from numbadcn.cuda.kernels.samplers.placement import Pixel, Place, item_row, place_strided
 from numbadcn.cuda.kernels.samplers.protocol import SamplerCode
 from numbadcn.cuda.kernels.samplers.rule import Span
@@ -72,10 +72,15 @@ def _place_ragged(array: Value, pixel: Value) -> Value:
     return Place(array.start + pixel.out_first * array.item + pixel.out_within * array.x, pixel.out_pixels * array.x)
 
 
+@device
+def _ragged_parameter(array: Value, pixel: Value) -> Value:
+    return array.start + (pixel.out_first + pixel.out_within) * array.x
+
+
 _KINDS = {
-    "image": (_anchor_image, _item_strided, place_strided),
-    "volume": (_anchor_volume, _item_strided, place_strided),
-    "ragged": (_anchor_ragged, _item_ragged, _place_ragged),
+    "image": (_anchor_image, _item_strided, place_strided, pixel_address),
+    "volume": (_anchor_volume, _item_strided, place_strided, pixel_address),
+    "ragged": (_anchor_ragged, _item_ragged, _place_ragged, _ragged_parameter),
 }
 
 
@@ -89,15 +94,19 @@ def _along(config: Deforming, axis: int) -> Function:
     if axis not in config.moved:
         unmoved = rule.unmoved_span(config.rule, axis)
         return device(lambda position, size, _: unmoved(position, size)) if config.kind == "volume" else _no_axis
-    span, index = rule.moved_span(config.rule, axis), config.moved.index(axis)
-    return device(lambda position, size, moves: span(position, moves[index], size))
+    span = rule.moved_span(config.rule, config.moved, axis)
+    return device(lambda position, size, moves: span(position, moves, size))
 
 
 def build(dtype: str, sampler: Sampler) -> SamplerCode:
     slot_bytes, config = sampler.slot_bytes, Deforming(*sampler.config)
-    (anchor, item_of, place), axes, masked = _KINDS[config.kind], len(config.moved), config.mask_dtype is not None
+    anchor, item_of, place, place_parameter = _KINDS[config.kind]
+    axes, masked = len(config.moved), config.mask_dtype is not None
     volume, points, splits = config.kind == "volume", config.points, config.splits
-    request_words, piece_bytes = axes + 1 + axes * splits, slot_bytes - sampler.spare_bytes
+    read_parameter = parameters.build(config.rule, axes, "float32", place_parameter).read
+    parameter_at, parameter_words = axes + 1 + axes * splits, axes * config.rule.has_parameter
+    request_words, move_count = parameter_at + parameter_words, axes + parameter_words
+    piece_bytes = slot_bytes - sampler.spare_bytes
     once = slot_bytes == VECTOR_BYTES  # there are then so many offsets that they would crowd the image out of L1
     load_offset, load_mask = (
         elements.load_bits(each or dtype, once) for each in (config.offset_dtype, config.mask_dtype)
@@ -112,7 +121,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
 
     @device
     def request(source: Value, depth: Value, pixel: Value, group: Value, slot: Value) -> Value:
-        """Start to load the bits of each offset, then of the mask, then any whole parts of points."""
+        """Start to load the bits of each offset, then of the mask, then any whole parts of points and parameters."""
         (tap, _, piece), words = locate_slot(depth, slot), cuda.local.array(request_words, uint32)
         offset_group = divide(int32(group * depth.group_pieces + piece), source.offset_group_pieces)[0]
         (offset_at, step), (mask_at, mask_step) = place(source.offset.array, pixel), place(source.mask.array, pixel)
@@ -129,6 +138,10 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
             else:
                 words[index] = load_offset(offset_at + index * step)
         words[axes] = load_mask(mask_at) if masked else words[0]
+        values = cuda.local.array(axes, float32)
+        put(values, 0, read_parameter(source.parameter, pixel, offset_group, tap))
+        for index in range(parameter_words):
+            words[parameter_at + index] = ptx.float_bits(values[index])
         return take_request(words, 0)
 
     @device
@@ -138,7 +151,7 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
         tap_y = tap.y if volume else divide(number, depth.kernel_width)[0]
         words = cuda.local.array(request_words, uint32)
         positions = cuda.local.array(3, int32)
-        moves = cuda.local.array(axes, float32)
+        moves = cuda.local.array(move_count, float32)
         put(words, 0, requested)
         positions[0] = int32(pixel.z * stride.z - padding.z + tap.z * dilation.z)
         positions[1] = int32(pixel.y * stride.y - padding.y + tap_y * dilation.y)
@@ -147,6 +160,8 @@ def build(dtype: str, sampler: Sampler) -> SamplerCode:
             moves[index] = widen_offset(words[index])
             if splits:
                 positions[3 - axes + index] = int32(words[axes + 1 + index])
+        for index in range(parameter_words):
+            moves[axes + index] = ptx.bits_float(words[parameter_at + index])
         mask = activate(widen_mask(words[axes])) if masked else float32(1)
         channels_at = ptx.mad_wide(group * depth.group_pieces + piece, piece_bytes, item.address)
         return describe(item, positions, moves, mask, channels_at, int32(slot) < depth.slots)

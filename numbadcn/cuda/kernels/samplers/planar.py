@@ -8,7 +8,7 @@ from numba import cuda, int32, int64
 from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put
-from numbadcn.cuda.kernels.samplers import rule
+from numbadcn.cuda.kernels.samplers import parameters, rule
 from numbadcn.cuda.kernels.samplers.indexing import channel_of, divide
 from numbadcn.cuda.records.forward import Deforming
 
@@ -22,7 +22,7 @@ def origin_of(source: Value, depth: Value, pixel: Value, tap: Value) -> Value:
 
 
 def build(dtype: str, config: Deforming, use: Function) -> tuple[Function, Function]:
-    """Return `request`, which starts to load a tap's offsets and mask, and `sample`, which takes what that gave.
+    """Return `request`, which starts to load a tap's offsets, mask and any parameter, and `sample`, which takes those.
 
     `sample` calls `use(target, channel, value)` for each of some channels, which are counted from 0.
     """
@@ -33,18 +33,21 @@ def build(dtype: str, config: Deforming, use: Function) -> tuple[Function, Funct
     reach, activate = rule.reacher(config.rule, config.moved, 2, kind), elements.mask_activation(config.sigmoid, kind)
     _, down, across = config.rule.widths(config.moved)
     load_move = elements.load_point if config.splits else device(lambda address: (0, load_offset(address)))
+    read_parameter = parameters.build(config.rule, 2, kind).read
 
     @device
-    def request(source: Value, offset_at: Value, mask_at: Value, group: Value, tap: Value) -> Value:
+    def request(source: Value, pixel: Value, offset_at: Value, mask_at: Value, group: Value, tap: Value) -> Value:
         offset, mask = source.offset, source.mask
         offset_at += channel_of(offset, group, tap) * offset.array.channel
         dy, dx = load_move(offset_at), load_move(offset_at + offset.axis * offset.array.channel)
-        return dy, dx, load_mask(mask_at + channel_of(mask, group, tap) * mask.array.channel) if masked else dy[1]
+        factor = load_mask(mask_at + channel_of(mask, group, tap) * mask.array.channel) if masked else dy[1]
+        return dy, dx, factor, read_parameter(source.parameter, pixel, group, tap)
 
     @device
     def sample(source: Value, channels_at: Value, count: Value, origin: Value, requested: Value, target: Value) -> None:
-        ((whole_y, dy), (whole_x, dx), mask), (y, x), image = requested, origin, source.image
-        found = reach((0, int32(y + whole_y), int32(x + whole_x)), (widen_offset(dy), widen_offset(dx)), source.size)
+        ((whole_y, dy), (whole_x, dx), mask, parameter), (y, x), image = requested, origin, source.image
+        positions = 0, int32(y + whole_y), int32(x + whole_x)
+        found = reach(positions, (widen_offset(dy), widen_offset(dx)) + parameter, source.size)  # noqa: RUF005
         rows, columns = cuda.local.array(down, int64), cuda.local.array(across, int64)
         row_weights, column_weights = cuda.local.array(down, real), cuda.local.array(across, real)
         put(rows, 0, found.indices[1])

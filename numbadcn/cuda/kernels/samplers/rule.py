@@ -1,8 +1,9 @@
 """Traces the sampling rule of `numbadcn.sampling` into device functions, which take and give scalars."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.elementary import with_series
 from numbadcn.sampling.graph import BOOL, INT32, REAL, Graph, Tree
 from numbadcn.sampling.rules import Rule
-from numbadcn.sampling.tracing import cast, inline, trace
+from numbadcn.sampling.tracing import Traced, cast, trace
 
 _ZYX = (INT32,) * 3
 _AS_SERIES = "sin", "cos", "pow"  # CUDA's own branch to slow paths, which take registers and a stack
@@ -29,6 +30,11 @@ def traced(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
 
 def _of_graph(graph: Graph, real: str) -> Function:
     return as_device_function(with_series(graph, _AS_SERIES if real == "float32" else ()), real)
+
+
+def _variables(rule: Rule, moved: tuple[int, ...]) -> tuple[str, ...]:
+    """Return the kinds of a sample's offsets or fractions, with any parameters."""
+    return (REAL,) * Cells.of_pairs(rule, moved).variables
 
 
 def _either(values: Any) -> Any:
@@ -54,15 +60,19 @@ class Span(NamedTuple):
     is_nan: Any
 
 
-def moved_span(rule: Rule, axis: int) -> Function:
-    def span(position: Any, move: Any, size: Any) -> Span:
-        around = Cells.of_pairs(rule, (axis,)).part(0, axis, corners.neighbours(rule, axis, position, move, size))
+def moved_span(rule: Rule, moved: tuple[int, ...], axis: int) -> Function:
+    """Return `span(position, moves, size)`. The `moves` are all of a sample's offsets, and then any parameters."""
+
+    def span(position: Any, moves: Sequence[Traced], size: Any) -> Span:
+        move, parameter = moves[moved.index(axis)], corners.parameter_along(axis, moved, moves)
+        whole = corners.neighbours(rule, axis, position, move, size, parameter)
+        around = Cells.of_pairs(rule, (axis,)).part(0, axis, whole)
         (low, high), (has_low, has_high) = around.indices, around.inside
         first, apart = np.where(has_low, low, high), np.where(has_low & has_high, high - low, 0)
         low_weight, high_weight = _if_inside(around, around.weights, 0.0)
         return Span(first, apart, low_weight, high_weight, around.touches, around.is_nan)
 
-    return traced(span, "float32", INT32, REAL, INT32)
+    return traced(span, "float32", INT32, _variables(rule, moved), INT32)
 
 
 def unmoved_span(rule: Rule, axis: int) -> Function:
@@ -110,7 +120,7 @@ def reacher(rule: Rule, moved: tuple[int, ...], axes: int, real: str) -> Functio
         weights = [(1.0,)] * (3 - axes) + [_if_inside(around, around.weights, 0.0) for around in by_axis]
         return Reach(tuple(indices), tuple(weights), inside, corners.is_nan(by_axis))
 
-    return traced(reach, real, _ZYX, (REAL,) * len(moved), _ZYX)
+    return traced(reach, real, _ZYX, _variables(rule, moved), _ZYX)
 
 
 class Cell(NamedTuple):
@@ -131,7 +141,7 @@ class Terms(NamedTuple):
 class Located(NamedTuple):
     corners: Any  # a `Cell` or `Terms`
     low: Any  # a cell's corner 0, as (z, y, x) in its item
-    fractions: Any  # along each moved axis
+    fractions: Any  # along each moved axis, and then any parameters
     is_outside: Any  # a linear sample at exactly -1 is, though its slope has corners
     is_nan: Any
 
@@ -171,10 +181,10 @@ def locator(config: Corners, by_cell: bool) -> Function:
     def locate(number: Any, item_first: Any, *arguments: Any) -> Located:
         axes, size = corners.locate(config.rule, config.moved, config.order, config.axes, *arguments), arguments[5]
         found, low = _cell(config, number, item_first, size, axes) if by_cell else (_terms(item_first, size, axes), 0)
-        fractions, spans = tuple(axes[axis].fraction for axis in sorted(config.moved)) or (0.0,), list(axes.values())
+        fractions, spans = corners.fractions_of(config.moved, axes, arguments[6]) or (0.0,), list(axes.values())
         return Located(found, low, fractions, corners.is_outside(spans), corners.is_nan(spans))
 
-    offsets = (REAL,) * len(config.moved)
+    offsets = _variables(config.rule, config.moved)
     return traced(locate, sum_type(config.dtype), INT32, INT32, _ZYX, _ZYX, _ZYX, REAL, _ZYX, _ZYX, offsets)
 
 
@@ -185,25 +195,28 @@ def bin_finders(sensitive: bool) -> tuple[Function, Function]:
 
 def weigher(config: Corners) -> Function:
     """Return `weights(cell's number, scale, fractions)`, which gives the weight of each of a cell's corners."""
-    return traced(config.cells.weights, sum_type(config.dtype), INT32, REAL, (REAL,) * len(config.moved))
+    return traced(config.cells.weights, sum_type(config.dtype), INT32, REAL, _variables(config.rule, config.moved))
 
 
 def differentiator(config: Corners) -> Function:
-    """Return `slopes(fractions, dots)`, which gives one cell's interpolated dot, then its slope by each offset."""
+    """Return `slopes(fractions, dots)`, which gives one cell's interpolated dot, then its slope by each variable."""
 
     def slopes(fractions: Any, dots: Any) -> Any:
         return config.cells.value_and_slopes(0, fractions, dots)
 
-    return traced(slopes, sum_type(config.dtype), (REAL,) * len(config.moved), (REAL,) * config.total)
+    return traced(slopes, sum_type(config.dtype), _variables(config.rule, config.moved), (REAL,) * config.total)
 
 
 def factor_finder(config: Corners, slopes: bool) -> Function:
-    """Return `factors(fractions)`, which gives each of a sample's `Terms` its weight, or that weight's slope."""
+    """Return `factors(fractions)`, which gives each of a sample's `Terms` its weight, or that weight's slope.
+
+    The slopes by any parameter follow those by the point.
+    """
 
     def factors(fractions: Any) -> Any:
-        own, found = dict(zip(sorted(config.moved), fractions, strict=True)), list[Any]()
-        for axis in range(3):
-            found += inline(config.rule.factors(axis, slopes), own[axis]) if axis in own else [not slopes]
+        found = list[Any]()
+        for by, axis in itertools.product(config.rule.variables if slopes else [None], range(3)):
+            found += config.cells.along(axis, fractions, by) if axis in config.moved else [not slopes]
         return tuple(cast(each, REAL) for each in found)
 
-    return traced(factors, sum_type(config.dtype), (REAL,) * len(config.moved))
+    return traced(factors, sum_type(config.dtype), _variables(config.rule, config.moved))

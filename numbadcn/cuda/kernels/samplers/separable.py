@@ -20,7 +20,7 @@ class Factors(NamedTuple):
 
     terms: Any
     weights: Any
-    slopes: Any
+    slopes: Any  # by the point. Where they are read, those by any parameter follow
 
 
 class SeparableCode(NamedTuple):
@@ -37,6 +37,7 @@ def build(config: Corners, width: int, reads: bool) -> SeparableCode:
     weights_of, slopes_of = rule.factor_finder(config, False), rule.factor_finder(config, reads)
     (fetch, unpack), take, row_words = adjacent.reader(config.dtype, width), table_row(4), 4 * across
     take_terms, shuffle, butterfly = table_row(entries), ptx.shuffle(entries), ptx.butterfly(kind)
+    by_parameter = reads and config.rule.has_parameter
 
     @device
     def prepare(own: Value, sample: Value) -> None:
@@ -55,6 +56,8 @@ def build(config: Corners, width: int, reads: bool) -> SeparableCode:
             shared.terms[index] = int32(words[index])
             shared.weights[index] = butterfly(own.weights[index], owner ^ cuda.threadIdx.x & 31)
             shared.slopes[index] = butterfly(own.slopes[index], owner ^ cuda.threadIdx.x & 31) if reads else real(0)
+        for index in range(entries, 2 * entries if by_parameter else 0):
+            shared.slopes[index] = butterfly(own.slopes[index], owner ^ cuda.threadIdx.x & 31)
 
     @device
     def add_row(
@@ -67,7 +70,7 @@ def build(config: Corners, width: int, reads: bool) -> SeparableCode:
         for x in range(across):
             term = terms[first_x + x]
             put(fetched, 4 * x, fetch(ptx.mad_wide(int32(row + term), pixel_bytes, channels_at), has_row & (term >= 0)))
-        factor, value, slope = weights[z] * weights[y], real(0), real(0)
+        factor, value, slope, parameter_slope = weights[z] * weights[y], real(0), real(0), real(0)
         for x in range(across):
             unpack(values, take(fetched, x))
             weight, dot = factor * weights[first_x + x], real(0)
@@ -76,11 +79,17 @@ def build(config: Corners, width: int, reads: bool) -> SeparableCode:
                 if reads:
                     dot += grads[index] * values[index]
             value, slope = value + weights[first_x + x] * dot, slope + slopes[first_x + x] * dot
+            if by_parameter:
+                parameter_slope += slopes[entries + first_x + x] * dot
         if reads:
             dots[0] += slopes[z] * weights[y] * value
             dots[1] += weights[z] * slopes[y] * value
             dots[2] += factor * slope
             dots[3] += factor * value
+        if by_parameter:
+            dots[4] += slopes[entries + z] * weights[y] * value
+            dots[5] += weights[z] * slopes[entries + y] * value
+            dots[6] += factor * parameter_slope
 
     add_rows = repeated(deep * down, add_row)
 
@@ -88,6 +97,7 @@ def build(config: Corners, width: int, reads: bool) -> SeparableCode:
     def visit(factors: Value, image: Value, exists: Value, grads: Value, sums: Value, dots: Value) -> None:
         """Fill `sums` with the sample. Add to `dots` its slopes by z, y and x, and itself, each times `grads`.
 
+        Three more `dots` take its slopes by any parameter along z, y and x.
         `image` is the address of the thread's channels at pixel 0, and a pixel's bytes.
         """
         for index in range(width):

@@ -148,8 +148,8 @@ def build(config: Sampling, patching: Patching) -> PatchCode:
     find_task, read_point = arrays.task_finder(config.has_depth, 1), samples.point_reader(config)
 
     def origin(coordinates: tuple[Traced, ...], shifts: tuple[Traced, ...], size: tuple[Traced, ...]) -> Value:
-        return tuple(
-            neighbours(config.rule, at + 1, shifts[at], coordinates[at], size[at + 1]).indices[0] for at in (0, 1)
+        return tuple(  # no index depends on the parameter
+            neighbours(config.rule, at + 1, shifts[at], coordinates[at], size[at + 1], 1.0).indices[0] for at in (0, 1)
         )
 
     find_origin = traced(origin, "float32", (REAL,) * 3, (INT32,) * 2, (INT32,) * 3)
@@ -162,7 +162,7 @@ def build(config: Sampling, patching: Patching) -> PatchCode:
             Warp(table[uint32(cuda.threadIdx.x >> 5)], origins[uint32(cuda.threadIdx.x >> 5)], first),
             uint32((cuda.threadIdx.x & 31) >> 1),
         )
-        (coordinates, wholes), radius, gaps = read_point(work, task, 0), work.radius, work.dilation
+        (coordinates, wholes, _), radius, gaps = read_point(work, task, 0), work.radius, work.dilation
         y, x = find_origin(coordinates, (wholes[0] - radius.y * gaps.y, wholes[1] - radius.x * gaps.x), work.size)
         overlaps = (-height < y) & (y < work.size.y) & (-width < x) & (x < work.size.x)
         own = warp.origins[query]

@@ -1,4 +1,6 @@
-"""Turns a task's points into samples, and its corners' dot products into the derivatives by the mask and the points."""
+"""Turns a task's points into samples, and its corners' dot products into derivatives: by the mask, the points and
+any parameter.
+"""
 
 import functools
 import math
@@ -10,11 +12,11 @@ import numpy as np
 from numba import cuda, int32
 
 from numbadcn.cuda.kernels.instructions import elements, ptx
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.rule import traced
 from numbadcn.cuda.kernels.warping.arrays import address, mask_reader, reader, writer
-from numbadcn.cuda.records.warping import Sampling
+from numbadcn.cuda.records.warping import Access, Sampling
 from numbadcn.sampling.corners import contracted, over_corners
 from numbadcn.sampling.frames import OUTSIDE, UNDEFINED, line, state_of
 from numbadcn.sampling.graph import BOOL, INT32, REAL
@@ -28,6 +30,7 @@ class Point(NamedTuple):
 
     coordinates: Value
     wholes: Value
+    parameters: Value  # in the same order; or none, if the rule has none
 
 
 class Sample(NamedTuple):
@@ -39,16 +42,43 @@ class Sample(NamedTuple):
     factors: Value  # of the weights, along each axis
     slopes: Value  # of the factors
     state: Value
+    parameter_slopes: Value  # of the factors
 
 
 def _locating_type(config: Sampling) -> str:
     return "float64" if config.frame and config.points.dtype == "float64" else config.real
 
 
+def _parameter_reader(config: Sampling) -> Function:
+    """Return `read_parameter(work, task, tap)`, which gives a point's `parameters`."""
+    axes, real, take = config.axes, getattr(numba, config.real), table_row(config.axes)
+    read = reader(Access(config.real), axes)
+
+    @device
+    def read_parameter(work: Value, task: Value, tap: Value) -> Value:
+        parameter, values = work.parameter[0], cuda.local.array(axes, real)
+        read(values, address(parameter, task, tap), parameter.axis, True)
+        return take(values, 0)
+
+    return read_parameter if config.rule.has_parameter else device(lambda work, task, tap: ())
+
+
+def _parameter_writer(config: Sampling) -> Function:
+    """Return `write(work, task, tap, slopes)`, which stores the `slopes` that follow those by the point, if any."""
+    axes, write = config.axes, writer(config.parameter_slopes, config.axes)
+
+    @device
+    def write_slopes(work: Value, task: Value, tap: Value, slopes: Value) -> None:
+        write(address(work.parameter[1], task, tap), work.parameter[1].axis, slopes[axes:])
+
+    return write_slopes if config.parameter_slopes else device(lambda work, task, tap, slopes: None)
+
+
 def point_reader(config: Sampling) -> Function:
     """Return `read_point(work, task, tap)`, which gives a `Point`."""
     axes, real, read = config.axes, getattr(numba, _locating_type(config)), reader(config.points, config.axes)
     splits = config.points.dtype == "float64" != _locating_type(config)
+    read_parameter = _parameter_reader(config)
 
     @device
     def read_point(work: Value, task: Value, tap: Value) -> Value:
@@ -61,7 +91,9 @@ def point_reader(config: Sampling) -> Function:
                 wholes[axis], values[axis] = int32(whole), ptx.bits_float(rest)
         else:
             read(values, at, work.points.axis, True)
-        return Point((values[0], values[1], values[2]), (wholes[0], wholes[1], wholes[2]))
+        return Point(
+            (values[0], values[1], values[2]), (wholes[0], wholes[1], wholes[2]), read_parameter(work, task, tap)
+        )
 
     return read_point
 
@@ -73,10 +105,11 @@ def locator(config: Sampling) -> Function:
 
     def sample(point: tuple[tuple[Traced, ...], ...], along: tuple[tuple[Traced, ...], ...], cell: Traced) -> Sample:
         """A sample at exactly -1 is outside, but its slope has corners."""
-        (coordinates, wholes), (shifts, sizes, steps), lines = point, along, {}
+        (coordinates, wholes, parameters), (shifts, sizes, steps), lines = point, along, {}
         for axis in config.moved:
             own = coordinates[order.index(axis)], shifts[axis] + wholes[order.index(axis)], sizes[axis]
-            lines[axis] = line(config.rule, config.frame, axis, int(real[-2:]), *own)
+            parameter = parameters[order.index(axis)] if parameters else None
+            lines[axis] = line(config.rule, config.frame, axis, int(real[-2:]), *own, parameter)
         state = state_of([*lines.values()])
         indices, inside, factors, slopes = (
             tuple(cells.pick(cell, axis, own[field], filler) for axis, own in lines.items())
@@ -84,10 +117,14 @@ def locator(config: Sampling) -> Function:
         )
         terms = [[index * steps[axis] for index in own] for axis, own in zip(lines, indices, strict=True)]
         places = over_corners(operator.add, 0, [*terms[:-1], indices[-1]])
-        exist = over_corners(functools.partial(apply, "and_"), True if config.slopes else state != OUTSIDE, inside)
-        return Sample(places, exist, over_corners(operator.mul, 1.0, factors), factors, slopes, state)
+        exist = over_corners(functools.partial(apply, "and_"), True if config.has_slopes else state != OUTSIDE, inside)
+        by_parameter = tuple(
+            cells.pick(cell, axis, own.parameter_slopes, 0.0) for axis, own in lines.items() if config.parameter_slopes
+        )
+        return Sample(places, exist, over_corners(operator.mul, 1.0, factors), factors, slopes, state, by_parameter)
 
-    find = traced(sample, real, ((REAL,) * 3, _ZYX), (_ZYX,) * 3, INT32)
+    point = (REAL,) * 3, _ZYX, (REAL,) * (config.axes * config.rule.has_parameter)
+    find = traced(sample, real, point, (_ZYX,) * 3, INT32)
 
     @device
     def locate(work: Value, point: Value, displacement: Value, cell: Value) -> Value:
@@ -106,21 +143,29 @@ def _blender(config: Sampling) -> Function:
 
     def blend(sample: tuple[Value, ...], dots: tuple[Traced, ...], mask: Traced) -> tuple[Value, ...]:
         """A far point's slope stays 0, whatever its mask is."""
-        _, exist, _, factors, slopes, state = sample
+        _, exist, _, factors, slopes, state, parameter_slopes = sample
         own = [np.where(*each, 0.0) for each in zip(exist, dots, strict=True)]
-        along = [contracted(own, (*factors[:at], slopes[at], *factors[at + 1 :])) for at in range(config.axes)]
-        along = [np.where(each != 0, each * mask, 0.0) if config.mask else each for each in along]
-        found = np.where(state == OUTSIDE, 0.0, contracted(own, factors)), *along[:: -1 if config.frame else 1]
+        by_point, by_parameter = (
+            [contracted(own, (*factors[:at], each[at], *factors[at + 1 :])) for at in range(len(each))]
+            for each in (slopes, parameter_slopes)
+        )
+        along = [
+            [np.where(each != 0, each * mask, 0.0) if config.mask else each for each in kind][
+                :: -1 if config.frame else 1
+            ]
+            for kind in (by_point, by_parameter)
+        ]
+        found = np.where(state == OUTSIDE, 0.0, contracted(own, factors)), *along[0], *along[1]
         value, *rest = (cast(np.where(state >= UNDEFINED, math.nan, each), REAL) for each in found)
         return value, tuple(rest)
 
     corners, by_axis = config.cells.corners, tuple((REAL,) * side for side in config.cells.sides[-config.axes :])
     sample = (INT32,) * corners, (BOOL,) * corners, (REAL,) * corners, by_axis, by_axis, INT32
-    return traced(blend, config.real, sample, (REAL,) * corners, REAL)
+    return traced(blend, config.real, (*sample, by_axis if config.parameter_slopes else ()), (REAL,) * corners, REAL)
 
 
 def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> Function:
-    """Return `take_tap(work, task, tap, first, step, own)`, which writes a tap's derivatives by the mask and points.
+    """Return `take_tap(work, task, tap, first, step, own)`, which writes a tap's dots and slopes.
 
     It takes every `step`-th displacement from the `first`. `find_dots(dots, work, task, sample, mask, turn, own)` gives
     the dot products of a cell's corners, where `turn` numbers the cell. A team `shares_channels`, or displacements.
@@ -128,6 +173,8 @@ def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> F
     real, axes, cells, corners = getattr(numba, config.real), config.axes, config.cells.total, config.cells.corners
     read_point, read_mask, locate, blend = point_reader(config), mask_reader(config), locator(config), _blender(config)
     has_dots, has_slopes, displaces = bool(config.dots), bool(config.slopes), config.displaces
+    has_any_slopes, count = config.has_slopes, axes * (1 + bool(config.parameter_slopes))
+    write_parameter_slopes = _parameter_writer(config)
     write_dot, write_slopes = writer(config.dots, 1), writer(config.slopes, axes)
     butterfly, slope_bits, dot_bits = ptx.butterfly(config.real), config.lane_bits, config.lane_bits * shares_channels
 
@@ -143,9 +190,9 @@ def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> F
     def take_tap(work: Value, task: Value, tap: Value, first: Value, step: Value, own: Value) -> None:
         point, displacement = read_point(work, task, tap), int32(first)
         dots, value = cuda.local.array(corners, real), cuda.local.array(1, real)
-        slopes = cuda.local.array(axes, real)
-        terms = cuda.local.array(axes, real)
-        for axis in range(axes):
+        slopes = cuda.local.array(count, real)
+        terms = cuda.local.array(count, real)
+        for axis in range(count):
             slopes[axis] = 0
         while displacement < (work.displacements if displaces else 1):
             mask, row = read_mask(work, task, tap, displacement), int32(tap * work.displacements + displacement)
@@ -156,12 +203,14 @@ def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> F
                 term, by_axis = blend(sample, dots, mask)
                 put(terms, 0, by_axis)
                 value[0] += term
-                for axis in range(axes):
+                for axis in range(count):
                     slopes[axis] += terms[axis]
             if has_dots and summed(value, 1, dot_bits) and task.exists:
                 write_dot(address(work.dots, task, row), 0, value)
             displacement = int32(displacement + step)
-        if has_slopes and summed(slopes, axes, slope_bits) and task.exists:
-            write_slopes(address(work.slopes, task, tap), work.slopes.axis, slopes)
+        if has_any_slopes and summed(slopes, count, slope_bits) and task.exists:
+            if has_slopes:
+                write_slopes(address(work.slopes, task, tap), work.slopes.axis, slopes)
+            write_parameter_slopes(work, task, tap, slopes)
 
     return take_tap

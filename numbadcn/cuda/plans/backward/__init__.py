@@ -18,7 +18,7 @@ from numbadcn.cuda.plans.backward import fused, patches, window
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
-from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows
+from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows, of_chunk
 from numbadcn.cuda.records.backward import Columns, Fusion, Rows, Samples
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 from numbadcn.cuda.runtime.program import FIRST_WRITTEN, Card, Clear, Launch, Matmul, Program, View, operand_views
@@ -67,11 +67,12 @@ class Planner:
         self.steps: list[Launch | Matmul | Clear] = [*chunks.first_steps]
         self.last_steps: list[Launch] = []
         self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
-        multiplies = bool(operation.product and any(grads[:4]))
+        multiplies = bool(operation.product and (any(grads.before_columns) or grads.weight))
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += operation.taps.total * chunks.corners.cells.total // 8  # so that samples are counted in 32 bits
         row_bytes += fused.pixel_bytes(chunks, tile) if tile else 0
-        self._lay_out(deterministic, (bool(grads.input) if tile else multiplies, any(grads[1:4])), row_bytes)
+        resamples = any(grads.of_samples) or bool(grads.weight)
+        self._lay_out(deterministic, (bool(grads.input) if tile else multiplies, resamples), row_bytes)
         # Fixed-point sums measure all their terms before they add any, so an item in several chunks is gone through
         # twice. Both times must give the same terms, which the fused kernel and cuBLAS would not.
         is_cut = len(chunks.cover) > len(chunks.slices())
@@ -98,7 +99,7 @@ class Planner:
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
             scatter.begin(chunks, grads.input)
-        if filters and any(grads[:3]):
+        if filters and any(grads.before_columns):
             steps += filters.read(chunks.given.weight)
         summed = chunks.operation.filters, chunks.output.dtype, chunks.chunk_pixels
         bias = BiasGradient(chunks.card, *summed, chunks.scratch) if grads.bias else None
@@ -135,14 +136,13 @@ class Planner:
         rows, columns = self._rows.read(part, steps), chunks.columns
         if bias and grads.bias:
             steps.append(bias.add(rows, part.pixels))
-        offset, mask = (view and cut(view, chunk) for view in grads[1:3])
-        samples, grads = chunks.samples(chunk), grads._replace(offset=offset, mask=mask)
+        samples, grads = chunks.samples(chunk), of_chunk(chunks.operation.taps, grads, chunk)
         if isinstance(filters, fused.FusedFilters) and grads.weight:
             steps += filters.resample(*samples, rows, image, grads)
             grads = Operands(grads.input)
         elif filters:
             steps += filters.take(rows, part.pixels)
-            steps += filters.grad_columns() if any(grads[:3]) else []
+            steps += filters.grad_columns() if any(grads.before_columns) else []
         else:
             columns = columns._replace(start=rows.start, pitch=rows.pixel_bytes // part.item_bytes)
         if fresh:
@@ -154,12 +154,12 @@ class Planner:
     def sample(
         self, chunk: Ranges, samples: Samples, pixels: Numbering, columns: Columns, image: Rows, grads: Operands
     ) -> None:
-        """Add the steps that scatter and resample one chunk. The offsets' and the mask's `grads` are the chunk's."""
+        """Add the steps that scatter and resample one chunk. The `grads` of its samples are the chunk's own."""
         scatter, steps, arguments = self._scatter, self.steps, (samples, pixels, columns)
         if grads.input:
             if isinstance(scatter, Scatter) and (both := window.launch(self.chunks, scatter, *arguments, image, grads)):
                 return steps.extend(both)
             steps += scatter.launch(*arguments)
-        if any(grads[1:4]):
+        if any(grads.of_samples) or grads.weight:
             launch = sums.slopes(self.chunks, *arguments, image, grads)
             steps.append(launch or self.chunks.resample(*arguments, image, grads, bool(grads.weight), self._split))

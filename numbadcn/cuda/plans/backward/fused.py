@@ -22,7 +22,7 @@ def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
         return None
     blends = corners.cells.total == 1 and (corners.total >= 4 or not (corners.moved or corners.mask_dtype))
     whole = operation.filters % 8 == 0 == operation.group_channels % 32 and operation.filters <= _MOST_FILTERS
-    tile = Fusion(round_up(operation.filters, 64), 2 if operation.group_channels % 64 else 1, any(grads[:3]))
+    tile = Fusion(round_up(operation.filters, 64), 2 if operation.group_channels % 64 else 1, any(grads.before_columns))
     return tile if blends and whole else None
 
 
@@ -65,17 +65,17 @@ class FusedFilters(Filters):
         kernel, self._adds = Kernel("backward.resample_fused", (corners, tile), self._bounds, tile.shared_bytes), True
         grid, common = (ceil_div(pixels.total, part_pixels) * self._steps, 1), (samples, pixels, self._columns)
         steps = [Launch(kernel, grid, (self._bounds[0], 1), (*common, image, products))]
-        if grads.offset or grads.mask:
+        if any(grads.of_samples):
             steps.append(self._finish_slopes(samples, pixels, grads))
         return steps
 
     def _finish_slopes(self, samples: Samples, pixels: Numbering, grads: Operands) -> Launch:
         """Return the launch of `finish_slopes`, in which a warp stores along the axis that is adjacent in memory."""
-        chunks, some = self._chunks, grads.offset or grads.mask
+        chunks, some = self._chunks, grads.offset or grads.mask or grads.parameter
         task_bits, tasks = 2 * (some.byte_strides[1] == some.item_bytes), samples.taps.value * samples.groups.value
         blocks = ceil_div(pixels.total << task_bits, THREADS)
         grid = blocks, smaller(ceil_div(4 * chunks.card.multiprocessors, blocks), ceil_div(tasks, 1 << task_bits))
         shares = samples.group_channels * self._tile.slots // 64, task_bits
-        slopes = Slopes(*moves_of(chunks.operation.taps, grads.offset, grads.mask))
+        slopes = Slopes(*moves_of(chunks.operation.taps, grads))
         arguments = samples, pixels, self._columns, self._dots, shares, slopes
         return Launch(Kernel("backward.finish_slopes", (chunks.corners,)), grid, (THREADS, 1), arguments)

@@ -57,10 +57,11 @@ class Scatter:
         self._pixel_carries = carries * 1.25 * terms * operation.channels / 2**self._period_bits  # with room for chance
         whole = not deterministic and (width == 1 or (kind == "float32" and card.capability >= 90))
         self.accumulation = Accumulation(kind, width, whole, limbs if deterministic else 0)
-        # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries.
+        # A volume's samples seldom meet in one block's cells. A sample's record must not outweigh its entries,
+        # and has no room for a parameter.
         wide = operation.group_channels * chunks.output.item_bytes >= RECORD_BYTES
         fits = kind == "float32" and corners.step_words == corners.cells.total == 1 and taps.groups < 2**16
-        can = sorts and wide and fits and corners.total == 8 and not deterministic
+        can = sorts and wide and fits and corners.total == 8 and not (deterministic or taps.rule.has_parameter)
         self._presorts = can and card.select("presorts", chunks.output.pixels * taps.total >= _LEAST_PRESORTED)
         self.output_bytes = self._presorts * taps.total * taps.groups * (RECORD_BYTES + 1)
         self.output_bytes += math.ceil(self._pixel_carries * CARRY_BYTES)

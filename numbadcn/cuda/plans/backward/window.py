@@ -57,11 +57,11 @@ def launch(
     apart_ns = pixels.total * taps * samples.groups.value * _SAMPLE_NS[samples.group_channels] / multiprocessors
     if not chunks.card.select("window", nanoseconds <= apart_ns):
         return []
-    rows, slopes = ceil_div(height, parts), (grads.offset, grads.mask)
+    rows, slopes = ceil_div(height, parts), grads.of_samples
     limit_bits = smaller(31 - (rows * STRIP_WIDTH * taps).bit_length(), _MOST_TERM_BITS)
     tiles = Tiles(rows, Divisor.of(parts), Divisor.of(strips), Divisor.of(sets), limit_bits)
     config = chunks.corners, scatter.accumulation, samples.group_channels // 16, any(slopes), bool(grads.weight)
     kernel = Kernel("backward.resample_window", config, (WINDOW_THREADS, 1), WINDOW_BYTES)
-    arguments, rest = (samples, pixels, columns, image), (tiles, Slopes(*moves_of(chunks.operation.taps, *slopes)))
+    arguments, rest = (samples, pixels, columns, image), (tiles, Slopes(*moves_of(chunks.operation.taps, grads)))
     shape = (parts * part_blocks, 1), (WINDOW_THREADS, 1)
     return scatter.summing(lambda totals: Launch(kernel, *shape, (*arguments, totals, *rest)))

@@ -11,7 +11,7 @@ from numbadcn.core.geometry import SIDE_LIMIT, ceil_div
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.costs import NS
-from numbadcn.cuda.plans.layout import cut, moves_of, padding_before, rule_for, splits_points
+from numbadcn.cuda.plans.layout import arranged, cut, moves_of, of_chunk, padding_before, rule_for, splits_points
 from numbadcn.cuda.plans.paths import explicit
 from numbadcn.cuda.records.forward import Deforming, Depth, PlanarShares, PlanarSource
 from numbadcn.cuda.records.indexing import Divisor, Strided, Triple, number_pixels
@@ -71,7 +71,7 @@ def plan(operation: Operation, convolution: Convolution, given: Operands) -> Pro
         return explicit.by_plane(convolution, functools.partial(_planar, operation, convolution.card, given))
 
     if not operation.taps.ragged:
-        given = Operands(*(view and view.with_axes(5, 2) for view in given[:3]))
+        given = arranged(operation, given)
         convolution = convolution._replace(output=convolution.output.with_axes(5, 2))
     chunks = Chunks(operation, convolution.card, given, convolution.output)
     chunks.lay_out(has_columns=False, reads_image=True, output_bytes=explicit.pixel_bytes(convolution))
@@ -95,7 +95,7 @@ def columns_alone(operation: Operation, card: Card, given: Operands, output: Vie
 
 
 def planar_source(operation: Operation, given: Operands, chunk: Ranges) -> PlanarSource:
-    window, moves = operation.taps.window, moves_of(operation.taps, *(each and cut(each, chunk) for each in given[1:3]))
+    window, moves = operation.taps.window, moves_of(operation.taps, of_chunk(operation.taps, given, chunk))
     geometry = map(Triple.of, (window.size, window.stride, padding_before(window, chunk), window.dilation))
     return PlanarSource._make([Strided.of(given.input[chunk[0],]), *moves, *geometry])
 

@@ -196,6 +196,8 @@ def _joined(parts: list[Source]) -> fx.Node | None:
 def _join(operation: fx.Node) -> None:
     """Replace an operation and its predictors by one call, or raise an error that says why that could be wrong."""
     bound = inspect.signature(operation.target).bind(*operation.args, **operation.kwargs)
+    if "parameter" in bound.arguments and bound.arguments["parameter"] is None:  # as our modules pass it
+        del bound.arguments["parameter"]
     if bound.arguments.keys() - {"input", "offset", "mask", "weight", "bias", *_STEPS, *_RULE, *_IMPLIED}:
         raise Untraceable("the operation has other options")
     bound.apply_defaults()
