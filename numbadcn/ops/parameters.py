@@ -14,7 +14,6 @@ from numbadcn.core.arrays import Library, Native, library_of
 from numbadcn.core.specs import Shape, Spec, sum_type
 from numbadcn.problems import Forward, Operands, Predicted, Solvable, Transposed
 from numbadcn.problems.warping import Warp
-from numbadcn.sampling.traced import parameter_fault
 
 _MOST_VALUES = 2**30  # that one item's parameters may span, as a GPU finds them in 32 bits
 
@@ -67,14 +66,13 @@ def _spread_of(problem: Forward | Transposed | Warp, offset: Shape) -> Spread:
     return Spread(points, joined, tuple(range(len(joined))), dtype)
 
 
-def _check_shape(shape: Shape, points: Shape, name: str | None) -> None:
+def check_broadcast(shape: Shape, points: Shape, name: str | None = None) -> None:
+    """Check a parameter's shape against that of the `points`, which may be that of the argument of this `name`."""
     pairs = zip(shape[::-1], points[::-1], strict=False)
     if len(shape) > len(points) or any(side != 1 and side != whole for side, whole in pairs):
         each_tap = (points[2], *[1] * (len(points) - 3))
         meaning = f"the shape of {name}" if name else f"which is (N, G, T, *out, A); so {each_tap} is one for each tap"
         raise ValueError(f"parameter has shape {shape}; expected one that broadcasts to {points}, {meaning}")
-    if math.prod(points[1:]) >= _MOST_VALUES:
-        raise ValueError(f"parameter broadcasts to {points}; expected under 2**30 values an item, so several calls")
 
 
 def _copy_for(spread: Spread, shape: Shape) -> tuple[Spread, Spec | None]:
@@ -91,13 +89,13 @@ def checked_parameter(problem: Solvable, given: Operands[Spec], offset_name: str
     problem, spec = problem.layer if isinstance(problem, Predicted) else problem, given.parameter
     if not isinstance(problem, Forward | Transposed | Warp):
         return None, None
-    taps = problem.operation.taps
-    if taps.rule.has_parameter != bool(spec):
-        raise ValueError(parameter_fault(taps.rule.interpolations))
+    problem.operation.taps.rule.check_parameter(spec)
     if not spec:
         return None, None
     spread = _spread_of(problem, given.offset.shape)
-    _check_shape(spec.shape, spread.points, offset_name if offset_name in ("grid", "locations") else None)
+    check_broadcast(spec.shape, points := spread.points, offset_name if offset_name in ("grid", "locations") else None)
+    if math.prod(points[1:]) >= _MOST_VALUES:
+        raise ValueError(f"parameter broadcasts to {points}; expected under 2**30 values an item, so several calls")
     if spec.dtype == spread.dtype and (seen := spread.seen(spec)):
         return spread, seen
     spread, seen = _copy_for(spread, spec.shape)

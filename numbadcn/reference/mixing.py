@@ -38,6 +38,13 @@ def in_row_order(taps: Taps, moves: np.ndarray, masks: np.ndarray, removed: floa
     return [np.moveaxis(each.reshape(*shape[:3], math.prod(each.shape[3:])), 3, 1) for each in (offset, mask)]
 
 
+def parameter_in_row_order(taps: Taps, parameter: np.ndarray) -> np.ndarray:
+    """Return a parameter (N, G, P, Ho, Wo, 2) for the taps of that `deform_conv2d`. A removed tap takes another's."""
+    places = np.zeros(taps.window.taps, int)
+    places[_kernel_places(taps)[0]] = range(taps.total)
+    return parameter[:, :, places]
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -> None:
     (taps, channels), image = problem.operation[:2], given.input
@@ -48,10 +55,8 @@ def run(problem: Forward | Backward, result: Any, given: Operands[np.ndarray]) -
     by_rows = Taps(taps.rule, taps.items, taps.window, (1, 2), taps.groups)
     depthwise = problem._replace(operation=Operation(by_rows, channels, Product(channels, channels, None, None)))
     numbers, operands = _kernel_places(taps)[0], Operands(*arrays)
-    if given.parameter is not None:  # a removed tap, which is far away, takes another's
-        places = np.zeros(taps.window.taps, int)
-        places[numbers] = range(taps.total)
-        operands = operands._replace(parameter=given.parameter[:, :, places])
+    if given.parameter is not None:
+        operands = operands._replace(parameter=parameter_in_row_order(taps, given.parameter))
     if isinstance(depthwise, Forward):
         deform.run(depthwise, np.moveaxis(result, 3, 1), operands)
         return

@@ -146,6 +146,11 @@ class Rule(NamedTuple):
         """Return whether any axis has a parameter. Kernels then read one for each moved axis of each sample."""
         return any(each.has_parameter for each in self.interpolations)
 
+    def check_parameter(self, parameter: object) -> None:
+        """Raise an error if the `parameter` is `None` and the rule needs one, or the reverse."""
+        if self.has_parameter == (parameter is None):
+            raise ValueError(parameter_fault(self.interpolations))
+
     @property
     def variables(self) -> tuple[int, ...]:
         """Return what a sample's weights depend on along each moved axis, which is what they have slopes by."""
@@ -201,8 +206,7 @@ def checked_rule(interpolation: Interpolations, border: Borders, axes: int) -> R
 def constant_rule(interpolation: Interpolations, border: Borders, parameter: float | None, axes: int) -> Rule:
     """Return a rule that has any `parameter` as a constant, for a layer that is compiled with its weights."""
     rule = checked_rule(interpolation, border, axes)
-    if rule.has_parameter == (parameter is None):
-        raise ValueError(parameter_fault(rule.interpolations))
+    rule.check_parameter(parameter)
     if parameter is None:
         return rule
     if not isinstance(parameter, numbers.Real):

@@ -1,5 +1,6 @@
 """Turns the rest of the deformable family into `Layer`s, so that every view shows them, and draws a volume's taps."""
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from numbadcn.viz._charts import stretching
 from numbadcn.viz._grid import as_offset, checked_index, own_places, plain_grid, plain_points
 from numbadcn.viz._layer import Layer, checked_window, layer_over, window_behind
 from numbadcn.viz._queries import Queries
+from numbadcn.viz._sampler import Parameter, over_points
 from numbadcn.viz._style import new_figure
 
 if TYPE_CHECKING:
@@ -37,13 +39,17 @@ def over_all_channels(weight: Native, channels: int) -> Native:
     return weight.reshape(groups, filters // groups, -1).swapaxes(0, 1).reshape(-1, channels, *kernel)
 
 
-def mixing_layer(taps: Taps, moves: Sequence[np.ndarray], name: str) -> Layer:
+def mixing_layer(taps: Taps, moves: Sequence[np.ndarray], name: str, parameter: Parameter) -> Layer:
     """Return the `Layer` of taps in DCNv3's layout. `moves` are the offset and the mask, or the two packed in one."""
     offset, mask = (each.astype(np.float32) for each in as_2d.in_row_order(taps, *as_2d.unpacked(taps, *moves), 0))
-    return layer_over(taps.window, taps.rule, offset, mask, None, name)
+    values = over_points(taps.rule, parameter, (taps.items, taps.groups, taps.total, *taps.window.out_size, 2))
+    values = None if values is None else as_2d.parameter_in_row_order(taps, values)
+    return layer_over(taps.window, taps.rule, offset, mask, None, name, values)
 
 
-def _dcn_layer(moves: dict[str, Array], options: tuple[Option, ...], input_size: PerAxis | None, name: str) -> Layer:
+def _dcn_layer(
+    moves: dict[str, Array], options: tuple[Option, ...], input_size: PerAxis | None, name: str, parameter: Parameter
+) -> Layer:
     """Check a call of DCNv3 or DCNv4, whose arguments from `kernel_size` on are `options`, and return its `Layer`."""
     arrays, geometry = [to_host(*each) for each in moves.items()], options[:4]
     if arrays[0].ndim != 4:
@@ -51,7 +57,7 @@ def _dcn_layer(moves: dict[str, Array], options: tuple[Option, ...], input_size:
     size = window_behind(arrays[0].shape[1:3], geometry, input_size).size
     shapes = (len(arrays[0]), *size, whole_number("groups", options[4], 1)), *(each.shape for each in arrays)
     problem = mixing.check(Operands(*(Spec.dense(shape, "float32") for shape in shapes)), *options)
-    layer = mixing_layer(problem.operation.taps, arrays, name)
+    layer = mixing_layer(problem.operation.taps, arrays, name, parameter)
     layer._sized, layer._geometry = input_size is not None, geometry
     return layer
 
@@ -72,13 +78,14 @@ def dcnv3_layer(
     name: str = "",
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
+    parameter: Parameter = None,
 ) -> Layer:
     """Return the `Layer` that reads where a call of `dcnv3` with these arguments does.
 
     Its taps are in row order, and a removed centre has a mask of 0. `input_size` and `name` are as in `Layer`.
     """
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
-    return _dcn_layer({"offset": offset, "mask": mask}, (*options, interpolation, border), input_size, name)
+    return _dcn_layer({"offset": offset, "mask": mask}, (*options, interpolation, border), input_size, name, parameter)
 
 
 def dcnv4_layer(
@@ -96,10 +103,11 @@ def dcnv4_layer(
     name: str = "",
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
+    parameter: Parameter = None,
 ) -> Layer:
     """Return the `Layer` that reads where a call of `dcnv4` with these arguments does. See `dcnv3_layer`."""
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
-    return _dcn_layer({"offset_mask": offset_mask}, (*options, interpolation, border), input_size, name)
+    return _dcn_layer({"offset_mask": offset_mask}, (*options, interpolation, border), input_size, name, parameter)
 
 
 def ragged_layer(
@@ -114,6 +122,7 @@ def ragged_layer(
     name: str = "",
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
+    parameter: Parameter = None,
 ) -> Layer:
     """Return the `Layer` of one `item` of a call of `var_conv2d` with these arguments. See `Layer` for the others."""
     check_ragged("offset", offset)
@@ -123,7 +132,21 @@ def ragged_layer(
     item = checked_index("item", item, len(offset))
     moves, masks = to_host("offset", offset[item])[None], None if mask is None else to_host("mask", mask[item])[None]
     geometry = window.kernel, window.stride, centred_padding(window), window.dilation
-    return Layer(moves, *geometry, masks, input_size=input_size, name=name, interpolation=interpolation, border=border)
+    starts = np.cumsum([0, *map(math.prod, offset.sizes)]).tolist()
+    samples = 1, offset.channels // (2 * window.taps), window.taps
+    values = over_points(checked_rule(interpolation, border, 2), parameter, (*samples, 1, starts[-1], 2))
+    if values is not None:
+        values = values[..., starts[item] : starts[item + 1], :].reshape(*samples, *moves.shape[2:], 2)
+    return Layer(
+        moves,
+        *geometry,
+        masks,
+        input_size=input_size,
+        name=name,
+        interpolation=interpolation,
+        border=border,
+        parameter=values,
+    )
 
 
 def points_layer(
@@ -135,6 +158,7 @@ def points_layer(
     name: str = "",
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
+    parameter: Parameter = None,
 ) -> Layer | Queries:
     """Return the layer that shows a `sample`, or a `sample_conv` with a `weight` (O, C, T). Volumes are seen along z.
 
@@ -149,28 +173,38 @@ def points_layer(
     places = np.broadcast_to(places, (items, groups, *places.shape[2:]))
     masks = np.broadcast_to(np.float32(1) if masks is None else masks, places.shape[:-1])
     is_map, taps, size = places.ndim - 4 == axes, places.shape[2], (1, *size)[-2:]
-    if is_map and axes == 3:
-        places, masks = (each[:, :, :, each.shape[3] // 2] for each in (places, masks))
-    places = np.concatenate([np.zeros_like(places), places], axis=-1) if axes == 1 else places[..., -2:]
+    values = over_points(rule, parameter, places.shape)
+
+    def in_a_plane(coordinates: np.ndarray) -> np.ndarray:
+        """Return the points, or their parameters, as (y, x): of a map's outputs, or else of queries (N, Q, G, T)."""
+        own = coordinates[:, :, :, coordinates.shape[3] // 2] if is_map and axes == 3 else coordinates
+        own = np.concatenate([np.zeros_like(own), own], axis=-1) if axes == 1 else own[..., -2:]
+        return own if is_map else np.moveaxis(own.reshape(items, groups, taps, -1, 2), 3, 1)
+
+    places, values = in_a_plane(places), None if values is None else in_a_plane(values)
+    masks = masks[:, :, :, masks.shape[3] // 2] if is_map and axes == 3 else masks
     if not is_map:
-        places = np.moveaxis(places.reshape(items, groups, taps, -1, 2), 3, 1)
         masks = None if mask is None else np.moveaxis(masks.reshape(items, groups, taps, -1), 3, 1)
         means, levels = places.mean(axis=(2, 3), keepdims=True), np.zeros(taps, np.intp)
         references = (means[:, :, 0] + 0.5) / size
-        return Queries(name, ("output", "group"), [size], levels, references, places - means, masks, None, rule)
+        return Queries(
+            name, ("output", "group"), [size], levels, references, places - means, masks, None, rule, parameter=values
+        )
 
     out_size = (1, *places.shape[3:-1])[-2:]
     moves = places.reshape(items, groups * taps, *out_size, 2) - own_places(out_size, size)
     masks = None if mask is None else masks.reshape(items, groups * taps, *out_size)
     window = stretching(size, out_size)._replace(kernel=(1, taps))  # its taps all begin at the output's own place
     weight = None if weight is None else to_host("weight", weight)[:, :, None]
-    return layer_over(window, rule, as_offset(moves), masks, weight, name)
+    values = None if values is None else values.reshape(items, groups, taps, *out_size, 2)
+    return layer_over(window, rule, as_offset(moves), masks, weight, name, values)
 
 
 class Volume:
     """Holds a copy of the offsets of a call of `deform_conv3d`, with its arguments. See `Layer` for the others."""
 
     __setstate__ = migrations.with_default_rule
+    _parameter: np.ndarray | None = None  # the rule's, as (N, G, taps, Do, Ho, Wo, moved axes)
 
     def __init__(
         self,
@@ -186,11 +220,14 @@ class Volume:
         name: str = "",
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
     ) -> None:
         self.name, self._rule, self._moved = str(name), checked_rule(interpolation, border, 3), moved_axes(axes)
         self.offset, self.mask = to_host("offset", offset), None if mask is None else to_host("mask", mask)
         geometry = kernel_size, stride, padding, dilation
         self._window, self.groups = checked_window(self.offset, self.mask, geometry, input_size, axes, "Do, Ho, Wo")
+        points = len(self.offset), self.groups, self._window.taps, *self._window.out_size, len(self._moved)
+        self._parameter = over_points(self._rule, parameter, points)
 
     def _moves(self, *outputs: int) -> np.ndarray:
         """Return (dz, dy, dx) for the outputs with these leading indices, as (N, G, taps, *other axes, 3)."""
@@ -211,7 +248,13 @@ class Volume:
         interpolations = [self._rule.interpolations[axis] if axis in self._moved else "linear" for axis in (1, 2)]
         rule = checked_rule(interpolations, self._rule.borders[1:], 2)
         mask = None if self.mask is None else self.mask[:, :, plane]
-        return layer_over(window, rule, offset, mask, None, f"{self.name} (plane {plane})".strip())
+        values = None
+        if self._parameter is not None and rule.has_parameter:  # an axis that is not moved ignores its value
+            own = self._parameter[:, :, :, plane][
+                ..., [self._moved.index(axis) if axis in self._moved else 0 for axis in (1, 2)]
+            ]
+            values = own.reshape(len(own), -1, window.taps, *own.shape[3:])
+        return layer_over(window, rule, offset, mask, None, f"{self.name} (plane {plane})".strip(), values)
 
     def plot_taps(self, voxel: PerAxis, *, item: int = 0, group: int = 0, ax: "Axes3D | None" = None) -> PathCollection:
         """Draw one output `voxel`'s plain and moved taps, with the mask as their area, and return the moved ones."""
@@ -239,10 +282,13 @@ class Volume:
         return dots
 
 
-def middle_plane(taps: Taps, offset: Native, mask: Native, name: str) -> Layer:
+def middle_plane(taps: Taps, offset: Native, mask: Native, name: str, parameter: Parameter) -> Layer:
     """Return the `Layer` of the middle plane of a call on volumes. A signal counts as a volume of one row."""
     size, axes = taps.window.out_size, "".join("zyx"[axis] for axis in taps.moved)
+    samples = taps.items, taps.groups, taps.total
+    values = over_points(taps.rule, parameter, (*samples, *offset.shape[2:], len(axes)))
     offset, mask = (None if each is None else each.reshape(*each.shape[:2], *size) for each in (offset, mask))
     volume = Volume(offset, taps.window.kernel, padding="same", mask=mask, axes=axes, input_size=size, name=name)
     volume._window, volume._rule = taps.window, taps.rule
+    volume._parameter = None if values is None else values.reshape(*samples, *size, len(axes))
     return volume.slice(size[0] // 2)

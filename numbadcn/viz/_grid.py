@@ -45,11 +45,16 @@ def nearest_pixel(points: np.ndarray, size: Sequence[int]) -> np.ndarray:
 
 
 class Reads:
-    """Describes what samples at `points` (..., 2) read of a map of `size` under a rule."""
+    """Describes what samples at `points` (..., 2) read of a map of `size` under a rule, with any `parameter` alike."""
 
-    def __init__(self, rule: Rule, points: np.ndarray, size: Sequence[int]) -> None:
+    def __init__(
+        self, rule: Rule, points: np.ndarray, size: Sequence[int], parameter: np.ndarray | None = None
+    ) -> None:
         self._rule, self._points, self.size = rule, np.asarray(points, np.float64), size
-        self._axes = [neighbours_graph(rule, 1 + axis)(0, self._points[..., axis], size[axis]) for axis in (0, 1)]
+        more = [[] if parameter is None else [parameter[..., axis]] for axis in (0, 1)]
+        self._axes = [
+            neighbours_graph(rule, 1 + axis)(0, self._points[..., axis], size[axis], *more[axis]) for axis in (0, 1)
+        ]
 
     def _stacked(self, field: str) -> list[np.ndarray]:
         """Return one field of `Neighbours` as an array (..., width) for y, and one for x."""

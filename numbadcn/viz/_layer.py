@@ -15,7 +15,7 @@ from numbadcn.ops.deform import check_mask, check_offset, moved_axes
 from numbadcn.sampling.rules import Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, Size, checked_index, checked_pixel, plain_grid, plain_points, rescale
 from numbadcn.viz._queries import Queries
-from numbadcn.viz._sampler import Sampler, Samples, Tile, outputs_in
+from numbadcn.viz._sampler import Parameter, Sampler, Samples, Tile, outputs_in, over_points
 
 Geometry = tuple[PerAxis, PerAxis, Padding, PerAxis]  # a kernel size, stride, padding and dilation
 
@@ -76,6 +76,7 @@ class Layer(Sampler):
         name: str = "",
         interpolation: Interpolations = "linear",
         border: Borders = "zeros",
+        parameter: Parameter = None,
     ) -> None:
         self.name, self._rule = str(name), checked_rule(interpolation, border, 2)
         self.offset = to_host("offset", offset)
@@ -83,6 +84,7 @@ class Layer(Sampler):
         self._geometry = copy.deepcopy((kernel_size, stride, padding, dilation))
         self._sized = input_size is not None
         self._window, self.groups = checked_window(self.offset, self.mask, self._geometry, input_size, "yx", "Ho, Wo")
+        self._parameter = over_points(self._rule, parameter, self._moves().shape)
         self._strengths = np.ones((self.groups, self._window.taps))
         if weight is not None:
             self._strengths = _tap_strengths(to_host("weight", weight), self._window, self.groups)
@@ -152,8 +154,9 @@ class Layer(Sampler):
     def _inputs(self) -> Size:
         return self.input_size
 
-    def _reads(self, points: np.ndarray) -> Reads:
-        return Reads(self._rule, points, self.input_size)
+    def _reads(self, points: np.ndarray, outputs: np.ndarray, item: int, group: int | None) -> Reads:
+        """Return what the taps (G, taps, P) of some `outputs` would read at these `points`."""
+        return Reads(self._rule, points, self.input_size, self._parameter_at(outputs, item, group))
 
     def _moves(self) -> np.ndarray:
         shape = len(self.offset), self.groups, self._window.taps, 2, *self.output_size
@@ -179,18 +182,23 @@ class Layer(Sampler):
         """Return the plain and moved points (G, taps, P, 2) of outputs (P, 2), their masks, and which are outside."""
         checked_index("level", level or 0, 1)
         plain, moved, masks = self._taps_at(pixels, item, group)
-        return [np.broadcast_to(plain, moved.shape), moved, masks, self._reads(moved).is_outside()]
+        return [np.broadcast_to(plain, moved.shape), moved, masks, self._reads(moved, pixels, item, group).is_outside()]
 
     def _samples(self, outputs: np.ndarray, item: int, group: int | None, level: int | None = None) -> list[Samples]:
         _, points, masks = self._taps_at(outputs, item, group)
-        return [Samples(self._reads(points), masks, self._pick(self._strengths[None], 0, group)[..., None])]
+        return [
+            Samples(
+                self._reads(points, outputs, item, group), masks, self._pick(self._strengths[None], 0, group)[..., None]
+            )
+        ]
 
     def _outside(self, outputs: np.ndarray, item: int) -> np.ndarray:
-        return self._reads(self._taps_at(outputs, item, None)[1]).is_outside()
+        return self._reads(self._taps_at(outputs, item, None)[1], outputs, item, None).is_outside()
 
     def _began_inside(self, tile: Tile) -> np.ndarray:
         """Return whether each tap (taps, P) of a tile's outputs would read the input if it were not moved."""
-        return ~self._reads(plain_points(self._window, *outputs_in(tile).T)).is_outside()
+        outputs = outputs_in(tile)
+        return ~self._reads(plain_points(self._window, *outputs.T)[None], outputs, 0, 0).is_outside()[0]
 
     def _centres(self, y: ArrayLike, x: ArrayLike, size: Size) -> np.ndarray:
         """Return where outputs lie in an image of `size`, which is at the centres of their plain windows."""
@@ -209,10 +217,19 @@ AnyLayer = Layer | Queries
 Layers = AnyLayer | Sequence[AnyLayer]
 
 
-def layer_over(window: Window, rule: Rule, offset: Array, mask: Array | None, weight: Array | None, name: str) -> Layer:
+def layer_over(
+    window: Window,
+    rule: Rule,
+    offset: Array,
+    mask: Array | None,
+    weight: Array | None,
+    name: str,
+    parameter: Parameter = None,
+) -> Layer:
     """Return the `Layer` of a window that is already checked, whose stride may be any real number."""
     layer = Layer(offset, window.kernel, 1, "same", 1, mask, input_size=window.out_size, weight=weight, name=name)
     layer._window, layer._rule = window, rule
+    layer._parameter = over_points(rule, parameter, layer._moves().shape)
     return layer
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from numbadcn.core.geometry import ceil_div
 from numbadcn.viz._backgrounds import Gallery
 from numbadcn.viz._bins import Bins
-from numbadcn.viz._grid import plain_points, rescale
+from numbadcn.viz._grid import as_offset, plain_points, rescale
 from numbadcn.viz._layer import AnyLayer, Layer
 from numbadcn.viz._maps import group_maps, mask_range, typical_peak
 from numbadcn.viz._paths import Link, Paths
@@ -138,10 +138,16 @@ def _describe(steps: list[AnyLayer], paths: Paths, tables: _Tables) -> Json:
 
 def _planes(layer: AnyLayer) -> dict[str, np.ndarray]:
     """Return views of a layer's arrays as (N, channels, rows, columns). The bins' samples are one for all items."""
+    parameter = layer._parameter
     if isinstance(layer, Layer):
-        arrays = {"offset": layer.offset, "mask": layer.mask}
+        arrays = {
+            "offset": layer.offset,
+            "mask": layer.mask,
+            "parameter": None if parameter is None else as_offset(parameter),
+        }
         return {name: array for name, array in arrays.items() if array is not None}
     arrays = {"offset": layer.offset, "mask": layer.mask, "references": layer._references, "boxes": layer.boxes}
+    arrays["parameter"] = None if parameter is None else np.moveaxis(parameter[:, :, :, 0], 3, 1)
     arrays["runs"] = layer._runs[None] if isinstance(layer, Bins) else None
     rows = {name: array.reshape(*array.shape[:2], 1, -1) for name, array in arrays.items() if array is not None}
     return {name: array.transpose(0, 3, 2, 1) for name, array in rows.items()}

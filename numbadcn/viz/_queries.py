@@ -13,7 +13,7 @@ from numbadcn.core.arrays import Array, library_of, to_host
 from numbadcn.ops import attention
 from numbadcn.sampling.rules import DEFAULT, Borders, Interpolations, Rule, checked_rule
 from numbadcn.viz._grid import Reads, Size, checked_index, rescale
-from numbadcn.viz._sampler import Sampler, Samples
+from numbadcn.viz._sampler import Parameter, Sampler, Samples, over_points
 
 
 class Queries(Sampler):
@@ -40,8 +40,13 @@ class Queries(Sampler):
         boxes: np.ndarray | None = None,
         rule: Rule = DEFAULT,
         shift: float = 0.5,
+        parameter: np.ndarray | None = None,
     ) -> None:
-        """Take `references` (N, Q, L or T, 2) in the units of `centres`, and the `words` for a query and a head."""
+        """Take `references` (N, Q, L or T, 2) in the units of `centres`, and the `words` for a query and a head.
+
+        Any `parameter` of the rule has the shape of the `offset`.
+        """
+        self._parameter = None if parameter is None else np.moveaxis(parameter, 1, 3)[:, :, :, None]
         self.name, self.offset, self.mask, self.boxes = str(name), offset, mask, boxes
         self.sizes, self.levels, self.groups = list(sizes), levels, offset.shape[2]
         self.centres = references.mean(axis=2)
@@ -97,9 +102,13 @@ class Queries(Sampler):
 
     def _samples(self, outputs: np.ndarray, item: int, group: int | None, level: int | None = None) -> list[Samples]:
         (_, points, masks), found = self._placed(outputs, item, group), []
+        parameter = self._parameter_at(outputs, item, group)
         for at in range(len(self.sizes)) if level is None else [checked_index("level", level, len(self.sizes))]:
             taps, start = self.levels == at, sum(map(math.prod, self.sizes[:at]))
-            found.append(Samples(Reads(self._rule, points[:, taps], self.sizes[at]), masks[:, taps], start=start))
+            reads = Reads(
+                self._rule, points[:, taps], self.sizes[at], None if parameter is None else parameter[:, taps]
+            )
+            found.append(Samples(reads, masks[:, taps], start=start))
         return found
 
     def _reads_nothing(self, outputs: np.ndarray, item: int, group: int | None) -> np.ndarray:
@@ -154,6 +163,7 @@ def attention_layer(
     name: str = "",
     interpolation: Interpolations = "linear",
     border: Borders = "zeros",
+    parameter: Parameter = None,
 ) -> Queries:
     """Return the `Queries` of a call of `deform_attention` with these arguments.
 
@@ -184,5 +194,7 @@ def attention_layer(
     with np.errstate(invalid="ignore", over="ignore"):
         offset = (places[..., ::-1] - references[:, :, None, levels]) * np.array(sides, places.dtype)[levels]
         masks = special.softmax(masks, axis=-1) if softmax and masks.size else masks
-    rule = attention.rule_of(method, checked_rule(interpolation, border, 2))
-    return Queries(name, ("query", "head"), sides, levels, references, offset, masks, boxes, *rule)
+    rule, shift = attention.rule_of(method, checked_rule(interpolation, border, 2))
+    values = over_points(rule, parameter, tuple(locations.shape), "locations")
+    values = None if values is None else values.reshape(offset.shape)[..., ::-1]
+    return Queries(name, ("query", "head"), sides, levels, references, offset, masks, boxes, rule, shift, values)

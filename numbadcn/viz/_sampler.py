@@ -2,16 +2,21 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
+from numbadcn.core.arrays import Array, to_host
+from numbadcn.core.specs import Shape
+from numbadcn.ops.parameters import check_broadcast
 from numbadcn.sampling.rules import Rule
 from numbadcn.viz._backdrop import Backdrop
 from numbadcn.viz._grid import Reads, Size, checked_index
 from numbadcn.viz._paths import Origin
 
+Parameter = Array | float | None  # a rule's, as the operations take it
 Tile = tuple[slice, slice]  # some rows and columns of outputs
 
 _TILE_TAPS = 2**15  # a tap takes up to 300 bytes of scratch
@@ -38,6 +43,20 @@ def outputs_in(tile: Tile) -> np.ndarray:
     return np.mgrid[tile].reshape(2, -1).T
 
 
+def over_points(rule: Rule, parameter: Parameter, points: Shape, name: str | None = None) -> np.ndarray | None:
+    """Check a rule's parameter as the operations do, and return a copy of it that is broadcast to the `points`."""
+    rule.check_parameter(parameter)
+    if parameter is None:
+        return None
+    values = (
+        np.array(parameter, np.float64)
+        if isinstance(parameter, numbers.Real)
+        else to_host("parameter", cast(Array, parameter))
+    )
+    check_broadcast(values.shape, points, name)
+    return np.broadcast_to(values, points)
+
+
 class Sampler:
     """This is the base of `Layer` and `Queries`."""
 
@@ -47,6 +66,7 @@ class Sampler:
     groups: int
     writes = False  # whether its taps say where it writes, as those of a transposed convolution do
     _rule: Rule
+    _parameter: np.ndarray | None = None  # the rule's, in the shape of `_moves()`
     _words: tuple[str, str]  # for an output and for a group
     _origin: Origin | None = None  # of one that was recorded
     _backdrop: Backdrop | None = None  # likewise
@@ -90,6 +110,10 @@ class Sampler:
         if group is not None:
             values = values[checked_index(self._words[1], group, self.groups), None]
         return values if tap is None else values[:, checked_index("tap", tap, values.shape[1]), None]
+
+    def _parameter_at(self, outputs: np.ndarray, item: int, group: int | None) -> np.ndarray | None:
+        """Return any parameter of some `outputs` (P, 2), as (G, taps, P, 2)."""
+        return None if self._parameter is None else self._pick(self._parameter, item, group)[:, :, *outputs.T]
 
     def _footprints(self, outputs: np.ndarray, item: int, group: int | None, level: int | None) -> list[np.ndarray]:
         """Return, for each level or for one, the weight that some `outputs` together give each of its pixels."""

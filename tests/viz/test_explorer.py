@@ -163,9 +163,13 @@ def test_pins_stay_and_follow_the_steps(show):
     assert not viewer.painted()["pinned"]
 
 
-@pytest.mark.parametrize("name", ["cosine, circular", "cubic, reflect", "quadratic", "widest"])
+@pytest.mark.parametrize(
+    "name", ["cosine, circular", "cubic, reflect", "quadratic", "widest", "a width for each sample"]
+)
 def test_the_page_follows_each_layers_rule(show, name):
-    layers = [random_layer((48, 64), **RULES[each]) for each in ("linear, symmetric", name)]
+    widths = np.random.default_rng(0).uniform(0.4, 1.4, (9, 48, 64, 2)).astype("f4")
+    rule = RULES.get(name, {"interpolation": "gaussian", "parameter": widths})
+    layers = [random_layer((48, 64), **each) for each in (RULES["linear, symmetric"], rule)]
     viewer, shown = show(viz.explore(IMAGE, layers)), np.zeros((48, 64))
     viewer.hover((0, 63))
     for each in viewer.painted()["read"]:

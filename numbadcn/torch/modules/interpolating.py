@@ -13,7 +13,6 @@ from numbadcn.layers import _stored_settings as stored
 from numbadcn.layers._stored_settings import ENTRY, Settings, rule_settings
 from numbadcn.ops.declaration import Option
 from numbadcn.sampling.rules import Borders, Interpolations, as_text, checked_rule
-from numbadcn.sampling.traced import parameter_fault
 
 State = dict[str, Tensor]
 Parameter: TypeAlias = Tensor | float | None  # the rule's, as a constructor takes it
@@ -45,8 +44,8 @@ class Interpolating(nn.Module):
 
     def _take_rule(self, interpolation: Interpolations, border: Borders, parameter: Parameter = None) -> None:
         rule = checked_rule(interpolation, border, self._count_axes())
-        if parameter is not None and not rule.has_parameter:
-            raise ValueError(parameter_fault(rule.interpolations))
+        if parameter is not None:  # otherwise each call may give one
+            rule.check_parameter(parameter)
         self.parameter = parameter
         self.interpolation = tuple(interpolation) if isinstance(interpolation, list) else interpolation
         self.border = tuple(border) if isinstance(border, list) else border

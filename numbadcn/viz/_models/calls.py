@@ -97,6 +97,7 @@ class Call:
 
     def _tensor(self, place: str) -> Native:
         array = self.given.get(self._declaration.names.get(place, ""))
+        array = np.float64(array) if isinstance(array, float) else array  # a parameter, which keeps its bits
         return None if array is None else torch.as_tensor(array, device=self.input.device)
 
     def _some(self, *names: str) -> Arguments:
@@ -122,8 +123,10 @@ class _Window(Call):
     def layers(self, name: str) -> dict[int, AnyLayer]:
         taps, offset, mask = self.operation.taps, self._tensor("offset"), self._tensor("mask")
         if taps.on_images:
-            return {0: layer_over(taps.window, taps.rule, offset, mask, self._weight(), name)}
-        return {0: _family.middle_plane(taps, offset, mask, name)}
+            return {
+                0: layer_over(taps.window, taps.rule, offset, mask, self._weight(), name, self.given.get("parameter"))
+            }
+        return {0: _family.middle_plane(taps, offset, mask, name, self.given.get("parameter"))}
 
 
 class _Transposed(_Window):
@@ -170,7 +173,7 @@ class _Ragged(Call):
         return shape[0], shape[1] // 2, *shape[2:]
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        given = self._some("offset", "stride", "mask", "dilation", "interpolation", "border")
+        given = self._some("offset", "stride", "mask", "dilation", "interpolation", "border", "parameter")
         given["kernel_size"] = self.given["kernel_size"] or self.given["weight"].shape[2:]
         return {
             item: _family.ragged_layer(**given, item=item, input_size=size, name=f"{name} (item {item})")
@@ -200,7 +203,7 @@ class _Mixing(Call):
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
         moves = [to_host(place, each) for place in ("offset", "mask") if (each := self._tensor(place)) is not None]
-        return {0: _family.mixing_layer(self.operation.taps, moves, name)}
+        return {0: _family.mixing_layer(self.operation.taps, moves, name, self.given.get("parameter"))}
 
 
 class _Points(Call):
@@ -230,7 +233,7 @@ class _Points(Call):
 
     def _taps(self) -> tuple[Tensor, Arguments]:
         """Return where each sample lies, and the keywords of their rule."""
-        return self._points(), self._some("interpolation", "border")
+        return self._points(), self._some("interpolation", "border", "parameter")
 
     def _run_at(self, points: Tensor, mask: Tensor | None) -> Tensor:
         if mask is not None and "mask" not in self._declaration.names:
@@ -282,6 +285,9 @@ class _Correlation(_Points):
         points, rule = super()._taps()
         steps = self.warp.displacements.steps(points.shape[-1])
         steps = (points := _precise(points)).new_tensor(steps).view(len(steps), *[1] * (points.dim() - 4), -1)
+        if (parameter := self._tensor("parameter")) is not None and parameter.dim() >= points.dim() - 2:
+            taps = 2 - points.dim()  # their axis, whose values each serve all displacements
+            rule["parameter"] = parameter.repeat_interleave(len(steps) if parameter.shape[taps] > 1 else 1, taps)
         return (points[:, :, :, None] + steps).flatten(2, 3), rule
 
 
@@ -303,7 +309,10 @@ class _Grid(_Points):
             border_named(own.padding, frame.aligned) if own.padding else each
             for own, each in zip(frame.conventions, rule.borders, strict=True)
         ]
-        return self._points(), {"interpolation": rule.interpolations[-axes:], "border": borders[-axes:]}
+        keywords: Arguments = {"interpolation": rule.interpolations[-axes:], "border": borders[-axes:]}
+        if (parameter := self._tensor("parameter")) is not None:
+            keywords["parameter"] = parameter.expand_as(self._tensor("offset")).flip(-1)[:, None, None]
+        return self._points(), keywords
 
     def _run_at(self, points: Tensor, mask: Tensor | None) -> Tensor:
         (scale, middle), grid, before = self._scales(points), _precise(self._tensor("offset")), self._points()
@@ -322,6 +331,8 @@ class _Attention(Call):
         sizes, locations = _queries.level_sizes(self.given["sizes"]), _precise(self._tensor("offset"))
         counts = list(self.given["points"] or [locations.shape[4]] * len(sizes))
         levels = [level for level, count in enumerate(counts) for _ in range(count)]
+        if (parameter := self._tensor("parameter")) is not None:
+            parameter = parameter.expand_as(locations).flatten(3, -2)
         locations, mask = locations.flatten(3, -2), self._tensor("mask").flatten(3)
         if (references := self._references(len(sizes))) is not None:
             origins = references[..., :2].to(locations).expand(-1, -1, len(sizes), -1)[:, :, None, levels]
@@ -335,10 +346,13 @@ class _Attention(Call):
         offset, edited = edit(before, mask, (1,))
         locations = _moved_to(locations, origins, *((each / sides).flip(-1) for each in (before, offset)))
         edited = torch.full_like(mask, 1 / len(levels)) if edited is None else edited
-        return self.run(offset=locations, mask=edited, points=counts, softmax=False)
+        return self.run(offset=locations, mask=edited, points=counts, softmax=False, parameter=parameter)
 
     def layers(self, name: str) -> dict[int, AnyLayer]:
-        sizes, options = self.given["sizes"], self._some("points", "softmax", "method", "interpolation", "border")
+        sizes, options = (
+            self.given["sizes"],
+            self._some("points", "softmax", "method", "interpolation", "border", "parameter"),
+        )
         moves = self._tensor("offset"), self._tensor("mask"), self._references(len(sizes))
         return {0: _queries.attention_layer(sizes, *moves, name=name, **options)}
 

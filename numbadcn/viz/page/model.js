@@ -1,6 +1,6 @@
 // The geometry, as in _grid.py and _tracing.py. Points are [y, x]; a pixel's centre is at its index.
 // A layer of queries is held as a map of one row, so its outputs are [0, query].
-// `rules` comes before this script, and is written from numbadcn/sampling: `neighbours(position, move, size)` for
+// `rules` comes before this script, and is written from numbadcn/sampling: `neighbours(position, move, size, parameter)` for
 // y and for x, under each rule. Rule 0 is the default.
 const data = JSON.parse(document.getElementById("data").textContent);
 const MOST_TRACED = 40000;
@@ -35,11 +35,11 @@ const range = (count) => Array.from({ length: count }, (_, index) => index);
 const rescale = (point, size, newSize) => point.map((at, axis) => ((at + 0.5) * newSize[axis]) / size[axis] - 0.5);
 const nearestPixel = (point, size) => point.map((at, axis) => clamp(Math.floor(at + 0.5), 0, size[axis] - 1));
 const sum = (values) => values.reduce((total, value) => total + value, 0);
-const around = (layer, point, size = layer.inputSize) => point.map((at, axis) => rules[layer.rule][axis](0, at, size[axis]));
+const around = (layer, { moved, size, parameter }) => moved.map((at, axis) => rules[layer.rule][axis](0, at, size[axis], parameter?.[axis]));
 const isOutside = (layer, tap) =>
   tap.runs
     ? tap.runs.some(({ total }) => !total) && tap.runs.every(({ share }) => !Number.isNaN(share))
-    : around(layer, tap.moved, tap.size).some((axis) => !axis.touches && !axis.is_nan);
+    : around(layer, tap).some((axis) => !axis.touches && !axis.is_nan);
 const sizesRead = (axis) => axis.weights.map((weight, at) => (axis.inside[at] ? Math.abs(weight) : 0));
 const coverage = (axes) => axes.reduce((share, axis) => (share * sum(sizesRead(axis))) / (sum(axis.weights.map(Math.abs)) || 1), 1);
 const strongest = (axis, sizes = sizesRead(axis)) => axis.indices[sizes.lastIndexOf(Math.max(...sizes))];
@@ -61,8 +61,8 @@ function samplesOf(tap) {
 /** The pixels that some taps read of each level, each once, with the sum of its weights times their masks. */
 function footprint(layer, taps) {
   const found = new Map();
-  for (const { moved, mask, size, start } of taps.flatMap(samplesOf)) {
-    const [rows, columns] = around(layer, moved, size).map((axis) =>
+  for (const { moved, mask, size, start, parameter } of taps.flatMap(samplesOf)) {
+    const [rows, columns] = around(layer, { moved, size, parameter }).map((axis) =>
       axis.indices.map((index, at) => [index, axis.inside[at] ? axis.weights[at] : 0]).filter(([, weight]) => weight),
     );
     for (const [y, down] of rows)
@@ -141,7 +141,8 @@ function tapsOf(read, pixel) {
         : read.pair(read.references, layer.referenceOf[number], at).map((share, axis) => share * size[axis] - layer.shift);
       const move = read.pair(read.offset, channel, at), mask = read.mask ? read.mask[channel * read.plane + at] : 1;
       const start = layer.isMap ? 0 : starts[layer.levels[number]], runs = read.runs && [run(2 * channel), run(2 * channel + 1)];
-      return { group, size, start, runs, plain, moved: [plain[0] + move[0], plain[1] + move[1]], mask, strength: read.strengths?.[group][number] ?? 1 };
+      const parameter = read.parameter && read.pair(read.parameter, channel, at);
+      return { group, size, start, runs, parameter, plain, moved: [plain[0] + move[0], plain[1] + move[1]], mask, strength: read.strengths?.[group][number] ?? 1 };
     }),
   );
 }
@@ -175,8 +176,8 @@ function traceTo(view, pixel, first) {
     if (points.length + own.length * read.groups.length * read.count > MOST_TRACED && index < view.layer) return null;
     for (const { source } of links) units[source] ??= [];
     for (const unit of own)
-      for (const { moved, mask, strength, size, start } of tapsOf(read, unit.pixel).flatMap(samplesOf)) {
-        const axes = around(layer, moved, size), share = coverage(axes) || 0, weight = unit.weight * (Math.abs(mask) || 0) * strength * share;
+      for (const { moved, mask, strength, size, start, parameter } of tapsOf(read, unit.pixel).flatMap(samplesOf)) {
+        const axes = around(layer, { moved, size, parameter }), share = coverage(axes) || 0, weight = unit.weight * (Math.abs(mask) || 0) * strength * share;
         if (!links.length) points.push({ place: toImage(size, folded(moved, axes)), inside: share > 0, weight, frame });
         const [y, x] = axes.map((axis) => strongest(axis));
         for (const link of share > 0 ? links : []) {
