@@ -30,6 +30,11 @@ def convolution(array, n, h, w, channels=64, groups=1, stride=1, **options):
     } | options
 
 
+def learning(array, n, h, w, each="sample"):
+    parameter = array(n, 1, 9, h, w, 1) if each == "sample" else array(9, 1, 1, 1)
+    return convolution(array, n, h, w, interpolation="gaussian", parameter=parameter)
+
+
 def predicted(array, n, h, w, channels=128, stride=1):
     given = {"predictor_weight": array(27, channels, 3, 3), "predictor_bias": array(27), "bias": None}
     given |= {"input": array(n, channels, h, w), "weight": array(channels, channels, 3, 3)}
@@ -135,6 +140,9 @@ def empty_cache(monkeypatch):
         layer(convolution, dtype="float32", channels=256, stride=2),
         layer(convolution, groups=8, interpolation="cubic", activation="relu"),
         layer(convolution, T4),
+        layer(learning),
+        layer(learning, dtype="float32"),
+        layer(learning, dtype="float32", each="tap"),
         layer(predicted, last=True),
         layer(predicted, A100, "float32", channels=512, stride=2),
         layer(volume),
@@ -162,6 +170,7 @@ def test_a_bound_pass_is_the_one_that_planning_gives(make, card, dtype, last):
         for prepared, fresh in zip(both_passes(call, card), checked, strict=True):
             assert (prepared.tasks, prepared.seen) == (fresh.tasks, fresh.seen)
             assert (prepared.outputs, prepared.results) == (fresh.outputs, fresh.results)
+            assert prepared.spread == fresh.spread
     assert bound
 
 
