@@ -133,7 +133,7 @@ def foresight(torch, monkeypatch):
     return foresight
 
 
-def call_of(torch, layer, size, dtype, is_whole):
+def call_of(torch, layer, size, dtype, is_whole, **rule):
     """Return a layer's call on an image of this `size`: with its predictor, or as `deform_conv2d`."""
 
     image = torch.empty(2, layer.in_channels, *size, dtype=getattr(torch, dtype), memory_format=torch.channels_last)
@@ -143,7 +143,7 @@ def call_of(torch, layer, size, dtype, is_whole):
         return declaration.call(declaration.bind(image, *filters, layer.stride, layer.padding, **options))
     offset, mask = (torch.empty(2, count, *size, dtype=image.dtype) for count in (18, 9))
     given, declaration = (image, offset, layer.weight, layer.bias, 1, 1, 1, mask), DECLARED[nd.deform_conv2d]
-    return declaration.call(declaration.bind(*given, backend="emulator"))
+    return declaration.call(declaration.bind(*given, backend="emulator", **rule))
 
 
 def test_each_other_kind_of_layer_is_foreseen_once(torch, foresight):
@@ -155,6 +155,17 @@ def test_each_other_kind_of_layer_is_foreseen_once(torch, foresight):
     assert sorted(each.shape for each in results if each) == [(2, later[0].out_channels, 12, 20), *[(2, 8, 12, 20)] * 2]
     assert all(each.channels_last for each in results if each)
     assert len(list(foresight.passes(call, ("weight",)))) == 2
+
+
+@pytest.mark.parametrize(("is_whole", "learns"), [(True, False), (False, False), (False, True)])
+def test_layers_with_and_without_a_parameter_are_foreseen_together(torch, foresight, is_whole, learns):
+    rule = {"interpolation": "gaussian", "parameter": torch.nn.Parameter(torch.ones(9, 1, 1, 1))}
+    layers = [nd.torch.DCN(16, 16, size, padding=1, **own) for size, own in [(3, {}), (3, rule), (5, rule)]]
+    call = call_of(torch, layers[learns], (12, 20), "float32", is_whole, **(rule if learns else {}))
+    passes = list(foresight.passes(call, tuple(call.given)))
+    assert [bool(each.spread) for each in passes] == [learns] * 4
+    for each in passes:
+        assert set(each.programs(H100)[0].builds(H100)) <= set(each.candidates(H100))
 
 
 @pytest.mark.parametrize(
