@@ -70,6 +70,7 @@ def test_a_number_that_is_annealed_does_not_compile_again():
             torch.testing.assert_close(compiled(*given, sigma), function(*given, sigma))
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_vmap_over_parameters():
     function, (*fixed, _) = split("sample")
     sigmas = torch.tensor([0.5, 0.9], dtype=torch.float64)

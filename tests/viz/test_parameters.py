@@ -76,6 +76,7 @@ def test_a_recorded_footprint_is_the_calls_gradient(torch, case):
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*offsets have run away")
 def test_every_kind_of_call_is_shown_and_edited(torch, case, shape):
     model, image, shown = recorded(torch, case, shape)
     assert np.isfinite(shown.footprint((0, 0) if isinstance(shown, viz.Layer) else 0)[0]).all()
