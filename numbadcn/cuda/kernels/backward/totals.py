@@ -110,16 +110,16 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
     store = elements.store(dtype)
 
     @device
-    def carry(carries: Value, address: Value, step_bytes: Value, terms: Value, row: Value) -> None:
-        """Move `width` sums to the list, or put them back if they are short or it is full.
+    def carry(carries: Value, address: Value, step_bytes: Value, latest: Value) -> None:
+        """Move `width` sums to the list, or put them back if it is full.
 
         They are taken before anything is waited for. In that time, thousands of other terms could join them.
+        Single sums are so many that they would queue for the list, so a short one is put back too.
         """
-        sums, is_long = cuda.local.array(width, real), False
+        sums = cuda.local.array(width, real)
         for index in range(width):
             sums[index] = take_sum(address + index * step_bytes)
-        for index in range(width):
-            is_long |= abs(sums[index]) > real(_SHORT) * abs(terms[row * width + index])
+        is_long = width > 1 or abs(sums[0]) > real(_SHORT) * abs(latest)
         first = ptx.atom_add(carries.count, width) if is_long else uint32(carries.capacity)
         for index in range(width):
             if first < uint32(carries.capacity):
@@ -138,7 +138,7 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
             for index in range(width):
                 add_one(address + index * totals.apart_bytes, terms[row * width + index])
         if carries:
-            carry(totals.carries, address, size if whole else totals.apart_bytes, terms, row)
+            carry(totals.carries, address, size if whole else totals.apart_bytes, terms[row * width])
 
     @device
     def read(totals: Value, pixel: Value, channel: Value) -> Value:
