@@ -1,7 +1,7 @@
 """Says what lies under a recorded layer's input, after the model has padded, resized, cropped or regrouped it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,8 +76,8 @@ class Backdrop:
             return [self.numbers[item]]
         return [int(each) for each in np.unique(self.charts[item, ..., 0]) if not np.isnan(each)]
 
-    def drawn(self, item: int, pictures: Sequence[np.ndarray], padding: float) -> np.ndarray:
-        """Return an item's picture as the layer saw it. `pictures`, each (H, W, C), stand for the model's."""
+    def drawn(self, item: int, pictures: Mapping[int, np.ndarray], padding: float) -> np.ndarray:
+        """Return an item's picture as the layer saw it. `pictures`, each (H, W, C), stand for those that it shows."""
         picture = pictures[self.numbers[item]]
         if self.charts is None:
             return picture

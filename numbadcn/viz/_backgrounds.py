@@ -45,6 +45,8 @@ class Backgrounds:
         self._given = [] if image is None or isinstance(image, Recorded) else listed_pictures(image)
         self._shape = getattr(image, "shape", (len(self._given),))
         self._is_blank, self._items, self._shows_all = image is None, items, shows_all
+        self._usable: dict[Backdrop, bool] = {}
+        self._known_sources: dict[Backdrop, Sequence[np.ndarray]] = {}
         self._probes: dict[tuple[Backdrop, int], Probe] = {}
 
     @property
@@ -56,27 +58,32 @@ class Backgrounds:
         """Return a layer's backdrop, unless the given image covers the layer's input as it is."""
         if (backdrop := layer._backdrop) is None or self._is_blank:
             return None
-        if (size := self.size) is None:
-            return backdrop
+        if backdrop not in self._usable:
+            self._usable[backdrop] = not (self.size and self._is_covered(layer, backdrop, self.size))
+        return backdrop if self._usable[backdrop] else None
+
+    def _is_covered(self, layer: AnyLayer, backdrop: Backdrop, size: tuple[int, ...]) -> bool:
+        """Return whether the given images, of this `size`, show the layer's input and not the model's."""
         inputs, count = backdrop.inputs, len(self._given)
-        sizes = [each.shape[:2] for each in inputs.pictures]
-        if (backdrop.own and inputs.are_features) or count not in (1, len(sizes), *inputs.batches):
-            return None
+        sizes = {each.shape[:2] for each in inputs.pictures}
+        if (backdrop.own and inputs.are_features) or count not in (1, len(inputs.pictures), *inputs.batches):
+            return True
         if size in sizes or (backdrop.charts is None and not backdrop.own):
-            return backdrop
+            return False
         own, *others = (abs(np.log(size[0] * each[1] / (size[1] * each[0]))) for each in (layer.input_size, *sizes))
         has_its_shape = size in (layer.input_size, backdrop.extent()) or own < min(_SHAPE_SLACK, *others)
-        return None if has_its_shape and count in (1, len(layer.offset)) else backdrop
+        return bool(has_its_shape) and count in (1, len(layer.offset))
 
     def _sources(self, backdrop: Backdrop) -> Sequence[np.ndarray]:
         """Return the pictures that a backdrop's numbers refer to. The given ones stand for the first of the model's."""
         if backdrop.own:
             return backdrop.own
-        pictures = backdrop.inputs.pictures
-        is_one_batch = len(backdrop.inputs.batches) == 1 and backdrop.numbers == tuple(range(len(pictures)))
-        if len(self._given) == 1 and is_one_batch and not self._shows_all:
-            return self._given * len(pictures)
-        return [*self._given, *pictures[len(self._given) :]]
+        if backdrop not in self._known_sources:
+            pictures, given = backdrop.inputs.pictures, self._given
+            is_one_batch = len(backdrop.inputs.batches) == 1 and backdrop.numbers == tuple(range(len(pictures)))
+            given = given * len(pictures) if len(given) == 1 and is_one_batch and not self._shows_all else given
+            self._known_sources[backdrop] = [*given, *pictures[len(given) :]]
+        return self._known_sources[backdrop]
 
     def _covering(self, layer: AnyLayer, item: int) -> np.ndarray:
         """Return the given image of an item, or a dark one if none is known to be that item's."""
@@ -92,8 +99,8 @@ class Backgrounds:
         item = checked_index("item", item, len(layer.offset))
         if (backdrop := self._backdrop_of(layer)) is None:
             return Background(self._covering(layer, item))
-        sources = list(self._sources(backdrop))
-        for number in backdrop.shown_in(item):
+        sources = {number: self._sources(backdrop)[number] for number in backdrop.shown_in(item)}
+        for number in sources:
             sources[number] = (
                 sources[number] / np.float32(255) if sources[number].dtype == np.uint8 else sources[number]
             )
@@ -103,7 +110,7 @@ class Backgrounds:
         """Return a map of the model's input as it lies under an item of a layer, or `None` if that is not known."""
         if (backdrop := layer._backdrop) is None or backdrop.own:
             return None if backdrop and not backdrop.inputs.are_features else field
-        sources = [np.zeros((1, 1, 1))] * len(backdrop.inputs.pictures)
+        sources = dict.fromkeys(backdrop.shown_in(item), np.zeros((1, 1, 1)))
         sources[backdrop.numbers[item]] = field[..., None]
         return backdrop.drawn(item, sources, 0)[..., 0]
 

@@ -35,7 +35,7 @@ class _Map(Scene):
     def draw(self, values: np.ndarray, cmap: str, low: float, high: float) -> AxesImage:
         """Draw a map of numbers and its colour bar. The style may replace the colour map and the range."""
         drawn = self.lay_outputs(self.layer, values, alpha=self.opacity, **self.scale(cmap, low, high))
-        self.add_bar(drawn)
+        self.add_bar(drawn, is_cut=bool((values > drawn.get_clim()[1]).any()))
         return drawn
 
 
@@ -131,7 +131,8 @@ def plot_direction(
     longest = style.get("vmax") or typical_peak(group_maps(layer.direction_map, layer.groups, item, tap))
     scene = _Map(layer, "offset direction", image, item, ax, style)
     disc = np.moveaxis(np.indices((81, 81)) / 40 - 1, 0, -1)
-    scene.add_wheel(np.dstack([_wheel(disc, 1), np.linalg.norm(disc, axis=-1) <= 1]), f"{longest:.3g} px")
+    shades = scene.opacity * _wheel(disc, 1) + (1 - scene.opacity) * scene.ground  # as they look over the image
+    scene.add_wheel(np.dstack([shades, np.linalg.norm(disc, axis=-1) <= 1]), f"{longest:.3g} px")
     return scene.lay_outputs(scene.layer, _wheel(moves, longest), alpha=scene.opacity)
 
 

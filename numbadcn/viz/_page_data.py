@@ -131,7 +131,7 @@ def _describe(steps: list[AnyLayer], paths: Paths, tables: _Tables) -> Json:
     if isinstance(layer, Layer):
         window = layer._window
         return known | {"kernel": window.kernel, "stride": window.stride, "taps": plain_points(window, 0, 0).tolist()}
-    known |= {"bins": layer._bins, "owners": layer._owners} if isinstance(layer, Bins) else {}
+    known |= {"bins": layer._bins} if isinstance(layer, Bins) else {}
     taps = {"levels": layer.levels.tolist(), "referenceOf": layer._reference_of.tolist(), "shift": layer._shift}
     return known | taps | {"sizes": layer.sizes}
 
@@ -165,7 +165,7 @@ def _small_print(layer: AnyLayer, problem: Problem | None) -> Json:
     items, ranges = range(len(layer.offset)), {"mask": mask_range(layer._masks())}
     known = {"problem": problem and problem._asdict(), "ranges": ranges}
     if not isinstance(layer, Layer):
-        return known | {"strengths": None}
+        return known | {"strengths": None, "owners": layer._owners if isinstance(layer, Bins) else None}
     for name, of in {"size": layer.size_map, "direction": layer.direction_map}.items():
         ranges[name] = 0, typical_peak(values for item in items for values in group_maps(of, layer.groups, item))
     ranges["dilation"] = 0, typical_peak(layer.dilation_map(item=item) for item in items)

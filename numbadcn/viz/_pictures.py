@@ -74,7 +74,7 @@ class Scene(Panel):
         self.edges = np.array([(0, 0), self.size]) - 0.5
         self.shown = self.ax.imshow(picture * [dim, dim, dim, 1][: picture.shape[-1]], origin="upper")
         self.ax.set_facecolor("#4a4f58")
-        self.ground = dim * picture[:: max(len(picture) // 64, 1), :, :3].mean(axis=(0, 1))
+        self.ground: np.ndarray = dim * picture[:: max(len(picture) // 64, 1), :, :3].mean(axis=(0, 1))
         self.set_title(title)
         self.ax.autoscale(False)
 

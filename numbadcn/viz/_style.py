@@ -99,10 +99,12 @@ class Panel:
         if self._is_narrow:
             self.ax.set(xticks=[], yticks=[])
 
-    def add_bar(self, drawn: ScalarMappable, label: str = "") -> None:
+    def add_bar(self, drawn: ScalarMappable, label: str = "", is_cut: bool = False) -> None:
+        """Add a colour bar. If some values lie above its range, it `is_cut`, and ends in a point."""
         if self._has_key:
             place, size = self._inset((1.03, 0, 0.04, 1), 5), self._font_size(rcParams["xtick.labelsize"])
-            bar = self.ax.figure.colorbar(drawn, cax=place, orientation="horizontal" if self._is_narrow else "vertical")
+            lie, end = "horizontal" if self._is_narrow else "vertical", "max" if is_cut else "neither"
+            bar = self.ax.figure.colorbar(drawn, cax=place, orientation=lie, extend=end)
             bar.set_label("" if self._is_narrow else label, fontsize=size, labelpad=2)
             if self.ground is not None:
                 place.set_facecolor(tuple(self.ground.clip(0, 1).tolist()))

@@ -134,6 +134,17 @@ def test_what_cannot_be_followed_is_drawn_over_its_own_input():
     assert title == "layer, over its own input"
 
 
+def test_each_item_of_a_ragged_batch_is_drawn_over_its_own_crop():
+    crops = [IMAGES[0, :, 2:9, 4:20], IMAGES[1, :, 10:, :7]]
+
+    def run(_, x):
+        offset = nd.Ragged.from_list([torch.zeros(2, *each.shape[1:]) for each in crops])
+        return nd.torch.var_conv2d(nd.Ragged.from_list(crops), torch.ones(1, 3, 1, 1), offset=offset)
+
+    for layer, crop in zip(viz.record(Model(run), IMAGES), crops, strict=True):
+        assert_shows(shown(IMAGES, layer)[0], crop)
+
+
 def test_attention_lies_on_the_padded_picture():
     def run(m, x):
         x = functional.pad(x, (0, 16))

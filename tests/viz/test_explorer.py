@@ -503,6 +503,16 @@ def test_a_box_shows_its_bins_and_their_pixels_in_its_own_item(show):
     assert text(viewer, "heading") == "layer 0, box 0" and len(viewer.points()) == 4
 
 
+def test_it_opens_on_an_item_with_a_box_and_each_step_has_its_own_boxes(show):
+    steps = [viz.roi_layer(IMAGE.shape, np.array([[item, 2.0, 2, 30, 30]]), np.zeros((1, 2, 2, 2))) for item in (0, 1)]
+    viewer = show(viz.explore(IMAGE, steps=steps))
+    assert viewer.frame.input_value("#item") == "1" and len(viewer.points()) == 4
+    viewer.frame.fill("#step", "0")
+    assert "Boxes in this item" in text(viewer, "figures") and not len(viewer.points())
+    viewer.choose(item=0)
+    assert len(viewer.points()) == 4
+
+
 @pytest.mark.parametrize("kind", ["attention", "points", "convolution"])
 def test_the_pixels_that_a_border_leads_to_are_shaded_and_in_the_close_up(show, kind):
     points = RANDOM.uniform(-12, -6, (1, 1, 3, 1, 2))

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -197,3 +198,14 @@ def test_a_picture_is_read_whole_and_in_colour(mode, tmp_path):
     Image.fromarray(whole).convert(mode).save(tmp_path / "picture.png")
     picture = viz.read_image(str(tmp_path / "picture.png"), longest_side=128)
     assert (picture.shape, picture[0, 0, 0], picture[-1, -1, 2]) == ((96, 128, 3), 0, 1)
+
+
+def test_a_colour_bar_has_the_colours_of_the_map_over_its_image():
+    offset, figure = np.ones((1, 2, 40, 40)), Figure()
+    offset[0, :, 0, 0] = 30
+    drawn = viz.plot_size(viz.Layer(offset, 1), image=np.full((40, 40), 0.2), ax=figure.add_subplot())
+    (canvas := FigureCanvasAgg(figure)).draw()
+    pixels = np.asarray(canvas.buffer_rgba())[::-1, :, :3].astype(int)
+    places = drawn.axes.transData.transform((20, 20)), drawn.colorbar.ax.transData.transform((0.5, 0.99 * 2**0.5))
+    np.testing.assert_allclose(*(pixels[int(y), int(x)] for x, y in places), atol=6)
+    assert drawn.colorbar.extend == "max"

@@ -91,6 +91,11 @@ class Call:
         """Return the layers that show the call, by the number of the part that each shows."""
         raise NotImplementedError
 
+    def plane(self, part: int, result: Tensor) -> Tensor:
+        """Return (N, C, H, W), the map in which a part's taps lie, for a call that has no `input_axes`."""
+        whole = result if self.writes else self.input
+        return whole[:, :, None] if whole.dim() == 3 else whole[:, :, whole.shape[2] // 2]
+
     def result_places(self, layer: Layer) -> np.ndarray | None:
         """Return where the result's pixels lie in the input, as (H, W, 2) or for each item; or `None` if nowhere."""
         return window_places(layer._window, self.writes)
@@ -153,6 +158,9 @@ class _Ragged(Call):
     @property
     def input(self) -> Tensor:
         return self.given["batch"].data
+
+    def plane(self, part: int, result: Tensor) -> Tensor:
+        return self.given["batch"][part][None]
 
     def run_edited(self, edit: Edit) -> Tensor:
         offsets, masks = self.given["offset"], self.given["mask"]

@@ -76,6 +76,8 @@ class Recorder(Watcher):
             layer._backdrop = self._backdrop(layer, *seen)
         passages = tuple(each for at, each in self._passages.items() if at in ancestors)
         for part, each in layers.items():
+            if not axes and each.offset.size:
+                each._backdrop = own_backdrop(self._inputs, Images(call.plane(part, result), 1))
             each.writes, is_moved = call.writes, bool(each._backdrop and each._backdrop.charts is not None)
             own: tuple[Link, ...] = () if call.writes else links
             each._origin = Origin(self._run, number, part, own, ancestors, is_moved, passages)

@@ -2,7 +2,7 @@
 // change of layer, and which keep their query in layers with as many.
 const firstBad = problemsAt(data.steps.length - 1).findIndex(Boolean), firstProblem = problemsAt(data.steps.length - 1)[firstBad];
 const view = { layer: firstBad < 0 ? (data.fields[0]?.layer ?? data.layers.length - 1) : firstBad, step: data.steps.length - 1 };
-Object.assign(view, { group: -1, level: -1, item: firstProblem?.item ?? 0, map: "", trace: false, first: 0, picture: 0, frame: 0 });
+Object.assign(view, { group: -1, level: -1, item: firstProblem?.item ?? ownersOf(view)?.find((owner) => owner >= 0) ?? 0, map: "", trace: false, first: 0, picture: 0, frame: 0 });
 const pictures = data.images.map((src) => Object.assign(new Image(), { src }));
 const fieldPictures = data.fields.flatMap((field) => Object.values(field.over).filter(Boolean));
 for (const each of fieldPictures) each.picture = Object.assign(new Image(), { src: each.image });
@@ -27,7 +27,7 @@ function marksOf(pixel) {
   marks.pitch = imageSize[1] / layer.inputSize[1];
   const field = data.fields.find((each) => String([each.layer, 0, each.output]) === String([view.layer, view.item, pixel]));
   marks.field = field?.over[view.frame] && { ...field.over[view.frame], extent: field.extent };
-  if (layer.owners && layer.owners[pixel[1]] !== view.item) return marks; // a pin on a box of another item
+  if (isOfAnotherItem(view, pixel)) return marks; // a pin on a box of another item
   if (read.boxes && Number.isFinite(read.boxes[at]) && !isApart(view)) marks.box = [0, 1].map((corner) => fromShares(read.pair(read.boxes, corner, at)));
   if (view.trace) {
     const { first, points, isShort, elsewhere } = traceFrom(view, pixel);
@@ -107,7 +107,7 @@ function refresh() {
   view.item = Math.min(view.item, layer.items - 1);
   view.trace = wantsTrace && canTrace(layer);
   choosePicture();
-  if (layer.owners && layer.owners[outputOf(focus)[1]] !== view.item) [focus, chosen] = [{ place: focus.place }, null];
+  if (isOfAnotherItem(view, outputOf(focus))) [focus, chosen] = [{ place: focus.place }, null];
   map = view.map && layer.isMap && !isApart(view) ? knownMaps([view.layer, view.step, view.item, view.group, view.map], () => paintMap(present(), view.map)) : null;
   showControls(view);
   showKeys(view, Boolean(map));
@@ -147,7 +147,7 @@ function clearPins() {
 
 /** Go to an output and keep it. A box takes the view to its own item. */
 function choose(pixel) {
-  const owner = data.layers[view.layer].owners?.[pixel[1]];
+  const owner = ownersOf(view)?.[pixel[1]];
   if (owner < 0) return;
   view.item = owner ?? view.item;
   chosen = focus = spotOf(pixel);

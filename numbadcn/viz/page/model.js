@@ -98,6 +98,10 @@ function reading(view, index) {
   return { ...values, ...arrays, layer, item, groups, count, numbers, plane, at, pair };
 }
 
+/** The item of each box, or -1; or null if the layer has no boxes of RoI pooling. */
+const ownersOf = (view) => data.steps[view.step].layers[view.layer].owners ?? null;
+const isOfAnotherItem = (view, pixel) => ownersOf(view) !== null && ownersOf(view)[pixel[1]] !== view.item;
+
 /** Where in the image an output lies: at the centre of its plain window, or of its reference points. */
 function centreOf(read, pixel) {
   const { layer } = read;

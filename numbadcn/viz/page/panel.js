@@ -97,7 +97,7 @@ function describe(view, marks) {
   rows.push([layer.writes ? "Output map" : "Input map", (layer.sizes?.[view.level] ?? layer.inputSize).join(" × ")]);
   if (marks.read.length) rows.push([layer.writes ? "Pixels written" : "Pixels read", String(marks.read.length)]);
   if (data.ownInputs.includes(view.picture)) remarks.push("The picture is the layer's own input, as its pixels could not be followed to the model's.");
-  if (layer.owners && layer.owners[marks.pixel[1]] !== view.item) rows.splice(0, rows.length, ["Boxes in this item", "none"]);
+  if (isOfAnotherItem(view, marks.pixel)) rows.splice(0, rows.length, ["Boxes in this item", "none"]);
   else if (view.trace) {
     const outside = marks.traced.filter(({ inside }) => !inside).length;
     rows.push(["Traced", `${marks.traced.length} points in ${marks.reached}${outside ? `, ${outside} outside` : ""}`]);
