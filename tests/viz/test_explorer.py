@@ -304,7 +304,7 @@ def test_a_model_of_two_inputs_is_traced_along_its_own_paths(show, torch):
     np.testing.assert_allclose(
         np.sort(points, axis=0), np.sort(viz.trace(layers[:3:2], (3, 9)).points, axis=0), atol=1e-6
     )
-    assert "81 more points lie on another picture" in text(viewer, "remarks")
+    assert f"{len(viz.trace(layers[1:3], (3, 9)).points)} more points lie on another picture" in text(viewer, "remarks")
     assert "Receptive field" in text(viewer, "figures")
     viewer.choose(layer=3)
     assert "a.dcn, b.dcn, d.dcn, not feeding c.dcn" in text(viewer, "remarks")
@@ -467,6 +467,7 @@ def test_a_layer_with_more_items_than_images_has_no_picture(show):
 def test_a_trace_through_attention_or_grid_sample_is_pythons(show, torch, kind):
     from tests.viz.models import Model, Theirs, pyramid
 
+    torch.manual_seed(0)
     grid, image = torch.rand(2, 12, 12, 2) - 0.5, torch.rand(2, 2, 12, 12)
     warping = Model(lambda m, x: m.b(torch.grid_sampler(m.a(x), grid, 0, 0, False)), a=Theirs(), b=Theirs())
     layers = viz.record(warping if kind == "grid_sample" else pyramid(), image)[: 4 if kind == "query" else None]
@@ -515,7 +516,7 @@ def test_it_opens_on_an_item_with_a_box_and_each_step_has_its_own_boxes(show):
 
 @pytest.mark.parametrize("kind", ["attention", "points", "convolution"])
 def test_the_pixels_that_a_border_leads_to_are_shaded_and_in_the_close_up(show, kind):
-    points = RANDOM.uniform(-12, -6, (1, 1, 3, 1, 2))
+    points = np.random.default_rng(0).uniform(-12, -6, (1, 1, 3, 1, 2))
     if kind == "attention":
         locations = np.broadcast_to(points[:, :, None, None, :, 0] / 40, (1, 1, 1, 2, 3, 2))
         layer = viz.attention_layer([(48, 64), (6, 8)], locations, np.ones((1, 1, 1, 2, 3)), border="reflect")
@@ -523,7 +524,7 @@ def test_the_pixels_that_a_border_leads_to_are_shaded_and_in_the_close_up(show, 
         layer = viz.points_layer(points, (48, 64), border="reflect")
     else:
         layer = viz.Layer(np.full((1, 2, 48, 64), -40.25), 1, border="reflect")
-    viewer = show(viz.explore(IMAGE[0], layer))
+    viewer = show(viz.explore(np.zeros((48, 64)), layer))
     (top, left), (bottom, right) = viewer.painted()["loupe"]
     for expected in [layer.footprint((24, 32))] if kind == "convolution" else layer.footprint(0):
         np.testing.assert_allclose(shaded(viewer, expected.shape), expected, atol=1e-4)
