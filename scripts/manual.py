@@ -95,7 +95,10 @@ def main() -> None:
     shutil.copytree(ROOT / "docs", PAGES / "docs")
     for path in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.md")):
         _write(path.relative_to(ROOT).as_posix(), _relinked(path.read_text("utf-8"), path.parent))
-    notebooks: list[Entry] = [*map(_notebook_page, sorted(ROOT.glob("notebooks/*.ipynb")))]
+    notebooks: list[Entry] = [
+        {"The course": "notebooks/README.md"},
+        *map(_notebook_page, sorted(ROOT.glob("notebooks/*.ipynb"))),
+    ]
     navigation = _navigation(notebooks, [*map(_reference_page, PACKAGES)])
     settings = (ROOT / "scripts" / "manual.yml").read_text("utf-8")
     (BUILD / "mkdocs.yml").write_text(f"{settings}nav: {json.dumps(navigation)}\n", "utf-8")

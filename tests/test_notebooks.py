@@ -25,7 +25,7 @@ def test_it_is_committed_small_and_with_its_figures(path):
     assert not [link for link in re.findall(r"]\((?!https:)([^)#]+)", text) if not (path.parent / link).exists()]
 
 
-@pytest.mark.parametrize("path", [each for each in NOTEBOOKS if each != NOTEBOOKS[8]], ids=lambda path: path.stem)
+@each_notebook
 def test_its_top_says_what_it_needs_and_how_long_it_takes(path):
     top = "".join(json.loads(path.read_bytes())["cells"][0]["source"])
     needs = re.search(r"\*\*Needs\*\* (.*)\*\*Takes\*\* about ", top, re.S)[1]

@@ -126,6 +126,10 @@ def softsplat(tenIn: Tensor, tenFlow: Tensor, tenMetric: Tensor | None, strMode:
             exponential. It is `None` for "sum" and "avg".
         strMode: One of those four. All but "sum" divide by the splatted weights plus 1e-7. With the suffix "-zeroeps"
             a weight of 0 is taken as 1 instead, and with "-clipeps" a weight is at least 1e-7.
+
+    Examples:
+        >>> nd.compat.softsplat(torch.ones(1, 3, 8, 8), torch.ones(1, 2, 8, 8), None, "avg").shape
+        torch.Size([1, 3, 8, 8])
     """
     mode, _, suffix = str(strMode).partition("-")
     if mode not in ("sum", "avg", "linear", "soft") or (suffix or "addeps") not in _DIVISORS:

@@ -203,6 +203,12 @@ def install(
 
     Returns:
         The names of the modules that it stands in for.
+
+    Examples:
+        >>> "DCNv3" in nd.compat.install(quiet=True)
+        True
+        >>> import DCNv3
+        >>> nd.compat.uninstall()
     """
     forced = frozenset(_COMPILED if force is True else [force] if isinstance(force, str) else force or ())
     if unknown := sorted(forced - {*_COMPILED, "DCNv4.ext"}):

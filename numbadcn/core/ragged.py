@@ -26,8 +26,16 @@ def _describe(name: str, array: Array) -> Spec:
 class Ragged:
     """A `Ragged` holds images (C, h, w) of different sizes end to end in one flat array, as Paddle's LoD tensors do.
 
-    Make one with `from_list`, `from_lod` or `from_padded`. Its data is an array of any kind that
-    numbadcn takes, on the host or on a GPU. An index gives a view of one item, and a slice a `Ragged`.
+    Make one with `from_list`, `from_lod` or `from_padded`. Its `data` is an array of any kind that numbadcn takes, on
+    the host or on a GPU. An index gives a view of one item, and a slice gives a `Ragged`.
+
+    A batch sends its sizes to a GPU on first use, and shares them with its results and with `with_data`. Only that
+    first call blocks the host. Keep the batch for as long as a CUDA graph or another stream uses it.
+
+    Examples:
+        >>> batch = nd.Ragged.from_list([np.ones((3, 20, 31)), np.ones((3, 9, 5))])
+        >>> len(batch), batch.channels, batch[1].shape, batch.to_padded().shape
+        (2, 3, (3, 9, 5), (2, 3, 20, 31))
     """
 
     def __init__(self, data: Native, sizes: Sizes, channels: int) -> None:

@@ -34,7 +34,10 @@ def _row(number: int, region: object) -> list[int]:
 
 
 class Regions(Sequence[Region]):
-    """`Regions` is a list of `Region` that cannot change, so that it is checked and sent to a GPU only once."""
+    """`Regions` is a list of `Region` that cannot change, so that it is checked and sent to a GPU only once.
+
+    Its `swapped()` exchanges the source and the destination of each.
+    """
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:
         rows = whole_numbers("regions", [_row(*each) for each in enumerate(regions)])

@@ -38,7 +38,13 @@ def set_backend(backend: str | None) -> None:
 
 @contextlib.contextmanager
 def use_backend(backend: str | None) -> Iterator[None]:
-    """Set the default backend inside a `with` block, for this thread alone."""
+    """Set the default backend inside a `with` block, for this thread alone.
+
+    Examples:
+        >>> with nd.use_backend("reference"):
+        ...     nd.get_backend()
+        'reference'
+    """
     token = _block_backend.set(one_of("backend", backend, BACKENDS))
     try:
         yield

@@ -98,7 +98,13 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_wts(path: FilePath, weights: Mapping[str, Array]) -> None:
-    """Write arrays of any kind, flat and as float32, whose bits `read_weights` gives back."""
+    """Write arrays of any kind, flat and as float32, whose bits `read_weights` gives back.
+
+    Examples:
+        >>> nd.formats.write_wts("weights.wts", {"bias": np.array([[0.5, 2.0]])})
+        >>> nd.formats.read_weights("weights.wts")
+        {'bias': array([0.5, 2. ], dtype=float32)}
+    """
     with replacing(path) as file:
         file.write(b"%d\n" % len(weights))
         for name, array in weights.items():

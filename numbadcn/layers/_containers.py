@@ -31,7 +31,13 @@ class _Container(Layer):
 
 
 class Sequential(_Container):
-    """Runs `layers` in a chain, each on the output of the one before. An index gives a layer, and a slice a chain."""
+    """Runs `layers` in a chain, each on the output of the one before. An index gives a layer, and a slice a chain.
+
+    Examples:
+        >>> chain = nd.layers.Sequential(nd.layers.GlobalAvgPool2d(), nd.layers.Linear(np.ones((10, 3))))
+        >>> chain(np.ones((2, 3, 8, 8))).shape
+        (2, 10)
+    """
 
     def __getitem__(self, index: int | slice) -> Layer:
         return Sequential(*self._layers[index]) if isinstance(index, slice) else self._layers[index]
@@ -44,7 +50,12 @@ class Sequential(_Container):
 
 
 class Concat(_Container):
-    """Runs `layers` side by side on one input. Each writes straight into its own channels of the output."""
+    """Runs `layers` side by side on one input. Each writes straight into its own channels of the output.
+
+    Examples:
+        >>> nd.layers.Concat(nd.layers.MaxPool2d(2), nd.layers.AvgPool2d(2))(np.ones((1, 3, 8, 8))).shape
+        (1, 6, 4, 4)
+    """
 
     def __getitem__(self, index: int) -> Layer:
         return self._layers[index]

@@ -75,6 +75,11 @@ class Conv2d(_Convolution):
     """Runs `conv2d`, and then any `batch_norm` and `activation`, in one pass.
 
     `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.conv2d`.
+
+    Examples:
+        >>> norm = nd.layers.BatchNorm(np.ones(8), np.zeros(8), np.zeros(8), np.ones(8))
+        >>> nd.layers.Conv2d(np.ones((8, 3, 3, 3)), batch_norm=norm, activation="relu")(np.ones((1, 3, 9, 9))).shape
+        (1, 8, 7, 7)
     """
 
     _AXES = 2

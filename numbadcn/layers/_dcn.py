@@ -41,6 +41,11 @@ class DCN(Layer):
         activation: None, "relu" or "relu6".
         interpolation: As in `deform_conv2d`, as is `border`. The offset convolution pads with zeros.
         parameter: The interpolation's, if it has one. It is a number, which is compiled in.
+
+    Examples:
+        >>> layer = nd.layers.DCN(np.ones((8, 4, 3, 3)), None, np.zeros((27, 4, 3, 3)), padding=1, activation="relu")
+        >>> layer(np.ones((1, 4, 16, 16), np.float32)).shape
+        (1, 8, 16, 16)
     """
 
     __setstate__ = migrations.with_default_rule

@@ -28,7 +28,10 @@ class Elementwise(Wiring):
 
     The function is traced at once, and may use what a sampling rule may.
 
-    >>> gate = Elementwise(lambda value, logit: value / (1 + np.exp(-logit)))
+    Examples:
+        >>> gate = nd.layers.Elementwise(lambda value, logit: value / (1 + np.exp(-logit)))
+        >>> gate(np.array([[4.0, 6.0]]), np.zeros((1, 1)))
+        array([[2., 3.]])
     """
 
     def __init__(self, function: Function) -> None:
@@ -56,6 +59,10 @@ class Activation(Elementwise):
 
     The names are relu, relu6, leaky_relu, elu, sigmoid, tanh, silu, gelu, softplus, mish, hardsigmoid and hardswish.
     The `options` are leaky_relu's `negative_slope`, elu's `alpha` and gelu's `approximate`.
+
+    Examples:
+        >>> nd.layers.Activation("leaky_relu", negative_slope=0.5)(np.array([[-2.0, 3.0]]))
+        array([[-1.,  3.]])
     """
 
     def __init__(self, name: str, **options: float | str) -> None:

@@ -35,10 +35,12 @@ def _applications(ends: Sequence[Node]) -> list[Application]:
 class Model(Wiring):
     """A model is the graph of layers that leads from some `inputs` to some `outputs`. A tuple of those gives a tuple.
 
-    >>> image = Input()
-    >>> hidden = Activation("relu")(Conv2d(weight, padding=1)(image) + image)
-    >>> model = Model(image, (hidden, GlobalAvgPool2d()(hidden)))
-    >>> maps, means = model(images)
+    Examples:
+        >>> image = nd.layers.Input()
+        >>> hidden = nd.layers.Activation("relu")(nd.layers.Conv2d(np.ones((4, 4, 3, 3)), padding=1)(image) + image)
+        >>> model = nd.layers.Model(image, (hidden, nd.layers.GlobalAvgPool2d()(hidden)))
+        >>> [result.shape for result in model(np.ones((2, 4, 8, 8)))]
+        [(2, 4, 8, 8), (2, 4)]
     """
 
     def __init__(self, inputs: Input | Sequence[Input], outputs: Node | Sequence[Node]) -> None:

@@ -25,6 +25,12 @@ class DCNv2Plugin(Layer):
     """This is the plugin `DCNv2_TRT`, made from its named fields.
 
     `weight` is (O, C, k, k) or flat, and `bias` is (O,). Each of the other fields is one number for both axes.
+
+    Examples:
+        >>> plugin = nd.layers.DCNv2Plugin(out_channels=8, kernel=3, padding=1, weight=np.ones((8, 4, 3, 3)))
+        >>> predicted = np.zeros((1, 27, 16, 16))
+        >>> plugin(np.ones((1, 4, 16, 16)), predicted, 1 / (1 + np.exp(-predicted))).shape
+        (1, 8, 16, 16)
     """
 
     name: ClassVar[str] = "DCNv2_TRT"

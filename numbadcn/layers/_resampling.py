@@ -39,6 +39,10 @@ class Resize(Layer):
     """Resizes images or volumes to a `size` or by a `scale_factor`, as `torch.nn.functional.interpolate` does.
 
     `mode` is "nearest", "nearest-exact", "bilinear", "trilinear" or "bicubic". `align_corners` is for the last three.
+
+    Examples:
+        >>> nd.layers.Resize(scale_factor=2, mode="bilinear")(np.ones((1, 3, 4, 5))).shape
+        (1, 3, 8, 10)
     """
 
     def __init__(

@@ -147,6 +147,11 @@ class InceptionV4(Sequential):
         features: The 22 blocks, as a `Sequential`.
         head: The global mean and the linear layer.
         classes: The number of classes.
+
+    Examples:
+        >>> model = nd.models.InceptionV4(nd.models.inception_v4_random_weights(classes=10))
+        >>> model.output_shape((2, 3, 299, 299))
+        (2, 10)
     """
 
     def __init__(self, weights: Weights, count_include_pad: bool = False, *, imagenet_input: bool = False) -> None:

@@ -147,22 +147,31 @@ def deform_attention(
     backend: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Apply Deformable DETR's operator: for each query and head, the weighted sum of samples from L levels.
+    """Apply Deformable DETR's operator. For each query and head, it sums weighted samples from L levels of a pyramid.
 
     Args:
-        value: (N, V, M, D): the levels' pixels end to end, each level in row order, with M heads of D channels.
-        sizes: Each level's (H, W), as a list or an integer array. One on the GPU is read there, and gives NaN if
-            the levels do not add up to V.
-        locations: (N, Q, M, L, P, 2), as (x, y). 0 and 1 are a level's outer edges.
-        weights: (N, Q, M, L, P).
-        points: A count for each level. `locations` and `weights` then have one axis of all T points, for L and P.
-        softmax: Takes the weights as logits, and applies a softmax over each head's points.
-        method: "discrete" reads one pixel, as RT-DETRv2's does: floor(location * size + 0.5), kept inside the level.
-        interpolation: As in `deform_conv2d`, as are `border` and `backend`. One for each axis is (y, x).
+        value: (N, V, M, D). It has the levels' pixels end to end, each level in row order, with M heads of D channels.
+        sizes: The (H, W) of each of up to 128 levels, as a list or an integer array. One on the GPU is read there,
+            and gives NaN if the levels do not add up to V.
+        locations: P points for each query, head and level, (N, Q, M, L, P, 2), as (x, y). 0 and 1 are a level's
+            outer edges, so a point lies at `location * size - 0.5` in pixels.
+        weights: A factor for each point, (N, Q, M, L, P).
+        points: A count of points for each level, as in D-FINE. `locations` and `weights` then have one axis of all
+            the points in place of L and P.
+        softmax: Whether the weights are logits. The kernel then takes a softmax over each head's points.
+        method: "discrete" is RT-DETRv2's. It reads pixel `floor(location * size + 0.5)`, kept inside the level, and
+            the locations' gradient is zero.
+        interpolation: As in `deform_conv2d`, as are `border` and `backend`. One for each axis is (y, x). Under no
+            border does a sample read another level.
         parameter: The interpolation's, if it has one: a number, or an array that broadcasts to `locations`, as (x, y).
 
     Returns:
-        (N, Q, M * D), contiguous.
+        The result, (N, Q, M * D), which is contiguous.
+
+    Examples:
+        >>> value, locations = np.ones((1, 8 * 8 + 4 * 4, 2, 16)), np.full((1, 5, 2, 2, 4, 2), 0.5)
+        >>> nd.deform_attention(value, [(8, 8), (4, 4)], locations, np.zeros((1, 5, 2, 2, 4)), softmax=True).shape
+        (1, 5, 32)
     """
     return run(deform_attention, locals())
 

@@ -169,31 +169,43 @@ def deform_conv2d(
     path: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Convolve images with taps that are moved by `offset`, as in torchvision.
+    """Convolve images with taps that are moved by `offset`. This is DCNv1, or DCNv2 if there is a `mask`.
 
-    The numbers of weight groups and of offset groups, G, follow from the shapes.
+    The arguments up to `mask` are torchvision's. Tap (i, j) of output (y, x) samples the image at row
+    `y * stride - padding + i * dilation + dy`, and likewise in x. By default a sample is bilinear and pixels outside
+    the image are zero, so a sample fades out between -1 and 0, and between H - 1 and H.
+
+    The numbers of weight groups and of offset groups, G, follow from the shapes. Neither has to divide the other.
 
     Args:
-        input: Images (N, C, H, W). The result has their kind, float type, place and memory layout.
-        offset: (N, 2 * G * kh * kw, Ho, Wo), a (dy, dx) pair in input pixels for each group and tap.
-        weight: (O, C / groups, kh, kw).
-        bias: (O,).
-        stride: An int, or one per axis.
-        padding: An int, one per axis, a (before, after) pair per axis, "same" or "valid".
-        dilation: An int, or one per axis.
-        mask: (N, G * kh * kw, Ho, Wo), a factor for each sample (DCNv2). No sigmoid is applied.
+        input: The images, (N, C, H, W). The result has their kind, float type, place and memory layout.
+        offset: (N, 2 * G * kh * kw, Ho, Wo). For each group and each tap, in row order, it has dy and dx in pixels.
+        weight: The O filters, (O, C / groups, kh, kw).
+        bias: One value for each filter, (O,).
+        stride: An int, or one for each axis.
+        padding: An int, one for each axis, a (before, after) pair for each axis, "valid" or "same". With "same" an
+            axis has ceil(size / stride) outputs, and an odd pixel of padding goes after.
+        dilation: An int, or one for each axis.
+        mask: A factor for each sample, (N, G * kh * kw, Ho, Wo). No sigmoid is applied.
         interpolation: "nearest", "linear", "cubic", "gaussian" or one from `nd.interpolation`; or one for each axis.
         border: What lies outside the image, padding included: "zeros", "replicate", "reflect", "symmetric",
             "circular" or one from `nd.border`; or one for each axis.
-        activation: None, "relu" or "relu6", applied after the bias.
-        precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
-        backend: "cpu", "cuda", "reference" or "emulator". By default work runs where the arrays are.
-        path: Forces a GPU path: "explicit", "staged", "fused", or the fused one on "mma" or "wgmma".
         parameter: The second argument of an interpolation that has one, such as the sigma of "gaussian". It is a
             number, or an array that broadcasts to (N, G, kh * kw, Ho, Wo, 2), whose last axis is (y, x).
+        activation: None, "relu" or "relu6". It is applied after the bias.
+        precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed. Other types and CPUs ignore it.
+        backend: "cpu", "cuda", "reference" or "emulator". By default, work runs where the arrays are.
+        path: Forces a GPU path: "explicit", "direct", "staged", "fused", or the fused one on "mma" or "wgmma".
 
     Returns:
-        (N, O, Ho, Wo).
+        The result, (N, O, Ho, Wo).
+
+    Examples:
+        >>> image, weight = np.arange(4.0).reshape(1, 1, 1, 4), np.ones((1, 1, 1, 1))
+        >>> offset = np.zeros((1, 2, 1, 4))
+        >>> offset[:, 1] = 0.5  # half a pixel to the right
+        >>> nd.deform_conv2d(image, offset, weight)
+        array([[[[0.5, 1.5, 2.5, 1.5]]]])
     """
     return run(deform_conv2d, locals())
 
@@ -220,9 +232,20 @@ def deform_conv1d(
     path: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Do what `deform_conv2d` does, for signals (N, C, W).
+    """Convolve signals with taps that are moved by `offset`. The other arguments are those of `deform_conv2d`.
 
-    The weight is (O, C / groups, k), and the offset and the mask are (N, G * k, Wo).
+    Args:
+        input: The signals, (N, C, W).
+        offset: A move for each of G groups and k taps, (N, G * k, Wo).
+        weight: The O filters, (O, C / groups, k).
+        mask: A factor for each sample, (N, G * k, Wo).
+
+    Returns:
+        The result, (N, O, Wo).
+
+    Examples:
+        >>> nd.deform_conv1d(np.ones((2, 4, 50)), np.zeros((2, 3, 50)), np.ones((8, 4, 3)), padding=1).shape
+        (2, 8, 50)
     """
     return run(deform_conv1d, locals())
 
@@ -250,13 +273,23 @@ def deform_conv3d(
     path: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Do what `deform_conv2d` does, for volumes (N, C, D, H, W) and a weight (O, C / groups, kd, kh, kw).
+    """Convolve volumes with taps that are moved by `offset`. The other arguments are those of `deform_conv2d`.
 
     Args:
-        offset: (N, len(axes) * G * taps, Do, Ho, Wo): for each group and tap, its move along each of `axes`.
-        axes: Which of "zyx" deform, in that order. Video models take "yx". Along the others, only the
-            `border` applies.
+        input: The volumes, (N, C, D, H, W). By default, samples are trilinear.
+        offset: (N, len(axes) * G * kd * kh * kw, Do, Ho, Wo). Each group's tap has a move along each of `axes`.
+        weight: The O filters, (O, C / groups, kd, kh, kw).
+        mask: A factor for each sample, (N, G * kd * kh * kw, Do, Ho, Wo).
+        axes: Which of "zyx" deform, in that order. Video models take "yx". Only the `border` applies to the others.
         parameter: Broadcasts to (N, G, taps, Do, Ho, Wo, len(axes)).
+
+    Returns:
+        The result, (N, O, Do, Ho, Wo).
+
+    Examples:
+        >>> video, offset = np.ones((1, 4, 5, 8, 8)), np.zeros((1, 2 * 27, 5, 8, 8))
+        >>> nd.deform_conv3d(video, offset, np.ones((6, 4, 3, 3, 3)), padding=1, axes="yx").shape
+        (1, 6, 5, 8, 8)
     """
     return run(deform_conv3d, locals())
 
@@ -279,10 +312,14 @@ def deform_im2col(
     backend: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Return the samples that `deform_conv2d` multiplies by its weights; see there for the arguments.
+    """Return the samples that `deform_conv2d` multiplies by its weights. The arguments are that function's.
 
     Returns:
-        (N, C * kh * kw, Ho * Wo), contiguous, in the order of `torch.nn.functional.unfold`.
+        The columns, (N, C * kh * kw, Ho * Wo). They are contiguous, and in the order of `torch.nn.functional.unfold`.
+
+    Examples:
+        >>> nd.deform_im2col(np.ones((1, 4, 8, 8)), np.zeros((1, 18, 6, 6)), kernel_size=3).shape
+        (1, 36, 36)
     """
     return run(deform_im2col, locals())
 
@@ -307,5 +344,18 @@ def deform_col2im(
     deterministic: bool = False,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Add each entry of `columns` to its corners in (N, C, *output_size). This is the adjoint of `deform_im2col`."""
+    """Add each entry of `columns` to the pixels that its sample reads. This is the adjoint of `deform_im2col`.
+
+    Args:
+        columns: The values, (N, C * kh * kw, Ho * Wo).
+        output_size: The result's (H, W). The other arguments are those of `deform_im2col`.
+        deterministic: Whether a GPU gives the same bits on every run.
+
+    Returns:
+        The sums, (N, C, H, W).
+
+    Examples:
+        >>> nd.deform_col2im(np.ones((1, 2, 2)), np.zeros((1, 4, 1, 2)), output_size=(1, 3), kernel_size=(1, 2))
+        array([[[[1., 2., 1.]]]])
+    """
     return run(deform_col2im, locals())

@@ -33,9 +33,12 @@ def training_passes(operation: Callable[..., object], /, *args: object, **kwargs
 
 
 def explain(operation: Callable[..., object], /, *args: object, **kwargs: object) -> Route:
-    """Check a call and say how it would run, without compiling or running it.
+    """Check a call of an operation or a layer, and return the `Route` that it would take, without compiling or running.
 
-    >>> explain(deform_conv2d, image, offset, weight, padding=1).path
-    'fused'
+    The paths of a layer, or of a backward pass, are joined by "+".
+
+    Examples:
+        >>> nd.explain(nd.conv2d, np.ones((1, 3, 8, 8)), np.ones((4, 3, 3, 3))).backend
+        'cpu'
     """
     return prepare(operation, *args, **kwargs).route()

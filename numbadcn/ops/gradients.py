@@ -34,6 +34,12 @@ class Gradients:
     """A backward function returns the gradient of each operand, with that operand's shape, float type and layout.
 
     The gradient of an operand that is absent, or that was not asked for, is `None`.
+
+    Examples:
+        >>> image, offset, weight = np.ones((1, 4, 8, 8)), np.zeros((1, 18, 6, 6)), np.ones((2, 4, 3, 3))
+        >>> found = nd.deform_conv2d_backward(np.ones((1, 2, 6, 6)), image, offset, weight, only="offset")
+        >>> found.offset.shape, found.weight
+        ((1, 18, 6, 6), None)
     """
 
     input: Native = None

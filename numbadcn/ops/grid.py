@@ -103,7 +103,12 @@ def conv2d(
     backend: str | None = None,
     path: str | None = None,
 ) -> ArrayT:
-    """Do what `conv3d` does, for images (N, C, H, W) and a weight (O, C / groups, kh, kw)."""
+    """Do what `conv3d` does, for images (N, C, H, W) and a weight (O, C / groups, kh, kw).
+
+    Examples:
+        >>> nd.conv2d(np.ones((1, 3, 9, 9)), np.ones((8, 3, 3, 3)), stride=2, padding="same").shape
+        (1, 8, 5, 5)
+    """
     return run(conv2d, locals())
 
 
@@ -125,23 +130,23 @@ def conv3d(
     backend: str | None = None,
     path: str | None = None,
 ) -> ArrayT:
-    """Convolve volumes, as in `torch.nn.functional` and MNN's Convolution3D.
+    """Convolve volumes, as `torch.nn.functional.conv3d` and MNN's Convolution3D do.
+
+    The arguments that are not listed here are those of `deform_conv2d`. MNN's `pads` are `padding`, and six of them
+    are `zip(pads[:3], pads[3:])`.
 
     Args:
-        input: Volumes (N, C, D, H, W). The result has their kind, float type, place and memory layout.
-        weight: (O, C / groups, kd, kh, kw).
-        bias: (O,).
-        stride: An int, or one per axis.
-        padding: An int, one per axis, a (before, after) pair per axis, "same" or "valid".
-        dilation: An int, or one per axis.
-        groups: Divides C and O. With C groups the convolution is depthwise.
-        activation: None, "relu" or "relu6", applied after the bias.
-        precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
-        backend: "cpu", "cuda" or "reference". By default work runs where the arrays are.
-        path: Forces a GPU path: "explicit", "direct", "staged", "fused", "mma" or "wgmma".
+        input: The volumes, (N, C, D, H, W). The result has their kind, float type, place and memory layout.
+        weight: The O filters, (O, C / groups, kd, kh, kw).
+        bias: One value for each filter, (O,).
+        groups: The number of groups, which must divide C and O. With C groups the convolution is depthwise.
 
     Returns:
-        (N, O, Do, Ho, Wo).
+        The result, (N, O, Do, Ho, Wo).
+
+    Examples:
+        >>> nd.conv3d(np.ones((1, 1, 8, 8, 8)), np.ones((4, 1, 3, 3, 3)), padding="same", activation="relu").shape
+        (1, 4, 8, 8, 8)
     """
     return run(conv3d, locals())
 
@@ -165,10 +170,20 @@ def conv_transpose3d(
     backend: str | None = None,
     path: str | None = None,
 ) -> ArrayT:
-    """Apply the adjoint of `conv3d`: input i adds to output `i * stride - padding + tap * dilation`.
+    """Apply the adjoint of `conv3d`, in which input i adds to output `i * stride - padding + tap * dilation`.
 
-    `weight` is (C, O / groups, kd, kh, kw). `padding` crops the output, and "same" makes it
-    `stride` times the input. `output_padding` adds to the end of each axis. See `conv3d` for the rest.
+    It runs as one plain convolution for each phase of the stride. So it multiplies no inserted zeros, and has the same
+    bits on every run. The arguments that are not listed here are those of `conv3d`.
+
+    Args:
+        weight: The filters, (C, O / groups, kd, kh, kw).
+        padding: What is cropped from the output. "same" makes the output `stride` times the input.
+        output_padding: What is added to the end of each axis, which MNN calls `outPads`. It must be less than the
+            stride or the dilation, and 0 with "same".
+
+    Examples:
+        >>> nd.conv_transpose3d(np.ones((1, 4, 3, 3, 3)), np.ones((4, 2, 3, 3, 3)), stride=2, padding="same").shape
+        (1, 2, 6, 6, 6)
     """
     return run(conv_transpose3d, locals())
 
@@ -186,7 +201,12 @@ def im2col3d(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Return the voxels that `conv3d` multiplies by its weights: (N, C * kd * kh * kw, Do * Ho * Wo), contiguous."""
+    """Return the voxels that `conv3d` multiplies by its weights: (N, C * kd * kh * kw, Do * Ho * Wo), contiguous.
+
+    Examples:
+        >>> nd.im2col3d(np.ones((1, 2, 4, 4, 4)), kernel_size=3).shape
+        (1, 54, 8)
+    """
     return run(im2col3d, locals())
 
 
@@ -201,5 +221,10 @@ def col2im3d(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Add each entry of `columns` to its voxel of (N, C, *output_size). This is the adjoint of `im2col3d`."""
+    """Add each entry of `columns` to its voxel of (N, C, *output_size). This is the adjoint of `im2col3d`.
+
+    Examples:
+        >>> nd.col2im3d(np.ones((1, 54, 8)), output_size=(4, 4, 4), kernel_size=3).shape
+        (1, 2, 4, 4, 4)
+    """
     return run(col2im3d, locals())

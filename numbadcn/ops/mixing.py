@@ -75,22 +75,30 @@ def dcnv3(
     backend: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Apply InternImage's operator. Shapes are channels-last, and the P taps run down the kernel's columns.
+    """Apply InternImage's operator. Each channel of the result is the sum of its group's P samples, times their mask.
+
+    There are no weights. As in InternImage, shapes are channels-last, the taps run down the kernel's columns, and an
+    offset has dx before dy. The arguments that are not listed here are those of `deform_conv2d`.
 
     Args:
-        input: (N, H, W, C).
-        offset: (N, Ho, Wo, groups * P * 2): for each group and tap, (dx, dy).
-        mask: (N, Ho, Wo, groups * P).
-        kernel_size: As are `stride`, `padding` and `dilation`, see `deform_conv2d`.
-        groups: Divides C.
-        offset_scale: Stretches the offsets, and the taps' grid about its centre.
-        remove_center: Leaves out the middle tap of a kernel with odd sides.
-        softmax: Takes the mask as logits, and applies a softmax over each group's taps.
-        interpolation: As in `deform_conv2d`, as is `border`. One for each axis is (y, x).
+        input: The images, (N, H, W, C).
+        offset: (N, Ho, Wo, groups * P * 2). For each group and each tap, it has dx and dy.
+        mask: A factor for each sample, (N, Ho, Wo, groups * P).
+        kernel_size: An int, or one for each axis.
+        groups: The number of groups, which must divide C.
+        offset_scale: A factor for the offsets, which also stretches the taps' grid about its centre.
+        remove_center: Whether to leave out the middle tap of a kernel with odd sides. P is then one less.
+        softmax: Whether the mask holds logits. The kernel then takes a softmax over each group's taps.
+        interpolation: One rule, or one for each of (y, x). So is `border`.
         parameter: The interpolation's, if it has one. It broadcasts to (N, groups, P, Ho, Wo, 2), as (y, x).
 
     Returns:
-        (N, Ho, Wo, C), contiguous.
+        The result, (N, Ho, Wo, C), which is contiguous.
+
+    Examples:
+        >>> image, offset, logits = np.ones((1, 8, 8, 32)), np.zeros((1, 8, 8, 4 * 18)), np.zeros((1, 8, 8, 4 * 9))
+        >>> nd.dcnv3(image, offset, logits, 3, padding=1, groups=4, softmax=True).shape
+        (1, 8, 8, 32)
     """
     return run(dcnv3, locals())
 
@@ -116,9 +124,15 @@ def dcnv4(
     backend: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Do what `dcnv3` does, from one array (N, Ho, Wo, L) of each group's 2 * P offsets and then its P mask values.
+    """Do what `dcnv3` does, with the offsets and the mask packed into one array as DCNv4 has them.
 
-    L is 3 * groups * P, or that rounded up to a multiple of 8. The rest is ignored.
+    Args:
+        offset_mask: (N, Ho, Wo, L). For each group it has 2 * P offsets, and then P mask values. L is 3 * groups * P,
+            or that rounded up to a multiple of 8, in which case the rest is ignored.
+
+    Examples:
+        >>> nd.dcnv4(np.ones((1, 8, 8, 32)), np.zeros((1, 8, 8, 112)), 3, padding=1, groups=4).shape
+        (1, 8, 8, 32)
     """
     return run(dcnv4, locals())
 

@@ -126,12 +126,17 @@ def sample(
         input: (N, C, *size), with A = 1, 2 or 3 axes. The result has its kind, float type, place and memory layout.
         points: (N, G, T, *out, A), in pixels and in the array's order of axes. Each of G groups of channels has its
             own, and `out` has 1 to 3 axes of any length. An N or G of 1 serves all, here and in the mask.
-        mask: (N, G, T, *out).
+        mask: A factor for each sample, (N, G, T, *out).
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
         parameter: The interpolation's, if it has one: a number, or an array that broadcasts to (N, G, T, *out, A).
 
     Returns:
-        (N, C, *out).
+        The sums, (N, C, *out).
+
+    Examples:
+        >>> signal, points = np.array([[[0.0, 10.0, 20.0]]]), np.reshape([0.25, 1.5], (1, 1, 1, 2, 1))
+        >>> nd.sample(signal, points)
+        array([[[ 2.5, 15. ]]])
     """
     return run(sample, locals())
 
@@ -155,9 +160,20 @@ def sample_conv(
     path: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Convolve with taps that read at `points`, and a `weight` (O, C / groups, T). The result is (N, O, *out).
+    """Convolve with T taps that read at given `points`, which may lie in any pattern.
 
-    See `sample` for `input`, `points`, `mask` and `parameter`, and `deform_conv2d` for the rest.
+    `input`, `points`, `mask` and `parameter` are as in `sample`, and the other arguments are those of `deform_conv2d`.
+
+    Args:
+        weight: The O filters, (O, C / groups, T).
+
+    Returns:
+        The result, (N, O, *out).
+
+    Examples:
+        >>> cross = nd.window_points((8, 8), 3, padding=1)[:, :, [1, 3, 4, 5, 7]]
+        >>> nd.sample_conv(np.ones((1, 4, 8, 8)), cross, np.ones((6, 4, 5))).shape
+        (1, 6, 8, 8)
     """
     return run(sample_conv, locals())
 
@@ -171,6 +187,12 @@ def window_points(
     """Return where the taps of a plain convolution read, in row order: (1, 1, T, *out, A), as float64.
 
     `input_size` has one side for each of A = 1, 2 or 3 axes. See `deform_conv2d` for the rest.
+
+    Examples:
+        >>> nd.window_points((5,), 3)[0, 0, :, :, 0]  # each of three taps, for each of three outputs
+        array([[0., 1., 2.],
+               [1., 2., 3.],
+               [2., 3., 4.]])
     """
     window = checked_window(input_size, kernel_size, stride, padding, dilation)
     taps, outputs = (np.moveaxis(np.indices(sides, np.float64), 0, -1) for sides in (window.kernel, window.out_size))

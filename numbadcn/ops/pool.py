@@ -48,7 +48,14 @@ def max_pool2d(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Return the largest value in each window of (N, C, H, W), as PyTorch does. Padding never wins; NaN does."""
+    """Return the largest value in each window of (N, C, H, W), as `torch.nn.functional.max_pool2d` does.
+
+    `padding` takes every form that `deform_conv2d`'s does, up to half of the window. Padding never wins, but NaN does.
+
+    Examples:
+        >>> nd.max_pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2)
+        array([[[[5., 7.]]]])
+    """
     return run(max_pool2d, locals())
 
 
@@ -64,5 +71,12 @@ def avg_pool2d(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Return the mean of each window of (N, C, H, W), as PyTorch does. Padding counts as zeros, or not at all."""
+    """Return the mean of each window of (N, C, H, W), as `torch.nn.functional.avg_pool2d` does.
+
+    `padding` takes every form that `deform_conv2d`'s does, up to half of the window. It counts as zeros, or not at all.
+
+    Examples:
+        >>> nd.avg_pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2)
+        array([[[[2.5, 4.5]]]])
+    """
     return run(avg_pool2d, locals())

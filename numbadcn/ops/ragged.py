@@ -156,28 +156,28 @@ def var_conv2d(
     path: str | None = None,
     parameter: Array | float | None = None,
 ) -> Ragged:
-    """Convolve each item of a ragged batch, with no work spent on padding.
+    """Convolve each item of a ragged batch, with no work spent on padding. This is Paddle-Lite's `var_conv_2d`.
 
-    Tap (i, j) of output (y, x) reads `(y * stride + (i - kh // 2) * dilation, ...)` of its own item,
-    and zero outside it. An item (C, h, w) gives (O, ceil(h / stride), ceil(w / stride)).
+    Tap (i, j) of output (y, x) reads row `y * stride + (i - kh // 2) * dilation` of its own item, and likewise in x.
+    It never reads another item. The arguments that are not listed here are those of `deform_conv2d`.
 
     Args:
-        batch: The items. The result has their kind, float type and place.
-        weight: (O, C / groups, kh, kw), or Paddle's (O, C / groups * kh * kw) with a `kernel_size`.
-        bias: (O,).
-        stride: An int, or one per axis.
-        offset: Moves the taps, as in `deform_conv2d`: the result's sizes, with 2 * G * kh * kw channels.
-        mask: Beside `offset`, a factor for each sample: the result's sizes, with G * kh * kw channels.
-        dilation: An int, or one per axis.
-        groups: Follows from the shapes, and is checked against them if given.
-        kernel_size: An int, or one per axis.
-        interpolation: Beside `offset`, as in `deform_conv2d`. So is `border`, which applies to each item.
-        activation: None, "relu" or "relu6", applied after the bias.
-        precision: "tf32" lets a GPU trade float32's accuracy down to 1e-3 for speed.
-        backend: "cpu", "cuda", "reference" or "emulator". By default work runs where the arrays are.
-        path: Forces a GPU path: "explicit", "direct", "fused", "mma" or "wgmma".
+        batch: The items, which may be empty. The result has their kind, float type and place.
+        weight: The filters, (O, C / groups, kh, kw); or Paddle's (O, C / groups * kh * kw) with a `kernel_size`.
+        offset: A `Ragged` of the result's sizes with 2 * G * kh * kw channels, which moves the taps.
+        mask: Beside `offset`, a `Ragged` of the result's sizes with G * kh * kw channels.
+        groups: The number of weight groups. It follows from the shapes, and is checked against them if it is given.
+        interpolation: It applies beside `offset`, as does `border`, which is that of each item.
         parameter: The interpolation's, if it has one. It broadcasts to (1, G, kh * kw, 1, P, 2), for the P pixels of
             all the result's items, end to end.
+
+    Returns:
+        A `Ragged`, in which an item (C, h, w) has become (O, ceil(h / stride), ceil(w / stride)).
+
+    Examples:
+        >>> batch = nd.Ragged.from_list([np.ones((3, 20, 31)), np.ones((3, 9, 5))])
+        >>> [item.shape for item in nd.var_conv2d(batch, np.ones((8, 3, 3, 3)), stride=2).to_list()]
+        [(8, 10, 16), (8, 5, 3)]
     """
     return run(var_conv2d, locals())
 
@@ -189,5 +189,10 @@ var_conv2d_backward = backward_of(var_conv2d)
 def var_im2col(
     batch: Ragged, kernel_size: PerAxis, stride: PerAxis = 1, *, dilation: PerAxis = 1, backend: str | None = None
 ) -> Ragged:
-    """Return the pixels that `var_conv2d` multiplies by its weights, as C * kh * kw channels: Paddle's `Col`."""
+    """Return the pixels that `var_conv2d` multiplies by its weights, as C * kh * kw channels: Paddle's `Col`.
+
+    Examples:
+        >>> nd.var_im2col(nd.Ragged.from_list([np.ones((2, 4, 5))]), kernel_size=3)[0].shape
+        (18, 4, 5)
+    """
     return run(var_im2col, locals())

@@ -31,7 +31,14 @@ def im2col3d_regions(
 ) -> Regions:
     """Return the copies that build MNN's column matrix (C * taps, N * Do * Ho * Wo) from volumes (N, C, D, H, W).
 
-    There is one for each channel, item and tap, in that order, unless the tap reads only padding.
+    There is one for each channel, item and tap, in that order, unless the tap reads only padding. The matrix is that
+    of `im2col3d`, with its first two axes swapped.
+
+    Examples:
+        >>> volume = np.arange(27.0).reshape(1, 1, 3, 3, 3)
+        >>> regions = nd.im2col3d_regions(volume.shape, kernel_size=2)
+        >>> np.array_equal(nd.raster(volume, regions, (8, 8)), nd.im2col3d(volume, 2)[0])
+        True
     """
     shape = checked_shape("input_shape", input_shape)
     check_input(shape, 3)
@@ -78,8 +85,18 @@ def raster(
     accumulate: bool = False,
     backend: str | None = None,
 ) -> ArrayT:
-    """Run strided copies from `input` into a new array of zeros of `shape`. Both are indexed flat, by rows.
+    """Run strided copies from `input` into a new array of zeros, as MNN does. Both arrays are indexed flat, by rows.
 
-    Where destinations overlap, the values are summed if `accumulate` is true, and else one of them is kept.
+    Args:
+        input: An array of any shape.
+        regions: The copies, as `Regions` or a list of `Region`. One that leaves either array is refused.
+        shape: The shape of the result.
+        accumulate: Whether values that land in one place are summed, in float64. Otherwise one of them is kept. A GPU
+            adds atomically, so its last bits can vary.
+
+    Examples:
+        >>> backwards = nd.Region((1, 1, 3), 2, (0, 0, -1), 0, (0, 0, 1))
+        >>> nd.raster(np.array([1.0, 2.0, 3.0]), [backwards], (4,))
+        array([3., 2., 1., 0.])
     """
     return run(raster, locals())

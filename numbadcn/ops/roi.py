@@ -134,20 +134,30 @@ def deform_roi_pool(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Pool as mmcv does: torchvision's `roi_align(aligned=True)`, with each bin moved by `gamma * offset` box sides.
+    """Pool boxes as mmcv does. This is torchvision's `roi_align(aligned=True)`, in which each bin can be moved.
 
-    A box that is not finite gives NaN, as does a NaN offset. An image index that is out of range is an error; on a
-    GPU, which cannot be asked without a wait, that box gives NaN.
+    Gradients are the true ones, where mmcv's differ for samples at the border. Boxes have none. Only samples near the
+    image are visited, so a huge box costs no more than the image does.
+
+    A box that is not finite gives NaN, as does a NaN offset, and neither adds to the input's gradient. An image index
+    that is out of range is an error. On a GPU, which cannot be asked without a wait, that box gives NaN instead.
 
     Args:
-        input: (N, C, H, W).
-        rois: (R, 5): an image's index, then x1, y1, x2 and y2, which `spatial_scale` turns into the input's pixels.
-        offset: (R, 2, Ph, Pw), x first. `None` or an empty array stands for zeros.
-        output_size: The bins, (Ph, Pw).
-        sampling_ratio: The samples along each side of a bin, up to 256. 0 or less takes about one to a pixel.
+        input: The images, (N, C, H, W), with under 2**30 pixels in all.
+        rois: The boxes, (R, 5). Each is an image's index, and then x1, y1, x2 and y2.
+        offset: A move for each bin, (R, 2, Ph, Pw), with x first. `None` or an empty array stands for zeros.
+        output_size: The bins of a box, (Ph, Pw), or an int for a square. All the boxes must have under 2**30 bins.
+        spatial_scale: The factor that turns a box's coordinates into the input's pixels.
+        sampling_ratio: The samples along each side of a bin, up to 256. With 0 or less there is about one to a pixel.
+        gamma: The share of its box's side by which an offset of 1 moves a bin.
 
     Returns:
-        (R, C, Ph, Pw).
+        The mean of each bin's samples, (R, C, Ph, Pw).
+
+    Examples:
+        >>> ramp, box = np.tile(np.arange(8.0), (1, 1, 8, 1)), np.array([[0, 2.5, 2, 6.5, 6]])
+        >>> nd.deform_roi_pool(ramp, box, None, output_size=(1, 2))
+        array([[[[3., 5.]]]])
     """
     return run(deform_roi_pool, locals())
 
@@ -170,21 +180,31 @@ def deform_psroi_pool(
     *,
     backend: str | None = None,
 ) -> ArrayT:
-    """Apply DCNv2's position-sensitive pooling. Boxes are rounded to whole pixels, which have no slope.
+    """Pool boxes as DCNv2 does, where each bin reads a channel of its own.
 
-    Each of the three sizes is (height, width), or an int for a square. See `deform_roi_pool` for boxes that are wrong.
+    A box is rounded to whole pixels, and a bin is the mean of those of its samples that lie inside the image. Bin
+    (i, j) of output channel o reads input channel `(o * Gh + i * Gh // Ph) * Gw + j * Gw // Pw`, as in Paddle's
+    `deformable_roi_pooling`. Its offset is at `(i * Zh // Ph, j * Zw // Pw)`. The slope at a whole pixel is zero.
+
+    Each of the three sizes is (height, width), or an int for a square. See `deform_roi_pool` for the other arguments.
 
     Args:
-        input: (N, output_dim * Gh * Gw, H, W), with its channels in that order.
-        offset: (R, 2 * classes, Zh, Zw), x first, where the classes divide `output_dim`; or `None`.
-        pooled_size: The bins, (Ph, Pw).
+        input: The images, (N, output_dim * Gh * Gw, H, W).
+        offset: The moves, (R, 2 * classes, Zh, Zw), with x first; or `None`. The classes must divide `output_dim`.
+        pooled_size: The bins of a box, (Ph, Pw).
+        output_dim: The channels of the result.
         group_size: The regions of a box, (Gh, Gw). A bin reads the channel for its region.
         part_size: The parts of a box, (Zh, Zw), each with its own offset. The default is `pooled_size`.
         sample_per_part: The samples along each side of a bin, up to 256.
-        trans_std: The box sides by which an offset of 1 moves a bin. The default switches the offsets off.
+        trans_std: The share of its box's side by which an offset of 1 moves a bin. The default turns the offsets off.
 
     Returns:
-        (R, output_dim, Ph, Pw).
+        The result, (R, output_dim, Ph, Pw).
+
+    Examples:
+        >>> maps, box = np.ones((1, 5 * 3 * 3, 16, 16)), np.array([[0.0, 2, 2, 12, 12]])
+        >>> nd.deform_psroi_pool(maps, box, None, 1.0, pooled_size=3, output_dim=5, group_size=3).shape
+        (1, 5, 3, 3)
     """
     return run(deform_psroi_pool, locals())
 

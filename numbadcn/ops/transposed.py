@@ -102,20 +102,28 @@ def deform_conv_transpose2d(
 ) -> ArrayT:
     """Apply a transposed convolution in which each input pixel's taps land where `offset` moves them.
 
-    See `deform_conv2d` for what is not listed. Zero offsets give PyTorch's `conv_transpose2d`.
+    What a tap brings is shared among the output pixels around that point. Zero offsets give PyTorch's
+    `conv_transpose2d`. The arguments that are not listed here are those of `deform_conv2d`.
 
     Args:
-        offset: (N, 2 * G * kh * kw, H, W): of the input's size, for G groups of the output's channels.
-        weight: (C, O / groups, kh, kw).
-        output_padding: Added to the end of each of the output's sides.
-        mask: (N, G * kh * kw, H, W).
-        groups: The weight groups. By default, as many as the bias's length implies; with no bias, 1.
+        input: The images, (N, C, H, W).
+        offset: (N, 2 * G * kh * kw, H, W). It has the input's size, and its G groups divide the output's channels.
+        weight: The filters, (C, O / groups, kh, kw).
+        padding: What is cropped from the output.
+        output_padding: What is added to the end of each of the output's sides.
+        mask: A factor for each tap of each pixel, (N, G * kh * kw, H, W).
+        groups: The number of weight groups. By default it is what the bias's length implies, or 1 with no bias.
         border: Where a tap that lands outside the output goes. With "zeros" it is lost.
-        deterministic: On a GPU, gives the same bits on every run.
+        deterministic: Whether a GPU gives the same bits on every run. Otherwise its sums are atomic.
         parameter: Broadcasts to (N, G, kh * kw, H, W, 2).
 
     Returns:
-        (N, O, Ho, Wo).
+        The result, (N, O, Ho, Wo).
+
+    Examples:
+        >>> image, offset, weight = np.ones((1, 4, 8, 8)), np.zeros((1, 2 * 16, 8, 8)), np.ones((4, 6, 4, 4))
+        >>> nd.deform_conv_transpose2d(image, offset, weight, stride=2, padding=1).shape
+        (1, 6, 16, 16)
     """
     return run(deform_conv_transpose2d, locals())
 
@@ -145,7 +153,12 @@ def deform_conv_transpose1d(
     deterministic: bool = False,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Do what `deform_conv_transpose2d` does, for signals (N, C, W), with an offset and mask (N, G * k, W)."""
+    """Do what `deform_conv_transpose2d` does, for signals (N, C, W), with an offset and a mask (N, G * k, W).
+
+    Examples:
+        >>> nd.deform_conv_transpose1d(np.ones((1, 4, 8)), np.zeros((1, 2, 8)), np.ones((4, 6, 2)), stride=2).shape
+        (1, 6, 16)
+    """
     return run(deform_conv_transpose1d, locals())
 
 
@@ -175,7 +188,13 @@ def deform_conv_transpose3d(
     deterministic: bool = False,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Do what `deform_conv_transpose2d` does, for volumes (N, C, D, H, W). `axes` is as in `deform_conv3d`."""
+    """Do what `deform_conv_transpose2d` does, for volumes (N, C, D, H, W). `axes` is as in `deform_conv3d`.
+
+    Examples:
+        >>> volume, offset = np.ones((1, 4, 2, 3, 3)), np.zeros((1, 3 * 8, 2, 3, 3))
+        >>> nd.deform_conv_transpose3d(volume, offset, np.ones((4, 6, 2, 2, 2)), stride=2).shape
+        (1, 6, 4, 6, 6)
+    """
     return run(deform_conv_transpose3d, locals())
 
 

@@ -49,20 +49,25 @@ def grid_sample(
 ) -> ArrayT:
     """Return `input` sampled at the points of a `grid`, as `torch.nn.functional.grid_sample` does.
 
-    Under PyTorch's names of modes it has PyTorch's values and slopes at every finite coordinate. An infinite one
-    samples zero. For example, `grid_sample(image, grid, "bicubic", ("border", "circular"))` warps a panorama.
+    Under PyTorch's names of modes, it has PyTorch's values and slopes at every finite coordinate. An infinite
+    coordinate samples zero, and a NaN gives NaN.
 
     Args:
         input: (N, C, *size), with A = 1, 2 or 3 axes. The result has its kind, float type, place and memory layout.
         grid: (N, *out, A), as (x, y, z), of any float type. `out` has 1 to 3 axes. The input spans -1 to 1.
-        mode: "bilinear", "nearest" or "bicubic"; or any interpolation; or one for each axis, in the array's order.
-        padding_mode: "zeros", "border" or "reflection"; or any border; or one for each axis, likewise.
-        align_corners: Puts -1 and 1 at the centres of the end pixels, and not at their outer edges.
+        mode: "bilinear", "nearest", "bicubic" or any interpolation; or one for each axis, in the array's order.
+        padding_mode: "zeros", "border", "reflection" or any border; or one for each axis, likewise.
+        align_corners: Whether -1 and 1 are the centres of the end pixels. Otherwise they are their outer edges.
         backend: As in `deform_conv2d`.
         parameter: The mode's, if it has one: a number, or an array that broadcasts to the `grid`, as (x, y, z).
 
     Returns:
-        (N, C, *out).
+        The samples, (N, C, *out).
+
+    Examples:
+        >>> panorama, edge = np.array([[[[0.0, 1.0, 2.0, 4.0]]]]), np.array([[[[1.0, 0.0]]]])
+        >>> nd.grid_sample(panorama, edge, padding_mode=("border", "circular"))
+        array([[[[2.]]]])
     """
     return run(grid_sample, locals())
 
@@ -105,19 +110,24 @@ def splat(
 ) -> ArrayT:
     """Add each of `input`'s values, times its mask, to the pixels around its points. This is the adjoint of `sample`.
 
-    For example, `splat(image, window_points((H, W), 1) + flow, (H, W))` warps an image forward along a flow.
+    A value is shared out by the weights that `sample` would read those pixels with. Nothing is normalised.
 
     Args:
         input: (N, C, *out), with 1 to 3 axes. The result has its kind, float type, place and memory layout.
-        points: (N, G, T, *out, A), as in `sample`. A point that is not finite adds nothing.
+        points: (N, G, T, *out, A), as in `sample`. A point that is outside or not finite adds nothing.
         size: The result's side along each of A = 1, 2 or 3 axes.
-        mask: (N, G, T, *out).
+        mask: A factor for each point, (N, G, T, *out).
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
-        deterministic: On a GPU, gives the same bits on every run.
+        deterministic: Whether a GPU gives the same bits on every run. Otherwise its sums are atomic.
         parameter: As in `sample`.
 
     Returns:
-        (N, C, *size).
+        The sums, (N, C, *size).
+
+    Examples:
+        >>> image, flow = np.array([[[[4.0, 0.0, 0.0]]]]), (0, 1.25)
+        >>> nd.splat(image, nd.window_points((1, 3), 1) + flow, (1, 3))
+        array([[[[0., 3., 1.]]]])
     """
     return run(splat, locals())
 
@@ -162,19 +172,25 @@ def correlate(
 ) -> ArrayT:
     """Return the dot product of each query with `input`'s samples around its points, over each group's channels.
 
-    For example, `correlate(left, right, window_points((H, W), 1), radius=(0, 8))` tries 17 disparities.
-
     Args:
         query: (N, C, *out), with 1 to 3 axes.
         input: (N, C, *size), with A = 1, 2 or 3 axes. The result has its kind, float type and place.
-        points: (N, G, T, *out, A), as in `sample`. G divides C, and an N of 1 serves all.
-        radius: Samples lie at each point plus each of K = (2 * radius + 1)**A displacements. It may differ by axis.
-        dilation: The pixels from one displacement to the next, likewise.
+        points: (N, G, T, *out, A), as in `sample`. G must divide C, and an N of 1 serves all.
+        radius: An int, or one for each axis. There is a sample at each point plus each of K = (2 * radius + 1)**A
+            whole displacements. One point's samples may read up to 65,536 pixels in all.
+        dilation: The pixels from one displacement to the next, as an int or one for each axis.
         interpolation: As in `deform_conv2d`, as are `border` and `backend`.
         parameter: As in `sample`. A point's displacements share it.
 
     Returns:
-        (N, G, T * K, *out), contiguous and unscaled. The displacements vary fastest, in row order.
+        The unscaled products, (N, G, T * K, *out). They are contiguous. The displacements vary fastest, in row order.
+
+    Examples:
+        >>> left = np.random.default_rng(0).normal(size=(1, 32, 8, 16))
+        >>> right = np.roll(left, -3, axis=-1)
+        >>> costs = nd.correlate(left, right, nd.window_points((8, 16), 1), radius=(0, 4))
+        >>> int(costs.sum((3, 4)).argmax()) - 4  # the best of nine disparities
+        -3
     """
     return run(correlate, locals())
 

@@ -39,6 +39,13 @@ def interpolation(
         width: The pixels that a sample reads along an axis, from 1 to 8: the nearest ones, with halves rounded up.
         normalize: Divides their weights by their sum, before the border applies.
         slope: A function of `t`, and perhaps of the parameter, that gradients use as the weight's derivative by `t`.
+
+    Examples:
+        >>> @nd.interpolation(width=4, normalize=True)
+        ... def lanczos(t):
+        ...     return np.sinc(t) * np.sinc(t / 2)
+        >>> nd.sample(np.ones((1, 1, 8)), np.full((1, 1, 1, 1, 1), 3.3), interpolation=lanczos).round(6)
+        array([[[1.]]])
     """
     if isinstance(weight, str):
         return chosen("interpolation", weight)
@@ -56,6 +63,13 @@ def border(read: Callable[[Any, Any], Any] | str, /) -> Border:
 
     Use this as a decorator. The function is traced at once. A pixel outside [0, size) reads zero. If `read` is the name
     of a built-in border, that border is returned.
+
+    Examples:
+        >>> @nd.border
+        ... def wrap_right(index, size):
+        ...     return np.where(index >= size, index % size, index)
+        >>> nd.sample(np.array([[[5.0, 6.0]]]), np.reshape([-1.0, 2.0], (1, 1, 1, 2, 1)), border=wrap_right)
+        array([[[0., 5.]]])
     """
     return chosen("border", read) if isinstance(read, str) else Border(read)
 

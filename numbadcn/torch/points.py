@@ -32,7 +32,12 @@ def window_points(
     device: torch.device | str | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Return the points (1, 1, T, *out, A) that a plain convolution reads, as `numbadcn.window_points` does."""
+    """Return the points (1, 1, T, *out, A) that a plain convolution reads, as `numbadcn.window_points` does.
+
+    Examples:
+        >>> nd.torch.window_points((8, 8), 3, padding=1).shape
+        torch.Size([1, 1, 9, 8, 8, 2])
+    """
     window = checked_window(input_size, kernel_size, stride, padding, dilation)
     taps, outputs = (_indices(sides, device=device, dtype=dtype) for sides in (window.kernel, window.out_size))
     axes = zip(taps, outputs, window.stride, window.padding, window.dilation, strict=True)
@@ -52,12 +57,22 @@ def _per_output(name: str, values: Tensor, points: Tensor, each: int) -> Tensor:
 
 
 def flow_points(points: Tensor, flow: Tensor) -> Tensor:
-    """Move all of an output's taps together by `flow` (N, G * A, *out), which for images has dy and then dx."""
+    """Move all of an output's taps together by `flow` (N, G * A, *out), which for images has dy and then dx.
+
+    Examples:
+        >>> nd.torch.flow_points(nd.torch.window_points((8, 8), 3, padding=1), torch.ones(4, 2, 8, 8)).shape
+        torch.Size([4, 1, 9, 8, 8, 2])
+    """
     return points + _per_output("flow", flow, points, points.shape[-1])
 
 
 def affine_points(points: Tensor, matrix: Tensor) -> Tensor:
-    """Multiply each output's taps, about their mean, by a `matrix` (N, G * A * A, *out) in row order."""
+    """Multiply each output's taps, about their mean, by a `matrix` (N, G * A * A, *out) in row order.
+
+    Examples:
+        >>> nd.torch.affine_points(nd.torch.window_points((8, 8), 3, padding=1), torch.rand(4, 2 * 2, 8, 8)).shape
+        torch.Size([4, 1, 9, 8, 8, 2])
+    """
     axes, centre = points.shape[-1], points.mean(2, keepdim=True)
     rows = _per_output("matrix", matrix, points, axes * axes).unflatten(-1, (axes, axes))
     return centre + (rows * (points - centre)[..., None, :]).sum(-1)  # autocast would round a matrix product
@@ -67,6 +82,10 @@ def rotate_points(points: Tensor, angle: Tensor | float, scale: Tensor | float =
     """Turn each output's taps about their mean, from x toward y, and stretch them.
 
     `angle`, in radians, and `scale` are numbers or (N, G, *out).
+
+    Examples:
+        >>> nd.torch.rotate_points(nd.torch.window_points((8, 8), 3, padding=1), torch.rand(4, 1, 8, 8)).shape
+        torch.Size([4, 1, 9, 8, 8, 2])
     """
     if points.shape[-1] != 2:
         raise ValueError(f"points has shape {tuple(points.shape)}; expected an image's, which end in (y, x)")
@@ -83,6 +102,10 @@ def snake_points(moves: Tensor, axis: str = "x") -> Tensor:
     """Return Dynamic Snake's taps: a line along `axis` through each pixel, whose moves add up from its centre.
 
     `moves` is (N, T, H, W), with T odd, and holds each tap's sideways move. The middle tap's is not used.
+
+    Examples:
+        >>> nd.torch.snake_points(torch.zeros(4, 9, 8, 8)).shape
+        torch.Size([4, 1, 9, 8, 8, 2])
     """
     if moves.dim() != 4 or moves.shape[1] % 2 == 0:
         raise ValueError(f"moves has shape {tuple(moves.shape)}; expected (N, T, H, W), with an odd number of taps")
@@ -106,6 +129,10 @@ def sphere_points(
     """Return a grid of taps on the sphere's tangent plane, at every `stride`-th pixel of an equirectangular panorama.
 
     At the equator its taps are `scale` pixels apart. Sample them with `border=("replicate", "circular")`.
+
+    Examples:
+        >>> nd.torch.sphere_points((16, 32), 3, stride=2).shape
+        torch.Size([1, 1, 9, 8, 16, 2])
     """
     (height, width), kernel = per_axis("input_size", input_size, 2, least=3), per_axis("kernel_size", kernel_size, 2)
     steps = per_axis("stride", stride, 2)

@@ -114,6 +114,10 @@ def explore(
     With a model, `image` stands for its images, which may be normalised or small.
     Each (layer's name, pixel) of `receptive_fields` is pinned, and shows its field under its trace.
     If the page would pass `max_bytes`, offsets are rounded and then thinned, with a warning.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> _ = nd.viz.explore(nd.viz.read_image(), [layer, layer]).save("explorer.html")
     """
     fields: list[Field] = []
     shown = cast(Picture | Recorded, source)

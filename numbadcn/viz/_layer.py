@@ -57,6 +57,11 @@ class Layer(Sampler):
     Attributes:
         writes: Whether `record` made it of a transposed convolution or a splat. Its outputs are then that operation's
             input pixels, its input is that operation's result, and its taps are where each pixel lands.
+
+    Examples:
+        >>> layer = nd.viz.Layer(np.zeros((1, 18, 8, 8)), kernel_size=3, padding=1)
+        >>> layer.points().shape, layer.size_map().shape
+        ((1, 1, 9, 8, 8, 2), (8, 8))
     """
 
     __setstate__ = migrations.with_default_rule

@@ -153,6 +153,12 @@ def plot_taps(
         footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
             They are always shaded for RoI pooling, and where a border leads a tap to pixels that lie elsewhere.
         style: `title`, `key`, `colors` and `dot_size`, and for other plots `cmap`, `vmin` and `vmax`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> drawn = nd.viz.plot_taps(nd.viz.read_image(), layer, (20, 28))
+        >>> len(drawn.moved.get_offsets())
+        9
     """
     backgrounds, (fitted,) = fitted_to(image, checked_any(layer))
     under, outputs = backgrounds.under(fitted, item), fitted._checked_outputs(pixels, item)

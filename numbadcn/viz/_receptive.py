@@ -38,6 +38,11 @@ def receptive_field(
         pixel: (y, x) in the layer's output, or the number of a query or token.
         item: The item of the layer's output. The field lies over the image of that number among the inputs.
         channels_last: Whether that output has its channels last. By default, those of tokens, DCNv3 and DCNv4 have.
+
+    Examples:
+        >>> field = nd.viz.receptive_field(nd.torch.DCN(3, 8, 3, padding=1), torch.rand(1, 3, 9, 9), None, (4, 4))
+        >>> field.shape, int((field > 0).sum())
+        ((9, 9), 9)
     """
     from numbadcn.viz._models.gradient import field_of
 

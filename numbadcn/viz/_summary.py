@@ -144,7 +144,13 @@ def _row(layer: AnyLayer, problem: Problem | None) -> LayerSummary:
 
 
 def summary(layers: Layers) -> Summary:
-    """Return figures for each layer, over all its items. An `OffsetWarning` is given for each that has a problem."""
+    """Return figures for each layer, over all its items. An `OffsetWarning` is given for each that has a problem.
+
+    Examples:
+        >>> layer = nd.viz.Layer(np.tile([3.0, 4.0], 9)[None, :, None, None] * np.ones((64, 64)), 3, padding=1)
+        >>> nd.viz.summary([layer])[0].mean_size
+        5.0
+    """
     rows = []
     for layer in chain(layers):
         warn_of(layer.name, problem := problem_of(layer))

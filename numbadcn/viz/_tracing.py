@@ -141,6 +141,11 @@ def trace(
         group: The offset group to follow, or one for each layer. None follows them all.
         exact: A sample between layers reads several pixels. By default the trace follows the strongest, so three
             3x3 layers give 729 points; `exact` follows all, with their signs. Zero padding leads nowhere.
+
+    Examples:
+        >>> layer = nd.viz.Layer(np.zeros((1, 18, 16, 16)), kernel_size=3, padding=1)
+        >>> nd.viz.trace([layer] * 3, (8, 8)).points.shape
+        (729, 2)
     """
     ends, left_out = follow(chain(layers), pixel, item, group, exact)
     found = Trace(np.concatenate([end.points for end in ends]), np.concatenate([end.weights for end in ends]))

@@ -60,6 +60,10 @@ def swirl(
     """Turn every tap about the image's centre: by `angle` there, fading as exp(-(distance / radius)**2).
 
     The radius is in pixels, and by default a third of the shorter side.
+
+    Examples:
+        >>> nd.viz.fields.swirl((56, 56), kernel_size=3, padding=1).shape
+        (1, 18, 56, 56)
     """
     window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     radius = min(window.size) / 3 if radius is None else radius

@@ -155,6 +155,17 @@ def test_a_module_refuses_what_its_rule_cannot_take():
         nt.DCN(2, 3, 3, interpolation="gaussian", parameter="wide")
 
 
+def test_each_layer_that_is_made_deformable_learns_its_own():
+    model, sigma = nn.Sequential(nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 3)), nn.Parameter(torch.tensor(0.7))
+    with pytest.raises(ValueError, match="parameter is None"):
+        nt.make_deformable(model, interpolation="gaussian")
+    assert type(model[0]) is nn.Conv2d
+    nt.make_deformable(model, interpolation="gaussian", parameter=sigma)
+    model(torch.randn(1, 2, 9, 9)).square().sum().backward()
+    assert [each.item() for name, each in model.named_parameters() if "parameter" in name] == [sigma.item()] * 2
+    assert model[0].parameter.grad != model[1].parameter.grad and sigma.grad is None
+
+
 def test_starting_again_leaves_the_parameter():
     layer, _ = made("MSDeformAttn", nn.Parameter(torch.tensor(0.5)))
     layer.reset_parameters()

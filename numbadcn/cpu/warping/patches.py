@@ -79,6 +79,7 @@ def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slop
     return compile_rowwise(trace("line", along, (INT32,) * 4, (REAL,) * len(rule.variables)), item_bytes)
 
 
+@functools.lru_cache(maxsize=32)  # as this takes longer than a small image does
 def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, ...], slopes: bool) -> Patch:
     """Describe the patches in an input whose places are `steps` apart. The points may be float64, and so `is_wide`."""
     taps, ends, axes = problem.operation.taps, itertools.count(0, WIDE_ROW), []

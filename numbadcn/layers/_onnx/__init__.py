@@ -133,8 +133,12 @@ def from_onnx(path: FilePath) -> OnnxModel:
     Several outputs come as a tuple, in the file's order. A node that no layer stands for is a `ValueError` that lists
     all such nodes. It needs the `onnx` package.
 
-    >>> detector = from_onnx("centernet.onnx")
-    >>> heatmap, size, shift = detector(images)
+    Examples:
+        >>> import onnx.parser
+        >>> text = '<opset_import: ["" : 19]> net (float[N, 2] x) => (float[N, 2] y) { y = Relu(x) }'
+        >>> onnx.save(onnx.parser.parse_model(text), "net.onnx")
+        >>> nd.layers.from_onnx("net.onnx")(np.array([[-1.0, 2.0]]))
+        array([[0., 2.]])
     """
     file = _onnx.read(Path(path))
     with blaming(path):

@@ -172,6 +172,12 @@ def convert(model: nn.Module, *, grid_sample: bool = False) -> nn.Module:
 
     torchvision's RAFT then holds no volume of all pairs. With `grid_sample`, it also takes layers that call PyTorch's
     function of that name, themselves or through a helper.
+
+    Examples:
+        >>> import torchvision
+        >>> model = nd.torch.convert(torch.nn.ModuleList([torchvision.ops.DeformConv2d(4, 8, 3)]))
+        >>> isinstance(model[0], nd.torch.DeformConv2d)
+        True
     """
     check_model(model)
     layers = {name or "the model itself": layer for name, layer in model.named_modules()}

@@ -4,6 +4,7 @@ import fnmatch
 import warnings
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import nn
 
 from numbadcn.core.geometry import checked_shape
@@ -12,6 +13,7 @@ from numbadcn.torch.binding import foresight
 from numbadcn.torch.conversion.convert import Swap, check_model
 from numbadcn.torch.conversion.recognition import Unconvertible, is_unpatched
 from numbadcn.torch.conversion.wrappers import hidden_by, renewed_attributes
+from numbadcn.torch.modules.interpolating import Parameter
 from numbadcn.torch.modules.self_predicting import (
     DCN,
     PLAIN_LAYERS,
@@ -65,6 +67,13 @@ def _deformable_swap(layer: nn.Conv2d) -> Swap:
     return Swap(layer, kind, renewed_attributes(layer, kind, ["forward"]))
 
 
+def _copied(parameter: Parameter, device: torch.device) -> Parameter:
+    if not isinstance(parameter, torch.Tensor):
+        return parameter
+    values = parameter.detach().to(device, copy=True)
+    return nn.Parameter(values, parameter.requires_grad) if isinstance(parameter, nn.Parameter) else values
+
+
 def make_deformable(
     model: nn.Module,
     layers: str | Iterable[str] | Callable[[str, nn.Conv2d], bool] | None = None,
@@ -75,6 +84,7 @@ def make_deformable(
     dims: int | Iterable[int] = 2,
     interpolation: Interpolations = "linear",
     border: Borders | None = None,
+    parameter: Parameter = None,
 ) -> nn.Module:
     """Turn some `torch.nn.Conv2d` of `model` into `DCN`s with zero offsets, which leaves its output as it was.
 
@@ -84,11 +94,21 @@ def make_deformable(
         modulated: Also gives each a mask, which is `mask_scale` times a sigmoid.
         mask_scale: With 2, the mask starts at 1. Checkpoints of mmcv and CenterNet need 1, which halves the output.
         dims: The kinds of layer to choose from. 1 and 3 turn `Conv1d` and `Conv3d` into `DCN1d` and `DCN3d`.
-        interpolation: The output stays as it was if this gives a whole pixel back, as the built-in ones do.
+        interpolation: The output stays as it was if this gives a whole pixel back, as all built-in ones but
+            "gaussian" do.
         border: By default, each layer's `padding_mode`.
+        parameter: The interpolation's, if it has one. Each layer gets a copy, and learns it if it is an `nn.Parameter`.
 
     Returns:
         `model`.
+
+    Examples:
+        >>> model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.Conv2d(8, 8, 1))
+        >>> before = model(image := torch.rand(1, 3, 9, 9))
+        >>> [type(layer).__name__ for layer in nd.torch.make_deformable(model)]
+        ['DCN', 'Conv2d']
+        >>> torch.allclose(model(image), before, atol=1e-5)
+        True
     """
     check_model(model)
     if not set(counts := checked_shape("dims", dims if isinstance(dims, int) else list(dims))) <= PLAIN_LAYERS.keys():
@@ -99,14 +119,16 @@ def make_deformable(
             plain = PLAIN_LAYERS[len(layer.kernel_size)].__name__
             raise ValueError(f"layer {name!r} is a {type(layer).__name__}; expected a torch.nn.{plain} itself")
         check_offset_groups(f"deformable_groups, for layer {name!r},", deformable_groups, layer.in_channels)
-        checked_rule(interpolation, layer.padding_mode if border is None else border, len(layer.kernel_size))
+        rule = checked_rule(interpolation, layer.padding_mode if border is None else border, len(layer.kernel_size))
+        rule.check_parameter(parameter)
         try:
             swaps.append(_deformable_swap(layer))
         except Unconvertible as error:
             raise ValueError(f"layer {name!r} cannot keep its output, so leave it out of layers: {error}") from None
     for swap in swaps:
         layer = swap.make().layer
-        layer._take_rule(interpolation, layer.padding_mode if border is None else border)
+        own = _copied(parameter, layer.weight.device)
+        layer._take_rule(interpolation, layer.padding_mode if border is None else border, own)
         layer._add_predictor(deformable_groups, modulated, mask_scale)
         foresight.layers.add(layer)
     for parent in model.modules():

@@ -57,6 +57,12 @@ class MSDeformAttn(Interpolating):
         n_heads: The heads, which must divide `d_model`.
         n_points: The points that a head samples in each level.
         interpolation: As in `deform_attention`, as are `border` and `parameter`.
+
+    Examples:
+        >>> layer, sizes = nd.torch.MSDeformAttn(d_model=32, n_levels=2, n_heads=4), [(8, 8), (4, 4)]
+        >>> queries, references, pixels = torch.ones(1, 5, 32), torch.rand(1, 5, 2, 2), torch.ones(1, 80, 32)
+        >>> layer(queries, references, pixels, sizes).shape
+        torch.Size([1, 5, 32])
     """
 
     def __init__(

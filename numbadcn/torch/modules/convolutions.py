@@ -144,7 +144,12 @@ class _Deformable(_Filters):
 
 
 class DeformConv1d(_Deformable):
-    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments and call."""
+    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments and call.
+
+    Examples:
+        >>> nd.torch.DeformConv1d(4, 8, 3)(torch.ones(2, 4, 50), torch.zeros(2, 3, 48)).shape
+        torch.Size([2, 8, 48])
+    """
 
     _AXES, axes = 1, "x"
 
@@ -155,13 +160,23 @@ class DeformConv2d(_Deformable):
     Its call takes `(input, offset, mask=None, parameter=None)`. `interpolation`, `border`, `parameter` and `activation`
     are as in the function, and its other arguments are those of `torch.nn.Conv2d`. The `parameter` is learned if it is
     an `nn.Parameter`, and one in the call takes its place.
+
+    Examples:
+        >>> layer = nd.torch.DeformConv2d(16, 32, 3, padding=1)
+        >>> layer(torch.ones(2, 16, 8, 8), torch.zeros(2, 18, 8, 8)).shape
+        torch.Size([2, 32, 8, 8])
     """
 
     _AXES, axes = 2, "yx"
 
 
 class DeformConv3d(_Deformable):
-    """This module runs `deform_conv3d`. It has `DeformConv2d`'s arguments and call, and the `axes` that move."""
+    """This module runs `deform_conv3d`. It has `DeformConv2d`'s arguments and call, and the `axes` that move.
+
+    Examples:
+        >>> nd.torch.DeformConv3d(4, 8, 3)(torch.ones(1, 4, 5, 5, 5), torch.zeros(1, 3 * 27, 3, 3, 3)).shape
+        torch.Size([1, 8, 3, 3, 3])
+    """
 
     _AXES, axes = 3, "zyx"
 
@@ -198,7 +213,13 @@ class DeformConv3d(_Deformable):
 
 
 class VarConv2d(_Filters):
-    """This module runs `var_conv2d`. It takes a `Ragged` of tensors, with any offset and mask, and returns another."""
+    """This module runs `var_conv2d`. It takes a `Ragged` of tensors, with any offset and mask, and returns another.
+
+    Examples:
+        >>> batch = nd.Ragged.from_list([torch.ones(3, 20, 31), torch.ones(3, 9, 5)])
+        >>> nd.torch.VarConv2d(3, 8, 3)(batch)[1].shape
+        torch.Size([8, 9, 5])
+    """
 
     _AXES = 2
 
@@ -241,7 +262,12 @@ def output_padding_for(
 
 
 class Conv3d(Activatable, nn.Conv3d):
-    """This is `torch.nn.Conv3d` on numbadcn's kernels. An `activation`, "relu" or "relu6", runs in the same pass."""
+    """This is `torch.nn.Conv3d` on numbadcn's kernels. An `activation`, "relu" or "relu6", runs in the same pass.
+
+    Examples:
+        >>> nd.torch.Conv3d(4, 8, 3, padding=1, activation="relu")(torch.ones(1, 4, 5, 5, 5)).shape
+        torch.Size([1, 8, 5, 5, 5])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         arguments = self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
@@ -249,7 +275,12 @@ class Conv3d(Activatable, nn.Conv3d):
 
 
 class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
-    """This is `torch.nn.ConvTranspose3d` on numbadcn's kernels, with an optional `activation` in the same pass."""
+    """This is `torch.nn.ConvTranspose3d` on numbadcn's kernels, with an optional `activation` in the same pass.
+
+    Examples:
+        >>> nd.torch.ConvTranspose3d(4, 8, 2, stride=2)(torch.ones(1, 4, 3, 3, 3)).shape
+        torch.Size([1, 8, 6, 6, 6])
+    """
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         added = output_padding_for(

@@ -182,7 +182,10 @@ def with_settings_of(model: nn.Module, state: Mapping[str, Tensor]) -> State:
     Use it to load weights into a layer with another rule, mask scale or dilation on purpose; or for a plain dict or
     safetensors file from numbadcn 0.2.0 or earlier, which holds no settings. The tensors are shared, not copied.
 
-        model.load_state_dict(numbadcn.torch.with_settings_of(model, state))
+    Examples:
+        >>> state, model = nd.torch.DCN(4, 4, 3).state_dict(), nd.torch.DCN(4, 4, 3, interpolation="cubic")
+        >>> model.load_state_dict(nd.torch.with_settings_of(model, state))
+        <All keys matched successfully>
     """
     own = model.state_dict()
     result = collections.OrderedDict((key, each) for key, each in state.items() if not key.endswith(ENTRY))

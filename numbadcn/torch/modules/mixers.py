@@ -107,6 +107,10 @@ class DCNv3(_Mixer):
         act_layer: "GELU", "ReLU" or "SiLU", in the predictor.
         norm_layer: "LN" or "BN", in the predictor.
         center_feature_scale: Blends each pixel's own values into its result, as InternImage-H does.
+
+    Examples:
+        >>> nd.torch.DCNv3(32, groups=4)(torch.ones(1, 8, 8, 32)).shape
+        torch.Size([1, 8, 8, 32])
     """
 
     norm_layer = "LN"
@@ -189,6 +193,11 @@ class DCNv4(_Mixer):
         center_feature_scale: Blends each pixel's own values into its result, as in `DCNv3`.
         output_bias: Whether the last projection has a bias. If it has, a checkpoint's may be missing, and is then zero.
         without_pointwise: Leaves out both projections.
+
+    Examples:
+        >>> layer = nd.torch.DCNv4(32, groups=2)
+        >>> layer(torch.ones(1, 8, 6, 32)).shape, layer(torch.ones(1, 48, 32), (8, 6)).shape
+        (torch.Size([1, 8, 6, 32]), torch.Size([1, 48, 32]))
     """
 
     def __init__(

@@ -30,7 +30,12 @@ class _Pooling(nn.Module):
 
 
 class DeformRoIPool(_Pooling):
-    """This module runs `deform_roi_pool`, and has its arguments. Its call takes `(input, rois, offset=None)`."""
+    """This module runs `deform_roi_pool`, and has its arguments. Its call takes `(input, rois, offset=None)`.
+
+    Examples:
+        >>> nd.torch.DeformRoIPool(7)(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]])).shape
+        torch.Size([1, 4, 7, 7])
+    """
 
     def __init__(
         self, output_size: PerAxis, spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
@@ -54,6 +59,11 @@ class DeformRoIPoolPack(DeformRoIPool):
 
     `output_channels` are the input's channels, and `deform_fc_channels` is the predictor's width. The other arguments
     are those of `deform_roi_pool`.
+
+    Examples:
+        >>> layer = nd.torch.DeformRoIPoolPack(7, output_channels=4, deform_fc_channels=32)
+        >>> layer(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]])).shape
+        torch.Size([1, 4, 7, 7])
     """
 
     def __init__(
@@ -131,6 +141,11 @@ class DCNPooling(DCNv2Pooling):
 
     With `no_trans` it pools only once. `deform_fc_dim` is the predictor's width, and the other arguments are those of
     `deform_psroi_pool`. Its call takes `(input, rois)`.
+
+    Examples:
+        >>> layer = nd.torch.DCNPooling(1.0, 7, output_dim=4, no_trans=False, trans_std=0.1, deform_fc_dim=32)
+        >>> layer(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]])).shape
+        torch.Size([1, 4, 7, 7])
     """
 
     def __init__(

@@ -184,21 +184,38 @@ _OWN_OFFSETS = SelfPredicting.offsets
 class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
     """This is CenterNet's `DCN`: a deformable convolution whose offsets and mask a plain convolution predicts.
 
-    The predictor starts at zero. The arguments that are not listed here are those of `DeformConv2d`.
+    It takes images (N, C, H, W) to (N, O, Ho, Wo), and `offsets(input)` gives what it predicts. The predictor starts at
+    zero, and follows cuDNN's switch for TF32. The arguments that are not listed here are those of `DeformConv2d`.
 
     Args:
-        deformable_groups: The offset groups. mmcv's name, `deform_groups`, is taken too.
-        modulated: Whether there is a mask (DCNv2), which is `mask_scale` times a sigmoid.
+        deformable_groups: The number of offset groups. mmcv's name, `deform_groups`, is taken too.
+        modulated: Whether there is a mask, as in DCNv2.
+        mask_scale: The mask is this times a sigmoid.
         border: What the samples read outside the image. The plain convolution pads with zeros.
+
+    Examples:
+        >>> layer, image = nd.torch.DCN(16, 32, 3, padding=1), torch.ones(2, 16, 8, 8)
+        >>> layer(image).shape, layer.offsets(image)[0].shape
+        (torch.Size([2, 32, 8, 8]), torch.Size([2, 18, 8, 8]))
     """
 
 
 class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
-    """This is a `DCN` for signals (N, C, L)."""
+    """This is a `DCN` for signals (N, C, L).
+
+    Examples:
+        >>> nd.torch.DCN1d(4, 8, 3, padding=1)(torch.ones(2, 4, 50)).shape
+        torch.Size([2, 8, 50])
+    """
 
 
 class DCN3d(SelfPredicting, DeformConv3d):  # type: ignore[misc]
-    """This is a `DCN` for volumes (N, C, D, H, W). It also takes `axes`, as `DeformConv3d` does."""
+    """This is a `DCN` for volumes (N, C, D, H, W). It also takes `axes`, as `DeformConv3d` does.
+
+    Examples:
+        >>> nd.torch.DCN3d(4, 8, 3, padding=1, axes="yx")(torch.ones(1, 4, 5, 8, 8)).shape
+        torch.Size([1, 8, 5, 8, 8])
+    """
 
 
 def check_offset_groups(name: str, groups: int, channels: int) -> None:

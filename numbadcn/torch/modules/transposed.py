@@ -68,12 +68,28 @@ class _Transposed(Interpolating, Activatable):
 
 
 class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
-    """This is a deformable `nn.ConvTranspose1d`, called on `(input, offset, mask, output_size, parameter)`."""
+    """This is a deformable `nn.ConvTranspose1d`, called on `(input, offset, mask, output_size, parameter)`.
+
+    Examples:
+        >>> nd.torch.DeformConvTranspose1d(4, 8, 2, stride=2)(torch.ones(1, 4, 5), torch.zeros(1, 2, 5)).shape
+        torch.Size([1, 8, 10])
+    """
 
 
 class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
-    """This is a deformable `nn.ConvTranspose2d`, called on `(input, offset, mask, output_size, parameter)`."""
+    """This is a deformable `nn.ConvTranspose2d`, called on `(input, offset, mask, output_size, parameter)`.
+
+    Examples:
+        >>> nd.torch.DeformConvTranspose2d(4, 8, 2, stride=2)(torch.ones(1, 4, 5, 5), torch.zeros(1, 8, 5, 5)).shape
+        torch.Size([1, 8, 10, 10])
+    """
 
 
 class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
-    """This is a deformable `nn.ConvTranspose3d`, called on `(input, offset, mask, output_size, parameter)`."""
+    """This is a deformable `nn.ConvTranspose3d`, called on `(input, offset, mask, output_size, parameter)`.
+
+    Examples:
+        >>> layer = nd.torch.DeformConvTranspose3d(4, 8, 2, stride=2)
+        >>> layer(torch.ones(1, 4, 3, 3, 3), torch.zeros(1, 3 * 8, 3, 3, 3)).shape
+        torch.Size([1, 8, 6, 6, 6])
+    """

@@ -35,6 +35,13 @@ def intervene(model: Module, edit: Edit, layers: Chosen = None) -> Iterator[Modu
     Args:
         edit: Gets copies, and a mask of `None` where there is none. Giving `None` back removes the mask.
         layers: Modules' names, in which * matches anything, for every call inside them; or a test of (name, module).
+
+    Examples:
+        >>> model, images = torch.nn.Sequential(nd.torch.DCN(3, 8, 3)), torch.rand(1, 3, 9, 9)
+        >>> with nd.viz.intervene(model, lambda name, offset, mask: (offset + 1, mask)):
+        ...     moved = model(images)
+        >>> torch.allclose(moved[..., :-1, :-1], model(images)[..., 1:, 1:], atol=1e-5)
+        True
     """
     from numbadcn.viz._models.editor import Editor
 
@@ -142,6 +149,12 @@ def ablate(
             item before, or in batches of one the batch before; and "no mask". Or a dict of `intervene`'s functions.
         by_layer: Without it, only all together, which takes one score for each edit.
         progress: Shows a bar on stderr, or on this file.
+
+    Examples:
+        >>> model, images = torch.nn.Sequential(nd.torch.DCN(3, 8, 3)), torch.rand(2, 3, 9, 9)
+        >>> table = nd.viz.ablate(model, lambda model: model(images).mean(), progress=False)
+        >>> table["0"]["zeroed"] == table.baseline  # as an untrained layer has no offsets
+        True
     """
     from numbadcn.viz._models.editor import Editor
 

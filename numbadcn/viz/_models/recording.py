@@ -24,6 +24,11 @@ def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native
     Each is named after the module that calls it, and knows which others feed it and where it lies on the model's
     images. The model runs in eval mode without gradients, and is left as it was.
     It may also be one of `numbadcn.layers`, and then needs no PyTorch.
+
+    Examples:
+        >>> model = torch.nn.Sequential(nd.torch.DCN(3, 8, 3), torch.nn.ReLU(), nd.torch.DCN(8, 8, 3))
+        >>> [(layer.name, layer.offset.shape) for layer in nd.viz.record(model, torch.rand(1, 3, 9, 9))]
+        [('0', (1, 18, 7, 7)), ('2', (1, 18, 5, 5))]
     """
     if isinstance(model, inference.Layer):
         model(*args, **kwargs)  # checks the inputs
