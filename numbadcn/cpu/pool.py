@@ -15,7 +15,7 @@ from numbadcn.cpu.forward import tiles
 from numbadcn.cpu.runtime.compiler import helper
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.threads import Kernel
-from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, bytes_of, convert
+from numbadcn.cpu.runtime.vectors import TILE, Emitter, Masked, Value, bytes_of, convert
 from numbadcn.cpu.samplers import layout
 from numbadcn.cpu.samplers.runs import COUNT, ITEM, RUNS_BYTES, Target, X, Y, count_runs, list_runs, run_at, store
 from numbadcn.problems import Operands, Pooling
@@ -27,17 +27,18 @@ _TAP_COST = 8  # in multiply-adds
 
 @intrinsic
 def _pool_vector(
-    typing_context: object, share: Value, totals: Value, corner: Value, nbytes: Value, taps: Value, largest: Value
+    typing_context: object, share: Value, totals: Value, corner: Value, count: Value, taps: Value, largest: Value
 ) -> tuple[Signature, Value]:
-    """Store the largest, or else the sum, times a `share`, of up to one vector of channels over a window.
+    """Store the largest, or else the sum, times a `share`, of up to one vector of `count` channels over a window.
 
     `taps` is the count and the step of its rows, and then of its columns. Each row has a sum of its own, so that a
     large window keeps its accuracy.
     """
 
     def emit(context: BaseContext, builder: ir.IRBuilder, signature: Signature, values: list[ir.Value]) -> None:
-        share, totals, corner, nbytes, taps, largest = values
+        share, totals, corner, count, taps, largest = values
         v = Emitter(builder, share.type, VECTOR_BYTES * 8 // signature.args[0].bitwidth)
+        load = Masked(v, count).load
         rows, row_step, columns, column_step = cgutils.unpack_tuple(builder, taps)
 
         def larger(total: ir.Value, value: ir.Value) -> ir.Value:
@@ -52,7 +53,7 @@ def _pool_vector(
                         row = cgutils.alloca_once_value(builder, nothing)
                         with cgutils.for_range(builder, columns) as x:
                             steps = builder.mul(y.index, row_step), builder.mul(x.index, column_step)
-                            builder.store(join(builder.load(row), v.load_part(nbytes, corner, *steps)), row)
+                            builder.store(join(builder.load(row), load(corner, *steps)), row)
                         builder.store(join(builder.load(total), builder.load(row)), total)
                     v.store(builder.fmul(builder.load(total), v.splat(share)), totals)
 
@@ -80,9 +81,8 @@ def _pool_window(like: Value, totals: Value, item_at: Value, count: Value, top_l
         share = convert(like, 1 / (divisor or rows * (min(left + kernel_x, stop_column) - max(left, first_column))))
     (y, rows), (x, columns) = _inside(top, kernel_y, dilation_y, height), _inside(left, kernel_x, dilation_x, width)
     corner, taps = item_at + y * image.y + x * image.x, (rows, dilation_y * image.y, columns, dilation_x * image.x)
-    nbytes = count * bytes_of(like)
-    for done in range(0, nbytes, VECTOR_BYTES):
-        _pool_vector(share, totals + done, corner + done, nbytes - done, taps, largest)
+    for done in range(0, count * bytes_of(like), VECTOR_BYTES):
+        _pool_vector(share, totals + done, corner + done, count - done // bytes_of(like), taps, largest)
 
 
 @Kernel

@@ -52,14 +52,6 @@ class Emitter:
     def load(self, *where: Any, kind: Any = None) -> Any:
         return self.builder.load(self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1)
 
-    def load_part(self, nbytes: ir.Value, *where: ir.Value | int) -> ir.Value:
-        """Load a vector's first `nbytes`, and zeros. The memory beyond those is not touched."""
-        words = Emitter(self.builder, cgutils.int32_t, self.vector.count)
-        starts = words.vector([lane * self.item_bytes for lane in range(self.vector.count)])
-        mask = self.builder.icmp_signed("<", starts, words.splat(self.builder.trunc(nbytes, cgutils.int32_t)))
-        name = f"llvm.masked.load.v{self.vector.count}f{8 * self.item_bytes}.p0"
-        return emit_call(self.builder, name, self.vector, self.at(*where), cgutils.int32_t(1), mask, self.vector(None))
-
     def store(self, value: Any, *where: Any) -> None:
         self.builder.store(value, self.builder.bitcast(self.at(*where), value.type.as_pointer()), align=1)
 
@@ -89,6 +81,26 @@ class Emitter:
 
     def prefetch(self, *where: Any) -> None:
         _prefetch(self.builder, self.at(*where))
+
+
+class Masked(Emitter):
+    """This emitter loads and stores only the first `count` lanes of each vector, and touches no other memory."""
+
+    def __init__(self, v: Emitter, count: Value) -> None:
+        super().__init__(v.builder, v.scalar, lanes := v.vector.count)
+        words = Emitter(v.builder, cgutils.int32_t, lanes)
+        self._mask = v.builder.icmp_signed(
+            "<", words.vector([*range(lanes)]), words.splat(v.builder.trunc(count, cgutils.int32_t))
+        )
+        self._suffix = f"v{lanes}f{8 * v.item_bytes}.p0"
+
+    def load(self, *where: Value, kind: Value = None) -> Value:
+        arguments = self.at(*where), cgutils.int32_t(1), self._mask, self.vector(None)
+        return emit_call(self.builder, f"llvm.masked.load.{self._suffix}", self.vector, *arguments)
+
+    def store(self, value: Value, *where: Value) -> None:
+        arguments = value, self.at(*where), cgutils.int32_t(1), self._mask
+        emit_call(self.builder, f"llvm.masked.store.{self._suffix}", ir.VoidType(), *arguments)
 
 
 @intrinsic
@@ -237,7 +249,9 @@ def multiplier(vectors: int, column_pitch: int | None, depthwise: bool = False, 
                             if not depthwise:
                                 sample = v.splat(v.load(column, kind=v.scalar))
                             elif partial:
-                                sample = v.load_part(inner.column_bytes, column)
+                                sample = Masked(v, builder.sdiv(inner.column_bytes, cgutils.intp_t(v.item_bytes))).load(
+                                    column
+                                )
                             else:
                                 sample = v.load(column, index * VECTOR_BYTES)
                             builder.store(v.fma(sample, factor, builder.load(total)), total)

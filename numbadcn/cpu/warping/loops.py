@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
-from numbadcn.cpu.runtime.vectors import TILE, Emitter, Value, emit_call
+from numbadcn.cpu.runtime.vectors import TILE, Emitter, Masked, Value, emit_call
 
 TOGETHER = 4  # the vectors, or the entries, that a loop has in hand. A table of places has whole sets of so many rows
 NARROW = 4  # the lanes of a vector that adds to a few channels
@@ -36,26 +36,6 @@ class Work(NamedTuple):
     channel_bytes: int
     channels: int
     ahead: int  # the bytes from a pixel of a plane to one that is likely to be read soon
-
-
-class _Masked(Emitter):
-    """This emitter loads and stores only the first `count` lanes of each vector."""
-
-    def __init__(self, v: Emitter, count: Value) -> None:
-        super().__init__(v.builder, v.scalar, lanes := v.vector.count)
-        words = Emitter(v.builder, _int, lanes)
-        self._mask = v.builder.icmp_signed(
-            "<", words.vector([*range(lanes)]), words.splat(v.builder.trunc(count, _int))
-        )
-        self._suffix = f"v{lanes}f{8 * v.item_bytes}.p0"
-
-    def load(self, *where: Value, kind: Value = None) -> Value:
-        arguments = self.at(*where), _int(1), self._mask, self.vector(None)
-        return emit_call(self.builder, f"llvm.masked.load.{self._suffix}", self.vector, *arguments)
-
-    def store(self, value: Value, *where: Value) -> None:
-        arguments = value, self.at(*where), _int(1), self._mask
-        emit_call(self.builder, f"llvm.masked.store.{self._suffix}", ir.VoidType(), *arguments)
 
 
 class _Loops:
@@ -106,7 +86,7 @@ class _Loops:
             done = stop
         if masks:
             with builder.if_then(builder.icmp_signed("<", done, channels)):
-                yield _Masked(v, builder.sub(channels, done)), [self.times(done, v.item_bytes)]
+                yield Masked(v, builder.sub(channels, done)), [self.times(done, v.item_bytes)]
 
     def sums(self, count: int, first: Value = None) -> list[Value]:
         return [cgutils.alloca_once_value(self.builder, first or self.v.vector(None)) for _ in range(count)]
