@@ -83,5 +83,8 @@ def test_an_edit_rebuilds_the_cpu_kernels_that_it_reaches_and_no_others(copy, tm
 
     assert run_after("cpu/pool.py", "", "") == (4, 1)
     assert run_after("cpu/backward/stages.py", "import", "import ") == (4, 1)
-    assert run_after("cpu/runtime/memory.py", "[index] = value\n", "[index] = 9\n") == (9, 2)  # in `fill`, a callee
+    assert run_after("cpu/runtime/memory.py", "_move4(to, at, 0)", "pointer(float32(0), to)[0] = 9") == (
+        9,
+        2,
+    )  # in a callee
     assert not [file for file in copy.rglob("__pycache__/*") if file.suffix != ".pyc"]

@@ -133,7 +133,7 @@ def fetch(name):
     print(content.replace(b"\\0", b" ").decode(), flush=True)
 
 def stall():
-    builders.request([Build(Kernel("stall"), "int64", "sm_80")])
+    return builders.request([Build(Kernel("stall"), "int64", "sm_80")])
 """
 PROGRAMS = {
     "a script with no guard, and a build that nobody awaits": "stall(); fetch('a'); fetch('b')",
@@ -163,9 +163,10 @@ except RuntimeError as error:
     fetch('b')
 """,
     "a killed pool": """
+(future,) = stall().values()
+os.killpg(builders._pool()._process.pid, signal.SIGTERM)
 try:
-    threading.Timer(0.05, os.killpg, (builders._pool()._process.pid, signal.SIGTERM)).start()
-    fetch('stall')
+    future.result()
 except RuntimeError as error:
     assert 'ended with status -15' in str(error)
     fetch('a'); fetch('b')
