@@ -5,16 +5,19 @@ import re
 import statistics
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import mmdetection
 import torch
 
-from benchmarks.common import table
+from benchmarks.common import table, versions
 
-SEEDS, BATCH, SIDE = range(3), 8, 128
+SEEDS, BATCH, SIDE, TIMED_STEPS = range(3), 8, 128, 60
+_WRITING = threading.Lock()  # mmengine cannot read two configs at once
 WAYS = {"peer": "The peer's", "ours": "Ours", "amp": "Ours, with `--amp`"}
 _FROM_SCRATCH = {
     "model.backbone.frozen_stages": -1,
@@ -72,37 +75,50 @@ JOBS = {
 }
 
 
-class Outcome(NamedTuple):
-    score: float
-    seconds: float  # of a step
-    peak_mb: int
+class Run(NamedTuple):
+    title: str
+    way: str
+    seed: int = 0
 
+    def train(self, folder: Path, steps: int) -> tuple[Path, str]:
+        """Return the run's config, and what `tools/train.py` printed."""
+        changes = {
+            **JOBS[self.title].shrinking,
+            "randomness.seed": self.seed,
+            "default_hooks.logger": {"type": "LoggerHook", "interval": 10},
+            "custom_imports": {"imports": ["benchmarks.turns", *["benchmarks.mmcv_peers"] * (self.way == "peer")]},
+            "custom_hooks": [{"type": "TakeTurns", "path": str(folder / "turn")}],
+        }
+        with _WRITING:
+            work = Path(tempfile.mkdtemp(dir=folder))
+            config = mmdetection.write_config(JOBS[self.title].config, folder, work, steps, BATCH, changes)
+        return config, mmdetection.run_tool("train", config, *["--amp"] * (self.way == "amp"))
 
-def _outcome(job: Job, folder: Path, way: str, seed: int) -> Outcome:
-    """Train and test in one `way`, which is "ours", "peer" or "amp". The costs are those that mmengine logs."""
-    changes = {**job.shrinking, "randomness.seed": seed, "default_hooks.logger": {"type": "LoggerHook", "interval": 10}}
-    if way == "peer":
-        changes["custom_imports"] = {"imports": ["benchmarks.mmcv_peers"]}
-    work = Path(tempfile.mkdtemp(dir=folder))
-    config = mmdetection.write_config(job.config, folder, work, job.steps, BATCH, changes)
-    printed = mmdetection.run_tool("train", config, *["--amp"] * (way == "amp"))
-    times, peaks = zip(*re.findall(r"Iter\(train\).* time: ([\d.]+) .* memory: (\d+)", printed)[1:], strict=True)
-    return Outcome(mmdetection.score(config), statistics.median(map(float, times)), max(map(int, peaks)))
+    def costs(self, folder: Path) -> list[str]:
+        """Return the seconds of a step and the peak megabytes, as mmengine logs them in a short run."""
+        logged = re.findall(r"Iter\(train\).* time: ([\d.]+) .* memory: (\d+)", self.train(folder, TIMED_STEPS)[1])
+        times, peaks = zip(*logged[1:], strict=True)
+        return [f"{statistics.median(map(float, times)):.3f}", max(peaks, key=int)]
 
-
-def _row(title: str, folder: Path, way: str) -> list[str]:
-    """Run a job for each seed, one after another: processes that share a GPU slow each other down badly."""
-    outcomes = [_outcome(JOBS[title], folder, way, seed) for seed in SEEDS[: 1 if way == "amp" else None]]
-    scores, seconds, peaks = zip(*outcomes, strict=True)
-    listed = ", ".join(f"{score:.3f}" for score in scores)
-    return [title, WAYS[way], listed, f"{statistics.median(seconds):.3f}", str(max(peaks))]
+    def score(self, folder: Path) -> str:
+        found = f"{mmdetection.score(self.train(folder, JOBS[self.title].steps)[0]):.3f}"
+        print(self, "has an mAP of", found, flush=True)
+        return found
 
 
 def sections() -> Iterator[tuple[str, str]]:
     os.environ |= {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as name:
+    firsts = [Run(title, way) for title in JOBS for way in WAYS]
+    runs = [*firsts, *(run._replace(seed=seed) for seed in SEEDS[1:] for run in firsts if run.way != "amp")]
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(len(runs)) as threads:
         mmdetection.write_shapes(folder := Path(name), "train", 2000, SIDE)
         mmdetection.write_shapes(folder, "test", 100, SIDE)
-        rows = [_row(title, folder, way) for title in JOBS for way in WAYS]
+        costs = dict(zip(firsts, threads.map(lambda run: run.costs(folder), firsts), strict=True))
+        print("Costs:", costs, flush=True)
+        scores = dict(zip(runs, threads.map(lambda run: run.score(folder), runs), strict=True))
+    rows = [
+        [first.title, WAYS[first.way], ", ".join(scores[run] for run in runs if run[:2] == first[:2]), *costs[first]]
+        for first in firsts
+    ]
     text = table(["Detector", "Operator", "mAP of each seed", "Seconds a step", "Peak MB"], rows)
-    yield "jobs gpu", f"{text}\n\n{torch.cuda.get_device_name()}."
+    yield "jobs gpu", f"{text}\n\n{torch.cuda.get_device_name()}; {versions('numba-cuda', 'torch', 'mmdet')}."
