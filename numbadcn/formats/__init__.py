@@ -20,7 +20,15 @@ class _Weights(dict[str, np.ndarray]):
 
 
 def read_weights(path: FilePath) -> dict[str, np.ndarray]:
-    """Return the arrays of a `.wts`, `.safetensors` or `.npz` file, by name. A `.wts` file's are flat float32."""
+    """Return the arrays of the `.wts`, `.safetensors` or `.npz` file at `path`, by name.
+
+    The suffix chooses the format. A `.wts` file holds no shapes, so its arrays are flat float32. No pickle is read.
+
+    Examples:
+        >>> np.savez("weights.npz", bias=np.array([0.5, 2.0]))
+        >>> nd.formats.read_weights("weights.npz")
+        {'bias': array([0.5, 2. ])}
+    """
     path = Path(path)
     if path.suffix.lower() not in _READERS:
         raise ValueError(

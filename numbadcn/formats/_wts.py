@@ -98,7 +98,9 @@ def read(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_wts(path: FilePath, weights: Mapping[str, Array]) -> None:
-    """Write arrays of any kind, flat and as float32, whose bits `read_weights` gives back.
+    """Write `weights`, a dict of arrays of any kind by name, to the `.wts` file at `path`.
+
+    Each array is written flat and as float32, and `read_weights` gives the same bits back. A name may have no spaces.
 
     Examples:
         >>> nd.formats.write_wts("weights.wts", {"bias": np.array([[0.5, 2.0]])})

@@ -29,7 +29,10 @@ _MOST_INPUTS = 6
 
 
 class Layer(ABC):
-    """A layer is a function of arrays, with weights that never change. Its subclasses are numbadcn's own."""
+    """A layer is a function of arrays, with weights that never change. Its subclasses are numbadcn's own.
+
+    Call a layer on its input arrays. Every call also takes `precision`, `backend` and `path`, as `deform_conv2d` does.
+    """
 
     _INPUTS: tuple[str, ...] = ("input",)
     _results: int | None = None  # their number, if they come as a tuple
@@ -159,7 +162,7 @@ class _OfLayer(Declaration):
 
 
 class Graph:
-    """This is a layer captured as one CUDA graph, whose branches run side by side. Call it as you would the layer."""
+    """`Layer.capture` returns this object, which replays a layer as one CUDA graph. Call it as you would the layer."""
 
     def __init__(self, layer: Layer, example: Sequence[Array], precision: str | None) -> None:
         self._layer = layer

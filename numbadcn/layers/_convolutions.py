@@ -72,9 +72,15 @@ class _Convolution(Layer):
 
 
 class Conv2d(_Convolution):
-    """Runs `conv2d`, and then any `batch_norm` and `activation`, in one pass.
+    """Runs `conv2d` on images (N, C, H, W), and then any `batch_norm` and `activation`, in one pass.
 
-    `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.conv2d`.
+    Args:
+        weight: (O, C / groups, kh, kw). The layer copies it.
+        bias: (O,), or None.
+        stride: As in `deform_conv2d`, as are `padding` and `dilation`.
+        groups: The number of weight groups, which must divide C and O.
+        batch_norm: A `BatchNorm`, which is applied after the bias.
+        activation: None, "relu" or "relu6". It is applied last.
 
     Examples:
         >>> norm = nd.layers.BatchNorm(np.ones(8), np.zeros(8), np.zeros(8), np.ones(8))
@@ -86,9 +92,14 @@ class Conv2d(_Convolution):
 
 
 class Conv3d(_Convolution):
-    """Runs `conv3d`, and then any `batch_norm` and `activation`, in one pass.
+    """Runs `conv3d`, and then any `batch_norm` and `activation`, in one pass. It takes volumes (N, C, D, H, W).
 
     `weight` is (O, C / groups, kd, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.conv3d`.
+
+    Examples:
+        >>> layer = nd.layers.Conv3d(np.ones((8, 4, 3, 3, 3)), padding=1, activation="relu")
+        >>> layer(np.ones((1, 4, 5, 6, 6)), backend="reference").shape
+        (1, 8, 5, 6, 6)
     """
 
     _AXES = 3
@@ -127,25 +138,46 @@ class _Transposed(_Convolution):
 
 
 class ConvTranspose2d(_Transposed):
-    """Runs a transposed convolution of images, and then any `batch_norm` and `activation`, in one pass.
+    """Runs a transposed convolution of images (N, C, H, W), and then any `batch_norm` and `activation`, in one pass.
 
     `weight` is (C, O / groups, kh, kw) and `bias` is (O,). The other arguments are those of `conv_transpose3d`.
+
+    Examples:
+        >>> layer = nd.layers.ConvTranspose2d(np.ones((4, 8, 4, 4)), stride=2, padding=1)
+        >>> layer(np.ones((1, 4, 5, 5)), backend="reference").shape
+        (1, 8, 10, 10)
     """
 
     _AXES = 2
 
 
 class ConvTranspose3d(_Transposed):
-    """Runs `conv_transpose3d`, and then any `batch_norm` and `activation`, in one pass.
+    """Runs `conv_transpose3d` on volumes (N, C, D, H, W), and then any `batch_norm` and `activation`, in one pass.
 
-    `weight` is (C, O / groups, kd, kh, kw) and `bias` is (O,). The other arguments are the function's.
+    `weight` is (C, O / groups, kd, kh, kw) and `bias` is (O,). The other arguments are those of `conv_transpose3d`.
+
+    Examples:
+        >>> layer = nd.layers.ConvTranspose3d(np.ones((4, 8, 2, 2, 2)), stride=2)
+        >>> layer(np.ones((1, 4, 3, 3, 3)), backend="reference").shape
+        (1, 8, 6, 6, 6)
     """
 
     _AXES = 3
 
 
 class Linear(Layer):
-    """Computes `input @ weight.T + bias` for an input (N, C) and a weight (O, C), then any norm and activation."""
+    """Computes `input @ weight.T + bias`, which takes an input (N, C) to a result (N, O).
+
+    Args:
+        weight: (O, C).
+        bias: (O,), or None.
+        batch_norm: A `BatchNorm`, which is applied after the bias.
+        activation: None, "relu" or "relu6". It is applied last.
+
+    Examples:
+        >>> nd.layers.Linear(np.array([[1.0, 2.0]]), bias=np.array([0.5]))(np.array([[3.0, 4.0]]))
+        array([[11.5]])
+    """
 
     def __init__(
         self,
@@ -190,6 +222,12 @@ class VarConv2d(Layer):
     """Runs `var_conv2d`, and then any `batch_norm` and `activation`, in one pass. It takes and returns a `Ragged`.
 
     `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are those of `numbadcn.var_conv2d`.
+    Call this layer on its own, as it cannot be part of a container or a `Model`.
+
+    Examples:
+        >>> batch = nd.Ragged.from_list([np.ones((3, 20, 31)), np.ones((3, 9, 5))])
+        >>> nd.layers.VarConv2d(np.ones((8, 3, 3, 3)), stride=2)(batch, backend="reference")[1].shape
+        (8, 5, 3)
     """
 
     _TAKES_RAGGED = True

@@ -20,8 +20,14 @@ def deformed(step: Deform, name: str, image: Value, *moves: Value) -> Value:
 class DeformConv2d(Layer):
     """Runs `deform_conv2d`, and then any `batch_norm` and `activation`, in one pass.
 
-    It is called on an input, an offset and, if it is `modulated`, a mask. `weight` is (O, C / groups, kh, kw) and
-    `bias` is (O,). The other arguments are those of `numbadcn.deform_conv2d`, but a `parameter` is a number.
+    Call it on an input (N, C, H, W) and an offset (N, 2 * G * kh * kw, Ho, Wo). If the layer is `modulated`, also give
+    it a mask (N, G * kh * kw, Ho, Wo). `weight` is (O, C / groups, kh, kw) and `bias` is (O,). The other arguments are
+    those of `numbadcn.deform_conv2d`, but a `parameter` is a number.
+
+    Examples:
+        >>> layer = nd.layers.DeformConv2d(np.ones((8, 4, 3, 3)), padding=1)
+        >>> layer(np.ones((1, 4, 16, 16)), np.zeros((1, 18, 16, 16)), np.ones((1, 9, 16, 16))).shape
+        (1, 8, 16, 16)
     """
 
     def __init__(

@@ -74,7 +74,14 @@ class Activation(Elementwise):
 
 
 class Affine(Layer):
-    """Computes `input * scale + shift`, with one of each for each channel. `Affine(*norm.folded())` is a batch norm."""
+    """Computes `input * scale + shift` for each channel of an input (N, C, ...). `scale` and `shift` are both (C,).
+
+    `Affine(*norm.folded())` applies a `BatchNorm` as a layer of its own.
+
+    Examples:
+        >>> nd.layers.Affine(np.array([2.0, 3.0]), np.array([0.0, 1.0]))(np.ones((1, 2)), backend="reference")
+        array([[2., 4.]])
+    """
 
     def __init__(self, scale: Array, shift: Array) -> None:
         scales, shifts = to_host("scale", scale), to_host("shift", shift)
@@ -94,7 +101,12 @@ class Affine(Layer):
 class Constant(Layer):
     """Gives the same `values` for each item of its input, which it does not read.
 
-    They gain leading axes until they have the input's rank. The first must then have length 1.
+    The values gain leading axes until they have the input's rank. Their first axis must then have length 1.
+
+    Examples:
+        >>> nd.layers.Constant(np.array([5.0, 7.0]))(np.zeros((2, 3)), backend="reference")
+        array([[5., 7.],
+               [5., 7.]])
     """
 
     def __init__(self, values: Array) -> None:

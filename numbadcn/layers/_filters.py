@@ -29,9 +29,15 @@ def vector(name: str, array: Array, count: int) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BatchNorm:
-    """Holds a batch norm for a layer to fold into its last step. Each array has one value for each filter.
+    """Holds a batch norm, which a layer takes as `batch_norm` and applies as it stores each sum `z`.
 
-    It stands for `weight * (z - running_mean) / sqrt(running_var + eps) + bias`.
+    The norm stands for `weight * (z - running_mean) / sqrt(running_var + eps) + bias`. The arrays `weight`, `bias`,
+    `running_mean` and `running_var` are each (O,), with one value for each filter. `eps` is a number.
+
+    Examples:
+        >>> norm = nd.layers.BatchNorm(np.ones(1), np.zeros(1), np.array([3.0]), np.array([4.0]), eps=0)
+        >>> nd.layers.Linear(np.ones((1, 1)), batch_norm=norm)(np.array([[7.0]]))
+        array([[2.]])
     """
 
     weight: Array

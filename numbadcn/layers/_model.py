@@ -33,7 +33,11 @@ def _applications(ends: Sequence[Node]) -> list[Application]:
 
 
 class Model(Wiring):
-    """A model is the graph of layers that leads from some `inputs` to some `outputs`. A tuple of those gives a tuple.
+    """A model is the graph of layers that leads from some input nodes to some output nodes.
+
+    Args:
+        inputs: An `Input`, or a tuple of up to six. The model is called with one array for each.
+        outputs: A node, or a tuple of nodes. For a tuple, the model returns a tuple of arrays.
 
     Examples:
         >>> image = nd.layers.Input()

@@ -67,7 +67,13 @@ class Node:
 
 
 class Input(Node):
-    """This node stands for an input of a `Model`."""
+    """This node stands for an input of a `Model`. Call layers on it, and then make the model from it and their results.
+
+    Examples:
+        >>> image = nd.layers.Input()
+        >>> nd.layers.Model(image, 2 * image + 1)(np.array([[1.0, 2.0]]), backend="reference")
+        array([[3., 5.]])
+    """
 
     def __init__(self) -> None:
         super().__init__(None)

@@ -22,9 +22,15 @@ _NUMBERS = "out_channels", "kernel", "deformable_group", "dilation", "padding", 
 
 
 class DCNv2Plugin(Layer):
-    """This is the plugin `DCNv2_TRT`, made from its named fields.
+    """This is TensorRT's plugin `DCNv2_TRT`, made from its named fields. Call it on `(input, offset, offset_mask)`.
 
-    `weight` is (O, C, k, k) or flat, and `bias` is (O,). Each of the other fields is one number for both axes.
+    Args:
+        out_channels: The number of filters, O.
+        kernel: The side of the square kernel, k.
+        deformable_group: The number of offset groups, G.
+        dilation: One number for both axes, as are `padding` and `stride`.
+        weight: (O, C, k, k), or the same values flat.
+        bias: (O,), or None.
 
     Examples:
         >>> plugin = nd.layers.DCNv2Plugin(out_channels=8, kernel=3, padding=1, weight=np.ones((8, 4, 3, 3)))

@@ -32,7 +32,12 @@ class _Pool(Layer):
 
 
 class MaxPool2d(_Pool):
-    """Runs `numbadcn.max_pool2d`, whose arguments it takes."""
+    """Takes the largest value in each window of images (N, C, H, W). Its arguments are those of `max_pool2d`.
+
+    Examples:
+        >>> nd.layers.MaxPool2d(2)(np.arange(8.0).reshape(1, 1, 2, 4))
+        array([[[[5., 7.]]]])
+    """
 
     def __init__(
         self,
@@ -47,7 +52,14 @@ class MaxPool2d(_Pool):
 
 
 class AvgPool2d(_Pool):
-    """Runs `numbadcn.avg_pool2d`, whose arguments it takes."""
+    """Takes the mean of each window of images (N, C, H, W).
+
+    Its arguments are those of `avg_pool2d`, without `divisor_override`.
+
+    Examples:
+        >>> nd.layers.AvgPool2d(2)(np.arange(8.0).reshape(1, 1, 2, 4))
+        array([[[[2.5, 4.5]]]])
+    """
 
     def __init__(
         self,
@@ -75,12 +87,22 @@ class _GlobalPool(Layer):
 
 
 class GlobalAvgPool2d(_GlobalPool):
-    """Takes each channel's mean, from an input (N, C, H, W) to a result (N, C)."""
+    """Takes each channel's mean, from an input (N, C, H, W) to a result (N, C).
+
+    Examples:
+        >>> nd.layers.GlobalAvgPool2d()(np.arange(8.0).reshape(1, 2, 2, 2))
+        array([[1.5, 5.5]])
+    """
 
     _LARGEST = False
 
 
 class GlobalMaxPool2d(_GlobalPool):
-    """Takes each channel's largest value, from an input (N, C, H, W) to a result (N, C)."""
+    """Takes each channel's largest value, from an input (N, C, H, W) to a result (N, C).
+
+    Examples:
+        >>> nd.layers.GlobalMaxPool2d()(np.arange(8.0).reshape(1, 2, 2, 2))
+        array([[3., 7.]])
+    """
 
     _LARGEST = True

@@ -92,9 +92,19 @@ def _regular_points(mode: str, align_corners: bool, sides: Shape, size: Shape, f
 
 
 class GridSample(Layer):
-    """Samples `input` (N, C, H, W) at a `grid` (N, Ho, Wo, 2), as `torch.nn.functional.grid_sample` does. Volumes too.
+    """Samples `input` (N, C, H, W) at a `grid` (N, Ho, Wo, 2), as `torch.nn.functional.grid_sample` does.
 
-    `mode` is "bilinear", "nearest" or "bicubic", and `padding_mode` is "zeros", "border" or "reflection".
+    The grid holds (x, y) from -1 to 1. A volume (N, C, D, H, W) takes a grid (N, Do, Ho, Wo, 3) of (x, y, z).
+
+    Args:
+        mode: "bilinear", "nearest" or "bicubic".
+        padding_mode: What lies outside the input: "zeros", "border" or "reflection".
+        align_corners: Whether -1 and 1 are the centres of the outermost pixels. Otherwise they are the outer edges.
+
+    Examples:
+        >>> image, centre = np.array([[[[2.0, 4.0]]]]), np.zeros((1, 1, 1, 2))
+        >>> nd.layers.GridSample()(image, centre, backend="reference")
+        array([[[[3.]]]])
     """
 
     _INPUTS = "input", "grid"

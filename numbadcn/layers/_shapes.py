@@ -31,7 +31,16 @@ def joined(values: Sequence[Value], axis: int, name: str) -> Value:
 
 
 def concatenate(nodes: Sequence[Node], axis: int = 1) -> Node:
-    """Return the node that joins some `nodes` along an `axis`. Their layers write straight into their parts of it."""
+    """Return the node that joins some `nodes` along an `axis`, which is by default that of the channels.
+
+    The layers that produce the nodes write straight into their parts of the result.
+
+    Examples:
+        >>> image = nd.layers.Input()
+        >>> model = nd.layers.Model(image, nd.layers.concatenate([image, -image]))
+        >>> model(np.array([[1.0, 2.0]]), backend="reference")
+        array([[ 1.,  2., -1., -2.]])
+    """
     if not nodes or not all(isinstance(each, Node) for each in nodes):
         raise TypeError(f"nodes is {nodes!r:.200}; expected a list of one or more numbadcn.layers.Node")
     return _Concatenate(len(nodes), axis)(*nodes)
@@ -49,7 +58,14 @@ class _Concatenate(Layer):
 
 
 class Slice(Layer):
-    """Takes `start:stop:step` along an `axis`, which is by default that of the channels."""
+    """Takes the elements from `start` to `stop`, `step` apart, along an `axis`, as a Python slice does.
+
+    The axis is by default that of the channels, and cannot be that of the batch.
+
+    Examples:
+        >>> nd.layers.Slice(1, None, 2)(np.array([[0.0, 1.0, 2.0, 3.0]]), backend="reference")
+        array([[1., 3.]])
+    """
 
     def __init__(self, start: int | None, stop: int | None, step: int | None = None, *, axis: int = 1) -> None:
         ends = {"start": start, "stop": stop, "step": step}
@@ -66,7 +82,13 @@ class Slice(Layer):
 
 
 class Split(Wiring):
-    """Returns a tuple of consecutive parts of these `sizes` along an `axis`, which is by default the channels'."""
+    """Returns a tuple of consecutive parts of these `sizes` along an `axis`, which is by default the channels'.
+
+    Examples:
+        >>> offset, mask = nd.layers.Split([18, 9])(np.ones((1, 27, 4, 4)), backend="reference")
+        >>> offset.shape, mask.shape
+        ((1, 18, 4, 4), (1, 9, 4, 4))
+    """
 
     def __init__(self, sizes: Sequence[int], axis: int = 1) -> None:
         self._sizes, self._axis = tuple(whole_number("sizes", each, least=0) for each in sizes), _checked_axis(axis)
@@ -87,7 +109,12 @@ class Split(Wiring):
 
 
 class Permute(Layer):
-    """Puts the axes in this `order`, which begins with 0: `Permute(0, 2, 3, 1)` puts the channels last."""
+    """Puts the axes in this `order`. The order begins with 0, as the batch stays first.
+
+    Examples:
+        >>> nd.layers.Permute(0, 2, 3, 1)(np.ones((1, 3, 4, 5)), backend="reference").shape
+        (1, 4, 5, 3)
+    """
 
     def __init__(self, *order: int) -> None:
         self._order = cast(tuple[int, ...], frozen("order", order))
@@ -107,6 +134,10 @@ class Reshape(Layer):
     """Gives each item these `sides`, in row order. One may be -1: `Reshape(-1)` flattens.
 
     With no -1, an item may fill several rows of the first axis, which a later `Reshape` can join again.
+
+    Examples:
+        >>> nd.layers.Reshape(3, -1)(np.ones((2, 3, 4, 5)), backend="reference").shape
+        (2, 3, 20)
     """
 
     def __init__(self, *sides: int) -> None:

@@ -63,12 +63,30 @@ def _averaged(weights: Weights, prefix: str, channels: int, filters: int, count_
 
 
 def mixed_3a(weights: Weights, prefix: str = "") -> Concat:
-    """Return the block under `prefix` in `weights` that takes 64 channels to 160, at half the size."""
+    """Return the block of Inception-v4 that takes 64 channels to 160, at about half the size.
+
+    Args:
+        weights: Arrays by name, with their shapes or flat.
+        prefix: What the names of this block's weights begin with. In the whole network it is "features.3".
+
+    Examples:
+        >>> block = nd.models.mixed_3a(nd.models.inception_v4_random_weights(), "features.3")
+        >>> block.output_shape((1, 64, 147, 147))
+        (1, 160, 73, 73)
+    """
     return Concat(MaxPool2d(3, 2), _unit(weights, prefix, "conv", 64, 96, 3, stride=2))
 
 
 def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
-    """Return the block under `prefix` in `weights` that takes 160 channels to 192, two pixels smaller."""
+    """Return the block of Inception-v4 that takes 160 channels to 192, with each side two pixels shorter.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`.
+
+    Examples:
+        >>> block = nd.models.mixed_4a(nd.models.inception_v4_random_weights(), "features.4")
+        >>> block.output_shape((1, 160, 73, 73))
+        (1, 192, 71, 71)
+    """
     return Concat(
         _chain(weights, prefix, 160, "branch0.", (64, 1), (96, 3, 1, "valid")),
         _chain(weights, prefix, 160, "branch1.", (64, 1), (64, _ROW), (64, _COLUMN), (96, 3, 1, "valid")),
@@ -76,12 +94,29 @@ def mixed_4a(weights: Weights, prefix: str = "") -> Concat:
 
 
 def mixed_5a(weights: Weights, prefix: str = "") -> Concat:
-    """Return the block under `prefix` in `weights` that takes 192 channels to 384, at half the size."""
+    """Return the block of Inception-v4 that takes 192 channels to 384, at about half the size.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`.
+
+    Examples:
+        >>> block = nd.models.mixed_5a(nd.models.inception_v4_random_weights(), "features.5")
+        >>> block.output_shape((1, 192, 71, 71))
+        (1, 384, 35, 35)
+    """
     return Concat(_unit(weights, prefix, "conv", 192, 192, 3, stride=2), MaxPool2d(3, 2))
 
 
 def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """Return the Inception-A block under `prefix` in `weights`, which keeps 384 channels. See `InceptionV4`."""
+    """Return an Inception-A block, which keeps the shape (N, 384, H, W). Blocks 6 to 9 are of this kind.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`. `count_include_pad` is as
+    in `InceptionV4`.
+
+    Examples:
+        >>> block = nd.models.inception_a(nd.models.inception_v4_random_weights(), "features.6")
+        >>> block.output_shape((1, 384, 35, 35))
+        (1, 384, 35, 35)
+    """
     return Concat(
         _unit(weights, prefix, "branch0", 384, 96, 1),
         _chain(weights, prefix, 384, "branch1.", (64, 1), (96, 3)),
@@ -91,7 +126,15 @@ def inception_a(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
 
 
 def reduction_a(weights: Weights, prefix: str = "") -> Concat:
-    """Return the block under `prefix` in `weights` that takes 384 channels to 1024, at half the size."""
+    """Return the block of Inception-v4 that takes 384 channels to 1024, at about half the size.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`.
+
+    Examples:
+        >>> block = nd.models.reduction_a(nd.models.inception_v4_random_weights(), "features.10")
+        >>> block.output_shape((1, 384, 35, 35))
+        (1, 1024, 17, 17)
+    """
     return Concat(
         _unit(weights, prefix, "branch0", 384, 384, 3, stride=2),
         _chain(weights, prefix, 384, "branch1.", (192, 1), (224, 3), (256, 3, 2)),
@@ -100,7 +143,16 @@ def reduction_a(weights: Weights, prefix: str = "") -> Concat:
 
 
 def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """Return the Inception-B block under `prefix` in `weights`, which keeps 1024 channels. See `InceptionV4`."""
+    """Return an Inception-B block, which keeps the shape (N, 1024, H, W). Blocks 11 to 17 are of this kind.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`. `count_include_pad` is as
+    in `InceptionV4`.
+
+    Examples:
+        >>> block = nd.models.inception_b(nd.models.inception_v4_random_weights(), "features.11")
+        >>> block.output_shape((1, 1024, 17, 17))
+        (1, 1024, 17, 17)
+    """
     return Concat(
         _unit(weights, prefix, "branch0", 1024, 384, 1),
         _chain(weights, prefix, 1024, "branch1.", (192, 1), (224, _ROW), (256, _COLUMN)),
@@ -110,7 +162,15 @@ def inception_b(weights: Weights, prefix: str = "", count_include_pad: bool = Fa
 
 
 def reduction_b(weights: Weights, prefix: str = "") -> Concat:
-    """Return the block under `prefix` in `weights` that takes 1024 channels to 1536, at half the size."""
+    """Return the block of Inception-v4 that takes 1024 channels to 1536, at about half the size.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`.
+
+    Examples:
+        >>> block = nd.models.reduction_b(nd.models.inception_v4_random_weights(), "features.18")
+        >>> block.output_shape((1, 1024, 17, 17))
+        (1, 1536, 8, 8)
+    """
     return Concat(
         _chain(weights, prefix, 1024, "branch0.", (192, 1), (192, 3, 2)),
         _chain(weights, prefix, 1024, "branch1.", (256, 1), (256, _ROW), (320, _COLUMN), (320, 3, 2)),
@@ -119,7 +179,16 @@ def reduction_b(weights: Weights, prefix: str = "") -> Concat:
 
 
 def inception_c(weights: Weights, prefix: str = "", count_include_pad: bool = False) -> Concat:
-    """Return the Inception-C block under `prefix` in `weights`, which keeps 1536 channels. See `InceptionV4`."""
+    """Return an Inception-C block, which keeps the shape (N, 1536, H, W). Blocks 19 to 21 are of this kind.
+
+    `weights` holds arrays by name, and the names of this block's arrays begin with `prefix`. `count_include_pad` is as
+    in `InceptionV4`.
+
+    Examples:
+        >>> block = nd.models.inception_c(nd.models.inception_v4_random_weights(), "features.19")
+        >>> block.output_shape((1, 1536, 8, 8))
+        (1, 1536, 8, 8)
+    """
     unit = functools.partial(_unit, weights, prefix)
     return Concat(
         unit("branch0", 1536, 256, 1),
@@ -185,7 +254,16 @@ class InceptionV4(Sequential):
 
 
 def inception_v4_random_weights(classes: int = 1000, seed: int = 0) -> dict[str, np.ndarray]:
-    """Return untrained weights with the right names and shapes, to try or time the network without a download."""
+    """Return untrained weights with the right names and shapes, to try or time the network without a download.
+
+    Args:
+        classes: The number of logits that the network gives.
+        seed: The seed of the random numbers.
+
+    Examples:
+        >>> nd.models.inception_v4_random_weights(classes=10)["last_linear.weight"].shape
+        (10, 1536)
+    """
     weights = RandomWeights(seed)
     weights.make("last_linear.bias", (whole_number("classes", classes, least=1),))
     InceptionV4(weights)

@@ -128,10 +128,10 @@ class OnnxModel(Wiring):
 
 
 def from_onnx(path: FilePath) -> OnnxModel:
-    """Return the convolutional network in an ONNX file as a layer, which takes any batch and needs no PyTorch.
+    """Return the convolutional network in the ONNX file at `path` as a layer, which takes any batch size.
 
-    Several outputs come as a tuple, in the file's order. A node that no layer stands for is a `ValueError` that lists
-    all such nodes. It needs the `onnx` package.
+    Several outputs come as a tuple, in the file's order. If the file has nodes that no layer stands for, one
+    `ValueError` lists them all. This function needs the `onnx` package, and does not need PyTorch.
 
     Examples:
         >>> import onnx.parser
