@@ -83,7 +83,16 @@ def plot_ragged(
 ) -> Drawn:
     """Draw a batch's first 100 items at their true sizes, and return their `AxesImage`s; `None` for an empty one.
 
-    With `padded`, hatching shows what a padded batch would add.
+    Args:
+        batch: A `Ragged` of images (C, h, w).
+        channel: The one channel to show. By default, three channels are colours, and any other number is their mean.
+        padded: Whether hatching shows what a padded batch would add.
+        ax: As in `plot_size`, as is `style`.
+
+    Examples:
+        >>> batch = nd.Ragged.from_list([np.random.rand(3, 20, 31), np.random.rand(3, 9, 5)])
+        >>> len(nd.viz.plot_ragged(batch, padded=True))
+        2
     """
     if not isinstance(batch, Ragged):
         raise TypeError(f"batch is a {type(batch).__name__}; expected a numbadcn.Ragged")
@@ -108,9 +117,19 @@ def plot_slices(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> Drawn:
-    """Draw evenly spaced slices across `axis` (0 is z, 2 is x), and return their `AxesImage`s.
+    """Draw evenly spaced slices of a volume, and return their `AxesImage`s.
 
-    `volume` is (D, H, W), (C, D, H, W) or (N, C, D, H, W).
+    Args:
+        volume: (D, H, W), (C, D, H, W) or (N, C, D, H, W).
+        axis: The axis to cut across: 0 is z, 1 is y and 2 is x.
+        item: The item of the batch.
+        channel: The one channel to show. By default, three channels are colours, and any other number is their mean.
+        slices: The most slices to draw.
+        ax: As in `plot_size`, as is `style`.
+
+    Examples:
+        >>> len(nd.viz.plot_slices(np.random.rand(12, 8, 8), slices=4))
+        4
     """
     library = library_of("volume", volume)
     shape = library.describe("volume", volume).shape
@@ -137,9 +156,24 @@ def plot_regions(
     *,
     axes: Iterable[Axes] | None = None,
 ) -> tuple[Drawn, Drawn]:
-    """Colour what each region reads, and what it writes, on a pair of `axes`; where regions overlap, the last shows.
+    """Colour what each region reads and what it writes. Where regions overlap, the last one shows.
 
-    Each array is drawn as planes of its last two axes. Returns the `AxesImage`s of each, which hold region numbers.
+    Each array is drawn as up to 100 planes of its last two axes.
+
+    Args:
+        regions: The strided copies, as `numbadcn.raster` takes them.
+        source_shape: The shape of the array that they read.
+        destination_shape: The shape of the array that they write.
+        axes: A pair of matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The `AxesImage`s of the source and those of the destination. Their values are the regions' numbers.
+
+    Examples:
+        >>> transpose = nd.Region((1, 2, 3), 0, (0, 3, 1), 0, (0, 1, 2))
+        >>> read, written = nd.viz.plot_regions([transpose], source_shape=(2, 3), destination_shape=(3, 2))
+        >>> written[0].get_array().shape
+        (3, 2)
     """
     regions = regions if isinstance(regions, Regions) else Regions(regions)
     shapes = {"source": checked_shape("source_shape", source_shape)}

@@ -83,8 +83,18 @@ def roi_layer(
 
     Args:
         input_shape: (N, C, H, W).
-        pooled_size: Makes it those of a `deform_psroi_pool`, with a head for each class. `gamma` is its `trans_std`.
+        rois: The boxes, (R, 5). Each is an image's index, and then x1, y1, x2 and y2.
+        offset: A move for each bin, (R, 2, Ph, Pw), with x first.
+        spatial_scale: As in `deform_roi_pool`, as is `gamma`.
+        pooled_size: With it, the layer shows a `deform_psroi_pool`, and has a head for each class. `offset` is then
+            (R, 2 * classes, Zh, Zw), and `gamma` is that operation's `trans_std`.
         samples: The operation's `sampling_ratio` or `sample_per_part`. `None` is that argument's default.
+        name: What views call the layer.
+
+    Examples:
+        >>> layer = nd.viz.roi_layer((1, 4, 16, 16), np.array([[0.0, 2, 2, 12, 12]]), np.zeros((1, 2, 3, 3)))
+        >>> layer.points().shape
+        (1, 1, 1, 9, 2)
     """
     corners, moves = to_host("rois", rois).astype(np.float64), to_host("offset", offset)
     if len(input_shape) != 4 or moves.ndim != 4 or corners.shape != (len(moves), 5) or moves.shape[1] % 2:

@@ -111,9 +111,16 @@ def explore(
         explore(image, steps=history)   such layers for each training step; a dict's keys label them
         explore(model, *inputs)         what `record` finds, each layer over the image that it saw
 
-    With a model, `image` stands for its images, which may be normalised or small.
-    Each (layer's name, pixel) of `receptive_fields` is pinned, and shows its field under its trace.
-    If the page would pass `max_bytes`, offsets are rounded and then thinned, with a warning.
+    Args:
+        source: An image, as in `plot_taps`, or a model.
+        layers: Beside an image, the layers to show. Beside a model, its first input, or a tuple or dict of them all.
+        more_inputs: The model's other positional inputs.
+        steps: The layers of each training step, in place of `layers`. `record` gives one step.
+        image: Beside a model, pictures that stand for its images, which may be normalised or small.
+        max_bytes: If the page would be larger than this, offsets are rounded and then thinned, with a warning.
+        receptive_fields: Beside a model, pairs of a layer's name and a pixel. Each is pinned, and shows its receptive
+            field under its trace.
+        named_inputs: The model's keyword inputs.
 
     Examples:
         >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)

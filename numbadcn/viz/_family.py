@@ -80,9 +80,16 @@ def dcnv3_layer(
     border: Borders = "zeros",
     parameter: Parameter = None,
 ) -> Layer:
-    """Return the `Layer` that reads where a call of `dcnv3` with these arguments does.
+    """Return the `Layer` that reads the same places as a call of `dcnv3`.
 
-    Its taps are in row order, and a removed centre has a mask of 0. `input_size` and `name` are as in `Layer`.
+    The layer's taps are in row order, and a removed centre has a mask of 0. For P taps, `offset` is
+    (N, Ho, Wo, groups * P * 2) and `mask` is (N, Ho, Wo, groups * P). `input_size` and `name` are as in `Layer`.
+    The other arguments are those of `dcnv3`.
+
+    Examples:
+        >>> offset, logits = np.zeros((1, 8, 8, 4 * 18)), np.zeros((1, 8, 8, 4 * 9))
+        >>> nd.viz.dcnv3_layer(offset, logits, 3, padding=1, groups=4, softmax=True).points().shape
+        (1, 4, 9, 8, 8, 2)
     """
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
     return _dcn_layer({"offset": offset, "mask": mask}, (*options, interpolation, border), input_size, name, parameter)
@@ -105,7 +112,14 @@ def dcnv4_layer(
     border: Borders = "zeros",
     parameter: Parameter = None,
 ) -> Layer:
-    """Return the `Layer` that reads where a call of `dcnv4` with these arguments does. See `dcnv3_layer`."""
+    """Return the `Layer` that reads the same places as a call of `dcnv4`.
+
+    `offset_mask` is (N, Ho, Wo, L), packed as in `dcnv4`. The other arguments are those of `dcnv3_layer`.
+
+    Examples:
+        >>> nd.viz.dcnv4_layer(np.zeros((1, 8, 8, 112)), 3, padding=1, groups=4).points().shape
+        (1, 4, 9, 8, 8, 2)
+    """
     options = kernel_size, stride, padding, dilation, groups, offset_scale, remove_center, softmax
     return _dcn_layer({"offset_mask": offset_mask}, (*options, interpolation, border), input_size, name, parameter)
 
@@ -124,7 +138,16 @@ def ragged_layer(
     border: Borders = "zeros",
     parameter: Parameter = None,
 ) -> Layer:
-    """Return the `Layer` of one `item` of a call of `var_conv2d` with these arguments. See `Layer` for the others."""
+    """Return the `Layer` of one `item` of a call of `var_conv2d`.
+
+    `offset` is a `Ragged` with 2 * G * kh * kw channels, and `mask` is one with half as many. `kernel_size`,
+    `input_size` and `name` are as in `Layer`. The other arguments are those of `var_conv2d`.
+
+    Examples:
+        >>> offset = nd.Ragged.from_list([np.zeros((18, 20, 31)), np.zeros((18, 9, 5))])
+        >>> nd.viz.ragged_layer(offset, kernel_size=3, item=1).output_size
+        (9, 5)
+    """
     check_ragged("offset", offset)
     if mask is not None:
         check_sizes("mask", mask, offset._sizes, offset.channels // 2)
@@ -160,10 +183,24 @@ def points_layer(
     border: Borders = "zeros",
     parameter: Parameter = None,
 ) -> Layer | Queries:
-    """Return the layer that shows a `sample`, or a `sample_conv` with a `weight` (O, C, T). Volumes are seen along z.
+    """Return the layer that shows a call of `sample` or `sample_conv`. A volume is seen along z.
 
-    If the output has as many axes as the input, it is a `Layer` whose offsets are from each output's own place; of a
-    volume, the middle plane. Otherwise it is `Queries`, whose offsets are from the mean of each output's points.
+    If the output has as many axes as the input, the result is a `Layer` whose offsets are from each output's own place.
+    For a volume it shows the middle plane. Otherwise the result is `Queries`, whose offsets are from the mean of each
+    output's points.
+
+    Args:
+        points: (N, G, T, *out, A), in pixels and in the array's order of its A axes.
+        input_size: The input's size along those axes.
+        mask: (N, G, T, *out).
+        weight: The weight (O, C, T) of a `sample_conv`.
+        name: What views call the layer.
+        interpolation: As in `sample`, as are `border` and `parameter`.
+
+    Examples:
+        >>> points = nd.window_points((8, 8), 3, padding=1) + (0, 2)
+        >>> nd.viz.points_layer(points, input_size=(8, 8)).direction_map()[4, 4].tolist()
+        [0.0, 2.0]
     """
     places, masks = to_host("points", points), None if mask is None else to_host("mask", mask)
     axes = places.shape[-1] if places.ndim and places.shape[-1] in (1, 3) else 2
@@ -201,7 +238,22 @@ def points_layer(
 
 
 class Volume:
-    """Holds a copy of the offsets of a call of `deform_conv3d`, with its arguments. See `Layer` for the others."""
+    """Holds a copy of the offsets of a call of `deform_conv3d`. `slice` gives one plane of it as a `Layer`.
+
+    Args:
+        offset: (N, len(axes) * G * kd * kh * kw, Do, Ho, Wo).
+        kernel_size: (kd, kh, kw), or an int for a cube. `stride`, `padding` and `dilation` are as in `deform_conv3d`.
+        mask: (N, G * kd * kh * kw, Do, Ho, Wo).
+        axes: Which of "zyx" deform.
+        input_size: (D, H, W) of the input. Without it, the size is worked out from the offsets.
+        name: What views call the volume.
+        interpolation: As in `deform_conv3d`, as are `border` and `parameter`.
+
+    Examples:
+        >>> volume = nd.viz.Volume(np.zeros((1, 3 * 27, 5, 8, 8)), kernel_size=3, padding=1)
+        >>> volume.points().shape, volume.slice(2).output_size
+        ((1, 1, 27, 5, 8, 8, 3), (8, 8))
+    """
 
     __setstate__ = migrations.with_default_rule
     _parameter: np.ndarray | None = None  # the rule's, as (N, G, taps, Do, Ho, Wo, moved axes)

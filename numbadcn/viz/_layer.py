@@ -48,11 +48,17 @@ def checked_window(
 class Layer(Sampler):
     """Holds a copy of one deformable layer's offsets, with the arguments that `deform_conv2d` was given.
 
+    A layer has the attributes `name`, `offset`, `mask`, `groups`, `input_size` and `output_size`.
+
     Args:
+        offset: (N, 2 * G * kh * kw, Ho, Wo), with dy and dx for each of G groups and each tap.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+        mask: (N, G * kh * kw, Ho, Wo), after any sigmoid.
         input_size: (H, W) of the layer's input. Without it, a view takes the size of the image or
             layer before if that fits, and else works it out from the offsets.
         weight: The layer's weight (O, C, kh, kw), so that traces weigh each tap by the size of its weights.
         name: What views call the layer.
+        interpolation: As in `deform_conv2d`, as are `border` and `parameter`.
 
     Attributes:
         writes: Whether `record` made it of a transposed convolution or a splat. Its outputs are then that operation's
@@ -287,6 +293,14 @@ def sampling_points(
 ) -> np.ndarray:
     """Return where `deform_conv2d` reads, as float64 (N, G, taps, Ho, Wo, 2) of (y, x) in input pixels.
 
-    `input_size` is needed only for "same" padding at a stride above 1.
+    Args:
+        offset: (N, 2 * G * kh * kw, Ho, Wo).
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+        input_size: (H, W) of the input. It is needed only for "same" padding at a stride above 1.
+
+    Examples:
+        >>> points = nd.viz.sampling_points(np.full((1, 18, 8, 8), 0.5), kernel_size=3, padding=1)
+        >>> points[0, 0, 4, 2, 6]  # the middle tap of output (2, 6)
+        array([2.5, 6.5])
     """
     return Layer(offset, kernel_size, stride, padding, dilation, input_size=input_size).points()

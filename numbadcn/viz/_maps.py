@@ -68,9 +68,20 @@ def plot_size(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> AxesImage:
-    """Draw `layer.size_map()`, over `image` if there is one, and return the map's `AxesImage`.
+    """Draw the length of the offsets at each output, which is `layer.size_map()`, and return the map's `AxesImage`.
 
-    `style` takes `title`, `key`, `cmap`, `vmin` and `vmax`.
+    Args:
+        layer: A `Layer`.
+        image: A picture to draw the map over, as in `plot_taps`.
+        item: The item of the batch.
+        group: One offset group. None is the mean of them all.
+        tap: One tap. None is the mean of them all.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+        style: `title`, `key`, `cmap`, `vmin` and `vmax`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> drawn = nd.viz.plot_size(layer, image=nd.viz.read_image())
     """
     values = checked_layer(layer).size_map(item=item, group=group, tap=tap)
     peak = typical_peak(group_maps(layer.size_map, layer.groups, item, tap))
@@ -87,7 +98,14 @@ def plot_mask(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> AxesImage:
-    """Draw `layer.mask_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
+    """Draw the mask at each output, which is `layer.mask_map()`, and return the map's `AxesImage`.
+
+    The arguments are those of `plot_size`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(np.zeros((1, 18, 8, 8)), kernel_size=3, padding=1, mask=np.random.rand(1, 9, 8, 8))
+        >>> drawn = nd.viz.plot_mask(layer, tap=4, title="the middle tap")
+    """
     values = checked_layer(layer).mask_map(item=item, group=group, tap=tap)
     return _Map(layer, "mask", image, item, ax, style).draw(values, "cividis", *mask_range(values))
 
@@ -101,7 +119,15 @@ def plot_dilation(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> AxesImage:
-    """Draw `layer.dilation_map()`, and return the map's `AxesImage`. The arguments are those of `plot_size`."""
+    """Draw the mean distance between adjacent taps, which is `layer.dilation_map()`, and return the map's `AxesImage`.
+
+    The arguments are those of `plot_size`, without `tap`.
+
+    Examples:
+        >>> offset = nd.viz.fields.rotate_and_scale((8, 8), 3, padding=1, scale=2)
+        >>> float(nd.viz.plot_dilation(nd.viz.Layer(offset, kernel_size=3, padding=1)).get_array().max())
+        2.0
+    """
     if checked_layer(layer)._window.taps == 1:
         raise ValueError("layer has a 1x1 kernel; expected two taps or more, to have a distance between them")
     values = layer.dilation_map(item=item, group=group)
@@ -126,7 +152,15 @@ def plot_direction(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> AxesImage:
-    """Draw `layer.direction_map()` as `plot_size` does, on a colour wheel whose rim is `vmax`. NaN is black."""
+    """Draw the mean offset at each output as a colour, and return the map's `AxesImage`.
+
+    The hue is the direction of `layer.direction_map()`, and the saturation is its length, up to `vmax` at the rim of
+    the colour wheel. NaN is black. The arguments are those of `plot_size`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> drawn = nd.viz.plot_direction(layer, vmax=5)
+    """
     moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
     longest = style.get("vmax") or typical_peak(group_maps(layer.direction_map, layer.groups, item, tap))
     scene = _Map(layer, "offset direction", image, item, ax, style)
@@ -147,7 +181,15 @@ def plot_quiver(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> Quiver:
-    """Draw `layer.direction_map()` as about `arrows` by `arrows` arrows of true length, and return the `Quiver`."""
+    """Draw the mean offsets, which are `layer.direction_map()`, as arrows of true length, and return the `Quiver`.
+
+    There are at most `arrows` arrows along each side. The other arguments are those of `plot_size`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> nd.viz.plot_quiver(layer, arrows=8).N
+        64
+    """
     moves = checked_layer(layer).direction_map(item=item, group=group, tap=tap)
     step = ceil_div(max(layer.output_size), whole_number("arrows", arrows, least=1))
     y, x = np.meshgrid(*(np.arange((side - 1) % step // 2, side, step) for side in layer.output_size), indexing="ij")
@@ -168,7 +210,14 @@ def plot_readers(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> AxesImage:
-    """Draw `readers(layers, pixel)` over the image, with the pixel in green, and return the map's `AxesImage`."""
+    """Draw how much each output reads one input pixel, with that pixel in green, and return the map's `AxesImage`.
+
+    `layers`, `pixel` and `group` are as in `readers`. The other arguments are those of `plot_taps`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> drawn = nd.viz.plot_readers(nd.viz.read_image(), [layer, layer], (20, 28))
+    """
     backgrounds, given = fitted_to(image, layers)
     values = np.ma.masked_equal(respond(given, pixel, item, group), 0)
     first, last = (reading_layers(given)[at] for at in (0, -1))

@@ -152,6 +152,10 @@ def read_image(path: str | os.PathLike[str] | None = None, *, longest_side: int 
     """Return a picture file as (H, W, 3) float32 in [0, 1]: upright, on white, and reduced to fit `longest_side`.
 
     With no `path` it is the photograph of Grace Hopper that ships with matplotlib.
+
+    Examples:
+        >>> nd.viz.read_image().shape
+        (600, 512, 3)
     """
     path = None if path is None else Path(path).expanduser()
     picture, _ = read(path, whole_number("longest_side", longest_side, least=1))

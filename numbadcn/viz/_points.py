@@ -146,12 +146,16 @@ def plot_taps(
 
     Args:
         image: What the layer's input covers, at any resolution; for a recorded layer, the model's input; or None.
+            It is (H, W), (H, W, 3 or 4), (C, H, W), a batch of the last two, a Pillow image, or a list of these.
+        layer: A `Layer` or `Queries`.
         pixels: (y, x) in the layer's output, or several. For `Queries`, their numbers.
+        item: The item of the batch.
         group: One offset group. None draws all, each in its own colour.
         level: One level of attention's pyramid. None draws all.
         zoom: Show only the surroundings of the taps.
         footprint: Also shade the pixels that the layer's rule reads: red for a positive weight, blue for a negative.
             They are always shaded for RoI pooling, and where a border leads a tap to pixels that lie elsewhere.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
         style: `title`, `key`, `colors` and `dot_size`, and for other plots `cmap`, `vmin` and `vmax`.
 
     Examples:
@@ -186,8 +190,15 @@ def plot_attention(
 ) -> Taps:
     """Draw where one `query` or several read: the reference point or box, and each head's points in its colour.
 
-    A dot's area is its weight, relative to the largest that is drawn. `head` and `level` choose one of each.
-    The other arguments are those of `plot_taps`.
+    A dot's area is its weight, relative to the largest that is drawn. `layer` is `Queries`, and a query is given by
+    its number. `head` and `level` choose one of each. The other arguments are those of `plot_taps`.
+
+    Examples:
+        >>> locations, logits = np.random.rand(1, 5, 2, 2, 4, 2), np.zeros((1, 5, 2, 2, 4))
+        >>> layer = nd.viz.attention_layer([(8, 8), (4, 4)], locations, logits, softmax=True)
+        >>> drawn = nd.viz.plot_attention(nd.viz.read_image(), layer, query=3, head=0)
+        >>> len(drawn.moved.get_offsets())
+        8
     """
     if not isinstance(layer, Queries):
         raise TypeError(f"layer is a {type(layer).__name__}; expected viz.Queries, from record or attention_layer")
@@ -217,6 +228,13 @@ def plot_trace(
 
     The unit itself is green. Points that read nothing of the image, or that end on another picture, are counted and
     not drawn. `field`, that output's `receptive_field`, is drawn beneath.
+
+    `layers`, `pixel`, `group` and `exact` are as in `trace`. The other arguments are those of `plot_taps`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(nd.viz.fields.swirl((56, 56), 3, padding=1), kernel_size=3, padding=1)
+        >>> len(nd.viz.plot_trace(nd.viz.read_image(), [layer, layer], (20, 28)).get_offsets())
+        81
     """
     (backgrounds, given), beneath = fitted_to(image, layers), None if field is None else checked_field(field)
     ends, left_out = follow(given, pixel, item, group, exact)
@@ -269,7 +287,16 @@ def animate(
     ax: Axes | None = None,
     **style: Unpack[Style],
 ) -> FuncAnimation:
-    """Return a matplotlib animation of `plot_taps` for each of `steps`, to show or to `.save("taps.gif")`."""
+    """Return a matplotlib animation of `plot_taps`, with a frame for each of `steps`.
+
+    `steps` is a list that has the same layer at different times, and each frame lasts `interval_ms` milliseconds.
+    The other arguments are those of `plot_taps`.
+
+    Examples:
+        >>> offsets = [nd.viz.fields.swirl((16, 16), 3, padding=1, angle=angle) for angle in (0, 60)]
+        >>> steps = [nd.viz.Layer(offset, kernel_size=3, padding=1) for offset in offsets]
+        >>> nd.viz.animate(None, steps, (6, 8)).save("taps.gif", writer="pillow")
+    """
     steps = [checked_any(step, "a step") for step in steps]
     backgrounds, (first,) = fitted_to(image, steps[:1])
     frames = [step._after(backgrounds.size or first.input_size) for step in steps]

@@ -165,11 +165,22 @@ def attention_layer(
     border: Borders = "zeros",
     parameter: Parameter = None,
 ) -> Queries:
-    """Return the `Queries` of a call of `deform_attention` with these arguments.
+    """Return the `Queries` of a call of `deform_attention`.
+
+    The arguments that are not listed here are those of `deform_attention`.
 
     Args:
+        sizes: The (H, W) of each of L levels.
+        locations: P points for each of Q queries, M heads and L levels, (N, Q, M, L, P, 2), as (x, y) from 0 to 1.
+        weights: (N, Q, M, L, P).
         reference_points: (N, Q, L or 1, 2 or 4), as `MSDeformAttn` takes them. Without them, a query's is its own
             pixel if there is a query for each, and else the mean of its locations.
+        name: What views call the layer.
+
+    Examples:
+        >>> locations, logits = np.random.rand(1, 5, 2, 2, 4, 2), np.zeros((1, 5, 2, 2, 4))
+        >>> nd.viz.attention_layer([(8, 8), (4, 4)], locations, logits, softmax=True).points().shape
+        (1, 5, 2, 8, 2)
     """
     sides, places, masks = level_sizes(sizes), to_host("locations", locations), to_host("weights", weights)
     items, queries, heads = (*places.shape, 1, 1, 1)[:3]

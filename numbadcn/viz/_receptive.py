@@ -29,10 +29,11 @@ def receptive_field(
 ) -> np.ndarray:
     """Return how much one output depends on each pixel of a PyTorch model's input, as (H, W).
 
-    It is the gradient by the input of that output's squared length over its channels, and then the length of that
-    over the input's channels. The model runs in eval mode, and is left as it was.
+    It takes the gradient, by the input, of that output's squared length over its channels. The result is the length of
+    that gradient over the input's channels.
 
     Args:
+        model: A PyTorch module. It runs in eval mode, and is left as it was.
         input: (N, C, H, W); a list of images (C, H, W); or a tuple or dict of the model's inputs.
         layer: Any module of the model or its name, an entry of `record`, or `None` for the model itself.
         pixel: (y, x) in the layer's output, or the number of a query or token.
@@ -79,6 +80,13 @@ def plot_receptive_field(
     """Draw a `receptive_field` over the image, as shares of its peak on a log scale, and return its `AxesImage`.
 
     Pixels that do not count at all stay bare. `plot_trace(..., field=field)` draws it under a trace.
+
+    `field` is (H, W). The other arguments are those of `plot_taps`.
+
+    Examples:
+        >>> images = torch.rand(1, 3, 9, 9)
+        >>> field = nd.viz.receptive_field(nd.torch.DCN(3, 8, 3, padding=1), images, None, (4, 4))
+        >>> drawn = nd.viz.plot_receptive_field(images, field)
     """
     values = checked_field(field)
     found = [np.full((*values.shape, 3), DARK)] if image is None else listed_pictures(image)

@@ -144,7 +144,9 @@ def _row(layer: AnyLayer, problem: Problem | None) -> LayerSummary:
 
 
 def summary(layers: Layers) -> Summary:
-    """Return figures for each layer, over all its items. An `OffsetWarning` is given for each that has a problem.
+    """Return figures for each of `layers`, over all its items. They are one `Layer` or `Queries`, or a list of them.
+
+    The result shows itself as a table. An `OffsetWarning` is given for each layer that has a problem.
 
     Examples:
         >>> layer = nd.viz.Layer(np.tile([3.0, 4.0], 9)[None, :, None, None] * np.ones((64, 64)), 3, padding=1)

@@ -138,6 +138,7 @@ def trace(
         layers: In the order that they run. Those of one `record` are joined as the model joins them, with a warning
             for any that lead elsewhere. Others are taken to feed each the next, at the same place in its map.
         pixel: (y, x) in the last layer's output, or the number of its query.
+        item: The item of the batch.
         group: The offset group to follow, or one for each layer. None follows them all.
         exact: A sample between layers reads several pixels. By default the trace follows the strongest, so three
             3x3 layers give 729 points; `exact` follows all, with their signs. Zero padding leads nowhere.
@@ -175,6 +176,13 @@ def readers(layers: Layers, pixel: Sequence[int], *, item: int = 0, group: Group
     """Return how much each output (Ho, Wo) of the last layer reads one `pixel` of the first layer's input.
 
     It is the operation's own response to that pixel, along the paths and with the sizes of masks and taps of `trace`.
+
+    `pixel` is (y, x). The other arguments are those of `trace`.
+
+    Examples:
+        >>> layer = nd.viz.Layer(np.zeros((1, 18, 16, 16)), kernel_size=3, padding=1)
+        >>> int((nd.viz.readers([layer, layer], (8, 8)) > 0).sum())  # a square of 5 by 5 outputs
+        25
     """
     return respond(chain(layers), pixel, item, group)
 

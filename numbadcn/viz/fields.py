@@ -39,7 +39,19 @@ def rotate_and_scale(
     angle: float | Array = 0,
     scale: float | Array = 1,
 ) -> np.ndarray:
-    """Turn and stretch each window about its own centre. `angle` and `scale` may be maps (Ho, Wo)."""
+    """Return offsets (1, 2 * kh * kw, Ho, Wo) that turn and stretch each window about its own centre.
+
+    Args:
+        input_size: (H, W) of the layer's input.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+        angle: The turn in degrees, clockwise. It is a number or a map (Ho, Wo).
+        scale: The factor on each window's size. It is a number or a map (Ho, Wo).
+
+    Examples:
+        >>> offset = nd.viz.fields.rotate_and_scale((8, 8), kernel_size=3, padding=1, scale=2)
+        >>> offset.shape, offset[0, :2, 4, 4]  # the top left tap moves one pixel up and one to the left
+        ((1, 18, 8, 8), array([-1., -1.], dtype=float32))
+    """
     window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     grid = plain_grid(window)
     arms = grid - grid.mean(axis=0)
@@ -57,9 +69,13 @@ def swirl(
     angle: float = 60,
     radius: float | None = None,
 ) -> np.ndarray:
-    """Turn every tap about the image's centre: by `angle` there, fading as exp(-(distance / radius)**2).
+    """Return offsets (1, 2 * kh * kw, Ho, Wo) that turn every tap about the image's centre.
 
-    The radius is in pixels, and by default a third of the shorter side.
+    Args:
+        input_size: (H, W) of the layer's input.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+        angle: The turn at the centre, in degrees, clockwise. It fades as exp(-(distance / radius)**2).
+        radius: The reach of the swirl in pixels. The default is a third of the shorter side.
 
     Examples:
         >>> nd.viz.fields.swirl((56, 56), kernel_size=3, padding=1).shape
@@ -81,10 +97,17 @@ def swirl(
 def from_flow(
     flow: Array, kernel_size: PerAxis, stride: PerAxis = 1, padding: Padding = 0, dilation: PerAxis = 1
 ) -> np.ndarray:
-    """Move each window by the optical flow at its centre, one item of offsets for each item of flow.
+    """Return offsets (N, 2 * kh * kw, Ho, Wo) that move each window by the optical flow at its centre.
 
-    `flow` has the input's size and holds (dx, dy), x first, as flow estimators give it: (N, 2, H, W),
-    (2, H, W), or (H, W, 2).
+    Args:
+        flow: (N, 2, H, W), (2, H, W) or (H, W, 2). It has the input's size and holds (dx, dy), with x first, as flow
+            estimators give it.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+
+    Examples:
+        >>> flow = np.full((8, 8, 2), (3.0, 0.0))  # three pixels to the right
+        >>> nd.viz.fields.from_flow(flow, kernel_size=3, padding=1)[0, :2, 4, 4]  # as (dy, dx)
+        array([0., 3.], dtype=float32)
     """
     values = to_host("flow", flow)
     shape = values.shape
@@ -100,9 +123,18 @@ def from_flow(
 def equirectangular(
     input_size: PerAxis, kernel_size: PerAxis, stride: PerAxis = 1, padding: Padding = 0, dilation: PerAxis = 1
 ) -> np.ndarray:
-    """Lay each window of a 360-degree image flat on the sphere, so that it covers the same angles everywhere.
+    """Return offsets (1, 2 * kh * kw, Ho, Wo) that make every window of a 360-degree image cover the same angles.
 
-    Taps wrap around the sides and over the poles. Within half a pixel of an edge they move onto it.
+    Each window is laid flat on the sphere. Taps wrap around the sides and over the poles. A tap within half a pixel of
+    an edge moves onto that edge.
+
+    Args:
+        input_size: (H, W) of the panorama.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+
+    Examples:
+        >>> nd.viz.fields.equirectangular((16, 32), kernel_size=3, padding=1).shape
+        (1, 18, 16, 32)
     """
     window = make_window(per_axis("input_size", input_size, 2), kernel_size, stride, padding, dilation)
     grid, pixel_angle = plain_grid(window), np.array([np.pi, 2 * np.pi]) / window.size

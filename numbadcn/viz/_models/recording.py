@@ -22,8 +22,13 @@ def record(model: "Module | inference.Layer", /, *args: Native, **kwargs: Native
 
     It finds numbadcn's, torchvision's, and the attention and RAFT that `convert` knows, as modules or as functions.
     Each is named after the module that calls it, and knows which others feed it and where it lies on the model's
-    images. The model runs in eval mode without gradients, and is left as it was.
-    It may also be one of `numbadcn.layers`, and then needs no PyTorch.
+    images.
+
+    Args:
+        model: A PyTorch module, which runs in eval mode without gradients and is left as it was. It may also be one of
+            `numbadcn.layers`, and then needs no PyTorch.
+        args: The model's inputs, such as images (N, C, H, W).
+        kwargs: The model's keyword inputs.
 
     Examples:
         >>> model = torch.nn.Sequential(nd.torch.DCN(3, 8, 3), torch.nn.ReLU(), nd.torch.DCN(8, 8, 3))
