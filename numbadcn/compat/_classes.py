@@ -22,9 +22,15 @@ class _WithTheOriginalsKeys(nn.Module):
 
 
 class DCN(ours.DCN):
-    """This is CenterNet's `DCN`, which predicts its offsets and mask. See `numbadcn.torch.DCN` for its arguments.
+    """This is CenterNet's `DCN`, which predicts its own offsets and mask from its input (N, C, H, W).
 
-    With FaPN's `extra_offset_mask`, it is a `GuidedDCN`.
+    With FaPN's `extra_offset_mask=True`, the layer is a `GuidedDCN`. The other arguments are those of
+    `numbadcn.torch.DCN`.
+
+    Examples:
+        >>> layer = nd.compat.DCN(16, 32, kernel_size=3, stride=1, padding=1, deformable_groups=1)
+        >>> layer(torch.ones(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 8, 8])
     """
 
     def __init__(
@@ -59,7 +65,15 @@ class DCN(ours.DCN):
 
 
 class GuidedDCN(DCN):
-    """This is FaPN's `DCN`. It takes `[input, guide]`, and predicts from the guide where to read the input."""
+    """This is FaPN's `DCN`. It takes `[input, guide]`, and predicts from the guide where to read the input.
+
+    Both tensors are (N, C, H, W). The arguments are those of `DCN`.
+
+    Examples:
+        >>> layer = nd.compat.GuidedDCN(16, 32, 3, padding=1)
+        >>> layer([torch.ones(2, 16, 8, 8), torch.rand(2, 16, 8, 8)]).shape
+        torch.Size([2, 32, 8, 8])
+    """
 
     def forward(self, input: list[Tensor], main_path: str | None = None) -> Tensor:  # type: ignore[override]
         """Convolve the first of two tensors. `main_path` is where FaPN would save pictures, and is ignored."""
@@ -68,7 +82,16 @@ class GuidedDCN(DCN):
 
 
 class DCNv2(ours.DeformConv2d):
-    """This is CenterNet's `DCNv2`, which is called with `(input, offset, mask)`."""
+    """This is CenterNet's `DCNv2`, which is called with `(input, offset, mask)`.
+
+    For G `deformable_groups`, the offset is (N, 2 * G * kh * kw, Ho, Wo) and the mask is (N, G * kh * kw, Ho, Wo).
+    The other arguments are those of `numbadcn.torch.DeformConv2d`.
+
+    Examples:
+        >>> layer = nd.compat.DCNv2(16, 32, 3, stride=1, padding=1)
+        >>> layer(torch.ones(2, 16, 8, 8), torch.zeros(2, 18, 8, 8), torch.ones(2, 9, 8, 8)).shape
+        torch.Size([2, 32, 8, 8])
+    """
 
     def __init__(
         self,
@@ -87,7 +110,16 @@ class DCNv2(ours.DeformConv2d):
 
 
 class ModulatedDeformConv2dPack(_WithTheOriginalsKeys, ours.DCN):  # type: ignore[misc]
-    """This is mmcv's "DCNv2". Its predictor is named `conv_offset`, so checkpoints go both ways."""
+    """This is mmcv's "DCNv2", which predicts its own offsets and mask from its input (N, C, H, W).
+
+    Its predictor is named `conv_offset`, so it loads mmcv's checkpoints and mmcv loads its own. `deform_groups` is the
+    number of offset groups. The other arguments, and any further `options`, are those of `numbadcn.torch.DCN`.
+
+    Examples:
+        >>> layer = nd.compat.ModulatedDeformConv2dPack(16, 32, 3, padding=1, deform_groups=2)
+        >>> layer(torch.ones(2, 16, 8, 8)).shape, layer.conv_offset.out_channels
+        (torch.Size([2, 32, 8, 8]), 54)
+    """
 
     _MODULATED_NAME, _version = "conv_offset", 2
 
@@ -112,7 +144,14 @@ class ModulatedDeformConv2dPack(_WithTheOriginalsKeys, ours.DCN):  # type: ignor
 
 
 class DeformConv2dPack(ModulatedDeformConv2dPack):
-    """This is mmcv's "DCN", which predicts its own offsets and has no mask."""
+    """This is mmcv's "DCN", which predicts its own offsets from its input (N, C, H, W), and has no mask.
+
+    `im2col_step` is ignored. The other arguments are those of `ModulatedDeformConv2dPack`.
+
+    Examples:
+        >>> nd.compat.DeformConv2dPack(16, 32, 3, padding=1)(torch.ones(2, 16, 8, 8)).shape
+        torch.Size([2, 32, 8, 8])
+    """
 
     def __init__(
         self,
@@ -134,7 +173,15 @@ class DeformConv2dPack(ModulatedDeformConv2dPack):
 
 
 class DCNv3(_WithTheOriginalsKeys, ours.DCNv3):
-    """This is InternImage's `DCNv3`. Its third argument is `dw_kernel_size`, unlike `numbadcn.torch.DCNv3`'s."""
+    """This is InternImage's `DCNv3`, which takes and returns images (N, H, W, C).
+
+    `pad` is the padding, and `group` is the number of groups. The other arguments are those of `numbadcn.torch.DCNv3`,
+    but in another order: the third is `dw_kernel_size` here, and the stride there.
+
+    Examples:
+        >>> nd.compat.DCNv3(channels=32, group=4)(torch.ones(1, 8, 8, 32)).shape
+        torch.Size([1, 8, 8, 32])
+    """
 
     def __init__(
         self,
@@ -164,7 +211,15 @@ def _square(tokens: Tensor, shape: tuple[int, int] | None) -> tuple[int, int]:
 
 
 class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
-    """This is FlashInternImage's `DCNv4`. It takes tokens (N, H * W, C), of a square unless its call has a `shape`."""
+    """This is FlashInternImage's `DCNv4`. It takes tokens (N, H * W, C), of a square unless its call has a `shape`.
+
+    `pad` is the padding, and `group` is the number of groups. The other arguments are those of `numbadcn.torch.DCNv4`.
+    Any further keyword is ignored.
+
+    Examples:
+        >>> nd.compat.DCNv4(channels=32, group=2)(torch.ones(1, 48, 32), shape=(8, 6)).shape
+        torch.Size([1, 48, 32])
+    """
 
     def __init__(
         self,
@@ -192,4 +247,13 @@ class DCNv4(_WithTheOriginalsKeys, ours.DCNv4):
 
 
 class FlashDeformAttn(ours.MSDeformAttn):
-    """This is DCNv4's attention layer, without its rounding of locations to float16."""
+    """This is DCNv4's attention layer, without its rounding of locations to float16.
+
+    Its arguments and its call are those of `numbadcn.torch.MSDeformAttn`.
+
+    Examples:
+        >>> layer, sizes = nd.compat.FlashDeformAttn(d_model=32, n_levels=2, n_heads=4), [(8, 8), (4, 4)]
+        >>> queries, references, pixels = torch.ones(1, 5, 32), torch.rand(1, 5, 2, 2), torch.ones(1, 80, 32)
+        >>> layer(queries, references, pixels, sizes).shape
+        torch.Size([1, 5, 32])
+    """

@@ -69,7 +69,22 @@ def spatial_correlation_sample(
 
 
 class SpatialCorrelationSampler(nn.Module):
-    """This module calls `spatial_correlation_sample` on two maps, with its options."""
+    """This module takes two maps (N, C, H, W) to their cost volume, (N, *patch_size, Ho, Wo).
+
+    An entry sums the first map times the shifted second map, over the channels and over a window. Each argument is an
+    int, or one for each axis.
+
+    Args:
+        kernel_size: The size of the window. Its `stride`, `padding` and `dilation` are those of a convolution.
+        patch_size: The number of shifts, which are centred on zero.
+        dilation_patch: The pixels from one shift to the next.
+
+    Examples:
+        >>> correlation = nd.compat.SpatialCorrelationSampler(patch_size=3)
+        >>> with nd.use_backend("reference"):
+        ...     correlation(torch.ones(1, 4, 8, 8), torch.ones(1, 4, 8, 8)).shape
+        torch.Size([1, 3, 3, 8, 8])
+    """
 
     def __init__(
         self,

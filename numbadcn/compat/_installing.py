@@ -228,6 +228,11 @@ def install(
 
 
 def uninstall() -> None:
-    """Undo `install`. A module that has imported a stand-in keeps it."""
+    """Undo `install`. A module that has imported a stand-in keeps it.
+
+    Examples:
+        >>> names = nd.compat.install(quiet=True)
+        >>> nd.compat.uninstall()
+    """
     while _installed:
         _installed.pop().undo.close()

@@ -164,14 +164,17 @@ def _join(layer: nn.Module) -> bool:
 def convert(model: nn.Module, *, grid_sample: bool = False) -> nn.Module:
     """Put numbadcn's kernels in each deformable layer of `model`, and return `model`. Keys and outputs stay the same.
 
-    It takes torchvision's layer, and any whose methods call a known operation: torchvision's function, or one of mmcv,
-    detectron2, BasicSR, DCNv2 to DCNv4, transformers, Deformable DETR, RT-DETR, D-FINE, RF-DETR or ultralytics. Each
-    operation is first compared with ours on small inputs, and a layer is left whole if they differ. It says on stderr
-    what it changed, and warns of the rest. On a GPU, a layer and the convolution that predicts its offsets become one
-    call, where a trace of its `forward` proves that to be the same.
+    It takes torchvision's layer, and any layer whose methods call a known operation: torchvision's function, or one of
+    mmcv, detectron2, BasicSR, DCNv2 to DCNv4, transformers, Deformable DETR, RT-DETR, D-FINE, RF-DETR or ultralytics.
+    Each operation is first compared with numbadcn's on small inputs, and a layer is left unchanged if they differ.
+    `convert` says on stderr what it changed, and warns of the rest.
 
-    torchvision's RAFT then holds no volume of all pairs. With `grid_sample`, it also takes layers that call PyTorch's
-    function of that name, themselves or through a helper.
+    On a GPU, a layer and the convolution that predicts its offsets become one call, where a trace of its `forward`
+    proves that to be the same. A converted RAFT of torchvision's holds no volume of all pairs.
+
+    Args:
+        model: A PyTorch module, which is changed in place.
+        grid_sample: Whether to convert layers that call PyTorch's `grid_sample` too, themselves or through a helper.
 
     Examples:
         >>> import torchvision

@@ -49,7 +49,9 @@ def _locations(offsets: Tensor, references: Tensor, sizes: Tensor | list[tuple[i
 class MSDeformAttn(Interpolating):
     """This is Deformable DETR's attention layer, with its arguments, call, keys and initial values.
 
-    Locations are worked out in float32 or better, whatever the layer's type.
+    Its call takes queries (N, Q, d_model), reference points (N, Q, L, 2 or 4), the pixels of all L levels
+    (N, V, d_model) and each level's (H, W). `forward` describes them. Locations are worked out in float32 or better,
+    whatever the layer's type.
 
     Args:
         d_model: The channels of the queries, the pixels and the result.
@@ -57,6 +59,8 @@ class MSDeformAttn(Interpolating):
         n_heads: The heads, which must divide `d_model`.
         n_points: The points that a head samples in each level.
         interpolation: As in `deform_attention`, as are `border` and `parameter`.
+        device: Where the weights are made.
+        dtype: Their type.
 
     Examples:
         >>> layer, sizes = nd.torch.MSDeformAttn(d_model=32, n_levels=2, n_heads=4), [(8, 8), (4, 4)]

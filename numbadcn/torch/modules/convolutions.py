@@ -144,7 +144,9 @@ class _Deformable(_Filters):
 
 
 class DeformConv1d(_Deformable):
-    """This module runs `deform_conv1d`. It has `DeformConv2d`'s arguments and call.
+    """This module runs `deform_conv1d` on signals (N, C, L). It has the arguments and the call of `DeformConv2d`.
+
+    The offset is (N, G * k, Lo), for G offset groups and k taps. A mask has the same shape.
 
     Examples:
         >>> nd.torch.DeformConv1d(4, 8, 3)(torch.ones(2, 4, 50), torch.zeros(2, 3, 48)).shape
@@ -157,9 +159,20 @@ class DeformConv1d(_Deformable):
 class DeformConv2d(_Deformable):
     """This module runs `deform_conv2d`, and is a drop-in for `torchvision.ops.DeformConv2d`.
 
-    Its call takes `(input, offset, mask=None, parameter=None)`. `interpolation`, `border`, `parameter` and `activation`
-    are as in the function, and its other arguments are those of `torch.nn.Conv2d`. The `parameter` is learned if it is
-    an `nn.Parameter`, and one in the call takes its place.
+    Its call takes `(input, offset, mask=None, parameter=None)`. The input is (N, C, H, W). For G offset groups, the
+    offset is (N, 2 * G * kh * kw, Ho, Wo) and the mask is (N, G * kh * kw, Ho, Wo).
+
+    Args:
+        in_channels: The input's channels, C.
+        out_channels: The result's channels, O.
+        kernel_size: (kh, kw), or an int for a square. `stride`, `padding` and `dilation` are as in `deform_conv2d`.
+        groups: The number of weight groups, which must divide C and O.
+        bias: Whether the layer learns a bias.
+        interpolation: As in `deform_conv2d`, as are `border` and `activation`.
+        parameter: The interpolation's, if it has one. It is learned if it is an `nn.Parameter`, and is otherwise a
+            buffer. One that is given in the call takes its place.
+        device: Where the weight and the bias are made.
+        dtype: Their type.
 
     Examples:
         >>> layer = nd.torch.DeformConv2d(16, 32, 3, padding=1)
@@ -171,7 +184,10 @@ class DeformConv2d(_Deformable):
 
 
 class DeformConv3d(_Deformable):
-    """This module runs `deform_conv3d`. It has `DeformConv2d`'s arguments and call, and the `axes` that move.
+    """This module runs `deform_conv3d` on volumes (N, C, D, H, W). It has the arguments and the call of `DeformConv2d`.
+
+    `axes` says which of "zyx" deform. The offset is (N, len(axes) * G * kd * kh * kw, Do, Ho, Wo), for G offset groups,
+    and the mask is (N, G * kd * kh * kw, Do, Ho, Wo).
 
     Examples:
         >>> nd.torch.DeformConv3d(4, 8, 3)(torch.ones(1, 4, 5, 5, 5), torch.zeros(1, 3 * 27, 3, 3, 3)).shape
@@ -213,7 +229,10 @@ class DeformConv3d(_Deformable):
 
 
 class VarConv2d(_Filters):
-    """This module runs `var_conv2d`. It takes a `Ragged` of tensors, with any offset and mask, and returns another.
+    """This module runs `var_conv2d`. It takes a `Ragged` of tensors (C, h, w), and returns another.
+
+    Its call takes `(batch, offset=None, mask=None, parameter=None)`, where the offset and the mask are ragged too.
+    Its arguments are those of `DeformConv2d`, without `padding`, as each window is centred.
 
     Examples:
         >>> batch = nd.Ragged.from_list([torch.ones(3, 20, 31), torch.ones(3, 9, 5)])
@@ -262,7 +281,9 @@ def output_padding_for(
 
 
 class Conv3d(Activatable, nn.Conv3d):
-    """This is `torch.nn.Conv3d` on numbadcn's kernels. An `activation`, "relu" or "relu6", runs in the same pass.
+    """This is PyTorch's `Conv3d` on numbadcn's kernels. It takes volumes (N, C, D, H, W), and pads them with zeros.
+
+    An `activation`, "relu" or "relu6", runs in the same pass. The other arguments are those of `torch.nn.Conv3d`.
 
     Examples:
         >>> nd.torch.Conv3d(4, 8, 3, padding=1, activation="relu")(torch.ones(1, 4, 5, 5, 5)).shape
@@ -275,7 +296,10 @@ class Conv3d(Activatable, nn.Conv3d):
 
 
 class ConvTranspose3d(Activatable, nn.ConvTranspose3d):
-    """This is `torch.nn.ConvTranspose3d` on numbadcn's kernels, with an optional `activation` in the same pass.
+    """This is PyTorch's `ConvTranspose3d` on numbadcn's kernels. It takes volumes (N, C, D, H, W).
+
+    An `activation`, "relu" or "relu6", runs in the same pass. The other arguments are those of
+    `torch.nn.ConvTranspose3d`.
 
     Examples:
         >>> nd.torch.ConvTranspose3d(4, 8, 2, stride=2)(torch.ones(1, 4, 3, 3, 3)).shape

@@ -188,7 +188,7 @@ class DCNv4(_Mixer):
     """This module projects an image (N, H, W, C), mixes it with `dcnv4`, and projects it again. Its mask starts at 0.
 
     Args:
-        channels: C. The arguments up to `remove_center`, and the rule and its `parameter`, are those of `dcnv4`.
+        channels: C. The arguments up to `remove_center`, and the rule and its `parameter`, are those of `dcnv3`.
         dw_kernel_size: The side of a depthwise convolution before the predictor; by default there is none.
         center_feature_scale: Blends each pixel's own values into its result, as in `DCNv3`.
         output_bias: Whether the last projection has a bias. If it has, a checkpoint's may be missing, and is then zero.

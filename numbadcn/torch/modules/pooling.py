@@ -30,7 +30,9 @@ class _Pooling(nn.Module):
 
 
 class DeformRoIPool(_Pooling):
-    """This module runs `deform_roi_pool`, and has its arguments. Its call takes `(input, rois, offset=None)`.
+    """This module pools boxes whose bins can be moved. Its arguments are those of `deform_roi_pool`.
+
+    Its call takes images (N, C, H, W), boxes (R, 5) and any offset (R, 2, Ph, Pw), and returns (R, C, Ph, Pw).
 
     Examples:
         >>> nd.torch.DeformRoIPool(7)(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]])).shape
@@ -93,7 +95,15 @@ class DeformRoIPoolPack(DeformRoIPool):
 
 
 class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
-    """This is a `DeformRoIPoolPack` that also predicts a factor for each bin."""
+    """This is a `DeformRoIPoolPack` that also predicts a factor for each bin.
+
+    It has the arguments of `DeformRoIPoolPack`. Its call takes images (N, C, H, W) and boxes (R, 5).
+
+    Examples:
+        >>> layer = nd.torch.ModulatedDeformRoIPoolPack(7, output_channels=4, deform_fc_channels=32)
+        >>> layer(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]])).shape
+        torch.Size([1, 4, 7, 7])
+    """
 
     def _add_predictors(self, bins: int, hidden: int) -> None:
         super()._add_predictors(bins, hidden)
@@ -105,7 +115,16 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
 
 
 class DCNv2Pooling(_Pooling):
-    """This module runs `deform_psroi_pool`. Its call takes `(input, rois, offset)`; `no_trans` ignores the last."""
+    """This module runs `deform_psroi_pool`, which is DCNv2's position-sensitive pooling.
+
+    Its call takes images (N, C, H, W), boxes (R, 5) and an offset (R, 2 * classes, *part_size). With `no_trans` the
+    offset is ignored. The other arguments are those of `deform_psroi_pool`.
+
+    Examples:
+        >>> layer = nd.torch.DCNv2Pooling(1.0, 7, output_dim=4, no_trans=False, trans_std=0.1)
+        >>> layer(torch.ones(1, 4, 16, 16), torch.tensor([[0.0, 2, 2, 12, 12]]), torch.zeros(1, 2, 7, 7)).shape
+        torch.Size([1, 4, 7, 7])
+    """
 
     def __init__(
         self,

@@ -201,7 +201,7 @@ class DCN(SelfPredicting, DeformConv2d):  # type: ignore[misc]
 
 
 class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
-    """This is a `DCN` for signals (N, C, L).
+    """This is a `DCN` for signals (N, C, L). Its arguments are those of `DCN`.
 
     Examples:
         >>> nd.torch.DCN1d(4, 8, 3, padding=1)(torch.ones(2, 4, 50)).shape
@@ -210,7 +210,9 @@ class DCN1d(SelfPredicting, DeformConv1d):  # type: ignore[misc]
 
 
 class DCN3d(SelfPredicting, DeformConv3d):  # type: ignore[misc]
-    """This is a `DCN` for volumes (N, C, D, H, W). It also takes `axes`, as `DeformConv3d` does.
+    """This is a `DCN` for volumes (N, C, D, H, W).
+
+    `axes` says which of "zyx" deform. The other arguments are those of `DCN`.
 
     Examples:
         >>> nd.torch.DCN3d(4, 8, 3, padding=1, axes="yx")(torch.ones(1, 4, 5, 8, 8)).shape

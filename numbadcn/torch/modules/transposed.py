@@ -68,7 +68,9 @@ class _Transposed(Interpolating, Activatable):
 
 
 class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
-    """This is a deformable `nn.ConvTranspose1d`, called on `(input, offset, mask, output_size, parameter)`.
+    """This module runs `deform_conv_transpose1d` on signals (N, C, L).
+
+    It has the call and the arguments of `DeformConvTranspose2d`. The offset and the mask are both (N, G * k, L).
 
     Examples:
         >>> nd.torch.DeformConvTranspose1d(4, 8, 2, stride=2)(torch.ones(1, 4, 5), torch.zeros(1, 2, 5)).shape
@@ -77,7 +79,13 @@ class DeformConvTranspose1d(_Transposed, nn.ConvTranspose1d):
 
 
 class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
-    """This is a deformable `nn.ConvTranspose2d`, called on `(input, offset, mask, output_size, parameter)`.
+    """This module runs `deform_conv_transpose2d` on images (N, C, H, W).
+
+    Its call takes `(input, offset, mask=None, output_size=None, parameter=None)`. The offset is
+    (N, 2 * G * kh * kw, H, W) and the mask is (N, G * kh * kw, H, W), so both have the input's size.
+
+    `interpolation`, `border`, `parameter` and `activation` are as in `DeformConv2d`. The other arguments, and the keys,
+    are those of `torch.nn.ConvTranspose2d`.
 
     Examples:
         >>> nd.torch.DeformConvTranspose2d(4, 8, 2, stride=2)(torch.ones(1, 4, 5, 5), torch.zeros(1, 8, 5, 5)).shape
@@ -86,7 +94,10 @@ class DeformConvTranspose2d(_Transposed, nn.ConvTranspose2d):
 
 
 class DeformConvTranspose3d(_Transposed, nn.ConvTranspose3d):
-    """This is a deformable `nn.ConvTranspose3d`, called on `(input, offset, mask, output_size, parameter)`.
+    """This module runs `deform_conv_transpose3d` on volumes (N, C, D, H, W).
+
+    It has the call and the arguments of `DeformConvTranspose2d`. The offset is (N, 3 * G * kd * kh * kw, D, H, W), and
+    the mask is (N, G * kd * kh * kw, D, H, W).
 
     Examples:
         >>> layer = nd.torch.DeformConvTranspose3d(4, 8, 2, stride=2)
