@@ -76,7 +76,7 @@ class SpatialCorrelationSampler(nn.Module):
 
     Args:
         kernel_size: The size of the window. Its `stride`, `padding` and `dilation` are those of a convolution.
-        patch_size: The number of shifts, which are centred on zero.
+        patch_size: The number of shifts. Shift `i` is `(i - (patch_size - 1) // 2) * dilation_patch` pixels.
         dilation_patch: The pixels from one shift to the next.
 
     Examples:
