@@ -72,6 +72,10 @@ class Library(ABC):
         """Return the array in NumPy, for use only until the present call ends."""
         return self.to_numpy(array)
 
+    def host_address(self, array: Native) -> int | None:
+        """Return the address of an array on the host, or `None` if kernels can only read it through `borrow`."""
+        return None
+
     def new_on_host(self, spec: Spec) -> Native:
         """Return a new array that `borrow` gives in place. It is of this library's kind if that has one on the host."""
         return spec.empty()
@@ -181,6 +185,9 @@ class NumpyLibrary(Library):
     def to_numpy(self, array: Native) -> np.ndarray:
         native = array.dtype.isnative and array.flags.aligned
         return np.asarray(array) if native else np.array(array, array.dtype.name)
+
+    def host_address(self, array: Native) -> int | None:
+        return array.ctypes.data if array.dtype.isnative and array.flags.aligned else None
 
     def from_numpy(self, array: np.ndarray, device: int | None) -> Native:
         return array

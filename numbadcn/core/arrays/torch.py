@@ -119,7 +119,7 @@ class TorchLibrary(GpuLibrary):
             raise RuntimeError("backend 'cuda' on tensors needs a CUDA build of PyTorch; this one has no GPU")
         return torch.cuda.current_device()
 
-    address = staticmethod(torch.Tensor.data_ptr)
+    address = host_address = staticmethod(torch.Tensor.data_ptr)
 
     def stream(self, array: Native, device: int) -> int:
         # What PyTorch's own compiler calls: `torch.cuda.current_stream` costs as much as a launch.

@@ -6,7 +6,9 @@ import numpy as np
 from numba import float32, float64, uint16, uint32
 
 from numbadcn.core.arrays.base import dtype_name
+from numbadcn.core.specs import Spec
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
+from numbadcn.cpu.runtime.machine import VECTOR_BYTES
 from numbadcn.cpu.runtime.vectors import (
     TRANSPOSED,
     Value,
@@ -14,15 +16,17 @@ from numbadcn.cpu.runtime.vectors import (
     bytes_of,
     float_bits,
     mover,
+    picker,
     pointer,
     transpose_block,
 )
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 8, 4, 2, 1  # the first two are also their sizes
-_KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
+KINDS = {"float64": FLOAT64, "float32": FLOAT32, "float16": FLOAT16, "bfloat16": BFLOAT16}
 _STRIP = 256  # the most columns that `_transpose` takes before it turns to the next rows
 
 _move64, _move32, _move16, _move8, _move4 = map(mover, (64, 32, 16, 8, 4))
+_pick2, _pick3, _pick4 = map(picker, (2, 3, 4))
 
 
 class Strided(NamedTuple):
@@ -43,9 +47,15 @@ class Strided(NamedTuple):
         item, channel, *plane, y, x = array.strides
         return cls(array.ctypes.data, item, channel, sum(plane), y, x, kind_of(array))
 
+    @classmethod
+    def at(cls, start: int, spec: Spec) -> "Strided":
+        """Describe the array of a `spec` that lies at an address."""
+        item, channel, *plane, y, x = spec.byte_strides
+        return cls(start, item, channel, sum(plane), y, x, KINDS[spec.dtype])
+
 
 def kind_of(array: np.ndarray) -> int:
-    return _KINDS[dtype_name(array.dtype)]
+    return KINDS[dtype_name(array.dtype)]
 
 
 def aligned(nbytes: int) -> np.ndarray:
@@ -105,9 +115,18 @@ def copy_rows(target: Value, pitch: Value, source: Value, step: Value, nbytes: V
 @never_inlined
 def read_run(like: Value, target: Value, source: Value, step: Value, count: Value, kind: Value) -> None:
     """Read `count` values, `step` bytes apart, into a dense run of the type of `like`."""
-    values = pointer(like, target)
-    if kind == step == bytes_of(like):
+    values, size = pointer(like, target), bytes_of(like)
+    if kind == step == size:
         copy_rows(target, 0, source, 0, count * step, 1)
+    elif kind == size and step % size == 0 and size < step <= 4 * size and count * size >= VECTOR_BYTES:
+        for first in range(0, count, VECTOR_BYTES // size):
+            index = min(first, count - VECTOR_BYTES // size)
+            if step == 2 * size:
+                _pick2(like, target + index * size, source + index * step)
+            elif step == 3 * size:
+                _pick3(like, target + index * size, source + index * step)
+            else:
+                _pick4(like, target + index * size, source + index * step)
     elif kind == FLOAT64:
         for index in range(count):
             values[index] = pointer(float64(0), source + index * step)[0]
@@ -189,6 +208,9 @@ def write_matrix(
         write_run(like, target, steps[0], kind, source, rows)
     elif kind == steps[1] == bytes_of(like):
         copy_rows(target, steps[0], source, pitch, columns * kind, rows)
+    elif kind == steps[0] == bytes_of(like):
+        for column in range(columns):
+            read_run(like, target + column * steps[1], source + column * kind, pitch, rows, kind)
     elif kind == bytes_of(like) and abs(steps[0]) < abs(steps[1]):  # planes often share cache sets: write one at a time
         for column in range(columns):
             for row in range(rows):

@@ -16,7 +16,7 @@ from numbadcn.cpu.runtime.vectors import TILE, Emitter, emit_call
 from numbadcn.sampling.elementary import SERIES, with_series
 from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step, leaves
 
-_LANES = VECTOR_BYTES // 4
+LANES = VECTOR_BYTES // 4  # the pixels in hand at once, whatever their type
 _WORD = ir.IntType(64)
 _INSTRUCTIONS = {  # for reals, and for the other kinds
     "add": ("fadd", "add"),
@@ -30,10 +30,10 @@ _INSTRUCTIONS = {  # for reals, and for the other kinds
     "where": ("select", "select"),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow", "fma": "fma"}
+_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow", "fma": "fma", "rint": "rint"}
 
 
-class _Steps:
+class Steps:
     """Emits a graph's steps on vectors."""
 
     def __init__(self, builder: ir.IRBuilder, real: Any) -> None:
@@ -41,7 +41,7 @@ class _Steps:
         self.scalars = {BOOL: ir.IntType(1), INT32: ir.IntType(32), INT64: _WORD, REAL: real}
 
     def vectors(self, kind: str) -> Emitter:
-        return Emitter(self._builder, self.scalars[kind], _LANES)
+        return Emitter(self._builder, self.scalars[kind], LANES)
 
     def cast(self, value: Any, kind: str) -> Any:
         builder, source, target = self._builder, value.type.element, self.vectors(kind).vector
@@ -64,15 +64,15 @@ class _Steps:
 
     def _floor_divide(self, a: Any, b: Any) -> Any:
         """Floor-divide int32 in float64, which has vector instructions, is exact for them, and cannot trap."""
-        builder, doubles = self._builder, ir.VectorType(ir.DoubleType(), _LANES)
+        builder, doubles = self._builder, ir.VectorType(ir.DoubleType(), LANES)
         quotient = builder.fdiv(builder.sitofp(a, doubles), builder.sitofp(b, doubles))
-        whole = emit_call(builder, f"llvm.floor.v{_LANES}f64", doubles, quotient)
+        whole = emit_call(builder, f"llvm.floor.v{LANES}f64", doubles, quotient)
         whole = builder.select(self._compare("==", b, b.type(None)), doubles(None), whole)
         return builder.trunc(builder.fptosi(whole, self.vectors(INT64).vector), a.type)
 
     def _floor_divide_widely(self, a: Any, b: Any) -> Any:
         """Floor-divide int64. Dividing by 0 or by -1 could trap, and there the quotient is `a * b`."""
-        builder, zero, one = self._builder, a.type(None), a.type([1] * _LANES)
+        builder, zero, one = self._builder, a.type(None), a.type([1] * LANES)
         traps = builder.icmp_unsigned("<=", builder.add(b, one), one)
         divisor = builder.select(traps, one, b)
         rest = builder.srem(a, divisor)
@@ -84,7 +84,7 @@ class _Steps:
     def __call__(self, step: Step, *operands: Any) -> Any:
         builder, name, v = self._builder, step.operation, self.vectors(step.kind)
         if name == "constant":
-            return v.vector([v.scalar(step.operands[0])] * _LANES)
+            return v.vector([v.scalar(step.operands[0])] * LANES)
         if name == "cast":
             return self.cast(operands[0], step.kind)
         if name in _COMPARISONS:
@@ -95,36 +95,45 @@ class _Steps:
             return (self._floor_divide if step.kind == INT32 else self._floor_divide_widely)(*operands)
         if name in ("exponent", "power_of_two"):  # of float32, by its bits
             words = self.vectors(INT32).vector
-            shift, bias = words([23] * _LANES), words([127] * _LANES)
+            shift, bias = words([23] * LANES), words([127] * LANES)
             if name == "exponent":
                 return self.cast(builder.sub(builder.lshr(builder.bitcast(operands[0], words), shift), bias), REAL)
             return builder.bitcast(builder.shl(builder.add(self.cast(operands[0], INT32), bias), shift), v.vector)
         if name in _INSTRUCTIONS:
             return getattr(builder, str(_INSTRUCTIONS[name][step.kind != REAL]))(*operands)
         if step.kind != REAL:
-            return emit_call(builder, f"llvm.abs.v{_LANES}i{v.scalar.width}", v.vector, *operands, cgutils.false_bit)
-        return emit_call(builder, f"llvm.{_INTRINSICS[name]}.v{_LANES}f{8 * v.item_bytes}", v.vector, *operands)
+            return emit_call(builder, f"llvm.abs.v{LANES}i{v.scalar.width}", v.vector, *operands, cgutils.false_bit)
+        return emit_call(builder, f"llvm.{_INTRINSICS[name]}.v{LANES}f{8 * v.item_bytes}", v.vector, *operands)
+
+
+def entry_function(parameters: list[ir.Type]) -> ir.IRBuilder:
+    """Return a builder at the start of a new module's one function, which takes these `parameters`."""
+    function = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), parameters), machine.ENTRY)
+    set.add(function.attributes, f'"min-legal-vector-width"="{8 * VECTOR_BYTES}"')  # unknown to llvmlite
+    return ir.IRBuilder(function.append_basic_block())
+
+
+def in_precision(graph: Graph, item_bytes: int) -> tuple[Graph, ir.Type]:
+    """Return a graph as it is compiled for reals of `item_bytes`, and the type of those."""
+    return (graph, ir.DoubleType()) if item_bytes == 8 else (with_series(graph, SERIES), ir.FloatType())
 
 
 def _module(graph: Graph, real: Any) -> ir.Module:
     uniform_kinds, *row_kinds = graph.arguments
     scalars = [real if kind == REAL else _WORD for kind in leaves(uniform_kinds)]
     addresses = [_WORD] * (len(row_kinds) + len(graph.result))
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*scalars, *addresses, _WORD]), machine.ENTRY)
-    set.add(function.attributes, f'"min-legal-vector-width"="{8 * VECTOR_BYTES}"')  # unknown to llvmlite
-    builder, parameters = ir.IRBuilder(function.append_basic_block()), iter(function.args)
-    steps = _Steps(builder, real)
+    builder = entry_function([*scalars, *addresses, _WORD])
+    steps, parameters = Steps(builder, real), iter(builder.function.args)
 
     def splat(kind: str, value: Any) -> Any:
-        return steps.cast(Emitter(builder, value.type, _LANES).splat(value), kind)
+        return steps.cast(Emitter(builder, value.type, LANES).splat(value), kind)
 
     def element(kind: str, address: Any, row: int, pixel: Any) -> tuple[Emitter, Any]:
         v = steps.vectors(INT32 if kind == BOOL else kind)
         return v, v.at(address, builder.mul(builder.add(pixel, _WORD(row * TILE)), _WORD(v.item_bytes)))
 
     uniforms = list(map(splat, leaves(uniform_kinds), parameters))
-    with cgutils.for_range_slice(builder, _WORD(0), function.args[-1], _WORD(_LANES)) as (pixel, _):
+    with cgutils.for_range_slice(builder, _WORD(0), builder.function.args[-1], _WORD(LANES)) as (pixel, _):
         loaded = []
         for kinds, address in zip(row_kinds, parameters, strict=False):
             for row, kind in enumerate(leaves(kinds)):
@@ -137,7 +146,7 @@ def _module(graph: Graph, real: Any) -> ir.Module:
                 v, place = element(kind, address, row, pixel)
                 v.store(steps.cast(value, INT32 if kind == BOOL else kind), place)
     builder.ret_void()
-    return module
+    return builder.module
 
 
 @functools.lru_cache(maxsize=16)
@@ -148,7 +157,5 @@ def compile_rowwise(graph: Graph, item_bytes: int) -> machine.Code:
     argument, and each member of the result, is passed as an address: there, each of its values has a row of TILE.
     A bool takes 32 bits. Rows are read and written in whole vectors, past the last pixel too.
     """
-    text = str(
-        _module(graph, ir.DoubleType()) if item_bytes == 8 else _module(with_series(graph, SERIES), ir.FloatType())
-    )
+    text = str(_module(*in_precision(graph, item_bytes)))
     return sheltered(lambda: machine.load_while_held(machine.object_code(binding.parse_assembly(text), optimise=False)))

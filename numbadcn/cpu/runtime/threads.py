@@ -12,12 +12,14 @@ import atexit
 import ctypes
 import functools
 import os
+import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_int64
 from typing import Any, NamedTuple
 
+import numpy as np
 from numba import typeof
 
 from numbadcn.core.geometry import ceil_div, round_up
@@ -27,6 +29,7 @@ from numbadcn.cpu.runtime import atomics
 from numbadcn.cpu.runtime.compiler import compiled, helper, holder
 from numbadcn.cpu.runtime.memory import aligned
 from numbadcn.cpu.runtime.vectors import Value, call, pointer
+from numbadcn.sampling.graph import leaves
 
 # Costs are in multiply-adds.
 COPY_COST = 30  # of one element
@@ -41,6 +44,7 @@ _MOST_THREADS = 1024
 # From _LOCKS on, each worker has a word: the lock that it sleeps on, or 0 while it is awake.
 _TICKET, _DONE, _JOB, _WORKERS, _LOCKS = 0, 64, 128, 192, 256
 
+_put_word = struct.Struct("q").pack_into
 _start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
     ("PyThread_start_new_thread", ctypes.pythonapi)
 )
@@ -124,16 +128,27 @@ def _poster() -> Any:
     return ctypes.CFUNCTYPE(None, c_int64, ctypes.c_char_p, *[c_int64] * 6)(compiled(_post))
 
 
+class _Scratch(NamedTuple):
+    """Scratch memory is kept with its address, as NumPy takes a microsecond to give that."""
+
+    owner: np.ndarray
+    address: int
+
+    @classmethod
+    def of(cls, nbytes: int) -> "_Scratch":
+        return cls(owner := aligned(nbytes), owner.ctypes.data)
+
+
 class _Pool:
     def __init__(self) -> None:
-        self.lock, self._queue, self._scratch = threading.Lock(), aligned(_LOCKS + 8 * _MOST_THREADS), aligned(0)
+        self.lock, self._queue, self._scratch = threading.Lock(), aligned(_LOCKS + 8 * _MOST_THREADS), _Scratch.of(0)
         self._queue[:] = 0
         self.queue, self._threads = self._queue.ctypes.data, 1
 
-    def scratch(self, nbytes: int) -> Any:
-        if len(self._scratch) < nbytes <= _KEPT_BYTES:
-            self._scratch = aligned(nbytes)
-        return self._scratch if nbytes <= _KEPT_BYTES else aligned(nbytes)
+    def scratch(self, nbytes: int) -> _Scratch:
+        if len(self._scratch.owner) < nbytes <= _KEPT_BYTES:
+            self._scratch = _Scratch.of(nbytes)
+        return self._scratch if nbytes <= _KEPT_BYTES else _Scratch.of(nbytes)
 
     def grow(self, threads: int) -> None:
         """Start workers until, with the caller, there are so many `threads`, or the system refuses."""
@@ -164,7 +179,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads_for(cost: float) -> int:
-    return max(min(get_num_threads(), int(cost / _THREAD_COST)), 1)
+    return min(get_num_threads(), most) if (most := int(cost / _THREAD_COST)) > 1 else 1
 
 
 class _Build:
@@ -173,6 +188,56 @@ class _Build:
     def __init__(self, body: Callable[..., None], kinds: Any) -> None:
         self.address, self.hold = compiled(body, kinds), holder(kinds)
         self.call = ctypes.CFUNCTYPE(None, ctypes.c_char_p, c_int64, c_int64, c_int64)(self.address)
+
+    def run(self, held: bytes, units: int, cost: float, scratch_bytes: int, most_threads: int = _MOST_THREADS) -> None:
+        """Do `units` of work, of `cost` each. While the workers serve another caller, this one works alone."""
+        pool, nbytes = _pool, round_up(scratch_bytes, 64)
+        threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
+        step = ceil_div(units, ceil_div(units, threads * max(int(MOST_COST / cost), 1)))
+        for first in range(0, units, step):
+            count = min(step, units - first)
+            if pool.lock.locked():
+                scratch = _Scratch.of(nbytes)
+                self.call(held, scratch.address, first, first + count)
+                continue
+            with pool.lock:
+                scratch = pool.scratch(threads * nbytes)
+                if threads == 1:
+                    self.call(held, scratch.address, first, first + count)
+                else:
+                    pool.grow(threads)
+                    _poster()(self.address, held, pool.queue, threads, scratch.address, nbytes, first, count)
+
+
+class Relative(int):
+    """A relative address is so many bytes into one of the arrays that a `Launch` is given, which has this number."""
+
+    array: int
+
+    @classmethod
+    def to(cls, array: int, offset_bytes: int = 0) -> "Relative":
+        (address := cls(offset_bytes)).array = array
+        return address
+
+    def __add__(self, offset_bytes: int) -> "Relative":
+        return self.to(self.array, int(self) + offset_bytes)
+
+
+class Launch:
+    """A launch is a kernel's job with its arguments packed once. Each call fills in their `Relative` addresses."""
+
+    def __init__(self, build: _Build, arguments: Value, units: int, cost: float, scratch_bytes: int) -> None:
+        self._build, self._held, self._work = build, build.hold(arguments), (units, cost, scratch_bytes)
+        self._numbers = [*leaves(arguments)]  # among them is any `Code`, which must outlive the launch
+        self._blanks = [
+            (8 * at, each.array, int(each)) for at, each in enumerate(self._numbers) if type(each) is Relative
+        ]
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        held = bytearray(self._held)
+        for place, array, offset_bytes in self._blanks:
+            _put_word(held, place, addresses[array] + offset_bytes)
+        self._build.run(bytes(held), *self._work)
 
 
 class Kernel:
@@ -198,23 +263,11 @@ class Kernel:
     def parallel_for(
         self, arguments: Any, units: int, cost: float, scratch_bytes: int = 0, most_threads: int = _MOST_THREADS
     ) -> None:
-        """Do `units` of work, of `cost` each. While the workers serve another caller, this one works alone."""
-        if not units:
-            return
-        build, pool, nbytes = self._build(arguments), _pool, round_up(scratch_bytes, 64)
-        threads = min(threads_for(units * cost), most_threads, units, max(_SCRATCH_BYTES // (nbytes or 1), 1))
-        step = ceil_div(units, ceil_div(units, threads * max(int(MOST_COST / cost), 1)))
-        held = build.hold(arguments)
-        for first in range(0, units, step):
-            count = min(step, units - first)
-            if pool.lock.locked():
-                scratch = aligned(nbytes)
-                build.call(held, scratch.ctypes.data, first, first + count)
-                continue
-            with pool.lock:
-                scratch = pool.scratch(threads * nbytes)
-                if threads == 1:
-                    build.call(held, scratch.ctypes.data, first, first + count)
-                else:
-                    pool.grow(threads)
-                    _poster()(build.address, held, pool.queue, threads, scratch.ctypes.data, nbytes, first, count)
+        """Do `units` of work, of `cost` each."""
+        if units:
+            build = self._build(arguments)
+            build.run(build.hold(arguments), units, cost, scratch_bytes, most_threads)
+
+    def launch(self, arguments: Value, units: int, cost: float, scratch_bytes: int = 0) -> Launch:
+        """Return a job of one or more `units` that can be done many times, on the arrays at any addresses."""
+        return Launch(self._build(arguments), arguments, units, cost, scratch_bytes)

@@ -5,6 +5,7 @@ argument of each is any value of the type to compute in.
 """
 
 import platform
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -48,6 +49,16 @@ class Emitter:
         for step in steps:
             address = self.builder.gep(address, [cgutils.intp_t(step) if isinstance(step, int) else step])
         return address
+
+    def over(self, stop: Value, step: int = 1, start: Value = None) -> Iterator[Value]:
+        """Emit a loop, and yield its index while the body is emitted."""
+        long = cgutils.intp_t
+        with cgutils.for_range_slice(self.builder, start or long(0), stop, long(step)) as (index, _):
+            yield index
+
+    def times(self, index: Value, count: Value) -> Value:
+        """Return an int64 times another, which may be a constant."""
+        return self.builder.mul(index, cgutils.intp_t(count) if isinstance(count, int) else count)
 
     def load(self, *where: Any, kind: Any = None) -> Any:
         return self.builder.load(self.builder.bitcast(self.at(*where), (kind or self.vector).as_pointer()), align=1)
@@ -333,6 +344,20 @@ def mover(nbytes: int) -> Any:
         return types.void(*[types.int64] * 3), emit
 
     return move
+
+
+def picker(gap: int) -> Value:
+    """Return `pick(like, target, source)`, which copies a vector of values that lie `gap` values apart."""
+
+    def emit(context: Value, builder: ir.IRBuilder, signature: Value, values: Value) -> None:
+        v = Emitter(builder, values[0].type, lanes := VECTOR_BYTES * 8 // signature.args[0].bitwidth)
+        picked = v.vector(None)
+        for first in (*range(0, (gap - 1) * lanes, lanes), (gap - 1) * (lanes - 1)):  # the last ends at the last value
+            order = [lanes + at * gap - first if 0 <= at * gap - first < lanes else at for at in range(lanes)]
+            picked = v.shuffle(picked, v.load(values[2], first * v.item_bytes), order)
+        v.store(picked, values[1])
+
+    return intrinsic(lambda typing_context, like, target, source: (types.void(like, types.int64, types.int64), emit))
 
 
 def blender(lanes: int, column_pitch: int) -> Any:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbadcn.core.specs import Shape
 from numbadcn.cpu.runtime.memory import Strided, aligned, read_matrix
 from numbadcn.cpu.runtime.threads import COPY_COST, Kernel
 from numbadcn.cpu.runtime.vectors import Value
@@ -24,7 +25,7 @@ class Image(NamedTuple):
 
 
 @Kernel
-def _repack_rows(
+def repack_rows(
     like: Value, image: Value, source: Value, spans: Value, size: Value, _: Value, first: Value, stop: Value
 ) -> None:
     for line in range(first, stop):
@@ -42,6 +43,27 @@ def _repack_rows(
         read_matrix(like, image.start + line * image.y, image.x, row, steps, shape, source.kind)
 
 
+def in_place(source: Strided, span_channels: int) -> Image:
+    """Return an input whose spans of channels are adjacent already."""
+    return Image(source.start, source.item, span_channels * source.channel, *source[3:6], span_channels)
+
+
+def repacking(
+    like: np.floating, source: Strided, shape: Shape, span_channels: int, start: int
+) -> tuple[Image, tuple[Value, int, float]]:
+    """Return a copy (N, spans, D, H, W, span channels) at `start`, and the job for `repack_rows` that fills it."""
+    sides = (shape[0], shape[1] // span_channels, *(1, *shape[2:])[-3:], span_channels)
+    item, span, z, y, x = (like.itemsize * math.prod(sides[axis:]) for axis in range(1, 6))
+    image, lines = Image(start, item, span, z, y, x, span_channels), math.prod(sides[:4]) * bool(sides[4])
+    return image, ((like, image, source, sides[1], sides[2:5]), lines, COPY_COST * math.prod(sides[4:]))
+
+
+def batch_slices(shape: Shape, like: np.floating, copy_bytes: int) -> list[slice]:
+    """Cut a batch into slices of whole items, whose copies take about `copy_bytes`."""
+    step = max(copy_bytes // max(math.prod(shape[1:]) * like.itemsize, 1), 1)
+    return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
+
+
 class Reader:
     """Gives slices of an input with `together` channels adjacent: in place, or else copied in spans."""
 
@@ -52,21 +74,16 @@ class Reader:
 
     def slices(self, array: np.ndarray, copy_bytes: int) -> Iterator[tuple[slice, Image]]:
         """Yield the batch in slices of whole items, whose copies take about `copy_bytes`."""
-        step = len(array) if self.in_place else max(copy_bytes // max(array[0].size * self._like.itemsize, 1), 1)
-        for first in range(0, len(array), step):
-            yield slice(first, first + step), self.read(array[first : first + step])
+        for items in [slice(0, len(array))] if self.in_place else batch_slices(array.shape, self._like, copy_bytes):
+            yield items, self.read(array[items])
 
     def read(self, array: np.ndarray) -> Image:
-        """Return an array in place, or as a copy (N, spans, D, H, W, span channels) that lasts until the next."""
-        like, span_channels, source = self._like, self._span_channels, Strided.of(array)
+        """Return an array in place, or as a copy that lasts until the next."""
+        like, source = self._like, Strided.of(array)
         if self.in_place:
-            return Image(source.start, source.item, span_channels * source.channel, *source[3:6], span_channels)
+            return in_place(source, self._span_channels)
         if len(self._memory) < array.size * like.itemsize:
             self._memory = aligned(array.size * like.itemsize)
-        shape = (len(array), array.shape[1] // span_channels, *(1, *array.shape[2:])[-3:], span_channels)
-        strides = (like.itemsize * math.prod(shape[axis:]) for axis in range(1, 6))
-        image = Image(self._memory.ctypes.data, *strides, span_channels)  # type: ignore[call-arg]
-        if array.size:
-            arguments = like, image, source, shape[1], shape[2:5]
-            _repack_rows.parallel_for(arguments, math.prod(shape[:4]), COPY_COST * math.prod(shape[4:]))
+        image, job = repacking(like, source, array.shape, self._span_channels, self._memory.ctypes.data)
+        repack_rows.parallel_for(*job)
         return image
