@@ -86,6 +86,7 @@ class Prepared:
         self.tasks, self.device, self.reads = self.work.tasks, self.seen.input.device, tuple(self.libraries)
         self.on_planning: Callable[[Card], None] | None = None
         self.derived: dict[str, object] = {}  # what a binding makes of it, such as a compiled function
+        self._host_plan: Callable[..., None] | None = None
         self._programs: dict[Card, list[Program]] = {}
         library = self._library = self.libraries["input"]
         self._gpu_library = library if self.backend == "cuda" and isinstance(library, GpuLibrary) else None
@@ -141,14 +142,36 @@ class Prepared:
     def _run_by_way_of_the_host(
         self, library: Library, given: dict[str, Native], tables: dict[str, Table]
     ) -> dict[str, Native]:
-        arrays = {name: library_of(name, array).borrow(array) for name, array in given.items()}
-        arrays |= {name: table.host for name, table in tables.items()}
-        if self.device is None:
-            outputs = {name: library.new_on_host(spec) for name, spec in self.outputs.items()}
-            self.run_on_host(arrays, {name: library.borrow(array) for name, array in outputs.items()})
-            return outputs
-        self.run_on_host(arrays, hosted := {name: spec.empty() for name, spec in self.outputs.items()})
-        return {name: library.from_numpy(array, self.device) for name, array in hosted.items()}
+        if self.device is not None:
+            hosted = {name: spec.empty() for name, spec in self.outputs.items()}
+            self.run_on_host(self._borrowed(given, tables), hosted)
+            return {name: library.from_numpy(array, self.device) for name, array in hosted.items()}
+        outputs = {name: library.new_on_host(spec) for name, spec in self.outputs.items()}
+        if not self._run_by_addresses(given, outputs):
+            self.run_on_host(self._borrowed(given, tables), self._borrowed(outputs, {}))
+        return outputs
+
+    def _borrowed(self, arrays: dict[str, Native], tables: dict[str, Table]) -> dict[str, np.ndarray]:
+        borrowed = {name: library_of(name, array).borrow(array) for name, array in arrays.items()}
+        return borrowed | {name: table.host for name, table in tables.items()}
+
+    def _run_by_addresses(self, given: dict[str, Native], outputs: dict[str, Native]) -> bool:
+        """Fill the `outputs` from a plan that is made once, and return whether the pass and the arrays allow that.
+
+        The CPU has such a plan for a `Warp`, whose work on a small image takes less time than describing its arrays.
+        """
+        if self.backend != "cpu" or not isinstance((task := self.tasks[0]).problem, Warp):
+            return False
+        addresses = [self.libraries[name].host_address(given[name]) for name in task.reads.values()]
+        addresses += [self._library.host_address(outputs[name]) for name in task.writes.values()]
+        if None in addresses:
+            return False
+        if not self._host_plan:
+            reads = {place: getattr(self.seen, name) for place, name in task.reads.items()}
+            writes = {place: getattr(self.work.outputs, name) for place, name in task.writes.items()}
+            self._host_plan = imported("numbadcn.cpu.warping").Plan(task.problem, reads, writes)
+        self._host_plan(addresses)
+        return True
 
     def _on_host(self, name: str, arrays: dict[str, np.ndarray], seen: Operands[Spec]) -> np.ndarray:
         if self.spread and name == "parameter":

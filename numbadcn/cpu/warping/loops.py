@@ -1,7 +1,7 @@
 """Emits the loops that meet the input's channels, in vectors: gathering, taking dot products, and scattering.
 
-Each goes through a tile's pixels and the entries of their patches. Where the input is planar, a vector runs along the
-tile's pixels, and the tile has a row for each channel. Otherwise it runs along the channels, and each pixel has a row.
+Each goes through a tile's pixels and the entries of their patches. A vector runs along the channels, and the tile has a
+row of them for each pixel.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numbadcn.cpu.runtime.machine import VECTOR_BYTES
-from numbadcn.cpu.runtime.vectors import TILE, Emitter, Masked, Value, emit_call
+from numbadcn.cpu.runtime.vectors import TILE, Emitter, Masked, Value
 
 TOGETHER = 4  # the vectors, or the entries, that a loop has in hand. A table of places has whole sets of so many rows
 NARROW = 4  # the lanes of a vector that adds to a few channels
@@ -33,9 +33,7 @@ class Work(NamedTuple):
     pitch: int  # the bytes of a row of the tile
     image: int  # its first channel, at place 0
     place_bytes: int
-    channel_bytes: int
     channels: int
-    ahead: int  # the bytes from a pixel of a plane to one that is likely to be read soon
 
 
 class _Loops:
@@ -44,13 +42,7 @@ class _Loops:
     def __init__(self, builder: ir.IRBuilder, scalar: Value, work: Work, lanes: int = 0) -> None:
         self.builder, self.work, size = builder, work, Emitter(builder, scalar, 1).item_bytes
         self.v = Emitter(builder, scalar, lanes or VECTOR_BYTES // size)
-
-    def over(self, stop: Value, step: int = 1, start: Value = None) -> Iterator[Value]:
-        with cgutils.for_range_slice(self.builder, start or _long(0), stop, _long(step)) as (index, _):
-            yield index
-
-    def times(self, index: Value, count: Value) -> Value:
-        return self.builder.mul(index, _long(count) if isinstance(count, int) else count)
+        self.over, self.times = self.v.over, self.v.times
 
     def place_at(self, entry: Value, pixel: Value) -> Value:
         return self.v.at(self.work.places, self.times(entry, 4 * TILE), self.times(pixel, 4))
@@ -94,53 +86,6 @@ class _Loops:
     def add_product(self, total: Value, a: Value, b: Value) -> None:
         self.builder.store(self.v.fma(a, b, self.builder.load(total)), total)
 
-    def _gathered(self, scalar: Value, channel: Value, places: Value, exists: Value = None) -> Value:
-        """Return a `scalar` from each of a vector of places in one channel, or 0 where that does not exist."""
-        builder, lanes = self.builder, places.type.count
-        v, every = Emitter(builder, scalar, lanes), ir.VectorType(cgutils.bool_t, lanes)([1] * lanes)
-        addresses = builder.gep(self.plane(channel), [places], source_etype=self.v.scalar)
-        addresses.type = ir.VectorType(ir.PointerType(), lanes)  # which llvmlite does not work out
-        name = f"llvm.masked.gather.v{lanes}f{8 * v.item_bytes}.v{lanes}p0"
-        return emit_call(builder, name, v.vector, addresses, _int(4), exists or every, v.vector(None))
-
-    def planar_values(self, channel: Value, pixel: Value) -> Iterator[tuple[Value, Value, Value]]:
-        """Emit a loop over the entries. Yield each, and for a vector of pixels, where it exists and what it holds.
-
-        Two float32 entries that lie side by side at every pixel are gathered together, in half the time.
-        """
-        builder, v, lanes = self.builder, self.v, self.v.vector.count
-        words = Emitter(builder, _int, lanes)
-        for first in self.over(self.work.entries, 2):
-            entries = first, builder.add(first, _long(1))
-            places = [words.load(self.place_at(entry, pixel)) for entry in entries]
-            exist = [builder.icmp_signed(">=", each, words.vector(None)) for each in places]
-            beside = builder.icmp_signed("==", builder.sub(places[1], places[0]), words.vector([1] * lanes))
-            bits, values = builder.bitcast(builder.and_(beside, exist[0]), ir.IntType(lanes)), self.sums(2)
-            is_paired = builder.icmp_signed("==", bits, bits.type(-1)) if v.item_bytes == 4 else cgutils.false_bit
-            with builder.if_else(is_paired, likely=True) as (paired, apart):
-                with paired:
-                    halves = (
-                        words.shuffle(places[0], places[0], [*range(at, at + lanes // 2)]) for at in (0, lanes // 2)
-                    )
-                    pairs = [self._gathered(ir.DoubleType(), channel, half) for half in halves]
-                    for odd, value in enumerate(values if v.item_bytes == 4 else ()):
-                        low, high = (builder.bitcast(each, v.vector) for each in pairs)
-                        builder.store(v.shuffle(low, high, [*range(odd, 2 * lanes, 2)]), value)
-                with apart:
-                    for value, *own in zip(values, places, exist, strict=True):
-                        builder.store(self._gathered(v.scalar, channel, *own), value)
-            yield from zip(entries, exist, map(builder.load, values), strict=True)
-
-    def plane(self, channel: Value) -> Value:
-        return self.v.at(self.work.image, self.times(channel, self.work.channel_bytes))
-
-    def prefetch_plane(self, channel: Value, pixel: Value) -> None:
-        """Prefetch below a pixel's last entry. Under a smooth flow, the outputs of a later row will read there."""
-        place = self.v.load(self.place_at(self.builder.sub(self.work.entries, _long(1)), pixel), kind=_int)
-        self.v.prefetch(
-            self.plane(channel), self.times(self.builder.sext(place, _long), self.v.item_bytes), self.work.ahead
-        )
-
 
 def _loop(emit: Callable[..., None], lanes: int = 0) -> Value:
     """Return `emit(loops, address)` as the intrinsic `f(like, work, address)`."""
@@ -152,25 +97,8 @@ def _loop(emit: Callable[..., None], lanes: int = 0) -> Value:
 
 
 @_loop
-def gather_planes(loops: _Loops, starts: Value) -> None:
-    """Add the weighted entries to the tile, each sum from its pixel's value in the row of `starts`."""
-    builder, v, work = loops.builder, loops.v, loops.work
-    for channel in loops.over(work.channels):
-        for pixel in loops.over(work.pixels, v.vector.count):
-            loops.prefetch_plane(channel, pixel)
-            (total,) = loops.sums(1, v.load(starts, skip := loops.times(pixel, v.item_bytes)))
-            for entry, exists, values in loops.planar_values(channel, pixel):
-                earlier = builder.load(total)
-                builder.store(
-                    builder.select(exists, v.fma(values, v.load(loops.value_at(entry, pixel)), earlier), earlier), total
-                )
-            target = v.at(work.tile, loops.times(channel, work.pitch), skip)
-            v.store(builder.fadd(v.load(target), builder.load(total)), target)
-
-
-@_loop
 def gather_rows(loops: _Loops, starts: Value) -> None:
-    """Do what `gather_planes` does, where a pixel's channels are adjacent."""
+    """Add the weighted entries to the tile, each sum from its pixel's value in the row of `starts`."""
     builder, v, work = loops.builder, loops.v, loops.work
     for pixel in loops.over(work.pixels):
         loops.prefetch(pixel)
@@ -189,23 +117,8 @@ def gather_rows(loops: _Loops, starts: Value) -> None:
 
 
 @_loop
-def dot_planes(loops: _Loops, _: Value) -> None:
-    """Set each entry's value to its dot product with the tile, or to 0 if it does not exist."""
-    builder, v, work = loops.builder, loops.v, loops.work
-    for channel in loops.over(work.channels):
-        is_first = builder.icmp_signed("==", channel, _long(0))
-        for pixel in loops.over(work.pixels, v.vector.count):
-            loops.prefetch_plane(channel, pixel)
-            query = v.load(work.tile, loops.times(channel, work.pitch), loops.times(pixel, v.item_bytes))
-            for entry, exists, values in loops.planar_values(channel, pixel):
-                target = loops.value_at(entry, pixel)
-                total = v.fma(values, query, builder.select(is_first, v.vector(None), v.load(target)))
-                v.store(builder.select(exists, total, v.vector(None)), target)
-
-
-@_loop
 def dot_rows(loops: _Loops, _: Value) -> None:
-    """Do what `dot_planes` does, where a pixel's channels are adjacent."""
+    """Set each entry's value to its dot product with the tile, or to 0 if it does not exist."""
     builder, v, work = loops.builder, loops.v, loops.work
     for pixel in loops.over(work.pixels):
         loops.prefetch(pixel)
@@ -228,18 +141,22 @@ def _scatter(loops: _Loops, _: Value) -> None:
     """Add the tile's rows, times the entries' weights, to the image. Its channels are whole vectors."""
     builder, v, work = loops.builder, loops.v, loops.work
     is_wide = v.vector.count > NARROW or VECTOR_BYTES <= NARROW * v.item_bytes == v.vector.count * v.item_bytes
+    if not is_wide:  # a constant pitch is part of an address
+        pitch = v.vector.count * v.item_bytes
+        work = loops.work = work._replace(pitch=pitch, place_bytes=pitch)
     for pixel in loops.over(work.pixels):
         row = v.at(work.tile, loops.times(pixel, work.pitch))
         if is_wide:
             loops.prefetch(pixel)
         for _, skips in loops.channel_vectors(masks=False) if is_wide else [(v, [_long(0)])]:
             values = [v.load(row, skip) for skip in skips]
-            for entry in loops.over(work.entries):
-                exists, target = loops.pixel_of(entry, pixel)
-                with builder.if_then(exists, likely=True):
-                    weight = v.splat(v.load(loops.value_at(entry, pixel), kind=v.scalar))
-                    for value, skip in zip(values, skips, strict=True):
-                        v.store(v.fma(value, weight, v.load(target, skip)), target, skip)
+            for first in loops.over(work.entries, TOGETHER):
+                for entry in (builder.add(first, _long(at)) for at in range(TOGETHER)):
+                    exists, target = loops.pixel_of(entry, pixel)
+                    with builder.if_then(exists, likely=True):
+                        weight = v.splat(v.load(loops.value_at(entry, pixel), kind=v.scalar))
+                        for value, skip in zip(values, skips, strict=True):
+                            v.store(v.fma(value, weight, v.load(target, skip)), target, skip)
 
 
 scatter_one, scatter_narrow, scatter_wide = (_loop(_scatter, lanes) for lanes in (1, NARROW, 0))

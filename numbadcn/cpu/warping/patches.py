@@ -7,6 +7,7 @@ Every table has rows of TILE. An axis that the input lacks has one entry, of wei
 import functools
 import itertools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,19 +20,22 @@ from numbadcn.cpu.runtime.memory import FLOAT64, fill, read_run
 from numbadcn.cpu.runtime.rowwise import compile_rowwise
 from numbadcn.cpu.runtime.vectors import TILE, Value, bytes_of, call, convert, pointer, vectorise_freely
 from numbadcn.cpu.warping.loops import TOGETHER
+from numbadcn.cpu.warping.strips import outcome
 from numbadcn.problems.warping import Warp
+from numbadcn.sampling.corners import over_corners
 from numbadcn.sampling.frames import OUTSIDE, TOUCHES, Frame, line
 from numbadcn.sampling.graph import INT32, REAL
 from numbadcn.sampling.rules import Rule
 from numbadcn.sampling.tracing import Traced, trace
 
 INDEX_ROW, WIDE_ROW = 4 * TILE, 8 * TILE  # in bytes
+_MOST_DIRECT = 64  # corners for which code is written out
 
 
 class Axis(NamedTuple):
     """An axis says how a patch lies along z, y or x. Its last four fields are tables, as bytes into the scratch."""
 
-    code: int  # the address of the compiled line, or 0 if the input lacks the axis
+    code: int  # the address of the compiled line, or 0 if the input lacks the axis or the patch has code of its own
     size: int
     step: int  # in places
     origin: int  # the place of index 0
@@ -52,12 +56,14 @@ class Patch(NamedTuple):
     z: Axis
     y: Axis
     x: Axis
+    code: int  # the address of code that finds the places and the weights in one pass; or 0 if there is none
     entries: int
     corners: int  # of one sample
     displacements: int
     is_split: bool  # the points are float64, and the sums are narrower
     variables: int  # 2 if the rule has a parameter, and else 1
-    coordinates: int  # a row for each of those
+    axes: int  # that the input has
+    coordinates: int  # a row for each variable of each axis
     wide: int  # the weights and the slopes in float64, if the points are split
     places: int
     values: int  # of each entry: its weight, or its dot product
@@ -71,7 +77,7 @@ def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slop
     def along(shared: tuple[Traced, ...], variables: tuple[Traced, ...]) -> tuple[tuple[Traced, ...], ...]:
         """A sample at exactly -1 is outside, but its slope has corners."""
         shift, size, step, origin = shared
-        own = line(rule, frame, axis, 8 * item_bytes, variables[0], shift, size, *variables[1:])
+        own = line(rule, frame, axis, 8 * item_bytes, variables[0], shift, size, *variables[1:], has_rint=True)
         is_read = True if slopes else own.state != OUTSIDE
         places = tuple(np.where(has & is_read, origin + at * step, -1) for at, has in zip(*own[:2], strict=True))
         return places, (own.state,), own.weights, own.slopes + own.parameter_slopes if slopes else ()
@@ -79,7 +85,25 @@ def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slop
     return compile_rowwise(trace("line", along, (INT32,) * 4, (REAL,) * len(rule.variables)), item_bytes)
 
 
-@functools.lru_cache(maxsize=32)  # as this takes longer than a small image does
+@functools.lru_cache(maxsize=128)
+def _weights_code(rule: Rule, frame: Frame | None, moved: tuple[int, ...], item_bytes: int) -> Code:
+    def weigh(shared: Traced, variables: Traced, mask: Traced) -> tuple[tuple[Traced, ...], ...]:
+        """The `variables` have a coordinate and any parameter for each axis, from x outward."""
+        lines, places = [], []
+        for axis in moved:
+            (size, step, origin), (point, *rest) = shared[axis], variables[2 - axis]
+            lines.append(line(rule, frame, axis, 8 * item_bytes, point, 0, size, *rest, has_rint=True))
+            places.append([origin + index * step for index in lines[-1].indices])
+        touches, is_nan = outcome(lines)
+        exist = over_corners(operator.and_, touches, [each.inside for each in lines])
+        found = tuple(np.where(*each, -1) for each in zip(exist, over_corners(operator.add, 0, places), strict=True))
+        weights = over_corners(operator.mul, mask, [each.weights for each in lines])
+        return found, weights, (np.where(is_nan, np.nan, 0 * mask),)
+
+    variables = ((REAL,) * len(rule.variables),) * len(moved)
+    return compile_rowwise(trace("weigh", weigh, ((INT32,) * 3,) * 3, variables, REAL), item_bytes)
+
+
 def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, ...], slopes: bool) -> Patch:
     """Describe the patches in an input whose places are `steps` apart. The points may be float64, and so `is_wide`."""
     taps, ends, axes = problem.operation.taps, itertools.count(0, WIDE_ROW), []
@@ -87,20 +111,21 @@ def patch_of(problem: Warp, like: np.floating, is_wide: bool, steps: tuple[int, 
     def take(rows: int, item_bytes: int = like.itemsize) -> int:
         return min(itertools.islice(ends, math.ceil(rows * item_bytes / 8)))
 
-    variables = len(taps.rule.variables)
+    variables, is_split = len(taps.rule.variables), is_wide and like.itemsize < 8
+    is_direct = not (slopes or is_split) and problem.displacements.total == 1 and taps.corners <= _MOST_DIRECT
     sides = zip(taps.window.in_3d().size, steps, *problem.displacements, problem.widths, problem.patch, strict=True)
     for axis, (size, step, radius, dilation, width, entries) in enumerate(sides):
-        code = axis in taps.moved and _line_code(
-            taps.rule, problem.frame, axis, 8 if is_wide else like.itemsize, slopes
-        )
+        has_line = axis in taps.moved and not is_direct
+        code = has_line and _line_code(taps.rule, problem.frame, axis, 8 if is_wide else like.itemsize, slopes)
         geometry = size, step, max(-step * (size - 1), 0), radius, dilation, width, min(dilation, width), entries
         own = take(entries, 4), take(2 * radius + 1, 4), take(width), take(variables * width)
         axes.append(Axis(code or 0, *geometry, *own))
     entries, corners, padded = math.prod(problem.patch), taps.corners, round_up(math.prod(problem.patch), TOGETHER)
-    lines = take(variables, 8), take((1 + variables) * max(problem.widths), 8)
+    lines = take(3 * variables, 8), take((1 + variables) * max(problem.widths), 8)
     tables = *lines, take(padded, 4), take(padded), take(corners), take(6)
-    counts = entries, corners, problem.displacements.total, is_wide and like.itemsize < 8, variables
-    return Patch(axes[0], axes[1], axes[2], *counts, *tables, next(ends))
+    counts = entries, corners, problem.displacements.total, is_split, variables, len(taps.moved)
+    code = is_direct and _weights_code(taps.rule, problem.frame, taps.moved, like.itemsize)
+    return Patch(axes[0], axes[1], axes[2], code or 0, *counts, *tables, next(ends))
 
 
 @helper
@@ -166,6 +191,22 @@ def find_places(like: Value, scratch: Value, patch: Value, points: Value, parame
             for k in range(patch.x.entries):
                 _join(row(word, scratch + patch.places, entry), z, y, row(word, scratch + patch.x.places, k))
                 entry += 1
+
+
+@helper
+def find_weights(
+    like: Value, scratch: Value, patch: Value, points: Value, parameter: Value, masks: Value, pixels: Value
+) -> None:
+    """Fill the places, the values and the first of the `rows` by the patch's own code, as `find_places` takes them."""
+    target, (z, y, x) = scratch + patch.coordinates, patch[:3]
+    for back in range(patch.axes):
+        for variable in range(patch.variables):
+            source, step, kind, axis = parameter if variable else points
+            read_run(like, target, source - back * axis, step, pixels, kind)
+            target += TILE * bytes_of(like)
+    shared = (z.size, z.step, z.origin), (y.size, y.step, y.origin), (x.size, x.step, x.origin)
+    tables = scratch + patch.places, scratch + patch.values, scratch + patch.rows
+    call(patch.code, (shared, scratch + patch.coordinates, masks, tables, pixels))
 
 
 @helper
