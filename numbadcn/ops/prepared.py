@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -86,7 +87,7 @@ class Prepared:
         self.tasks, self.device, self.reads = self.work.tasks, self.seen.input.device, tuple(self.libraries)
         self.on_planning: Callable[[Card], None] | None = None
         self.derived: dict[str, object] = {}  # what a binding makes of it, such as a compiled function
-        self._host_plan: Callable[..., None] | None = None
+        self._host_plan: weakref.ref[Callable[..., None]] | None = None
         self._programs: dict[Card, list[Program]] = {}
         library = self._library = self.libraries["input"]
         self._gpu_library = library if self.backend == "cuda" and isinstance(library, GpuLibrary) else None
@@ -166,11 +167,12 @@ class Prepared:
         addresses += [self._library.host_address(outputs[name]) for name in task.writes.values()]
         if None in addresses:
             return False
-        if not self._host_plan:
-            reads = {place: getattr(self.seen, name) for place, name in task.reads.items()}
-            writes = {place: getattr(self.work.outputs, name) for place, name in task.writes.items()}
-            self._host_plan = imported("numbadcn.cpu.warping").Plan(task.problem, reads, writes)
-        self._host_plan(addresses)
+        if not (plan := self._host_plan and self._host_plan()):
+            reads = tuple((place, getattr(self.seen, name)) for place, name in task.reads.items())
+            writes = tuple((place, getattr(self.work.outputs, name)) for place, name in task.writes.items())
+            plan = imported("numbadcn.cpu.warping").plan_of(task.problem, reads, writes)
+            self._host_plan = weakref.ref(plan)  # the backend keeps only so many, as each holds its rule's code
+        plan(addresses)
         return True
 
     def _on_host(self, name: str, arrays: dict[str, np.ndarray], seen: Operands[Spec]) -> np.ndarray:

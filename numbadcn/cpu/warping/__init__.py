@@ -174,8 +174,9 @@ class Plan:
         )
 
 
-@functools.lru_cache(maxsize=32)
-def _plan(problem: Warp, reads: tuple[tuple[str, Spec], ...], writes: tuple[tuple[str, Spec], ...]) -> Plan:
+@functools.lru_cache(maxsize=256)
+def plan_of(problem: Warp, reads: tuple[tuple[str, Spec], ...], writes: tuple[tuple[str, Spec], ...]) -> Plan:
+    """Return the plan for arrays of these names and specs. A caller that holds it keeps its code from being freed."""
     return Plan(problem, dict(reads), dict(writes))
 
 
@@ -183,4 +184,4 @@ def run(problem: Warp, outputs: Operands[np.ndarray], given: Operands[np.ndarray
     """Fill the `outputs`, for a caller that holds no `Plan`."""
     named = [[(name, each) for name, each in own._asdict().items() if each is not None] for own in (given, outputs)]
     specs = (tuple((name, library_of(name, each).describe(name, each)) for name, each in own) for own in named)
-    _plan(problem, *specs)([each.ctypes.data for own in named for _, each in own])
+    plan_of(problem, *specs)([each.ctypes.data for own in named for _, each in own])
