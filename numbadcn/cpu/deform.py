@@ -7,7 +7,7 @@ from numbadcn.cpu.forward import few_pixels, tiles
 from numbadcn.cpu.forward.product import Packed
 from numbadcn.cpu.samplers.batch import Batch
 from numbadcn.cpu.samplers.corners import Locator, Moves, SampleMoves, tables_of
-from numbadcn.cpu.samplers.deformed import Source
+from numbadcn.cpu.samplers.deformed import Source, blend_of
 from numbadcn.cpu.samplers.layout import Image, Reader
 from numbadcn.cpu.samplers.runs import Target
 from numbadcn.problems import Forward, Operands, Operation, Product
@@ -45,7 +45,8 @@ def run(
 
     def convolve(readable: Image, moves: SampleMoves, output: Target, pixels: range) -> None:
         locator = Locator.of(taps, like, readable, located[0].ctypes.data if located else 0, moves, False)
-        source = Source(locator, operation.channels, group_channels, sums := operation.sums_taps and not product)
+        sums = operation.sums_taps and not product
+        source = Source(locator, operation.channels, group_channels, sums, blend_of(taps, like.itemsize))
         jobs.append(tiles.run(like, source, output, pixels, filters, sums))
 
     if tables:

@@ -113,6 +113,12 @@ def entry_function(parameters: list[ir.Type]) -> ir.IRBuilder:
     return ir.IRBuilder(function.append_basic_block())
 
 
+def compile_module(module: ir.Module, optimise: bool) -> machine.Code:
+    """Return the code of a module that `entry_function` began."""
+    text = str(module)
+    return sheltered(lambda: machine.load_while_held(machine.object_code(binding.parse_assembly(text), optimise)))
+
+
 def in_precision(graph: Graph, item_bytes: int) -> tuple[Graph, ir.Type]:
     """Return a graph as it is compiled for reals of `item_bytes`, and the type of those."""
     return (graph, ir.DoubleType()) if item_bytes == 8 else (with_series(graph, SERIES), ir.FloatType())
@@ -157,5 +163,4 @@ def compile_rowwise(graph: Graph, item_bytes: int) -> machine.Code:
     argument, and each member of the result, is passed as an address: there, each of its values has a row of TILE.
     A bool takes 32 bits. Rows are read and written in whole vectors, past the last pixel too.
     """
-    text = str(_module(*in_precision(graph, item_bytes)))
-    return sheltered(lambda: machine.load_while_held(machine.object_code(binding.parse_assembly(text), optimise=False)))
+    return compile_module(_module(*in_precision(graph, item_bytes)), optimise=False)

@@ -125,8 +125,8 @@ def _geometry(taps: Taps, item_bytes: int, backward: bool) -> tuple[Any, ...]:
     size = (1, 1, 1) if taps.ragged else window.size
     return (
         code,
-        cells_of(taps).total,
-        count_corners(taps),
+        cells_of(taps, backward).total,
+        count_corners(taps, backward),
         *numbering,
         size,
         window.stride,

@@ -9,15 +9,16 @@ from typing import NamedTuple
 from numbadcn.cpu.forward.product import BLOCK_DEPTH, PITCH
 from numbadcn.cpu.runtime.compiler import helper, never_inlined
 from numbadcn.cpu.runtime.memory import fill
-from numbadcn.cpu.runtime.vectors import TILE, Value, blender, bytes_of, convert, pointer
+from numbadcn.cpu.runtime.vectors import TILE, Value, blender, bytes_of, call, convert, pointer
 from numbadcn.cpu.samplers import corners
 from numbadcn.cpu.samplers.corners import ROW_BYTES, Locator
-from numbadcn.cpu.samplers.rule import MOST_CELL_CORNERS
+from numbadcn.cpu.samplers.rule import cells_of, is_separable
+from numbadcn.cpu.samplers.separable import MOST_STRIPS, blend_code
+from numbadcn.sampling.taps import Taps
+from numbadcn.sampling.traced import MOST_WIDTH
 
-# After the table of `corners`: a row for each corner, and the zeros that an absent corner reads.
-_ADDRESSES, _WEIGHTS, _ZEROS = (
-    corners.TABLE_BYTES + row * ROW_BYTES for row in (0, MOST_CELL_CORNERS, 2 * MOST_CELL_CORNERS)
-)
+# After the table of `corners`: a row for each corner, or strip and column; and the zeros that an absent corner reads.
+_ADDRESSES, _WEIGHTS, _ZEROS = (corners.TABLE_BYTES + at * (MOST_STRIPS + MOST_WIDTH) * ROW_BYTES for at in range(3))
 
 _blend64, _blend16, _blend8, _blend4, _blend1 = (blender(lanes, PITCH) for lanes in (64, 16, 8, 4, 1))
 
@@ -27,6 +28,7 @@ class Source(NamedTuple):
     channels: int
     group_channels: int
     sums: bool  # all the taps of a block are added into the first one's columns
+    blend: int  # the address of the code that blends a wide rule's cell, or 0
 
     @property
     def taps(self) -> int:
@@ -39,6 +41,14 @@ class Source(NamedTuple):
     @property
     def cost(self) -> int:
         return 5 * self.locator.cells * self.locator.corners
+
+
+def blend_of(taps: Taps, item_bytes: int) -> int:
+    """Return the `blend` of a `Source`."""
+    if not is_separable(taps, False):
+        return 0
+    depth, height, width = cells_of(taps, False).sides
+    return blend_code(depth * height, width, item_bytes, PITCH)
 
 
 @helper
@@ -89,6 +99,8 @@ def gather(like: Value, table: Value, runs: Value, source: Value, pixels: Value,
                 corners.locate(
                     like, table, locator, tap, cell, start, table + _ZEROS, addresses, table + _WEIGHTS, pixels
                 )
-                for first in range(0, locator.corners, 4):
-                    _blend_pixels(like, target, table, first, adds or cell + first > 0, count, pixels)
+                if source.blend:
+                    call(source.blend, (target, addresses, table + _WEIGHTS, cell + adds, count, pixels))
+                for first in range(0, 0 if source.blend else locator.corners, 4):
+                    _blend_pixels(like, target, table, first, adds or first > 0, count, pixels)
         done += count

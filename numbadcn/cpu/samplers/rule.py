@@ -8,6 +8,7 @@ import numpy as np
 
 from numbadcn.core.geometry import round_up
 from numbadcn.cpu.runtime.rowwise import compile_rowwise
+from numbadcn.cpu.samplers.separable import MOST_STRIPS, strips_and_columns
 from numbadcn.sampling import corners
 from numbadcn.sampling.corners import Cells
 from numbadcn.sampling.graph import BOOL, INT32, INT64, REAL
@@ -19,13 +20,20 @@ _MOST_RULES = 128  # whose code is kept
 _ZYX = (INT32,) * 3
 
 
-def cells_of(taps: Taps) -> Cells:
-    return Cells.of_at_most(MOST_CELL_CORNERS, taps.rule, taps.moved)
+def is_separable(taps: Taps, backward: bool) -> bool:
+    """Return whether a pass blends along each axis in turn, and so takes strips and columns in place of corners."""
+    return not backward and taps.rule.is_wide(taps.moved)
 
 
-def count_corners(taps: Taps) -> int:
+def cells_of(taps: Taps, backward: bool = True) -> Cells:
+    """Return the cells in which a pass takes a sample's corners."""
+    most = MOST_STRIPS * taps.rule.widths(taps.moved)[2] if is_separable(taps, backward) else MOST_CELL_CORNERS
+    return Cells.of_at_most(most, taps.rule, taps.moved)
+
+
+def count_corners(taps: Taps, backward: bool = True) -> int:
     """Return the corners of a cell as the kernels take them: deformed samples are blended four corners at a time."""
-    return round_up(cells_of(taps).corners, 4) if taps.moved else 1
+    return round_up(cells_of(taps, backward).corners, 4) if taps.moved else 1
 
 
 def _kind(taps: Taps) -> Taps:
@@ -36,7 +44,7 @@ def _kind(taps: Taps) -> Taps:
 
 @functools.lru_cache(maxsize=2 * _MOST_RULES)  # for each pass
 def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
-    rule, moved, cells = taps.rule, taps.moved, cells_of(taps)
+    rule, moved, cells = taps.rule, taps.moved, cells_of(taps, backward)
 
     def locate(shared: Any, item_at: Any, steps: Any, origins: Any, sizes: Any, offsets: Any, mask: Any) -> Any:
         """Return the place and weight of each corner of a cell. A place is its item's, plus a step for each index."""
@@ -45,6 +53,11 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
             rule, moved, taps.order, len(taps.window.kernel), digits, dilation, centre, scale, origins, sizes, offsets
         )
         axes, places, present = list(by_axis.values()), [], []
+        mask = 1 / (1 + np.exp(-mask)) if taps.mask_activation == "sigmoid" else mask
+        factor = np.where(is_nan := corners.is_nan(axes), np.nan, mask)
+        if is_separable(taps, backward):
+            parts = [(cells.part(cell, axis, around), steps[axis]) for axis, around in by_axis.items()]
+            return *strips_and_columns(parts, start + item_at, factor, ~corners.is_outside(axes), absent), (), ()
         for axis, around in by_axis.items():
             own = cells.part(cell, axis, around)
             places.append([own.indices[0] * steps[axis]])
@@ -53,9 +66,8 @@ def _locate_code(taps: Taps, item_bytes: int, backward: bool) -> int:
             present.append(own.inside)
 
         fractions = corners.fractions_of(moved, by_axis, offsets)
-        mask = 1 / (1 + np.exp(-mask)) if taps.mask_activation == "sigmoid" else mask
-        is_nan, spare = corners.is_nan(axes), count_corners(taps) - cells.corners
-        weights = cells.weights(cell, np.where(is_nan, np.nan, mask), fractions) + (0.0,) * spare
+        spare = count_corners(taps) - cells.corners
+        weights = cells.weights(cell, factor, fractions) + (0.0,) * spare
         # A sample at exactly -1 is outside, but its slope has corners.
         exists = corners.over_corners(operator.and_, True if backward else ~corners.is_outside(axes), present)
         found = corners.over_corners(operator.add, start + item_at, places)

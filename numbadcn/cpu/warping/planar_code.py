@@ -8,12 +8,11 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
-from numbadcn.core.waiting import sheltered
 from numbadcn.cpu.runtime import machine
-from numbadcn.cpu.runtime.rowwise import LANES, Steps, entry_function, in_precision
+from numbadcn.cpu.runtime.rowwise import LANES, Steps, compile_module, entry_function, in_precision
 from numbadcn.cpu.runtime.vectors import Emitter, Masked, Value, emit_call
 from numbadcn.cpu.warping.strips import PIECE_BYTES, Geometry, Layouts, Sample, Strip, Variant, sample_graph
 from numbadcn.sampling.graph import REAL, Graph, Tree, leaves, tree_map
@@ -262,6 +261,4 @@ def planar_code(variant: Variant) -> tuple[machine.Code, int]:
     function.locate()
     function.multiply() if variant.multiplies else function.gather()
     function.builder.ret_void()
-    text = str(function.builder.module)
-    code = sheltered(lambda: machine.load_while_held(machine.object_code(binding.parse_assembly(text), optimise=True)))
-    return code, function.tables.block_bytes
+    return compile_module(function.builder.module, optimise=True), function.tables.block_bytes
