@@ -4,6 +4,7 @@ Each goes through a tile's pixels and the entries of their patches. A vector run
 row of them for each pixel.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -137,10 +138,9 @@ def dot_rows(loops: _Loops, _: Value) -> None:
                 v.store(builder.select(exists, total, v.scalar(0)), loops.value_at(entry, pixel))
 
 
-def _scatter(loops: _Loops, _: Value) -> None:
-    """Add the tile's rows, times the entries' weights, to the image. Its channels are whole vectors."""
+def _scatter(is_wide: bool, loops: _Loops, _: Value) -> None:
+    """Add the tile's rows, times the entries' weights, to the image. Unless it `is_wide`, a pixel is one vector."""
     builder, v, work = loops.builder, loops.v, loops.work
-    is_wide = v.vector.count > NARROW or VECTOR_BYTES <= NARROW * v.item_bytes == v.vector.count * v.item_bytes
     if not is_wide:  # a constant pitch is part of an address
         pitch = v.vector.count * v.item_bytes
         work = loops.work = work._replace(pitch=pitch, place_bytes=pitch)
@@ -159,4 +159,6 @@ def _scatter(loops: _Loops, _: Value) -> None:
                             v.store(v.fma(value, weight, v.load(target, skip)), target, skip)
 
 
-scatter_one, scatter_narrow, scatter_wide = (_loop(_scatter, lanes) for lanes in (1, NARROW, 0))
+scatter_one, scatter_narrow, scatter_wide = (
+    _loop(functools.partial(_scatter, not lanes), lanes) for lanes in (1, NARROW, 0)
+)
