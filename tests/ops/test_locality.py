@@ -129,10 +129,11 @@ def test_a_crowded_pixel_has_the_same_bits_on_any_number_of_threads():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("runner", runner_params("emulated-explicit"))
-@pytest.mark.parametrize("capacity", [4, 10**4])
-def test_carried_sums_are_put_back(runner, monkeypatch, capacity):
+@pytest.mark.parametrize(("capacity", "least_list"), [(4, 2048), (10**4, 2048), (10**4, 50), (16, 2)])
+def test_carried_sums_are_put_back(runner, monkeypatch, capacity, least_list):
     monkeypatch.setattr("numbadcn.cuda.plans.backward.scatter._PERIOD_BITS", {"float32": 3})
     monkeypatch.setattr("numbadcn.cuda.plans.backward.scatter._MOST_CARRIES", capacity)
+    monkeypatch.setattr("numbadcn.cuda.plans.backward.scatter._LEAST_LIST", least_list)
     check_local_gradient(runner, layer(batch=2, channels=4, filters=4, groups=4, size=(2, 16), sigma=0.3), 1e-6, 3)
     assert "backward.add_carries" in [build.kernel.name for build in runner.program.builds(runner.card)]
 

@@ -18,6 +18,7 @@ RECORD_BYTES = 32  # of a sample that is sorted with its whole chunk
 ENTRY_BYTES = 16  # of a sample in a patch's list
 PATCH_BYTES = 16 * 64 * 4  # of the sums of a collecting warp
 CARRY_BYTES = 16  # of a partial sum, with the address that it came from
+COUNT_BYTES = 256  # from one list's count of carries to the next, so that other slices of L2 serve them
 STRETCH = 512  # entries of a long list that one warp sums
 WINDOW_SIDE, WINDOW_THREADS = 32, 512  # of `resample_window`. The side is in pixels
 WINDOW_BYTES = WINDOW_SIDE**2 * 32 * 4 + 128  # its sums, and room to align them
@@ -175,11 +176,15 @@ class Rows(NamedTuple):
 
 
 class Carries(NamedTuple):
-    """Lists the partial sums that have been moved out of the `Totals`, so that no running sum gets long."""
+    """Lists the partial sums that have been moved out of the `Totals`, so that no running sum gets long.
 
-    count: Address = 0
+    There are several lists, as one counter hands out only about 200 million places a second.
+    """
+
+    counts: Address = 0  # of each list, `COUNT_BYTES` apart
     start: Address = 0
-    capacity: Int32 = 0  # 0 where no sum can get long
+    lists: Int32 = 1  # a power of two
+    capacity: Int32 = 0  # of each list; 0 where no sum can get long
     period_bits: Int32 = 1  # one addition in 2**period_bits carries
 
 
@@ -236,6 +241,19 @@ class Products(NamedTuple):
     steps: Divisor  # of the depth: the blocks of a part
     part_pixels: Int32
     adds: Int32  # to the sums of an earlier chunk
+
+
+class Filtering(NamedTuple):
+    """Holds the arrays of `resample_depthwise`, besides the image and the columns, and how it shares out its work."""
+
+    grad: Rows  # of the output
+    weights: Address  # (taps, channels)
+    sums: Address  # (parts, taps, channels): the weights' gradient, in float32; or 0 if it is not to be added to
+    tasks: Divisor  # the warps of a part: one for each tap of each offset group
+    parts: Int32
+    part_pixels: Int32
+    adds: Int32  # to the sums of an earlier chunk
+    writes: Int32  # the columns' gradient
 
 
 class Shares(NamedTuple):

@@ -18,7 +18,7 @@ from numba import cuda, int32, uint32
 from numbadcn.cuda.kernels.instructions import elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers, table_row
 from numbadcn.cuda.kernels.samplers.indexing import is_below
-from numbadcn.cuda.records.backward import CARRY_BYTES, Accumulation
+from numbadcn.cuda.records.backward import CARRY_BYTES, COUNT_BYTES, Accumulation
 
 _LETTER = {"float32": "f", "float64": "d"}
 _SHORT = 16  # a sum within so many times its latest term is not worth a place in the list of carries
@@ -111,19 +111,20 @@ def _in_floats(accumulation: Accumulation, offset_of: Function) -> TotalsCode:
 
     @device
     def carry(carries: Value, address: Value, step_bytes: Value, latest: Value) -> None:
-        """Move `width` sums to the list, or put them back if it is full.
+        """Move `width` sums to one of the lists, or put them back if it is full.
 
         They are taken before anything is waited for. In that time, thousands of other terms could join them.
-        Single sums are so many that they would queue for the list, so a short one is put back too.
+        Single sums are so many that they would fill the lists, so a short one is put back too.
         """
         sums = cuda.local.array(width, real)
         for index in range(width):
             sums[index] = take_sum(address + index * step_bytes)
         is_long = width > 1 or abs(sums[0]) > real(_SHORT) * abs(latest)
-        first = ptx.atom_add(carries.count, width) if is_long else uint32(carries.capacity)
+        own = int32(cuda.blockIdx.x + cuda.threadIdx.x & carries.lists - 1)
+        first = ptx.atom_add(carries.counts + own * COUNT_BYTES, width) if is_long else uint32(carries.capacity)
         for index in range(width):
             if first < uint32(carries.capacity):
-                at = ptx.mad_wide(int32(first + index), CARRY_BYTES, carries.start)
+                at = ptx.mad_wide(int32(own * carries.capacity + first + index), CARRY_BYTES, carries.start)
                 _store_long(at, address + index * step_bytes)
                 store(at + 8, sums[index])
             else:

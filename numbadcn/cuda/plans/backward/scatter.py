@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from numbadcn.core.formulas import larger, smaller
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import sum_type
-from numbadcn.cuda.plans import launches
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.finishing import describe_output, over_fragments
 from numbadcn.cuda.plans.layout import cut, in_rows
 from numbadcn.cuda.records.backward import (
     CARRY_BYTES,
+    COUNT_BYTES,
     RECORD_BYTES,
     THREADS,
     Accumulation,
@@ -37,6 +37,7 @@ _ACCURATE_BITS = {"float64": 46, "float32": 20, "float16": 12, "bfloat16": 10}
 # A float sum is carried once in 2**bits additions. So many equal terms put it off by under half of the type's bound.
 _PERIOD_BITS = {"float64": 14, "float32": 9, "float16": 14, "bfloat16": 14}
 _MOST_CARRIES = 32 * 10**6 // CARRY_BYTES
+_MOST_LISTS, _LEAST_LIST = 64, 2048  # of carries. A shorter list might overflow by chance
 
 
 class Scatter:
@@ -90,22 +91,26 @@ class Scatter:
         self.accumulation = accumulation = self.accumulation._replace(partial=partial)
         apart_bytes = self._operation.channels // accumulation.width * accumulation.item_bytes
         start = scratch.take(0 if self._in_place else self._input_chunk_pixels * self.pixel_bytes)
+        self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, self._limb_bits, 0, self._carries(chunks))
+
+    def _carries(self, chunks: Chunks) -> Carries:
+        """Take scratch for the carries of one chunk."""
         expected = math.ceil(self._pixel_carries * chunks.chunk_pixels)
-        capacity = round_up(smaller(expected + 16 * self._operation.channels, _MOST_CARRIES), 4) if expected else 0
-        carries = Carries(scratch.take(4), scratch.take(capacity * CARRY_BYTES), capacity, self._period_bits)
-        self.totals = Totals(start, 0, 0, self.pixel_bytes, apart_bytes, self._limb_bits, 0, carries)
+        total = smaller(expected + 16 * self._operation.channels, _MOST_CARRIES) if expected else 0
+        lists = smaller(1 << (total // (2 * _LEAST_LIST)).bit_length(), _MOST_LISTS)
+        capacity = round_up(ceil_div(total, lists), 4)
+        counts, start = chunks.scratch.take(lists * COUNT_BYTES), chunks.scratch.take(lists * capacity * CARRY_BYTES)
+        return Carries(counts, start, lists, capacity, self._period_bits)
 
     def summing(self, launch: Callable[[Totals], Launch]) -> list[Launch | Clear]:
         """Return the steps of a kernel that adds to the totals: a launch for each pass, then one for any carries."""
         steps, carries = [launch(self.totals._replace(measures=each)) for each in self.passes], self.totals.carries
         if not carries.capacity:
             return [*steps]
-        threads, config = smaller(carries.capacity, 1024 * self._card.multiprocessors), (self.accumulation.dtype,)
-        return [
-            Clear(carries.count, 4),
-            *steps,
-            launches.over_elements("backward.add_carries", threads, carries, config=config),
-        ]
+        blocks = ceil_div(smaller(carries.capacity, 1024 * self._card.multiprocessors // carries.lists), THREADS)
+        kernel = Kernel("backward.add_carries", (self.accumulation.dtype,))
+        adding = Launch(kernel, (blocks, carries.lists), (THREADS, 1), (carries,))
+        return [Clear(carries.counts, carries.lists * COUNT_BYTES), *steps, adding]
 
     def input_chunks(self, gradient: View) -> Iterator[View]:
         """Yield the parts of a slice's gradient that are summed in turn. Only a huge item has several."""
