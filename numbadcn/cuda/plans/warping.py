@@ -11,12 +11,12 @@ from typing import cast
 from numbadcn.core.formulas import gcd, larger, length, smaller, span, upto
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import Spec, sum_type
-from numbadcn.cuda.plans import backward
+from numbadcn.cuda.plans import backward, walks
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import RowReader, in_rows
 from numbadcn.cuda.records.backward import THREADS, Totals
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple, number_pixels
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor, Triple
 from numbadcn.cuda.records.warping import MOST_CORNERS, QUERIES, Access, Image, Operand, Patching, Sampling, Work
 from numbadcn.cuda.runtime.program import (
     FIRST_WRITTEN,
@@ -38,6 +38,7 @@ _MOST_COUNT = 2**30  # of a slice's outputs, and of the pixels of its sums
 _THREADS_WANTED = 4096  # on a multiprocessor
 _LEAST_ROW = 8  # channels that repay a copy, for scattered points. Narrower outputs than this are a list
 _LEAST_WINDOW, _LEAST_DEPTH = 9, 16  # the displacements, and a group's channels, that repay the tensor cores
+_LEAST_STACKED = 2**19  # values to scatter. Fewer do not repay the launch that unstacks their sums
 _STATIC_SHARED_BYTES = 48 * 2**10
 _NO_TOTALS = Totals(0, 0, 0, 0, 0, 0)
 
@@ -105,10 +106,21 @@ class _Planner:
             self._width, self._lane_bits = max(each for each in range(1, min(most, 4) + 1) if channels % each == 0), 0
         self._lane_bits = 1 if self._patching else self._lane_bits
         is_planar = not (self._in_rows or _is_channels_last(written.input or image))
-        self._in_planes = is_planar and operation.channels * pixels <= _MOST_COUNT
+        self._stack = self._stacked_planes() if is_planar and operation.channels * pixels <= _MOST_COUNT else 0
         reads = any(written._replace(input=None))  # type: ignore[arg-type]
         self._copies = reads and (_pixel_step(image) is None or (self._in_rows and not in_rows(image)))
+        self._run = 1 if written.input or self._patching else walks.run_for(operation, card)
         self._lay_out(image)
+
+    def _stacked_planes(self) -> int:
+        """Return how many planes of the input's gradient are summed side by side, as the channels of one image.
+
+        Atomic additions cost by the sector, and a vector of them fills more of each. Several must then be unstacked.
+        """
+        operation, (pixels, outs) = self._problem.operation, self._problem.operation.taps.item_pixels
+        has_vectors = self._card.capability >= 90 and self._real == "float32" and not self._problem.deterministic
+        repays = 2 * outs >= pixels and operation.taps.items * operation.channels * outs >= _LEAST_STACKED
+        return self._width if has_vectors and self._written.input and repays else 1
 
     def _by_group(self, views: Operands[View]) -> Operands[View]:
         """Return the views with the points, the mask, the parameter and the query as (N, G, rows, D, H, W)."""
@@ -120,9 +132,9 @@ class _Planner:
         return views._replace(offset=points, mask=mask, parameter=parameter, query=query)
 
     def _as_summed(self, view: View) -> View:
-        """Return an array as the sums see it, which for planes is as a batch of single channels."""
-        if self._in_planes:
-            shape = view.shape[0] * view.shape[1], 1, *view.shape[2:]
+        """Return an array as the sums see it, which for planes is as a batch of their stacks."""
+        if self._stack:
+            shape = view.shape[0] * view.shape[1] // self._stack, self._stack, *view.shape[2:]
             view = view.laid_out(shape, Spec.dense(shape, view.dtype).byte_strides)
         return view.with_axes(5, 2)
 
@@ -130,19 +142,18 @@ class _Planner:
         """Describe the sums of some items' `gradient` as the convolutions' scatter takes them."""
         operation, taps, sums = self._problem.operation, self._problem.operation.taps, self._as_summed(gradient)
         kernel = *taps.window.kernel[:-1], taps.total * self._problem.displacements.total
-        summed = operation._replace(
-            taps=taps._replace(window=taps.window._replace(kernel=kernel)), channels=sums.shape[1]
-        )
+        channels = self._stack + (self._stack == 3) or sums.shape[1]  # no instruction adds three
+        summed = operation._replace(taps=taps._replace(window=taps.window._replace(kernel=kernel)), channels=channels)
         terms = sums.laid_out((*sums.shape[:2], *Triple.of(taps.window.out_size, 1)), sums.byte_strides)
         chunks = Chunks(summed, self._card, Operands(sums, self._given.offset), terms)
-        chunks.unit, chunks.scratch = 1 if self._in_planes else self._width, self._scratch
+        chunks.unit, chunks.scratch = channels if self._stack else self._width, self._scratch
         return chunks
 
     def _lay_out(self, image: View) -> None:
         """Choose the size of a slice, and take the scratch for its copy and its sums."""
         operation, gradient = self._problem.operation, self._written.input
         taps, (pixels, outs) = operation.taps, operation.taps.item_pixels
-        planes = operation.channels if self._in_planes and gradient else 1
+        planes = operation.channels // self._stack if self._stack and gradient else 1
         item_bytes = pixels * round_up(operation.channels * image.item_bytes, VECTOR_BYTES) * self._copies
         if gradient:
             options = {"sorts": False, "is_result": self._problem.derivative == "input"}
@@ -179,13 +190,19 @@ class _Planner:
             self._access(written.mask),
             *(self._access(each, -1, axes) for each in (written.offset, written.parameter)),
         )
-        return Sampling._make([*placing, width, self._lane_bits, *arrays, *(derivatives if writes else [None] * 3)])
+        return Sampling._make(
+            [*placing, width, self._lane_bits, self._run, *arrays, *(derivatives if writes else [None] * 3)]
+        )
+
+    @property
+    def _threads(self) -> int:
+        return 32 * self._patching.warps if self._patching else THREADS
 
     def _work(self, items: range, image: Image, query: View) -> Work:
         problem, taps, given, written = self._problem, self._problem.operation.taps, self._given, self._written
         around, (_, height, width) = problem.displacements, (size := Triple.of(taps.window.size, 1))
-        outputs = query.laid_out((length(items), 1, *query.shape[3:]), ())
-        numbering = number_pixels(outputs, True, QUERIES // 2 if self._patching else 32 >> self._lane_bits)
+        strip = QUERIES // 2 if self._patching else 32 >> self._lane_bits
+        walk = walks.walk((length(items), *query.shape[3:]), self._run, strip, self._threads >> self._lane_bits)
         counts = problem.operation.group_channels, taps.total, around.total, *map(Divisor.of, around.sides[:0:-1])
         steps = Triple(0, self._patching.width, 1) if self._patching else Triple(height * width, width, 1)
         *arrays, parameter, slopes = (
@@ -202,13 +219,12 @@ class _Planner:
         )
         own = (parameter, slopes) if given.parameter else ()
         return Work._make(
-            [numbering, Divisor.of(taps.groups), *counts, *map(Triple.of, around), size, steps, image, *arrays, own]
+            [walk, Divisor.of(taps.groups), *counts, *map(Triple.of, around), size, steps, image, *arrays, own]
         )
 
     def _launch(self, name: str, config: tuple[object, ...], shares: int, work: Work, *more: Totals) -> Launch:
         """Return a launch with as many blocks along y as fill the card, out of so many equal `shares` of the work."""
-        threads = 32 * self._patching.warps if self._patching else THREADS
-        blocks = ceil_div(work.outputs.total, threads >> self._lane_bits) * work.groups.value
+        threads, blocks = self._threads, work.walk.columns.value * work.walk.column_tiles * work.groups.value
         wanted = ceil_div(_THREADS_WANTED * self._card.multiprocessors, blocks * threads)
         sampling = cast(Sampling, config[0])
         is_light = self._real == "float32" and self._width * sampling.cells.corners <= MOST_CORNERS
@@ -239,7 +255,7 @@ class _Planner:
         if reads:
             by_displacement = config.displaces and not config.has_slopes
             shared, shares = ("displacements", work.displacements) if by_displacement else ("taps", work.taps)
-        own = config, sums, scatters and self._in_planes, shared
+        own = config, sums, self._stack * scatters, shared
         return lambda totals: self._launch("multiply", own, shares, work, totals)
 
     def _image(self, items: range, steps: list[Step]) -> Image:

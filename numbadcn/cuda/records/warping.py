@@ -31,6 +31,7 @@ class Sampling(NamedTuple):
     has_depth: bool  # the outputs have more than one plane
     width: int  # the channels that a thread takes at once
     lane_bits: int  # a team of 2**lane_bits lanes shares an output
+    run: int  # the outputs that a team takes in turn, one below another
     points: Access
     mask: Access | None
     image: Access | None
@@ -96,10 +97,19 @@ class Image(NamedTuple):
     pixel: Int32 = 0
 
 
+class Walk(NamedTuple):
+    """A walk says which outputs each team takes: a run of them, one below another, in a tile that is its block's."""
+
+    runs: Pixels
+    height: Int32  # of the output
+    columns: Divisor  # consecutive blocks take a tile from each of so many columns of tiles
+    column_tiles: Int32
+
+
 class Work(NamedTuple):
     """`Work` has the sizes of a slice of the batch, and its arrays."""
 
-    outputs: Pixels
+    walk: Walk
     groups: Divisor
     channels: Int32  # of a group
     taps: Int32

@@ -14,7 +14,7 @@ from numbadcn.cuda.records.warping import Access, Sampling
 
 
 class Task(NamedTuple):
-    """A task is one output of one group. One that does not exist stands at the last output."""
+    """A task is one output of one group. One that does not exist stands at another, where it can read."""
 
     item: Value
     group: Value
@@ -25,17 +25,30 @@ class Task(NamedTuple):
 
 
 @functools.cache
-def task_finder(has_depth: bool, lane_bits: int) -> Function:
-    """Return `find_task(work, team)`, which gives the `Task` of one of the block's teams."""
+def task_finder(has_depth: bool, lane_bits: int, run: int = 1) -> Function:
+    """Return `find_task(work, team)`, which gives the first `Task` of one of the block's teams."""
 
     @device
     def find_task(work: Value, team: Value) -> Value:
-        tile, group = divide(cuda.blockIdx.x, work.groups)
-        number = int32(tile * (cuda.blockDim.x >> lane_bits) + team)
-        item, z, y, x = locate_strided(work.outputs, number)
-        return Task(item, group, z if has_depth else int32(0), y, x, number < work.outputs.total)
+        (tile, group), walk = divide(cuda.blockIdx.x, work.groups), work.walk
+        row, column = divide(tile, walk.columns)
+        number = int32((column * walk.column_tiles + row) * (cuda.blockDim.x >> lane_bits) + team)
+        item, z, y, x = locate_strided(walk.runs, number)
+        return Task(item, group, z if has_depth else int32(0), int32(y * run), x, number < walk.runs.total)
 
     return find_task
+
+
+@functools.cache
+def descender(run: int) -> Function:
+    """Return `below(work, task, rows)`, which gives a later task of a run. One past the end stands in the last row."""
+
+    @device
+    def below(work: Value, task: Value, rows: Value) -> Value:
+        y, height = int32(task.y + rows), work.walk.height
+        return Task(task.item, task.group, task.z, min(y, int32(height - 1)), task.x, task.exists & (y < height))
+
+    return below if run > 1 else device(lambda work, task, rows: task)
 
 
 @device

@@ -17,7 +17,8 @@ def build(config: Sampling, is_single: bool) -> Function:
     """Return the `gather` kernel. If an output `is_single`, it has one cell in all, which is located only once."""
     real, width, lane_bits = getattr(numba, config.real), config.width, config.lane_bits
     cells, corners, displaces = config.cells.total, config.cells.corners, config.displaces
-    find_task, read_mask = arrays.task_finder(config.has_depth, lane_bits), arrays.mask_reader(config)
+    run, read_mask = config.run, arrays.mask_reader(config)
+    find_task, below = arrays.task_finder(config.has_depth, lane_bits, run), arrays.descender(run)
     read, write = arrays.reader(config.image, width), arrays.writer(config.query, width)
     read_point, locate = samples.point_reader(config), samples.locator(config)
 
@@ -38,21 +39,19 @@ def build(config: Sampling, is_single: bool) -> Function:
             sums[index] += mask * blend
 
     @device
-    def add_taps(sums: Value, work: Value, task: Value, start: Value) -> None:
+    def add_taps(sums: Value, work: Value, task: Value, first_point: Value, start: Value) -> None:
         for tap in range(work.taps):
-            point = read_point(work, task, tap)
+            point = read_point(work, task, tap) if tap else first_point
             for displacement in range(work.displacements if displaces else 1):
                 mask = read_mask(work, task, tap, displacement)
                 for cell in range(cells):
                     add_cell(sums, work.image, start, locate(work, point, displacement, cell), mask)
 
-    def gather(work: Value) -> None:
-        """A team takes one output of a group, and each lane `width` channels at a time. Blocks along y share those."""
-        task, sums = find_task(work, cuda.threadIdx.x >> lane_bits), cuda.local.array(width, real)
-        if not task.exists:
-            return
+    @device
+    def write_output(work: Value, task: Value, first_point: Value) -> None:
+        sums = cuda.local.array(width, real)
         if is_single:
-            sample, mask = locate(work, read_point(work, task, 0), 0, 0), read_mask(work, task, 0, 0)
+            sample, mask = locate(work, first_point, 0, 0), read_mask(work, task, 0, 0)
         channel = int32(((cuda.blockIdx.y << lane_bits) + (cuda.threadIdx.x & (1 << lane_bits) - 1)) * width)
         while channel < work.channels:
             start = channel_address(work, task.item, task.group, channel)
@@ -61,8 +60,18 @@ def build(config: Sampling, is_single: bool) -> Function:
             if is_single:
                 add_cell(sums, work.image, start, sample, mask)
             else:
-                add_taps(sums, work, task, start)
+                add_taps(sums, work, task, first_point, start)
             write(address(work.query, task, channel), work.query.row, sums)
             channel = int32(channel + (cuda.gridDim.y << lane_bits) * width)
+
+    def gather(work: Value) -> None:
+        """A team takes a run of a group's outputs, and a lane `width` channels at once. Blocks along y share those."""
+        first, row = find_task(work, cuda.threadIdx.x >> lane_bits), int32(0)
+        ahead = read_point(work, first, 0)
+        while row < run and below(work, first, row).exists:
+            task, point, row = below(work, first, row), ahead, int32(row + 1)
+            if row < run:
+                ahead = read_point(work, below(work, first, row), 0)
+            write_output(work, task, point)
 
     return gather

@@ -11,7 +11,7 @@ from numbadcn.cuda.records.backward import Accumulation
 from numbadcn.cuda.records.warping import Sampling
 
 
-def build(config: Sampling, accumulation: Accumulation | None, in_planes: bool, shared: str) -> Function:
+def build(config: Sampling, accumulation: Accumulation | None, stack: int, shared: str) -> Function:
     """Return the `multiply` kernel, whose blocks along y have the "channels", "displacements" or "taps" `shared` out.
 
     It scatters if it has an `accumulation`.
@@ -20,8 +20,9 @@ def build(config: Sampling, accumulation: Accumulation | None, in_planes: bool, 
     reads, scatters = bool(config.image), bool(accumulation)
     by_channel, by_displacement, by_tap = (shared == each for each in ("channels", "displacements", "taps"))
     read, read_query = arrays.reader(config.image, width), arrays.reader(config.query, width)
-    aim, add = scattering.build(config, accumulation or Accumulation(config.real, 1, True, 0), in_planes)
-    find_task = arrays.task_finder(config.has_depth, lane_bits)
+    aim, add = scattering.build(config, accumulation or Accumulation(config.real, 1, True, 0), stack)
+    run = config.run
+    find_task, below = arrays.task_finder(config.has_depth, lane_bits, run), arrays.descender(run)
 
     @device
     def share(is_shared: Value) -> Value:
@@ -56,13 +57,18 @@ def build(config: Sampling, accumulation: Accumulation | None, in_planes: bool, 
                     dots[corner] += query[index] * values[corner, index]
             channel = int32(channel + (step << lane_bits) * width)
 
-    take_tap = samples.tap_taker(config, meet_query, True)
+    read_point, take_tap = samples.point_reader(config), samples.tap_taker(config, meet_query, True)
 
     def multiply(work: Value, sums: Value) -> None:
-        """A team takes one output of a group, and each lane `width` channels at a time. All stay, for the shuffles."""
-        task, (tap, step) = find_task(work, cuda.threadIdx.x >> lane_bits), share(by_tap)
+        """A team takes a run of a group's outputs, and a lane `width` channels at once. All stay, for the shuffles."""
+        first, (tap, step) = find_task(work, cuda.threadIdx.x >> lane_bits), share(by_tap)
         while tap < work.taps:
-            take_tap(work, task, tap, share(by_displacement)[0], share(by_displacement)[1], sums)
+            ahead, row = read_point(work, first, tap), int32(0)
+            while row < run:
+                task, point, row = below(work, first, row), ahead, int32(row + 1)
+                if row < run:
+                    ahead = read_point(work, below(work, first, row), tap)
+                take_tap(work, task, tap, point, share(by_displacement)[0], share(by_displacement)[1], sums)
             tap = int32(tap + step)
 
     return multiply

@@ -53,7 +53,7 @@ def build(config: Sampling, patching: Patching) -> Function:
         for corner in range(corners):  # one that does not exist may be anything
             dots[corner] = own[0][min(uint32(places[corner] - own[1]), uint32(pitch - 1))]
 
-    take_tap = samples.tap_taker(config, look_up, False)
+    read_point, take_tap = samples.point_reader(config), samples.tap_taker(config, look_up, False)
 
     def patch_dots(work: Value) -> None:
         """M is a warp's queries, N a box's pixels and K a slab of channels, of which a lane loads four in each 16."""
@@ -73,6 +73,7 @@ def build(config: Sampling, patching: Patching) -> Function:
                 take_box(work, warp, box, task.group, channel, queries)
                 box = next_box(work, warp, box.done)
         cuda.syncwarp()  # the table is whole
-        take_tap(work, task, 0, lane & 1, 2, (warp.table[uint32(lane >> 1)], first_place(work, warp)))
+        own = warp.table[uint32(lane >> 1)], first_place(work, warp)
+        take_tap(work, task, 0, read_point(work, task, 0), lane & 1, 2, own)
 
     return patch_dots

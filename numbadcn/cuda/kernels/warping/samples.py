@@ -165,13 +165,13 @@ def _blender(config: Sampling) -> Function:
 
 
 def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> Function:
-    """Return `take_tap(work, task, tap, first, step, own)`, which writes a tap's dots and slopes.
+    """Return `take_tap(work, task, tap, point, first, step, own)`, which writes a tap's dots and slopes.
 
     It takes every `step`-th displacement from the `first`. `find_dots(dots, work, task, sample, mask, turn, own)` gives
     the dot products of a cell's corners, where `turn` numbers the cell. A team `shares_channels`, or displacements.
     """
     real, axes, cells, corners = getattr(numba, config.real), config.axes, config.cells.total, config.cells.corners
-    read_point, read_mask, locate, blend = point_reader(config), mask_reader(config), locator(config), _blender(config)
+    read_mask, locate, blend = mask_reader(config), locator(config), _blender(config)
     has_dots, has_slopes, displaces = bool(config.dots), bool(config.slopes), config.displaces
     has_any_slopes, count = config.has_slopes, axes * (1 + bool(config.parameter_slopes))
     write_parameter_slopes = _parameter_writer(config)
@@ -187,8 +187,8 @@ def tap_taker(config: Sampling, find_dots: Function, shares_channels: bool) -> F
         return cuda.threadIdx.x & (1 << bits) - 1 == 0
 
     @device
-    def take_tap(work: Value, task: Value, tap: Value, first: Value, step: Value, own: Value) -> None:
-        point, displacement = read_point(work, task, tap), int32(first)
+    def take_tap(work: Value, task: Value, tap: Value, point: Value, first: Value, step: Value, own: Value) -> None:
+        displacement = int32(first)
         dots, value = cuda.local.array(corners, real), cuda.local.array(1, real)
         slopes = cuda.local.array(count, real)
         terms = cuda.local.array(count, real)

@@ -6,8 +6,9 @@ Under a smooth flow, a lane's right corners are the next lane's left ones. That 
 from typing import NamedTuple
 
 import numba
-from numba import cuda, int32
+from numba import cuda, int32, uint32
 
+from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.instructions import ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, unrolled
@@ -21,18 +22,22 @@ class ScatterCode(NamedTuple):
     add: Function  # (sums, work, task, (targets, takes, weights), query, channel, turn)
 
 
-def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> ScatterCode:
-    """Return the code for sums that are rows of channels or, if `in_planes`, an image of one channel for each plane."""
+def build(config: Sampling, accumulation: Accumulation, stack: int) -> ScatterCode:
+    """Return the code for sums that are rows of channels or, given a `stack`, an image for each so many planes."""
     real, width, corners = getattr(numba, config.real), config.width, config.cells.corners
     pairs = corners // 2 * (config.cells.sides[2] == 2 and not config.lane_bits)
-    add_run, run, runs = totals.build(accumulation).add, accumulation.width, width // accumulation.width
-    shuffle, butterfly, count = ptx.shuffle(1), ptx.butterfly(config.real), corners * width
+    add_run, run, runs = totals.build(accumulation).add, accumulation.width, ceil_div(width, accumulation.width)
+    shuffle, butterfly, pitch, count = ptx.shuffle(1), ptx.butterfly(config.real), runs * run, corners * runs * run
+
+    @device
+    def image_of(channel: Value) -> Value:
+        return int32(uint32(channel) // uint32(max(stack, 1)))
 
     @device
     def aim(targets: Value, takes: Value, work: Value, task: Value, sample: Value) -> None:
         """Find each corner's pixel of the sums, or -1; and for each pair, whether it `takes` from the lane before."""
         exist, lane, size = cuda.local.array(corners, int32), cuda.threadIdx.x & 31, work.size
-        first = task.item * size.z * size.y * size.x * (work.groups.value * work.channels if in_planes else 1)
+        first = task.item * size.z * size.y * size.x * (image_of(work.groups.value * work.channels) if stack else 1)
         put(targets, 0, sample.places)
         put(exist, 0, sample.exist)
         for corner in range(corners):
@@ -48,8 +53,8 @@ def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> Scat
         (channel, pixels, lot), target = where, targets[number // runs]
         channel = int32(channel + number % runs * run)
         if target >= 0:
-            pixel = int32(target + channel * pixels) if in_planes else target
-            add_run(sums, pixel, 0 if in_planes else channel, terms, number, lot == number)
+            pixel = int32(target + image_of(channel) * pixels) if stack else target
+            add_run(sums, pixel, 0 if stack else channel, terms, number, lot == number)
 
     add_all = unrolled(corners * runs, add_one)
 
@@ -59,11 +64,13 @@ def build(config: Sampling, accumulation: Accumulation, in_planes: bool) -> Scat
         lane, size = cuda.threadIdx.x & 31, work.size
         for corner in range(corners):
             for index in range(width):
-                terms[corner * width + index] = weights[corner] * query[index]
+                terms[corner * pitch + index] = weights[corner] * query[index]
+            for index in range(width, pitch):
+                terms[corner * pitch + index] = 0
         for pair in range(pairs):
             for index in range(width):
-                given = butterfly(terms[(2 * pair + 1) * width + index], lane ^ (lane - 1 & 31))
-                terms[2 * pair * width + index] += given if takes[pair] else real(0)
+                given = butterfly(terms[(2 * pair + 1) * pitch + index], lane ^ (lane - 1 & 31))
+                terms[2 * pair * pitch + index] += given if takes[pair] else real(0)
         lot = totals.draw_lot(sums, (turn * work.channels + channel << 8) + cuda.threadIdx.x)
         where = int32(task.group * work.channels + channel), int32(size.z * size.y * size.x), lot
         add_all(0, sums, targets, terms, where)
