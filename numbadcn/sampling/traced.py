@@ -18,6 +18,7 @@ from numbadcn.sampling.diagnosis import traced, traced_weight
 from numbadcn.sampling.graph import INT32, INT64, REAL, Graph
 from numbadcn.sampling.integers import is_exact_in_32_bits, widened
 from numbadcn.sampling.intervals import Interval
+from numbadcn.sampling.reciprocals import with_reciprocals
 from numbadcn.sampling.tracing import Symbol, Traced, cast, inline, trace, within
 
 MOST_WIDTH = 8
@@ -160,6 +161,7 @@ class Interpolation(_Traced):
 
     def _at_each_pixel(self, graph: Graph) -> Graph:
         low, graph = -(self.width % 2) / 2, graph if is_exact_in_32_bits(graph) else widened(graph)
+        graph = with_reciprocals(graph) if self.has_parameter else graph
         interval = Interval(low, low + 1, closed=graph.is_singular)  # a test may be what keeps it finite at the end
 
         def values(fraction: Symbol, *parameter: Symbol) -> tuple[Any, ...]:

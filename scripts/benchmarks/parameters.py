@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import numbadcn as nd
 import numbadcn.torch as ours
 from benchmarks.common import TOLERANCE, Layer, channels_last, checked_error, figure, table, training
-from benchmarks.rules import Place, by_gather, widened
+from benchmarks.rules import Place, by_gather, places_of, widened
 
 VALUE = 0.8
 RULES = {
@@ -65,12 +66,36 @@ def gaussian_by_gather(input: Any, offset: Any, weight: Any, mask: Any, paramete
     return by_gather(neighbours, input, offset, weight, mask, padding)
 
 
+def gaussian_by_one_gather(
+    input: Tensor, offset: Tensor, weight: Tensor, mask: Tensor, parameter: Tensor, padding: int, **_: int
+) -> Tensor:
+    """Do the same with a sample's pixels as two axes, as the other form takes many minutes to compile for a GPU."""
+    (batch, channels, height, width), places = input.shape, places_of(offset, weight.shape[2], padding)
+    groups, count = places.shape[1], functools.partial(torch.arange, device=input.device)
+
+    def along(place: Tensor, side: int) -> tuple[Tensor, Tensor]:
+        indices = place.floor()[..., None] + count(-2, 4)
+        shares = torch.exp(-0.5 * ((place[..., None] - indices) / parameter.view(-1, 1, 1)) ** 2)
+        inside = (indices >= 0) & (indices < side)
+        return indices.clamp(0, side - 1).long(), shares / shares.sum(-1, keepdim=True) * inside
+
+    (rows, down), (columns, across) = map(along, places.permute(5, 0, 3, 4, 2, 1), (height, width))
+    lines = count(batch).view(-1, 1, 1, 1, 1, 1) * height + rows
+    index = (lines[..., None] * width + columns[..., None, :]) * groups + count(groups)[:, None, None]
+    corners = input.permute(0, 2, 3, 1).reshape(-1, channels // groups).float()[index]
+    samples = ((corners * across[..., None, :, None]).sum(-2) * down[..., None]).sum(-2)
+    samples = samples * mask.unflatten(1, (groups, -1)).permute(0, 3, 4, 2, 1)[..., None]
+    sums = samples.to(input.dtype).reshape(batch * height * width, -1) @ weight.permute(0, 2, 3, 1).flatten(1).T
+    return sums.view(batch, height, width, -1).permute(0, 3, 1, 2)
+
+
 def composed_table(place: Place) -> str:
     rows, speeds, own = [], [], functools.partial(ours.deform_conv2d, interpolation="gaussian")
+    peer = gaussian_by_gather if place.device == "cpu" else gaussian_by_one_gather
     for layer in place.layers:
         operands = place.operands(layer) | {"parameter": _parameters(layer, place.device)["each tap"]}
         torch.compiler.reset()
-        contestants = (own, operands), (torch.compile(gaussian_by_gather, dynamic=False), channels_last(operands))
+        contestants = (own, operands), (torch.compile(peer, dynamic=False), channels_last(operands))
         forwards = [functools.partial(function, **given) for function, given in contestants]
         for forward in forwards:
             checked_error(forward(), own(**widened(operands)), TOLERANCE[place.dtype])

@@ -64,14 +64,14 @@ class Place(NamedTuple):
         return channels_last(operands) if self.device == "cuda" else operands
 
 
-def _places(offset: Any, kernel: int, padding: int) -> Any:
+def places_of(offset: Any, kernel: int, padding: int) -> Any:
     """(N, groups, taps, H, W, 2), in float32 or better."""
     plain = ours.window_points(tuple(offset.shape[2:]), kernel, padding=padding, device=offset.device)
     return plain + offset.unflatten(1, (-1, kernel**2, 2)).movedim(3, -1)
 
 
 def bicubic_by_grid_sample(input: Any, offset: Any, weight: Any, mask: Any, padding: int, **_: int) -> Any:
-    (batch, _, height, width), places = input.shape, _places(offset, weight.shape[2], padding)
+    (batch, _, height, width), places = input.shape, places_of(offset, weight.shape[2], padding)
     grid = torch.stack([(2 * places[..., 1] + 1) / width - 1, (2 * places[..., 0] + 1) / height - 1], -1)
     grid = grid.to(input.dtype).flatten(0, 1).flatten(1, 2)
     samples = functional.grid_sample(input.reshape(len(grid), -1, height, width), grid, "bicubic", align_corners=False)
@@ -88,7 +88,7 @@ def by_gather(
     padding: int,
 ) -> Any:
     """For `torch.compile`, on a channels-last image. `neighbours(place, axis)` gives each pixel's index and share."""
-    (batch, channels, height, width), places = input.shape, _places(offset, weight.shape[2], padding)
+    (batch, channels, height, width), places = input.shape, places_of(offset, weight.shape[2], padding)
     groups, count = places.shape[1], functools.partial(torch.arange, device=input.device)
 
     def inside(place: Any, axis: int, side: int) -> Iterator[tuple[Any, Any]]:

@@ -20,6 +20,7 @@ from numbadcn.sampling.graph import BOOL, INT32, INT64, MATH, REAL, Graph, Step,
 from numbadcn.sampling.source import as_python
 
 _WRAPPING = "add", "sub", "mul", "neg"  # on whole numbers, as NumPy's do; Numba's may assume that none overflows
+_ONE = Step("constant", (1.0,), REAL)
 _INSTRUCTIONS = {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")}
 
 
@@ -91,6 +92,14 @@ class _Emitter:
         name = "floor_divide" if (name, step.kind) == ("floordiv", INT32) else name
         return self._cast(self._call(_NOT_OPERATORS.get(name) or getattr(operator, name), *operands), kind)
 
+    def quick_step(self, graph: Graph, step: Step, *operands: Any) -> Any:
+        """Emit a step of a `graph`, with the special function unit's float32 exponential and reciprocal."""
+        if step.operation == "exp":
+            return self._call(ptx.quick_exp, *operands)
+        if step.operation == "truediv" and graph.steps[step.operands[0]] == _ONE:
+            return self._call(ptx.quick_reciprocal, operands[1])
+        return self.step(step, *operands)
+
     def result(self, values: Iterator[Any], kind: Any) -> Any:
         if not isinstance(kind, types.BaseTuple):
             return next(values)
@@ -101,14 +110,18 @@ def _numba_type(tree: Tree) -> Any:
     return types.BaseTuple.from_types(list(map(_numba_type, tree)), type(tree)) if isinstance(tree, tuple) else tree
 
 
-def as_device_function(graph: Graph, real: str) -> Function:
-    """Return `graph` as a device function of scalars and tuples of them, whose reals have the type named `real`."""
+def as_device_function(graph: Graph, real: str, is_quick: bool = False) -> Function:
+    """Return `graph` as a device function of scalars and tuples of them, whose reals have the type named `real`.
+
+    One that `is_quick` may be off in the last bits of float32.
+    """
     kinds = {BOOL: types.boolean, INT32: types.int32, INT64: types.int64, REAL: getattr(types, real)}
     returned = _numba_type(tree_map(lambda number: kinds[graph.steps[number].kind], graph.result))
 
     def emit(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         emitter = _Emitter(context, builder, kinds)
-        found = graph.interpret(emitter.step, *emitter.arguments((packed[0], signature.args[0]), graph.arguments))
+        step = functools.partial(emitter.quick_step, graph) if is_quick and real == "float32" else emitter.step
+        found = graph.interpret(step, *emitter.arguments((packed[0], signature.args[0]), graph.arguments))
         return emitter.result((value for value, _ in leaves(found)), returned)
 
     @intrinsic

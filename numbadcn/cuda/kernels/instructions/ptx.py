@@ -50,6 +50,18 @@ def power_of_two(thread: Value, whole: float) -> np.float32:
     return np.exp2(np.float32(whole))
 
 
+@instruction("{.reg .f32 t; mul.f32 t, $1, 0f3FB8AA3B; ex2.approx.ftz.f32 $0, t;}", "f", "f", pure=True)  # log2(e)
+def quick_exp(thread: Value, power: float) -> np.float32:
+    """Return an exponential, to within `abs(power)` + 2 units in its last place, or 0 if that is subnormal."""
+    return np.exp(np.float32(power))
+
+
+@instruction("rcp.approx.ftz.f32 $0, $1;", "f", "f", pure=True)
+def quick_reciprocal(thread: Value, value: float) -> np.float32:
+    """Return a reciprocal, to within one unit in its last place. A subnormal number counts as 0."""
+    return 1 / np.float32(value)
+
+
 @instruction(
     "{.reg .b32 a, b; mov.b64 {a,b}, $3; mad.lo.cc.s32 a, $1, $2, a; madc.hi.s32 b, $1, $2, b; mov.b64 $0, {a,b};}",
     "l",

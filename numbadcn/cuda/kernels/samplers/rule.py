@@ -29,7 +29,7 @@ def traced(function: Callable[..., Tree], real: str, *kinds: Tree) -> Function:
 
 
 def _of_graph(graph: Graph, real: str) -> Function:
-    return as_device_function(with_series(graph, _AS_SERIES if real == "float32" else ()), real)
+    return as_device_function(with_series(graph, _AS_SERIES if real == "float32" else ()), real, is_quick=True)
 
 
 def _variables(rule: Rule, moved: tuple[int, ...]) -> tuple[str, ...]:
