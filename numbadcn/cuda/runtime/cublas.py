@@ -7,6 +7,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_double, c_float, c_int64, c_size_t, c_void_p
+from typing import NamedTuple
 
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
@@ -35,7 +36,8 @@ class Cublas:
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         self._handle = c_void_p()
         self._lock = threading.Lock()  # the handle holds the stream and the workspace
-        self._setting: tuple[object, ...] = ()
+        self._stream: int | None = None
+        self._workspace: tuple[int, int] | None = None
         self._call("cublasCreate_v2", byref(self._handle))
         self._call("cublasSetMathMode", self._handle, _DISALLOW_REDUCED_PRECISION_REDUCTION)
 
@@ -43,7 +45,7 @@ class Cublas:
         if status := getattr(self._library, name)(*arguments):
             raise RuntimeError(f"{name} failed with status {status}")
 
-    def caller(self, matmul: Matmul) -> Callable[[Sequence[int], int], None]:
+    def caller(self, matmul: Matmul) -> "Product":
         """Return the step that queues a product. cuBLAS is column-major, so it computes right' @ left'."""
         left, right, sums, tf32, workspace, adds = matmul
         (stack, rows, depth), columns = left.shape, right.shape[2]
@@ -59,24 +61,34 @@ class Cublas:
             (_DATA_TYPES[left.dtype], *b[1:], kept),
             (_DATA_TYPES[sums.dtype], *c[1:], c_int64(stack), compute, _DEFAULT_ALGORITHM),
         )
-        places = [(view.start.buffer, view.start.offset_bytes) for view in (right, left, sums, workspace)]
+        return Product(self, head, tails, (right, left, sums, workspace))
 
-        def multiply(addresses: Sequence[int], stream: int) -> None:
-            first, second, target, room = [addresses[buffer] + offset_bytes for buffer, offset_bytes in places]
-            with self._lock:
-                if self._setting != (setting := (stream, room, workspace.shape)):
-                    self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
-                    self._call("cublasSetWorkspace_v2", self._handle, c_void_p(room), c_size_t(4 * workspace.shape[0]))
-                    self._setting = setting
-                self._call(
-                    "cublasGemmStridedBatchedEx_64",
-                    *head,
-                    c_void_p(first),
-                    *tails[0],
-                    c_void_p(second),
-                    *tails[1],
-                    c_void_p(target),
-                    *tails[2],
-                )
+    def multiply(self, arguments: tuple[object, ...], workspace: tuple[int, int], stream: int) -> None:
+        """Queue a product, given all the `arguments` of cuBLAS, and the address and the bytes of a `workspace`."""
+        with self._lock:
+            if stream != self._stream:  # which makes the handle forget its workspace
+                self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
+                self._stream, self._workspace = stream, None
+            if workspace != self._workspace:
+                self._call("cublasSetWorkspace_v2", self._handle, c_void_p(workspace[0]), c_size_t(workspace[1]))
+                self._workspace = workspace
+            self._call("cublasGemmStridedBatchedEx_64", *arguments)
 
-        return multiply
+
+class Product(NamedTuple):
+    """Holds a product's arguments: the `head`, and the `tails` that follow the address of each of three matrices."""
+
+    cublas: Cublas
+    head: tuple[object, ...]
+    tails: tuple[tuple[object, ...], ...]
+    views: tuple[View, View, View, View]  # the matrices, and the workspace
+
+    def at(self, addresses: Sequence[int]) -> Callable[[Sequence[int], int], None]:
+        """Return the step that queues the product on these addresses, whatever others it is then given."""
+        *matrices, room = [addresses[view.start.buffer] + view.start.offset_bytes for view in self.views]
+        first, second, sums = [(c_void_p(start), *tail) for start, tail in zip(matrices, self.tails, strict=True)]
+        arguments, workspace = self.head + first + second + sums, (room, 4 * self.views[3].shape[0])
+        return lambda _, stream: self.cublas.multiply(arguments, workspace, stream)
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        self.at(addresses)(addresses, stream)

@@ -260,14 +260,14 @@ class _Executable:
 
 
 def _in_graphs(steps: list[Step], gpu: Gpu, addresses: Sequence[int]) -> list[Step]:
-    """Join each long run of our own steps into a graph. cuBLAS's products stay as they are.
+    """Join each long run of our own steps into a graph. cuBLAS's products only have their addresses filled in.
 
     The graphs are built node by node. Capturing a stream would break any other thread that waits for the device.
     """
     joined: list[Step] = []
     for is_ours, group in itertools.groupby(steps, lambda step: isinstance(step, _Launcher | _Clearer)):
         if len(run := list(group)) < _LEAST_GRAPHED or not is_ours:
-            joined += run
+            joined += [step.at(addresses) if hasattr(step, "at") else step for step in run]
             continue
         with gpu.current():
             graph, after = _checked(driver.cuGraphCreate(0)), list[object]()

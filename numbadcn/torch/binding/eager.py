@@ -18,12 +18,19 @@ from numbadcn.torch.binding.routing import is_watched
 # Takes the gradient before any activation, the forward arguments, and the names of some. Returns their gradients.
 Differentiate = Callable[[Tensor, Arguments, Sequence[str]], dict[str, Tensor]]
 
+_MATMUL = torch.backends.cuda.matmul
+
+
+def matmul_precision() -> str | None:
+    """Return the `precision` that PyTorch's switch for float32 matrix products stands for."""
+    return "tf32" if _MATMUL.fp32_precision == "tf32" else None
+
 
 def switched_call(declaration: Declaration, arguments: Arguments) -> Call:
     """Return a call that follows PyTorch's switches for TF32 in matrix products, and for determinism."""
     is_unset = arguments[declaration.names["input"]].dtype is torch.float32 and arguments.get("precision", "") is None
-    if is_unset and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        arguments = arguments | {"precision": "tf32"}
+    if is_unset and (precision := matmul_precision()):
+        arguments = arguments | {"precision": precision}
     if "deterministic" in arguments and torch.are_deterministic_algorithms_enabled():
         arguments = arguments | {"deterministic": True}
     return declaration.call(arguments)

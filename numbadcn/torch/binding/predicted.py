@@ -1,5 +1,7 @@
 """Runs a `DCN` and its predictor as one call and one autograd node, where nothing needs to see them apart."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +10,7 @@ from torch.nn.modules import module as modules
 from torch.overrides import has_torch_function_unary
 
 from numbadcn.core.settings import get_backend
+from numbadcn.ops.calls import Call
 from numbadcn.ops.declaration import DECLARED, Arguments, Option
 from numbadcn.ops.predicted import predicted_conv
 from numbadcn.torch import functions
@@ -22,7 +25,8 @@ HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pr
 _GLOBAL_HOOKS = [getattr(modules, f"_global{name}", True) for name in HOOKS]  # private: if hidden, assume a hook
 _OVERRIDES = "forward", *HOOKS
 _STEPS = "stride", "padding", "dilation"
-_OPTIONS = *_STEPS, "modulated", "axes", "interpolation", "border", "activation"
+OPTIONS = *_STEPS, "interpolation", "border", "activation", "modulated", "axes"
+_options_of, _CUDNN = operator.attrgetter(*OPTIONS), torch.backends.cudnn.conv
 
 
 def can_run_whole(input: Tensor) -> bool:
@@ -47,36 +51,46 @@ def run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Tensor |
     filters = predictor.weight, predictor.bias, layer.weight, layer.bias
     if not PLAIN.issuperset(map(type, filters)):
         return None
-    options = {name: getattr(layer, name) for name in _OPTIONS}
-    return _as_one(_arguments(input, filters, layer.mask_scale if layer.modulated else 1, options))
+    options = tuple([tuple(each) if type(each) is list else each for each in _options_of(layer)])
+    return _as_one(_call(input, filters, layer.mask_scale if layer.modulated else 1, options))
 
 
-def convolve(input: Tensor, filters: Filters, mask_scale: float, **options: Option) -> Tensor:
-    """Return the result of a convolution of images and its predictor, from one call if it can be."""
-    arguments = _arguments(input, filters, mask_scale, options)
-    return (_as_one if input.dim() == 4 and can_run_whole(input) else _apart)(arguments)
+def convolve(input: Tensor, filters: Filters, mask_scale: float, options: tuple[Option, ...]) -> Tensor:
+    """Return the result of a convolution of images and its predictor, from one call if it can be.
+
+    The `options` are those that `OPTIONS` names.
+    """
+    call = _call(input, filters, mask_scale, options)
+    return _as_one(call) if input.dim() == 4 and can_run_whole(input) else _apart(call.arguments())
 
 
-def _arguments(input: Tensor, filters: Filters, mask_scale: float, options: Arguments) -> Arguments:
-    """Return the arguments of `predicted_conv`. The predictor follows cuDNN's switch for TF32."""
+@functools.lru_cache(256)
+def _without_arrays(*options: Option) -> Call:
+    """Return a call of `predicted_conv` that has only its options, since sorting those costs as much as a launch."""
+    declaration, names = DECLARED[predicted_conv], (*OPTIONS, "precision", "predictor_precision", "backend")
+    return declaration.call(dict.fromkeys(declaration.operands) | dict(zip(names, options, strict=True)))
+
+
+def _call(input: Tensor, filters: Filters, mask_scale: float, options: tuple[Option, ...]) -> Call:
+    """Return the call of `predicted_conv`. The layer follows the switch for TF32 of products, the predictor cuDNN's."""
     input, (predictor_weight, predictor_bias, weight, bias) = computed_as(input), filters
-    is_rounded = input.dtype is torch.float32 and torch.backends.cudnn.conv.fp32_precision == "tf32"
-    return {
-        "input": input,
-        "predictor_weight": predictor_weight,
-        "predictor_bias": predictor_bias,
-        "weight": weight if mask_scale == 1 else weight * mask_scale,
-        "bias": bias,
-        **options,
-        "precision": None,
-        "predictor_precision": "tf32" if is_rounded else None,
-        "backend": get_backend(),  # autograd's thread would not see that of a `with` block
-    }
+    given = {"input": input, "predictor_weight": predictor_weight}
+    if predictor_bias is not None:
+        given["predictor_bias"] = predictor_bias
+    given["weight"] = weight if mask_scale == 1 else weight * mask_scale
+    if bias is not None:
+        given["bias"] = bias
+    precision = predictor_precision = None
+    if input.dtype is torch.float32:
+        precision, predictor_precision = eager.matmul_precision(), "tf32" if _CUDNN.fp32_precision == "tf32" else None
+    # The backend is named, as autograd's thread would not see that of a `with` block.
+    blank = _without_arrays(*options, precision, predictor_precision, get_backend())
+    return Call(blank.declaration, given, *blank[2:])
 
 
-def _as_one(arguments: Arguments) -> Tensor:
+def _as_one(call: Call) -> Tensor:
     try:
-        return eager.run(eager.switched_call(DECLARED[predicted_conv], arguments), _gradients_of_the_parts)
+        return eager.run(call, _gradients_of_the_parts)
     except ValueError as error:
         raise ArgumentError(*error.args).with_traceback(error.__traceback__) from None
 

@@ -218,9 +218,9 @@ def _join(operation: fx.Node) -> None:
         _check_fits(operation, pattern, given, {"offset": len(offset)} | ({"mask": len(mask)} if mask else {}))
         filters = [_joined([pattern.predictors[node].member(name) for node in order]) for name in ("weight", "bias")]
         operands = given["input"], (*filters, given["weight"], given.get("bias")), scale
-        options = {name: given.get(name, _RULE.get(name)) for name in (*_STEPS, *_RULE)}
-        options |= {"modulated": bool(mask), "axes": "yx"}
-        operation.replace_all_uses_with(graph.call_function(predicted.convolve, operands, options))
+        named = _RULE | given | {"modulated": bool(mask), "axes": "yx"}
+        options = tuple(tuple(each) if isinstance(each, list) else each for each in map(named.get, predicted.OPTIONS))
+        operation.replace_all_uses_with(graph.call_function(predicted.convolve, (*operands, options)))
     for node in (operation, *reversed(pattern.nodes)):
         graph.erase_node(node)
 
