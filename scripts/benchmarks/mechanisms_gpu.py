@@ -11,7 +11,9 @@ import torch
 import numbadcn.torch
 from benchmarks.common import TOLERANCE, Layer, checked_error, figure, table, versions
 from benchmarks.gpu import LAYERS, device_us
-from numbadcn.cuda.plans import sums
+from benchmarks.warps import USES
+from numbadcn.cuda.plans import sums, walks, warping
+from numbadcn.cuda.plans.backward import depthwise as depthwise_gradients
 from numbadcn.cuda.plans.backward import fused, patches, scatter, window
 from numbadcn.cuda.plans.paths import choice, deform_columns, depthwise, direct, narrow, staged
 from numbadcn.ops import declaration
@@ -83,14 +85,28 @@ class Mixing(NamedTuple):
         return {name: each.to(self.dtype) for name, each in tensors.items()} | options
 
 
+class Warping(NamedTuple):
+    """One call of `grid_sample`, named as among the `USES`."""
+
+    use: str
+    dtype: torch.dtype = torch.float32
+    name: str = "grid_sample"
+
+    def __str__(self) -> str:
+        return self.use
+
+    def operands(self, device: str) -> dict[str, object]:
+        return dict(zip(("input", "grid"), USES[self.use].operands(device), strict=True))
+
+
 class Mechanism(NamedTuple):
     """A special kernel. Each of the `switches` is one way to do without it, and the fastest way counts."""
 
     switches: list[Switch]
-    cases: list[Case] | list[Mixing]
+    cases: list[Case] | list[Mixing] | list[Warping]
     backward: bool = False
 
-    def call(self, case: Case | Mixing) -> Callable[[], tuple[torch.Tensor, ...]]:
+    def call(self, case: Case | Mixing | Warping) -> Callable[[], tuple[torch.Tensor, ...]]:
         function, operands = getattr(numbadcn.torch, case.name), case.operands("cuda")
         if not self.backward:
             return lambda: (function(**operands),)
@@ -157,6 +173,24 @@ MECHANISMS = {
     "`resample_fused`": Mechanism(
         [(fused, "fusion_of", _never)], _cases("centernet-1", "centernet-16", "rcnn-c3"), backward=True
     ),
+    "`resample_depthwise`": Mechanism(
+        [(depthwise_gradients, "suits", _never)],
+        _cases(
+            Layer(8, 256, 256, 56, 56, groups=256),
+            Layer(8, 256, 256, 56, 56, 1, 7, groups=256),
+            Layer(2, 96, 96, 56, 56, 1, 5, groups=96),
+            Layer(8, 128, 128, 56, 56, 8, groups=128),
+        )
+        + _cases(Layer(4, 384, 384, 28, 28, 1, 7, groups=384), dtype=torch.float32, channels_last=False),
+        backward=True,
+    ),
+    "Runs of outputs": Mechanism(
+        [(walks, "_LEAST_RUNNING", math.inf)], [Warping("Frame warp"), Warping("Registration")]
+    ),
+    "Blocks across strips": Mechanism([(walks, "_TALL_BLOCKS", math.inf)], [Warping("Plane sweep")], backward=True),
+    "Stacked sums": Mechanism(
+        [(warping, "_LEAST_STACKED", math.inf)], [Warping("Feature warp"), Warping("Plane sweep")], backward=True
+    ),
     "`dot_taps`": Mechanism(
         [(sums, "slopes", _never)],
         [Mixing(64, 56, 4, 32), Mixing(64, 14, 16, 32), Mixing(64, 56, 4, 32, torch.float32)],
@@ -179,7 +213,7 @@ def switched(switch: Switch | None) -> Iterator[None]:
         yield
 
 
-def microseconds(mechanism: Mechanism, case: Case | Mixing) -> list[float]:
+def microseconds(mechanism: Mechanism, case: Case | Mixing | Warping) -> list[float]:
     """Return a call's time with the mechanism on, and then under each switch. All must give the same results."""
     call, ways = mechanism.call(case), [None, *mechanism.switches]
     expected, best = None, [math.inf] * len(ways)
@@ -192,7 +226,7 @@ def microseconds(mechanism: Mechanism, case: Case | Mixing) -> list[float]:
     return best
 
 
-def row(name: str, case: Case | Mixing, on: float, *others: float) -> list[str]:
+def row(name: str, case: Case | Mixing | Warping, on: float, *others: float) -> list[str]:
     label = f"{case}{', with backward' * MECHANISMS[name].backward}"
     return [name, label, figure(on), figure(min(others)), f"{min(others) / on:.2f}x"]
 

@@ -138,6 +138,19 @@ def test_the_gradients_of_a_layer_with_its_predictor_link_cleanly(card, dtype):
 
 
 @needs_compiler
+@pytest.mark.parametrize(
+    ("card", "dtype", "channels"), [(H100, "float16", 256), (T4, "float16", 64), (RTX, "float32", 96)], ids=str
+)
+def test_depthwise_gradients_link_cleanly(card, dtype, channels):
+    shapes = (8, channels, 58, 58), (8, 18, 56, 56), (channels, 1, 3, 3)
+    program = program_of(
+        nd.deform_conv2d, *(Spec.dense(each, dtype, True) for each in shapes), card=card, backward=False
+    )
+    assert program.path == "direct"
+    check_builds(program, card, dtype)
+
+
+@needs_compiler
 def test_a_wide_float32_tile_spills_little():
     """It gathers half as often as a narrow one, and is a quarter faster."""
     check_builds(plan(WIDE, 128, "float32", A100)[0], A100, "float32", spare_bytes=64)

@@ -40,17 +40,23 @@ def _shares(chunks: Chunks, pixels: int, lane_bits: int, pixel_bits: int = 0, sl
     return ceil_div(runs, iterations) * sets, GroupSets(Divisor.of(groups), Divisor.of(sets), teams, iterations)
 
 
+def dots_by_mma(chunks: Chunks, lane_bits: int) -> bool:
+    """Return whether the tensor cores can take the dot products of a team of 2**lane_bits lanes."""
+    has_halves = chunks.output.item_bytes == 2 and 2 * chunks.width == VECTOR_BYTES
+    return has_halves and 1 << lane_bits >= _QUAD and chunks.card.capability >= 80
+
+
 def slopes(
     chunks: Chunks, samples: Samples, pixels: Numbering, rows: Columns, image: Rows, grads: Operands
 ) -> Launch | None:
     """Return the launch of `dot_taps`, or `None` unless a team can hold a group and has a tap for most of its lanes."""
-    width, size, taps = chunks.width, chunks.output.item_bytes, chunks.operation.taps
+    width, taps = chunks.width, chunks.operation.taps
     vectors = chunks.unit // width
     held = 2 if vectors > _QUAD else 1
     lane_bits = (ceil_div(vectors, held) - 1).bit_length()
     if not (chunks.operation.sums_taps and chunks.corners.is_one_quad and 1 << lane_bits <= min(taps.total, 32)):
         return None
-    uses_mma = size == 2 and width * size == VECTOR_BYTES and 1 << lane_bits == _QUAD and chunks.card.capability >= 80
+    uses_mma = 1 << lane_bits == _QUAD and dots_by_mma(chunks, lane_bits)
     bounds = chunks.bounds(_SLOPE_BLOCKS[held])
     kernel = Kernel("backward.dot_taps", (chunks.corners, width, lane_bits, held, uses_mma), bounds)
     blocks, sets = _shares(chunks, pixels.total, lane_bits)

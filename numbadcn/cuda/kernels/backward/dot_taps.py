@@ -14,22 +14,8 @@ from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, seat_of
 from numbadcn.cuda.records.backward import Corners
 
 
-def _on_ordinary_cores(config: Corners, width: int, lane_bits: int) -> tuple[Function, Function]:
-    """Return `add(sums, fetched, grad)` for a lane's channels, and `total(sums, corner)` for its whole team's."""
-    butterfly = ptx.butterfly(sum_type(config.dtype))
-
-    @device
-    def total(sums: Value, corner: Value) -> Value:
-        value = sums[corner]
-        for shift in range(lane_bits):
-            value += butterfly(value, 1 << shift)
-        return value
-
-    return dotter(config, width), total
-
-
 def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
-    """Return the same for teams of four lanes, which have a vector of halves each.
+    """Return what `team_dotter` does, for teams of four lanes, which have a vector of halves each.
 
     With two corners of eight samples as its rows, and their gradients as its columns, `mma` has the dot products on its
     diagonal. So it also does the unpacking, and the sum over the team.
@@ -52,12 +38,28 @@ def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
     return add, total
 
 
+def team_dotter(config: Corners, width: int, lane_bits: int, uses_mma: bool) -> tuple[Function, Function]:
+    """Return `add(sums, fetched, grad)` for a lane's channels, and `total(sums, corner)` for its whole team's."""
+    in_one_lane = dotter(config, width), device(lambda sums, corner: sums[corner])
+    (add, partial), done_bits = (_on_tensor_cores(config), 2) if uses_mma else (in_one_lane, 0)
+    butterfly = ptx.butterfly(sum_type(config.dtype))
+
+    @device
+    def total(sums: Value, corner: Value) -> Value:
+        value = partial(sums, corner)
+        for shift in range(done_bits, lane_bits):
+            value += butterfly(value, 1 << shift)
+        return value
+
+    return add, total
+
+
 def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: bool) -> Function:
     """Return the `dot_taps` kernel. A thread takes some `vectors` of `width` channels, in a team of 2**lane_bits."""
     real, size, lanes = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], 1 << lane_bits
     anchor, *_, request, resolve, place_slopes, store_slopes = corners.build(config)
     fetch, fetch_quad = adjacent.reader(config.dtype, width)[0], quad_fetcher(config, width)
-    add, total = _on_tensor_cores(config) if uses_mma else _on_ordinary_cores(config, width, lane_bits)
+    add, total = team_dotter(config, width, lane_bits, uses_mma)
     slopes_of, take, grad_words = rule.differentiator(config), table_row(4), 4 * vectors
     slope_words = config.slope_words
 

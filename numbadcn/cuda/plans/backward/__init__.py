@@ -6,7 +6,8 @@
 4. cuBLAS multiplies those by the output's gradient, and adds the result to the weight's gradient.
 
 Half precision has faster ways. On Hopper, `resample_fused` does steps 1, 3 and 4 at once. `patches` does step 2 for
-wide groups, and `window` does steps 2 and 3 for narrow ones.
+wide groups, and `window` does steps 2 and 3 for narrow ones. For a depthwise layer, in float32 too,
+`resample_depthwise` does steps 1, 3 and 4.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left. `dot_taps` then
 does step 3, where it can.
 """
@@ -14,7 +15,8 @@ does step 3, where it can.
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16, sums
-from numbadcn.cuda.plans.backward import fused, patches, window
+from numbadcn.cuda.plans.backward import depthwise, fused, patches, window
+from numbadcn.cuda.plans.backward.depthwise import DepthwiseFilters
 from numbadcn.cuda.plans.backward.filters import BiasGradient, Filters, is_split
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
@@ -27,7 +29,7 @@ from numbadcn.problems.parts import Ranges
 
 
 def plan(problem: Backward, specs: Operands[Spec], card: Card, path: str | None) -> Program:
-    """Return the program for a backward `problem`. A `path` can only rule out the fused kernel."""
+    """Return the program for a backward `problem`. A `path` can only rule out the fused and depthwise kernels."""
     given, grads = operand_views(specs), operand_views(problem.outputs, FIRST_WRITTEN)
     given = given._replace(input=grads.input) if problem.is_adjoint else given
     return over_views(problem.operation, card, given, grads, problem.deterministic, path)
@@ -49,7 +51,8 @@ def over_views(
         grad = grad.split(2, operation.taps.window.out_size)
     chunks = Chunks(operation, card, arranged(operation, given), arranged_output(operation, grad))
     tile = None if path in ("explicit", "mma") else fused.fusion_of(chunks, grads)
-    planner = Planner(chunks, arranged(operation, grads), deterministic, tile=tile)
+    is_direct = path != "explicit" and depthwise.suits(chunks, grads)
+    planner = Planner(chunks, arranged(operation, grads), deterministic, tile=tile, is_direct=is_direct)
     return planner.program("explicit")
 
 
@@ -59,14 +62,25 @@ def all_zero(grads: Operands, path: str) -> Program:
 
 class Planner:
     def __init__(
-        self, chunks: Chunks, grads: Operands, deterministic: bool, more_bytes: int = 0, tile: Fusion | None = None
+        self,
+        chunks: Chunks,
+        grads: Operands,
+        deterministic: bool,
+        more_bytes: int = 0,
+        tile: Fusion | None = None,
+        is_direct: bool = False,
     ) -> None:
-        """Plan over `chunks` of the output's gradient, each of whose pixels needs `more_bytes` of scratch."""
+        """Plan over `chunks` of the output's gradient, each of whose pixels needs `more_bytes` of scratch.
+
+        With a `tile` the plan takes `resample_fused`, and if it `is_direct`, `resample_depthwise`.
+        """
         operation, card, grad = chunks.operation, chunks.card, chunks.output
         self.chunks, self.grads = chunks, (grads := grads if chunks.given.input.pixels else grads._replace(input=None))
         self.steps: list[Launch | Matmul | Clear] = [*chunks.first_steps]
         self.last_steps: list[Launch] = []
-        self._split = is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
+        if is_direct:  # it has no matrices to keep apart
+            chunks.bundles, chunks.unit = 1, operation.group_channels
+        self._split = not is_direct and is_split(operation, card, grad.dtype, chunks.bundles, grad.pixels)
         multiplies = bool(operation.product and (any(grads.before_columns) or grads.weight))
         row_bytes = round_up(operation.filters * grad.item_bytes, VECTOR_BYTES) * (1 + 2 * self._split) + more_bytes
         row_bytes += operation.taps.total * chunks.corners.cells.total // 8  # so that samples are counted in 32 bits
@@ -79,8 +93,10 @@ class Planner:
         self._measures_apart = deterministic and bool(grads.input) and card.select("items are cut", is_cut)
         tile = None if self._measures_apart else tile
         self._rows = RowReader(card, grad, in_rows(grad, VECTOR_BYTES), chunks.chunk_pixels, chunks.scratch)
-        self._filters: Filters | None = fused.FusedFilters(chunks, tile) if tile else None
-        if multiplies and not tile:
+        self._filters: Filters | DepthwiseFilters | None = fused.FusedFilters(chunks, tile) if tile else None
+        if is_direct:
+            self._filters = DepthwiseFilters(chunks)
+        elif multiplies and not tile:
             self._filters = Filters(operation, chunks.bundles, grad.dtype, self._split, chunks.columns, chunks.scratch)
 
     def _lay_out(self, deterministic: bool, needs: tuple[bool, bool], row_bytes: int) -> None:
@@ -95,11 +111,11 @@ class Planner:
         chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))
 
     def program(self, path: str) -> Program:
-        """Return the program, which reports the given `path` unless it takes the fused kernel."""
+        """Return the program, which reports the given `path` if it takes cuBLAS's products."""
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:
             scatter.begin(chunks, grads.input)
-        if filters and any(grads.before_columns):
+        if filters and (any(grads.before_columns) or isinstance(filters, DepthwiseFilters)):
             steps += filters.read(chunks.given.weight)
         summed = chunks.operation.filters, chunks.output.dtype, chunks.chunk_pixels
         bias = BiasGradient(chunks.card, *summed, chunks.scratch) if grads.bias else None
@@ -113,6 +129,7 @@ class Planner:
         steps += filters.store(grads.weight) if filters and grads.weight else []
         steps += [bias.store(grads.bias)] if bias else []
         steps = bfloat16.for_card(chunks.card, steps + self.last_steps, chunks.scratch)
+        path = "direct" if isinstance(filters, DepthwiseFilters) else path
         path, instruction = ("fused", "wgmma") if isinstance(filters, fused.FusedFilters) else (path, None)
         return Program(path, instruction, steps, chunks.scratch.nbytes)
 
@@ -137,7 +154,7 @@ class Planner:
         if bias and grads.bias:
             steps.append(bias.add(rows, part.pixels))
         samples, grads = chunks.samples(chunk), of_chunk(chunks.operation.taps, grads, chunk)
-        if isinstance(filters, fused.FusedFilters) and grads.weight:
+        if isinstance(filters, DepthwiseFilters) or (isinstance(filters, fused.FusedFilters) and grads.weight):
             steps += filters.resample(*samples, rows, image, grads)
             grads = Operands(grads.input)
         elif filters:
@@ -148,7 +165,7 @@ class Planner:
         if fresh:
             steps.append(self._scatter.clear(fresh))  # late, so that the zeros stay in L2
         self.sample(chunk, *samples, columns, image, grads)
-        if filters and grads.weight:
+        if isinstance(filters, Filters) and grads.weight:
             steps += filters.grad_weights(chunks.card, grads.weight, len(chunks.cover))
 
     def sample(

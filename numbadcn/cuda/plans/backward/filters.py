@@ -34,9 +34,10 @@ def most_parts(sums: int, dtype: str) -> int:
 
 
 @recomputed
-def _even_parts(pixels: int, parts: int) -> int:
-    """Return a count a little under `parts` if that leaves no pixels over, which would take another product."""
-    return next((count for count in range(parts, parts * 2 // 3, -1) if pixels % count == 0), parts)
+def _even_parts(pixels: int, parts: int, most: int) -> int:
+    """Return a count near `parts`, and up to `most`, that leaves no pixels over. Those would take another product."""
+    counts = *range(parts, parts * 2 // 3, -1), *range(parts + 1, min(2 * parts, most) + 1)
+    return next((count for count in counts if pixels % count == 0), parts)
 
 
 class Filters:
@@ -115,7 +116,8 @@ class Filters:
             wanted = smaller(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
             accurate = ceil_div(pixels, _MOST_SPLIT_PART if self._split else _MOST_FLOAT32_PART)
             wanted = larger(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32), 1)
-            parts = _even_parts(pixels, smaller(wanted, most_parts(bundles * filters * depth, kind)))
+            most = most_parts(bundles * filters * depth, kind)
+            parts = _even_parts(pixels, smaller(wanted, most), most)
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
             in_place = self._as_matrices(target) if card.select("rounds once", rounds_once) else None
             self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
@@ -147,6 +149,20 @@ class Filters:
         return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
 
 
+def sum_rows(
+    config: tuple[str, str, int],
+    source: Rows,
+    rows: int,
+    columns: int,
+    target: Pointer,
+    parts: int = 1,
+    adds: bool = False,
+) -> Launch:
+    """Return the launch that sums a matrix's rows into so many `parts`. The `config` is that of its kernel."""
+    grid, arguments = (ceil_div(columns, SUM_LANES * config[2]), parts), (source, rows, columns, target, int(adds))
+    return Launch(Kernel("arrays.sum_rows", config, (SUM_LANES * SUM_ROWS, 1)), grid, (SUM_LANES, SUM_ROWS), arguments)
+
+
 class BiasGradient:
     """Plans the bias's gradient. Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
 
@@ -158,20 +174,12 @@ class BiasGradient:
         )
         self._parts = scratch.array((parts, filters), sum_type(dtype))
 
-    def _launch(
-        self, config: tuple[str, str, int], source: Rows, rows: int, target: Pointer, parts: int, adds: bool
-    ) -> Launch:
-        arguments = source, rows, (filters := self._parts.shape[1]), target, int(adds)
-        grid = ceil_div(filters, SUM_LANES * config[2]), parts
-        return Launch(
-            Kernel("arrays.sum_rows", config, (SUM_LANES * SUM_ROWS, 1)), grid, (SUM_LANES, SUM_ROWS), arguments
-        )
-
     def add(self, grad: Rows, pixels: int) -> Launch:
         parts, adds, self._adds = self._parts, self._adds, True
-        return self._launch((self._dtype, parts.dtype, self._width), grad, pixels, parts.start, parts.shape[0], adds)
+        config, (count, filters) = (self._dtype, parts.dtype, self._width), parts.shape
+        return sum_rows(config, grad, pixels, filters, parts.start, count, adds)
 
     def store(self, target: View) -> Launch:
         parts = self._parts
         rows = Rows(parts.start, parts.byte_strides[0])
-        return self._launch((parts.dtype, target.dtype, 1), rows, parts.shape[0], target.start, 1, False)
+        return sum_rows((parts.dtype, target.dtype, 1), rows, parts.shape[0], parts.shape[1], target.start)
