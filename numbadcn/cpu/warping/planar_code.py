@@ -19,7 +19,8 @@ from numbadcn.sampling.graph import REAL, Graph, Tree, leaves, tree_map
 
 _long, _int = cgutils.intp_t, cgutils.int32_t
 _MOST_UNROLLED = 4  # strips
-_AHEAD = 3  # rows of the input, from a strip to the place that is prefetched
+_AHEAD_ROWS = 6  # of the input, from a strip to the place that is prefetched
+_AHEAD_PIXELS = 512  # of the other operands, which are read in bursts too short for the processor to foresee
 
 _Branch = Callable[[], list[Value]]
 
@@ -128,6 +129,8 @@ class _Function:
         v = Emitter(builder, scalar, together * LANES)
         skips = [min(order, 0) * (together - 1) * v.item_bytes] if order else [v.times(pitch, row) for row in rows]
         places = [v.at(address, skip, v.times(pixel, together * v.item_bytes)) for skip in skips]
+        for place, line in itertools.product(places, range(0, v.vector.count * v.item_bytes, 64)):
+            v.prefetch(place, _AHEAD_PIXELS * together * v.item_bytes + line)
         if order and values:
             whole = _joined(v, values[::order])
             values = [v.shuffle(whole, whole, [at % together * LANES + at // together for at in range(v.vector.count)])]
@@ -198,7 +201,9 @@ class _Function:
             builder.bitcast(sample.is_regular, ir.IntType(LANES)),
         )
         # Under a smooth flow, the outputs of a later row will read below this strip.
-        below = builder.add(builder.zext(v.load(strip.start, kind=_int), _long), v.times(self.plane.steps[1], _AHEAD))
+        below = builder.add(
+            builder.zext(v.load(strip.start, kind=_int), _long), v.times(self.plane.steps[1], _AHEAD_ROWS)
+        )
         v.prefetch(plane, v.times(below, v.item_bytes))
         branches = lambda: self._in_pieces(plane, strip), lambda: self._gathered(plane, sample, strip)
         return _either(builder, builder.icmp_signed("==", bits, bits.type(-1)), *branches)

@@ -16,6 +16,7 @@ from numbadcn.sampling.corners import over_corners
 from numbadcn.sampling.frames import OUTSIDE, UNDEFINED, Frame, Line, line
 from numbadcn.sampling.graph import INT32, REAL, Graph
 from numbadcn.sampling.rules import Rule
+from numbadcn.sampling.traced import MOST_WIDTH
 from numbadcn.sampling.tracing import Traced, is_below, trace
 
 PIECE_BYTES = 16  # the most of a strip that is loaded at once
@@ -132,7 +133,7 @@ def _sample(variant: Variant, plane: Geometry, lines: list[Line], mask: Traced) 
     gaps = tuple(each - first for each in later) if rule.remaps else ()
 
     room: Traced = plane.places - (round_up(variant.width, variant.piece) - 1) * step
-    room = np.where((room > 0) & (step >= 0), room, 0)
+    room = np.where((room > 0) & is_below(step, 2**31 // MOST_WIDTH), room, 0)  # so that it did not wrap around
     are_even = (~columns.inside[at] | (gap == at * step) for at, gap in enumerate(gaps, 1))
     is_regular = functools.reduce(operator.and_, [*(is_below(each, room) for each in starts), *are_even])
 
