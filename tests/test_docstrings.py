@@ -22,16 +22,6 @@ RESULTS = {
     ".viz": {"Ablation", "Explorer", "LayerSummary", "OffsetWarning", "Queries", "Summary", "Taps", "Trace"},
     ".torch": {"ArgumentError"},
 }
-# These docstrings still fall short. A name that is mended fails its test until it is taken off its list.
-LACK_AN_EXAMPLE = {
-    "": "Region Regions cuda_available describe_backend get_backend get_num_threads set_backend set_num_threads"
-}
-LACK_AN_ARGUMENT = {
-    "": """Ragged Region Regions avg_pool2d col2im3d conv2d dcnv4 deform_col2im deform_conv_transpose1d
-        deform_conv_transpose3d deform_im2col deform_psroi_pool deform_roi_pool explain im2col3d im2col3d_regions
-        max_pool2d raster set_backend set_num_threads use_backend var_im2col window_points""",
-    ".torch": "affine_points flow_points rotate_points sphere_points window_points",
-}
 
 
 def public():
@@ -44,13 +34,12 @@ def public():
             yield package, name, getattr(module, name)
 
 
-def called(lacking):
+def called():
     """Yield what a user calls, without the backward functions and the twins, whose docstrings are made for them."""
     for package, name, member in public():
         is_twin = package == ".torch" and getattr(nd, name, None) in DECLARED
         if callable(member) and not (is_twin or name.endswith("_backward") or name in RESULTS.get(package, ())):
-            mark = pytest.mark.xfail(name in lacking.get(package, "").split(), reason="it is listed", strict=True)
-            yield pytest.param(package, member, id=f"nd{package}.{name}", marks=mark)
+            yield pytest.param(package, member, id=f"nd{package}.{name}")
 
 
 def cited(name, package):
@@ -79,12 +68,12 @@ def described(member, package, seen=()):
     return names
 
 
-@pytest.mark.parametrize(("package", "member"), list(called(LACK_AN_EXAMPLE)))
+@pytest.mark.parametrize(("package", "member"), list(called()))
 def test_it_has_an_example(package, member):
     assert ">>>" in member.__doc__
 
 
-@pytest.mark.parametrize(("package", "member"), list(called(LACK_AN_ARGUMENT)))
+@pytest.mark.parametrize(("package", "member"), list(called()))
 def test_it_describes_its_arguments(package, member):
     parameters = inspect.signature(member).parameters.values()
     named = {each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
@@ -103,9 +92,3 @@ def test_an_example(text, tmp_path, monkeypatch):
     result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, names, "example", None, 0))
     pyplot.close("all")
     assert not result.failed
-
-
-def test_each_operation_has_an_example():
-    operations = [name for name in nd.__all__ if getattr(nd, name) in DECLARED and not name.endswith("_backward")]
-    assert len(operations) > 20
-    assert [name for name in operations if ">>>" not in getattr(nd, name).__doc__] == []

@@ -27,7 +27,8 @@ class Ragged:
     """A `Ragged` holds images (C, h, w) of different sizes end to end in one flat array, as Paddle's LoD tensors do.
 
     Make one with `from_list`, `from_lod` or `from_padded`. Its `data` is an array of any kind that numbadcn takes, on
-    the host or on a GPU. An index gives a view of one item, and a slice gives a `Ragged`.
+    the host or on a GPU. Its `sizes` are the items' heights and widths, and all have the same `channels`. An index
+    gives a view of one item, and a slice gives a `Ragged`.
 
     A batch sends its sizes to a GPU on first use, and shares them with its results and with `with_data`. Only that
     first call blocks the host. Keep the batch for as long as a CUDA graph or another stream uses it.

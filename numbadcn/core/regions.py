@@ -15,7 +15,12 @@ class Region(NamedTuple):
     """A region is one strided copy, whose offsets and strides count elements.
 
     For every (a, b, c) below `size`, an element goes from `source_offset + (a, b, c) @ source_strides`
-    to the like place of the destination.
+    to `destination_offset + (a, b, c) @ destination_strides`.
+
+    Examples:
+        >>> every_other = nd.Region((1, 1, 3), 0, (0, 0, 2), 0, (0, 0, 1))
+        >>> nd.raster(np.arange(6.0), [every_other], (3,))
+        array([0., 2., 4.])
     """
 
     size: Triple
@@ -36,7 +41,12 @@ def _row(number: int, region: object) -> list[int]:
 class Regions(Sequence[Region]):
     """`Regions` is a list of `Region` that cannot change, so that it is checked and sent to a GPU only once.
 
-    Its `swapped()` exchanges the source and the destination of each.
+    It is made from any iterable of `regions`. Its `swapped()` exchanges the source and the destination of each.
+
+    Examples:
+        >>> regions = nd.Regions([nd.Region((1, 1, 3), 0, (0, 0, 2), 0, (0, 0, 1))])
+        >>> nd.raster(np.ones(3), regions.swapped(), (6,))
+        array([1., 0., 1., 0., 1., 0.])
     """
 
     def __init__(self, regions: Iterable[Region] = ()) -> None:

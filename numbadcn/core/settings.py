@@ -26,12 +26,26 @@ def one_of(name: str, value: str | None, choices: tuple[str | None, ...]) -> str
 
 
 def get_backend() -> str | None:
-    """Return the backend of calls that name none. `None` means that work runs where the arrays are."""
+    """Return the backend of calls that name none. `None` means that work runs where the arrays are.
+
+    Examples:
+        >>> print(nd.get_backend())
+        None
+    """
     return _block_backend.get(_process_backend)
 
 
 def set_backend(backend: str | None) -> None:
-    """Set the default backend of the process, such as a whole notebook. `None` undoes it."""
+    """Set the default backend of the process, such as a whole notebook. `None` undoes it.
+
+    The `backend` is "cpu", "cuda", "reference" or "emulator".
+
+    Examples:
+        >>> nd.set_backend("reference")
+        >>> nd.get_backend()
+        'reference'
+        >>> nd.set_backend(None)
+    """
     global _process_backend
     _process_backend = one_of("backend", backend, BACKENDS)
 
@@ -39,6 +53,8 @@ def set_backend(backend: str | None) -> None:
 @contextlib.contextmanager
 def use_backend(backend: str | None) -> Iterator[None]:
     """Set the default backend inside a `with` block, for this thread alone.
+
+    The `backend` is one of those that `set_backend` takes.
 
     Examples:
         >>> with nd.use_backend("reference"):
@@ -68,7 +84,12 @@ def _thread_limit(variable: str) -> float:
 
 
 def get_num_threads() -> int:
-    """Return the number of threads that the `cpu` backend may use."""
+    """Return the number of threads that the `cpu` backend may use.
+
+    Examples:
+        >>> nd.get_num_threads() >= 1
+        True
+    """
     if _threads is not None:
         return _threads
     openmp = framework_threads.get() or _thread_limit("OMP_NUM_THREADS")
@@ -76,9 +97,15 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(threads: int | None) -> None:
-    """Set the number of threads of the `cpu` backend.
+    """Set the number of `threads` of the `cpu` backend.
 
     `None` means the process's cores, within its CPU quota, `OMP_NUM_THREADS` and `NUMBA_NUM_THREADS`.
+
+    Examples:
+        >>> nd.set_num_threads(1)
+        >>> nd.get_num_threads()
+        1
+        >>> nd.set_num_threads(None)
     """
     global _threads
     _threads = None if threads is None else whole_number("threads", threads, least=1)

@@ -19,7 +19,11 @@ def check_path(path: str | None, backend: str) -> None:
 
 
 def cuda_available() -> bool:
-    """Return whether there is a supported GPU, and a compiler that works for it. The first call takes a few seconds."""
+    """Return whether there is a supported GPU, and a compiler that works for it. The first call takes a few seconds.
+
+    Examples:
+        >>> backend = "cuda" if nd.cuda_available() else "cpu"
+    """
     try:
         card = imported("numbadcn.cuda.runtime.driver").gpu(0).card
         imported("numbadcn.cuda.runtime.builders").check_compiler(card.architecture)
@@ -29,7 +33,12 @@ def cuda_available() -> bool:
 
 
 def describe_backend(backend: str | None = None) -> str:
-    """Return a line about `backend` and its device. By default, that is the one that host arrays would now use."""
+    """Return a line about `backend` and its device. By default, that is the one that host arrays would now use.
+
+    Examples:
+        >>> nd.describe_backend("reference")  # doctest: +ELLIPSIS
+        'backend reference, on 1 thread(s) of the CPU (...)'
+    """
     name = chosen_backend(backend, None)
     if name == "cuda":
         card = imported("numbadcn.cuda.runtime.driver").gpu(0).card

@@ -312,7 +312,9 @@ def deform_im2col(
     backend: str | None = None,
     parameter: Array | float | None = None,
 ) -> ArrayT:
-    """Return the samples that `deform_conv2d` multiplies by its weights. The arguments are that function's.
+    """Return the samples that `deform_conv2d` multiplies by its weights.
+
+    The `kernel_size` is an int, or one for each axis. The other arguments are those of `deform_conv2d`.
 
     Returns:
         The columns, (N, C * kh * kw, Ho * Wo). They are contiguous, and in the order of `torch.nn.functional.unfold`.

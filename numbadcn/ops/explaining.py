@@ -37,6 +37,8 @@ def explain(operation: Callable[..., object], /, *args: object, **kwargs: object
 
     The paths of a layer, or of a backward pass, are joined by "+".
 
+    The `operation` comes first, and then the arguments that it would be called with.
+
     Examples:
         >>> nd.explain(nd.conv2d, np.ones((1, 3, 8, 8)), np.ones((4, 3, 3, 3))).backend
         'cpu'

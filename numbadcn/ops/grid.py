@@ -105,6 +105,8 @@ def conv2d(
 ) -> ArrayT:
     """Do what `conv3d` does, for images (N, C, H, W) and a weight (O, C / groups, kh, kw).
 
+    The arguments are otherwise those of `conv3d`.
+
     Examples:
         >>> nd.conv2d(np.ones((1, 3, 9, 9)), np.ones((8, 3, 3, 3)), stride=2, padding="same").shape
         (1, 8, 5, 5)
@@ -203,6 +205,8 @@ def im2col3d(
 ) -> ArrayT:
     """Return the voxels that `conv3d` multiplies by its weights: (N, C * kd * kh * kw, Do * Ho * Wo), contiguous.
 
+    The `kernel_size` is an int, or one for each axis. The other arguments are those of `conv3d`.
+
     Examples:
         >>> nd.im2col3d(np.ones((1, 2, 4, 4, 4)), kernel_size=3).shape
         (1, 54, 8)
@@ -222,6 +226,8 @@ def col2im3d(
     backend: str | None = None,
 ) -> ArrayT:
     """Add each entry of `columns` to its voxel of (N, C, *output_size). This is the adjoint of `im2col3d`.
+
+    The `output_size` is (D, H, W). The other arguments are those of `im2col3d`.
 
     Examples:
         >>> nd.col2im3d(np.ones((1, 54, 8)), output_size=(4, 4, 4), kernel_size=3).shape

@@ -126,6 +126,8 @@ def dcnv4(
 ) -> ArrayT:
     """Do what `dcnv3` does, with the offsets and the mask packed into one array as DCNv4 has them.
 
+    The other arguments are those of `dcnv3`.
+
     Args:
         offset_mask: (N, Ho, Wo, L). For each group it has 2 * P offsets, and then P mask values. L is 3 * groups * P,
             or that rounded up to a multiple of 8, in which case the rest is ignored.

@@ -186,7 +186,8 @@ def window_points(
 ) -> np.ndarray:
     """Return where the taps of a plain convolution read, in row order: (1, 1, T, *out, A), as float64.
 
-    `input_size` has one side for each of A = 1, 2 or 3 axes. See `deform_conv2d` for the rest.
+    `input_size` has one side for each of A = 1, 2 or 3 axes. The `kernel_size` is an int, or one for each axis.
+    The other arguments are those of `deform_conv2d`.
 
     Examples:
         >>> nd.window_points((5,), 3)[0, 0, :, :, 0]  # each of three taps, for each of three outputs

@@ -52,6 +52,8 @@ def max_pool2d(
 
     `padding` takes every form that `deform_conv2d`'s does, up to half of the window. Padding never wins, but NaN does.
 
+    `backend` is as in `deform_conv2d`.
+
     Examples:
         >>> nd.max_pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2)
         array([[[[5., 7.]]]])
@@ -74,6 +76,8 @@ def avg_pool2d(
     """Return the mean of each window of (N, C, H, W), as `torch.nn.functional.avg_pool2d` does.
 
     `padding` takes every form that `deform_conv2d`'s does, up to half of the window. It counts as zeros, or not at all.
+
+    `backend` is as in `deform_conv2d`.
 
     Examples:
         >>> nd.avg_pool2d(np.arange(8.0).reshape(1, 1, 2, 4), 2)

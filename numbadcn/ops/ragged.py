@@ -191,6 +191,8 @@ def var_im2col(
 ) -> Ragged:
     """Return the pixels that `var_conv2d` multiplies by its weights, as C * kh * kw channels: Paddle's `Col`.
 
+    The `kernel_size` is an int, or one for each axis. The other arguments are those of `var_conv2d`.
+
     Examples:
         >>> nd.var_im2col(nd.Ragged.from_list([np.ones((2, 4, 5))]), kernel_size=3)[0].shape
         (18, 4, 5)

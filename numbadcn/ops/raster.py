@@ -34,6 +34,8 @@ def im2col3d_regions(
     There is one for each channel, item and tap, in that order, unless the tap reads only padding. The matrix is that
     of `im2col3d`, with its first two axes swapped.
 
+    The volumes have the `input_shape`. The other arguments are those of `im2col3d`.
+
     Examples:
         >>> volume = np.arange(27.0).reshape(1, 1, 3, 3, 3)
         >>> regions = nd.im2col3d_regions(volume.shape, kernel_size=2)
@@ -86,6 +88,8 @@ def raster(
     backend: str | None = None,
 ) -> ArrayT:
     """Run strided copies from `input` into a new array of zeros, as MNN does. Both arrays are indexed flat, by rows.
+
+    `backend` is as in `deform_conv2d`.
 
     Args:
         input: An array of any shape.

@@ -142,6 +142,8 @@ def deform_roi_pool(
     A box that is not finite gives NaN, as does a NaN offset, and neither adds to the input's gradient. An image index
     that is out of range is an error. On a GPU, which cannot be asked without a wait, that box gives NaN instead.
 
+    `backend` is as in `deform_conv2d`.
+
     Args:
         input: The images, (N, C, H, W), with under 2**30 pixels in all.
         rois: The boxes, (R, 5). Each is an image's index, and then x1, y1, x2 and y2.

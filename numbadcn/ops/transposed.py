@@ -155,6 +155,8 @@ def deform_conv_transpose1d(
 ) -> ArrayT:
     """Do what `deform_conv_transpose2d` does, for signals (N, C, W), with an offset and a mask (N, G * k, W).
 
+    The arguments are otherwise those of `deform_conv_transpose2d`.
+
     Examples:
         >>> nd.deform_conv_transpose1d(np.ones((1, 4, 8)), np.zeros((1, 2, 8)), np.ones((4, 6, 2)), stride=2).shape
         (1, 6, 16)
@@ -189,6 +191,8 @@ def deform_conv_transpose3d(
     parameter: Array | float | None = None,
 ) -> ArrayT:
     """Do what `deform_conv_transpose2d` does, for volumes (N, C, D, H, W). `axes` is as in `deform_conv3d`.
+
+    The arguments are otherwise those of `deform_conv_transpose2d`.
 
     Examples:
         >>> volume, offset = np.ones((1, 4, 2, 3, 3)), np.zeros((1, 3 * 8, 2, 3, 3))

@@ -34,6 +34,8 @@ def window_points(
 ) -> Tensor:
     """Return the points (1, 1, T, *out, A) that a plain convolution reads, as `numbadcn.window_points` does.
 
+    The result has this `device` and `dtype`. The other arguments are those of `numbadcn.window_points`.
+
     Examples:
         >>> nd.torch.window_points((8, 8), 3, padding=1).shape
         torch.Size([1, 1, 9, 8, 8, 2])
@@ -59,6 +61,8 @@ def _per_output(name: str, values: Tensor, points: Tensor, each: int) -> Tensor:
 def flow_points(points: Tensor, flow: Tensor) -> Tensor:
     """Move all of an output's taps together by `flow` (N, G * A, *out), which for images has dy and then dx.
 
+    The `points` are (N, G, T, *out, A), where N and G may be 1, as `window_points` gives them.
+
     Examples:
         >>> nd.torch.flow_points(nd.torch.window_points((8, 8), 3, padding=1), torch.ones(4, 2, 8, 8)).shape
         torch.Size([4, 1, 9, 8, 8, 2])
@@ -68,6 +72,8 @@ def flow_points(points: Tensor, flow: Tensor) -> Tensor:
 
 def affine_points(points: Tensor, matrix: Tensor) -> Tensor:
     """Multiply each output's taps, about their mean, by a `matrix` (N, G * A * A, *out) in row order.
+
+    The `points` are (N, G, T, *out, A), where N and G may be 1, as `window_points` gives them.
 
     Examples:
         >>> nd.torch.affine_points(nd.torch.window_points((8, 8), 3, padding=1), torch.rand(4, 2 * 2, 8, 8)).shape
@@ -82,6 +88,8 @@ def rotate_points(points: Tensor, angle: Tensor | float, scale: Tensor | float =
     """Turn each output's taps about their mean, from x toward y, and stretch them.
 
     `angle`, in radians, and `scale` are numbers or (N, G, *out).
+
+    The `points` are (N, G, T, *out, A), where N and G may be 1, as `window_points` gives them.
 
     Examples:
         >>> nd.torch.rotate_points(nd.torch.window_points((8, 8), 3, padding=1), torch.rand(4, 1, 8, 8)).shape
@@ -129,6 +137,8 @@ def sphere_points(
     """Return a grid of taps on the sphere's tangent plane, at every `stride`-th pixel of an equirectangular panorama.
 
     At the equator its taps are `scale` pixels apart. Sample them with `border=("replicate", "circular")`.
+
+    The panorama has the `input_size` (H, W). The other arguments are those of `window_points`.
 
     Examples:
         >>> nd.torch.sphere_points((16, 32), 3, stride=2).shape
