@@ -16,6 +16,11 @@ def processor_ms(step: warps.Step) -> float:
     return 1e3 * (time.process_time() - start)
 
 
+def warm_microseconds(step: warps.Step) -> float:
+    """Return the best of many calls in a row, as one short call would mostly show how cold the caches were."""
+    return 1e3 * best_ms(step, 0.05)
+
+
 PLACE = Place("cpu", torch.float32, processor_ms, [], rounds=5)
 
 SMALL_USES = {
@@ -35,7 +40,7 @@ SMALL_USES = {
 def sections() -> Iterator[tuple[str, str]]:
     torch.set_num_threads(1)
     yield "grid_sample cpu", f"{warps.grid_table(PLACE, warps.USES)}\n\n{processor()}; {versions('numba', 'torch')}."
-    # One short call would mostly show how cold the caches were.
-    yield "grid_sample small cpu", warps.grid_table(PLACE._replace(clock=lambda step: best_ms(step, 0.05)), SMALL_USES)
+    small = warps.grid_table(PLACE._replace(clock=warm_microseconds), SMALL_USES)
+    yield "grid_sample small cpu", f"{small}\n\nTimes are in microseconds."
     yield "raft cpu", warps.raft_table(PLACE._replace(rounds=2), {"Training": warps.RAFTS["Training"]})
     yield "splat cpu", warps.splat_table(PLACE._replace(rounds=3), warps.SPLATS, compiles=False)
