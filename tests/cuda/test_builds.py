@@ -227,6 +227,13 @@ def test_a_rule_with_every_series_and_a_planar_sum_link():
     check_builds(program_of(nd.sample, *specs, interpolation=weight, card=T4), T4, "float32")
 
 
+@needs_compiler
+@pytest.mark.parametrize("weight", [lambda t: np.exp(-t * t), lambda t: 1 / (1 + t * t)], ids=["exp", "reciprocal"])
+def test_a_rule_that_ends_in_the_special_function_unit_links(weight):
+    specs = Spec.dense((2, 2, 8, 8), "float32"), Spec.dense((2, 1, 1, 8, 8, 2), "float32"), None
+    check_builds(program_of(nd.sample, *specs, interpolation=nd.interpolation(weight), card=T4), T4, "float32")
+
+
 def every_operation(t):
     smooth = np.exp(-t * t) + np.log(2 + t) * np.tanh(t) + np.sqrt(np.abs(t)) / (3 - t) + np.floor(3 * t)
     return np.where((t != 0) & ~(t <= -0.5) | (t == 0.25), smooth, t > 0)

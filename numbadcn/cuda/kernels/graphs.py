@@ -95,9 +95,9 @@ class _Emitter:
     def quick_step(self, graph: Graph, step: Step, *operands: Any) -> Any:
         """Emit a step of a `graph`, with the special function unit's float32 exponential and reciprocal."""
         if step.operation == "exp":
-            return self._call(ptx.quick_exp, *operands)
+            return list(self._call(ptx.quick_exp, *operands))
         if step.operation == "truediv" and graph.steps[step.operands[0]] == _ONE:
-            return self._call(ptx.quick_reciprocal, operands[1])
+            return list(self._call(ptx.quick_reciprocal, operands[1]))
         return self.step(step, *operands)
 
     def result(self, values: Iterator[Any], kind: Any) -> Any:
