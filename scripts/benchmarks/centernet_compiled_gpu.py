@@ -39,7 +39,7 @@ def _measured() -> Iterator[tuple[str, float, float, float]]:
 
 
 def sections() -> Iterator[tuple[str, str]]:
-    torch.backends.cudnn.benchmark = torch._inductor.config.freezing = True
+    torch._inductor.config.freezing = True
     found = list(_measured())
     speeds = [compiled / ours for _, ours, _, compiled in found]
     rows = [[name, *map(figure, times), f"{speed:.2f}x"] for (name, *times), speed in zip(found, speeds, strict=True)]
