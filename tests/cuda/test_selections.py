@@ -30,6 +30,11 @@ def convolution(array, n, h, w, channels=64, groups=1, stride=1, **options):
     } | options
 
 
+def depthwise(array, n, h, w):
+    function, given = convolution(array, n, h, w)
+    return function, given | {"weight": array(64, 1, 3, 3)}
+
+
 def learning(array, n, h, w, each="sample"):
     parameter = array(n, 1, 9, h, w, 1) if each == "sample" else array(9, 1, 1, 1)
     return convolution(array, n, h, w, interpolation="gaussian", parameter=parameter)
@@ -76,6 +81,16 @@ def sample(array, n, h, w):
 
 def grid_sample(array, n, h, w):
     return nd.grid_sample, {"input": array(n, 6, h, w), "grid": array(n, w, h, 2)}
+
+
+def splat(array, n, h, w):
+    return nd.splat, {"input": array(n, 3, 4 * h, 4 * w), "points": array(n, 1, 1, 4 * h, 4 * w, 2), "size": (200, 200)}
+
+
+def any_channels(array, n, h, w, name="sample", taps=1):
+    """An operation with no weights may meet other numbers of channels too."""
+    given = {"input": array(n, w // 4 + 1, h, w), "points": array(n, 1, taps, h, w, 2)}
+    return getattr(nd, name), given | ({"size": (50, 50)} if name == "splat" else {})
 
 
 def correlate(array, n, h, w):
@@ -140,6 +155,7 @@ def empty_cache(monkeypatch):
         layer(convolution, dtype="float32", channels=256, stride=2),
         layer(convolution, groups=8, interpolation="cubic", activation="relu"),
         layer(convolution, T4),
+        layer(depthwise, last=True),
         layer(learning),
         layer(learning, dtype="float32"),
         layer(learning, dtype="float32", each="tap"),
@@ -152,6 +168,9 @@ def empty_cache(monkeypatch):
         layer(dcnv4),
         layer(sample, dtype="float32"),
         layer(grid_sample, dtype="float32"),
+        layer(splat, dtype="float32"),
+        layer(any_channels),
+        layer(any_channels, dtype="float32", name="splat", taps=2),
         layer(correlate),
         layer(attention),
         layer(boxes, dtype="float32"),

@@ -14,7 +14,7 @@ from numbadcn.cuda.runtime.program import Kernel, Launch, View
 from numbadcn.problems import Operands
 
 _BEST_HELD, _MOST_HELD = 2, 4  # vectors of a thread. With more, the work that a team shares counts for less
-_BLOCKS = 2, 2, 1, 1  # that fit a multiprocessor, by the vectors of a thread
+_BLOCKS = 2  # on a multiprocessor. The widest groups spill registers for that, and are faster than with one
 _LINE_LANES = 8  # whose vectors fill a cache line
 _WARPS_WANTED = 48  # on a multiprocessor
 
@@ -23,9 +23,10 @@ def suits(chunks: Chunks, grads: Operands) -> bool:
     """Return whether a layer is depthwise, and a warp can hold all the channels of one of its offset groups."""
     operation, size = chunks.operation, chunks.output.item_bytes
     is_depthwise = operation.product and operation.product.groups == operation.channels == operation.filters
-    vectors, left_over = divmod(operation.group_channels * size, VECTOR_BYTES)
-    fits = size <= 4 and chunks.card.computes_in(chunks.output.dtype) and not left_over and vectors <= 32 * _MOST_HELD
-    return bool(is_depthwise and fits and chunks.corners.is_one_quad and grads.weight)
+    if not (is_depthwise and grads.weight and chunks.corners.is_one_quad):
+        return False
+    nbytes, is_narrow = operation.group_channels * size, size <= 4 and chunks.card.computes_in(chunks.output.dtype)
+    return is_narrow and nbytes % VECTOR_BYTES == 0 and nbytes <= 32 * _MOST_HELD * VECTOR_BYTES
 
 
 class DepthwiseFilters:
@@ -44,7 +45,7 @@ class DepthwiseFilters:
         lane_bits = min((max(min(vectors, _LINE_LANES), ceil_div(vectors, _BEST_HELD)) - 1).bit_length(), 5)
         held = ceil_div(vectors, 1 << lane_bits)
         config = chunks.corners, lane_bits, held, sums.dots_by_mma(chunks, lane_bits)
-        return Kernel("backward.resample_depthwise", config, (THREADS, _BLOCKS[held - 1]))
+        return Kernel("backward.resample_depthwise", config, (THREADS, _BLOCKS))
 
     @staticmethod
     def _by_tap(weight: View) -> View:
