@@ -86,5 +86,5 @@ def test_pytorchs_count_limits_its_own_calls(machine, torch):
     image = torch.ones(1, 2, 4, 4, requires_grad=True)
     nd.torch.deform_conv2d(image, torch.zeros(1, 2, 4, 4), torch.ones(2, 2, 1, 1)).sum().backward()
     assert seen == {3}
-    nd.max_pool2d(np.ones((1, 1, 2, 2), np.float32), 2)
+    nd.max_pool2d(np.ones((1, 8, 512, 512), np.float32), 2)  # a small job does not ask
     assert seen == {3, 16}

@@ -16,7 +16,7 @@ import torch
 import numbadcn as nd
 import numbadcn.torch
 from benchmarks.common import Layer, channels_last, figure, processor, table, training
-from numbadcn.cpu.runtime import memory, threads
+from numbadcn.cpu.runtime import threads
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.parameters import codes
 from numbadcn.cuda.runtime.program import Build, Packed, Program
@@ -29,7 +29,7 @@ _EXECUTOR = ThreadPoolExecutor(nd.get_num_threads())
 def _with_an_executor(kernel: Any, arguments: Any, units: int, cost: float, scratch_bytes: int = 0) -> None:
     build, count = kernel._build(arguments), min(threads.threads_for(units * cost), units)
     held, nbytes = build.hold(arguments), -(-scratch_bytes // 64) * 64
-    scratch = threads._pool.scratch(count * nbytes) if count * nbytes < 2**24 else memory.aligned(count * nbytes)
+    scratch = threads._pool.scratch(count * nbytes).owner
     cuts = itertools.pairwise(units * index // count for index in range(count + 1))
     own, *others = ((held, scratch.ctypes.data + index * nbytes, *cut) for index, cut in enumerate(cuts))
     futures = [_EXECUTOR.submit(build.call, *each) for each in others]
