@@ -206,6 +206,12 @@ class Cells(NamedTuple):
         """Return the length of a sample's offsets or fractions, with any parameters."""
         return len(self.moved) * len(self.rule.variables)
 
+    @property
+    def slopes(self) -> list[tuple[int, int]]:
+        """Return each of a sample's slopes as its axis and what it is by: the offsets, and then any parameters."""
+        by_parameter = [(axis, BY_PARAMETER) for axis in sorted(self.moved) if self.rule.has_parameter]
+        return [(axis, BY_POINT) for axis in self.moved] + by_parameter
+
     def along(self, axis: int, fractions: Sequence[Traced], by: int | None = None) -> tuple[Traced, ...]:
         """Return all of a sample's weights along a moved axis, or their derivatives `by` the point or the parameter."""
         own = fractions[sorted(self.moved).index(axis)], parameter_along(axis, self.moved, fractions)
@@ -224,6 +230,4 @@ class Cells(NamedTuple):
 
     def value_and_slopes(self, cell: Any, fractions: Sequence[Any], corners: Sequence[Any]) -> tuple[Any, ...]:
         """Return the interpolation of the values at a cell's `corners`, then its slope by each offset and parameter."""
-        slopes = [(axis, BY_POINT) for axis in self.moved]
-        slopes += [(axis, BY_PARAMETER) for axis in sorted(self.moved) if self.rule.has_parameter]
-        return tuple(contracted(corners, self._factors(cell, fractions, each)) for each in (None, *slopes))
+        return tuple(contracted(corners, self._factors(cell, fractions, each)) for each in (None, *self.slopes))

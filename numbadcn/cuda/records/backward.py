@@ -211,12 +211,12 @@ class Order(NamedTuple):
 
 
 class Lists(NamedTuple):
-    """Lists the samples of each patch: 4x4 pixels of an offset group, in a slice's images stacked one above another."""
+    """Lists the samples of each patch: 4x4 pixels of an offset group, with a slice's pixels in rows of some `width`."""
 
     order: Order  # of one group. Patch p has bin 2 * p + 1, so its list ends up between counts 2 * p and 2 * p + 1
     owners: Address  # the patch of each stretch's first entry
     sums: Address  # of each stretch
-    rows: Int32  # of pixels
+    pixels: Int32
     width: Divisor
     across: Divisor  # the patches in a row
 

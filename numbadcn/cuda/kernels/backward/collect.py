@@ -181,8 +181,9 @@ def build(dtype: str, sm_75: bool) -> Function:
             y, x = int32(4 * down + (_own_pixel(row) >> 2)), int32(4 * across + (_own_pixel(row) & 3))
             for index in range(8):
                 values[index] = sums[16 * half + 4 * (index // 2) + 2 * row + index % 2]
-            if (y < lists.rows) & (x < lists.width.value) & ((starts[1] if half else starts[0]) != 0):
-                write(ptx.mad_wide(int32(y * lists.width.value + x), pixel_bytes, vector_at + 64 * half), values)
+            pixel = int32(y * lists.width.value + x)
+            if (pixel < lists.pixels) & (x < lists.width.value) & ((starts[1] if half else starts[0]) != 0):
+                write(ptx.mad_wide(pixel, pixel_bytes, vector_at + 64 * half), values)
 
     def collect(lists: Value, columns: Value, gradient: Value, shares: Value) -> None:
         """Fill `gradient`. A warp takes one group's patch, or else one stretch; and one slice of the channels."""

@@ -23,7 +23,7 @@ class _Places(NamedTuple):
 
     patches: Any  # or -1, if it is absent
     pixels: Any  # in its patch
-    bins: Any  # the patch's place in a 16 by 16 tiling
+    bins: Any  # the patch's place in a tiling that is at most 16 wide
     listed: Any  # the patch, or -1 if an earlier corner is in it too
 
 
@@ -44,7 +44,8 @@ def build(config: Corners) -> Function:
             row, x = divide(int32(cell.first + corner_step(samples, cell.steps, corner)), lists.width)
             patch = int32(((row >> 2) * lists.across.value + (x >> 2)) * samples.groups.value + cuda.blockIdx.y)
             patches[corner] = listed[corner] = patch if exists & (cell.present >> corner & 1) else -1
-            pixels[corner], bins[corner] = 4 * (row & 3) + (x & 3), (row >> 2 & 15) << 4 | x >> 2 & 15
+            pixels[corner] = 4 * (row & 3) + (x & 3)
+            bins[corner] = (row >> 2) * min(lists.across.value, int32(16)) + (x >> 2 & 15) & THREADS - 1
             for earlier in range(4):
                 listed[corner] = -1 if (earlier < corner) & (patches[earlier] == patch) else listed[corner]
 

@@ -148,12 +148,9 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
 def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Function) -> Function:
     """Return `take_turns` for samples of any width, which it takes a row of corners at a time."""
     kind, size, lanes = sum_type(config.dtype), ITEM_BYTES[config.dtype], 1 << lane_bits
-    real, (entries, prepare, share, visit) = getattr(numba, kind), separable.build(config, width, reads)
+    real, (entries, prepare, visit) = getattr(numba, kind), separable.build(config, width, reads, lane_bits)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(2), ptx.butterfly(kind)
-    first, second, third = (*config.moved, 3, 3)[:3]
-    outer, middle, inner = (4 + axis for axis in (*sorted(config.moved), 0, 0, 0)[:3])  # the parameter's dots
-    count, slope_entries = config.slope_words, entries * len(config.rule.variables)
-    parameter_at = (1 + len(config.moved)) * config.rule.has_parameter
+    slopes_of = rule.factor_differentiator(config)
 
     @device
     def take_turns(
@@ -161,41 +158,29 @@ def _by_rows(config: Corners, width: int, lane_bits: int, reads: bool, write: Fu
     ) -> None:
         lane = int32(cuda.threadIdx.x & 31)
         own, mask = int32(lane & lanes - 1), real(math.nan) if sample.is_nan else sample.mask
-        mine = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(slope_entries, real)
-        )
-        shared = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(slope_entries, real)
-        )
+        mine = Factors(cuda.local.array(entries, int32), cuda.local.array(entries, real))
         grads, sums = cuda.local.array(width, real), cuda.local.array(width, real)
-        dots, kept = cuda.local.array(count, real), cuda.local.array(count, real)
+        by_factor = cuda.local.array(entries, real)
         prepare(mine, sample)
-        for index in range(count):
-            kept[index] = real(math.nan) if sample.is_nan else real(0)
+        for index in range(entries):
+            by_factor[index] = 0
 
         for iteration in range(iterations):
             owner, skipped = int32(lane - own + iteration), int32(0)
             (at, first_channel), scale = shuffle(place, owner), butterfly(mask, owner ^ lane)
-            share(shared, mine, owner)
-            for index in range(count):
-                dots[index] = 0
             while skipped < samples.group_channels:
                 channel = int32(first_channel + skipped + own * width)
                 exists = (int32(at) >= 0) & (skipped + own * width < samples.group_channels)
                 column_at = ptx.mad_wide(int32(at) + column_of(columns, channel), size, columns.start)
                 unpack(grads, fetch(column_at, exists & reads))
-                visit(shared, (image.start + channel * size, image.pixel_bytes), exists, grads, sums, dots)
+                visit(mine, owner, (image.start + channel * size, image.pixel_bytes), exists, grads, sums, by_factor)
                 for index in range(width):
                     sums[index] *= scale
                 write(column_at if exists else 0, sums)
                 skipped = int32(skipped + lanes * width)
-            for index in range(count if reads else 0):
-                for shift in range(lane_bits):
-                    dots[index] += butterfly(dots[index], 1 << shift)
-                kept[index] = dots[index] if (own == iteration) & sample.corners.present else kept[index]
-        put(slopes, 0, (kept[3], kept[first], kept[second], kept[third]))
-        if parameter_at:
-            put(slopes, parameter_at, (kept[outer], kept[middle], kept[inner]))
+        for index in range(entries):
+            by_factor[index] = by_factor[index] if sample.corners.present else real(math.nan if sample.is_nan else 0)
+        put(slopes, 0, slopes_of(sample.fractions, by_factor))
 
     return take_turns
 

@@ -69,23 +69,17 @@ def _by_quads(config: Corners, width: int, together: int) -> Function:
 def _by_rows(config: Corners, width: int) -> Function:
     """Return `add_taps` for samples of any width, which it takes a row of corners at a time."""
     real, butterfly = getattr(numba, sum_type(config.dtype)), ptx.butterfly(sum_type(config.dtype))
-    entries, prepare, share, visit = separable.build(config, width, False)
+    entries, prepare, visit = separable.build(config, width, False)
 
     @device
     def add_taps(samples: Value, image: Value, sample: Value, mask: Value, owners: Value, sums: Value) -> None:
-        mine = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
-        )
-        shared = Factors(
-            cuda.local.array(entries, int32), cuda.local.array(entries, real), cuda.local.array(entries, real)
-        )
+        mine = Factors(cuda.local.array(entries, int32), cuda.local.array(entries, real))
         values = cuda.local.array(width, real)
         prepare(mine, sample)
         for tap in range(owners[1]):
             owner = int32(owners[0] + tap)
             scale = butterfly(real(math.nan) if sample.is_nan else mask, owner ^ cuda.threadIdx.x & 31)
-            share(shared, mine, owner)
-            visit(shared, image, True, values, values, values)  # there are no gradients or dots
+            visit(mine, owner, image, True, values, values, values)  # there are no gradients
             for index in range(width):
                 sums[0, index] += scale * values[index]
 

@@ -207,16 +207,25 @@ def differentiator(config: Corners) -> Function:
     return traced(slopes, sum_type(config.dtype), _variables(config.rule, config.moved), (REAL,) * config.total)
 
 
-def factor_finder(config: Corners, slopes: bool) -> Function:
-    """Return `factors(fractions)`, which gives each of a sample's `Terms` its weight, or that weight's slope.
+def factor_finder(config: Corners) -> Function:
+    """Return `factors(fractions)`, which gives each of a sample's `Terms` its weight."""
 
-    The slopes by any parameter follow those by the point.
-    """
-
-    def factors(fractions: Any) -> Any:
-        found = list[Any]()
-        for by, axis in itertools.product(config.rule.variables if slopes else [None], range(3)):
-            found += config.cells.along(axis, fractions, by) if axis in config.moved else [not slopes]
-        return tuple(cast(each, REAL) for each in found)
+    def factors(fractions: Sequence[Traced]) -> tuple[Traced, ...]:
+        along = (config.cells.along(axis, fractions) if axis in config.moved else [1.0] for axis in range(3))
+        return tuple(cast(each, REAL) for each in itertools.chain(*along))
 
     return traced(factors, sum_type(config.dtype), _variables(config.rule, config.moved))
+
+
+def factor_differentiator(config: Corners) -> Function:
+    """Return `slopes(fractions, by_factor)`: what `differentiator` gives, from the gradients of a sample's weights."""
+    widths, cells = config.rule.widths(config.moved), config.cells
+
+    def slopes(fractions: Sequence[Traced], by_factor: Sequence[Traced]) -> tuple[Traced, ...]:
+        def chained(axis: int, by: int | None) -> Traced:
+            first = sum(widths[:axis])
+            return corners.contracted(by_factor[first : first + widths[axis]], [cells.along(axis, fractions, by)])
+
+        return chained(config.moved[-1], None), *itertools.starmap(chained, cells.slopes)
+
+    return traced(slopes, sum_type(config.dtype), _variables(config.rule, config.moved), (REAL,) * sum(widths))

@@ -34,7 +34,7 @@ def suits(chunks: Chunks, gradient: View) -> bool:
     operation, corners = chunks.operation, chunks.corners
     wide = gradient.item_bytes == 2 and chunks.width == 8 and operation.group_channels >= _LEAST_CHANNELS
     samples = chunks.output.pixels * operation.taps.total * corners.cells.total
-    if not (wide and corners.is_image):
+    if not (wide and (corners.is_image or corners.in_levels)):
         return False
     saved_ns = samples * operation.taps.groups * (2 * operation.group_channels * _COLUMN_BYTE_NS - _SAMPLE_NS)
     pays = saved_ns + gradient.nbytes * _GRADIENT_BYTE_NS > _LAUNCHES_NS
@@ -54,17 +54,21 @@ class Patches:
         self.pixel_bytes = 2 * self._groups + self._row_bytes * (not self._in_place)
 
     def begin(self, chunks: Chunks, gradient: View) -> None:
-        scratch, capacity, width = chunks.scratch, chunks.chunk_pixels * self._pixel_entries, gradient.shape[-1]
-        rows, across, stretches = chunks.slice_pixels // width, ceil_div(width, 4), ceil_div(capacity, STRETCH)
-        bins = round_up(2 * ceil_div(rows, 4) * across * self._groups, 256)
+        scratch, capacity = chunks.scratch, chunks.chunk_pixels * self._pixel_entries
+        self._width = 4 if self._corners.in_levels else gradient.shape[-1]  # levels differ, so a patch is a run of 16
+        bins, stretches = round_up(2 * self._count(chunks.slice_pixels), 256), ceil_div(capacity, STRETCH)
         order = Order(scratch.take(4 * bins + 4), bins, scratch.take(capacity * ENTRY_BYTES), capacity)
         arrays = scratch.take(4 * stretches), scratch.take(stretches * self._slices * PATCH_BYTES)
-        self._lists = Lists(order, *arrays, rows, Divisor.of(width), Divisor.of(across))
+        self._lists = Lists(order, *arrays, 0, Divisor.of(self._width), Divisor.of(ceil_div(self._width, 4)))
         self._copy = None if self._in_place else scratch.take(chunks.slice_pixels * self._row_bytes)
+
+    def _count(self, pixels: int) -> int:
+        """Return how many patches so many `pixels` have, in all the offset groups."""
+        return ceil_div(pixels, 4 * self._width) * ceil_div(self._width, 4) * self._groups
 
     def input_chunks(self, gradient: View) -> Iterator[View]:
         self._rows = Rows(self._copy or gradient.start, self._row_bytes)
-        self._lists = self._lists._replace(rows=gradient.pixels // gradient.shape[-1])
+        self._lists = self._lists._replace(pixels=gradient.pixels)
         yield gradient
 
     def clear(self, gradient: View) -> Clear:
@@ -78,7 +82,7 @@ class Patches:
         counting, writing = (Launch(kernel, grid, (THREADS, 1), (*arguments, writes)) for writes in (0, 1))
         starts = Launch(Kernel("backward.count_earlier"), (lists.order.bins // 256, 1), (32, 1), (lists.order,))
         kernel = Kernel("backward.collect", (corners.dtype, self._card.capability == 75), (32 * _WARPS, _RESIDENT))
-        patches, steps = ceil_div(lists.rows, 4) * lists.across.value * self._groups, [counting, starts, writing]
+        patches, steps = self._count(lists.pixels), [counting, starts, writing]
         for takes_stretches, warps in (1, ceil_div(pixels.total * self._pixel_entries, STRETCH)), (0, patches):
             shares = Collecting(
                 takes_stretches, patches, samples.groups, samples.group_channels, Divisor.of(self._slices)
