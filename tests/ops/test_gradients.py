@@ -9,7 +9,7 @@ import numbadcn as nd
 from numbadcn.cpu import backward as cpu_backward
 from numbadcn.cpu.backward import buffers, schedule
 from numbadcn.cuda.plans import chunks
-from numbadcn.cuda.plans.backward import filters as backward_filters
+from numbadcn.cuda.plans.backward import products
 from tests.cases import (
     CASES,
     LAYOUTS,
@@ -96,8 +96,8 @@ def test_the_inputs_gradient_in_chunks(mover, monkeypatch, deterministic, ragged
 @pytest.mark.parametrize("case", [{}, {"groups": 2, "last": True}, {"dtype": "float16"}], ids=str)
 def test_the_products_of_large_layers(runner, monkeypatch, case):
     """float32 is split for the tensor cores, and the weight's gradient is summed in parts, with a rest."""
-    monkeypatch.setattr(backward_filters, "_LEAST_SPLIT", 0)
-    monkeypatch.setattr(backward_filters, "_LEAST_PART", 4)
+    monkeypatch.setattr(products, "_LEAST_SPLIT", 0)
+    monkeypatch.setattr(products, "_LEAST_PART", 4)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
     check_gradients(runner, nd.deform_conv2d, layer(**case, filters=8, size=(2, 37), kernel=(1, 2), padding="same"))
 

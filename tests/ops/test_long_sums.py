@@ -7,7 +7,7 @@ import pytest
 
 import numbadcn as nd
 from numbadcn.cuda.plans import chunks
-from numbadcn.cuda.plans.backward import filters
+from numbadcn.cuda.plans.backward import products
 from tests.cases import assert_close, layer, random_array
 from tests.runners import Emulated, runner_params
 
@@ -57,7 +57,7 @@ def test_a_huge_depthwise_kernel(runner):
 
 @pytest.mark.parametrize("most", [2, 7])  # more parts than bundles, and fewer
 def test_a_gpu_sums_the_bundles_weights_in_parts(monkeypatch, most):
-    monkeypatch.setattr(filters, "_MOST_FLOAT32_PART", most)
+    monkeypatch.setattr(products, "_MOST_FLOAT32_PART", most)
     monkeypatch.setattr(chunks, "_BUNDLE_CHANNELS", 2)
     arguments = layer(channels=8, filters=8, groups=8, size=(3, 5)) | {"only": "weight"}
     arguments["grad_output"] = random_array(1, 8, 3, 5).astype(np.float32)

@@ -14,6 +14,24 @@ Extent = SimpleNamespace  # with an x, a y and a z, as `cuda.blockDim` has
 _SHARED_START = 16  # aligned no better than a GPU promises
 
 
+class Groups:
+    """Holds a thread's asynchronous work of one kind, in the groups that it has committed and then the open one."""
+
+    def __init__(self) -> None:
+        self._groups: list[list[Callable[[], None]]] = [[]]
+
+    def issue(self, work: Callable[[], None]) -> None:
+        self._groups[-1].append(work)
+
+    def commit(self) -> None:
+        self._groups.append([])
+
+    def retire(self, pending: int) -> list[Callable[[], None]]:
+        """Remove and return the work of all but the `pending` latest committed groups."""
+        due, self._groups = self._groups[: -pending - 1], self._groups[-pending - 1 :]
+        return [work for group in due for work in group]
+
+
 class Thread(greenlet):
     """Runs one thread of a block, and holds what an instruction's twin sees of it."""
 
@@ -22,8 +40,7 @@ class Thread(greenlet):
         self.block, self.warp, self.lane = block, number // 32, number % 32
         self.index = SimpleNamespace(x=number % block.size.x, y=number // block.size.x, z=0)
         self.memory, self.shared, self.bulk_copies = block.memory, block.shared, block.bulk_copies
-        self.issued: list[Callable[[], None]] = []  # asynchronous work, not yet committed
-        self._committed: list[list[Callable[[], None]]] = []
+        self.copies, self.products = Groups(), Groups()
 
     def meet_warp(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Wait for the whole warp; every lane gets `combine` of the lanes' values."""
@@ -47,16 +64,6 @@ class Thread(greenlet):
         target, data = self.shared.view(target_smem, nbytes), self.memory.view(source, nbytes)
         target[:] = POISON
         return lambda: np.copyto(target, data)
-
-    def commit(self) -> None:
-        self._committed.append(self.issued)
-        self.issued = []
-
-    def retire(self, pending: int) -> list[Callable[[], None]]:
-        """Remove and return the work of all but the `pending` latest groups."""
-        count = max(len(self._committed) - pending, 0)
-        due, self._committed = self._committed[:count], self._committed[count:]
-        return [work for group in due for work in group]
 
 
 class Block:

@@ -74,13 +74,16 @@ class Chunks:
                 taps.levels.shift if taps.levels else None,
             ]
         )
-        self.bundles = operation.bundles(_BUNDLE_CHANNELS)
-        self.unit = math.gcd(operation.channels // self.bundles, operation.group_channels)
+        self.bundle(operation.bundles(_BUNDLE_CHANNELS))
         self._item_pixels = math.prod(given.input.shape[2:]), math.prod(output.shape[2:])
         self._held: tuple[range, Rows] | None = None
         self._table: Address = given.input.table.start if taps.ragged else 0
         self._order: Address = 0
         self.first_steps = [self._index_levels(taps.levels, sizes)] if taps.levels else []
+
+    def bundle(self, count: int) -> None:
+        """Keep the columns in so many bundles of weight groups. A `unit` of channels shares a bundle and offsets."""
+        self.bundles, self.unit = count, math.gcd(self.operation.channels // count, self.operation.group_channels)
 
     def _index_levels(self, levels: Levels, sizes: View | None) -> Launch:
         """Return the launch of `index_levels`. With a query for each pixel, queries are taken to lie as pixels do."""

@@ -6,7 +6,7 @@ from numbadcn.core.formulas import cached, gcd, larger, smaller
 from numbadcn.core.geometry import ceil_div
 from numbadcn.core.specs import Shape
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Axis, Divisor, GroupRuns, Matrices
-from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, Matmul, View
+from numbadcn.cuda.runtime.program import INDEX_LIMIT, Card, Kernel, Launch, View
 
 _RANKS = 1, 4, 7  # for which the kernels that walk an array are built
 
@@ -71,9 +71,8 @@ def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
     return over_arrays("arrays.split_array", (source.dtype, low_at, 4 if whole else 1), *arrays, apart_bytes)
 
 
-def separate_groups(product: Matmul, depth: GroupRuns, columns: GroupRuns) -> list[Launch]:
-    """Return what follows a `product` whose right matrices are bundles: nothing, if each has only one group."""
-    (bundles, rows, _), views = product.sums.shape, product[:3]
-    kernel = Kernel("arrays.separate_groups", (product.left.dtype, product.sums.dtype))
+def separate_groups(views: tuple[View, View, View], depth: GroupRuns, columns: GroupRuns) -> list[Launch]:
+    """Return what follows a product (left, right, sums) with bundles on the right: nothing, if each has one group."""
+    (bundles, rows, _), kernel = views[2].shape, Kernel("arrays.separate_groups", (views[0].dtype, views[2].dtype))
     arguments = *(Matrices(view.start, *view.byte_strides) for view in views), rows, depth, columns
     return [Launch(kernel, (ceil_div(rows, 256), bundles), (256, 1), arguments)] * (depth.run < depth.period)

@@ -5,6 +5,7 @@ import math
 from numbadcn.core.formulas import length, upto
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
 from numbadcn.cuda.plans import backward, launches, sums
+from numbadcn.cuda.plans.backward.filters import Filters
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import cut
 from numbadcn.cuda.records.backward import Columns, Rows, Samples
@@ -38,12 +39,13 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
     if not (grad.nbytes and any(grads)):
         return backward.all_zero(grads, "direct")
     chunks = Chunks(operation, card, given, grad, views.sizes)
-    planner = (_ThroughSoftmax if softmax else backward.Planner)(chunks, _arranged(taps, grads), problem.deterministic)
+    kind = _ThroughSoftmax if softmax else backward.Planner
+    planner = kind(Filters(chunks, "direct"), _arranged(taps, grads), problem.deterministic)
     if grads.offset and grads.offset.shape[3] > taps.groups * taps.group_steps[0]:
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
     if grads.input and grads.input.nbytes and taps.levels and not taps.levels.sizes:
         planner.last_steps.append(chunks.spoil_unless_levels_fit(grads.input))
-    return planner.program("direct")
+    return planner.program()
 
 
 def _channels_first(view: View) -> View:
@@ -71,11 +73,12 @@ def _by_tap(taps: Taps, mask: View, group_step: int = 0) -> View:
 class _ThroughSoftmax(backward.Planner):
     """Plans the gradients where the mask goes through a softmax. A chunk's mask and its gradient are in scratch."""
 
-    def __init__(self, chunks: Chunks, grads: Operands, deterministic: bool) -> None:
+    def __init__(self, filters: Filters, grads: Operands, deterministic: bool) -> None:
+        chunks = filters.chunks
         self._kind, self._taps = sum_type(chunks.output.dtype), chunks.operation.taps
         chunks.corners = chunks.corners._replace(mask_dtype=self._kind)
         mask_bytes = self._taps.groups * self._taps.total * ITEM_BYTES[self._kind]
-        super().__init__(chunks, grads, deterministic, more_bytes=2 * mask_bytes)
+        super().__init__(filters, grads, deterministic, more_bytes=2 * mask_bytes)
         self._buffers = [chunks.scratch.take(chunks.chunk_pixels * mask_bytes) for _ in range(2)]
 
     def sample(

@@ -7,7 +7,7 @@ from numbadcn.core.formulas import upto
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.plans import backward, deform, grid, launches
-from numbadcn.cuda.plans.backward.filters import BiasGradient
+from numbadcn.cuda.plans.backward.bias import BiasGradient
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.runtime.program import (
     FIRST_WRITTEN,

@@ -12,15 +12,12 @@ import numpy as np
 from numba import cuda, int32, uint8, uint32
 
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx, tensor_cores
-from numbadcn.cuda.kernels.instructions.tensor_cores import matrix_descriptor
+from numbadcn.cuda.kernels.instructions.tensor_cores import PANEL_BYTES, ROWS_16, matrix_descriptor
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, put, table_row, unrolled
 from numbadcn.cuda.kernels.samplers.indexing import swizzled
 from numbadcn.cuda.records.backward import TILE_PIXELS, Fusion
 from numbadcn.cuda.records.forward import STEP_BYTES
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
-
-_PANEL_BYTES = TILE_PIXELS * STEP_BYTES
-_ROWS_16 = 16 * STEP_BYTES // 16  # an instruction's depth, as a descriptor counts it
 
 
 class Tiles(NamedTuple):
@@ -90,10 +87,10 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
         columns, own = int32(grads + 2 * grad_bytes), cuda.threadIdx.x * VECTOR_BYTES
         for first in range(0, grad_bytes, 128 * VECTOR_BYTES):
             ptx.store_shared_vector(grads + grad_bytes + first + own, (0, 0, 0, 0))
-            ptx.store_shared_vector(columns + first % _PANEL_BYTES + own, (0, 0, 0, 0))
+            ptx.store_shared_vector(columns + first % PANEL_BYTES + own, (0, 0, 0, 0))
         if reads:
-            load_weights(columns + _PANEL_BYTES, products, step)
-        return Tiles(grads, columns, int32(columns + _PANEL_BYTES))
+            load_weights(columns + PANEL_BYTES, products, step)
+        return Tiles(grads, columns, int32(columns + PANEL_BYTES))
 
     @device
     def copy_grad(tiles: Value, turn: Value, products: Value, row: Value, grad_row: Value) -> None:
@@ -101,17 +98,17 @@ def build(dtype: str, tile: Fusion) -> TileProducts:
         source = ptx.mad_wide(grad_row, products.grad.pixel_bytes, products.grad.start)
         for index in range(filters // 32):
             panel, vector = index // 2, own_vector(index % 2)
-            target = tiles.grads + turn * grad_bytes + panel * _PANEL_BYTES + swizzled(tile_row(row), vector)
+            target = tiles.grads + turn * grad_bytes + panel * PANEL_BYTES + swizzled(tile_row(row), vector)
             exists = (grad_row >= 0) & (int32(64 * panel + 8 * vector) < products.filters)
             ptx.cp_async_or_zeros(target, source + vector * VECTOR_BYTES + panel * STEP_BYTES, exists)
 
     @device
     def add_pixels(part: Value, sums: Value, columns: Value, grad: Value) -> None:
-        add_weights(sums, 0, columns + part * _ROWS_16, grad + part * _ROWS_16)
+        add_weights(sums, 0, columns + part * ROWS_16, grad + part * ROWS_16)
 
     @device
     def add_filters(part: Value, sums: Value, grad: Value, weights: Value) -> None:
-        add_columns(sums, count, grad + part // 4 * (_PANEL_BYTES // 16) + part % 4 * 2, weights + part * _ROWS_16)
+        add_columns(sums, count, grad + part // 4 * (PANEL_BYTES // 16) + part % 4 * 2, weights + part * ROWS_16)
 
     all_pixels, other_filters = unrolled(TILE_PIXELS // 16, add_pixels), unrolled(filters // 16 - 1, add_filters)
 

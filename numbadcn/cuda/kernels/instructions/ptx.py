@@ -254,24 +254,24 @@ def atom_inc(thread: Value, counter_smem: int, last: int) -> int:
 
 @instruction("cp.async.cg.shared.global [$0], [$1], 16;", "", "rl")
 def cp_async(thread: Value, target_smem: int, source: int) -> None:
-    thread.issued.append(thread.start_copy(target_smem, source, 16))
+    thread.copies.issue(thread.start_copy(target_smem, source, 16))
 
 
 @instruction("{.reg .pred p; setp.eq.u32 p, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, p;}", "", "rlr")
 def cp_async_or_zeros(thread: Value, target_smem: int, source: int, exists: int) -> None:
-    thread.issued.append(thread.start_copy(target_smem, source if exists else thread.memory.start, 16))
+    thread.copies.issue(thread.start_copy(target_smem, source if exists else thread.memory.start, 16))
 
 
 @instruction("cp.async.commit_group;")
 def cp_async_commit(thread: Value) -> None:
-    thread.commit()
+    thread.copies.commit()
 
 
 @functools.cache
 def cp_async_wait(pending: int) -> Function:
     @instruction(f"cp.async.wait_group {pending};")
     def wait_group(thread: Value) -> None:
-        for deliver in thread.retire(pending):
+        for deliver in thread.copies.retire(pending):
             deliver()
 
     return wait_group

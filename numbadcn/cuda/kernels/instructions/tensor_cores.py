@@ -14,6 +14,9 @@ from numbadcn.core.specs import ITEM_BYTES
 from numbadcn.cuda.kernels.instructions.elements import PTX_TYPE, as_floats
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, registers
 
+PANEL_BYTES = 64 * 128  # of the rows that a matrix in shared memory has for each 64 of its columns
+ROWS_16 = 16 * 128 // 16  # an instruction's depth in such rows, as a descriptor counts it
+
 
 def _operands(dtype: str) -> tuple[int, str]:
     """Return the depth of one tensor-core instruction on `dtype`, and the PTX names of its types."""
@@ -90,7 +93,7 @@ def _issue(thread: Value, sums: np.ndarray, left: Value, multiply: Function, add
     def complete() -> None:
         sums[:] = thread.meet_warp(left, multiply)[thread.lane] + (sums if adds else 0)
 
-    thread.issued.append(complete)
+    thread.products.issue(complete)
 
 
 @functools.cache
@@ -154,7 +157,7 @@ def wgmma_fence(count: int, words: int) -> Function:
 
 @instruction("wgmma.commit_group.sync.aligned;")
 def wgmma_commit(thread: Value) -> None:
-    thread.commit()
+    thread.products.commit()
 
 
 @functools.cache
@@ -162,7 +165,7 @@ def wgmma_wait(columns: int) -> Function:
     @instruction("wgmma.wait_group.sync.aligned 0;", updates=columns // 2)
     def wait_group(thread: Value, sums: Value, first: int) -> None:
         """Wait for the warpgroup's products. It names `sums` so that the compiler keeps their readers behind it."""
-        for complete in thread.retire(0):
+        for complete in thread.products.retire(0):
             complete()
         thread.meet_warpgroup()
 

@@ -1,185 +1,63 @@
-"""Plans the products between columns in rows and the weights, and the bias's gradient.
+"""Defines the part of a backward plan that involves the weights. Each way of doing that work is a subclass."""
 
-A large float32 product is split for the tensor cores: each value is a high and a low bfloat16 part, good to
-17 bits. The output's gradient is stored as (high, low, high) and the weights as (high, high, low), so one product
-of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
-"""
+from typing import NamedTuple
 
-from numbadcn.core.formulas import larger, recomputed, smaller, span, upto
-from numbadcn.core.geometry import ceil_div
-from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
-from numbadcn.cuda.plans import launches
-from numbadcn.cuda.plans.layout import diagonal_blocks
-from numbadcn.cuda.records.backward import SUM_LANES, SUM_ROWS, Columns, Rows
-from numbadcn.cuda.records.indexing import VECTOR_BYTES, GroupRuns
-from numbadcn.cuda.runtime.program import Card, Clear, Kernel, Launch, Matmul, Pointer, Scratch, View
-from numbadcn.problems import Operation
-
-_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
-_PARTS_BYTES = 48 * 2**20  # of the weight's gradient
-_LEAST_PART = 256  # pixels
-_MOST_FLOAT32_PART, _MOST_SPLIT_PART = 1024, 4096  # as the error of cuBLAS's running sum grows with its length
-_TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
+from numbadcn.cuda.plans.chunks import Chunks, Numbering
+from numbadcn.cuda.records.backward import Columns, Rows, Samples
+from numbadcn.cuda.runtime.program import Step, View
+from numbadcn.problems import Operands
 
 
-def is_split(operation: Operation, card: Card, dtype: str, bundles: int, pixels: int) -> bool:
-    weights = operation.filters * operation.channels * operation.taps.total
-    exact = dtype == "float32" and operation.product is not None and operation.product.precision is None
-    sized = operation.filters % 8 == 0 and 16 * weights <= _PARTS_BYTES and bundles == 1 and card.capability >= 80
-    return exact and sized and card.select("split product", pixels * weights >= _LEAST_SPLIT)
+class Chunk(NamedTuple):
+    """A chunk of the output is described to the kernels by these records."""
+
+    samples: Samples
+    pixels: Numbering
+    grad: Rows  # of the output
+    image: Rows
 
 
-def most_parts(sums: int, dtype: str) -> int:
-    return max(_PARTS_BYTES // (sums * ITEM_BYTES[dtype]), 1)
+class Opened(NamedTuple):
+    """An opened chunk has the columns' gradient in `columns` after these `steps`, and still needs the `grads`."""
 
-
-@recomputed
-def _even_parts(pixels: int, parts: int, most: int) -> int:
-    """Return a count near `parts`, and up to `most`, that leaves no pixels over. Those would take another product."""
-    counts = *range(parts, parts * 2 // 3, -1), *range(parts + 1, min(2 * parts, most) + 1)
-    return next((count for count in counts if pixels % count == 0), parts)
+    steps: list[Step]
+    columns: Columns
+    grads: Operands[View]
 
 
 class Filters:
-    """Plans the products with the weights, held as a matrix (filters, depth) a bundle, in the columns' order."""
+    """This base class plans an operation with no weights, whose output's gradient is that of its columns.
 
-    def __init__(
-        self, operation: Operation, bundles: int, dtype: str, split: bool, columns: Columns, scratch: Scratch
-    ) -> None:
-        assert operation.product
-        self._dtype, self._split, self._columns, self._scratch = dtype, split, columns, scratch
-        self._shape = bundles, operation.filters // bundles, columns.bundle_depth
-        self._groups, self._tf32 = operation.product.groups, operation.product.precision == "tf32"
-        self._workspace = scratch.workspace(min(operation.filters * columns.bundle_depth, 2**17))
-        self._sums: View | None = None
-        self._split_rows: Pointer | None = None
+    Attributes:
+        route: The path and the instruction that the program reports.
+        has_columns: Whether a chunk needs scratch for its columns.
+        pixel_bytes: Any other scratch that each pixel of a chunk needs.
+        is_split: Whether the columns are to be written as pairs of bfloat16 parts.
+    """
 
-    def _blocks(self, weight: View, matrices: View) -> tuple[View, View]:
-        return diagonal_blocks(weight.in_groups(self._groups), matrices.laid_out(self._shape, matrices.byte_strides))
+    has_columns, pixel_bytes, is_split = False, 0, False
 
-    def _as_matrices(self, weight: View) -> View | None:
-        """Return a `weight` as its matrices, or `None` if it is not laid out so already."""
-        dense = weight.is_dense_channels_last and weight.aligned
-        alone = self._shape[0] == self._groups and not self._split
-        return View.of(weight.start, Spec.dense(self._shape, weight.dtype)) if dense and alone else None
+    def __init__(self, chunks: Chunks, path: str = "explicit") -> None:
+        self.chunks = chunks
+        self.route: tuple[str, str | None] = path, None
 
-    def read(self, weight: View) -> list[Launch | Clear]:
-        if weight.dtype == self._dtype and (matrices := self._as_matrices(weight)):
-            self._weights = matrices
-            return []
-        bundles, filters, depth = self._shape
-        self._weights = self._scratch.array(
-            *(((1, 3 * filters, depth), "bfloat16") if self._split else (self._shape, self._dtype))
-        )
-        source, target = self._blocks(weight, self._weights)
-        zeros = [Clear(self._weights.start, self._weights.nbytes)] * (bundles < self._groups)
-        return [
-            *zeros,
-            launches.split(source, target, 2, 2 * filters * depth) if self._split else launches.copy(source, target),
-        ]
+    def repeatable(self) -> "Filters":
+        """Return filters that give the same bits of the columns' gradient, whichever other gradients are wanted."""
+        return self
 
-    def take(self, grad: Rows, pixels: int) -> list[Launch]:
-        """Start on a chunk, given its rows of the output's gradient. The first chunk is the largest."""
-        (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
-        self._grad = rows = View(
-            grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype
-        )
-        if not self._split:
-            return []
-        self._split_rows = self._split_rows or self._scratch.take(6 * pixels * filters)
-        self._grad = View.of(self._split_rows, Spec.dense((1, pixels, 3 * filters), "bfloat16"))
-        return [launches.split(rows, self._grad, 1, 2 * filters)]
+    def begin(self, grads: Operands[View]) -> list[Step]:
+        """Take scratch once the chunks are laid out, and return the steps that lay out the weights."""
+        return []
 
-    def _matrices(self, pixels: int) -> View:
-        (bundles, _, depth), item = self._shape, ITEM_BYTES[self._dtype]
-        strides = depth * item, self._columns.pitch * item, item
-        return View(self._columns.start, (bundles, pixels, depth), strides, self._dtype)
+    def open(self, chunk: Chunk, grads: Operands[View]) -> Opened:
+        """Plan a chunk's work up to the columns' gradient. Some kernels find other `grads` on the way."""
+        pitch = chunk.grad.pixel_bytes // self.chunks.output.item_bytes
+        return Opened([], self.chunks.columns._replace(start=chunk.grad.start, pitch=pitch), grads)
 
-    def grad_columns(self) -> list[Matmul | Launch]:
-        """Return the steps that work out the columns' gradient."""
-        (bundles, filters, depth), channels = self._shape, self._columns.bundle_channels.value
-        product = Matmul(self._grad, self._weights, self._matrices(self._grad.shape[1]), self._tf32, self._workspace)
-        count = self._groups // bundles
-        runs = GroupRuns(self._grad.shape[2], filters, filters // count), GroupRuns(depth, channels, channels // count)
-        return [product, *launches.separate_groups(product, *runs)]
+    def add_columns(self, target: View) -> list[Step]:
+        """Return the steps that add the open chunk's columns to the weight's gradient, which is to be `target`."""
+        return []
 
-    def grad_weights(self, card: Card, target: View, chunks: int) -> list[Matmul]:
-        """Add the chunk to the weight's gradient. Few weights would make few blocks, so the pixels are cut in parts."""
-        grad, pixels = self._grad, self._grad.shape[1]
-        columns, (bundles, filters, depth) = self._matrices(pixels), self._shape
-        if self._split:
-            filters, depth = 2 * filters, 2 * depth
-            grad = grad[range(1), upto(pixels), range(filters)]
-            columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
-        adds, kind = self._sums is not None, sum_type(self._dtype)
-        if not self._sums:
-            wanted = smaller(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
-            accurate = ceil_div(pixels, _MOST_SPLIT_PART if self._split else _MOST_FLOAT32_PART)
-            wanted = larger(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32), 1)
-            most = most_parts(bundles * filters * depth, kind)
-            parts = _even_parts(pixels, smaller(wanted, most), most)
-            rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
-            in_place = self._as_matrices(target) if card.select("rounds once", rounds_once) else None
-            self._sums = in_place or self._scratch.array((bundles * parts, filters, depth), kind)
-
-        # cuBLAS takes a stack along one axis: the parts or the bundles, whichever are more.
-        steps, sums = [], self._sums.split(0, (self._sums.shape[0] // bundles, bundles)).swapped(0, 1)
-        parts = sums.shape[1]
-        for first, count, run in ((0, parts, pixels // parts), (pixels - pixels % parts, 1, pixels % parts)):
-            if run:
-                left, right = (
-                    each[range(bundles), span(first, first + count * run)].split(1, (count, run))
-                    for each in (grad, columns)
-                )
-                stacks = [left.swapped(2, 3), right, sums[range(bundles), upto(count)]]
-                stacks = [each.swapped(0, 1) for each in stacks] if bundles > count else stacks
-                for index in range(min(bundles, count)):
-                    left, right, total = (each[range(index, index + 1),].first() for each in stacks)
-                    steps.append(Matmul(left, right, total, self._tf32, self._workspace, adds))
-                adds = True
-        return steps
-
-    def store(self, target: View) -> list[Launch]:
-        assert self._sums
-        if self._sums.start == target.start:
-            return []
-        (bundle, row, item), terms = self._sums.byte_strides, 2 if self._split else 1
-        target, source = self._blocks(target, self._sums.laid_out(self._shape, (bundle, row, terms * item)))
-        parts = self._sums.shape[0] // self._shape[0] * terms, bundle * self._shape[0] // terms
-        return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
-
-
-def sum_rows(
-    config: tuple[str, str, int],
-    source: Rows,
-    rows: int,
-    columns: int,
-    target: Pointer,
-    parts: int = 1,
-    adds: bool = False,
-) -> Launch:
-    """Return the launch that sums a matrix's rows into so many `parts`. The `config` is that of its kernel."""
-    grid, arguments = (ceil_div(columns, SUM_LANES * config[2]), parts), (source, rows, columns, target, int(adds))
-    return Launch(Kernel("arrays.sum_rows", config, (SUM_LANES * SUM_ROWS, 1)), grid, (SUM_LANES, SUM_ROWS), arguments)
-
-
-class BiasGradient:
-    """Plans the bias's gradient. Blocks keep partial sums from chunk to chunk, and one more launch adds those."""
-
-    def __init__(self, card: Card, filters: int, dtype: str, pixels: int, scratch: Scratch) -> None:
-        """Take scratch for chunks of at most so many `pixels`, which lie in rows of whole vectors."""
-        self._dtype, self._adds, self._width = dtype, False, VECTOR_BYTES // ITEM_BYTES[dtype]
-        parts = smaller(
-            ceil_div(2 * card.multiprocessors, ceil_div(filters, SUM_LANES * self._width)), ceil_div(pixels, 256)
-        )
-        self._parts = scratch.array((parts, filters), sum_type(dtype))
-
-    def add(self, grad: Rows, pixels: int) -> Launch:
-        parts, adds, self._adds = self._parts, self._adds, True
-        config, (count, filters) = (self._dtype, parts.dtype, self._width), parts.shape
-        return sum_rows(config, grad, pixels, filters, parts.start, count, adds)
-
-    def store(self, target: View) -> Launch:
-        parts = self._parts
-        rows = Rows(parts.start, parts.byte_strides[0])
-        return sum_rows((parts.dtype, target.dtype, 1), rows, parts.shape[0], parts.shape[1], target.start)
+    def store(self, target: View) -> list[Step]:
+        """Return the steps that fill the weight's gradient, after the last chunk."""
+        return []

@@ -2,12 +2,13 @@
 
 from numbadcn.core.formulas import recomputed, smaller
 from numbadcn.core.geometry import ceil_div, round_up
-from numbadcn.cuda.plans.backward.filters import Filters, most_parts
+from numbadcn.cuda.plans.backward import products
+from numbadcn.cuda.plans.backward.filters import Chunk, Filters, Opened
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.layout import moves_of
-from numbadcn.cuda.records.backward import THREADS, TILE_PIXELS, Fusion, Products, Rows, Samples, Slopes
+from numbadcn.cuda.records.backward import THREADS, TILE_PIXELS, Fusion, Products, Samples, Slopes
 from numbadcn.cuda.records.indexing import Divisor
-from numbadcn.cuda.runtime.program import Kernel, Launch
+from numbadcn.cuda.runtime.program import Kernel, Launch, Step, View
 from numbadcn.problems import Operands
 
 _MOST_FILTERS = 128  # with more, their sums leave too few registers to gather, and cuBLAS is as fast
@@ -26,7 +27,7 @@ def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
     return tile if blends and whole else None
 
 
-def pixel_bytes(chunks: Chunks, tile: Fusion) -> int:
+def _dot_bytes(chunks: Chunks, tile: Fusion) -> int:
     """Return a pixel's bytes of dots. They count even where there are none, to keep the tensor cores' sums short."""
     slots = chunks.operation.channels * chunks.operation.taps.total * tile.slots // 64
     return 4 * slots * max(chunks.corners.total, 4)
@@ -42,40 +43,50 @@ def _parts(tiles: int, steps: int, wave: int, most: int) -> int:
     return ceil_div(tiles, ceil_div(tiles, parts))  # so that none is empty
 
 
-class FusedFilters(Filters):
-    def __init__(self, chunks: Chunks, tile: Fusion) -> None:
-        super().__init__(chunks.operation, 1, chunks.output.dtype, False, chunks.columns, chunks.scratch)
-        self._chunks, self._tile, (_, filters, depth) = chunks, tile, self._shape
-        self._dots = chunks.scratch.take(chunks.chunk_pixels * pixel_bytes(chunks, tile) * tile.reads)
-        self._steps, self._adds = ceil_div(depth, 64), False
+class FusedFilters(products.Products):
+    """Plans `resample_fused`. A pass that is only for the input's gradient takes the plain products."""
+
+    def __init__(self, chunks: Chunks, tile: Fusion, grads: Operands[View]) -> None:
+        super().__init__(chunks)
+        self.route, self.has_columns, self.pixel_bytes = ("fused", "wgmma"), bool(grads.input), _dot_bytes(chunks, tile)
+        self._tile, self._steps, self._adds = tile, ceil_div(self._shape[2], 64), False
         # A block is one warpgroup. With three on a multiprocessor, four corners would spill and be no faster.
         self._bounds = 128, 2 if tile.reads or chunks.corners.moved else 4 if tile.filters == 64 else 3
 
-        tiles, wave = ceil_div(chunks.chunk_pixels, TILE_PIXELS), chunks.card.multiprocessors * self._bounds[1]
-        parts = _parts(tiles, self._steps, wave, most_parts(filters * depth, "float32"))
-        self._sums = chunks.scratch.array((parts, filters, depth), "float32")
+    def repeatable(self) -> Filters:
+        return products.Products(self.chunks)
 
-    def resample(self, samples: Samples, pixels: Numbering, grad: Rows, image: Rows, grads: Operands) -> list[Launch]:
-        """Add a chunk to the weight's gradient, and store its other `grads`: for the input's, that of the columns."""
+    def begin(self, grads: Operands[View]) -> list[Step]:
+        chunks, (_, filters, depth) = self.chunks, self._shape
+        self._dots = chunks.scratch.take(chunks.chunk_pixels * self.pixel_bytes * self._tile.reads)
+        tiles, wave = ceil_div(chunks.chunk_pixels, TILE_PIXELS), chunks.card.multiprocessors * self._bounds[1]
+        parts = _parts(tiles, self._steps, wave, products.most_parts(filters * depth, "float32"))
+        self._sums = chunks.scratch.array((parts, filters, depth), "float32")
+        return super().begin(grads)
+
+    def open(self, chunk: Chunk, grads: Operands[View]) -> Opened:
+        if not grads.weight:
+            return super().open(chunk, grads)
         assert self._sums
-        tile, corners, (parts, filters, depth) = self._tile, self._chunks.corners, self._sums.shape
+        samples, pixels, grad, image = chunk
+        tile, corners, (parts, filters, depth) = self._tile, self.chunks.corners, self._sums.shape
         part_pixels = round_up(ceil_div(pixels.total, parts), TILE_PIXELS)
         arrays = grad, self._weights.start if tile.reads else 0, self._sums.start, self._dots
-        products = Products(*arrays, filters, depth, Divisor.of(self._steps), part_pixels, int(self._adds))
+        sharing = Products(*arrays, filters, depth, Divisor.of(self._steps), part_pixels, int(self._adds))
         kernel, self._adds = Kernel("backward.resample_fused", (corners, tile), self._bounds, tile.shared_bytes), True
-        grid, common = (ceil_div(pixels.total, part_pixels) * self._steps, 1), (samples, pixels, self._columns)
-        steps = [Launch(kernel, grid, (self._bounds[0], 1), (*common, image, products))]
+        grid, common = (ceil_div(pixels.total, part_pixels) * self._steps, 1), (samples, pixels, self.chunks.columns)
+        steps: list[Step] = [Launch(kernel, grid, (self._bounds[0], 1), (*common, image, sharing))]
         if any(grads.of_samples):
             steps.append(self._finish_slopes(samples, pixels, grads))
-        return steps
+        return Opened(steps, self.chunks.columns, Operands(grads.input))
 
     def _finish_slopes(self, samples: Samples, pixels: Numbering, grads: Operands) -> Launch:
         """Return the launch of `finish_slopes`, in which a warp stores along the axis that is adjacent in memory."""
-        chunks, some = self._chunks, grads.offset or grads.mask or grads.parameter
+        chunks, some = self.chunks, grads.offset or grads.mask or grads.parameter
         task_bits, tasks = 2 * (some.byte_strides[1] == some.item_bytes), samples.taps.value * samples.groups.value
         blocks = ceil_div(pixels.total << task_bits, THREADS)
         grid = blocks, smaller(ceil_div(4 * chunks.card.multiprocessors, blocks), ceil_div(tasks, 1 << task_bits))
         shares = samples.group_channels * self._tile.slots // 64, task_bits
         slopes = Slopes(*moves_of(chunks.operation.taps, grads))
-        arguments = samples, pixels, self._columns, self._dots, shares, slopes
+        arguments = samples, pixels, self.chunks.columns, self._dots, shares, slopes
         return Launch(Kernel("backward.finish_slopes", (chunks.corners,)), grid, (THREADS, 1), arguments)

@@ -160,7 +160,7 @@ def by_pixel(convolution: Convolution, im2col: Im2col, bundles: int, cover: list
         target = target.first().split(1, weights.shape[:2]).swapped(0, 1) if bundles > 1 else target
         left = _along_depth(rows.split(1, (bundles, weights.shape[2])).swapped(0, 1), 2, parts)
         multiply = Matmul(left, right, target, product.precision == "tf32", workspace)
-        steps += [*im2col(chunk, rows), multiply, *launches.separate_groups(multiply, depth, own_filters)]
+        steps += [*im2col(chunk, rows), multiply, *launches.separate_groups(multiply[:3], depth, own_filters)]
         if finishes:
             in_fragments = filters % FRAGMENT == 0 and sums.dtype == "float32"
             steps.append(_finish(convolution, part, Sums(sums.start, parts, *sums.byte_strides), in_fragments))

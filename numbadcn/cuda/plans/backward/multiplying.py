@@ -1,0 +1,41 @@
+"""Gives a backward pass's products to `multiply_matrices`, where that is better than cuBLAS.
+
+A call of cuBLAS costs the host about 40 microseconds, and cannot join the graph of the launches around it.
+"""
+
+import math
+
+from numbadcn.core.formulas import gcd
+from numbadcn.core.geometry import ceil_div
+from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor
+from numbadcn.cuda.records.matrices import PANEL, MatrixProduct, MatrixTile, Stack
+from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Matmul, View
+
+_MOST_MULTIPLY_ADDS = math.inf
+FORCED = None
+
+
+def _has_whole_vectors(matrices: View) -> bool:
+    """Return whether a stack's rows can be moved 16 bytes at a time."""
+    (*steps, item_bytes), columns = matrices.byte_strides, matrices.shape[2]
+    whole = gcd(VECTOR_BYTES, matrices.start.offset_bytes, columns * item_bytes, *steps) == VECTOR_BYTES
+    return matrices.aligned and item_bytes == matrices.item_bytes and whole and steps[1] < 2**31
+
+
+def step_for(card: Card, product: Matmul, transposed: bool) -> Launch | Matmul:
+    """Return the step that does a `product`, whose left matrices are `transposed` in memory or not."""
+    left, right, sums = product.left.swapped(1, 2) if transposed else product.left, product.right, product.sums
+    (count, rows, columns), depth = sums.shape, right.shape[1]
+    if not (card.capability == 90 and left.item_bytes == 2 and all(map(_has_whole_vectors, (left, right, sums)))):
+        return product
+    if not card.select("own product", count * rows * columns * depth <= _MOST_MULTIPLY_ADDS):
+        return product
+    sides = FORCED or (PANEL if transposed and rows <= PANEL else 2 * PANEL, 2 * PANEL, 3)
+    tile = MatrixTile(left.dtype, sums.dtype, transposed, *sides)
+    blocks = min(card.shared_bytes // (tile.shared_bytes + 1024), 65536 // (tile.threads * (tile.columns // 2 + 40)))
+    kernel = Kernel("backward.multiply_matrices", (tile,), (tile.threads, blocks), tile.shared_bytes)
+    down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    stacks = (Stack(each.start, *each.byte_strides[:2]) for each in (left, right, sums))
+    tiles = Divisor.of(down), Divisor.of(across)
+    arguments = MatrixProduct._make([*stacks, rows, columns, depth, *tiles, int(product.adds)])
+    return Launch(kernel, (count * down * across, 1), (tile.threads, 1), (arguments,))

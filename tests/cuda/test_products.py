@@ -1,0 +1,52 @@
+"""Tests `multiply_matrices`, which takes cuBLAS's place in a small backward pass on Hopper."""
+
+import numpy as np
+import pytest
+
+import numbadcn as nd
+from numbadcn.cuda.plans import chunks
+from numbadcn.cuda.plans.backward import products
+from numbadcn.cuda.runtime.program import Matmul
+from tests.cases import check_gradients, check_wild_gradients, layer, with_grad
+from tests.runners import Emulated, runner_params
+
+pytestmark = pytest.mark.slow_emulation
+
+SMALL = {"dtype": "float16", "channels": 8, "filters": 8, "size": (3, 4), "kernel": (1, 3), "last": True}
+
+
+@pytest.fixture(params=runner_params("emulated-wgmma", "gpu-wgmma"))
+def multiplying(request, monkeypatch):
+    monkeypatch.setattr(products, "_LEAST_SPLIT", 0)
+    yield request.param
+    if isinstance(request.param, Emulated):
+        assert not any(isinstance(step, Matmul) for step in request.param.program.steps)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {},
+        {"dtype": "bfloat16", "filters": 136, "channels": 48, "last": False},
+        {"filters": 264, "size": (17, 18), "kernel": (1, 1), "padding": 0},
+        {"dtype": "float32", "filters": 24, "batch": 2},
+        {"channels": 128, "filters": 32, "groups": 2, "kernel": (1, 1)},
+        {"types": {"weight": "float32"}},
+    ],
+    ids=["part of a tile", "tiles down and across", "more steps than stages", "split", "bundles", "mixed types"],
+)
+def test_layers(multiplying, case):
+    check_gradients(multiplying, nd.deform_conv2d, layer(**SMALL | case))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_later_chunks_and_left_over_pixels_are_added(multiplying, monkeypatch, dtype):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
+    monkeypatch.setattr(products, "_LEAST_PART", 3)
+    check_gradients(multiplying, nd.deform_conv2d, layer(**SMALL | {"dtype": dtype, "size": (5, 7), "batch": 2}))
+
+
+def test_wild_values_reach_only_what_depends_on_them(multiplying):
+    arguments = with_grad(nd.deform_conv2d, layer(**SMALL))
+    arguments["input"][0, 1, 1, 1], arguments["grad_output"][0, 2, 0, 0] = np.inf, np.nan
+    check_wild_gradients(multiplying, arguments)
