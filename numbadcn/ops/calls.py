@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 Convert = Callable[[Library, Native], Native]
 Cache = Callable[..., list["Prepared | Selections | dict[str, Convert]"]]
 _PLAIN = frozenset({int, str, type(None), Interpolation, Border})
+_SCALARS = _PLAIN | {bool, float}
 
 
 def new_cache(size: int) -> Cache:
@@ -38,6 +39,8 @@ def new_cache(size: int) -> Cache:
 
 def options_key(*values: object) -> Hashable:
     """Return what tells some options from all others that a check might treat differently, as 1.0 is from 1."""
+    if _SCALARS.issuperset(kinds := tuple(map(type, values))):
+        return values, kinds
     key = []
     for each in values:
         if type(each) in _PLAIN or (type(each) is tuple and len(each) == 2 and type(each[0]) is type(each[1]) is int):

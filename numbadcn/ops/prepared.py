@@ -91,6 +91,7 @@ class Prepared:
         self._programs: dict[Card, list[Program]] = {}
         library = self._library = self.libraries["input"]
         self._gpu_library = library if self.backend == "cuda" and isinstance(library, GpuLibrary) else None
+        self._callback_library = library if isinstance(library, CallbackLibrary) else None
         self._has_one_stream = {*self.libraries.values()} == {library} and not getattr(library, "arrays_own_streams", 1)
 
     def _specs_of(self, task: Task) -> Operands[Spec]:
@@ -132,8 +133,8 @@ class Prepared:
         read = given | {"parameter": self.spread.readable(given["parameter"])} if self.spread else given
         if self._gpu_library:
             outputs = self._run_beside(given["input"], self._gpu_library, read, tables)
-        elif isinstance(library, CallbackLibrary):
-            outputs = library.run(self, read, tables)
+        elif self._callback_library:
+            outputs = self._callback_library.run(self, read, tables)
         else:
             outputs = self._run_by_way_of_the_host(library, read, tables)
         for name, finish in self.work.finishes.items():

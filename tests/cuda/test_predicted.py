@@ -30,7 +30,7 @@ def test_both_passes_match_a_convolution_and_the_reference(
             result = layer(image.requires_grad_())
         grad = torch.randn(result.shape, generator=torch.manual_seed(1)).to(result)
         found = result, *torch.autograd.grad(result, [image, *layer.parameters()], grad)
-        return result.grad_fn.call.declaration.name, [each.detach().cpu().numpy() for each in found]
+        return result.grad_fn.name().removesuffix("Backward"), [each.detach().cpu().numpy() for each in found]
 
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)

@@ -36,7 +36,7 @@ def coarse(*shape):
 
 
 def is_joined(result):
-    return hasattr(result.grad_fn, "call") and result.grad_fn.call.declaration.function is predicted_conv
+    return result.grad_fn.name() == "predicted_convBackward"
 
 
 def with_gradients(run, layer, image):

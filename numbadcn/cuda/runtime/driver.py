@@ -39,7 +39,7 @@ _LEAST_GRAPHED, _RUNS_BEFORE_GRAPH = 3, 2  # fewer steps in a row, or fewer runs
 _MOST_KERNELS = 2048  # that stay loaded while no program holds them. Each new rule brings its own
 _MOST_RECENT = 512  # runs that are remembered
 _RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-_DEFAULT_STREAMS = {0, 1}  # two names of the same stream
+_DEFAULT_STREAMS = {0, 1}  # two names of the same stream, which cannot be captured
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -104,24 +104,23 @@ class Gpu:
 
     def run(self, program: Program, addresses: Sequence[int], streams: Sequence[int]) -> None:
         """Queue a program on the first of its operands' `streams`, in order with the others."""
+        if driver.cuCtxGetCurrent()[1] != self.context:
+            with self.current():
+                return self.run(program, addresses, streams)
         stream, others = streams[0], streams[1:]
         if others:
             others = [other for other in set(others) if other != stream and not {other, stream} <= _DEFAULT_STREAMS]
-        _checked(driver.cuCtxPushCurrent(self.context))  # not `current()`, as every call pays for this
-        try:
-            steps = program.loaded.get(self.number) or self.load(program)
-            for other in others:
-                _order(other, stream)
-            if _checked(driver.cuStreamIsCapturing(stream)):  # a capture cannot take the launch of a graph
-                self._captured.update(_kernels_of(steps))
-            elif len(steps) >= _LEAST_GRAPHED:
-                steps = self._repeated(program, addresses) or steps
-            for step in steps:
-                step(addresses, stream)
-            for other in others:
-                _order(stream, other)
-        finally:
-            driver.cuCtxPopCurrent()
+        steps = program.loaded.get(self.number) or self.load(program)
+        for other in others:
+            _order(other, stream)
+        if stream not in _DEFAULT_STREAMS and _checked(driver.cuStreamIsCapturing(stream)):
+            self._captured.update(_kernels_of(steps))  # a capture cannot take the launch of a graph
+        elif len(steps) >= _LEAST_GRAPHED:
+            steps = self._repeated(program, addresses) or steps
+        for step in steps:
+            step(addresses, stream)
+        for other in others:
+            _order(stream, other)
 
     def _repeated(self, program: Program, addresses: Sequence[int]) -> list[Step] | None:
         """Return a program's steps joined into graphs, once it has run on these addresses a few times.

@@ -67,25 +67,25 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: FunctionCtx, work: tuple[Call, Differentiate], *tensors: Tensor) -> Tensor:
-        call, ctx.differentiate = work
-        ctx.wanted = tuple(itertools.compress(call.given, ctx.needs_input_grad[1:]))
+        call, differentiate = work
+        wanted = tuple(itertools.compress(call.given, ctx.needs_input_grad[1:]))
         if tensors[0].is_cuda:
-            foresight.foresee(call, ctx.wanted)
+            foresight.foresee(call, wanted)
         outputs = outputs_of(call)
         result = outputs["result"] if call.options.get("activation") else outputs.pop("result")
         ctx.save_for_backward(*tensors, *outputs.values())
-        ctx.call, ctx.saved = Call(call.declaration, dict.fromkeys(call.given), *call[2:]), [*call.given, *outputs]
+        ctx.work = call.declaration, call[2:], (*call.given,), (*call.given, *outputs), wanted, differentiate
         return result
 
     @staticmethod
     def backward(ctx: FunctionCtx, grad: Tensor) -> tuple[Tensor | None, ...]:
-        call: Call = ctx.call
-        given, places = dict(zip(ctx.saved, ctx.saved_tensors, strict=True)), call.given
+        declaration, options, places, saved, wanted, differentiate = ctx.work
+        call = Call(declaration, given := dict(zip(saved, ctx.saved_tensors, strict=True)), *options)
         if "result" in given:
             grad = gate(str(call.options["activation"]), torch, grad, given.pop("result"))
         if torch.is_grad_enabled() or is_watched((grad,)):
-            names, arguments = call.declaration.names, call._replace(given=given).arguments()
-            found = ctx.differentiate(grad, arguments, [names[place] for place in ctx.wanted])
+            names = declaration.names
+            found = differentiate(grad, call.arguments(), [names[place] for place in wanted])
             return None, *[found.get(names[place]) for place in places]
-        given["grad"], wanted = grad, Wanted(ctx.wanted, torch.are_deterministic_algorithms_enabled())
-        return None, *map(outputs_of(Call(call.declaration, given, *call[2:]), wanted).get, places)
+        given["grad"] = grad
+        return None, *map(outputs_of(call, Wanted(wanted, torch.are_deterministic_algorithms_enabled())).get, places)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -51,8 +51,13 @@ def run_whole(layer: nn.Module, predictor: nn.Module, input: Tensor) -> Tensor |
     filters = predictor.weight, predictor.bias, layer.weight, layer.bias
     if not PLAIN.issuperset(map(type, filters)):
         return None
-    options = tuple([tuple(each) if type(each) is list else each for each in _options_of(layer)])
-    return _as_one(_call(input, filters, layer.mask_scale if layer.modulated else 1, options))
+    return _as_one(_call(input, filters, layer.mask_scale if layer.modulated else 1, hashable(_options_of(layer))))
+
+
+def hashable(options: Iterable[Option]) -> tuple[Option, ...]:
+    """Return some options with each list as a tuple."""
+    given = tuple(options)
+    return tuple([tuple(each) if type(each) is list else each for each in given]) if list in map(type, given) else given
 
 
 def convolve(input: Tensor, filters: Filters, mask_scale: float, options: tuple[Option, ...]) -> Tensor:

@@ -1,8 +1,8 @@
 """Sums the input's gradient without atomic additions: each patch collects its own, from `list_samples`' entries.
 
-It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, 64 channels). The left matrix has the
+It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, 32 or 64 channels). The left matrix has the
 corners' weights, and the right one is gathered from the columns' gradient. Lane 4 * r + q reads entry r of each
-eight: its weights for row q of the patch, and vectors q and q + 4 of its gradient. It sums those vectors at two pixels.
+eight: its weights for row q of the patch, and vector q of its gradient, and any q + 4. It sums those at two pixels.
 
 Many samples may land on one patch. So a first launch sums each stretch, a run of `STRETCH` entries, that lies within
 one list, and the second takes those sums in the place of their entries.
@@ -81,22 +81,14 @@ def _stretch_sums_at(lists: Value, shares: Value, stretch: Value, own_slice: Val
     return ptx.mad_wide(number, PATCH_BYTES, lists.sums) + (cuda.threadIdx.x & 31) * VECTOR_BYTES
 
 
-@device
-def _add_stretch(sums: Value, address: Value) -> None:
-    words = cuda.local.array(32, uint32)
-    for at in range(8):
-        put(words, 4 * at, ptx.load_vector(address + 32 * VECTOR_BYTES * at))
-    for at in range(32):
-        sums[at] += ptx.bits_float(words[at])
-
-
-def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
+def _adders(dtype: str, vectors: int, sm_75: bool) -> tuple[Function, Function]:
     """Return two ways to `add(sums, lists, entries, starts)`: on the tensor cores, and one entry at a time.
 
     The `starts` are the addresses of the lane's vectors in the columns' first sample, or 0.
     """
     (fetch, unpack), widen, add = adjacent.reader(dtype, 8), elements.widen(dtype), elements.add(dtype)
     mma, transpose = tensor_cores.mma(dtype, sm_75), tensor_cores.movmatrix
+    words, grad_words = 4 * vectors, 16 * vectors  # of a lane, for one entry and for four
 
     @device
     def entry_at(lists: Value, entries: Value, index: Value) -> Value:
@@ -115,22 +107,22 @@ def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
 
     @device
     def multiply(sixteen: Value, sums: Value, left: Value, grads: Value) -> None:
-        for word in range(8):
-            at = 16 * sixteen + word
-            mma(sums, 4 * word, _take(left, sixteen), (transpose(grads[at]), transpose(grads[at + 8])))
+        for word in range(words):
+            at = 2 * words * sixteen + word
+            mma(sums, 4 * word, _take(left, sixteen), (transpose(grads[at]), transpose(grads[at + words])))
 
     multiply_both = unrolled(2, multiply)
 
     @device
     def add_together(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
         """Add the `entries` to `sums`, 32 at a time. The next are loaded while these wait for their gradients."""
-        held, left, grads = cuda.local.array(16, uint32), cuda.local.array(8, uint32), cuda.local.array(32, uint32)
-        index = int32(cuda.threadIdx.x >> 2 & 7)
+        held, left = cuda.local.array(16, uint32), cuda.local.array(8, uint32)
+        grads, index = cuda.local.array(grad_words, uint32), int32(cuda.threadIdx.x >> 2 & 7)
         for eight in range(4):
             put(held, 4 * eight, entry_at(lists, entries, int32(index + 8 * eight)))
         while index & ~7 < entries.count:
-            for at in range(8):
-                eight, start = at // 2, starts[1] if at % 2 else starts[0]
+            for at in range(words):
+                eight, start = at // vectors, starts[1] if at % vectors else starts[0]
                 exists = (int32(index + 8 * eight) < entries.count) & (start != 0)
                 put(grads, 4 * at, fetch(ptx.mad_wide(held[4 * eight], 2, start), exists))
             index = int32(index + 32)
@@ -146,7 +138,7 @@ def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
         while index < 4 * entries.count:
             entry = entry_at(lists, entries, int32(index >> 2))
             (pixel, weight), index = _corner_of(entry, index & 3), int32(index + 1)
-            for half in range(2):
+            for half in range(vectors):
                 start = starts[1] if half else starts[0]
                 unpack(values, fetch(ptx.mad_wide(entry[0], 2, start), start != 0))
                 for at in range(16):
@@ -156,28 +148,38 @@ def _adders(dtype: str, sm_75: bool) -> tuple[Function, Function]:
     return add_together, add_one_by_one
 
 
-def build(dtype: str, sm_75: bool) -> Function:
-    (add_together, add_one_by_one), write = _adders(dtype, sm_75), adjacent.writer(dtype, 8)
+def build(dtype: str, vectors: int, sm_75: bool) -> Function:
+    """Return the `collect` kernel, in which a lane takes 1 or 2 `vectors` of the channels."""
+    (add_together, add_one_by_one), write = _adders(dtype, vectors, sm_75), adjacent.writer(dtype, 8)
+    count = 16 * vectors  # of a lane's sums
+
+    @device
+    def add_stretch(sums: Value, address: Value) -> None:
+        words = cuda.local.array(count, uint32)
+        for at in range(count // 4):
+            put(words, 4 * at, ptx.load_vector(address + 32 * VECTOR_BYTES * at))
+        for at in range(count):
+            sums[at] += ptx.bits_float(words[at])
 
     @device
     def sum_entries(sums: Value, lists: Value, entries: Value, starts: Value) -> None:
         """Sum the `entries`; one by one if that gives NaN, as the product's zero weights spread an infinity."""
-        for at in range(32):
+        for at in range(count):
             sums[at] = 0
         add_together(sums, lists, entries, starts)
         has_nan = False
-        for at in range(32):
+        for at in range(count):
             has_nan |= sums[at] != sums[at]
         if has_nan:
-            for at in range(32):
+            for at in range(count):
                 sums[at] = 0
             add_one_by_one(sums, lists, entries, starts)
 
     @device
     def store(sums: Value, lists: Value, place: Value, vector_at: Value, pixel_bytes: Value, starts: Value) -> None:
         values, (down, across) = cuda.local.array(8, float32), divide(place, lists.across)
-        for at in range(4):
-            row, half = at // 2, at % 2
+        for at in range(2 * vectors):
+            row, half = at // vectors, at % vectors
             y, x = int32(4 * down + (_own_pixel(row) >> 2)), int32(4 * across + (_own_pixel(row) & 3))
             for index in range(8):
                 values[index] = sums[16 * half + 4 * (index // 2) + 2 * row + index % 2]
@@ -192,7 +194,7 @@ def build(dtype: str, sm_75: bool) -> Function:
         if patch < 0:
             return
         (place, group), own = divide(patch, shares.groups), int32(64 * own_slice + 8 * (cuda.threadIdx.x & 3))
-        channel, sums = int32(group * shares.group_channels + own), cuda.local.array(32, float32)
+        channel, sums = int32(group * shares.group_channels + own), cuda.local.array(count, float32)
         starts = (
             columns.start + 2 * column_of(columns, channel) if own < shares.group_channels else 0,
             columns.start + 2 * column_of(columns, channel + 32) if own + 32 < shares.group_channels else 0,
@@ -200,12 +202,12 @@ def build(dtype: str, sm_75: bool) -> Function:
         sum_entries(sums, lists, entries, starts)
         if shares.takes_stretches:
             address = _stretch_sums_at(lists, shares, number, own_slice)
-            for at in range(8):
+            for at in range(count // 4):
                 ptx.store_float_vector(address + 32 * VECTOR_BYTES * at, _take(sums, at))
             return
         first = int32((entries.first + entries.head) // STRETCH)
         for stretch in range(first, first + entries.skipped // STRETCH):
-            _add_stretch(sums, _stretch_sums_at(lists, shares, stretch, own_slice))
+            add_stretch(sums, _stretch_sums_at(lists, shares, stretch, own_slice))
         store(sums, lists, place, gradient.start + 2 * channel, gradient.pixel_bytes, starts)
 
     return collect

@@ -26,7 +26,7 @@ def step_for(card: Card, product: Matmul, transposed: bool) -> Launch | Matmul:
     """Return the step that does a `product`, whose left matrices are `transposed` in memory or not."""
     left, right, sums = product.left.swapped(1, 2) if transposed else product.left, product.right, product.sums
     (count, rows, columns), depth = sums.shape, right.shape[1]
-    if not (card.capability == 90 and left.item_bytes == 2 and all(map(_has_whole_vectors, (left, right, sums)))):
+    if not (left.item_bytes == 2 and all(map(_has_whole_vectors, (left, right, sums)))):
         return product
     if not card.select("own product", count * rows * columns * depth <= _MOST_MULTIPLY_ADDS):
         return product

@@ -24,7 +24,8 @@ from numbadcn.cuda.runtime.program import Clear, Kernel, Launch, View
 
 _LEAST_CHANNELS = 32  # of an offset group
 _MOST_PIXEL_SAMPLES = 16  # for each pixel of the input. With more, a scatter sums most of them in registers
-_WARPS, _RESIDENT = 4, 4  # in a block of `collect`, and blocks on a multiprocessor
+_WARPS = 4  # in a block of `collect`
+_RESIDENT = {1: 7, 2: 4}  # blocks on a multiprocessor, by the vectors of channels that a lane takes
 # Nanoseconds on an H100, beside a scatter: what is saved on each byte of the columns and of the input's gradient; and
 # what is lost on each sample, and on the launches.
 _COLUMN_BYTE_NS, _GRADIENT_BYTE_NS, _SAMPLE_NS, _LAUNCHES_NS = 0.0004, 0.0016, 0.037, 6000
@@ -81,7 +82,9 @@ class Patches:
         kernel = Kernel("backward.list_samples", (corners,))
         counting, writing = (Launch(kernel, grid, (THREADS, 1), (*arguments, writes)) for writes in (0, 1))
         starts = Launch(Kernel("backward.count_earlier"), (lists.order.bins // 256, 1), (32, 1), (lists.order,))
-        kernel = Kernel("backward.collect", (corners.dtype, self._card.capability == 75), (32 * _WARPS, _RESIDENT))
+        vectors = min(ceil_div(samples.group_channels, 32), 2)
+        config = corners.dtype, vectors, self._card.capability == 75
+        kernel = Kernel("backward.collect", config, (32 * _WARPS, _RESIDENT[vectors]))
         patches, steps = self._count(lists.pixels), [counting, starts, writing]
         for takes_stretches, warps in (1, ceil_div(pixels.total * self._pixel_entries, STRETCH)), (0, patches):
             shares = Collecting(

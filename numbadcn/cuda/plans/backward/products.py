@@ -18,20 +18,21 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES, GroupRuns
 from numbadcn.cuda.runtime.program import Clear, Matmul, Pointer, Step, View
 from numbadcn.problems import Operands
 
-_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
+_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches, unless they spare the host cuBLAS's calls
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient
 _LEAST_PART = 256  # pixels
 _MOST_FLOAT32_PART, _MOST_SPLIT_PART = 1024, 4096  # as the error of cuBLAS's running sum grows with its length
 _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
 
 
-def _is_split(chunks: Chunks, allows_tf32: bool) -> bool:
+def _is_split(chunks: Chunks, allows_tf32: bool, by_cublas: bool) -> bool:
     """Return whether to split float32. On Hopper that is as fast as TF32, which cannot read transposed matrices."""
     operation, card, grad = chunks.operation, chunks.card, chunks.output
     weights = operation.filters * operation.channels * operation.taps.total
     pays = grad.dtype == "float32" and (card.capability == 90 if allows_tf32 else card.capability >= 80)
     sized = operation.filters % 8 == 0 and 16 * weights <= _PARTS_BYTES and chunks.bundles == 1
-    return pays and sized and card.select("split product", grad.pixels * weights >= _LEAST_SPLIT)
+    least = _LEAST_SPLIT if by_cublas else _LEAST_SPLIT // 10
+    return pays and sized and card.select("split product", grad.pixels * weights >= least)
 
 
 def most_parts(sums: int, dtype: str) -> int:
@@ -53,12 +54,13 @@ class Products(Filters):
     def __init__(self, chunks: Chunks, by_cublas: bool = False) -> None:
         """Plan for `multiply_matrices` where that is better, unless all is to be done `by_cublas`."""
         super().__init__(chunks)
-        operation, self._dtype, self._by_cublas = chunks.operation, chunks.output.dtype, by_cublas
+        operation, self._dtype = chunks.operation, chunks.output.dtype
+        self._by_cublas = by_cublas or chunks.card.capability != 90
         assert operation.product
         depth = operation.channels // chunks.bundles * operation.taps.total
         self._shape = chunks.bundles, operation.filters // chunks.bundles, depth
         self._groups, self._tf32 = operation.product.groups, operation.product.precision == "tf32"
-        self.is_split = _is_split(chunks, self._tf32)
+        self.is_split = _is_split(chunks, self._tf32, self._by_cublas)
         self.pixel_bytes = 2 * round_up(4 * operation.filters, VECTOR_BYTES) * self.is_split
         self._sums: View | None = None
         self._split_rows: Pointer | None = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -30,7 +31,7 @@ class Facts:
         self._types: dict[str, type] = {}
         self._values: dict[str, object] = {}
         self._inner: dict[str, Facts] = {}
-        self._tables: dict[str, str] = {}  # where a module keeps each of its parts, as `getattr` is slow to look there
+        self.tables: dict[str, str] = {}  # where a module keeps each of its parts, as `getattr` is slow to look there
 
     def read(self, owner: object, name: str) -> tuple[object, "Facts"]:
         """Return an attribute of the object that these facts are of, and the attribute's own facts."""
@@ -39,7 +40,7 @@ class Facts:
         value = getattr(owner, name)
         self._types[name] = type(value)
         if getattr(type(owner), "__getattr__", None) is nn.Module.__getattr__ and not hasattr(type(owner), name):
-            self._tables[name] = next((each for each in ("_parameters", "_modules") if name in vars(owner)[each]), "")
+            self.tables[name] = next((each for each in ("_parameters", "_modules") if name in vars(owner)[each]), "")
         if is_constant(value) or isinstance(value, FunctionType | BuiltinFunctionType | type):
             self._values[name] = value
         return value, self._inner.setdefault(name, Facts())
@@ -50,23 +51,30 @@ class Facts:
             raise Untraceable(f"{name} is not {value!r}")
         self._values[name] = value
 
-    def conditions(self, owner: str, named: Callable[[object], str]) -> Iterator[str]:
-        """Yield the facts as expressions about the variable `owner`. `named` returns a variable for a constant."""
+    def reads(self, owner: str) -> Iterator["_Read"]:
+        """Yield the facts as expressions about the variable `owner`. An attribute comes before its own attributes."""
         for place, (name, kind) in enumerate(self._types.items()):
-            own, table = f"{owner}_{place}", self._tables.get(name)
-            read = f"({own} := {owner}.{table}[{name!r}])" if table else f"({own} := {owner}.{name})"
+            own, table = f"{owner}_{place}", self.tables.get(name)
+            text, inner = f"{owner}.{table}[{name!r}]" if table else f"{owner}.{name}", [*self._inner[name].reads(own)]
+            if inner or name not in self._values:
+                yield _Read(f"({own} := {text})", kind)
+                text = own
             if name in self._values:
-                value = named(self._values[name])
-                yield f"({read} is {value} or type({own}) is {named(kind)} and {own} == {value})"
-            else:
-                yield f"type({read}) is {named(kind)}"
-            yield from self._inner[name].conditions(own, named)
+                yield _Read(text, kind, (self._values[name],))
+            yield from inner
+
+
+class _Read(NamedTuple):
+    expression: str
+    kind: type
+    value: tuple[object, ...] = ()  # has what the expression must equal, if its type is not enough
 
 
 def as_test(facts: Facts, outside: Iterable[tuple[object, Facts]]) -> Callable[[nn.Module], bool]:
     """Return a function that says whether `facts` hold of a layer, and those `outside` it of their own objects.
 
-    It is one expression, since every call of the layer pays for it. It raises an error if an attribute has gone.
+    It is one expression, which compares all the values at once, since every call of the layer pays for it.
+    It raises an error if an attribute has gone.
     """
     constants: dict[str, object] = {}
 
@@ -74,6 +82,10 @@ def as_test(facts: Facts, outside: Iterable[tuple[object, Facts]]) -> Callable[[
         constants[name := f"constant{len(constants)}"] = value
         return name
 
-    conditions = [*facts.conditions("layer", named)]
-    conditions += [each for owner, own in outside for each in own.conditions(named(owner), named)]
-    return eval(f"lambda layer: {' and '.join(conditions) or True}", constants)
+    reads = [*facts.reads("layer"), *(each for owner, own in outside for each in own.reads(named(owner)))]
+    tests = [f"type({each.expression}) is {named(each.kind)}" for each in reads if not each.value]
+    exact = [each for each in reads if each.value]
+    found = "".join(f"{each.expression}, " for each in exact)
+    tests.append(f"[*map(type, found := [{found}])] == {named([each.kind for each in exact])}")
+    tests.append(f"found == {named([each.value[0] for each in exact])}")
+    return eval(f"lambda layer: {' and '.join(tests)}", constants)

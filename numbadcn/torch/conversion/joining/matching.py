@@ -15,14 +15,14 @@ from numbadcn.ops.declaration import Arguments
 from numbadcn.torch.binding import predicted
 from numbadcn.torch.binding.routing import PLAIN
 from numbadcn.torch.conversion.joining.facts import Untraceable, is_constant
-from numbadcn.torch.conversion.joining.tracing import Source
+from numbadcn.torch.conversion.joining.tracing import Source, part_of
 from numbadcn.torch.conversion.recognition import is_unpatched
 
 _STEPS = "stride", "padding", "dilation"
 _RULE = {"interpolation": "linear", "border": "zeros", "activation": None}
 _IMPLIED = "groups", "deformable_groups", "tuning"  # arguments that the shapes settle, or that change nothing
 _ALL = slice(None)
-_READS = getattr, "numel", operator.eq, operator.ne, operator.gt  # which change nothing, and can go if unused
+_READS = getattr, part_of, "numel", operator.eq, operator.ne, operator.gt  # which change nothing, and can go if unused
 # Where each function or method has its `dim`.
 _CUTS = {"chunk": 2, "split": 2, "tensor_split": 2, "narrow": 1, "cat": 1, "concat": 1, "concatenate": 1}
 # The modules whose `Conv2d` is PyTorch's while some of its attributes are `None`.
@@ -219,7 +219,7 @@ def _join(operation: fx.Node) -> None:
         filters = [_joined([pattern.predictors[node].member(name) for node in order]) for name in ("weight", "bias")]
         operands = given["input"], (*filters, given["weight"], given.get("bias")), scale
         named = _RULE | given | {"modulated": bool(mask), "axes": "yx"}
-        options = tuple(tuple(each) if isinstance(each, list) else each for each in map(named.get, predicted.OPTIONS))
+        options = predicted.hashable(map(named.get, predicted.OPTIONS))
         operation.replace_all_uses_with(graph.call_function(predicted.convolve, (*operands, options)))
     for node in (operation, *reversed(pattern.nodes)):
         graph.erase_node(node)

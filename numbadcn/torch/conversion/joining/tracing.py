@@ -65,6 +65,11 @@ for _name in set(vars(operator)) & {f"__i{name[2:]}" for name in vars(operator)}
     setattr(Symbol, _name, _in_place(vars(operator)[_name]))
 
 
+def part_of(module: nn.Module, table: str, name: str) -> object:
+    """Return a module's parameter or child from its `table`, in a fifth of the time that `getattr` takes."""
+    return vars(module)[table][name]
+
+
 class Source(SimpleNamespace):
     """A source is a real object, with its facts and, if it is part of the layer, the symbol that finds it."""
 
@@ -77,7 +82,8 @@ class Source(SimpleNamespace):
         value, facts = self.facts.read(self.value, name)
         found = Source(value=value, facts=facts, owner=self)
         if self.symbol is not None and isinstance(value, Tensor | nn.Module):
-            found.symbol = self.symbol.__getattr__(name)
+            reading = (part_of, self.symbol, table) if (table := self.facts.tables.get(name)) else (getattr, self.symbol)
+            found.symbol = self.symbol.tracer.record(*reading, name)
             found.symbol.node.meta["source"] = found
         return found
 
