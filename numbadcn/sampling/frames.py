@@ -82,13 +82,8 @@ def _reflected(point: Traced, size: Traced, aligned: bool) -> tuple[Traced, Trac
     return np.abs(within) + low, np.where(within < 0, -1.0, 1.0), np.where(within < 0, turns + 2 * low, -turns)
 
 
-def placed(
-    aligned: bool, convention: Convention, bits: int, coordinate: Traced, pixels: Traced, has_rint: bool = False
-) -> Placed:
-    """Return where a grid's coordinate lies along an axis of so many `pixels`. Reals have 32 or 64 `bits`.
-
-    If the graph's consumer `has_rint`, a point is rounded in that one step.
-    """
+def placed(aligned: bool, convention: Convention, bits: int, coordinate: Traced, pixels: Traced) -> Placed:
+    """Return where a grid's coordinate lies along an axis of so many `pixels`. Reals have 32 or 64 `bits`."""
     size = cast(pixels, REAL)
     scale, half = ((size - 1) * 0.5, 0.0) if aligned else (size * 0.5, 0.5)
     point = apply("fma", coordinate + 1, scale, -half)
@@ -103,11 +98,8 @@ def placed(
     is_near = np.abs(coordinate) < np.inf if convention.padding else np.abs(point) < SIDE_LIMIT
     whole = np.floor(point := np.where(is_near, point, FAR))
     fraction: Traced = point - whole
-    if convention.to_even and has_rint:
-        whole, fraction = apply("rint", point), 0.0
-    elif convention.to_even:
-        is_odd = np.floor(whole * 0.5) * 2 != whole
-        whole, fraction = np.where((fraction > 0.5) | ((fraction == 0.5) & is_odd), whole + 1, whole), 0.0
+    if convention.to_even:
+        whole, fraction = apply("round", point), 0.0
     elif bits == 32:
         fraction = apply("fma", coordinate, scale, middle - whole)
         fraction = np.where(fraction > 0, np.where(fraction < _ALMOST_ONE, fraction, _ALMOST_ONE), 0.0)
@@ -134,14 +126,10 @@ def line(
     shift: Traced,
     size: Traced,
     parameter: Traced = None,
-    *,
-    has_rint: bool = False,
 ) -> Line:
     """Return the line of a point that is displaced by a whole `shift`."""
     if frame:
-        whole, fraction, scale, is_near = placed(
-            frame.aligned, frame.conventions[axis], bits, coordinate, size, has_rint
-        )
+        whole, fraction, scale, is_near = placed(frame.aligned, frame.conventions[axis], bits, coordinate, size)
         centre = shift + cast(whole, INT32)
         around = around_pixel(rule, axis, centre, fraction, size, is_near, np.isnan(coordinate), parameter)
     else:

@@ -45,7 +45,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda xp, a, b: _floor_divide(a, xp.where(b == 0, 1, b)) * (b != 0),
     "is_below": lambda xp, index, size: (index >= 0) & (index < size),
     "fma": lambda xp, a, b, c: a * b + c,  # which kernels round once. It is for `frames`
-    "rint": _named("rint"),  # halves go to even. It is for `frames`, on the CPU
+    "round": _named("round"),  # halves go to even. It is for `frames` too
     "exponent": lambda xp, x: xp.frexp(x)[1] - 1.0,  # this and the next are for `elementary`
     "power_of_two": lambda xp, whole: 2.0**whole,
 }

@@ -20,6 +20,7 @@ _PYTHON = {
     "floordiv": "{0} // {1} if {1} else 0",
     "is_below": "uint32({}) < uint32({})",
     "fma": "fma({}, {}, {})",
+    "round": "round({})",
     "exponent": "exponent({})",
     "power_of_two": "power_of_two({})",
 }
@@ -70,8 +71,8 @@ def _body(graph: Graph, expression: Callable[..., str]) -> tuple[str, list[tuple
 def as_python(graph: Graph, casts: dict[str, Any]) -> Callable[..., Any]:
     """Return a graph as a Python function of scalars, in which every step is cast to its kind.
 
-    `casts` has the types `real`, `int32`, `uint32` and `int64`, `floor_divide` for int32, `fma`, `exponent` and
-    `power_of_two`.
+    `casts` has the types `real`, `int32`, `uint32` and `int64`, `floor_divide` for int32, `fma`, `round`, `exponent`
+    and `power_of_two`.
     """
     scope = {"math": math, "inf": math.inf, "nan": math.nan, **casts}
 

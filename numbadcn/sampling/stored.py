@@ -11,7 +11,7 @@ from typing import Any
 from numbadcn.sampling.graph import BOOL, INT32, INT64, OPERATIONS, REAL, Graph, Step
 from numbadcn.sampling.tracing import kind_of, replay
 
-_ALLOWED = {"constant", "cast", *OPERATIONS} - {"is_below", "fma", "rint", "exponent", "power_of_two"}
+_ALLOWED = {"constant", "cast", *OPERATIONS} - {"is_below", "fma", "round", "exponent", "power_of_two"}
 
 
 def as_data(graph: Graph, usual_arguments: int) -> list[list[Any]]:

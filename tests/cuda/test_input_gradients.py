@@ -25,6 +25,7 @@ from tests.cases import (
     with_grad,
 )
 from tests.cuda.test_plans import A100, RTX, T4, kernels, plan_family
+from tests.ops.test_attention import pyramid
 from tests.runners import H100, Emulated, OnGpu
 
 SMALL = {"dtype": "float16", "channels": 32, "filters": 8, "size": (5, 6), "kernel": (1, 2), "last": True}
@@ -148,6 +149,16 @@ def test_sums_over_the_taps(way):
     check_gradients(
         way, nd.sample, {name: abs(2 * random_array(*shape)).astype("f2") for name, shape in shapes.items()}
     )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{}, {"queries": 37, "softmax": True, "dtype": "bfloat16"}, {"channels": 72, "heads": 1, "interpolation": "cubic"}],
+    ids=["a decoder", "an encoder", "wide"],
+)
+def test_attentions_patches_run_across_levels_and_items(taking, case):
+    arguments = pyramid(**{"dtype": "float16", "channels": 32, "sizes": ((5, 7), (2, 1))} | case)
+    check_gradients(taking("patches"), nd.deform_attention, arguments)
 
 
 def test_slices_of_the_batch(way, monkeypatch):

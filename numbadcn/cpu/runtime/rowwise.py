@@ -30,7 +30,7 @@ _INSTRUCTIONS = {  # for reals, and for the other kinds
     "where": ("select", "select"),
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow", "fma": "fma", "rint": "rint"}
+_INTRINSICS = {**dict(zip(MATH, MATH, strict=True)), "abs": "fabs", "pow": "pow", "fma": "fma", "round": "rint"}
 
 
 class Steps:

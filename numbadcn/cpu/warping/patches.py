@@ -77,7 +77,7 @@ def _line_code(rule: Rule, frame: Frame | None, axis: int, item_bytes: int, slop
     def along(shared: tuple[Traced, ...], variables: tuple[Traced, ...]) -> tuple[tuple[Traced, ...], ...]:
         """A sample at exactly -1 is outside, but its slope has corners."""
         shift, size, step, origin = shared
-        own = line(rule, frame, axis, 8 * item_bytes, variables[0], shift, size, *variables[1:], has_rint=True)
+        own = line(rule, frame, axis, 8 * item_bytes, variables[0], shift, size, *variables[1:])
         is_read = True if slopes else own.state != OUTSIDE
         places = tuple(np.where(has & is_read, origin + at * step, -1) for at, has in zip(*own[:2], strict=True))
         return places, (own.state,), own.weights, own.slopes + own.parameter_slopes if slopes else ()
@@ -92,7 +92,7 @@ def _weights_code(rule: Rule, frame: Frame | None, moved: tuple[int, ...], item_
         lines, places = [], []
         for axis in moved:
             (size, step, origin), (point, *rest) = shared[axis], variables[2 - axis]
-            lines.append(line(rule, frame, axis, 8 * item_bytes, point, 0, size, *rest, has_rint=True))
+            lines.append(line(rule, frame, axis, 8 * item_bytes, point, 0, size, *rest))
             places.append([origin + index * step for index in lines[-1].indices])
         touches, is_nan = outcome(lines)
         exist = over_corners(operator.and_, touches, [each.inside for each in lines])

@@ -155,7 +155,7 @@ def sample_graph(variant: Variant) -> Graph:
         plane, lines = Geometry(*geometry), []
         for axis in range(3 - variant.axes, 3):
             given = point[2 - axis], shifts[axis], plane.sizes[axis], parameter[2 - axis] if parameter else None
-            lines.append(line(rule, variant.frame, axis, bits, *given, has_rint=True))
+            lines.append(line(rule, variant.frame, axis, bits, *given))
         return _sample(variant, plane, lines, masks[0] if masks else 1.0)
 
     point, zyx = (REAL,) * variant.axes, (INT32,) * 3

@@ -22,6 +22,7 @@ from numbadcn.sampling.source import as_python
 _WRAPPING = "add", "sub", "mul", "neg"  # on whole numbers, as NumPy's do; Numba's may assume that none overflows
 _ONE = Step("constant", (1.0,), REAL)
 _INSTRUCTIONS = {name: getattr(ptx, name) for name in ("floor_divide", "exponent", "power_of_two")}
+_BY_TYPE = {"fma": elements.fma, "round": elements.round_to_even}  # each gives the instruction for a type of reals
 
 
 @device
@@ -87,8 +88,8 @@ class _Emitter:
             return self._cast(operands[0], kind)
         if name in _WRAPPING and step.kind in (INT32, INT64):
             return [getattr(self._builder, name)(*(self._cast(each, kind)[0] for each in operands)), kind]
-        if name == "fma":
-            return self._call(elements.fma(kind.name), *operands)
+        if name in _BY_TYPE:
+            return self._call(_BY_TYPE[name](kind.name), *operands)
         name = "floor_divide" if (name, step.kind) == ("floordiv", INT32) else name
         return self._cast(self._call(_NOT_OPERATORS.get(name) or getattr(operator, name), *operands), kind)
 
@@ -128,7 +129,6 @@ def as_device_function(graph: Graph, real: str, is_quick: bool = False) -> Funct
     def traced(typing_context: Any, *arguments: Any) -> Any:
         return returned(types.StarArgTuple.from_types([types.unliteral(kind) for kind in arguments])), emit
 
-    traced.py_func = as_python(
-        graph, kinds | _INSTRUCTIONS | {"uint32": uint32, "fma": elements.fma(real)}
-    )  # to emulate
+    typed = {name: instruction_for(real) for name, instruction_for in _BY_TYPE.items()}
+    traced.py_func = as_python(graph, kinds | _INSTRUCTIONS | typed | {"uint32": uint32})  # to emulate
     return traced

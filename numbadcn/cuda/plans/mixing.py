@@ -4,7 +4,8 @@ import math
 
 from numbadcn.core.formulas import length, upto
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
-from numbadcn.cuda.plans import backward, launches, sums
+from numbadcn.cuda.plans import backward, launches, steered, sums
+from numbadcn.cuda.plans.backward import patches
 from numbadcn.cuda.plans.backward.filters import Filters
 from numbadcn.cuda.plans.chunks import Chunks
 from numbadcn.cuda.plans.layout import cut
@@ -45,7 +46,11 @@ def plan(problem: Forward | Backward, specs: Operands[Spec], card: Card, path: s
         planner.steps.append(Clear(grads.offset.start, grads.offset.nbytes))  # for its ignored end
     if grads.input and grads.input.nbytes and taps.levels and not taps.levels.sizes:
         planner.last_steps.append(chunks.spoil_unless_levels_fit(grads.input))
-    return planner.program()
+    program, gradient = planner.program(), not problem.deterministic and planner.grads.input
+    if taps.levels and gradient and patches.can_sum(chunks, gradient) and type(card) is Card:  # and not a steered one
+        other, _ = steered(problem, specs, card, patches.choices(not planner.collects))
+        program.spares = tuple(other.builds(card))  # so that attention compiles nothing at a new size
+    return program
 
 
 def _channels_first(view: View) -> View:

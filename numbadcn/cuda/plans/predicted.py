@@ -8,6 +8,7 @@ from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.plans import backward, deform, grid, launches
 from numbadcn.cuda.plans.backward.bias import BiasGradient
+from numbadcn.cuda.plans.paths.channels import RepackedView
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.runtime.program import (
     FIRST_WRITTEN,
@@ -34,10 +35,10 @@ def plan(problem: Predicted, specs: Operands[Spec], card: Card, path: str | None
     given, outputs = operand_views(specs), operand_views(problem.outputs, FIRST_WRITTEN)
     if given.grad:
         return _backward(problem, card, given, outputs)
-    filters = given.predictor_weight, given.predictor_bias
+    image, filters = RepackedView(**vars(given.input)), (given.predictor_weight, given.predictor_bias)
     return Program.join(
         [
-            grid.over_views(problem.predictor, card, given.input, *filters, outputs.predicted),
+            grid.over_views(problem.predictor, card, image, *filters, outputs.predicted),
             deform.over_views(problem.layer.operation, card, given._replace(offset=outputs.predicted), outputs.result),
         ]
     )
@@ -115,12 +116,17 @@ def _product(problem: Predicted, filters: int) -> Product:
     return problem.predictor.product._replace(filters=filters)
 
 
+def _reads_moves(card: Card, image: View, moves: View) -> bool:
+    """Return whether it is faster to take the columns of the predictor's result's gradient than those of the image."""
+    return moves.shape[1] < image.shape[1]
+
+
 def _grad_filters(
     problem: Predicted, card: Card, image: View, moves: View, target: View, kept: Scratch
 ) -> list[Program]:
     """Plan the gradient of the predictor's weight, as a product with the image's columns or, if fewer, `moves`'."""
     window = problem.predictor.window
-    if swaps := max(window.stride) == 1 and moves.shape[1] < image.shape[1]:
+    if swaps := max(window.stride) == 1 and _reads_moves(card, image, moves):
         reaches = zip(window.kernel, window.dilation, window.padding, strict=True)
         padding = tuple(gap * (side - 1) - before for side, gap, before in reaches)
         image, moves = moves, image

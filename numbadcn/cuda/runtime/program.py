@@ -365,19 +365,21 @@ class Program:
     nanoseconds: float = math.inf  # an estimate, to choose between paths
     residents: Sequence[Resident] = ()  # the last buffers
     kept_bytes: int = 0  # at the end of the scratch, which its parts leave alone. That is then its `OUTPUT` buffer
+    spares: Sequence[Build] = ()  # which other sizes need, and are built with its own
 
     def __post_init__(self) -> None:
         self.loaded: dict[int, list[Any]] = {}  # the driver's form of the steps, by device
         self.resident_addresses: dict[Any, list[int]] = {}
 
     def builds(self, card: Card) -> Iterator[Build]:
-        """Yield the program's kernels, and those that pack its residents."""
+        """Yield the program's kernels, those that pack its residents, and its spares."""
         steps = [*self.steps, *(resident.packing for resident in self.residents)]
         for step in steps:  # which grows
             if isinstance(step, Fork):
                 steps += itertools.chain(*step.branches)
             elif isinstance(step, Launch | Packed):
                 yield Build(step.kernel, step.signature, card.architecture)
+        yield from self.spares
 
     def keeping(self, nbytes: int) -> "Program":
         return replace(self, scratch_bytes=self.scratch_bytes + nbytes, kept_bytes=nbytes)

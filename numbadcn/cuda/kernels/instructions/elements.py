@@ -201,6 +201,18 @@ def fma(dtype: str) -> Function:
 
 
 @functools.cache
+def round_to_even(dtype: str) -> Function:
+    """Return an instruction that rounds a float32 or float64 value to a whole number, with halves to even."""
+    letter, kind = "d" if dtype == "float64" else "f", PTX_TYPE[dtype]
+
+    @instruction(f"cvt.rni.{kind}.{kind} $0, $1;", letter, letter, pure=True)
+    def nearest(thread: Value, value: float) -> Value:
+        return np.rint(np.dtype(dtype).type(value))
+
+    return nearest
+
+
+@functools.cache
 def multiply_add(dtype: str) -> Function:
     """Return an instruction for `first * second + third`, on the values of `dtype` in three words."""
 

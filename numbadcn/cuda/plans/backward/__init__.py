@@ -99,6 +99,11 @@ class Planner:
         self._scatter = scatter = Scatter(chunks, deterministic)
         chunks.lay_out(*needs, row_bytes + scatter.output_bytes * bool(gradient), scatter.pixel_bytes * bool(gradient))
 
+    @property
+    def collects(self) -> bool:
+        """Return whether the input's gradient is collected in patches, and not scattered."""
+        return isinstance(self._scatter, patches.Patches)
+
     def program(self) -> Program:
         chunks, grads, steps, scatter, filters = self.chunks, self.grads, self.steps, self._scatter, self._filters
         if grads.input:

@@ -3,16 +3,19 @@
 A call of cuBLAS costs the host about 40 microseconds, and cannot join the graph of the launches around it.
 """
 
-import math
-
 from numbadcn.core.formulas import gcd
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor
 from numbadcn.cuda.records.matrices import PANEL, MatrixProduct, MatrixTile, Stack
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Matmul, View
 
-_MOST_MULTIPLY_ADDS = math.inf
-FORCED = None
+_MOST_MULTIPLY_ADDS = 25 * 10**9  # a larger product takes the GPU longer than cuBLAS takes the host
+_OTHER_REGISTERS = 40  # of a thread, besides its sums
+
+
+def _shape(rows: int, transposed: bool) -> tuple[int, int, int]:
+    """Return a tile's rows, columns and stages. Only a `transposed` left matrix has as many `rows` at every size."""
+    return PANEL if transposed and rows <= PANEL else 2 * PANEL, 2 * PANEL, 3
 
 
 def _has_whole_vectors(matrices: View) -> bool:
@@ -30,9 +33,9 @@ def step_for(card: Card, product: Matmul, transposed: bool) -> Launch | Matmul:
         return product
     if not card.select("own product", count * rows * columns * depth <= _MOST_MULTIPLY_ADDS):
         return product
-    sides = FORCED or (PANEL if transposed and rows <= PANEL else 2 * PANEL, 2 * PANEL, 3)
-    tile = MatrixTile(left.dtype, sums.dtype, transposed, *sides)
-    blocks = min(card.shared_bytes // (tile.shared_bytes + 1024), 65536 // (tile.threads * (tile.columns // 2 + 40)))
+    tile = MatrixTile(left.dtype, sums.dtype, transposed, *_shape(rows, transposed))
+    registers = tile.threads * (tile.columns // 2 + _OTHER_REGISTERS)
+    blocks = min(card.shared_bytes // (tile.shared_bytes + 1024), 2**16 // registers)
     kernel = Kernel("backward.multiply_matrices", (tile,), (tile.threads, blocks), tile.shared_bytes)
     down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     stacks = (Stack(each.start, *each.byte_strides[:2]) for each in (left, right, sums))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from numbadcn.core.geometry import ceil_div, round_up
+from numbadcn.cuda.plans import Choices
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.finishing import copy_from_rows
 from numbadcn.cuda.plans.layout import in_rows
@@ -31,12 +32,22 @@ _RESIDENT = {1: 7, 2: 4}  # blocks on a multiprocessor, by the vectors of channe
 _COLUMN_BYTE_NS, _GRADIENT_BYTE_NS, _SAMPLE_NS, _LAUNCHES_NS = 0.0004, 0.0016, 0.037, 6000
 
 
+def can_sum(chunks: Chunks, gradient: View) -> bool:
+    """Return whether `collect` can sum a layer's `gradient`, at some size of input."""
+    wide = gradient.item_bytes == 2 and chunks.width == 8 and chunks.operation.group_channels >= _LEAST_CHANNELS
+    return wide and (chunks.corners.is_image or chunks.corners.in_levels)
+
+
+def choices(collects: bool) -> Choices:
+    """Return the answers to `Card.select` under which such a layer `collects`, or else scatters."""
+    return {("patches", (False, True)): collects, ("whole items", (0, 1)): 1}
+
+
 def suits(chunks: Chunks, gradient: View) -> bool:
-    operation, corners = chunks.operation, chunks.corners
-    wide = gradient.item_bytes == 2 and chunks.width == 8 and operation.group_channels >= _LEAST_CHANNELS
-    samples = chunks.output.pixels * operation.taps.total * corners.cells.total
-    if not (wide and (corners.is_image or corners.in_levels)):
+    if not can_sum(chunks, gradient):
         return False
+    operation = chunks.operation
+    samples = chunks.output.pixels * operation.taps.total * chunks.corners.cells.total
     saved_ns = samples * operation.taps.groups * (2 * operation.group_channels * _COLUMN_BYTE_NS - _SAMPLE_NS)
     pays = saved_ns + gradient.nbytes * _GRADIENT_BYTE_NS > _LAUNCHES_NS
     return chunks.card.select("patches", pays and samples <= _MOST_PIXEL_SAMPLES * gradient.pixels)

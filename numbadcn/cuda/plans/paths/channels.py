@@ -28,6 +28,11 @@ class RowsView(View):
     row: Row
 
 
+@dataclass(unsafe_hash=True)
+class RepackedView(View):
+    """Describes an image that a later part of the program repacks anyway, so that nothing gains by reading planes."""
+
+
 class Channels(NamedTuple):
     in_place: bool  # the image is read as it is, with no copy
     unit: int  # channels that share both a weight group and a place to sample
@@ -41,6 +46,7 @@ class Channels(NamedTuple):
         """Return how the fused kernel reads an image, for samples of so many `corners` at so many `taps`."""
         nbytes, in_place = unit * image.item_bytes, image.has_whole_vectors(unit)
         planes = image.dtype == "float32" and image.byte_strides[-1] == 4 and image.byte_strides[1] >= 0
+        planes = planes and not isinstance(image, RepackedView)
         can = planes and corners == 1 and nbytes % VECTOR_BYTES == 0 and image.longest_step < INDEX_LIMIT
         planar = can and not in_place and (taps <= _MOST_PLANAR_TAPS or nbytes <= 2 * VECTOR_BYTES)
         return cls._cheapest(in_place or planar, planar, unit, image.item_bytes, corners)
@@ -77,7 +83,9 @@ class Channels(NamedTuple):
         lanes = min(vectors, 2)
         rows = ceil_div(pixels.total, 256 // lanes)
         columns = smaller(ceil_div(16 * card.multiprocessors, rows), ceil_div(vectors, lanes))
-        arguments = Strided.of(image), packed.start, pixels, self.units, vectors, Divisor.of(columns)
+        is_padded = self.unit * image.item_bytes != self.unit_bytes
+        units = self.units if is_padded else Units(image.shape[1], Divisor.of(vectors))  # so that like copies are equal
+        arguments = Strided.of(image), packed.start, pixels, units, vectors, Divisor.of(columns)
         kernel = Kernel("fused.pack_image", (image.dtype, image.placement))
         return Launch(kernel, (rows * columns, 1), (lanes, 256 // lanes), arguments)
 

@@ -82,7 +82,9 @@ class Source(SimpleNamespace):
         value, facts = self.facts.read(self.value, name)
         found = Source(value=value, facts=facts, owner=self)
         if self.symbol is not None and isinstance(value, Tensor | nn.Module):
-            reading = (part_of, self.symbol, table) if (table := self.facts.tables.get(name)) else (getattr, self.symbol)
+            reading = (
+                (part_of, self.symbol, table) if (table := self.facts.tables.get(name)) else (getattr, self.symbol)
+            )
             found.symbol = self.symbol.tracer.record(*reading, name)
             found.symbol.node.meta["source"] = found
         return found
