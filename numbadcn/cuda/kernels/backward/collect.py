@@ -1,7 +1,7 @@
 """Sums the input's gradient without atomic additions: each patch collects its own, from `list_samples`' entries.
 
-It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, 32 or 64 channels). The left matrix has the
-corners' weights, and the right one is gathered from the columns' gradient. Lane 4 * r + q reads entry r of each
+It is a product on the tensor cores: (the patch's 16 pixels, entries) @ (entries, channels). The left matrix has
+the corners' weights, and the right one is gathered from the columns' gradient. Lane 4 * r + q reads entry r of each
 eight: its weights for row q of the patch, and vector q of its gradient, and any q + 4. It sums those at two pixels.
 
 Many samples may land on one patch. So a first launch sums each stretch, a run of `STRETCH` entries, that lies within
