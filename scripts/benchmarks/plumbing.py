@@ -78,10 +78,10 @@ def sections() -> Iterator[tuple[str, str]]:
         _row(f"Graphs; {layer}, with backward", step, driver, "_LEAST_GRAPHED", math.inf),
         _row(f"Packed launches; {layer}", forward, driver.Gpu, "_launcher", _with_stock_packing),
     ]
-    for each, dtype in (Layer(1, 256, 256, 50, 84), torch.float16), (Layer(1, 64, 64, 64, 64), torch.float32):
+    for each, dtype in (Layer(1, 256, 256, 32, 32), torch.float16), (Layer(1, 64, 64, 64, 64), torch.float32):
         step = training(numbadcn.torch.deform_conv2d, each.operands(dtype, "cuda"))
         label = f"`multiply_matrices`; {each}, {str(dtype).removeprefix('torch.')}, with backward"
-        rows.append(_row(label, step, multiplying, "_MOST_MULTIPLY_ADDS", 0))
+        rows.append(_row(label, step, multiplying, "MOST_ALONE", 0))
     for each in (small, layer):
         call = functools.partial(nd.deform_conv2d, **each.operands(torch.float32, "cpu"))
         rows.append(_row(f"Thread pool; {each}", call, threads.Kernel, "parallel_for", _with_an_executor))

@@ -8,6 +8,7 @@ from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec, sum_type
 from numbadcn.cuda.plans import backward, deform, grid, launches
 from numbadcn.cuda.plans.backward.bias import BiasGradient
+from numbadcn.cuda.plans.backward.multiplying import MOST_PREDICTED
 from numbadcn.cuda.plans.paths.channels import RepackedView
 from numbadcn.cuda.records.backward import Rows
 from numbadcn.cuda.runtime.program import (
@@ -92,7 +93,7 @@ def _backward(problem: Predicted, card: Card, given: Operands[View], grads: Oper
         given._replace(offset=predicted),
         Operands(grads.input, weight=grads.weight, bias=grads.bias, **_by_tap(taps, moves)),
     )
-    programs.append(backward.over_views(operation, card, *own, problem.deterministic))
+    programs.append(backward.over_views(operation, card, *own, problem.deterministic, most_own=MOST_PREDICTED))
     if grads.input and grads.input.nbytes:
         more = View.of(kept.take(grads.input.nbytes), problem.outputs.input)
         adjoint = Grid(window, True, _product(problem, operation.channels), problem.outputs.input)
@@ -116,17 +117,12 @@ def _product(problem: Predicted, filters: int) -> Product:
     return problem.predictor.product._replace(filters=filters)
 
 
-def _reads_moves(card: Card, image: View, moves: View) -> bool:
-    """Return whether it is faster to take the columns of the predictor's result's gradient than those of the image."""
-    return moves.shape[1] < image.shape[1]
-
-
 def _grad_filters(
     problem: Predicted, card: Card, image: View, moves: View, target: View, kept: Scratch
 ) -> list[Program]:
     """Plan the gradient of the predictor's weight, as a product with the image's columns or, if fewer, `moves`'."""
     window = problem.predictor.window
-    if swaps := max(window.stride) == 1 and _reads_moves(card, image, moves):
+    if swaps := max(window.stride) == 1 and moves.shape[1] < image.shape[1]:
         reaches = zip(window.kernel, window.dilation, window.padding, strict=True)
         padding = tuple(gap * (side - 1) - before for side, gap, before in reaches)
         image, moves = moves, image
@@ -134,7 +130,9 @@ def _grad_filters(
     (items, channels), filters = image.shape[:2], moves.shape[1]
     operation = Operation(Taps(PLAIN, items, window), channels, _product(problem, filters))
     sums = kept.array((filters, channels, *window.kernel), sum_type(moves.dtype), channels_last=True)
-    program = backward.over_views(operation, card, Operands(image, grad=moves), Operands(weight=sums))
+    program = backward.over_views(
+        operation, card, Operands(image, grad=moves), Operands(weight=sums), most_own=MOST_PREDICTED
+    )
     if swaps:
         sums = sums.swapped(0, 1)[range(channels), range(filters), *(range(side)[::-1] for side in window.kernel)]
     return [program, _alone(*_in_usual_order(problem.layer.operation.taps, sums[range(target.shape[0]),], target))]

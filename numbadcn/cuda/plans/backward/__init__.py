@@ -15,7 +15,7 @@ does step 3, where it can.
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16, sums
-from numbadcn.cuda.plans.backward import depthwise, fused, patches, window
+from numbadcn.cuda.plans.backward import depthwise, fused, multiplying, patches, window
 from numbadcn.cuda.plans.backward.bias import BiasGradient
 from numbadcn.cuda.plans.backward.filters import Chunk, Filters
 from numbadcn.cuda.plans.backward.products import Products
@@ -33,7 +33,7 @@ def plan(problem: Backward, specs: Operands[Spec], card: Card, path: str | None)
     """Return the program for a backward `problem`. A `path` can only rule out kernels."""
     given, grads = operand_views(specs), operand_views(problem.outputs, FIRST_WRITTEN)
     given = given._replace(input=grads.input) if problem.is_adjoint else given
-    return over_views(problem.operation, card, given, grads, problem.deterministic, path)
+    return over_views(problem.operation, card, given, grads, problem.deterministic, path, multiplying.MOST_ALONE)
 
 
 def over_views(
@@ -43,7 +43,9 @@ def over_views(
     grads: Operands[View],
     deterministic: bool = False,
     path: str | None = None,
+    most_own: int = 0,
 ) -> Program:
+    """Plan the `grads` between views. `multiply_matrices` may take products of up to `most_own` multiply-adds."""
     grad = given.grad
     if not (grad.nbytes and operation.channels and any(grads)):
         return all_zero(grads, "explicit")
@@ -51,19 +53,19 @@ def over_views(
     if not (operation.product or operation.sums_taps):
         grad = grad.split(2, operation.taps.window.out_size)
     chunks = Chunks(operation, card, arranged(operation, given), arranged_output(operation, grad))
-    return Planner(_filters(chunks, grads, path), arranged(operation, grads), deterministic).program()
+    return Planner(_filters(chunks, grads, path, most_own), arranged(operation, grads), deterministic).program()
 
 
-def _filters(chunks: Chunks, grads: Operands[View], path: str | None) -> Filters:
+def _filters(chunks: Chunks, grads: Operands[View], path: str | None, most_own: int) -> Filters:
     """Choose the way to do the work that involves the weights."""
     if not (chunks.operation.product and (any(grads.before_columns) or grads.weight)):
         return Filters(chunks)
     if path != "explicit" and depthwise.suits(chunks, grads):
         return depthwise.DepthwiseFilters(chunks)
     if path in ("explicit", "mma"):
-        return Products(chunks, by_cublas=True)
+        return Products(chunks)
     tile = fused.fusion_of(chunks, grads)
-    return fused.FusedFilters(chunks, tile, grads) if tile else Products(chunks)
+    return fused.FusedFilters(chunks, tile, grads) if tile else Products(chunks, most_own)
 
 
 def all_zero(grads: Operands, path: str) -> Program:

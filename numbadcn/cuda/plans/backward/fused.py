@@ -47,14 +47,14 @@ class FusedFilters(products.Products):
     """Plans `resample_fused`. A huge item's further passes, for the input's gradient alone, take cuBLAS."""
 
     def __init__(self, chunks: Chunks, tile: Fusion, grads: Operands[View]) -> None:
-        super().__init__(chunks, by_cublas=True)
+        super().__init__(chunks)
         self.route, self.has_columns, self.pixel_bytes = ("fused", "wgmma"), bool(grads.input), _dot_bytes(chunks, tile)
         self._tile, self._steps, self._adds = tile, ceil_div(self._shape[2], 64), False
         # A block is one warpgroup. With three on a multiprocessor, four corners would spill and be no faster.
         self._bounds = 128, 2 if tile.reads or chunks.corners.moved else 4 if tile.filters == 64 else 3
 
     def repeatable(self) -> Filters:
-        return products.Products(self.chunks, by_cublas=True)
+        return products.Products(self.chunks)
 
     def begin(self, grads: Operands[View]) -> list[Step]:
         chunks, (_, filters, depth) = self.chunks, self._shape

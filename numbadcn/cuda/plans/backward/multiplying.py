@@ -9,13 +9,23 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor
 from numbadcn.cuda.records.matrices import PANEL, MatrixProduct, MatrixTile, Stack
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Matmul, View
 
-_MOST_MULTIPLY_ADDS = 25 * 10**9  # a larger product takes the GPU longer than cuBLAS takes the host
-_OTHER_REGISTERS = 40  # of a thread, besides its sums
+# The most multiply-adds of a pass's product. The kernel takes a third longer than cuBLAS's, which a small one hides.
+# So does a layer with its predictor, as that is a part of a network, whose pace the host sets.
+MOST_ALONE, MOST_PREDICTED = 10**9, 9 * 10**9
+_MOST_ENTRIES = 5 * 10**7  # of a pass's columns. More keep the GPU busy while the host calls cuBLAS
+_LEAST_SPLIT = 2 * 10**7  # multiply-adds in float32. Fewer are not worth a split, and keep all their bits
+_STAGES = 3
+HELD_SUMS = 2 * (2 * PANEL) ** 2  # that the resident blocks have on one multiprocessor
 
 
-def _shape(rows: int, transposed: bool) -> tuple[int, int, int]:
-    """Return a tile's rows, columns and stages. Only a `transposed` left matrix has as many `rows` at every size."""
-    return PANEL if transposed and rows <= PANEL else 2 * PANEL, 2 * PANEL, 3
+def suits(card: Card, dtype: str, shape: tuple[int, int, int], pixels: int, most: int) -> bool:
+    """Return whether the kernel is to take a pass whose weights are (bundles, filters, depth); in float32, split."""
+    (bundles, filters, depth), is_split = shape, dtype == "float32"
+    if not (most and card.capability == 90 and dtype != "float64" and filters % 8 == 0 == depth % 8):
+        return False
+    work = pixels * bundles * filters * depth
+    is_small = _LEAST_SPLIT <= work <= most // 4 if is_split else work <= most
+    return card.select("own products", is_small and pixels * bundles * depth <= _MOST_ENTRIES)
 
 
 def _has_whole_vectors(matrices: View) -> bool:
@@ -26,16 +36,14 @@ def _has_whole_vectors(matrices: View) -> bool:
 
 
 def step_for(card: Card, product: Matmul, transposed: bool) -> Launch | Matmul:
-    """Return the step that does a `product`, whose left matrices are `transposed` in memory or not."""
+    """Return the launch for a `product` whose left matrices may be `transposed`, or the product if it is unaligned."""
     left, right, sums = product.left.swapped(1, 2) if transposed else product.left, product.right, product.sums
     (count, rows, columns), depth = sums.shape, right.shape[1]
-    if not (left.item_bytes == 2 and all(map(_has_whole_vectors, (left, right, sums)))):
+    if not all(map(_has_whole_vectors, (left, right, sums))):
         return product
-    if not card.select("own product", count * rows * columns * depth <= _MOST_MULTIPLY_ADDS):
-        return product
-    tile = MatrixTile(left.dtype, sums.dtype, transposed, *_shape(rows, transposed))
-    registers = tile.threads * (tile.columns // 2 + _OTHER_REGISTERS)
-    blocks = min(card.shared_bytes // (tile.shared_bytes + 1024), 2**16 // registers)
+    is_short = transposed and rows <= PANEL  # only then are the rows the same at every size
+    tile = MatrixTile(left.dtype, sums.dtype, transposed, PANEL if is_short else 2 * PANEL, 2 * PANEL, _STAGES)
+    blocks = card.shared_bytes // (tile.shared_bytes + 1024)
     kernel = Kernel("backward.multiply_matrices", (tile,), (tile.threads, blocks), tile.shared_bytes)
     down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
     stacks = (Stack(each.start, *each.byte_strides[:2]) for each in (left, right, sums))

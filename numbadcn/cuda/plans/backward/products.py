@@ -18,21 +18,11 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES, GroupRuns
 from numbadcn.cuda.runtime.program import Clear, Matmul, Pointer, Step, View
 from numbadcn.problems import Operands
 
-_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches, unless they spare the host cuBLAS's calls
+_LEAST_SPLIT = 2 * 10**8  # multiply-adds; fewer do not repay the launches
 _PARTS_BYTES = 48 * 2**20  # of the weight's gradient
 _LEAST_PART = 256  # pixels
 _MOST_FLOAT32_PART, _MOST_SPLIT_PART = 1024, 4096  # as the error of cuBLAS's running sum grows with its length
 _TILE_SUMS = 96 * 128  # that a block of cuBLAS takes, roughly
-
-
-def _is_split(chunks: Chunks, allows_tf32: bool, by_cublas: bool) -> bool:
-    """Return whether to split float32. On Hopper that is as fast as TF32, which cannot read transposed matrices."""
-    operation, card, grad = chunks.operation, chunks.card, chunks.output
-    weights = operation.filters * operation.channels * operation.taps.total
-    pays = grad.dtype == "float32" and (card.capability == 90 if allows_tf32 else card.capability >= 80)
-    sized = operation.filters % 8 == 0 and 16 * weights <= _PARTS_BYTES and chunks.bundles == 1
-    least = _LEAST_SPLIT if by_cublas else _LEAST_SPLIT // 10
-    return pays and sized and card.select("split product", grad.pixels * weights >= least)
 
 
 def most_parts(sums: int, dtype: str) -> int:
@@ -51,23 +41,29 @@ class Products(Filters):
 
     has_columns = True
 
-    def __init__(self, chunks: Chunks, by_cublas: bool = False) -> None:
-        """Plan for `multiply_matrices` where that is better, unless all is to be done `by_cublas`."""
+    def __init__(self, chunks: Chunks, most_own: int = 0) -> None:
+        """Plan for `multiply_matrices` on Hopper up to `most_own` multiply-adds, and for cuBLAS otherwise."""
         super().__init__(chunks)
-        operation, self._dtype = chunks.operation, chunks.output.dtype
-        self._by_cublas = by_cublas or chunks.card.capability != 90
+        operation, card, pixels, self._dtype = chunks.operation, chunks.card, chunks.output.pixels, chunks.output.dtype
         assert operation.product
         depth = operation.channels // chunks.bundles * operation.taps.total
         self._shape = chunks.bundles, operation.filters // chunks.bundles, depth
         self._groups, self._tf32 = operation.product.groups, operation.product.precision == "tf32"
-        self.is_split = _is_split(chunks, self._tf32, self._by_cublas)
+        weights, is_single = operation.filters * depth, self._dtype == "float32"
+        can_split = is_single and card.capability >= 80 and chunks.bundles == 1 and operation.filters % 8 == 0
+        can_split = can_split and 16 * weights <= _PARTS_BYTES
+        can_own = can_split or not is_single
+        self._is_own = can_own and multiplying.suits(card, self._dtype, self._shape, pixels, most_own)
+        self.is_split = can_split and (
+            self._is_own or (not self._tf32 and card.select("split product", pixels * weights >= _LEAST_SPLIT))
+        )
         self.pixel_bytes = 2 * round_up(4 * operation.filters, VECTOR_BYTES) * self.is_split
         self._sums: View | None = None
         self._split_rows: Pointer | None = None
 
     def _multiply(self, left: View, right: View, sums: View, transposed: bool = False, adds: bool = False) -> Step:
         product = Matmul(left, right, sums, self._tf32, self._workspace, adds)
-        return product if self._by_cublas else multiplying.step_for(self.chunks.card, product, transposed)
+        return multiplying.step_for(self.chunks.card, product, transposed) if self._is_own else product
 
     def _blocks(self, weight: View, matrices: View) -> tuple[View, View]:
         return diagonal_blocks(weight.in_groups(self._groups), matrices.laid_out(self._shape, matrices.byte_strides))
@@ -135,13 +131,15 @@ class Products(Filters):
             columns = View(columns.start, (1, pixels, depth), (*columns.byte_strides[:2], 2), "bfloat16")
         adds, kind = self._sums is not None, sum_type(self._dtype)
         if not self._sums:
-            wanted = smaller(card.multiprocessors * _TILE_SUMS // (max(filters, 64) * depth), pixels // _LEAST_PART)
+            held = multiplying.HELD_SUMS if self._is_own and not self.is_split else _TILE_SUMS
+            wanted = smaller(card.multiprocessors * held // (max(filters, 64) * depth), pixels // _LEAST_PART)
             accurate = ceil_div(pixels, _MOST_SPLIT_PART if self.is_split else _MOST_FLOAT32_PART)
             wanted = larger(wanted * (bundles == 1), accurate * (self._dtype == "float32" and not self._tf32), 1)
             most = most_parts(bundles * filters * depth, kind)
             parts = _even_parts(pixels, smaller(wanted, most), most)
             rounds_once = parts == 1 and (target.dtype == kind or (target.dtype == self._dtype and chunks == 1))
-            in_place = self._as_matrices(target) if card.select("rounds once", rounds_once) else None
+            can_store = target.dtype == kind or not self._is_own  # halves would take one more kernel
+            in_place = self._as_matrices(target) if can_store and card.select("rounds once", rounds_once) else None
             self._sums = in_place or self.chunks.scratch.array((bundles * parts, filters, depth), kind)
 
         # cuBLAS takes a stack along one axis: the parts or the bundles, whichever are more.
