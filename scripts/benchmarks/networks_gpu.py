@@ -107,16 +107,14 @@ def steady_ms(call: Callable[[], Any]) -> float:
 
 def _sizes_table() -> str:
     """Time two steps at each new size. torchvision's model goes first, so that cuDNN and the allocator have met it."""
-    warm, batches, rows = stepper(_built(resnet, "torchvision")), [_images(2, size) for size in NEW_SIZES], []
+    warm, batches = stepper(_built(resnet, "torchvision")), [_images(2, size) for size in NEW_SIZES]
     for images in batches:
         warm(images)
-    for kind in KINDS[2:]:
-        (step := stepper(_built(resnet, kind)))(_images(2, SIZE))
-        pairs = [[_wall_ms(functools.partial(step, images)) for _ in range(2)] for images in batches]
-        (new, again), ratio = zip(*pairs, strict=True), statistics.median(first / second for first, second in pairs)
-        times = statistics.median(again), statistics.median(new), max(new)
-        rows.append([kind, *map(figure, times), f"**{ratio:.2f}**"])
-    return table(["ResNet-50, batch 2", "Repeated size", "New size", "Worst new size", "New over repeated"], rows)
+    (step := stepper(_built(resnet, "converted")))(_images(2, SIZE))
+    pairs = [[_wall_ms(functools.partial(step, images)) for _ in range(2)] for images in batches]
+    (new, again), ratio = zip(*pairs, strict=True), statistics.median(first / second for first, second in pairs)
+    row = ["converted", *map(figure, (statistics.median(again), statistics.median(new), max(new))), f"**{ratio:.2f}**"]
+    return table(["ResNet-50, batch 2", "Repeated size", "New size", "Worst new size", "New over repeated"], [row])
 
 
 def sections() -> Iterator[tuple[str, str]]:
