@@ -1,4 +1,4 @@
-"""Plans the products between columns in rows and the weights, and the bias's gradient.
+"""Plans the products between columns in rows and the weights.
 
 A large float32 product is split for the tensor cores: each value is a high and a low bfloat16 part, good to
 17 bits. The output's gradient is stored as (high, low, high) and the weights as (high, high, low), so one product
