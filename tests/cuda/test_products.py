@@ -22,6 +22,7 @@ def own(request, monkeypatch):
     yield request.param
     if isinstance(request.param, Emulated):
         assert not any(isinstance(step, Matmul) for step in request.param.program.steps)
+        assert "backward.multiply_matrices" in [kernel.name for kernel in kernels(request.param.program)]
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def own(request, monkeypatch):
         {},
         {"dtype": "bfloat16", "filters": 136, "channels": 48, "last": False},
         {"filters": 264, "size": (17, 18), "kernel": (1, 1), "padding": 0},
-        {"dtype": "float32", "filters": 24, "batch": 2},
+        {"dtype": "float32", "channels": 24, "filters": 24, "batch": 2},
         {"channels": 128, "filters": 32, "groups": 2, "kernel": (1, 1)},
         {"types": {"weight": "float32"}},
     ],
@@ -44,7 +45,7 @@ def test_layers(own, case):
 def test_later_chunks_and_left_over_pixels_are_added(own, monkeypatch, dtype):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 3000)
     monkeypatch.setattr(products, "_LEAST_PART", 3)
-    check_gradients(own, nd.deform_conv2d, layer(**SMALL | {"dtype": dtype, "size": (5, 7), "batch": 2}))
+    check_gradients(own, nd.deform_conv2d, layer(**SMALL | {"dtype": dtype, "size": (5, 7), "batch": 2, "filters": 72}))
 
 
 def test_wild_values_reach_only_what_depends_on_them(own):
@@ -59,16 +60,16 @@ def test_wild_values_reach_only_what_depends_on_them(own):
         ({}, True),
         ({"dtype": "float32"}, True),
         ({"dtype": "float64"}, False),
-        ({"dtype": "float32", "shape": (1, 16, 8, 8)}, False),
+        ({"dtype": "float32", "shape": (1, 24, 8, 8)}, False),
         ({"dtype": "float32", "shape": (1, 3, 128, 128), "filters": 200}, False),
-        ({"shape": (8, 256, 64, 64)}, False),
+        ({"shape": (8, 320, 64, 64)}, False),
         ({"card": A100}, False),
         ({"path": "explicit"}, False),
     ],
     ids=str,
 )
 def test_only_a_small_pass_on_hopper_does_without_cublas(change, is_own):
-    program, _ = plan_family("deform", **{"backward": False, "shape": (1, 256, 16, 16)} | change)
+    program, _ = plan_family("deform", **{"backward": False, "shape": (1, 320, 16, 16)} | change)
     assert any(isinstance(step, Matmul) for step in program.steps) != is_own
     splits = "arrays.split_array" in [kernel.name for kernel in kernels(program)]
     assert splits == (is_own and change.get("dtype") == "float32")

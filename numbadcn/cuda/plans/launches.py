@@ -59,7 +59,7 @@ def add(card: Card, source: View, target: View) -> Launch:
     return over_elements("arrays.add_array", total // width, *arguments, config=config)
 
 
-def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
+def split(source: View, target: View, low_at: int, apart_bytes: int, parts: int = 3) -> Launch:
     """Return the launch that splits floats into bfloat16 parts. A thread takes four adjacent values, if it can."""
     axis = min(range(len(target.shape)), key=lambda at: abs(target.used_strides[at]) or math.inf)
     runs = [view.split(axis, (view.shape[axis] // 4, 4)).moved(axis + 1, 0) for view in (source, target)]
@@ -68,7 +68,7 @@ def split(source: View, target: View, low_at: int, apart_bytes: int) -> Launch:
         (step, *others), size = view.used_strides, view.item_bytes
         whole = whole and step == size and gcd(view.start.offset_bytes, *others) % (4 * size) == 0
     arrays = [view.first() for view in runs] if whole else [source, target]
-    return over_arrays("arrays.split_array", (source.dtype, low_at, 4 if whole else 1), *arrays, apart_bytes)
+    return over_arrays("arrays.split_array", (source.dtype, low_at, parts, 4 if whole else 1), *arrays, apart_bytes)
 
 
 def separate_groups(views: tuple[View, View, View], depth: GroupRuns, columns: GroupRuns) -> list[Launch]:

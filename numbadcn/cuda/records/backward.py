@@ -108,14 +108,30 @@ class Accumulation(NamedTuple):
 class Fusion(NamedTuple):
     """Describes the tile of `resample_fused`: 64 pixels by a step of the depth by all the filters."""
 
-    filters: int  # rounded up to 64 or 128
-    slots: int  # in a step: the runs of channels that have a sample each, 1 or 2
+    filters: int  # rounded up to a multiple of 64
+    slots: int  # in a step: the runs of channels that have a sample each, 1, 2 or 4
     reads: bool  # the weights, for the columns' gradient
+    is_split: bool  # float32 is multiplied as a high and a low bfloat16 part
+    fetches_both: bool  # of a quad's rows at once, which takes more registers. A narrow tile must
+
+    @property
+    def entries(self) -> int:
+        """Return the number of the columns' entries in a step."""
+        return STEP_BYTES // (4 if self.is_split else 2)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Return whether an offset group is two vectors wide, so that the kernel itself stores the slopes."""
+        return self.slots == 4
+
+    @property
+    def grad_bytes(self) -> int:
+        return STEP_BYTES * self.filters * (1 + self.is_split)
 
     @property
     def shared_bytes(self) -> int:
         """Return the bytes of two tiles of the output's gradient, the columns, any weights, and room to align them."""
-        return STEP_BYTES * ((2 + self.reads) * self.filters + TILE_PIXELS) + 1024
+        return 2 * self.grad_bytes + STEP_BYTES * (TILE_PIXELS + self.reads * self.filters) + 1024
 
 
 class Samples(NamedTuple):
@@ -229,10 +245,10 @@ class Slopes(NamedTuple):
     parameter: Parameter
 
 
-class Products(NamedTuple):
+class Fusing(NamedTuple):
     """Holds the arrays of `resample_fused`, besides the image and the columns, and how it shares out its work."""
 
-    grad: Rows  # of the output
+    grad: Rows  # of the output; if it is split, a row has the low parts and then the high ones
     weights: Address  # (filters, depth)
     sums: Address  # (parts, filters, depth): the weights' gradient, in float32
     dots: Address  # (slots, pixels, corners): each corner times the columns' gradient, in float32

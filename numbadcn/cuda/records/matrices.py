@@ -7,17 +7,16 @@ from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Address, Int32
 
 PANEL = 64  # rows, and half-precision values in each, of the matrices that `wgmma` reads from shared memory
+TILE_COLUMNS, STAGES = 2 * PANEL, 3
 
 
 class MatrixTile(NamedTuple):
-    """Describes a block's part of a product. Its `rows` and `columns` are whole panels."""
+    """Describes a block's part of a product. Its `rows` are one or two panels."""
 
     dtype: str
     sums_dtype: str
     transposed: bool  # the left matrix has a row in memory for each index of the depth, as the right one does
     rows: int
-    columns: int
-    stages: int
 
     @property
     def threads(self) -> int:
@@ -25,12 +24,12 @@ class MatrixTile(NamedTuple):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * STEP_BYTES
+        return (self.rows + TILE_COLUMNS) * STEP_BYTES
 
     @property
     def shared_bytes(self) -> int:
         """Return the bytes of the stages, and room to align them."""
-        return self.stages * self.stage_bytes + 1024
+        return STAGES * self.stage_bytes + 1024
 
 
 class Stack(NamedTuple):

@@ -20,11 +20,11 @@ def high_and_low(value: Value) -> Value:
     return _pair(value, value - _high_part(value))
 
 
-def build(dtype: str, low_at: int, width: int, rank: int, wide: bool) -> Function:
+def build(dtype: str, low_at: int, parts: int, width: int, rank: int, wide: bool) -> Function:
     (fetch, unpack), write, walk = adjacent.reader(dtype, width), adjacent.writer("bfloat16", width), walker(rank, wide)
 
     def split_array(source: Value, target: Value, axes: Value, total: Value, apart_bytes: Value) -> None:
-        """Store each value three times: its low part as number `low_at`, and its high part twice.
+        """Store each value as two or three `parts`: its low part as number `low_at`, and its high part as the rest.
 
         An element of the arrays is `width` adjacent values.
         """
@@ -34,7 +34,7 @@ def build(dtype: str, low_at: int, width: int, rank: int, wide: bool) -> Functio
             unpack(high, fetch(source + source_bytes, True))
             for index in range(width):
                 low[index] = high[index] - _high_part(high[index])
-            for number in range(3):
+            for number in range(parts):
                 write(target + target_bytes + number * apart_bytes, low if number == low_at else high)
 
     return split_array

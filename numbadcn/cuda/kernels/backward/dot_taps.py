@@ -10,7 +10,7 @@ from numbadcn.cuda.kernels.backward.resample import dotter
 from numbadcn.cuda.kernels.instructions import adjacent, ptx, tensor_cores
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
 from numbadcn.cuda.kernels.samplers import corners, rule
-from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, seat_of
+from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, seat_of, summer
 from numbadcn.cuda.records.backward import Corners
 
 
@@ -40,40 +40,22 @@ def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
 
 def team_dotter(config: Corners, width: int, lane_bits: int, uses_mma: bool) -> tuple[Function, Function]:
     """Return `add(sums, fetched, grad)` for a lane's channels, and `total(sums, corner)` for its whole team's."""
-    in_one_lane = dotter(config, width), device(lambda sums, corner: sums[corner])
+    in_one_lane = dotter(config.dtype, 4, width), device(lambda sums, corner: sums[corner])
     (add, partial), done_bits = (_on_tensor_cores(config), 2) if uses_mma else (in_one_lane, 0)
-    butterfly = ptx.butterfly(sum_type(config.dtype))
+    rest = summer(sum_type(config.dtype), range(done_bits, lane_bits))
+    return add, device(lambda sums, corner: rest(partial(sums, corner)))
+
+
+def round_taker(config: Corners, lane_bits: int, total: Function, take_sample: Function) -> Function:
+    """Return `take_round(work, sample, count)`, which gives the slopes of the lane's own `sample`.
+
+    A team takes in turn the samples that its first `count` lanes have found. For each it calls
+    `take_sample(work, cell, owner, sums)`, which adds to the sums of a `team_dotter` whose `total` this is.
+    """
+    real, lanes, slopes_of = getattr(numba, sum_type(config.dtype)), 1 << lane_bits, rule.differentiator(config)
 
     @device
-    def total(sums: Value, corner: Value) -> Value:
-        value = partial(sums, corner)
-        for shift in range(done_bits, lane_bits):
-            value += butterfly(value, 1 << shift)
-        return value
-
-    return add, total
-
-
-def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: bool) -> Function:
-    """Return the `dot_taps` kernel. A thread takes some `vectors` of `width` channels, in a team of 2**lane_bits."""
-    real, size, lanes = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], 1 << lane_bits
-    anchor, *_, request, resolve, place_slopes, store_slopes = corners.build(config)
-    fetch, fetch_quad = adjacent.reader(config.dtype, width)[0], quad_fetcher(config, width)
-    add, total = team_dotter(config, width, lane_bits, uses_mma)
-    slopes_of, take, grad_words = rule.differentiator(config), table_row(4), 4 * vectors
-    slope_words = config.slope_words
-
-    @device
-    def add_vector(vector: Value, samples: Value, image: Value, own: Value, owner: Value, sums: Value) -> None:
-        (channels, grads, cell), fetched = own, cuda.local.array(16, uint32)
-        fetch_quad(fetched, samples, (image.start + channels[vector] * size, image.pixel_bytes), cell, owner)
-        add(sums, fetched, take(grads, vector))
-
-    add_vectors = unrolled(vectors, add_vector)
-
-    @device
-    def dot_round(samples: Value, image: Value, held: Value, sample: Value, count: Value) -> Value:
-        """Take in turn the samples that a team's first `count` lanes have found, and return the lane's own slopes."""
+    def take_round(work: Value, sample: Value, count: Value) -> Value:
         lane, turn = int32(cuda.threadIdx.x & 31), int32(0)
         dots, sums = cuda.local.array(4, real), cuda.local.array(8, real)
         for corner in range(4):
@@ -82,12 +64,32 @@ def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: b
             owner = int32((lane & -lanes) + turn)
             for index in range(8):
                 sums[index] = 0
-            add_vectors(0, samples, image, (held[0], held[1], sample.corners), owner, sums)
+            take_sample(work, sample.corners, owner, sums)
             for corner in range(4):
                 dot = total(sums, corner)
                 dots[corner] = dot if (lane == owner) & (sample.corners.present != 0) else dots[corner]
             turn = int32(turn + 1)
         return slopes_of(sample.fractions, dots)
+
+    return take_round
+
+
+def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: bool) -> Function:
+    """Return the `dot_taps` kernel. A thread takes some `vectors` of `width` channels, in a team of 2**lane_bits."""
+    real, size, lanes = getattr(numba, sum_type(config.dtype)), ITEM_BYTES[config.dtype], 1 << lane_bits
+    anchor, *_, request, resolve, place_slopes, store_slopes = corners.build(config)
+    fetch, fetch_quad = adjacent.reader(config.dtype, width)[0], quad_fetcher(config, width)
+    add, total = team_dotter(config, width, lane_bits, uses_mma)
+    take, grad_words, slope_words = table_row(4), 4 * vectors, config.slope_words
+
+    @device
+    def add_vector(vector: Value, work: Value, cell: Value, owner: Value, sums: Value) -> None:
+        (samples, image, channels, grads), fetched = work, cuda.local.array(16, uint32)
+        fetch_quad(fetched, samples, (image.start + channels[vector] * size, image.pixel_bytes), cell, owner)
+        add(sums, fetched, take(grads, vector))
+
+    add_vectors = unrolled(vectors, add_vector)
+    take_round = round_taker(config, lane_bits, total, device(lambda *turn: add_vectors(0, *turn)))
 
     def dot_taps(samples: Value, pixels: Value, rows: Value, image: Value, sets: Value, slopes: Value) -> None:
         """Fill `slopes`, the gradients of the offset, the mask and any parameter, from the output's, in `rows`.
@@ -115,7 +117,7 @@ def build(config: Corners, width: int, lane_bits: int, vectors: int, uses_mma: b
                 tap = min(int32(first + own), int32(taps - 1))
                 sample = resolve(samples, rows, anchored.output, tap, 0, requested)
                 requested = request(samples, anchored, min(int32(tap + lanes), int32(taps - 1)), group)
-                found = dot_round(samples, image, (channels, grads), sample, min(int32(lanes), int32(taps - first)))
+                found = take_round((samples, image, channels, grads), sample, min(int32(lanes), int32(taps - first)))
                 if exists & (number < pixels.total) & (first + own < taps):
                     own_slopes = cuda.local.array(slope_words, real)
                     put(own_slopes, 0, found)

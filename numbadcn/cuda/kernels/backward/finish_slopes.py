@@ -11,9 +11,26 @@ from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.records.backward import Corners
 
 
-def build(config: Corners) -> Function:
-    (anchor, find, *_, place_slopes, store_slopes), slopes_of = corners.build(config), rule.differentiator(config)
+def finisher(config: Corners) -> Function:
+    """Return `finish(samples, grads, places, tap, group, sample, dots)`, which stores the slopes of one sample."""
+    store_slopes, slopes_of = corners.build(config).store_slopes, rule.differentiator(config)
     count, slope_words = config.total, config.slope_words
+
+    @device
+    def finish(
+        samples: Value, grads: Value, places: Value, tap: Value, group: Value, sample: Value, dots: Value
+    ) -> None:
+        slopes = cuda.local.array(slope_words, float32)
+        for corner in range(count):
+            dots[corner] = dots[corner] if sample.corners.present else float32(math.nan if sample.is_nan else 0)
+        put(slopes, 0, slopes_of(sample.fractions, dots))
+        store_slopes(samples, grads, places, tap, group, sample, slopes)
+
+    return finish
+
+
+def build(config: Corners) -> Function:
+    (anchor, find, *_, place_slopes, _), finish, count = corners.build(config), finisher(config), config.total
 
     @device
     def load_dots(words: Value, dots: Value, number: Value) -> None:
@@ -33,7 +50,7 @@ def build(config: Corners) -> Function:
             return
         anchored, words = anchor(samples, pixels, number), cuda.local.array(count, uint32)
         places, row = place_slopes(grads, anchored.output.pixel), anchored.output.row
-        sums, slopes = cuda.local.array(count, float32), cuda.local.array(slope_words, float32)
+        sums = cuda.local.array(count, float32)
         while task < int32(samples.taps.value * samples.groups.value):
             (tap, group), slot = divide(task, samples.groups), int32(task * int32(slots))
             load_dots(words, dots, int32(slot * pixels.total + row))
@@ -45,10 +62,7 @@ def build(config: Corners) -> Function:
                 load_dots(words, dots, int32(slot * pixels.total + row))
                 for corner in range(count):
                     sums[corner] += ptx.bits_float(words[corner])
-            for corner in range(count):
-                sums[corner] = sums[corner] if sample.corners.present else float32(math.nan if sample.is_nan else 0)
-            put(slopes, 0, slopes_of(sample.fractions, sums))
-            store_slopes(samples, grads, places, tap, group, sample, slopes)
+            finish(samples, grads, places, tap, group, sample, sums)
             task = int32(task + (cuda.gridDim.y << task_bits))
 
     return finish_slopes

@@ -15,7 +15,7 @@ from numbadcn.cuda.kernels.instructions.tensor_cores import PANEL_BYTES, ROWS_16
 from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction, unrolled
 from numbadcn.cuda.kernels.samplers.indexing import divide, swizzled
 from numbadcn.cuda.records.forward import STEP_BYTES
-from numbadcn.cuda.records.matrices import PANEL, MatrixTile
+from numbadcn.cuda.records.matrices import PANEL, STAGES, TILE_COLUMNS, MatrixTile
 
 
 @instruction("st.shared.v2.f32 [$0], {$1,$2};", takes="rff")
@@ -72,7 +72,7 @@ def _storer(tile: MatrixTile) -> Function:
                     ptx.store_float_vector(address, values)
         cuda.syncwarp()  # and have been read
 
-    store_lines = unrolled(tile.columns // line, store_line)
+    store_lines = unrolled(TILE_COLUMNS // line, store_line)
 
     @device
     def store(sums: Value, ring_smem: Value, matrix: Value, corner: Value, product: Value) -> None:
@@ -90,16 +90,16 @@ def _matrix(stack: Value, index: Value) -> Value:
 
 
 def build(tile: MatrixTile) -> Function:
-    groups, stages, stage_bytes, transposed = tile.rows // PANEL, tile.stages, tile.stage_bytes, tile.transposed
+    groups, stage_bytes, transposed = tile.rows // PANEL, tile.stage_bytes, tile.transposed
     copy_left = _copier(tile.threads, *((1, groups) if transposed else (groups, 1)))
-    copy_right, store = _copier(tile.threads, 1, tile.columns // PANEL), _storer(tile)
-    rows, columns, count = tile.rows, tile.columns, tile.columns // 2
-    wgmma, fence = tensor_cores.wgmma_shared(tile.dtype, columns, transposed), tensor_cores.wgmma_fence(count, 0)
-    wait_for_copies, wait_for_product = ptx.cp_async_wait(stages - 2), tensor_cores.wgmma_wait(columns)
+    copy_right, store = _copier(tile.threads, 1, TILE_COLUMNS // PANEL), _storer(tile)
+    rows, count = tile.rows, TILE_COLUMNS // 2
+    wgmma, fence = tensor_cores.wgmma_shared(tile.dtype, TILE_COLUMNS, transposed), tensor_cores.wgmma_fence(count, 0)
+    wait_for_copies, wait_for_product = ptx.cp_async_wait(STAGES - 2), tensor_cores.wgmma_wait(TILE_COLUMNS)
 
     @device
     def load(step: Value, ring_smem: Value, product: Value, index: Value, corner: Value) -> None:
-        stage_smem, done = int32(ring_smem + uint32(step % uint32(stages)) * stage_bytes), int32(step * PANEL)
+        stage_smem, done = int32(ring_smem + uint32(step % uint32(STAGES)) * stage_bytes), int32(step * PANEL)
         if done < product.depth:
             left = _matrix(product.left, index)
             if transposed:
@@ -120,14 +120,14 @@ def build(tile: MatrixTile) -> Function:
         """Store or add each of the `product`'s sums."""
         rest, across = divide(cuda.blockIdx.x, product.across)
         (index, down), sums = divide(rest, product.down), cuda.local.array(count, float32)
-        corner, step = (int32(down * rows), int32(across * columns)), uint32(0)
+        corner, step = (int32(down * rows), int32(across * TILE_COLUMNS)), uint32(0)
         ring_smem = int32(ptx.shared_address(cuda.shared.array(0, uint8)) + 1023 & ~1023)
-        for early in range(stages - 1):
+        for early in range(STAGES - 1):
             load(uint32(early), ring_smem, product, index, corner)
         for at in range(count):
             sums[at] = 0
         while int32(step * PANEL) < product.depth:
-            stage_smem = int32(ring_smem + uint32(step % uint32(stages)) * stage_bytes)
+            stage_smem = int32(ring_smem + uint32(step % uint32(STAGES)) * stage_bytes)
             left = matrix_descriptor(stage_smem + (cuda.threadIdx.x >> 7) * PANEL_BYTES)
             wait_for_copies()
             ptx.fence_for_wgmma()
@@ -135,7 +135,7 @@ def build(tile: MatrixTile) -> Function:
             fence(sums, 0, ())
             add_step(0, sums, left, matrix_descriptor(stage_smem + groups * PANEL_BYTES))
             tensor_cores.wgmma_commit()
-            load(uint32(step + stages - 1), ring_smem, product, index, corner)
+            load(uint32(step + STAGES - 1), ring_smem, product, index, corner)
             wait_for_product(sums, 0)
             step = uint32(step + 1)
         store(sums, ring_smem, _matrix(product.sums, index), corner, product)

@@ -13,6 +13,7 @@ from numbadcn.cuda.kernels.samplers import corners, rule, separable
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.kernels.samplers.separable import Factors
+from numbadcn.cuda.kernels.samplers.teams import summer
 from numbadcn.cuda.records.backward import THREADS, Corners
 
 
@@ -67,10 +68,9 @@ def blender(config: Corners, width: int, lanes: int, write: Function) -> Functio
     return blend_pairs if size == 2 and width > 1 and count >= 4 else blend_values
 
 
-def dotter(config: Corners, width: int) -> Function:
-    """Return `dot(dots, fetched, grad)`, which adds each corner times the gradient to `dots`."""
-    real, count = getattr(numba, sum_type(config.dtype)), config.total
-    unpack, take = adjacent.reader(config.dtype, width)[1], table_row(4)
+def dotter(dtype: str, count: int, width: int) -> Function:
+    """Return `dot(dots, fetched, grad)`, which adds each of `count` corners times the gradient to `dots`."""
+    real, unpack, take = getattr(numba, sum_type(dtype)), adjacent.reader(dtype, width)[1], table_row(4)
 
     @device
     def dot(dots: Value, fetched: Value, grad: Value) -> None:
@@ -89,9 +89,9 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
     kind, size, count = sum_type(config.dtype), ITEM_BYTES[config.dtype], config.total
     real, corner_words, lanes = getattr(numba, kind), 4 * count, 1 << lane_bits
     (_, _, weigh, _, corner_step, *_), slopes_of = corners.build(config), rule.differentiator(config)
-    fetch, dot = adjacent.reader(config.dtype, width)[0], dotter(config, width)
+    fetch, dot = adjacent.reader(config.dtype, width)[0], dotter(config.dtype, count, width)
     shuffle = ptx.shuffle(4 + config.step_words) if lanes > 1 else device(lambda words, _: words)
-    blend, butterfly = blender(config, width, lanes, write), ptx.butterfly(kind)
+    blend, team_total = blender(config, width, lanes, write), summer(kind, range(lane_bits))
 
     @device
     def take_sample(
@@ -136,9 +136,8 @@ def _by_cell(config: Corners, width: int, lane_bits: int, reads: bool, writes: b
                 sums[corner] = 0
             take_sample(samples, columns, image, shuffle(words, owner), weights, owner, sums)
             for corner in range(count if reads else 0):
-                for shift in range(lane_bits):
-                    sums[corner] += butterfly(sums[corner], 1 << shift)
-                dots[corner] = sums[corner] if (own == iteration) & (present != 0) else dots[corner]
+                total = team_total(sums[corner])
+                dots[corner] = total if (own == iteration) & (present != 0) else dots[corner]
             iteration = int32(iteration + 1)
         put(slopes, 0, slopes_of(sample.fractions, dots))
 

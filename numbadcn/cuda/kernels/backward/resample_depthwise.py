@@ -4,19 +4,18 @@ A warp keeps one tap of one offset group through many pixels. So that tap's weig
 stay in its registers. For the scatter, it stores the columns' gradient: the output's, times those weights.
 """
 
-import math
 from typing import NamedTuple
 
 from numba import cuda, float32, int32, uint32
 
 from numbadcn.core.specs import ITEM_BYTES
-from numbadcn.cuda.kernels.backward.dot_taps import team_dotter
+from numbadcn.cuda.kernels.backward.dot_taps import round_taker, team_dotter
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
-from numbadcn.cuda.kernels.samplers import corners, rule
+from numbadcn.cuda.kernels.samplers import corners
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
-from numbadcn.cuda.kernels.samplers.teams import quad_fetcher
+from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, summer
 from numbadcn.cuda.records.backward import THREADS, Corners
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
@@ -42,12 +41,12 @@ def _sharer(dtype: str) -> Function:
 def build(config: Corners, lane_bits: int, vectors: int, uses_mma: bool) -> Function:
     """Return the `resample_depthwise` kernel. A thread takes some `vectors` of channels, in a team of 2**lane_bits."""
     size, lanes, slope_words = ITEM_BYTES[config.dtype], 1 << lane_bits, config.slope_words
-    width, take, shuffle, butterfly = VECTOR_BYTES // size, table_row(4), ptx.shuffle(2), ptx.butterfly("float32")
+    width, take, shuffle, shuffle_one = VECTOR_BYTES // size, table_row(4), ptx.shuffle(2), ptx.shuffle(1)
     anchor, find, weigh, *_, place_slopes, store_slopes = corners.build(config)
     (fetch, unpack), fetch_quad = adjacent.reader(config.dtype, width), quad_fetcher(config, width)
-    (add_dots, total), slopes_of = team_dotter(config, width, lane_bits, uses_mma), rule.differentiator(config)
+    add_dots, total = team_dotter(config, width, lane_bits, uses_mma)
     multiply_add, blend = elements.multiply_add(config.dtype), elements.blend(config.dtype)
-    shuffle_one = ptx.shuffle(1)
+    warp_total = summer("float32", range(lane_bits, 5))
     share, held_words, held_sums = _sharer(config.dtype), 4 * vectors, width * vectors
 
     @device
@@ -74,32 +73,19 @@ def build(config: Corners, lane_bits: int, vectors: int, uses_mma: bool) -> Func
     take_vectors = unrolled(vectors, take_vector)
 
     @device
-    def take_turns(arrays: Value, held: Value, sample: Value, place: Value) -> Value:
-        """Take in turn the samples that a team's lanes have found, and return the slopes of the lane's own."""
-        lane, turn = int32(cuda.threadIdx.x & 31), int32(0)
-        weights, dots, sums = cuda.local.array(4, float32), cuda.local.array(4, float32), cuda.local.array(8, float32)
-        weigh(weights, sample, sample.mask)
-        for corner in range(4):
-            dots[corner] = float32(math.nan) if sample.is_nan else float32(0)
-        while turn < lanes:
-            owner = int32((lane & -lanes) + turn)
-            column, row = shuffle(place, owner)
-            for index in range(8):
-                sums[index] = 0
-            take_vectors(0, arrays, held, sample.corners, (owner, column, row, share(weights, owner)), sums)
-            for corner in range(4):
-                dot = total(sums, corner)
-                dots[corner] = dot if (lane == owner) & (sample.corners.present != 0) else dots[corner]
-            turn = int32(turn + 1)
-        return slopes_of(sample.fractions, dots)
+    def take_sample(work: Value, cell: Value, owner: Value, dots: Value) -> None:
+        arrays, held, place, weights = work
+        column, row = shuffle(place, owner)
+        take_vectors(0, arrays, held, cell, (owner, column, row, share(weights, owner)), dots)
+
+    take_round = round_taker(config, lane_bits, total, take_sample)
 
     @device
     def store_sums(vector: Value, held: Value, row_at: Value, adds: Value) -> None:
         """Add a vector's sums over the warp's teams, and store them in a row of the channels."""
         sums, earlier = held.sums[width * vector :], cuda.local.array(4, float32)
         for index in range(width):
-            for bit in range(lane_bits, 5):
-                sums[index] += butterfly(sums[index], 1 << bit)
+            sums[index] = warp_total(sums[index])
         if (cuda.threadIdx.x & 31 < lanes) & (held.columns[vector] >= 0):
             for quarter in range(width // 4):
                 at = row_at + 4 * (held.channels[vector] + 4 * quarter)
@@ -130,14 +116,15 @@ def build(config: Corners, lane_bits: int, vectors: int, uses_mma: bool) -> Func
         for index in range(held_sums):
             held.sums[index] = 0
 
-        first = int32(part * filtering.part_pixels)
+        first, weights = int32(part * filtering.part_pixels), cuda.local.array(4, float32)
         stop, own = min(int32(first + filtering.part_pixels), pixels.total), cuda.local.array(slope_words, float32)
         while first < stop:
             number = int32(first + (cuda.threadIdx.x & 31))
             anchored = anchor(samples, pixels, number)
             sample = find(samples, columns, anchored, tap, group, 0)
             place = sample.column if number < stop else int32(-1), anchored.output.row
-            put(own, 0, take_turns((samples, columns, image, filtering), held, sample, place))
+            weigh(weights, sample, sample.mask)
+            put(own, 0, take_round(((samples, columns, image, filtering), held, place, weights), sample, lanes))
             if number < stop:
                 store_slopes(samples, slopes, place_slopes(slopes, anchored.output.pixel), tap, group, sample, own)
             first = int32(first + 32)

@@ -1,122 +1,145 @@
 """Does `resample` and the products before and after it, so that the columns never leave the multiprocessor.
 
-A block keeps one step of the depth, 64 entries of the columns, through a part of the pixels. For each tile of
-64 pixels it works out the columns' gradient, gathers the corners, and adds the columns' product to the weights'
-gradient. A quad (four lanes) has two pixels. Each of its lanes finds one sample, and shares it by shuffles.
+A block keeps one step of the depth, 128 bytes of each row of the columns, through a part of the pixels. For each tile
+of 64 pixels it works out the columns' gradient, gathers the corners, and adds the columns' product to the weights'
+gradient.
+
+A quad (four lanes) has two pixels of a tile. In a round each of its lanes finds one sample, or two in narrow groups,
+and shares them by shuffles. Where a step has one slot, that is enough for two tiles.
+
+The assembler has a thread wait for all its loads at once. So a round's offsets are requested with a tile's corners,
+while the tensor cores work.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numba import cuda, float32, int32, uint32
 
-from numbadcn.cuda.kernels.backward import tile_products
-from numbadcn.cuda.kernels.backward.tile_products import own_vector, tile_row
-from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx, tensor_cores
-from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row, unrolled
+from numbadcn.core.specs import ITEM_BYTES
+from numbadcn.cuda.kernels.backward import tile_dots, tile_products
+from numbadcn.cuda.kernels.backward.tile_products import own_column, own_vector, tile_row
+from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
+from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import corners
-from numbadcn.cuda.kernels.samplers.indexing import divide, swizzled
+from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.records.backward import TILE_PIXELS, Corners, Fusion
 
 _ROW_SHIFT = 8  # a sample's tag is its pixel's row of the columns, negative if there is none, above its corners' bits
 
 
 class _Tables(NamedTuple):
-    """Tables are a lane's local arrays. The last three have a part for each of its vectors, numbered 2 * row + half."""
+    """Tables are a lane's local arrays. All but the first have a part for each vector, numbered 2 * row + half."""
 
-    found: Any  # the sample that it found: its tag, its first pixel, its steps, and its weights in pairs
-    shared: Any  # samples
-    fetched: Any  # their corners
-    grads: Any  # of the columns
+    found: Value  # the samples that it found: each one's tag, first pixel, steps and weights
+    shared: Value  # samples
+    fetched: Value  # their corners
+    grads: Value  # of the columns
+    dots: Value  # of a narrow group's corners
 
 
 class _Work(NamedTuple):
-    samples: Any
-    columns: Any
-    image: Any
-    products: Any
-    tiles: Any
-    step: Any
-    pixels: Any  # in the chunk
+    samples: Value
+    columns: Value
+    image: Value
+    products: Value
+    slopes: Value
+    tiles: Value
+    step: Value
+    pixels: Value  # in the chunk
 
 
-def _dotter(config: Corners, slots: int, sample_words: int) -> Function:
-    """Return `store_dots(row, tables, work)`, which stores each corner's dot product with its sample's gradient.
+class _Located(NamedTuple):
+    """A lane has located its pixel in a round."""
 
-    With two corners of eight pixels as its rows, and their gradients as its columns, `mma` has these on its diagonal.
-    """
-    count, mma, take_pair = config.total, tensor_cores.mma(config.dtype), table_row(2)
+    output: Value
+    row: Value  # of the columns, or -1
+    requested: Value  # for each half: the offsets and the mask, which are still on their way
+
+
+class _Found(NamedTuple):
+    """A lane has found its samples in a round. The last two have a member for each half."""
+
+    output: Value
+    row: Value
+    tasks: Value  # a tap, an offset group, and whether they exist
+    samples: Value
+
+
+def _finder(config: Corners, tile: Fusion, sample_words: int) -> tuple[Function, Function, Function]:
+    """Return the three stages of finding a lane's samples: its tasks, its pixel in a round, and the samples."""
+    anchor, _, weigh, _, _, request, resolve, *_ = corners.build(config)
+    (_, slots, reads, is_split, _), entries, is_narrow = tile, tile.entries, tile.is_narrow
+    count, weights_at, pair = config.total, 2 + config.step_words, elements.pack_pair(config.dtype)
+    word_of = device(lambda weights, at: ptx.float_bits(weights[at]))
+    word_of = word_of if is_split else device(lambda weights, at: pair(weights[2 * at], weights[2 * at + 1]))
 
     @device
-    def store_slot(index: Value, row: Value, tables: Value, work: Value) -> None:
-        """Store the dot products of four corners. The `index` counts four corners at a time, and then slots."""
-        half, first, fetched = index // (count // 4), index % (count // 4) * 4, tables.fetched
-        sums, quad = cuda.local.array(8, float32), cuda.threadIdx.x >> 2 & 7
-        for at in range(8):
-            sums[at] = 0
-        for at in range(8 // slots):
-            vector, corner, word = 2 * row + half + at // 4, first + at % 2 * 2, at & 2
-            low = 4 * (vector * count + corner) + word
-            left = fetched[low], fetched[low + 4], fetched[low + 1], fetched[low + 5]
-            mma(sums, at % 2 * 4, left, take_pair(tables.grads, 2 * vector + word // 2))
-        tag, column = int32(tables.shared[2 * row * sample_words]), int32(64 * work.step + 8 * own_vector(half))
-        if (cuda.threadIdx.x & 3 == quad >> 1) & (tag >= 0) & (column < work.products.depth):
-            dots = (sums[1], sums[3], sums[5], sums[7]) if quad & 1 else (sums[0], sums[2], sums[4], sums[6])
-            number = int32((column >> 7 - slots) * work.pixels + (tag >> _ROW_SHIFT))
-            ptx.store_float_vector(ptx.mad_wide(number, 4 * count, work.products.dots) + 4 * first, dots)
+    def task_of(work: Value, half: Value) -> Value:
+        column = int32(entries * work.step + entries // 4 * (cuda.threadIdx.x & 2) * (slots - 1))
+        column, depth = own_column(work.step, half, entries) if is_narrow else column, work.products.depth
+        tap, channel = divide(min(column, int32(depth - 1)), work.columns.bundle_channels)
+        return tap, int32(ptx.quotient(channel, work.samples.group_channels)), column < depth
 
-    return unrolled(max(slots * count // 4, 1), store_slot)
+    @device
+    def locate(work: Value, pixels: Value, first: Value, stop: Value, tasks: Value) -> Value:
+        own_tile = cuda.threadIdx.x >> 1 & 1 if slots == 1 else 0
+        number = int32(first + own_tile * TILE_PIXELS + tile_row(cuda.threadIdx.x & 1))
+        anchored = anchor(work.samples, pixels, number)
+        near = request(work.samples, anchored, tasks[0][0], tasks[0][1])
+        far = request(work.samples, anchored, tasks[1][0], tasks[1][1]) if is_narrow else near
+        return _Located(anchored.output, anchored.output.row if number < stop else int32(-1), (near, far))
+
+    @device
+    def find_half(half: Value, tables: Value, work: Value, located: Value, tasks: Value) -> Value:
+        (output, row, requested), (tap, _, exists), weights = located, tasks[half], cuda.local.array(count, float32)
+        sample = resolve(work.samples, work.columns, output, tap, 0, requested[half])
+        cell, exists = sample.corners, exists & (row >= 0)
+        present = cell.present if exists & (reads | (not sample.is_outside)) else 0  # only a slope reads at -1
+        put(tables.found, half * sample_words, (row << _ROW_SHIFT | present, cell.first) + cell.steps)  # noqa: RUF005
+        weigh(weights, sample, sample.mask)
+        for index in range(sample_words - weights_at):
+            tables.found[half * sample_words + weights_at + index] = word_of(weights, index) if exists else 0
+        return sample
+
+    @device
+    def find(tables: Value, work: Value, located: Value, tasks: Value) -> Value:
+        near = find_half(0, tables, work, located, tasks)
+        far = find_half(1, tables, work, located, tasks) if is_narrow else near
+        return _Found(located.output, located.row, tasks, (near, far))
+
+    return task_of, locate, find
 
 
 def build(config: Corners, tile: Fusion) -> Function:
-    anchor, _, weigh, _, corner_step, request, resolve, *_ = corners.build(config)
-    count, (_, slots, reads) = config.total, tile
-    begin, copy_grad, multiply, complete, column_grads, store = tile_products.build(config.dtype, tile)
-    weights_at, sum_count = 2 + config.step_words, tile.filters // 2 + 32
-    sample_words, fetched_words = weights_at + count // 2, 16 * count
-    shared_words, shuffle, shuffle_one = 4 * sample_words, ptx.shuffle(sample_words), ptx.shuffle(1)
-    fetch, wait = adjacent.reader(config.dtype, 8)[0], ptx.cp_async_wait(0)
-    store_dots = _dotter(config, slots, sample_words)
-    pair, blend, add = elements.pack_pair(config.dtype), elements.blend(config.dtype), elements.add(config.dtype)
-    take, take_sample = table_row(4), table_row(sample_words)
+    (filters, slots, reads, _, fetches_both), entries, is_narrow = tile, tile.entries, tile.is_narrow
+    count, size, corner_step = config.total, ITEM_BYTES[config.dtype], corners.build(config).corner_step
+    weights_at, sum_count = 2 + config.step_words, filters // 2 + 32
+    sample_words, fetched_words = weights_at + count // 4 * size, 16 * count
+    found_words, shared_words = 2 * sample_words, 4 * sample_words
+    task_of, locate, find = _finder(config, tile, sample_words)
+    begin, copy_grad, multiply, complete, column_grads, put_columns, store = tile_products.build(config.dtype, tile)
+    take_dots, finish_dots = tile_dots.build(config, tile)
+    fetch, wait = adjacent.reader(config.dtype, entries // 8)[0], ptx.cp_async_wait(0)
+    blend, add = elements.blend(config.dtype), elements.add(config.dtype)
+    take, take_sample, take_weights = table_row(4), table_row(sample_words), table_row(size)
+    shuffle, shuffle_one = ptx.shuffle(sample_words), ptx.shuffle(1)
     steps_alike = config.step_words == 1 and config.placement != "ragged"
-    fetches_both = count <= 4  # rows at once, as there are registers to spare
-
-    @device
-    def locate(work: Value, pixels: Value, first: Value, stop: Value, task: Value) -> Value:
-        """Return the lane's pixel in a tile, its row or -1, and its offsets and mask, which are still on their way."""
-        number, grad = int32(first + tile_row(cuda.threadIdx.x & 1)), work.products.grad
-        anchored = anchor(work.samples, pixels, number)
-        end = (cuda.threadIdx.x >> 1 & 1) * (grad.pixel_bytes - 1)
-        if fetches_both:  # otherwise it would spill
-            ptx.prefetch(ptx.mad_wide(anchored.output.row, grad.pixel_bytes, grad.start + end))
-        row = anchored.output.row if number < stop else int32(-1)
-        return anchored.output, row, request(work.samples, anchored, task[0], task[1])
 
     @device
     def copy_tile(work: Value, own_row: Value, turn: Value) -> None:
         for row in range(2):
-            grad_row = int32(shuffle_one(own_row, (cuda.threadIdx.x & 28) + row))
+            grad_row = int32(shuffle_one(own_row, (cuda.threadIdx.x & 28) + 2 * turn * (slots == 1) + row))
             copy_grad(work.tiles, turn, work.products, row, grad_row)
         ptx.cp_async_commit()
 
     @device
-    def find_own(tables: Value, work: Value, pixel: Value, task: Value) -> None:
-        (output, row, requested), (tap, _, exists), weights = pixel, task, cuda.local.array(count, float32)
-        sample = resolve(work.samples, work.columns, output, tap, 0, requested)
-        cell, exists = sample.corners, exists & (row >= 0)
-        present = cell.present if exists & (reads | (not sample.is_outside)) else 0  # only a slope reads at -1
-        put(tables.found, 0, (row << _ROW_SHIFT | present, cell.first) + cell.steps)  # noqa: RUF005
-        weigh(weights, sample, sample.mask)
-        for index in range(count // 2):
-            tables.found[weights_at + index] = pair(weights[2 * index], weights[2 * index + 1]) if exists else 0
-
-    @device
-    def share(tables: Value) -> None:
-        for vector in range(0, 4, 3 - slots):
-            owner = (cuda.threadIdx.x & 28) + vector // 2 + (own_vector(vector % 2) >> 2) * 2 * (slots - 1)
-            sample = shuffle(take_sample(tables.found, 0), owner)
+    def share(tables: Value, turn: Value) -> None:
+        for vector in range(0, 4, 2 if slots == 1 else 1):
+            row, half = vector // 2, vector % 2
+            pair = cuda.threadIdx.x & 2 if is_narrow else 2 * (turn if slots == 1 else own_vector(half) >> 2)
+            sample = shuffle(take_sample(tables.found, half * is_narrow), (cuda.threadIdx.x & 28) + pair + row)
             put(tables.shared, vector * sample_words, sample)
-            put(tables.shared, (vector + 2 - slots) * sample_words, sample)
+            put(tables.shared, (vector + (slots == 1)) * sample_words, sample)
 
     @device
     def fetch_row(row: Value, tables: Value, work: Value, starts: Value) -> None:
@@ -129,53 +152,53 @@ def build(config: Corners, tile: Fusion) -> Function:
                 put(tables.fetched, 4 * (vector * count + corner), fetch(address, sample[0] & 1 << corner))
 
     @device
-    def store_vector(half: Value, row: Value, tables: Value, work: Value) -> None:
+    def store_vector(half: Value, row: Value, own_row: Value, tables: Value, work: Value) -> None:
         """Store a vector of the columns in shared memory, and its gradient in device memory for the scatter."""
         vector, fetched, words = 2 * row + half, tables.fetched, cuda.local.array(4, uint32)
         put(words, 0, take(fetched, vector * count))
         for index in range(count // 4 * 4):
-            at, weights = 4 * (vector * count + index // 4 * 4) + index % 4, vector * sample_words + weights_at
-            shared = tables.shared[weights + index // 4 * 2], tables.shared[weights + index // 4 * 2 + 1]
-            blended = blend((fetched[at], fetched[at + 4], fetched[at + 8], fetched[at + 12]), shared)
+            at = 4 * (vector * count + index // 4 * 4) + index % 4
+            weights = take_weights(tables.shared[vector * sample_words + weights_at :], index // 4)
+            blended = blend((fetched[at], fetched[at + 4], fetched[at + 8], fetched[at + 12]), weights)
             words[index % 4] = add(words[index % 4], blended) if index >= 4 else blended
-        ptx.store_shared_vector(work.tiles.columns + swizzled(tile_row(row), own_vector(half)), take(words, 0))
-        tag, column = int32(tables.shared[vector * sample_words]), int32(64 * work.step + 8 * own_vector(half))
-        if reads & (work.columns.pitch > 0) & (tag >= 0) & (column < work.products.depth):
-            at = int32((tag >> _ROW_SHIFT) * work.columns.pitch + column)
-            ptx.store_vector(ptx.mad_wide(at, 2, work.columns.start), take(tables.grads, vector))
+        put_columns(work.tiles, row, half, words)
+        column = own_column(work.step, half, entries)
+        if reads & (work.columns.pitch > 0) & (own_row >= 0) & (column < work.products.depth):
+            at = int32(own_row * work.columns.pitch + column)
+            ptx.store_vector(ptx.mad_wide(at, size, work.columns.start), take(tables.grads, vector))
 
     @device
     def use_row(row: Value, tables: Value, work: Value) -> None:
-        store_vector(0, row, tables, work)
-        store_vector(1, row, tables, work)
-        if reads and count > 1:
-            store_dots(0, row, tables, work)
+        own_row = int32(int32(tables.shared[2 * row * sample_words]) >> _ROW_SHIFT)
+        store_vector(0, row, own_row, tables, work)
+        store_vector(1, row, own_row, tables, work)
+        take_dots(0, row, own_row, tables, work)
 
-    def resample_fused(samples: Value, pixels: Value, columns: Value, image: Value, products: Value) -> None:
-        """Fill `columns` with their gradient, unless their pitch is 0; and the `products`' sums and dots."""
+    def resample_fused(
+        samples: Value, pixels: Value, columns: Value, image: Value, products: Value, slopes: Value
+    ) -> None:
+        """Fill `columns` with their gradient, unless their pitch is 0; the weights' sums; and the dots or `slopes`."""
         part, step = divide(cuda.blockIdx.x, products.steps)
         first, turn = int32(part * products.part_pixels), int32(0)
         stop = min(int32(first + products.part_pixels), pixels.total)
-        work = _Work(samples, columns, image, products, begin(products, step), step, pixels.total)
-
-        column, channels = int32(64 * step + 16 * (cuda.threadIdx.x & 2) * (slots - 1)), columns.bundle_channels
-        tap, channel = divide(min(column, int32(products.depth - 1)), channels)
-        task = tap, int32(ptx.quotient(channel, samples.group_channels)), column < products.depth
+        work = _Work(samples, columns, image, products, slopes, begin(products, step), step, pixels.total)
+        tasks = task_of(work, 0), task_of(work, 1)
         starts = (
-            image.start + 2 * divide(int32(64 * step + 8 * own_vector(0)), channels)[1],
-            image.start + 2 * divide(int32(64 * step + 8 * own_vector(1)), channels)[1],
+            image.start + size * divide(own_column(step, 0, entries), columns.bundle_channels)[1],
+            image.start + size * divide(own_column(step, 1, entries), columns.bundle_channels)[1],
         )
-        found, shared = cuda.local.array(sample_words, uint32), cuda.local.array(shared_words, uint32)
-        tables = _Tables(found, shared, cuda.local.array(fetched_words, uint32), cuda.local.array(16, uint32))
+        own, shared = cuda.local.array(found_words, uint32), cuda.local.array(shared_words, uint32)
+        fetched, grads = cuda.local.array(fetched_words, uint32), cuda.local.array(16, uint32)
+        tables = _Tables(own, shared, fetched, grads, cuda.local.array(16, float32))
         sums = cuda.local.array(sum_count, float32)
         for index in range(sum_count):
             sums[index] = 0
 
-        pixel = locate(work, pixels, first, stop, task)
-        copy_tile(work, pixel[1], turn)
-        find_own(tables, work, pixel, task)
+        located = locate(work, pixels, first, stop, tasks)
+        copy_tile(work, located.row, turn)
+        found = find(tables, work, located, tasks)
         while True:
-            share(tables)
+            share(tables, turn)
             wait()
             ptx.fence_for_wgmma()
             fetch_row(0, tables, work, starts)
@@ -183,23 +206,28 @@ def build(config: Corners, tile: Fusion) -> Function:
             multiply(sums, work.tiles, turn)
             if fetches_both:
                 fetch_row(1, tables, work, starts)
-            pixel = locate(work, pixels, int32(first + TILE_PIXELS), stop, task)
+            ends_round = (slots > 1) | (turn != 0)
+            if ends_round:
+                located = locate(work, pixels, int32(first + TILE_PIXELS), stop, tasks)
             complete(sums)
             if first >= stop:
                 break
 
             cuda.syncthreads()  # everyone is done with the last tile
             first, turn = int32(first + TILE_PIXELS), int32(1 - turn)
-            copy_tile(work, pixel[1], turn)
+            copy_tile(work, located.row, turn)
             for row in range(2 * reads):
                 column_grads(tables.grads, sums, row)
-            if not fetches_both:
-                use_row(0, tables, work)
-                fetch_row(1, tables, work, starts)
-            find_own(tables, work, pixel, task)
+            use_row(0, tables, work)
             if fetches_both:
-                use_row(0, tables, work)
-            use_row(1, tables, work)
+                use_row(1, tables, work)
+                finish_dots(tables, work, found)
+            else:
+                fetch_row(1, tables, work, starts)
+            if ends_round:
+                found = find(tables, work, located, tasks)
+            if not fetches_both:
+                use_row(1, tables, work)
         store(sums, products, part, step)
 
     return resample_fused

@@ -15,6 +15,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import corners, rule
 from numbadcn.cuda.kernels.samplers.corners import column_of
 from numbadcn.cuda.kernels.samplers.indexing import divide
+from numbadcn.cuda.kernels.samplers.teams import summer
 from numbadcn.cuda.records.backward import WINDOW_THREADS, Accumulation, Corners
 
 _QUADS = WINDOW_THREADS // 4
@@ -47,9 +48,9 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
     """Return the kernel, with 2**lane_bits lanes for each sample. It `reads` and `writes` as `resample` does."""
     anchor, find, weigh, _, corner_step, request, resolve, place_slopes, store_slopes = corners.build(config)
     begin, add, end = window.build(config, accumulation)
-    fetch, dot, slopes_of = adjacent.reader(config.dtype, 8)[0], resample.dotter(config, 8), rule.differentiator(config)
-    slope_words = config.slope_words
-    blend, butterfly = resample.blender(config, 8, 1, adjacent.writer(config.dtype, 8)), ptx.butterfly("float32")
+    fetch, dot = adjacent.reader(config.dtype, 8)[0], resample.dotter(config.dtype, 4, 8)
+    slopes_of, team_total = rule.differentiator(config), summer("float32", range(lane_bits))
+    blend, slope_words = resample.blender(config, 8, 1, adjacent.writer(config.dtype, 8)), config.slope_words
 
     @device
     def find_slopes(slopes: Value, sample: Value, fetched: Value, grad: Value) -> None:
@@ -57,9 +58,8 @@ def build(config: Corners, accumulation: Accumulation, lane_bits: int, reads: bo
         put(dots, 0, (0.0, 0.0, 0.0, 0.0))
         dot(dots, fetched, grad)
         for corner in range(4):
-            for shift in range(lane_bits):
-                dots[corner] += butterfly(dots[corner], 1 << shift)
-            dots[corner] = dots[corner] if sample.corners.present else float32(math.nan if sample.is_nan else 0)
+            total = team_total(dots[corner])
+            dots[corner] = total if sample.corners.present else float32(math.nan if sample.is_nan else 0)
         put(slopes, 0, slopes_of(sample.fractions, dots))
 
     @device

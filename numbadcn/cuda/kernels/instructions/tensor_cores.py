@@ -16,6 +16,7 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, instruction,
 
 PANEL_BYTES = 64 * 128  # of the rows that a matrix in shared memory has for each 64 of its columns
 ROWS_16 = 16 * 128 // 16  # an instruction's depth in such rows, as a descriptor counts it
+_LAYOUT = 1 << 62 | (1024 // 16) << 32 | (PANEL_BYTES // 16) << 16  # of every matrix: see `matrix_descriptor`
 
 
 def _operands(dtype: str) -> tuple[int, str]:
@@ -84,7 +85,7 @@ def matrix_descriptor(matrix_smem: Value) -> Value:
     The matrix has rows of 128 bytes, swizzled, in groups of eight that are 1024 bytes apart. Its address counts in 16
     bytes.
     """
-    return 1 << 62 | (1024 // 16) << 32 | (8192 // 16) << 16 | int64(uint32(matrix_smem >> 4) & 0x3FFF)
+    return _LAYOUT | int64(uint32(matrix_smem >> 4) & 0x3FFF)
 
 
 def _issue(thread: Value, sums: np.ndarray, left: Value, multiply: Function, adds: bool) -> None:
@@ -106,7 +107,7 @@ def wgmma(dtype: str, columns: int, adds: bool = True) -> Function:
     @instruction(text, takes="rrrrl", updates=count)
     def mma_async(thread: Value, sums: Value, first: int, left: Value, descriptor: int) -> None:
         """Start a product with a matrix in shared memory: columns 128 bytes apart, swizzled."""
-        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 512, "the twin knows one layout"
+        assert descriptor >> 16 == _LAYOUT >> 16, "the twin knows one layout"
 
         def multiply(lanes: list[Value]) -> np.ndarray:
             at = (descriptor & 0x3FFF) * 16 + np.arange(columns)[:, None] * 128 + np.arange(0, 32, 4)
@@ -125,15 +126,18 @@ def wgmma_shared(dtype: str, columns: int, transposed: bool, adds: bool = True) 
     left one, if it is `transposed`. Past 64 columns, the right one goes on 64 rows later.
     """
     (depth, kinds), count = _operands(dtype), columns // 2
-    text = f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {registers(0, count)}, "
-    text += f"${2 * count}, ${2 * count + 1}, {int(adds)}, 1, 1, {int(transposed)}, 1;"
+    # A descriptor's high word is always the same. Saying so here saves the carries of 64-bit additions.
+    text = "{.reg .b64 a, b;" + "".join(
+        f"mov.b64 {name}, {{${2 * count + index}, {_LAYOUT >> 32}}};" for index, name in enumerate("ab")
+    )
+    text += f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.{kinds} {registers(0, count)}, "
+    text += f"a, b, {int(adds)}, 1, 1, {int(transposed)}, 1;}}"
 
     def matrix(thread: Value, descriptor: int, rows: np.ndarray, words: np.ndarray) -> np.ndarray:
-        assert descriptor >> 16 == 1 << 46 | 64 << 16 | 512, "the twin knows one layout"
         at = (descriptor & 0x3FFF) * 16 + 128 * rows[:, None] + words // 32 * 8192 + words % 32 * 4
         return as_floats(thread.shared.words(at ^ (at >> 3 & 0x70)), dtype)
 
-    @instruction(text, takes="ll", updates=count)
+    @instruction(text, takes="rr", updates=count)
     def mma_async(thread: Value, sums: Value, first: int, left: int, right: int) -> None:
         def multiply(_: list[Value]) -> np.ndarray:
             rows, words, warp = np.arange(16), np.arange(8), thread.warp % 4

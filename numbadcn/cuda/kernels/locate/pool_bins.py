@@ -11,6 +11,7 @@ from numbadcn.cuda.kernels.backward import totals
 from numbadcn.cuda.kernels.instructions import adjacent, elements, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, table_row
 from numbadcn.cuda.kernels.samplers import rule
+from numbadcn.cuda.kernels.samplers.teams import summer
 from numbadcn.cuda.records.backward import Accumulation, Corners
 from numbadcn.sampling.boxes import BinSamples
 
@@ -77,6 +78,7 @@ def build(
     real, (find_bin, find_sample) = getattr(numba, kind), _sample_finder(config, sensitive)
     weights_of, slopes_of, take = rule.weigher(config), rule.differentiator(config), table_row(4)
     (fetch, unpack), shuffle, butterfly = adjacent.reader(config.dtype, width), ptx.shuffle(4), ptx.butterfly(kind)
+    warp_total = summer(kind, range(5))
     add = totals.build(sums or Accumulation(kind, 1, True, 0)).add
     load, store = elements.load(config.dtype, kind), elements.store(config.dtype)
     store_slope = elements.store(config.offset_dtype or "float32")
@@ -176,10 +178,8 @@ def build(
                     take_bin(bins, arrays, found, int32(channel * maps.z + own_map), at, total_slopes)
 
         for axis in range(2 if slopes else 0):
-            total = total_slopes[axis]
+            total = warp_total(total_slopes[axis])
             at = grad_offset.start + box * grad_offset.item + y * grad_offset.y + x * grad_offset.x
-            for shift in range(5):
-                total += butterfly(total, 1 << shift)
             if lane == 0:
                 store_slope(at + (2 * own + axis) * grad_offset.channel, total)
 

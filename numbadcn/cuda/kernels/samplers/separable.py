@@ -13,6 +13,7 @@ from numbadcn.core.specs import sum_type
 from numbadcn.cuda.kernels.instructions import adjacent, ptx
 from numbadcn.cuda.kernels.lowering import Function, Value, device, put, repeated, table_row
 from numbadcn.cuda.kernels.samplers import rule
+from numbadcn.cuda.kernels.samplers.teams import summer
 from numbadcn.cuda.records.backward import Corners
 
 
@@ -38,7 +39,7 @@ def build(config: Corners, width: int, reads: bool, lane_bits: int = 0) -> Separ
     real, first_x, entries = getattr(numba, kind), deep + down, deep + down + across
     (fetch, unpack), take, row_words = adjacent.reader(config.dtype, width), table_row(4), 4 * across
     weights_of, shuffle, butterfly = rule.factor_finder(config), ptx.shuffle(1), ptx.butterfly(kind)
-    moves_z = 0 in config.moved
+    moves_z, team_total = 0 in config.moved, summer(kind, range(lane_bits))
 
     @device
     def prepare(own: Value, sample: Value) -> None:
@@ -46,12 +47,6 @@ def build(config: Corners, width: int, reads: bool, lane_bits: int = 0) -> Separ
         put(own.weights, 0, weights_of(sample.fractions))
         for index in range(deep):
             own.terms[index] = int32(-1) if sample.is_outside and not reads else own.terms[index]
-
-    @device
-    def team_total(value: Value) -> Value:
-        for shift in range(lane_bits):
-            value += butterfly(value, 1 << shift)
-        return value
 
     @device
     def add_row(number: Value, turn: Value, image: Value, grads: Value, sums: Value, gradients: Value) -> None:

@@ -1,4 +1,4 @@
-"""Holds what the two passes of a sum over taps share. In both, a team of lanes shares the channels of each sample."""
+"""Holds what the kernels have in common in which a team of lanes shares the channels of each sample."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ from numbadcn.cuda.kernels.lowering import Function, Value, device, put
 from numbadcn.cuda.kernels.samplers import corners
 from numbadcn.cuda.kernels.samplers.indexing import divide
 from numbadcn.cuda.records.backward import Corners
+
+_butterfly = ptx.butterfly("float32")
 
 
 class Seat(NamedTuple):
@@ -26,6 +28,26 @@ def seat_of(samples: Value, sets: Value, lane_bits: Value) -> Value:
     team, own = divide(cuda.threadIdx.x >> lane_bits, sets.groups)
     group, groups = int32(group_set * sets.groups.value + own), samples.groups.value
     return Seat(patch, team, min(group, int32(groups - 1)), (group < groups) & (team < sets.teams))
+
+
+def summer(dtype: str, bits: range) -> Function:
+    """Return `total(value)`, which gives every lane the sum over those whose numbers differ only in these `bits`."""
+    butterfly, first, stop = ptx.butterfly(dtype), bits.start, bits.stop
+
+    @device
+    def total(value: Value) -> Value:
+        for bit in range(first, stop):
+            value += butterfly(value, 1 << bit)
+        return value
+
+    return total
+
+
+@device
+def traded(first: Value, second: Value, flipped: Value) -> Value:
+    """Return the sum of a pair of lanes' `first` floats, or in the one with the `flipped` bit, of their `second`."""
+    kept, sent = (second, first) if cuda.threadIdx.x & flipped else (first, second)
+    return kept + _butterfly(sent, flipped)
 
 
 def quad_fetcher(config: Corners, width: int) -> Function:

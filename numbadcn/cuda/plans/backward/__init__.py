@@ -15,10 +15,9 @@ does step 3, where it can.
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16, sums
-from numbadcn.cuda.plans.backward import depthwise, fused, multiplying, patches, window
+from numbadcn.cuda.plans.backward import depthwise, fused, multiplying, patches, products, window
 from numbadcn.cuda.plans.backward.bias import BiasGradient
 from numbadcn.cuda.plans.backward.filters import Chunk, Filters
-from numbadcn.cuda.plans.backward.products import Products
 from numbadcn.cuda.plans.backward.scatter import Scatter
 from numbadcn.cuda.plans.chunks import Chunks, Numbering
 from numbadcn.cuda.plans.layout import RowReader, arranged, arranged_output, as_offsets, cut, in_rows, of_chunk
@@ -63,9 +62,9 @@ def _filters(chunks: Chunks, grads: Operands[View], path: str | None, most_own: 
     if path != "explicit" and depthwise.suits(chunks, grads):
         return depthwise.DepthwiseFilters(chunks)
     if path in ("explicit", "mma"):
-        return Products(chunks)
+        return products.chosen(chunks)
     tile = fused.fusion_of(chunks, grads)
-    return fused.FusedFilters(chunks, tile, grads) if tile else Products(chunks, most_own)
+    return fused.FusedFilters(chunks, tile, grads) if tile else products.chosen(chunks, most_own)
 
 
 def all_zero(grads: Operands, path: str) -> Program:

@@ -6,7 +6,7 @@ A call of cuBLAS costs the host about 40 microseconds, and cannot join the graph
 from numbadcn.core.formulas import gcd
 from numbadcn.core.geometry import ceil_div
 from numbadcn.cuda.records.indexing import VECTOR_BYTES, Divisor
-from numbadcn.cuda.records.matrices import PANEL, MatrixProduct, MatrixTile, Stack
+from numbadcn.cuda.records.matrices import PANEL, TILE_COLUMNS, MatrixProduct, MatrixTile, Stack
 from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Matmul, View
 
 # The most multiply-adds of a pass's product. The kernel takes a third longer than cuBLAS's, which a small one hides.
@@ -14,7 +14,6 @@ from numbadcn.cuda.runtime.program import Card, Kernel, Launch, Matmul, View
 MOST_ALONE, MOST_PREDICTED = 10**9, 9 * 10**9
 _MOST_ENTRIES = 5 * 10**7  # of a pass's columns. More keep the GPU busy while the host calls cuBLAS
 _LEAST_SPLIT = 2 * 10**7  # multiply-adds in float32. Fewer are not worth a split, and keep all their bits
-_STAGES = 3
 HELD_SUMS = 2 * (2 * PANEL) ** 2  # that the resident blocks have on one multiprocessor
 
 
@@ -42,10 +41,10 @@ def step_for(card: Card, product: Matmul, transposed: bool) -> Launch | Matmul:
     if not all(map(_has_whole_vectors, (left, right, sums))):
         return product
     is_short = transposed and rows <= PANEL  # only then are the rows the same at every size
-    tile = MatrixTile(left.dtype, sums.dtype, transposed, PANEL if is_short else 2 * PANEL, 2 * PANEL, _STAGES)
+    tile = MatrixTile(left.dtype, sums.dtype, transposed, PANEL if is_short else 2 * PANEL)
     blocks = card.shared_bytes // (tile.shared_bytes + 1024)
     kernel = Kernel("backward.multiply_matrices", (tile,), (tile.threads, blocks), tile.shared_bytes)
-    down, across = ceil_div(rows, tile.rows), ceil_div(columns, tile.columns)
+    down, across = ceil_div(rows, tile.rows), ceil_div(columns, TILE_COLUMNS)
     stacks = (Stack(each.start, *each.byte_strides[:2]) for each in (left, right, sums))
     tiles = Divisor.of(down), Divisor.of(across)
     arguments = MatrixProduct._make([*stacks, rows, columns, depth, *tiles, int(product.adds)])

@@ -5,6 +5,9 @@ A large float32 product is split for the tensor cores: each value is a high and 
 of three times the depth gives the columns' gradient. The weight's gradient has all four products of the parts.
 """
 
+import functools
+import math
+
 from numbadcn.core.formulas import larger, recomputed, smaller, span, upto
 from numbadcn.core.geometry import ceil_div, round_up
 from numbadcn.core.specs import ITEM_BYTES, Spec, sum_type
@@ -36,30 +39,45 @@ def _even_parts(pixels: int, parts: int, most: int) -> int:
     return next((count for count in counts if pixels % count == 0), parts)
 
 
+def _shape_of(chunks: Chunks) -> tuple[int, int, int]:
+    """Return the shape of the weights as matrices: bundles, filters and depth."""
+    operation, bundles = chunks.operation, chunks.bundles
+    return bundles, operation.filters // bundles, operation.channels // bundles * operation.taps.total
+
+
+def chosen(chunks: Chunks, most_own: int = 0) -> "Products":
+    """Return the fastest products. `multiply_matrices` may take those of up to `most_own` multiply-adds."""
+    (bundles, filters, depth), card, output = _shape_of(chunks), chunks.card, chunks.output
+    is_single, weights = output.dtype == "float32", bundles * filters * depth
+    can_split = card.capability >= 80 and bundles == 1 and filters % 8 == 0 and 16 * weights <= _PARTS_BYTES
+    if is_single and not can_split:
+        return Products(chunks)
+    if multiplying.suits(card, output.dtype, _shape_of(chunks), output.pixels, most_own):
+        return Products(chunks, is_split=is_single, is_own=True)
+    assert chunks.operation.product
+    needs_bits = is_single and chunks.operation.product.precision != "tf32"
+    return Products(chunks, needs_bits and card.select("split product", output.pixels * weights >= _LEAST_SPLIT))
+
+
 class Products(Filters):
     """Plans the products with the weights, held as a matrix (filters, depth) a bundle, in the columns' order."""
 
     has_columns = True
 
-    def __init__(self, chunks: Chunks, most_own: int = 0) -> None:
-        """Plan for `multiply_matrices` on Hopper up to `most_own` multiply-adds, and for cuBLAS otherwise."""
+    def __init__(self, chunks: Chunks, is_split: bool = False, is_own: bool = False) -> None:
+        """Plan for cuBLAS or, if the kernel is to be our own, for `multiply_matrices`."""
         super().__init__(chunks)
-        operation, card, pixels, self._dtype = chunks.operation, chunks.card, chunks.output.pixels, chunks.output.dtype
+        operation, self._dtype, self._shape = chunks.operation, chunks.output.dtype, _shape_of(chunks)
         assert operation.product
-        depth = operation.channels // chunks.bundles * operation.taps.total
-        self._shape = chunks.bundles, operation.filters // chunks.bundles, depth
         self._groups, self._tf32 = operation.product.groups, operation.product.precision == "tf32"
-        weights, is_single = operation.filters * depth, self._dtype == "float32"
-        can_split = is_single and card.capability >= 80 and chunks.bundles == 1 and operation.filters % 8 == 0
-        can_split = can_split and 16 * weights <= _PARTS_BYTES
-        can_own = can_split or not is_single
-        self._is_own = can_own and multiplying.suits(card, self._dtype, self._shape, pixels, most_own)
-        self.is_split = can_split and (
-            self._is_own or (not self._tf32 and card.select("split product", pixels * weights >= _LEAST_SPLIT))
-        )
-        self.pixel_bytes = 2 * round_up(4 * operation.filters, VECTOR_BYTES) * self.is_split
+        self.is_split, self._is_own = is_split, is_own
+        self.pixel_bytes = 2 * round_up(4 * operation.filters, VECTOR_BYTES) * is_split
         self._sums: View | None = None
         self._split_rows: Pointer | None = None
+
+    @functools.cached_property
+    def _workspace(self) -> View:
+        return self.chunks.scratch.workspace(min(math.prod(self._shape), 2**17))
 
     def _multiply(self, left: View, right: View, sums: View, transposed: bool = False, adds: bool = False) -> Step:
         product = Matmul(left, right, sums, self._tf32, self._workspace, adds)
@@ -75,7 +93,6 @@ class Products(Filters):
         return View.of(weight.start, Spec.dense(self._shape, weight.dtype)) if dense and alone else None
 
     def begin(self, grads: Operands[View]) -> list[Step]:
-        self._workspace = self.chunks.scratch.workspace(min(self.chunks.operation.filters * self._shape[2], 2**17))
         return self._read(self.chunks.given.weight) if any(grads.before_columns) else []
 
     def _read(self, weight: View) -> list[Step]:
@@ -97,12 +114,14 @@ class Products(Filters):
         steps = self._take(chunk.grad, chunk.pixels.total)
         return Opened(steps + self._grad_columns() if any(grads.before_columns) else steps, self.chunks.columns, grads)
 
+    def _rows_of(self, grad: Rows, pixels: int) -> View:
+        (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
+        return View(grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype)
+
     def _take(self, grad: Rows, pixels: int) -> list[Step]:
         """Start on a chunk, given its rows of the output's gradient. The first chunk is the largest."""
-        (bundles, filters, _), item = self._shape, ITEM_BYTES[self._dtype]
-        self._grad = rows = View(
-            grad.start, (bundles, pixels, filters), (filters * item, grad.pixel_bytes, item), self._dtype
-        )
+        self._grad = rows = self._rows_of(grad, pixels)
+        filters = self._shape[1]
         if not self.is_split:
             return []
         self._split_rows = self._split_rows or self.chunks.scratch.take(6 * pixels * filters)
@@ -165,5 +184,9 @@ class Products(Filters):
             return []
         (bundle, row, item), terms = self._sums.byte_strides, 2 if self.is_split else 1
         target, source = self._blocks(target, self._sums.laid_out(self._shape, (bundle, row, terms * item)))
-        parts = self._sums.shape[0] // self._shape[0] * terms, bundle * self._shape[0] // terms
-        return [launches.over_arrays("arrays.sum_arrays", (source.dtype, target.dtype, terms), source, target, *parts)]
+        parts, part_bytes = self._sums.shape[0] // self._shape[0] * terms, bundle * self._shape[0] // terms
+        channels, apart = target.shape[3], (part_bytes, target.byte_strides[3])
+        width = math.gcd(channels, VECTOR_BYTES // (terms * item))  # channels that a thread takes
+        arrays = (each.split(3, (channels // width, width)).moved(4, 0).first() for each in (source, target))
+        config = source.dtype, target.dtype, terms, width
+        return [launches.over_arrays("arrays.sum_arrays", config, *arrays, parts, apart)]
