@@ -120,6 +120,11 @@ FAMILY_VARIANTS = [
     (H100, "float16", "deform", {"backward": False, "offset_groups": 8}),
     (A100, "bfloat16", "deform", {"backward": False, "offset_groups": 4}),
     (H100, "float16", "deform", {"backward": False, "moved": (1, 2), **VOLUME}),
+    (H100, "float32", "deform", {"backward": False}),
+    (H100, "float32", "deform", {"backward": False, "offset_groups": 8}),
+    (H100, "float32", "deform", {"backward": False, "offset_groups": 4, "filters": 128}),
+    (H100, "float16", "dcnv4", {"backward": False}),
+    (RTX, "bfloat16", "dcnv4", {"backward": False, "shape": (8, 32, 96, 96)}),
 ]
 
 
@@ -154,6 +159,11 @@ def test_depthwise_gradients_link_cleanly(card, dtype, channels):
 def test_a_wide_float32_tile_spills_little():
     """It gathers half as often as a narrow one, and is a quarter faster."""
     check_builds(plan(WIDE, 128, "float32", A100)[0], A100, "float32", spare_bytes=64)
+
+
+@needs_compiler
+def test_the_fused_gradients_of_256_filters_spill_little():
+    check_builds(plan_family("deform", backward=False, shape=(2, 256, 48, 48))[0], H100, "float16", spare_bytes=16)
 
 
 @needs_compiler

@@ -44,7 +44,7 @@ def fusing(request):
         {"channels": 64, "filters": 128, "kernel": (1, 1), "types": {"offset": "float32", "weight": "float32"}},
         {"border": "circular", "dilation": 2},
         {"channels": 192, "filters": 136, "kernel": (1, 1)},
-        {"filters": 256, "kernel": (1, 1)},
+        {"channels": 128, "filters": 256, "batch": 2, "size": (5, 7), "kernel": (1, 1), "padding": 0},
     ],
     ids=[
         "half a step",
@@ -176,9 +176,10 @@ def test_a_long_sum_of_equal_terms(runner, kind, bound, values):
     [
         ({}, True),
         ({"card": A100}, False),
-        ({"filters": 256}, True),
-        ({"filters": 264}, False),
-        ({"filters": 136, "shape": (1, 64, 8, 8, 8)}, False),
+        ({"filters": 136}, False),
+        ({"filters": 256, "shape": (8, 128, 48, 48)}, True),
+        ({"filters": 264, "shape": (8, 128, 48, 48)}, False),
+        ({"filters": 136, "shape": (1, 128, 8, 8, 8)}, False),
         ({"dtype": "float32", "filters": 128}, True),
         ({"dtype": "float32", "filters": 136}, False),
         ({"dtype": "float32", "offset_groups": 8}, True),

@@ -22,6 +22,8 @@ COUNT_BYTES = 256  # from one list's count of carries to the next, so that other
 STRETCH = 512  # entries of a long list that one warp sums
 WINDOW_SIDE, WINDOW_THREADS = 32, 512  # of `resample_window`. The side is in pixels
 WINDOW_BYTES = WINDOW_SIDE**2 * 32 * 4 + 128  # its sums, and room to align them
+SQUARE_SIDE = 8  # of the pixels that a block of `spread_taps` takes
+SLAB_BYTES = 16**2 * 8 * 2  # there: of the weights with which eight pixels reach those of their window
 _SHARED_BYTES = 43 * 2**10  # of a scattering block's samples, in shared memory
 
 
@@ -112,7 +114,7 @@ class Fusion(NamedTuple):
     slots: int  # in a step: the runs of channels that have a sample each, 1, 2 or 4
     reads: bool  # the weights, for the columns' gradient
     is_split: bool  # float32 is multiplied as a high and a low bfloat16 part
-    fetches_both: bool  # of a quad's rows at once, which takes more registers. A narrow tile must
+    fetches_both: bool  # of a quad's rows at once, which takes more registers
 
     @property
     def entries(self) -> int:
@@ -123,6 +125,11 @@ class Fusion(NamedTuple):
     def is_narrow(self) -> bool:
         """Return whether an offset group is two vectors wide, so that the kernel itself stores the slopes."""
         return self.slots == 4
+
+    @property
+    def round_tiles(self) -> int:
+        """Return for how many tiles a quad finds its samples at once. Over 128 filters, two would spill."""
+        return 2 if self.slots == 1 and self.filters <= 128 else 1
 
     @property
     def grad_bytes(self) -> int:
@@ -298,6 +305,13 @@ class Tiles(NamedTuple):
     strips: Divisor  # of an item
     sets: Divisor
     limit_bits: Int32  # of a term, so that no sum of a tile's overflows
+
+
+class Squares(NamedTuple):
+    """Says how `spread_taps` shares out its work. Its blocks count through the groups, these, and the items."""
+
+    across: Divisor
+    down: Divisor
 
 
 class Teams(NamedTuple):

@@ -14,8 +14,8 @@ from numbadcn.cuda.kernels.samplers.teams import quad_fetcher, seat_of, summer
 from numbadcn.cuda.records.backward import Corners
 
 
-def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
-    """Return what `team_dotter` does, for teams of four lanes, which have a vector of halves each.
+def _on_tensor_cores(config: Corners, width: int) -> tuple[Function, Function]:
+    """Return what `team_dotter` does, for teams of four lanes, which have a `width` of 4 or 8 halves each.
 
     With two corners of eight samples as its rows, and their gradients as its columns, `mma` has the dot products on its
     diagonal. So it also does the unpacking, and the sum over the team.
@@ -27,7 +27,8 @@ def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
         for pair in range(2):
             at = 8 * pair
             mma(sums, 4 * pair, (fetched[at], fetched[at + 4], fetched[at + 1], fetched[at + 5]), grad[:2])
-            mma(sums, 4 * pair, (fetched[at + 2], fetched[at + 6], fetched[at + 3], fetched[at + 7]), grad[2:])
+            if width == 8:
+                mma(sums, 4 * pair, (fetched[at + 2], fetched[at + 6], fetched[at + 3], fetched[at + 7]), grad[2:])
 
     @device
     def total(sums: Value, corner: Value) -> Value:
@@ -41,7 +42,7 @@ def _on_tensor_cores(config: Corners) -> tuple[Function, Function]:
 def team_dotter(config: Corners, width: int, lane_bits: int, uses_mma: bool) -> tuple[Function, Function]:
     """Return `add(sums, fetched, grad)` for a lane's channels, and `total(sums, corner)` for its whole team's."""
     in_one_lane = dotter(config.dtype, 4, width), device(lambda sums, corner: sums[corner])
-    (add, partial), done_bits = (_on_tensor_cores(config), 2) if uses_mma else (in_one_lane, 0)
+    (add, partial), done_bits = (_on_tensor_cores(config, width), 2) if uses_mma else (in_one_lane, 0)
     rest = summer(sum_type(config.dtype), range(done_bits, lane_bits))
     return add, device(lambda sums, corner: rest(partial(sums, corner)))
 

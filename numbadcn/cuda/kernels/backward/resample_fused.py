@@ -5,7 +5,7 @@ of 64 pixels it works out the columns' gradient, gathers the corners, and adds t
 gradient.
 
 A quad (four lanes) has two pixels of a tile. In a round each of its lanes finds one sample, or two in narrow groups,
-and shares them by shuffles. Where a step has one slot, that is enough for two tiles.
+and shares them by shuffles. Where a step has one slot, that can be enough for two tiles.
 
 The assembler has a thread wait for all its loads at once. So a round's offsets are requested with a tile's corners,
 while the tensor cores work.
@@ -69,6 +69,7 @@ def _finder(config: Corners, tile: Fusion, sample_words: int) -> tuple[Function,
     """Return the three stages of finding a lane's samples: its tasks, its pixel in a round, and the samples."""
     anchor, _, weigh, _, _, request, resolve, *_ = corners.build(config)
     (_, slots, reads, is_split, _), entries, is_narrow = tile, tile.entries, tile.is_narrow
+    round_tiles = tile.round_tiles
     count, weights_at, pair = config.total, 2 + config.step_words, elements.pack_pair(config.dtype)
     word_of = device(lambda weights, at: ptx.float_bits(weights[at]))
     word_of = word_of if is_split else device(lambda weights, at: pair(weights[2 * at], weights[2 * at + 1]))
@@ -82,7 +83,7 @@ def _finder(config: Corners, tile: Fusion, sample_words: int) -> tuple[Function,
 
     @device
     def locate(work: Value, pixels: Value, first: Value, stop: Value, tasks: Value) -> Value:
-        own_tile = cuda.threadIdx.x >> 1 & 1 if slots == 1 else 0
+        own_tile = cuda.threadIdx.x >> 1 & round_tiles - 1
         number = int32(first + own_tile * TILE_PIXELS + tile_row(cuda.threadIdx.x & 1))
         anchored = anchor(work.samples, pixels, number)
         near = request(work.samples, anchored, tasks[0][0], tasks[0][1])
@@ -115,7 +116,7 @@ def build(config: Corners, tile: Fusion) -> Function:
     count, size, corner_step = config.total, ITEM_BYTES[config.dtype], corners.build(config).corner_step
     weights_at, sum_count = 2 + config.step_words, filters // 2 + 32
     sample_words, fetched_words = weights_at + count // 4 * size, 16 * count
-    found_words, shared_words = 2 * sample_words, 4 * sample_words
+    found_words, shared_words, round_tiles = 2 * sample_words, 4 * sample_words, tile.round_tiles
     task_of, locate, find = _finder(config, tile, sample_words)
     begin, copy_grad, multiply, complete, column_grads, put_columns, store = tile_products.build(config.dtype, tile)
     take_dots, finish_dots = tile_dots.build(config, tile)
@@ -128,7 +129,7 @@ def build(config: Corners, tile: Fusion) -> Function:
     @device
     def copy_tile(work: Value, own_row: Value, turn: Value) -> None:
         for row in range(2):
-            grad_row = int32(shuffle_one(own_row, (cuda.threadIdx.x & 28) + 2 * turn * (slots == 1) + row))
+            grad_row = int32(shuffle_one(own_row, (cuda.threadIdx.x & 28) + 2 * (turn & round_tiles - 1) + row))
             copy_grad(work.tiles, turn, work.products, row, grad_row)
         ptx.cp_async_commit()
 
@@ -136,7 +137,11 @@ def build(config: Corners, tile: Fusion) -> Function:
     def share(tables: Value, turn: Value) -> None:
         for vector in range(0, 4, 2 if slots == 1 else 1):
             row, half = vector // 2, vector % 2
-            pair = cuda.threadIdx.x & 2 if is_narrow else 2 * (turn if slots == 1 else own_vector(half) >> 2)
+            pair = (
+                cuda.threadIdx.x & 2
+                if is_narrow
+                else 2 * (turn & round_tiles - 1 if slots == 1 else own_vector(half) >> 2)
+            )
             sample = shuffle(take_sample(tables.found, half * is_narrow), (cuda.threadIdx.x & 28) + pair + row)
             put(tables.shared, vector * sample_words, sample)
             put(tables.shared, (vector + (slots == 1)) * sample_words, sample)
@@ -206,7 +211,7 @@ def build(config: Corners, tile: Fusion) -> Function:
             multiply(sums, work.tiles, turn)
             if fetches_both:
                 fetch_row(1, tables, work, starts)
-            ends_round = (slots > 1) | (turn != 0)
+            ends_round = (round_tiles == 1) | (turn != 0)
             if ends_round:
                 located = locate(work, pixels, int32(first + TILE_PIXELS), stop, tasks)
             complete(sums)
@@ -219,15 +224,12 @@ def build(config: Corners, tile: Fusion) -> Function:
             for row in range(2 * reads):
                 column_grads(tables.grads, sums, row)
             use_row(0, tables, work)
-            if fetches_both:
-                use_row(1, tables, work)
-                finish_dots(tables, work, found)
-            else:
+            if not fetches_both:
                 fetch_row(1, tables, work, starts)
+            use_row(1, tables, work)
+            finish_dots(tables, work, found)
             if ends_round:
                 found = find(tables, work, located, tasks)
-            if not fetches_both:
-                use_row(1, tables, work)
         store(sums, products, part, step)
 
     return resample_fused

@@ -9,13 +9,13 @@ Half precision has faster ways. On Hopper, `resample_fused` does steps 1, 3 and 
 wide groups, and `window` does steps 2 and 3 for narrow ones. For a depthwise layer, in float32 too,
 `resample_depthwise` does steps 1, 3 and 4.
 With no weights, the output's gradient is that of the columns, and only the middle steps are left. `dot_taps` then
-does step 3, where it can.
+does step 3 where it can, or `spread_taps` both.
 """
 
 from numbadcn.core.geometry import round_up
 from numbadcn.core.specs import Spec
 from numbadcn.cuda.plans import bfloat16, sums
-from numbadcn.cuda.plans.backward import depthwise, fused, multiplying, patches, products, window
+from numbadcn.cuda.plans.backward import depthwise, fused, multiplying, patches, products, spreading, window
 from numbadcn.cuda.plans.backward.bias import BiasGradient
 from numbadcn.cuda.plans.backward.filters import Chunk, Filters
 from numbadcn.cuda.plans.backward.scatter import Scatter
@@ -92,7 +92,8 @@ class Planner:
     def _lay_out(self, deterministic: bool, needs: tuple[bool, bool], row_bytes: int) -> None:
         """Choose how to sum the input's gradient, and cut the chunks to suit. The `needs` are `lay_out`'s first two."""
         chunks, gradient = self.chunks, self.grads.input
-        if gradient and not deterministic and patches.suits(chunks, gradient):
+        self._spreads = spreading.suits(chunks, self.grads, deterministic)
+        if gradient and not (deterministic or self._spreads) and patches.suits(chunks, gradient):
             self._scatter: Scatter | patches.Patches = patches.Patches(chunks, gradient)
             room = *needs, row_bytes + self._scatter.output_bytes, self._scatter.pixel_bytes
             if items := chunks.card.select("whole items", chunks.whole_items(*room), (0, 1)):
@@ -158,6 +159,8 @@ class Planner:
         """Add the steps that scatter and resample one chunk. The `grads` of its samples are the chunk's own."""
         scatter, steps, arguments = self._scatter, self.steps, (samples, pixels, columns)
         if grads.input:
+            if isinstance(scatter, Scatter) and self._spreads and any(grads.of_samples):
+                return steps.extend(spreading.launch(self.chunks, scatter, *arguments, image, grads))
             if isinstance(scatter, Scatter) and (both := window.launch(self.chunks, scatter, *arguments, image, grads)):
                 return steps.extend(both)
             steps += scatter.launch(*arguments)

@@ -16,17 +16,18 @@ from numbadcn.cuda.records.indexing import Divisor
 from numbadcn.cuda.runtime.program import Kernel, Launch, Step, View
 from numbadcn.problems import Operands
 
-_MOST_ROW_BYTES = 512  # of a pixel's filters. With more, shared memory has room for one block, and cuBLAS is faster
 _BLOCK_TILES = 3  # that take as long as a block's start and end
 _MOST_SPLIT_TILES = 32  # of a part in float32, as the tensor cores truncate their running sums
 
 
 def _most_filters(chunks: Chunks) -> int:
-    """Return the most filters for which there are registers, beside a lane's corners; or 0 if the groups do not fit."""
+    """Return the most filters at which the kernel is faster than the three apart, or 0 if the groups do not fit it."""
     size, corners, channels = chunks.output.item_bytes, chunks.corners.total, chunks.operation.group_channels
-    if channels * size % (STEP_BYTES // 2) == 0:
-        return min(_MOST_ROW_BYTES // size, 128 if corners > 4 else 256)
-    return 64 if size == 4 and channels == 8 and corners <= 4 else 0
+    if channels * size % (STEP_BYTES // 2):
+        return 64 if size == 4 and channels == 8 and corners <= 4 else 0  # two samples take a lane's last registers
+    # The sums of 256 filters take half of the registers, and in float32 their tiles leave room for only one block.
+    # Their gain is small, and `finish_slopes` takes all of it unless a sample has many channels.
+    return 256 if size == 2 and (corners == 1 or (corners == 4 and channels >= 128)) else 128
 
 
 def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
