@@ -14,7 +14,7 @@ from benchmarks.gpu import LAYERS, device_us
 from benchmarks.warps import USES
 from numbadcn.cuda.plans import sums, walks, warping
 from numbadcn.cuda.plans.backward import depthwise as depthwise_gradients
-from numbadcn.cuda.plans.backward import fused, patches, scatter, window
+from numbadcn.cuda.plans.backward import fused, patches, scatter, spreading, window
 from numbadcn.cuda.plans.paths import choice, deform_columns, depthwise, direct, narrow, staged
 from numbadcn.ops import declaration
 
@@ -67,10 +67,12 @@ class Mixing(NamedTuple):
     groups: int
     group_channels: int
     dtype: torch.dtype = torch.float16
+    spread: float = 2  # the offsets' standard deviation
     name: str = "dcnv3"
 
     def __str__(self) -> str:
         sizes = f"{self.batch}, {self.side}x{self.side}, {self.groups} groups of {self.group_channels}"
+        sizes += f", offsets of {self.spread} px" * (self.spread != 2)
         return f"DCNv3, {sizes}, {str(self.dtype).removeprefix('torch.')}"
 
     def operands(self, device: str) -> dict[str, object]:
@@ -78,7 +80,7 @@ class Mixing(NamedTuple):
         pixels = self.batch, self.side, self.side
         tensors = {
             "input": torch.randn(*pixels, self.groups * self.group_channels, device=device),
-            "offset": 2 * torch.randn(*pixels, self.groups * 18, device=device),
+            "offset": self.spread * torch.randn(*pixels, self.groups * 18, device=device),
             "mask": torch.rand(*pixels, self.groups * 9, device=device),
         }
         options = {"kernel_size": 3, "padding": 1, "groups": self.groups}
@@ -152,7 +154,7 @@ MECHANISMS = {
     ),
     "`narrow`": Mechanism(
         [(narrow, "suits", _never)],
-        _cases(Layer(8, 3, 16, 256, 256), channels_last=False)
+        _cases(Layer(8, 3, 16, 256, 256), Layer(8, 1, 64, 256, 256), channels_last=False)
         + _cases(Layer(8, 128, 128, 56, 56, 8, groups=32), dtype=torch.float32, channels_last=False),
     ),
     "`samplers/wide`": Mechanism(
@@ -171,7 +173,10 @@ MECHANISMS = {
         backward=True,
     ),
     "`resample_fused`": Mechanism(
-        [(fused, "fusion_of", _never)], _cases("centernet-1", "centernet-16", "rcnn-c3"), backward=True
+        [(fused, "fusion_of", _never)],
+        _cases("centernet-1", "centernet-16", "rcnn-c3", "rcnn-c4", Layer(8, 256, 256, 50, 84))
+        + _cases("centernet-16", "rcnn-c3", "edvr", dtype=torch.float32),
+        backward=True,
     ),
     "`resample_depthwise`": Mechanism(
         [(depthwise_gradients, "suits", _never)],
@@ -193,7 +198,12 @@ MECHANISMS = {
     ),
     "`dot_taps`": Mechanism(
         [(sums, "slopes", _never)],
-        [Mixing(64, 56, 4, 32), Mixing(64, 14, 16, 32), Mixing(64, 56, 4, 32, torch.float32)],
+        [Mixing(64, 28, 4, 64), Mixing(64, 56, 4, 32, torch.float32)],
+        backward=True,
+    ),
+    "`spread_taps`": Mechanism(
+        [(spreading, "suits", _never)],
+        [Mixing(64, 56, 4, 32), Mixing(64, 14, 16, 32), Mixing(8, 128, 5, 16), Mixing(64, 56, 4, 32, spread=8)],
         backward=True,
     ),
     "`sort_samples`": Mechanism(

@@ -78,7 +78,7 @@ def sections() -> Iterator[tuple[str, str]]:
         _row(f"Graphs; {layer}, with backward", step, driver, "_LEAST_GRAPHED", math.inf),
         _row(f"Packed launches; {layer}", forward, driver.Gpu, "_launcher", _with_stock_packing),
     ]
-    for each, dtype in (Layer(1, 256, 256, 32, 32), torch.float16), (Layer(1, 64, 64, 64, 64), torch.float32):
+    for each, dtype in (Layer(1, 512, 512, 16, 16), torch.float16), (Layer(1, 256, 256, 16, 16), torch.float32):
         step = training(numbadcn.torch.deform_conv2d, each.operands(dtype, "cuda"))
         label = f"`multiply_matrices`; {each}, {str(dtype).removeprefix('torch.')}, with backward"
         rows.append(_row(label, step, multiplying, "MOST_ALONE", 0))

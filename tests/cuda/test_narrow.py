@@ -20,6 +20,8 @@ direct = test_depthwise.direct
         {"channels": 8, "filters": 6, "groups": 2, "offset_groups": 4, "dilation": (1, 2), "size": (4, 39)},
         {"channels": 6, "filters": 3, "groups": 3, "offset_groups": 2, "types": {"weight": "float64"}},
         {"channels": 1, "filters": 48, "kernel": (1, 1), "padding": 0, "last": True},
+        {"channels": 1, "filters": 60, "kernel": (1, 2)},
+        {"channels": 4, "filters": 20, "kernel": (2, 1), "dtype": "float16"},
         {"channels": 2, "filters": 2, "interpolation": "cubic", "border": "reflect"},
     ],
     ids=str,
@@ -40,6 +42,8 @@ def test_wild_values_stay_in_their_own_weight_group(direct):
     ("shape", "filters", "is_narrow"),
     [
         ((8, 3, 256, 256), 16, True),
+        ((8, 1, 256, 256), 64, True),
+        ((8, 1, 256, 256), 72, False),
         ((1, 3, 16, 16), 16, False),
         ((8, 3, 256, 256), 200, False),
         ((8, 8, 256, 256), 8, False),

@@ -19,6 +19,8 @@ from numbadcn.problems import CLAMPS, Product
 from numbadcn.problems.network import INPUT_BUFFERS
 from numbadcn.problems.parts import chunks_of
 
+_THREADS = 128
+
 
 def describe_output(card: Card, product: Product, bias: View | None, view: View, groups: int) -> tuple[Finish, Output]:
     """Return the configuration and the argument that finish `view`, a part of the output with sums in `groups`."""
@@ -51,7 +53,8 @@ def finish_sums(
     fragments = groups * group_fragments
     grid, block, columns = over_fragments(pixels, finishing, output, fragments)
     arguments = sums, pixels, output, columns, Divisor.of(group_fragments), fragments
-    return Launch(Kernel("forward.finish_sums", (finishing, layout)), grid, block, arguments)
+    bounds = _THREADS, 3 if finishing.dtype == "float64" else 6
+    return Launch(Kernel("forward.finish_sums", (finishing, layout), bounds), grid, block, arguments)
 
 
 def copy_from_rows(card: Card, start: Pointer, row_bytes: int, target: View) -> Launch:
@@ -69,7 +72,7 @@ def over_fragments(
     array = output.array.items if isinstance(output.array, Phased) else output.array
     channels_last = array.channel == ITEM_BYTES[finishing.dtype]
     lanes = min(8, 1 << (fragments - 1).bit_length()) if channels_last else 1
-    columns, rows = ceil_div(fragments, lanes), 128 // lanes
+    columns, rows = ceil_div(fragments, lanes), _THREADS // lanes
     return (ceil_div(pixels.total, rows) * columns, 1), (lanes, rows), Divisor.of(columns)
 
 

@@ -128,8 +128,8 @@ class Fusion(NamedTuple):
 
     @property
     def round_tiles(self) -> int:
-        """Return for how many tiles a quad finds its samples at once. Over 128 filters, two would spill."""
-        return 2 if self.slots == 1 and self.filters <= 128 else 1
+        """Return for how many tiles a quad finds its samples at once."""
+        return 2 if self.slots == 1 else 1
 
     @property
     def grad_bytes(self) -> int:

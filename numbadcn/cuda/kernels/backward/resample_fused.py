@@ -5,7 +5,7 @@ of 64 pixels it works out the columns' gradient, gathers the corners, and adds t
 gradient.
 
 A quad (four lanes) has two pixels of a tile. In a round each of its lanes finds one sample, or two in narrow groups,
-and shares them by shuffles. Where a step has one slot, that can be enough for two tiles.
+and shares them by shuffles. Where a step has one slot, that is enough for two tiles.
 
 The assembler has a thread wait for all its loads at once. So a round's offsets are requested with a tile's corners,
 while the tensor cores work.
@@ -220,7 +220,7 @@ def build(config: Corners, tile: Fusion) -> Function:
 
             cuda.syncthreads()  # everyone is done with the last tile
             first, turn = int32(first + TILE_PIXELS), int32(1 - turn)
-            copy_tile(work, located.row, turn)
+            copy_tile(work, located.row if ends_round else found.row, turn)
             for row in range(2 * reads):
                 column_grads(tables.grads, sums, row)
             use_row(0, tables, work)
@@ -228,7 +228,7 @@ def build(config: Corners, tile: Fusion) -> Function:
                 fetch_row(1, tables, work, starts)
             use_row(1, tables, work)
             finish_dots(tables, work, found)
-            if ends_round:
+            if ends_round and first < stop:
                 found = find(tables, work, located, tasks)
         store(sums, products, part, step)
 

@@ -12,6 +12,9 @@ from numbadcn.cuda.kernels.samplers.placement import PLACEMENTS
 from numbadcn.cuda.records.forward import FRAGMENT, Finish
 from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
+_TOGETHER = 4  # parts whose loads overlap. Many parts mean few threads, which would otherwise wait for each
+_TERMS = _TOGETHER * FRAGMENT
+
 
 def build(config: Finish, layout: str) -> Function:
     """Return the `finish_sums` kernel.
@@ -27,20 +30,31 @@ def build(config: Finish, layout: str) -> Function:
     (locate, place, _, _), (bias_of, finish_fragment) = PLACEMENTS[config.placement], finish.build(config)
 
     @device
-    def add_strided(values: Value, sums: Value, address: Value, count: Value) -> None:
-        for part in range(sums.parts):
+    def load_part(terms: Value, first: Value, sums: Value, address: Value, count: Value) -> None:
+        """Load a fragment of one part into `terms`, from the index `first` on. It has `count` filters, or all."""
+        if strided:
             for index in range(FRAGMENT):
-                values[index] += load(address + part * sums.part + index * sums.filter) if index < count else real(0)
+                terms[first + index] = load(address + index * sums.filter) if index < count else real(0)
+        else:
+            words = cuda.local.array(FRAGMENT, uint32)
+            put(words, 0, ptx.load_vector(address) + ptx.load_vector(address + apart_bytes))
+            for index in range(FRAGMENT):
+                terms[first + index] = ptx.bits_float(words[index])
 
     @device
-    def add_vectors(values: Value, sums: Value, address: Value, fragment: Value) -> None:
-        address -= (fragment & 3) * skew_bytes
-        words = cuda.local.array(FRAGMENT, uint32)
-        for part in range(sums.parts):
-            at = address + part * sums.part
-            put(words, 0, ptx.load_vector(at) + ptx.load_vector(at + apart_bytes))
+    def add_parts(values: Value, sums: Value, address: Value, count: Value) -> None:
+        terms, left = cuda.local.array(_TERMS, real), int32(sums.parts)
+        while left >= _TOGETHER:
+            for part in range(_TOGETHER):
+                load_part(terms, part * FRAGMENT, sums, address + part * sums.part, count)
+            for index in range(_TERMS):
+                values[index % FRAGMENT] += terms[index]
+            address, left = address + _TOGETHER * sums.part, int32(left - _TOGETHER)
+        while left:
+            load_part(terms, 0, sums, address, count)
             for index in range(FRAGMENT):
-                values[index] += ptx.bits_float(words[index])
+                values[index] += terms[index]
+            address, left = address + sums.part, int32(left - 1)
 
     def finish_sums(
         sums: Value, pixels: Value, output: Value, columns: Value, group_fragments: Value, fragments: Value
@@ -61,12 +75,10 @@ def build(config: Finish, layout: str) -> Function:
         for index in range(FRAGMENT):
             bias[0, index], bias[1, index] = bias_of(output, group, first + index)
             values[index] = 0
-        if strided:
-            add_strided(values, sums, address, output.group_filters - first)
-        elif rounded:
+        if rounded:
             read(values, address)
         else:
-            add_vectors(values, sums, address, fragment)
+            add_parts(values, sums, address - (fragment & 3) * skew_bytes, output.group_filters - first)
         finish_fragment(output, place(output.array, locate(pixels, number)), group, first, values, bias)
 
     return finish_sums

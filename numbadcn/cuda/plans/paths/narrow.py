@@ -17,6 +17,7 @@ _THREADS = 128
 _BLOCKS = 8, 6, 4, 4  # that fit a multiprocessor, with up to 1, 2, 4 and 8 fragments of filters
 _MOST_CHANNELS = 4  # of a weight group
 _MOST_PRODUCTS = 6  # of its channels and its fragments of filters. More are worth the tensor cores, or cuBLAS
+_FEW_TAPS = 16  # with which a stem takes twice as many, as cuBLAS's sums in memory would outweigh the columns
 _LEAST_STRIDED_VECTOR = 3  # channels that are better read as one vector, where adjacent threads' samples lie apart
 _MOST_TERMS = 1024  # that one running sum in float32 takes accurately
 _MOST_SHARING_GROUPS = 7  # that each place the same samples again. With more, the other paths share that work
@@ -26,7 +27,8 @@ _LEAST_THREADS = 256  # on a multiprocessor, to hide the wait for each tap
 def suits(operation: Operation, convolution: Convolution, path: str | None) -> bool:
     """Return whether this kernel can run a layer and, unless its `path` is named, should be the fastest."""
     (groups, filters, channels, *_), taps, card = convolution.weight.shape, operation.taps, convolution.card
-    is_narrow = 0 < channels * ceil_div(filters, FRAGMENT) <= _MOST_PRODUCTS and channels <= _MOST_CHANNELS
+    most = _MOST_PRODUCTS * (2 if groups == 1 and taps.total <= _FEW_TAPS and filters <= 8 * FRAGMENT else 1)
+    is_narrow = 0 < channels * ceil_div(filters, FRAGMENT) <= most and channels <= _MOST_CHANNELS
     is_narrow = is_narrow and channels * taps.total <= _MOST_TERMS
     is_taken = path in (None, "direct") and taps.on_images and convolution.image.dtype != "float64"
     if not (is_narrow and is_taken and operation.group_channels <= _MOST_SHARING_GROUPS * channels):
