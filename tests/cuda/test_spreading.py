@@ -70,6 +70,13 @@ def test_quiet_channels_and_pixels_keep_their_accuracy(spreading):
         assert_close(found[region], expected[region], 4e-3)
 
 
+def test_masks_whose_sum_is_past_float16(spreading):
+    operation, arguments = operands(**SMALL | {"offset_scale": 0.01})
+    arguments = with_grad(operation, arguments | {"input": arguments["input"] / 100})
+    arguments["mask"][:], arguments["grad_output"] = 30000, arguments["grad_output"] / 100
+    check_gradients(spreading, operation, arguments)
+
+
 def test_an_item_in_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
     check_gradients(runner := Emulated(None), *operands(**SMALL | {"size": (9, 5)}))

@@ -5,8 +5,8 @@ costs the same for any number of channels. A patch is 4x4 pixels, and a patch of
 of the input. Each pair of patches has a matrix in shared memory, (input pixels, output pixels). The product of those
 with the gradient is added to the `totals` once for the block's whole square of 2x2 patches.
 
-The window follows the samples' mean place. A sample outside it is added to the totals by itself, and so are all those
-of a gradient that is not finite, which the matrices' zeros would spread. So the window decides only the speed.
+The window follows the samples' mean place. A sample outside it is a stray, which is added to the totals by itself. So
+is one with a huge mask, and one whose gradient is not finite, which the matrices' zeros would spread.
 
 A warp has eight pixels, and a slab of shared memory with a row of eight halves for each pixel of their window. After
 the slabs of weights come those of the gradient, with a row for each channel. Lane q of a quad has a pixel's corner q,
@@ -28,6 +28,7 @@ from numbadcn.cuda.records.indexing import VECTOR_BYTES
 
 _SIDE, _MARGIN = 16, 6  # in pixels: of a window, and from its edge to the patch in its middle
 _FARTHEST = 31  # that a sample counts as being, in the mean. So the sum of 256 fits in half of a word
+_LARGEST_MASK = 2048  # of a sample whose weights are summed. Those of 25 taps then fit in float16
 _PATCHES = 5  # along a side of a square's windows together
 _WARPS = THREADS // 32
 
@@ -213,6 +214,7 @@ def build(config: Corners, accumulation: Accumulation, channels: int) -> Spreadi
         (down, across), weights = own_pixel(), cuda.local.array(4, float32)
         y, x = int32(sample.low[1] - corner[0] - (down & 4)), int32(sample.low[2] - corner[1] - (across & 4))
         is_inside = (sample.corners.present != 0) & is_below(y, _SIDE - 1) & is_below(x, _SIDE - 1)
+        is_inside &= abs(sample.mask) < float32(_LARGEST_MASK)
         rows = uint32(_row_bytes(y, x + 1) << 16 | _row_bytes(y, x))
         weigh(weights, sample, sample.mask)
         halves = pair(weights[0], weights[1]), pair(weights[2], weights[3])

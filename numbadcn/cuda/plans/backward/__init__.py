@@ -5,11 +5,12 @@
 3. `resample` reduces it to the offsets' and the mask's gradients, and overwrites it with the columns.
 4. Those times the output's gradient are added to the weight's gradient.
 
-Half precision has faster ways. On Hopper, `resample_fused` does steps 1, 3 and 4 at once. `patches` does step 2 for
-wide groups, and `window` does steps 2 and 3 for narrow ones. For a depthwise layer, in float32 too,
-`resample_depthwise` does steps 1, 3 and 4.
-With no weights, the output's gradient is that of the columns, and only the middle steps are left. `dot_taps` then
-does step 3 where it can, or `spread_taps` both.
+There are faster ways. On Hopper, `resample_fused` does steps 1, 3 and 4 at once, as `resample_depthwise` does for a
+depthwise layer on any card. In half precision, `patches` does step 2 for wide groups, and `window` does steps 2 and 3
+for narrow ones.
+
+With no weights, the output's gradient is that of the columns, and only the middle steps are left. Where they can,
+`dot_taps` then does step 3, or `spread_taps` both.
 """
 
 from numbadcn.core.geometry import round_up

@@ -9,7 +9,7 @@ from numbadcn.cuda.records.indexing import Divisor, Pixels
 from numbadcn.cuda.runtime.program import Clear, Kernel, Launch
 from numbadcn.problems import Operands
 
-_LEAST_TAPS = 8
+_TAPS = range(8, 26)  # fewer share too little, and the weights of more could overflow
 _MOST_SPAN = 5  # of the taps, in pixels. More would leave the window too little room for the offsets
 _MOST_RESIDENT = 3  # blocks on a multiprocessor, as the registers allow
 
@@ -21,7 +21,7 @@ def suits(chunks: Chunks, grads: Operands, deterministic: bool) -> bool:
         return False
     taps, window = operation.taps, operation.taps.window
     spans = ((side - 1) * gap * abs(taps.scale) + 1 for side, gap in zip(window.kernel, window.dilation, strict=True))
-    is_compact = set(window.stride) == {1} and taps.total >= _LEAST_TAPS and max(spans) <= _MOST_SPAN
+    is_compact = set(window.stride) == {1} and taps.total in _TAPS and max(spans) <= _MOST_SPAN
     has_halves = chunks.output.item_bytes == 2 and chunks.card.capability >= 80 and operation.group_channels in (16, 32)
     return is_compact and has_halves and bool(grads.input) and any(grads.of_samples) and not deterministic
 
