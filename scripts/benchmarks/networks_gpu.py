@@ -17,7 +17,7 @@ from benchmarks.gpu import device_us
 
 DEVICE = "cuda"
 KINDS = "plain", "torchvision", "converted", "DCN"
-SIZE, ROUNDS, WARMING_STEPS, STEPS = (800, 1344), 3, 4, 8
+SIZE, ROUNDS, WARMING_STEPS, STEPS = (800, 1344), 9, 4, 8
 NEW_SIZES = [(height, width) for height in (640, 768) for width in (896, 960, 1024, 1088, 1152, 1248, 1312)]
 
 

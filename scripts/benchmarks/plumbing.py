@@ -1,4 +1,4 @@
-"""Times four pieces of our own plumbing, each against the stock way of doing its job."""
+"""Times pieces of our own plumbing, each against the stock way of doing its job."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ import numbadcn as nd
 import numbadcn.torch
 from benchmarks.common import Layer, channels_last, figure, processor, table, training
 from numbadcn.cpu.runtime import threads
-from numbadcn.cuda.plans.backward import multiplying
+from numbadcn.cuda.plans.backward import fused, multiplying
 from numbadcn.cuda.runtime import driver
 from numbadcn.cuda.runtime.parameters import codes
 from numbadcn.cuda.runtime.program import Build, Packed, Program
@@ -82,6 +82,9 @@ def sections() -> Iterator[tuple[str, str]]:
         step = training(numbadcn.torch.deform_conv2d, each.operands(dtype, "cuda"))
         label = f"`multiply_matrices`; {each}, {str(dtype).removeprefix('torch.')}, with backward"
         rows.append(_row(label, step, multiplying, "MOST_ALONE", 0))
+    wide = Layer(2, 256, 256, 50, 84)
+    step = training(numbadcn.torch.deform_conv2d, wide.operands(torch.float16, "cuda"))
+    rows.append(_row(f"`resample_fused`; {wide}, float16, with backward", step, fused, "fusion_of", lambda *_: None))
     for each in (small, layer):
         call = functools.partial(nd.deform_conv2d, **each.operands(torch.float32, "cpu"))
         rows.append(_row(f"Thread pool; {each}", call, threads.Kernel, "parallel_for", _with_an_executor))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from benchmarks.common import best_in_turn, figure, table, versions
 from benchmarks.gpu import device_us
-from benchmarks.networks_gpu import DEVICE, SIZE, check_agreement, layer_of, resnet, steady_ms, stepper
+from benchmarks.networks_gpu import DEVICE, ROUNDS, SIZE, check_agreement, layer_of, resnet, steady_ms, stepper
 
 KINDS = "torchvision", "converted", "plain"
 
@@ -57,7 +57,8 @@ WORK = {
 def sections() -> Iterator[tuple[str, str]]:
     check_agreement(resnet), check_agreement(functools.partial(Recurrent, frames=3))
     calls = {name: [work.call(kind) for kind in KINDS] for name, work in WORK.items()}
-    walls = {name: best_in_turn(steady_ms, each) for name, each in calls.items()}  # before the profiler slows launches
+    # All before the profiler, which slows launches.
+    walls = {name: best_in_turn(steady_ms, each, ROUNDS) for name, each in calls.items()}
     rows = []
     for name, (theirs, ours, plain) in walls.items():
         busy = (device_us(call, calls=2) / 1e3 for call in calls[name])

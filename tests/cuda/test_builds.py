@@ -120,7 +120,7 @@ FAMILY_VARIANTS = [
     (H100, "float16", "deform", {"backward": False, "offset_groups": 8}),
     (A100, "bfloat16", "deform", {"backward": False, "offset_groups": 4}),
     (H100, "float16", "deform", {"backward": False, "moved": (1, 2), **VOLUME}),
-    (H100, "float32", "deform", {"backward": False}),
+    (H100, "float32", "deform", {"backward": False, "offset_groups": 4}),
     (H100, "float32", "deform", {"backward": False, "offset_groups": 8}),
     (H100, "float32", "deform", {"backward": False, "offset_groups": 4, "filters": 128}),
     (H100, "float16", "dcnv4", {"backward": False}),
@@ -162,8 +162,10 @@ def test_a_wide_float32_tile_spills_little():
 
 
 @needs_compiler
-def test_the_fused_gradients_of_256_filters_spill_little():
-    check_builds(plan_family("deform", backward=False, shape=(2, 256, 48, 48))[0], H100, "float16", spare_bytes=16)
+@pytest.mark.parametrize(("dtype", "channels"), [("float16", 256), ("float32", 64)])
+def test_the_fullest_tiles_of_the_fused_gradients_spill_little(dtype, channels):
+    program, _ = plan_family("deform", dtype, backward=False, shape=(2, channels, 48, 48))
+    check_builds(program, H100, dtype, spare_bytes=16)
 
 
 @needs_compiler

@@ -41,8 +41,9 @@ def fusion_of(chunks: Chunks, grads: Operands) -> Fusion | None:
         return None
     filters, reads = round_up(operation.filters, 64), any(grads.before_columns)
     slots = STEP_BYTES // math.gcd(operation.group_channels * size, STEP_BYTES)
-    takes_third_block = size == 4 and filters == 64 and slots <= 2  # which pays more than a second row's registers
-    fetches_both = corners.total <= 4 and filters <= 128 and not (takes_third_block and corners.moved)
+    # Where a third block just fits, it pays more than the registers of a second row.
+    takes_third_block = (size, filters, slots) == (4, 64, 1) and corners.is_image and not corners.rule.remaps
+    fetches_both = corners.total <= 4 and filters <= 128 and not takes_third_block
     return Fusion(filters, slots, reads, size == 4, fetches_both)
 
 
