@@ -54,7 +54,7 @@ from numbadcn.ops.warping import correlate, correlate_backward, grid_sample, gri
 from numbadcn.sampling.rules import border, interpolation
 from numbadcn.sampling.traced import Border, Interpolation
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Border",

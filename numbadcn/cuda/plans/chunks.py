@@ -32,6 +32,7 @@ CHUNK_BYTES = 128 * 10**6  # of a chunk's columns and its rows of the output. Wi
 _SLICE_BYTES = 64 * 10**6  # of the input's copy and sums, unless one item takes more
 _BUNDLE_CHANNELS = 64
 _MOST_LANE_BITS = 3
+_WIDE_CHANNELS = 512  # of a group, which keep a whole warp busy. So the kernel for few samples serves at any size
 _TASK_BYTES = 128  # of a row of the columns that a warp takes together, as L2 is bound by requests
 _MOST_NARROW_CHANNELS = 4  # of a group whose offsets and mask outweigh its columns
 _WARPS_WANTED = 32  # on a multiprocessor
@@ -199,8 +200,8 @@ class Chunks:
         wanted = _WARPS_WANTED * self.card.multiprocessors
 
         # Few samples get larger teams and fewer iterations, to fill the card. Many keep their warp for several tasks.
-        few = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted
-        few = not self.corners.in_levels and self.card.select("few samples", few)
+        few, is_wide = pixels.total * tasks << _MOST_LANE_BITS < 32 * wanted, samples.group_channels >= _WIDE_CHANNELS
+        few = is_wide or (not self.corners.in_levels and self.card.select("few samples", few))
         lane_bits = min((vectors - 1).bit_length(), 5 if few or width * size < VECTOR_BYTES else _MOST_LANE_BITS)
         together = ceil_div(_TASK_BYTES, samples.group_channels * size)
         if samples.group_channels <= _MOST_NARROW_CHANNELS:  # each task has its own planes, best taken in long runs
