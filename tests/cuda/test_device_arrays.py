@@ -25,7 +25,7 @@ def assert_right(result, arguments=ARGUMENTS):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_numpy_arrays_go_there_and_back(cupy, dtype):
-    arguments = layer(dtype, channels=8, filters=8, last=True)
+    arguments = layer(dtype, channels=24, filters=8, last=True)  # whose backward pass no card fuses
     result = nd.deform_conv2d(**arguments, backend="cuda")
     assert result.transpose(0, 2, 3, 1).flags.c_contiguous
     assert_right(result, arguments)
